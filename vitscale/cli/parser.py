@@ -1,0 +1,78 @@
+"""An argument parser whose mistakes are UserErrors, and flags made from config sections."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from vitscale.config import Config, load_config
+from vitscale.config.section import Section
+from vitscale.errors import UserError, did_you_mean
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(allow_abbrev=False, formatter_class=formatter, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+    def parse(self, args: Sequence[str]) -> dict[str, Any]:
+        known, unknown = self.parse_known_args(args)
+        if unknown:
+            word = unknown[0].partition("=")[0]
+            hint = did_you_mean(word, self._option_string_actions) or f" See `{self.prog} --help`."
+            raise UserError(
+                f"Unknown {'flag' if word.startswith('-') else 'argument'} {word}.{hint}"
+            )
+        return vars(known)
+
+    def add_settings(self, schema: type[Section], prefix: str = "") -> None:
+        """A flag for each setting. Values stay text until the schema reads them."""
+        groups: dict[str, Any] = {"": self}
+        for name, field in schema.settings():
+            name = prefix + name
+            section = name.rpartition(".")[0]
+            if section not in groups:
+                groups[section] = self.add_argument_group(section)
+            groups[section].add_argument(f"--{name}", default=argparse.SUPPRESS, **_options(field))
+
+    def add_run_settings(self) -> None:
+        self.usage = "%(prog)s [--recipe NAME|FILE] [--SECTION.SETTING VALUE] ..."
+        self.add_argument(
+            "--recipe",
+            action="append",
+            default=[],
+            metavar="NAME|FILE",
+            help="Repeatable. A later recipe wins over an earlier one, and a flag over both.",
+        )
+        self.add_settings(Config)
+
+
+def run_config(flags: dict[str, Any]) -> Config:
+    """The Config for the flags of `add_run_settings`."""
+    return load_config(flags["recipe"], {k: v for k, v in flags.items() if k != "recipe"})
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _options(field: FieldInfo) -> dict[str, Any]:
+    kind, default = field.annotation, field.default
+    shown = ",".join(f"{x:.4g}" for x in default) if isinstance(default, tuple) else default
+    text = f"{field.description}" + ("" if shown in (None, "") else f" Default: {shown}.")
+    options: dict[str, Any] = {"help": text.replace("%", "%%"), "metavar": "VALUE"}
+    if kind == tuple[str, ...]:
+        return options | {"nargs": "+", "action": "extend"}
+    if type(None) in get_args(kind):
+        options["type"] = lambda text: None if text.lower() in ("null", "none") else text
+    if bool in (kind, *get_args(kind)):
+        options |= {"nargs": "?", "const": True, "metavar": "true|false"}
+    if get_origin(kind) is Literal:
+        options["metavar"] = "|".join(get_args(kind))
+    return options

@@ -1,0 +1,39 @@
+"""Lengths of training, in the unit that the user thinks in."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+_PATTERN = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?) *(.*)")
+_EXAMPLES = {"": "1000 (steps)", "ep": "90ep (epochs)", "%": "5% (of the run)", "min": "30min"}
+
+
+def _split(duration: int | str) -> tuple[float, str]:
+    match = _PATTERN.fullmatch(str(duration).strip().lower())
+    return (float(match[1]), match[2]) if match else (0, "unreadable")
+
+
+def _in_units(*units: str, allow_zero: bool = False) -> BeforeValidator:
+    def check(value: Any) -> int | str:
+        amount, unit = _split(value)
+        if unit not in units or (unit == "" and not amount.is_integer()):
+            forms = " or ".join(_EXAMPLES[unit] for unit in units)
+            raise ValueError(f"{value!r} is not a length. Write it as {forms}.")
+        if amount == 0 and not allow_zero:
+            raise ValueError("It must be more than 0.")
+        return f"{amount:.10g}{unit}" if unit else int(amount)
+
+    return BeforeValidator(check)
+
+
+Length = Annotated[int | str, _in_units("", "ep")]
+Warmup = Annotated[int | str, _in_units("", "ep", "%", allow_zero=True)]
+Interval = Annotated[int | str, _in_units("", "ep", "%")]
+
+
+def to_steps(duration: int | str, steps_per_epoch: int, total_steps: int = 0) -> int:
+    """The nearest whole number of steps; never 0 for a length above 0."""
+    amount, unit = _split(duration)
+    steps = amount * {"": 1, "ep": steps_per_epoch, "%": total_steps / 100}[unit]
+    return max(1, round(steps)) if amount else 0

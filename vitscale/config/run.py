@@ -1,0 +1,166 @@
+"""The settings of a run. A field's docstring is its help text."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from vitscale.config.duration import Interval, Length, Warmup
+from vitscale.config.model import ModelConfig
+from vitscale.config.section import Commas, Probability, Rate, Section
+
+
+def _as_several(value: Any) -> Any:
+    if value is None:
+        return ()
+    return (value,) if isinstance(value, str) else value
+
+
+Shards = Annotated[tuple[str, ...], BeforeValidator(_as_several)]
+Share = Annotated[float, Field(gt=0, le=1)]
+
+
+class DataConfig(Section):
+    train: Shards = ()
+    """Training shards: folders, files, globs or brace patterns. Unset: the demo set."""
+    val: Shards = ()
+    """Validation shards, in the same forms."""
+    workers: NonNegativeInt | None = None
+    """Loader processes for each rank. Unset: from the CPUs that the rank may use."""
+    mean: Annotated[tuple[float, float, float], Commas] = (0.5, 0.5, 0.5)
+    """Subtracted from each channel, with pixels from 0 to 1."""
+    std: Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], Commas] = (0.5, 0.5, 0.5)
+    """Divides each channel, after the mean is subtracted."""
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    """The resizing filter, always antialiased."""
+    center_crop: Share = 0.875
+    """Share of the image's short side that evaluation keeps."""
+
+
+class AugmentConfig(Section):
+    crop_scale: Annotated[tuple[Share, Share], Commas] | None = (0.08, 1.0)
+    """Range of the random crop's share of the area. null: evaluation's centre crop."""
+    crop_ratio: Annotated[tuple[PositiveFloat, PositiveFloat], Commas] = (0.75, 4 / 3)
+    """Range of the random crop's width over its height."""
+    flip: Probability = 0.5
+    """Probability of a left-right flip."""
+    rand_augment: str | None = None
+    """RandAugment in timm's notation, such as rand-m9-mstd0.5-inc1."""
+    erase: Probability = 0.0
+    """Probability of filling a random rectangle with noise."""
+    mixup: NonNegativeFloat = 0.0
+    """Mixup's alpha. 0 turns it off."""
+    cutmix: NonNegativeFloat = 0.0
+    """CutMix's alpha. 0 turns it off. With both on, each pair takes one at even odds."""
+    mix_probability: Probability = 1.0
+    """Probability that a pair of samples is mixed at all."""
+
+    @field_validator("crop_scale", "crop_ratio")
+    @classmethod
+    def _check_range(cls, ends: tuple[float, float] | None) -> tuple[float, float] | None:
+        if ends and ends[0] > ends[1]:
+            raise ValueError(f"Put the smaller end of {ends} first.")
+        return ends
+
+    @field_validator("rand_augment")
+    @classmethod
+    def _check_notation(cls, policy: str | None) -> str | None:
+        # timm passes over some parts that it can't read.
+        notation = r"rand(-((m|n|mmax)\d+|inc[01]|(mstd|p)\d+(\.\d+)?))*"
+        if policy is not None and not re.fullmatch(notation, policy):
+            raise ValueError(
+                f"{policy!r} is not like rand-m9-mstd0.5-inc1. "
+                "The parts after rand are m, n, p, mstd, mmax and inc, each with a number."
+            )
+        return policy
+
+
+class ObjectiveConfig(Section):
+    name: Literal["supervised"] = "supervised"
+    """What the model learns from."""
+    loss: Literal["cross_entropy", "sigmoid"] = "cross_entropy"
+    """Softmax cross-entropy, or a sigmoid loss summed over the classes."""
+    smoothing: Rate = 0.0
+    """Label smoothing."""
+
+
+class OptimConfig(Section):
+    name: Literal["adamw", "sgd"] = "adamw"
+    """The optimiser."""
+    lr: NonNegativeFloat = 1e-3
+    """Peak learning rate. It is not scaled by the batch size."""
+    final_lr: NonNegativeFloat = 0.0
+    """The rate that the decay ends at."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate falls after the warm-up."""
+    weight_decay: NonNegativeFloat = 0.1
+    """In PyTorch's units. Biases, norms, LayerScale, positions and the class token get none."""
+    betas: Annotated[tuple[Rate, Rate], Commas] = (0.9, 0.999)
+    """AdamW's betas."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    momentum: Rate = 0.9
+    """SGD's momentum."""
+    clip: NonNegativeFloat = 1.0
+    """Largest global gradient norm. 0 turns clipping off."""
+
+
+class TrainConfig(Section):
+    batch_size: PositiveInt = 1024
+    """The global batch: samples in one update, over all ranks."""
+    micro_batch_size: PositiveInt | None = None
+    """Samples in one forward pass on one rank. Unset: the rank's whole share of the batch."""
+    duration: Length = "90ep"
+    """Length of the run: 1000 (steps) or 90ep."""
+    warmup: Warmup = "5%"
+    """Length of the linear warm-up: 1000, 5ep or 5%."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Decides the initial weights, the data order and all augmentation."""
+    compile: bool | None = None
+    """Compile each block with torch.compile. Unset: on CUDA only."""
+    max_skipped: PositiveInt = 20
+    """Stop when this many updates in a row have non-finite gradients."""
+
+
+class EvalConfig(Section):
+    every: Interval | None = "5%"
+    """How often to evaluate: 1000, 1ep or 5%. null: only at the end."""
+
+
+class LogConfig(Section):
+    every: Interval = 50
+    """How often to record the metrics: 50, 1ep or 1%."""
+
+
+class Config(Section):
+    output: str | None = None
+    """The run folder. Unset: a fresh one under runs/."""
+    ds_config: str = "zero2"
+    """A DeepSpeed JSON file, or the name of a shipped one."""
+    model: ModelConfig = ModelConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
+    data: DataConfig = DataConfig()
+    augment: AugmentConfig = AugmentConfig()
+    optim: OptimConfig = OptimConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    log: LogConfig = LogConfig()
+
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        if self.data.val and not self.data.train:
+            raise ValueError("data.val is set but data.train is not. Give the training shards too.")
+        return self
+
+    @property
+    def is_demo(self) -> bool:
+        return not self.data.train

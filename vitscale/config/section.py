@@ -1,0 +1,53 @@
+"""What all config sections share: strictness, field types and error messages."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
+
+from vitscale.errors import UserError, did_you_mean
+
+
+def _split_commas(value: Any) -> Any:
+    """A flag gives a tuple as `0.9,0.95` or `[0.9, 0.95]`."""
+    return value.strip("[]() ").split(",") if isinstance(value, str) else value
+
+
+Commas = BeforeValidator(_split_commas)
+Probability = Annotated[float, Field(ge=0, le=1)]
+Rate = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @classmethod
+    def settings(cls) -> Iterator[tuple[str, FieldInfo]]:
+        """Every setting under this section, by dotted name."""
+        for name, field in cls.model_fields.items():
+            if isinstance(field.default, Section):
+                for inner_name, inner_field in field.default.settings():
+                    yield f"{name}.{inner_name}", inner_field
+            else:
+                yield name, field
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> Self:
+        """Validate `values`. `origins` tells, by dotted name, where the user wrote each."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = ".".join(part for part in problem["loc"] if isinstance(part, str))
+            place = f"{name} (from {origins[name]})" if origins and name in origins else name
+            if problem["type"] == "extra_forbidden":
+                hint = did_you_mean(name, dict(cls.settings()))
+                raise UserError(f"Unknown setting {place}.{hint}") from None
+            if problem["type"] == "value_error":
+                cause = str(problem["ctx"]["error"])
+            else:
+                cause = f"{problem['msg']}, not {problem['input']!r}."
+            raise UserError(f"{place}: {cause}" if place else cause) from None

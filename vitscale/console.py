@@ -1,0 +1,38 @@
+"""What the user sees: log lines and progress bars, from one rank."""
+
+import logging
+import sys
+
+from rich import progress
+from rich.console import Console
+
+from vitscale.launcher import placement
+
+
+class _LineHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        # sys.stdout is looked up each time: a live progress bar swaps it to print above itself.
+        print(prefix + record.getMessage(), file=sys.stdout, flush=True)
+
+
+def show_log() -> None:
+    """Print the package's log on rank 0."""
+    logger = logging.getLogger("vitscale")
+    logger.handlers = [_LineHandler() if placement().rank == 0 else logging.NullHandler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def progress_bar() -> progress.Progress:
+    """A bar on rank 0's terminal. Anywhere else it draws nothing and `disable` is true."""
+    console = Console(markup=False, highlight=False)
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        disable=placement().rank != 0 or not console.is_terminal,
+    )

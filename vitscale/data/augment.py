@@ -1,0 +1,88 @@
+"""Augmentation of one training image, decided by a seed alone."""
+
+import math
+import random
+from collections.abc import Callable
+
+import numpy as np
+from PIL import Image
+
+from vitscale.config import AugmentConfig, DataConfig
+from vitscale.data.images import Box, center_crop, resized_crop
+
+_ERASE_SCALE = (0.02, 1 / 3)
+_ERASE_RATIO = (0.3, 1 / 0.3)
+
+
+class Augmentation:
+    def __init__(self, config: AugmentConfig, data: DataConfig, size: int) -> None:
+        self.config = config
+        self.data = data
+        self.size = size
+        self.rand_augment = self._rand_augment(config.rand_augment) if config.rand_augment else None
+
+    def __call__(self, image: Image.Image, seed: int) -> np.ndarray:
+        """-> uint8 (size, size, 3)"""
+        rng = random.Random(seed)
+        pixels = self._crop(image, rng)
+        if rng.random() < self.config.flip:
+            pixels = np.array(Image.fromarray(pixels).transpose(Image.Transpose.FLIP_LEFT_RIGHT))
+        if self.rand_augment:
+            # timm draws from the global generators.
+            random.seed(rng.getrandbits(64))
+            np.random.seed(rng.getrandbits(32))
+            pixels = np.array(self.rand_augment(Image.fromarray(pixels)))
+        if rng.random() < self.config.erase:
+            self._erase(pixels, rng)
+        return pixels
+
+    def _crop(self, image: Image.Image, rng: random.Random) -> np.ndarray:
+        scale, ratio = self.config.crop_scale, self.config.crop_ratio
+        if scale is None:
+            return center_crop(image, self.size, self.data.center_crop, self.data.interpolation)
+        box = random_box(*image.size, scale, ratio, rng) or _widest_box(*image.size, ratio)
+        return resized_crop(image, box, self.size, self.data.interpolation)
+
+    def _erase(self, pixels: np.ndarray, rng: random.Random) -> None:
+        """Noise that is standard normal once normalised, as far as uint8 can hold it."""
+        if box := random_box(self.size, self.size, _ERASE_SCALE, _ERASE_RATIO, rng):
+            left, top, right, bottom = box
+            region = pixels[top:bottom, left:right]
+            noise = np.random.default_rng(rng.getrandbits(64))
+            values = 255 * noise.normal(self.data.mean, self.data.std, region.shape)
+            region[...] = values.round().clip(0, 255)
+
+    def _rand_augment(self, policy: str) -> Callable[[Image.Image], Image.Image]:
+        from timm.data.auto_augment import rand_augment_transform  # seconds to import
+
+        settings = {
+            "translate_const": int(self.size * 0.45),
+            "img_mean": tuple(min(255, round(255 * mean)) for mean in self.data.mean),
+            "interpolation": Image.Resampling[self.data.interpolation.upper()],
+        }
+        return rand_augment_transform(policy, settings)
+
+
+def random_box(
+    width: int,
+    height: int,
+    scale: tuple[float, float],
+    ratio: tuple[float, float],
+    rng: random.Random,
+) -> Box | None:
+    """The Inception crop: a share of the area and a log-uniform aspect, given ten tries to fit."""
+    for _ in range(10):
+        area = width * height * rng.uniform(*scale)
+        aspect = math.exp(rng.uniform(math.log(ratio[0]), math.log(ratio[1])))
+        w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < w <= width and 0 < h <= height:
+            left, top = rng.randint(0, width - w), rng.randint(0, height - h)
+            return left, top, left + w, top + h
+    return None
+
+
+def _widest_box(width: int, height: int, ratio: tuple[float, float]) -> Box:
+    w = max(1, min(width, round(height * ratio[1])))
+    h = max(1, min(height, round(width / ratio[0])))
+    left, top = (width - w) // 2, (height - h) // 2
+    return left, top, left + w, top + h

@@ -1,0 +1,49 @@
+"""The last of a sample's way: copied ahead of the step, then mixed and normalised there."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vitscale.config import DataConfig
+from vitscale.data.batches import HostBatch
+from vitscale.data.mixing import Mixes, apply_mixes
+
+
+@dataclass(frozen=True)
+class Batch:
+    images: Tensor  # (batch, 3, size, size) normalised float32
+    labels: Tensor  # (batch,)
+    counted: int  # the leading samples that count; in evaluation the rest are padding
+    partner_labels: Tensor | None = None  # (batch,) when samples are mixed
+    own_share: Tensor | None = None  # (batch,) the weight of `labels` in the mix
+
+
+def device_batches(
+    batches: Iterator[HostBatch], config: DataConfig, device: torch.device
+) -> Iterator[Batch]:
+    mean, std = (255 * torch.tensor(values, device=device) for values in (config.mean, config.std))
+    for pixels, labels, counted, mixes in _copy(batches, device):
+        if mixes is None:
+            images, partner_labels, own_share = pixels.float(), None, None
+        else:
+            images, own_share = apply_mixes(pixels, mixes)
+            labels, partner_labels = labels[:counted], labels[mixes.partner]
+        images = images.sub_(mean).div_(std).permute(0, 3, 1, 2)
+        yield Batch(images, labels, counted, partner_labels, own_share)
+
+
+def _copy(batches: Iterator[HostBatch], device: torch.device) -> Iterator[HostBatch]:
+    """On a stream of its own, so that a copy overlaps the work that is queued before it."""
+    if device.type != "cuda":
+        yield from batches
+        return
+    copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+    for pixels, labels, counted, mixes in batches:
+        with torch.cuda.stream(copying):
+            copies = [t.to(device, non_blocking=True) for t in (pixels, labels, *(mixes or ()))]
+        computing.wait_stream(copying)
+        for copy in copies:
+            copy.record_stream(computing)  # or the allocator could reuse it while it is read
+        yield HostBatch(copies[0], copies[1], counted, Mixes(*copies[2:]) if mixes else None)

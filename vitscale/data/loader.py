@@ -1,0 +1,80 @@
+"""Persistent worker processes that make micro-batches ahead of the step."""
+
+import time
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from vitscale.config import DataConfig
+from vitscale.data.batches import HostBatch, HostBatches
+from vitscale.data.device import Batch, device_batches
+from vitscale.errors import Failure, UserError
+from vitscale.launcher import cpus_per_rank
+
+_MAX_DEFAULT_WORKERS = 16
+
+
+def default_workers(device: torch.device) -> int:
+    cpus = cpus_per_rank()
+    # One core drives a GPU. Without one, the model itself needs most of them.
+    return min(_MAX_DEFAULT_WORKERS, max(1, cpus - 1) if device.type == "cuda" else cpus // 4)
+
+
+class Loader:
+    """Yields the micro-batches `numbers`, in order, each time it is iterated."""
+
+    def __init__(
+        self, batches: HostBatches, numbers: range, config: DataConfig, device: torch.device
+    ) -> None:
+        self.config = config
+        self.device = device
+        self.workers = default_workers(device) if config.workers is None else config.workers
+        self.seconds_waited = 0.0
+        self._loader = DataLoader(
+            _ErrorsAsValues(batches),
+            batch_size=None,
+            sampler=numbers,
+            num_workers=self.workers,
+            persistent_workers=self.workers > 0,
+            # Forked, they share the mapped index and start with everything imported.
+            multiprocessing_context="fork" if self.workers else None,
+            pin_memory=device.type == "cuda",
+        )
+
+    def __iter__(self) -> Iterator[Batch]:
+        return device_batches(self._host_batches(), self.config, self.device)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # DataLoader has no public way to end its workers.
+        running: Any = self._loader._iterator
+        if running is not None:
+            running._shutdown_workers()
+
+    def _host_batches(self) -> Iterator[HostBatch]:
+        asked = time.perf_counter()
+        for batch in self._loader:
+            self.seconds_waited += time.perf_counter() - asked
+            if isinstance(batch, Failure):
+                raise batch
+            yield batch
+            asked = time.perf_counter()
+
+
+class _ErrorsAsValues(Dataset[HostBatch | Failure]):
+    """DataLoader would wrap a worker's message in a traceback."""
+
+    def __init__(self, batches: HostBatches) -> None:
+        self.batches = batches
+
+    def __getitem__(self, number: int) -> HostBatch | Failure:
+        try:
+            return self.batches[number]
+        except UserError as error:
+            return error
+        except OSError as error:
+            return Failure(f"Can't read a shard: {error}")

@@ -1,0 +1,55 @@
+"""The order of the samples: a pure function of the seed, the epoch and the position."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+_ROUNDS = 8
+
+
+def keyed_seed(*key: int | str) -> int:
+    """64 well-mixed bits that depend on `key` alone."""
+    text = " ".join(map(str, key)).encode()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
+
+
+@dataclass(frozen=True)
+class Order:
+    samples: int
+    batch_size: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.samples // self.batch_size
+
+    def locate(self, step: int) -> tuple[int, int]:
+        """The epoch of a step, and the position of its first sample within that epoch."""
+        epoch, batches_before = divmod(step, self.steps_per_epoch)
+        return epoch, batches_before * self.batch_size
+
+    def samples_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        """A Feistel network permutes the next power of four; values past the end go round again."""
+        half_bits = max(3, ((self.samples - 1).bit_length() + 1) // 2)  # fewer bits mix unevenly
+        keys = [np.uint64(keyed_seed("order", self.seed, epoch, i)) for i in range(_ROUNDS)]
+        values = positions.astype(np.uint64)
+        pending = np.ones(len(values), dtype=bool)
+        while pending.any():
+            values[pending] = _feistel(values[pending], keys, half_bits)
+            pending = values >= self.samples
+        return values.astype(np.int64)
+
+
+def _feistel(values: np.ndarray, keys: list[np.uint64], half_bits: int) -> np.ndarray:
+    shift, mask = np.uint64(half_bits), np.uint64((1 << half_bits) - 1)
+    left, right = values >> shift, values & mask
+    for key in keys:
+        left, right = right, left ^ (_splitmix(right + key) & mask)
+    return (left << shift) | right
+
+
+def _splitmix(x: np.ndarray) -> np.ndarray:
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

@@ -1,0 +1,8 @@
+"""The only importer of DeepSpeed: its config, stepping, and the state that it shards."""
+
+import os
+
+import torch
+
+# Named before DeepSpeed is imported, or every rank prints a warning about its guess.
+os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")

@@ -1,0 +1,88 @@
+"""A DeepSpeed engine that behaves alike in every stage and precision."""
+
+import copy
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.utils import set_z3_leaf_modules
+from torch import Tensor, nn
+
+from vitscale.config import OptimConfig
+from vitscale.engine import internals
+from vitscale.engine.ds_config import Layout
+from vitscale.engine.optimizers import create_optimizer, initial_state
+from vitscale.engine.world import World
+from vitscale.model import Block
+
+
+class Engine:
+    def __init__(self, module: nn.Module, optim: OptimConfig, layout: Layout, world: World) -> None:
+        self.layout = layout
+        self.world = world
+        self.shapes = {name: tuple(p.shape) for name, p in module.named_parameters()}
+        self._clip = optim.clip
+        self._micro_steps = 0
+        if layout.stage == 3:
+            # Gathered a block at a time, with no hooks inside to break its compiled graph.
+            set_z3_leaf_modules(module, [Block])
+        internals.disable_shared_memory_op()
+        self.optimizer: Any = create_optimizer(module, optim)
+        self._engine, *_ = deepspeed.initialize(
+            model=module, optimizer=self.optimizer, config=copy.deepcopy(layout.deepspeed)
+        )
+        for master in internals.masters(self._engine):
+            self.optimizer.state[master] = initial_state(master, optim)
+        self.fragments = list(internals.fragments(self._engine))
+
+    def __call__(self, *inputs: Any) -> Any:
+        """The module's forward pass. In stage 3 all ranks must make it together."""
+        return self._engine(*inputs)
+
+    def train(self, mode: bool = True) -> None:
+        self._engine.train(mode)
+
+    def backward(self, loss: Tensor) -> None:
+        """Add the gradient of a micro-batch's mean loss."""
+        self._engine.backward(loss)
+        self._micro_steps += 1
+        if self._micro_steps % self.layout.accumulation:
+            self._engine.step()  # between updates it only counts
+
+    def update(self, lr: float) -> Tensor:
+        """Clip and step. Returns the norm before clipping; if it's not finite, nothing changed."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        if self._engine.optimizer is self.optimizer:
+            return self._update_unwrapped()
+        self._engine.step()
+        norm = self._engine.get_global_grad_norm() if self._engine.was_step_applied() else torch.inf
+        return torch.as_tensor(norm, dtype=torch.float32).reshape(()).to(self.world.device)
+
+    def _update_unwrapped(self) -> Tensor:
+        """In stage 0 with fp32 weights, DeepSpeed reports no norm and applies a NaN."""
+        norm = nn.utils.get_total_norm([p.grad for p in self._engine.module.parameters()])
+        # A fused optimiser reads these two on the device, so the host never waits for the norm.
+        self.optimizer.found_inf = (~norm.isfinite()).float()
+        if self._clip:
+            self.optimizer.grad_scale = ((norm + 1e-6) / self._clip).clamp(min=1)
+        self._engine.step()
+        return norm
+
+    def gather_weights(self) -> dict[str, Tensor]:
+        """The fp32 weights in rank 0's host memory, a tensor at a time. Others get nothing."""
+        own = {fragment.name: fragment for fragment in self.fragments}
+        weights = {}
+        for name, shape in self.shapes.items():
+            whole = torch.zeros(shape, device=self.world.device)
+            if part := own.get(name):
+                whole.view(-1)[part.start : part.start + part.length] = part.within(part.master)
+            if self.layout.stage:
+                dist.reduce(whole.view(torch.int32), dst=0)  # integers keep every bit, as of -0.0
+            if self.world.is_first:
+                weights[name] = whole.cpu()
+        return weights
+
+    def close(self) -> None:
+        self._engine.destroy()

@@ -1,0 +1,65 @@
+"""Every use of DeepSpeed's private names. setup.cfg bounds its version for this file's sake."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import deepspeed
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """The run of one parameter's elements that this rank's optimiser updates, in fp32."""
+
+    name: str
+    start: int  # in the flattened parameter
+    length: int
+    master: Tensor  # the tensor that the optimiser steps; it may hold many fragments
+    offset: int  # in the flattened master
+
+    def within(self, like_master: Tensor) -> Tensor:
+        """This fragment's view of the master, or of state that has its shape."""
+        return like_master.detach().view(-1)[self.offset : self.offset + self.length]
+
+
+def disable_shared_memory_op() -> None:
+    """On a CPU it would compile for over a minute at the first start, and leak shared memory."""
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def masters(engine: Any) -> list[Tensor]:
+    if engine.zero_optimization_stage() == 3:  # its groups are empty between steps
+        return list(engine.optimizer.fp32_partitioned_groups_flat)
+    return [master for group in engine.basic_optimizer.param_groups for master in group["params"]]
+
+
+def fragments(engine: Any) -> Iterator[Fragment]:
+    """In stage 0, every rank has all of every parameter; otherwise no two ranks overlap.
+
+    DeepSpeed's safe_get and safe_set functions differ by stage, gather whole tensors, and fail
+    with several groups or with sizes that the ranks don't divide.
+    """
+    stage, optimizer, flat = engine.zero_optimization_stage(), engine.optimizer, masters(engine)
+    copies = dict(_stage0_copies(engine)) if stage == 0 else {}
+    for name, parameter in engine.module.named_parameters():
+        if stage == 0:
+            yield Fragment(name, 0, parameter.numel(), copies.get(parameter, parameter), 0)
+        elif stage == 3:
+            group, offset, padded = optimizer.grad_position[optimizer.get_param_id(parameter)]
+            start = engine.global_rank * padded
+            if (length := min(padded, parameter.ds_numel - start)) > 0:
+                yield Fragment(name, start, length, flat[group], offset)
+        elif mapping := parameter._hp_mapping:
+            own, in_master = mapping.lp_fragment_address, mapping.hp_fragment_address
+            master = flat[mapping.param_group_index]
+            yield Fragment(name, int(own.start), int(own.numel), master, int(in_master.start))
+
+
+def _stage0_copies(engine: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each bf16 parameter with its master. In fp32 the parameters are their own masters."""
+    if engine.bfloat16_enabled():
+        for low, full in zip(
+            engine.optimizer.fp16_groups, engine.optimizer.fp32_groups, strict=True
+        ):
+            yield from zip(low, full, strict=True)

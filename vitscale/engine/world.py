@@ -1,0 +1,85 @@
+"""The ranks of a job, and this rank's device."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from vitscale.errors import UserError
+from vitscale.launcher import cpus_per_rank, placement
+
+T = TypeVar("T")
+
+_TIMEOUT = timedelta(minutes=60)  # ranks can be far apart after indexing or compiling
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    ranks: int
+    device: torch.device
+    host_group: Any  # gloo, for what ranks tell each other without waiting for the GPU
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [None] * self.ranks
+        dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def from_first(self, value: T) -> T:
+        box = [value]
+        dist.broadcast_object_list(box, src=0, group=self.host_group)
+        return box[0]
+
+
+def device_type() -> str:
+    return os.environ["DS_ACCELERATOR"]
+
+
+@cache
+def join_world() -> World:
+    """Connect to the other ranks. Without a launcher, the process is a world of one."""
+    here = placement()
+    # DeepSpeed reads these.
+    os.environ.update(
+        RANK=str(here.rank), WORLD_SIZE=str(here.ranks), LOCAL_RANK=str(here.local_rank)
+    )
+    device = _claim_device(here.local_rank)
+    on_gpu = device.type == "cuda"
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=dist.HashStore() if here.ranks == 1 else None,  # needs no free port
+        rank=here.rank,
+        world_size=here.ranks,
+        timeout=_TIMEOUT,
+        device_id=device if on_gpu else None,
+    )
+    host_group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+    return World(here.rank, here.ranks, device, host_group)
+
+
+def leave_world() -> None:
+    dist.destroy_process_group()
+    join_world.cache_clear()
+
+
+def _claim_device(local_rank: int) -> torch.device:
+    if device_type() != "cuda":
+        if "OMP_NUM_THREADS" not in os.environ:  # or every rank would take every core
+            torch.set_num_threads(cpus_per_rank())
+        return torch.device("cpu")
+    if local_rank >= torch.cuda.device_count():
+        raise UserError(
+            f"Local rank {local_rank} sees only {torch.cuda.device_count()} GPUs. "
+            "Start one rank for each GPU, and let every rank see all the GPUs of its node."
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)

@@ -1,0 +1,22 @@
+"""The errors that end a command with one message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Failure(Exception):
+    """The command can't go on. The message names the cause and the mend."""
+
+    exit_status = 1
+
+
+class UserError(Failure, ValueError):
+    """A mistake in the user's flags, configs or data."""
+
+    exit_status = 2
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing if no known word is close."""
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.75)
+    return f" Did you mean {close[0]}?" if close else ""

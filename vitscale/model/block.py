@@ -1,0 +1,104 @@
+"""A pre-norm Transformer block, with recomputation and compilation."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from vitscale.config import ModelConfig
+from vitscale.config.model import Recompute
+from vitscale.model.attention import NORM_EPS, Attention
+from vitscale.model.drop_path import Kept, add_back, select
+
+T = TypeVar("T")
+
+
+class LayerScale(nn.Module):
+    def __init__(self, width: int, value: float) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.full((width,), value))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.gamma
+
+
+class Mlp(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(config.width, config.mlp_width)
+        self.act = nn.GELU(approximate="tanh" if config.gelu == "tanh" else "none")
+        self.drop = nn.Dropout(config.dropout)
+        self.fc2 = nn.Linear(config.mlp_width, config.width)
+
+    def contract(self, hidden: Tensor) -> Tensor:
+        """Everything after `fc1`."""
+        return self.fc2(self.drop(self.act(hidden)))
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig, recompute: Recompute) -> None:
+        super().__init__()
+        width, scale = config.width, config.layer_scale
+        self.recompute = recompute
+        self.compiled = False
+        self.norm1 = nn.LayerNorm(width, eps=NORM_EPS)
+        self.attn = Attention(config)
+        self.ls1 = LayerScale(width, scale) if scale else nn.Identity()
+        self.norm2 = nn.LayerNorm(width, eps=NORM_EPS)
+        self.mlp = Mlp(config)
+        self.ls2 = LayerScale(width, scale) if scale else nn.Identity()
+        self.drop = nn.Dropout(config.dropout)
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        attn_kept: Kept | None = None,
+        mlp_kept: Kept | None = None,
+        class_token_only: bool = False,
+    ) -> Tensor:
+        """(batch, tokens, width) -> the same, or (batch, 1, width) for the class token only"""
+        # Evaluation stays eager: its last batch has a new size, and it is a small part of a run.
+        if not (self.compiled and self.training):
+            return self._run(x, attn_kept, mlp_kept, class_token_only)
+        for tensor in (*(attn_kept or ()), *(mlp_kept or ())):
+            torch._dynamo.mark_dynamic(tensor, 0)
+        return _compiled_run()(self, x, attn_kept, mlp_kept, class_token_only)
+
+    def _run(self, *inputs: Any) -> Tensor:
+        return self._recomputed_at(("full",), self._both_branches, *inputs)
+
+    def _both_branches(
+        self, x: Tensor, attn_kept: Kept | None, mlp_kept: Kept | None, class_token_only: bool
+    ) -> Tensor:
+        update = self._attention_branch(select(x, attn_kept), class_token_only)
+        x = add_back(x[:, :1] if class_token_only else x, self.ls1(self.drop(update)), attn_kept)
+        update = self._recomputed_at(("mlp",), self._mlp_branch, select(x, mlp_kept))
+        return add_back(x, self.ls2(self.drop(update)), mlp_kept)
+
+    # Each recomputed region ends in a Linear. Recomputation stops once that Linear's input is
+    # back, so its multiplication is not repeated.
+
+    def _attention_branch(self, x: Tensor, class_token_only: bool) -> Tensor:
+        def project(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            return self.attn.project(self.norm1(x), class_token_only)
+
+        return self.attn(*self._recomputed_at(("cheap", "mlp"), project, x))
+
+    def _mlp_branch(self, x: Tensor) -> Tensor:
+        hidden = self._recomputed_at(("cheap",), lambda x: self.mlp.fc1(self.norm2(x)), x)
+        return self._recomputed_at(("cheap",), self.mlp.contract, hidden)
+
+    def _recomputed_at(self, levels: tuple[str, ...], region: Callable[..., T], *inputs: Any) -> T:
+        if self.recompute not in levels or not torch.is_grad_enabled():
+            return region(*inputs)
+        return checkpoint(region, *inputs, use_reentrant=False, preserve_rng_state=self.drop.p > 0)
+
+
+@cache
+def _compiled_run() -> Callable[..., Tensor]:
+    """One compiled function for all blocks. It lies inside `forward`, clear of ZeRO-3's hooks."""
+    return torch.compile(Block._run, fullgraph=True, dynamic=False)

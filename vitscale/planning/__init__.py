@@ -1,0 +1,1 @@
+"""Arithmetic about models and hardware. Imports no torch."""

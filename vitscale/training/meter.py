@@ -1,0 +1,114 @@
+"""Measuring training steps. Results stay on the device until a report needs them."""
+
+import logging
+import math
+import resource
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from vitscale.data.loader import Loader
+from vitscale.engine.world import World
+from vitscale.errors import Failure
+from vitscale.planning.flops import executed_flops
+from vitscale.planning.hardware import bf16_peak
+from vitscale.training.plan import Plan
+from vitscale.training.records import Records
+
+log = logging.getLogger(__name__)
+
+
+class Meter:
+    def __init__(self, plan: Plan, world: World, loader: Loader, records: Records) -> None:
+        self._config = plan.config
+        self._world = world
+        self._loader = loader
+        self._records = records
+        peak = _peak_flops(world.device, in_bf16=plan.layout.precision != "fp32")
+        self._images_per_s_at_peak = world.ranks * peak / executed_flops(plan.config.model)
+        self._steps: list[tuple[int, float]] = []  # each with its learning rate
+        self._results: list[Tensor] = []
+        self._skipped_in_a_row = 0
+        self._since = time.perf_counter()
+
+    def add(self, step: int, lr: float, loss: Tensor, grad_norm: Tensor) -> None:
+        self._steps.append((step, lr))
+        self._results.append(torch.stack([loss, grad_norm]))
+        self._records.advance(step)
+
+    def report(self) -> None:
+        """Record the latest step, and any skipped since the last report. All ranks call it."""
+        if not self._steps:
+            return
+        results = torch.stack(self._results)
+        dist.all_reduce(results)
+        means = (results / self._world.ranks).tolist()  # the host waits for the device here
+        steps, self._steps, self._results = self._steps, [], []
+        pace = self._pace(len(steps))
+
+        for (step, lr), (loss, grad_norm) in zip(steps, means, strict=True):
+            metrics = {"loss": loss, "lr": lr, "grad_norm": grad_norm, **pace}
+            if not math.isfinite(grad_norm):
+                self._records.write(step, {**metrics, "skipped": True})
+                self._count_skip(step)
+                continue
+            self._skipped_in_a_row = 0
+            if step == steps[-1][0]:
+                self._records.write(step, metrics)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keep what is not training out of the speed."""
+        if self._world.device.type == "cuda":
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - start
+
+    def _count_skip(self, step: int) -> None:
+        log.warning("Step %d was skipped: its gradient is not finite.", step)
+        self._skipped_in_a_row += 1
+        if self._skipped_in_a_row >= self._config.train.max_skipped:
+            raise Failure(
+                f"The run has diverged: {self._skipped_in_a_row} steps in a row, up to step "
+                f"{step}, had non-finite gradients. Lower optim.lr or lengthen train.warmup."
+            )
+
+    def _pace(self, steps: int) -> dict[str, float]:
+        now = time.perf_counter()
+        seconds, self._since = now - self._since, now
+        waited, self._loader.seconds_waited = self._loader.seconds_waited, 0.0
+        worst = torch.tensor([waited / seconds, _peak_memory(self._world.device) / 2**30])
+        dist.all_reduce(worst, dist.ReduceOp.MAX, group=self._world.host_group)
+        images_per_s = steps * self._config.train.batch_size / seconds
+        return {
+            "images_per_s": images_per_s,
+            "mfu": images_per_s / self._images_per_s_at_peak,
+            "data_wait": worst[0].item(),
+            "peak_memory_gib": worst[1].item(),
+        }
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _peak_flops(device: torch.device, in_bf16: bool) -> float:
+    """The GPU's published bf16 peak if it is known, else the best of a few timed products."""
+    on_gpu = device.type == "cuda"
+    if on_gpu and (published := bf16_peak(torch.cuda.get_device_name(device))):
+        return published
+    size, dtype = (4096, torch.bfloat16 if in_bf16 else torch.float32) if on_gpu else (512, None)
+    matrix = torch.ones(size, size, device=device, dtype=dtype)
+    timings = []
+    for _ in range(5):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        timings.append(time.perf_counter() - start)
+    return 2 * size**3 / min(timings)

@@ -1,0 +1,80 @@
+"""Where metrics go: metrics.jsonl, TensorBoard and the screen. Rank 0 alone writes."""
+
+import json
+import logging
+import math
+from contextlib import ExitStack
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+
+from vitscale.config import DataConfig
+from vitscale.console import progress_bar
+from vitscale.training.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_SHOWN = {
+    "loss": "loss {:.4f}",
+    "lr": "lr {:.2e}",
+    "grad_norm": "grad norm {:.2f}",
+    "images_per_s": "{:,.1f} images/s",
+    "mfu": "MFU {:.0%}",
+    "data_wait": "data wait {:.0%}",
+    "peak_memory_gib": "{:.1f} GiB",
+    "val_top1": "top-1 {:.2f}%",
+    "val_top5": "top-5 {:.2f}%",
+    "val_loss": "val loss {:.4f}",
+    "val_samples": "on {:,} images",
+}
+_SHOWN_ON_BAR = ("loss", "images_per_s")
+_GRID_IMAGES = 32
+
+
+class Records:
+    def __init__(self, folder: RunFolder, start: int, total: int, writes: bool) -> None:
+        self._total = total
+        self._writes = writes
+        self._open = ExitStack()
+        self._bar = self._open.enter_context(progress_bar())
+        self._task = self._bar.add_task("Training", completed=start, total=total)
+        if writes:
+            self._lines = self._open.enter_context(folder.metrics.open("a", buffering=1))
+            self._board = self._open.enter_context(SummaryWriter(str(folder.tensorboard)))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open.close()
+
+    def advance(self, step: int) -> None:
+        self._bar.update(self._task, completed=step)
+
+    def write(self, step: int, metrics: dict[str, float]) -> None:
+        if not self._writes:
+            return
+        # JSON has no NaN.
+        line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        self._lines.write(json.dumps({"step": step, **line}) + "\n")
+        for name, value in metrics.items():
+            self._board.add_scalar(name, float(value), step)
+
+        if "loss" in metrics and not self._bar.disable:
+            self._bar.update(self._task, description=_text(metrics, _SHOWN_ON_BAR))
+        else:
+            log.info("step %d/%d  %s", step, self._total, _text(metrics, tuple(_SHOWN)))
+
+    def show_samples(self, images: Tensor, data: DataConfig) -> None:
+        """A grid of normalised images (batch, 3, size, size), as the model gets them."""
+        if self._writes:
+            mean, std = (torch.tensor(values)[:, None, None] for values in (data.mean, data.std))
+            pictures = (images[:_GRID_IMAGES].cpu() * std + mean).clamp(0, 1)
+            self._board.add_images("augmented_samples", F.pad(pictures, (1, 1, 1, 1), value=1), 0)
+
+
+def _text(metrics: dict[str, float], names: tuple[str, ...]) -> str:
+    return "  ".join(_SHOWN[name].format(metrics[name]) for name in names if name in metrics)
