@@ -1,9 +1,17 @@
 """What all config sections share: strictness, field types and error messages."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 from pydantic.fields import FieldInfo
 
 from vitscale.errors import UserError, did_you_mean
@@ -23,6 +31,15 @@ class Section(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_true_as_1(cls, value: Any, info: ValidationInfo) -> Any:
+        """Or `flip: true` would flip every image."""
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
+            raise ValueError(f"It takes a number or a name, not {str(value).lower()}.")
+        return value
 
     @classmethod
     def settings(cls) -> Iterator[tuple[str, FieldInfo]]:

@@ -1,10 +1,10 @@
 """Finding the shards that the user means."""
 
 import glob
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import islice
 from pathlib import Path
 
 from braceexpand import braceexpand
@@ -29,12 +29,13 @@ def _expand(source: str) -> list[Path]:
         raise UserError("The path of the shards is empty. Is a shell variable unset?")
     if Path(source).exists():  # so that a real name is never read as a pattern
         return _shards_at(Path(source))
+    ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)", source)
+    if math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) > MAX_SHARDS:
+        raise UserError(f"{source} names more than {MAX_SHARDS:,} shards.")
     try:
-        patterns = list(islice(braceexpand(source), MAX_SHARDS + 1))
+        patterns = list(braceexpand(source))
     except ValueError as error:
         raise UserError(f"The braces in {source} don't pair up.") from error
-    if len(patterns) > MAX_SHARDS:
-        raise UserError(f"{source} names more than {MAX_SHARDS:,} shards.")
     shards = []
     for pattern in patterns:
         path = Path(pattern).expanduser()

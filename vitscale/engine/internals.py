@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
-import deepspeed
 from torch import Tensor
 
 
@@ -25,7 +25,8 @@ class Fragment:
 
 def disable_shared_memory_op() -> None:
     """On a CPU it would compile for over a minute at the first start, and leak shared memory."""
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Marking it incompatible would first probe every op, with a compiler, for seconds.
+    vars(import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
 
 
 def masters(engine: Any) -> list[Tensor]:

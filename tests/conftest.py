@@ -1,0 +1,29 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.shards import write_random_shards
+
+# Only tests/gpu, which starts processes of its own, may see a GPU.
+os.environ["DS_ACCELERATOR"] = "cpu"
+
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["VITSCALE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def train_shards(tmp_path_factory):
+    """100 samples of 7 classes."""
+    return write_random_shards(tmp_path_factory.mktemp("train"), [37, 13, 50])
+
+
+@pytest.fixture(scope="session")
+def val_shards(tmp_path_factory):
+    """103 samples in uneven shards."""
+    return write_random_shards(tmp_path_factory.mktemp("val"), [1, 60, 0, 11, 31], seed=1)

@@ -1,0 +1,83 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from timm.data import create_transform
+from torchvision.transforms import RandomResizedCrop
+
+from tests.support.shards import encode
+from vitscale.config import AugmentConfig, DataConfig
+from vitscale.data.augment import Augmentation, random_box
+from vitscale.data.images import center_crop, decode, resized_crop
+
+
+def noise(width, height):
+    rng = np.random.default_rng(0)
+    return Image.fromarray(rng.integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+@given(st.integers(9, 90), st.integers(9, 90), st.sampled_from([0.875, 0.9, 1.0]))
+def test_the_centre_crop_is_timms(width, height, share):
+    theirs = create_transform(24, crop_pct=share, interpolation="bicubic", normalize=False)
+    expected = theirs(noise(width, height)).permute(1, 2, 0).numpy()
+    assert (center_crop(noise(width, height), 24, share, "bicubic") == expected).all()
+
+
+@pytest.mark.parametrize("box", [(3, 5, 90, 60), (10, 10, 17, 22)])
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_the_resize_is_pillows_to_within_rounding(interpolation, box):
+    expected = noise(99, 70).crop(box).resize((24, 24), Image.Resampling[interpolation.upper()])
+    actual = resized_crop(noise(99, 70), box, 24, interpolation)
+    assert np.abs(actual.astype(int) - np.asarray(expected)).max() <= 2
+
+
+def test_random_crops_are_distributed_as_torchvisions():
+    torch.manual_seed(0)
+    rng, ranges, image = random.Random(0), ((0.08, 1.0), (0.75, 4 / 3)), noise(500, 375)
+    boxes = np.array([random_box(500, 375, *ranges, rng) for _ in range(3000)])
+    ours = np.stack([boxes[:, 1], boxes[:, 0], *(boxes[:, [3, 2]] - boxes[:, [1, 0]]).T], axis=1)
+    theirs = np.array([RandomResizedCrop.get_params(image, *ranges) for _ in range(3000)])
+    quartiles = [np.percentile(each, [25, 50, 75], axis=0) for each in (ours, theirs)]
+    np.testing.assert_allclose(*quartiles, atol=10)
+
+
+@given(st.integers(1, 300), st.integers(1, 300), st.integers(0, 2**64))
+def test_any_shape_of_image_gives_a_square(width, height, seed):
+    config = AugmentConfig(rand_augment="rand-m9", erase=1)
+    pixels = Augmentation(config, DataConfig(), 16)(noise(width, height), seed)
+    assert (pixels.shape, pixels.dtype) == ((16, 16, 3), np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("fields", "share"),
+    [
+        ({}, 0),
+        ({"flip": 0.5}, 0.5),
+        ({"erase": 0.25}, 0.25),
+        ({"rand_augment": "rand-m9-n1"}, 0.45),
+    ],
+    ids=str,
+)
+def test_each_augmentation_changes_its_share_of_images(fields, share):
+    config = AugmentConfig(**{"crop_scale": None, "flip": 0} | fields)
+    augment, image = Augmentation(config, DataConfig(center_crop=1), 16), noise(16, 16)
+    changed = [(augment(image, seed) != np.asarray(image)).any() for seed in range(600)]
+    assert np.mean(changed) == pytest.approx(share, abs=0.07)
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        Image.new("L", (4, 4), 128),
+        Image.new("I;16", (4, 4), 0x8080),
+        Image.new("CMYK", (4, 4), (127, 127, 127, 0)),
+        Image.new("RGBA", (4, 4), (128, 128, 128, 255)),
+    ],
+    ids=lambda image: image.mode,
+)
+def test_other_modes_decode_to_rgb(image):
+    assert (np.asarray(decode(encode(image, "TIFF"))) == np.full((4, 4, 3), 128)).all()

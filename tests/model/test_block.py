@@ -1,0 +1,88 @@
+import copy
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests.support.models import images, logits_and_gradients, saved_activations, small_model
+from vitscale.model import DropKey
+
+
+@pytest.mark.parametrize("blocks", [None, 2])
+@pytest.mark.parametrize("level", ["cheap", "mlp", "full"])
+def test_recomputation_changes_no_bit(level, blocks):
+    fields = {"dropout": 0.2, "drop_path": 0.3, "layer_scale": 0.5, "qk_norm": True}
+    results = []
+    for extra in {}, {"recompute": level, "recompute_blocks": blocks}:
+        model = small_model(**fields, **extra)
+        results.append(logits_and_gradients(model, images()))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def saved_widths(**fields):
+    """What the blocks save, in units of one (batch, tokens, width) tensor."""
+
+    def saved(depth):
+        model = small_model(pool="mean", depth=depth, **fields)
+        tensors = saved_activations(model, images(8), DropKey(0, 0, 0))
+        return sum(t.untyped_storage().nbytes() for t in tensors) / (8 * 25 * 32 * 4)
+
+    return saved(3) - saved(2)
+
+
+@pytest.mark.parametrize(
+    ("level", "widths"), [("none", 16), ("cheap", 10), ("mlp", 6), ("full", 1)]
+)
+def test_each_level_saves_what_it_should(level, widths):
+    assert saved_widths(recompute=level) == pytest.approx(widths, abs=0.25)
+
+
+def test_dropped_samples_are_not_saved():
+    assert saved_widths(drop_path=0.5) == pytest.approx(8, abs=0.25)
+
+
+def test_only_the_first_blocks_recompute():
+    model = small_model(recompute="mlp", recompute_blocks=2)
+    assert [block.recompute for block in model.blocks] == ["mlp", "mlp", "none"]
+
+
+@pytest.mark.parametrize(("level", "squares"), [("cheap", 0), ("mlp", 4)])
+def test_no_more_is_recomputed_than_the_level_says(level, squares):
+    def flops(level):
+        model = small_model(pool="mean", recompute=level, layer_scale=0.5, dropout=0.1)
+        with FlopCounterMode(display=False) as counter:
+            model(images()).sum().backward()
+        return counter.get_total_flops()
+
+    assert flops(level) - flops("none") == 3 * 6 * 25 * 2 * squares * 32**2
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"recompute": "none", "attention": "flash"},
+        {"recompute": "cheap", "dropout": 0.1},
+        {"recompute": "mlp", "qk_norm": True},
+        {"recompute": "full", "dropout": 0.1, "layer_scale": 0.5},
+    ],
+    ids=str,
+)
+def test_blocks_compile_once_whatever_drop_path_keeps(fields):
+    # Tracing and partitioning are tested here; tests/distributed generates the code as well.
+    torch.compiler.reset()
+    counters.clear()
+    eager = small_model(drop_path=0.6, **fields)
+    compiled = copy.deepcopy(eager)
+    compiled.compile_blocks()
+
+    for step in range(12):  # from none to all of the 4 samples are kept
+        key = DropKey(0, step, 2)
+        with torch.compiler.set_stance(force_backend="aot_eager"):
+            logits, gradients = logits_and_gradients(compiled, images(4), key)
+        if not eager.config.dropout:
+            torch.testing.assert_close(
+                (logits, gradients), logits_and_gradients(eager, images(4), key)
+            )
+    assert counters["stats"]["unique_graphs"] == 2  # the last block, and all the others
+    assert not counters["graph_break"]

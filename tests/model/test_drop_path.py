@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.models import images, logits_and_gradients, small_model
+from tests.support.peers import mask_branches, timm_twin
+from vitscale.model.drop_path import DropKey, keep_mask
+
+KEEP = np.array([0.05, 0.4, 0.55, 0.8, 1.0])
+
+
+@given(st.integers(0, 2**32), st.integers(0, 10**7), st.integers(0, 60), st.integers(1, 40))
+def test_a_micro_batch_sees_its_slice_of_the_global_choice(seed, step, first, count):
+    whole = keep_mask(DropKey(seed, step, 0), 100, KEEP)
+    part = keep_mask(DropKey(seed, step, first), count, KEEP)
+    assert (part == whole[:, first : first + count]).all()
+
+
+@given(st.integers(0, 10**7), st.integers(0, 30), st.integers(1, 30))
+def test_every_rank_keeps_the_same_count_to_within_one(step, rank, groups):
+    count = 8 * groups
+    kept = keep_mask(DropKey(0, step, rank * count), count, KEEP).sum(axis=1)
+    assert (np.abs(kept - count * KEEP) < 1).all()
+
+
+def test_each_position_is_kept_at_the_rate_and_branches_are_independent():
+    masks = np.array([keep_mask(DropKey(0, step, 0), 11, KEEP) for step in range(4000)])
+    assert np.abs(masks.mean(axis=0) - KEEP[:, None]).max() < 0.03
+    both = (masks[:, 1] & masks[:, 2]).mean()
+    assert both == pytest.approx(KEEP[1] * KEEP[2], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("fields", "rates", "count"),
+    [
+        ({"drop_path": 0.5}, [0.5] * 3, 6),
+        ({"drop_path": 0.6, "drop_path_by_depth": "linear", "pool": "mean"}, [0, 0.3, 0.6], 6),
+        ({"drop_path": 0.9, "layer_scale": 0.5}, [0.9] * 3, 1),  # most branches keep nothing
+    ],
+    ids=str,
+)
+def test_skipping_samples_equals_masking_them(fields, rates, count):
+    model, key = small_model(**fields), DropKey(3, 7, 5)
+    twin = timm_twin(model)
+    mask_branches(twin, rates, key, count)
+    torch.testing.assert_close(
+        logits_and_gradients(model, images(count), key), logits_and_gradients(twin, images(count))
+    )
+
+
+def test_on_its_own_the_model_draws_from_torchs_generator():
+    model = small_model(drop_path=0.5)
+
+    def logits(seed):
+        torch.manual_seed(seed)
+        return model(images())
+
+    assert torch.equal(logits(0), logits(0))
+    assert not torch.equal(logits(0), logits(1))
+    torch.testing.assert_close(model.eval()(images()), timm_twin(model)(images()))

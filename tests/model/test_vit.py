@@ -1,0 +1,126 @@
+import math
+
+import pytest
+import timm
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tests.support.models import images, logits_and_gradients, saved_activations, small_model
+from tests.support.peers import timm_twin
+from vitscale import UserError, create_model
+from vitscale.model.attention import kernel_in_use
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("Ti/16", 5_717_416),
+        ("S/16", 22_050_664),
+        ("B/16", 86_567_656),
+        ("L/16", 304_326_632),
+        ("H/14", 632_045_800),
+        ("g/14", 1_012_611_432),
+        ("G/14", 1_844_440_680),
+    ],
+)
+def test_parameter_counts_are_timms(name, count):
+    with torch.device("meta"):
+        assert sum(p.numel() for p in create_model(name).parameters()) == count
+
+
+def test_b16_is_interchangeable_with_timms():
+    ours, theirs = create_model("B/16").eval(), timm.create_model("vit_base_patch16_224").eval()
+    ours.load_state_dict(theirs.state_dict())
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    with torch.no_grad():
+        torch.testing.assert_close(ours(images(1, 224)), theirs(images(1, 224)))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"pool": "mean"}, {"layer_scale": 0.5}, {"qk_norm": True}, {"gelu": "tanh"}, {"depth": 1}],
+    ids=str,
+)
+def test_logits_gradients_and_features_equal_timms(fields):
+    model = small_model(**fields)
+    twin = timm_twin(model)
+    torch.testing.assert_close(
+        logits_and_gradients(model, images()), logits_and_gradients(twin, images())
+    )
+    torch.testing.assert_close(model.forward_features(images()), twin.forward_features(images()))
+
+
+def test_pre_logits_is_linear_then_tanh():
+    model = small_model(pre_logits=True)
+    token = model.forward_features(images())[:, 0]
+    torch.testing.assert_close(model(images()), model.head(model.pre_logits.fc(token).tanh()))
+
+
+def test_initialisation_is_the_papers():
+    torch.manual_seed(0)
+    weights = create_model("Ti/16", pre_logits=True).state_dict()
+    bounds = {
+        "blocks.0.attn.qkv.weight": math.sqrt(6 / (192 + 192)),  # q, k and v each on their own
+        "blocks.5.mlp.fc1.weight": math.sqrt(6 / (192 + 768)),
+        "patch_embed.proj.weight": math.sqrt(6 / (768 + 192)),
+        "pre_logits.fc.weight": math.sqrt(6 / (192 + 192)),
+    }
+    for name, bound in bounds.items():
+        assert weights[name].abs().max() == pytest.approx(bound, rel=1e-3)
+        assert weights[name].std() == pytest.approx(bound / math.sqrt(3), rel=0.02)
+    assert weights["pos_embed"].std() == pytest.approx(0.02, rel=0.02)
+    zero = [name for name in weights if name.endswith("bias")] + ["cls_token", "head.weight"]
+    assert not any(weights[name].any() for name in zero)
+
+
+def test_dropout_follows_the_positions_and_every_dense_layer_but_qkv():
+    model = small_model(dropout=0.5, pool="mean", depth=1)
+    twin = timm_twin(model)
+    twin.pos_drop.p = twin.blocks[0].attn.proj_drop.p = 0.5
+    twin.blocks[0].mlp.drop1.p = twin.blocks[0].mlp.drop2.p = 0.5
+    twin.patch_embed.register_forward_hook(lambda _, __, tokens: tokens.contiguous())
+    results = []
+    for each in model, twin:
+        torch.manual_seed(2)
+        results.append(each(images()))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"qk_norm": True, "dropout": 0.1, "drop_path": 0.2}], ids=str
+)
+def test_it_trains_with_only_the_flash_kernel_allowed(fields):
+    model, labels = small_model(**fields), torch.arange(6) % 5
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        for _ in range(40):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(images()), labels).backward()
+            optimizer.step()
+    assert model.eval()(images()).argmax(1).tolist() == labels.tolist()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "saves_maps"), [("auto", False), ("flash", False), ("math", True)]
+)
+def test_only_the_math_kernel_saves_a_tokens_by_tokens_tensor(kernel, saves_maps):
+    model = small_model(attention=kernel)
+    shapes = [tensor.shape[-2:] for tensor in saved_activations(model, images())]
+    assert ((26, 26) in shapes) == saves_maps
+    in_use = kernel_in_use(model.config, torch.device("cpu"), torch.float32)
+    assert in_use == ("math" if saves_maps else "flash")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_kernel_that_cannot_run_is_refused():
+    with pytest.raises(UserError, match="cudnn attention kernel can't run"):
+        kernel_in_use(small_model(attention="cudnn").config, torch.device("cpu"), torch.float32)
+
+
+def test_mistakes_are_named():
+    with pytest.raises(UserError, match="Unknown setting dept. Did you mean depth"):
+        create_model("B/16", dept=2)
+    with pytest.raises(UserError, match="Unknown name 'X/16'"):
+        create_model("X/16")
+    with pytest.raises(ValueError, match=r"Expected \(batch, 3, 20, 20\)"):
+        small_model()(images(size=21))

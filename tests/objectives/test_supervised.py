@@ -1,0 +1,30 @@
+import math
+
+import torch
+import torch.nn.functional as F
+
+from tests.support.models import SMALL, images, small_model
+from vitscale import create_model
+from vitscale.config import ObjectiveConfig
+from vitscale.data.device import Batch
+from vitscale.objectives.supervised import Supervised
+
+LABELS = torch.tensor([0, 1, 2, 3, 4, 4])
+
+
+def test_mixed_cross_entropy_is_the_mix_of_the_two_losses():
+    objective = Supervised(small_model(), ObjectiveConfig(smoothing=0.1))
+    partners, own = LABELS.view(3, 2).flip(1).flatten(), torch.linspace(0, 1, 6)
+    losses, logits = objective(Batch(images(), LABELS, 6, partners, own))
+    first, second = (
+        F.cross_entropy(logits, labels, label_smoothing=0.1, reduction="none")
+        for labels in (LABELS, partners)
+    )
+    torch.testing.assert_close(losses, own * first + (1 - own) * second)
+
+
+def test_the_sigmoid_loss_sums_over_classes_and_starts_at_the_prior():
+    objective = Supervised(create_model("B/16", **SMALL), ObjectiveConfig(loss="sigmoid"))
+    losses, logits = objective(Batch(images(), LABELS, 6))
+    torch.testing.assert_close(logits, torch.full((6, 5), -math.log(5)))
+    torch.testing.assert_close(losses, torch.full((6,), -math.log(1 / 6) - 4 * math.log(5 / 6)))

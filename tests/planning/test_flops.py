@@ -1,0 +1,46 @@
+import pytest
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests.support.models import images, small_model
+from vitscale.config import ModelConfig
+from vitscale.planning.flops import executed_flops, nominal_flops
+from vitscale.planning.hardware import bf16_peak
+
+
+@pytest.mark.parametrize(
+    ("name", "gflop", "digits"),
+    [
+        ("S/16", 27.6, 1),
+        ("B/16", 105.4, 1),
+        ("L/16", 369.3, 1),
+        ("H/14", 1003.8, 1),
+        ("g/14", 1602, 0),
+        ("G/14", 2902, 0),
+    ],
+)
+def test_flops_for_one_image(name, gflop, digits):
+    assert round(nominal_flops(ModelConfig(name=name)) / 1e9, digits) == gflop
+
+
+@pytest.mark.parametrize(
+    ("name", "epochs", "exaflops"), [("B/16", 7, 224), ("L/16", 7, 783), ("H/14", 14, 4262)]
+)
+def test_the_papers_table_6(name, epochs, exaflops):
+    total = nominal_flops(ModelConfig(name=name)) * 303e6 * epochs
+    assert total / 1e18 == pytest.approx(exaflops, rel=0.003)
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"pool": "mean", "pre_logits": True}, {"drop_path": 0.75}], ids=str
+)
+def test_executed_flops_are_what_torch_counts(fields):
+    model = small_model(attention="math", **fields)
+    with FlopCounterMode(display=False) as counter:
+        model(images(8).requires_grad_()).sum().backward()
+    assert counter.get_total_flops() == 8 * executed_flops(model.config)
+
+
+def test_peaks_by_the_names_that_cuda_reports():
+    assert bf16_peak("NVIDIA H100 80GB HBM3") == 989e12
+    assert bf16_peak("NVIDIA A100-SXM4-40GB") == 312e12
+    assert bf16_peak("NVIDIA A10") is None

@@ -1,0 +1,40 @@
+"""Small models whose every weight matters."""
+
+import torch
+
+from vitscale import create_model
+
+SMALL = {"image_size": 20, "patch_size": 4, "depth": 3, "width": 32, "heads": 2, "num_classes": 5}
+
+
+def small_model(**fields):
+    torch.manual_seed(0)
+    model = create_model("B/16", **SMALL | fields)
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def images(count=6, size=20):
+    return torch.randn(count, 3, size, size, generator=torch.Generator().manual_seed(1))
+
+
+def logits_and_gradients(model, *inputs):
+    model.zero_grad()
+    logits = model(*inputs)
+    logits.square().mean().backward()
+    return logits, {name: p.grad for name, p in model.named_parameters()}
+
+
+def saved_activations(model, *inputs):
+    """The tensors that the backward pass holds on to, weights aside, one for each storage."""
+    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
+    saved = {}
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model(*inputs)
+    return [tensor for address, tensor in saved.items() if address not in weights]

@@ -1,0 +1,101 @@
+"""The independent answers: timm's model, and a plain torch loop around it."""
+
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from timm.models.vision_transformer import VisionTransformer
+
+from tests.support.runs import objective_with_random_head
+from vitscale.data.batches import Share, TrainBatches
+from vitscale.data.samples import Samples
+from vitscale.model.drop_path import DropKey, keep_mask
+
+
+def timm_twin(model):
+    config = model.config
+    twin = VisionTransformer(
+        img_size=config.image_size,
+        patch_size=config.patch_size,
+        num_classes=config.classes,
+        embed_dim=config.width,
+        depth=config.depth,
+        num_heads=config.heads,
+        qk_norm=config.qk_norm,
+        init_values=config.layer_scale,
+        act_layer=partial(torch.nn.GELU, approximate="tanh" if config.gelu == "tanh" else "none"),
+        global_pool="token" if config.pool == "token" else "avg",
+        class_token=config.pool == "token",
+        fc_norm=False,
+    )
+    twin.load_state_dict(model.state_dict())
+    return twin
+
+
+class Masked(torch.nn.Module):
+    """Drop path as everyone else does it: compute all, then multiply."""
+
+    def __init__(self, factors):
+        super().__init__()
+        self.factors = torch.tensor(factors, dtype=torch.float32)[:, None, None]
+
+    def forward(self, x):
+        return x * self.factors
+
+
+def mask_branches(twin, rates, key, count):
+    """`rates` has one for each block."""
+    keep = 1 - np.repeat(rates, 2)
+    factors = keep_mask(key, count, keep) / keep[:, None]
+    for block, (attn, mlp) in zip(twin.blocks, factors.reshape(len(rates), 2, -1), strict=True):
+        block.drop_path1, block.drop_path2 = Masked(attn), Masked(mlp)
+
+
+def plain_run(config, skip=()):
+    """Losses, gradient norms and final weights, with no DeepSpeed and no vitscale model."""
+    optim, size, steps = config.optim, config.train.batch_size, config.train.duration
+    torch.manual_seed(config.train.seed)
+    model = timm_twin(objective_with_random_head(config).model)
+    kernels = [p for p in model.parameters() if p.ndim in (2, 4)]
+    others = [p for p in model.parameters() if p.ndim not in (2, 4)]
+    groups = [{"params": kernels}, {"params": others, "weight_decay": 0}]
+    create = torch.optim.AdamW if optim.name == "adamw" else partial(torch.optim.SGD, momentum=0.9)
+    optimizer = create(groups, weight_decay=optim.weight_decay)
+    batches = TrainBatches(Samples(config.data.train), config, Share(0, 1, size, 1))
+
+    warmup = config.train.warmup
+    cosine = (1 + np.cos(np.pi * np.arange(steps - warmup) / (steps - warmup))) / 2
+    rates = optim.lr * np.concatenate([np.arange(1, warmup + 1) / warmup, cosine])
+    losses, norms = [], []
+    for step, lr in enumerate(rates):
+        if step + 1 in skip:
+            continue
+        images, targets = plain_batch(batches[step], config.model.classes)
+        drop_rates = [config.model.drop_path] * config.model.depth
+        mask_branches(model, drop_rates, DropKey(config.train.seed, step, 0), size)
+        loss = F.cross_entropy(model(images), targets, label_smoothing=config.objective.smoothing)
+        optimizer.zero_grad()
+        loss.backward()
+        norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip or 1e30)))
+        for group in optimizer.param_groups:
+            group["lr"] = float(lr)
+        optimizer.step()
+        losses.append(loss.item())
+    return losses, norms, model.state_dict()
+
+
+def plain_batch(batch, classes):
+    """Normalise to [-1, 1], then mix one sample at a time."""
+    images = batch.pixels.permute(0, 3, 1, 2) / 127.5 - 1
+    targets = F.one_hot(batch.labels, classes).float()
+    if batch.mixes is None:
+        return images, targets
+    mixed_images, mixed_targets = [], []
+    for i, (j, blend, (left, top, right, bottom)) in enumerate(zip(*batch.mixes, strict=True)):
+        image = blend * images[i] + (1 - blend) * images[j]
+        image[:, top:bottom, left:right] = images[j][:, top:bottom, left:right]
+        own = blend * (1 - (right - left) * (bottom - top) / images[i][0].numel())
+        mixed_images.append(image)
+        mixed_targets.append(own * targets[i] + (1 - own) * targets[j])
+    return torch.stack(mixed_images), torch.stack(mixed_targets)

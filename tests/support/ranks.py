@@ -1,0 +1,67 @@
+"""Real ranks in fresh processes. They fork from a server that has imported everything."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import traceback
+from multiprocessing.connection import wait
+
+import cloudpickle
+
+from vitscale.errors import Failure
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    ["vitscale.training.loop", "deepspeed.runtime.zero.muon.muon_optimizer", "timm", "pytest"]
+)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run_ranks(ranks, function, *args):
+    """Each rank's `function(*args)`. The first rank to fail ends all, and its error is raised."""
+    env = os.environ | {
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+    }
+    call = cloudpickle.dumps((function, args))
+    processes, waiting, results = [], {}, [None] * ranks
+    try:
+        for rank in range(ranks):
+            receiver, sender = _CONTEXT.Pipe(duplex=False)
+            rank_env = env | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            processes.append(_CONTEXT.Process(target=_rank, args=(rank_env, call, sender)))
+            processes[-1].start()
+            sender.close()
+            waiting[receiver] = rank
+        while waiting:
+            for receiver in wait(list(waiting)):
+                error, results[waiting.pop(receiver)] = cloudpickle.loads(receiver.recv_bytes())
+                if error:
+                    raise error
+        return results
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def _rank(env, call, sender):
+    os.environ.clear()
+    os.environ.update(env)
+    function, args = cloudpickle.loads(call)
+    try:
+        outcome = None, function(*args)
+    except Failure as failure:
+        outcome = failure, None
+    except BaseException:
+        outcome = RuntimeError(f"Rank {env['RANK']}: {traceback.format_exc()}"), None
+    sender.send_bytes(cloudpickle.dumps(outcome))
+    signal.pause()  # its connections stay up until all ranks are done

@@ -1,0 +1,44 @@
+import sys
+
+import pytest
+import torch
+
+from tests.support.models import images, small_model
+from tests.support.runs import command
+from vitscale import UserError, load_model
+from vitscale.config import Config
+from vitscale.weights.model_folder import describe_model, save_model
+
+
+@pytest.fixture
+def saved(tmp_path):
+    model = small_model(pre_logits=True, layer_scale=0.1, gelu="tanh", dropout=0.5).eval()
+    card = describe_model(Config(model=model.config), list("abcde"))
+    save_model(tmp_path / "model", model.state_dict(), card)
+    return model
+
+
+@pytest.mark.parametrize("source", [".", "model", "model/model.safetensors"])
+def test_a_saved_model_gives_the_same_logits(source, saved, tmp_path):
+    assert torch.equal(load_model(tmp_path / source)(images()), saved(images()))
+
+
+def test_models_are_made_and_loaded_without_deepspeed(saved, tmp_path):
+    script = (
+        "import sys, vitscale; assert 'torch' not in sys.modules;"
+        "vitscale.create_model('Ti/16', depth=1); vitscale.load_model(sys.argv[1]);"
+        "assert 'deepspeed' not in sys.modules"
+    )
+    result = command(sys.executable, "-c", script, tmp_path)
+    assert result.returncode == 0, result.stdout
+
+
+def test_a_missing_damaged_or_newer_model_is_named(saved, tmp_path):
+    with pytest.raises(UserError, match="No model at"):
+        load_model(tmp_path / "elsewhere")
+    (tmp_path / "model" / "model.safetensors").write_bytes(b"cut")
+    with pytest.raises(UserError, match="damaged"):
+        load_model(tmp_path)
+    (tmp_path / "model" / "vitscale.json").write_text('{"format_version": 2}')
+    with pytest.raises(UserError, match=r"(?s)newer vitscale.*format_version"):
+        load_model(tmp_path)
