@@ -6,11 +6,13 @@ import platform
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -26,6 +28,21 @@ def run(tool: str, *arguments: object) -> float:
 
 def pretrain(ranks: int, *flags: object) -> float:
     return run("deepspeed", "--num_gpus", ranks, ROOT / "launch" / "pretrain.py", *flags)
+
+
+def start_ranks(ranks: int, log: Path, *flags: object) -> psutil.Popen:
+    """Start a run under torchrun, in the background."""
+    launcher = TOOLS / "torchrun", "--standalone", "--nproc_per_node", ranks
+    words = *launcher, ROOT / "launch" / "pretrain.py", *flags
+    with log.open("w") as output:
+        return psutil.Popen(list(map(str, words)), stdout=output, stderr=subprocess.STDOUT)
+
+
+def wait_while_running(job: psutil.Popen, condition: Callable[[], object]) -> None:
+    while not condition():
+        if job.poll() is not None:
+            raise SystemExit(f"The run ended too early, with status {job.returncode}.")
+        time.sleep(0.01)
 
 
 def read_metrics(run_folder: Path, name: str) -> list[dict[str, Any]]:

@@ -27,3 +27,8 @@ def train_shards(tmp_path_factory):
 def val_shards(tmp_path_factory):
     """103 samples in uneven shards."""
     return write_random_shards(tmp_path_factory.mktemp("val"), [1, 60, 0, 11, 31], seed=1)
+
+
+@pytest.fixture(scope="session")
+def few_val_shards(tmp_path_factory):
+    return write_random_shards(tmp_path_factory.mktemp("few"), [11], seed=2)

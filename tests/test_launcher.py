@@ -23,3 +23,30 @@ def test_only_cpus_that_the_process_may_use_count():
         assert launcher.cpus_per_rank() == 1
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+SRUN = {
+    "SLURM_JOB_ID": "77",
+    "SLURM_STEP_ID": "0",
+    "SLURM_STEP_NODELIST": "rack[3-4]-gpu[007,010-011],other",
+    "SLURM_STEP_TASKS_PER_NODE": "8(x3),4",
+    "SLURM_PROCID": "26",
+    "SLURM_LOCALID": "2",
+    "SLURM_NODEID": "3",
+    "SLURM_CPUS_ON_NODE": "40",
+}
+
+
+def test_srun_tasks_become_ranks(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(SRUN))
+    monkeypatch.setattr(launcher, "_usable_cpus", lambda: 10)  # bound to its share already
+    before = launcher.placement()
+    launcher.export_placement()
+    assert before == launcher.placement() == launcher.Placement(26, 28, 2, 4)
+    assert os.environ["MASTER_ADDR"] == "rack3-gpu007"
+    assert launcher.cpus_per_rank() == 10
+
+
+def test_an_interactive_slurm_shell_is_no_rank(monkeypatch):
+    monkeypatch.setattr(os, "environ", SRUN | {"SLURM_PTY_PORT": "4000"})
+    assert launcher.placement() == launcher.Placement()

@@ -2,11 +2,16 @@
 
 import logging
 import sys
+import time
+from typing import NoReturn
 
 from rich import progress
 from rich.console import Console
 
+from vitscale.errors import Failure
 from vitscale.launcher import placement
+
+_SECONDS_FOR_RANK_0 = 15
 
 
 class _LineHandler(logging.Handler):
@@ -36,3 +41,12 @@ def progress_bar() -> progress.Progress:
         transient=True,
         disable=placement().rank != 0 or not console.is_terminal,
     )
+
+
+def exit_with(failure: Failure) -> NoReturn:
+    rank = placement().rank
+    if rank:
+        # Most failures are common to all ranks: rank 0 tells of it and the launcher ends the rest.
+        time.sleep(_SECONDS_FOR_RANK_0)
+    print(f"error{f' on rank {rank}' if rank else ''}: {failure}", file=sys.stderr, flush=True)
+    sys.exit(failure.exit_status)

@@ -16,6 +16,10 @@ class UserError(Failure, ValueError):
     exit_status = 2
 
 
+class Fault(Failure):
+    """Hardware or storage has failed, so another attempt may succeed."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing if no known word is close."""
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.75)

@@ -40,3 +40,13 @@ def staged(target: Path) -> Iterator[Path]:
 def write_text(target: Path, text: str) -> None:
     with staged(target) as draft:
         draft.write_text(text, encoding="utf-8")
+        make_durable(draft)
+
+
+def make_durable(path: Path) -> None:
+    """Wait until a file's bytes, or a folder's entries, would survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

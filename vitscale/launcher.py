@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,12 +25,42 @@ def placement() -> Placement:
             # torchrun's name, then the deepspeed launcher's.
             local_ranks=int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1),
         )
+    if _started_by_srun():
+        groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])  # 8(x3),4
+        tasks = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
+        return Placement(
+            rank=int(env["SLURM_PROCID"]),
+            ranks=sum(tasks),
+            local_rank=int(env["SLURM_LOCALID"]),
+            local_ranks=tasks[int(env["SLURM_NODEID"])],
+        )
     return Placement()
+
+
+def export_placement() -> None:
+    """Set the variables that torch and DeepSpeed read, whichever launcher started this process."""
+    env, here = os.environ, placement()
+    if _started_by_srun():
+        first_node = re.sub(r"\[(\d+)[^]]*]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
+        # Below the ports that Linux hands out, and apart from other jobs on the node.
+        port = 20_000 + (7 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])) % 9_000
+        env.setdefault("MASTER_ADDR", first_node)
+        env.setdefault("MASTER_PORT", str(port))
+    env.update(RANK=str(here.rank), WORLD_SIZE=str(here.ranks))
+    env.update(LOCAL_RANK=str(here.local_rank), LOCAL_WORLD_SIZE=str(here.local_ranks))
+
+
+def _started_by_srun() -> bool:
+    """A batch script and an `srun --pty` shell have most of Slurm's variables, but are no ranks."""
+    return "SLURM_STEP_TASKS_PER_NODE" in os.environ and "SLURM_PTY_PORT" not in os.environ
 
 
 def cpus_per_rank() -> int:
     """This rank's share of the CPUs that the process may use."""
-    return max(1, _usable_cpus() // placement().local_ranks)
+    usable = _usable_cpus()
+    # Slurm may have bound each rank to its share already.
+    on_node = int(os.environ.get("SLURM_CPUS_ON_NODE", usable))
+    return max(1, min(usable, on_node // placement().local_ranks))
 
 
 def _usable_cpus() -> int:

@@ -9,13 +9,11 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.ranks import free_port
-from tests.support.runs import REPOSITORY, TOOLS, as_arguments, command, metrics, tiny_flags
+from tests.support.runs import REPOSITORY, SCRIPT, TOOLS, as_arguments, command, metrics, tiny_flags
 from tests.support.shards import flat_png
 from vitscale import load_model
 from vitscale.cli.parser import Parser, run_config
 from vitscale.config import load_config
-
-SCRIPT = REPOSITORY / "launch" / "pretrain.py"
 
 
 def two_deepspeed_ranks():

@@ -84,7 +84,7 @@ def test_mistakes_are_named(text, message, recipe):
 
 
 def test_an_unknown_recipe_lists_the_shipped_ones():
-    with pytest.raises(UserError, match="No recipe dem: .* demo, fashion_mnist"):
+    with pytest.raises(UserError, match=r"No recipe dem: .* demo, fashion_mnist"):
         load_config(["dem"])
 
 

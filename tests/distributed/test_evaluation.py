@@ -1,30 +1,8 @@
-import io
-
 import pytest
-import torch
-import torch.nn.functional as F
-from PIL import Image
-from timm.data import create_transform
 
-from tests.support.peers import timm_twin
+from tests.support.peers import plain_evaluation
 from tests.support.runs import metrics, shipped_with, tiny_config, train
-from tests.support.shards import read_with_tarfile, write_random_shards
-from vitscale import load_model
-
-
-def plain_evaluation(folder, shards):
-    transform = create_transform(16, crop_pct=0.875, mean=(0.5,) * 3, std=(0.5,) * 3)
-    encoded, labels = zip(*read_with_tarfile(shards), strict=True)
-    images = torch.stack([transform(Image.open(io.BytesIO(each))) for each in encoded])
-    logits, labels = timm_twin(load_model(folder))(images), torch.tensor(labels)
-    better = (logits > logits.gather(1, labels[:, None])).sum(1)
-    return {
-        "step": 4,
-        "val_top1": 100 * (better < 1).sum().item() / len(labels),
-        "val_top5": 100 * (better < 5).sum().item() / len(labels),
-        "val_loss": F.cross_entropy(logits, labels).item(),
-        "val_samples": len(labels),
-    }
+from tests.support.shards import write_random_shards
 
 
 @pytest.mark.parametrize("samples", [103, 2])
@@ -48,4 +26,4 @@ def test_every_sample_counts_once(
     folder = train(ranks, tiny_config(train_shards, tmp_path / "run", flags))
     first, last = metrics(folder, "val_top1")
     assert (first["step"], first["val_samples"]) == (3, samples)
-    assert last == pytest.approx(plain_evaluation(folder, shards), abs=1e-5)
+    assert last == pytest.approx({"step": 4} | plain_evaluation(folder, shards), abs=1e-5)

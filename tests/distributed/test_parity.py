@@ -10,13 +10,13 @@ from tests.support.runs import (
     column,
     final_weights,
     metrics,
+    poison,
     randomise_heads,
     shipped_with,
     tiny_config,
     train,
 )
 from vitscale.errors import Failure
-from vitscale.objectives.supervised import Supervised
 from vitscale.training.loop import pretrain
 
 STAGES = ["zero0", "zero1", "zero2", "zero3"]
@@ -114,7 +114,7 @@ def test_compiled_blocks_have_no_graph_break(stage, train_shards, val_shards, tm
 
     def rank():
         randomise_heads()
-        folder, counters = pretrain(config), torch._dynamo.utils.counters
+        folder, counters = pretrain(config).folder, torch._dynamo.utils.counters
         return folder, counters["stats"]["unique_graphs"], len(counters["graph_break"])
 
     for _, graphs, breaks in (results := run_ranks(2, rank)):
@@ -142,22 +142,6 @@ def test_bf16_stays_close_to_fp32(stage, section, train_shards, val_shards, tmp_
     head = final_weights(folder)["head.weight"]
     torch.testing.assert_close(head, weights["head.weight"], atol=0.01, rtol=0)
     assert not torch.equal(head, head.bfloat16().float())
-
-
-def poison(steps):
-    """Makes the last rank's first micro-batch non-finite at `steps`."""
-
-    def prepare():
-        forward = Supervised.forward
-
-        def poisoned(self, batch, key):
-            if key.step + 1 in steps and key.first == 6:
-                batch.images[:] = torch.nan
-            return forward(self, batch, key)
-
-        Supervised.forward = poisoned
-
-    return prepare
 
 
 @pytest.mark.parametrize(

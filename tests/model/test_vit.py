@@ -118,7 +118,7 @@ def test_a_kernel_that_cannot_run_is_refused():
 
 
 def test_mistakes_are_named():
-    with pytest.raises(UserError, match="Unknown setting dept. Did you mean depth"):
+    with pytest.raises(UserError, match=r"Unknown setting dept\. Did you mean depth"):
         create_model("B/16", dept=2)
     with pytest.raises(UserError, match="Unknown name 'X/16'"):
         create_model("X/16")

@@ -1,13 +1,18 @@
 """The independent answers: timm's model, and a plain torch loop around it."""
 
+import io
 from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
+from timm.data import create_transform
 from timm.models.vision_transformer import VisionTransformer
 
 from tests.support.runs import objective_with_random_head
+from tests.support.shards import read_with_tarfile
+from vitscale import load_model
 from vitscale.data.batches import Share, TrainBatches
 from vitscale.data.samples import Samples
 from vitscale.model.drop_path import DropKey, keep_mask
@@ -52,7 +57,7 @@ def mask_branches(twin, rates, key, count):
         block.drop_path1, block.drop_path2 = Masked(attn), Masked(mlp)
 
 
-def plain_run(config, skip=()):
+def plain_run(config, skip=(), after_step=None):
     """Losses, gradient norms and final weights, with no DeepSpeed and no vitscale model."""
     optim, size, steps = config.optim, config.train.batch_size, config.train.duration
     torch.manual_seed(config.train.seed)
@@ -82,6 +87,8 @@ def plain_run(config, skip=()):
             group["lr"] = float(lr)
         optimizer.step()
         losses.append(loss.item())
+        if after_step:
+            after_step(model, optimizer)
     return losses, norms, model.state_dict()
 
 
@@ -99,3 +106,17 @@ def plain_batch(batch, classes):
         mixed_images.append(image)
         mixed_targets.append(own * targets[i] + (1 - own) * targets[j])
     return torch.stack(mixed_images), torch.stack(mixed_targets)
+
+
+def plain_evaluation(folder, shards):
+    transform = create_transform(16, crop_pct=0.875, mean=(0.5,) * 3, std=(0.5,) * 3)
+    encoded, labels = zip(*read_with_tarfile(shards), strict=True)
+    images = torch.stack([transform(Image.open(io.BytesIO(each))) for each in encoded])
+    logits, labels = timm_twin(load_model(folder))(images), torch.tensor(labels)
+    better = (logits > logits.gather(1, labels[:, None])).sum(1)
+    return {
+        "val_top1": 100 * (better < 1).sum().item() / len(labels),
+        "val_top5": 100 * (better < 5).sum().item() / len(labels),
+        "val_loss": F.cross_entropy(logits, labels).item(),
+        "val_samples": len(labels),
+    }

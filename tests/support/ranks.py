@@ -8,6 +8,7 @@ import traceback
 from multiprocessing.connection import wait
 
 import cloudpickle
+import torch
 
 from vitscale.errors import Failure
 
@@ -26,6 +27,7 @@ def free_port():
 def run_ranks(ranks, function, *args):
     """Each rank's `function(*args)`. The first rank to fail ends all, and its error is raised."""
     env = os.environ | {
+        "OMP_NUM_THREADS": "1",
         "WORLD_SIZE": str(ranks),
         "LOCAL_WORLD_SIZE": str(ranks),
         "MASTER_ADDR": "127.0.0.1",
@@ -56,6 +58,7 @@ def run_ranks(ranks, function, *args):
 def _rank(env, call, sender):
     os.environ.clear()
     os.environ.update(env)
+    torch.set_num_threads(1)  # the same bits, whatever the machine
     function, args = cloudpickle.loads(call)
     try:
         outcome = None, function(*args)

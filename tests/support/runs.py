@@ -4,19 +4,25 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import torch
 from safetensors.torch import load_file
 
 from tests.support.ranks import run_ranks
 from tests.support.shards import CLASSES
 from vitscale.config import load_config
+from vitscale.console import show_log
 from vitscale.objectives import create_objective
+from vitscale.objectives.supervised import Supervised
 from vitscale.training import setup
 from vitscale.training.loop import pretrain
+from vitscale.training.metrics_file import newest_first
 
 REPOSITORY = Path(__file__).parents[2]
+SCRIPT = REPOSITORY / "launch" / "pretrain.py"
 TOOLS = Path(sys.executable).parent
 
 # No size here divides by 2 and by 3, so partitions are uneven.
@@ -81,16 +87,102 @@ def randomise_heads():
     setup.create_objective = objective_with_random_head
 
 
-def train(ranks, config, prepare=None):
+def train(ranks, config, prepare=None, random_head=True):
     """Returns the run folder. `prepare` is called first, in each rank."""
 
     def rank():
-        randomise_heads()
+        show_log()
+        if random_head:
+            randomise_heads()
         if prepare:
             prepare()
-        return pretrain(config)
+        return pretrain(config).folder
 
     return run_ranks(ranks, rank)[0]
+
+
+def at_step(step, action, rank=0):
+    """A `prepare` that has one rank call `action` in the forward pass of `step`."""
+
+    def prepare():
+        forward = Supervised.forward
+
+        def interrupted(self, batch, key=None):
+            if key and key.step + 1 == step and os.environ["RANK"] == str(rank):
+                action()
+            return forward(self, batch, key)
+
+        Supervised.forward = interrupted
+
+    return prepare
+
+
+def poison(steps):
+    """Makes the last rank's first micro-batch non-finite at `steps`."""
+
+    def prepare():
+        forward = Supervised.forward
+
+        def poisoned(self, batch, key=None):
+            if key and key.step + 1 in steps and key.first == 6:
+                batch.images[:] = torch.nan
+            return forward(self, batch, key)
+
+        Supervised.forward = poisoned
+
+    return prepare
+
+
+def saved_steps(folder):
+    return sorted(int(path.name[5:]) for path in (folder / "checkpoints").glob("step-*"))
+
+
+def saved_tensors(folder, step):
+    """A checkpoint's tensors, read with safetensors alone."""
+    files = (folder / "checkpoints" / f"step-{step:08d}").glob("*.safetensors")
+    return {key: tensor for file in files for key, tensor in load_file(file).items()}
+
+
+def learning(folder):
+    """metrics.jsonl without what depends on the clock."""
+    timed = {"images_per_s", "mfu", "data_wait", "peak_memory_gib"}
+    return [{k: v for k, v in line.items() if k not in timed} for line in metrics(folder, "step")]
+
+
+def assert_same_run(folder, expected):
+    """Bit for bit."""
+    step = saved_steps(expected)[-1]
+    assert learning(folder) == learning(expected)
+    torch.testing.assert_close(
+        saved_tensors(folder, step), saved_tensors(expected, step), rtol=0, atol=0
+    )
+    torch.testing.assert_close(final_weights(folder), final_weights(expected), rtol=0, atol=0)
+
+
+def wait_for(condition, seconds=150):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"Waited {seconds} s in vain."
+        time.sleep(0.1)
+    return result
+
+
+def last_step(folder):
+    return next((line["step"] for _, line in newest_first(folder / "metrics.jsonl")), 0)
+
+
+def processes_with(variable, value):
+    """The live processes whose environment has it."""
+    found = psutil.process_iter(["environ"])
+    return [p for p in found if (p.info["environ"] or {}).get(variable) == value]
+
+
+def rank_process(processes, rank):
+    """Loader workers have their rank's environment, but are younger."""
+    ranks = [
+        p for p in processes if str(rank) in map(p.info["environ"].get, ("RANK", "SLURM_PROCID"))
+    ]
+    return min((p for p in ranks if "python" in p.name()), key=lambda p: p.create_time())
 
 
 def metrics(folder, name):
@@ -104,6 +196,18 @@ def column(folder, name):
 
 def final_weights(folder):
     return load_file(folder / "model" / "model.safetensors")
+
+
+def start(*words, log, env=None):
+    """Start one of the environment's commands in a process group of its own."""
+    with log.open("a") as output:
+        return subprocess.Popen(
+            [TOOLS / words[0], *map(str, words[1:])],
+            env=os.environ | (env or {}),
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
 
 
 def command(*words, cwd=None, env=None, timeout=300):

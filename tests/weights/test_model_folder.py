@@ -7,7 +7,8 @@ from tests.support.models import images, small_model
 from tests.support.runs import command
 from vitscale import UserError, load_model
 from vitscale.config import Config
-from vitscale.weights.model_folder import describe_model, save_model
+from vitscale.weights.card import describe_model
+from vitscale.weights.model_folder import save_model
 
 
 @pytest.fixture
@@ -21,6 +22,10 @@ def saved(tmp_path):
 @pytest.mark.parametrize("source", [".", "model", "model/model.safetensors"])
 def test_a_saved_model_gives_the_same_logits(source, saved, tmp_path):
     assert torch.equal(load_model(tmp_path / source)(images()), saved(images()))
+
+
+def test_colleagues_can_read_the_weights_as_they_can_any_other_file(saved, tmp_path):
+    assert len({path.stat().st_mode for path in (tmp_path / "model").iterdir()}) == 1
 
 
 def test_models_are_made_and_loaded_without_deepspeed(saved, tmp_path):

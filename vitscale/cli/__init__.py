@@ -1,21 +1,20 @@
 """The `vitscale` command. Each command's module imports its heavy parts only when it runs."""
 
 import sys
-import time
 from collections.abc import Sequence
 from importlib import import_module
 
 from vitscale import __version__
 from vitscale.cli.parser import Parser
-from vitscale.console import show_log
+from vitscale.console import exit_with, show_log
 from vitscale.errors import Failure
-from vitscale.launcher import placement
 
 _COMMANDS = {
     "pretrain": "Train a ViT from scratch. With no data, run the demo.",
+    "submit": "Queue a run on Slurm. It survives pre-emption, time limits and crashes.",
+    "status": "Show a run's state, step, speed and time left.",
     "pack": "Turn a tree of class folders into shuffled shards.",
 }
-_SECONDS_FOR_RANK_0 = 15
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -29,7 +28,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser = Parser(prog=f"vitscale {command}", description=_COMMANDS[command])
         import_module(f"vitscale.cli.{command}").run(parser, args[1:])
     except Failure as failure:
-        _exit_with(failure)
+        exit_with(failure)
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def _parser() -> Parser:
@@ -41,12 +42,3 @@ def _parser() -> Parser:
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see COMMAND --help")
     parser.add_argument("--version", action="version", version=__version__)
     return parser
-
-
-def _exit_with(failure: Failure) -> None:
-    rank = placement().rank
-    if rank:
-        # Most failures are common to all ranks: rank 0 tells of it and the launcher ends the rest.
-        time.sleep(_SECONDS_FOR_RANK_0)
-    print(f"error{f' on rank {rank}' if rank else ''}: {failure}", file=sys.stderr, flush=True)
-    sys.exit(failure.exit_status)

@@ -1,6 +1,6 @@
 """Typed, frozen settings, and how recipes and flags become them. Imports no torch."""
 
-from vitscale.config.loading import load_config, to_yaml
+from vitscale.config.loading import dotted_settings, load_config, to_yaml
 from vitscale.config.model import ModelConfig
 from vitscale.config.run import (
     AugmentConfig,
@@ -17,6 +17,7 @@ __all__ = [
     "ModelConfig",
     "ObjectiveConfig",
     "OptimConfig",
+    "dotted_settings",
     "load_config",
     "to_yaml",
 ]

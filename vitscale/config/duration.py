@@ -7,6 +7,7 @@ from pydantic import BeforeValidator
 
 _PATTERN = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?) *(.*)")
 _EXAMPLES = {"": "1000 (steps)", "ep": "90ep (epochs)", "%": "5% (of the run)", "min": "30min"}
+_SECONDS = {"s": 1, "min": 60, "h": 3600}
 
 
 def _split(duration: int | str) -> tuple[float, str]:
@@ -18,7 +19,7 @@ def _in_units(*units: str, allow_zero: bool = False) -> BeforeValidator:
     def check(value: Any) -> int | str:
         amount, unit = _split(value)
         if unit not in units or (unit == "" and not amount.is_integer()):
-            forms = " or ".join(_EXAMPLES[unit] for unit in units)
+            forms = " or ".join(_EXAMPLES[unit] for unit in units if unit in _EXAMPLES)
             raise ValueError(f"{value!r} is not a length. Write it as {forms}.")
         if amount == 0 and not allow_zero:
             raise ValueError("It must be more than 0.")
@@ -30,6 +31,14 @@ def _in_units(*units: str, allow_zero: bool = False) -> BeforeValidator:
 Length = Annotated[int | str, _in_units("", "ep")]
 Warmup = Annotated[int | str, _in_units("", "ep", "%", allow_zero=True)]
 Interval = Annotated[int | str, _in_units("", "ep", "%")]
+Period = Annotated[int | str, _in_units("", "ep", "%", *_SECONDS)]
+Time = Annotated[str, _in_units(*_SECONDS)]
+
+
+def to_seconds(duration: int | str) -> float | None:
+    """None for a length that is counted in steps."""
+    amount, unit = _split(duration)
+    return amount * _SECONDS[unit] if unit in _SECONDS else None
 
 
 def to_steps(duration: int | str, steps_per_epoch: int, total_steps: int = 0) -> int:

@@ -47,13 +47,25 @@ def load_config(recipes: Sequence[str] = (), flags: Mapping[str, Any] | None = N
 
 
 def to_yaml(config: Config) -> str:
-    """The config as a recipe. It leaves out the run folder, so that it can start another run."""
-    return yaml.safe_dump(
-        config.model_dump(mode="json", exclude={"output"}), sort_keys=False, allow_unicode=True
-    )
+    """The config as a recipe, without what concerns only one start of one run."""
+    once: Any = {
+        "output": True,
+        "train": {"stop_at"},
+        "checkpoint": {"allow_changes", "branch_from"},
+    }
+    content = config.model_dump(mode="json", exclude=once)
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 
-def find_file(name_or_path: str, shipped: Path, suffix: str, kind: str) -> Path:
+def dotted_settings(config: Config) -> dict[str, Any]:
+    return dict(_dotted(config.model_dump(mode="json")))
+
+
+def find_ds_config(name_or_path: str) -> Path:
+    return _find_file(name_or_path, DS_CONFIGS, ".json", "DeepSpeed config")
+
+
+def _find_file(name_or_path: str, shipped: Path, suffix: str, kind: str) -> Path:
     """The user's file, or else the shipped one of that name."""
     names = {
         str(path.relative_to(shipped).with_suffix("")): path for path in shipped.rglob(f"*{suffix}")
@@ -83,7 +95,7 @@ class _RecipeLoader(yaml.SafeLoader):
 
 
 def _read_recipe(name_or_path: str) -> Layer:
-    path = find_file(name_or_path, RECIPES, ".yaml", "recipe")
+    path = _find_file(name_or_path, RECIPES, ".yaml", "recipe")
     try:
         content = yaml.load(path.read_bytes(), _RecipeLoader) or {}
         if not isinstance(content, dict):

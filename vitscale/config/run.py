@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from vitscale.config.duration import Interval, Length, Warmup
+from vitscale.config.duration import Interval, Length, Period, Time, Warmup
 from vitscale.config.model import ModelConfig
 from vitscale.config.section import Commas, Probability, Rate, Section
 
@@ -112,6 +112,8 @@ class OptimConfig(Section):
     """SGD's momentum."""
     clip: NonNegativeFloat = 1.0
     """Largest global gradient norm. 0 turns clipping off."""
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Decay of a moving average of the weights, which is evaluated and saved too. Unset: none."""
 
 
 class TrainConfig(Section):
@@ -129,6 +131,23 @@ class TrainConfig(Section):
     """Compile each block with torch.compile. Unset: on CUDA only."""
     max_skipped: PositiveInt = 20
     """Stop when this many updates in a row have non-finite gradients."""
+    deterministic: bool = False
+    """Use only deterministic GPU kernels, so that a resumed run matches bit for bit."""
+    stop_at: PositiveInt | None = None
+    """Save and exit after this step, leaving the schedule as it is."""
+    stall_timeout: Time = "15min"
+    """End the job, with each rank's stacks, when a step takes this long."""
+
+
+class CheckpointConfig(Section):
+    every: Period = "30min"
+    """How often to save: 1000, 1ep, 5% or 30min."""
+    keep: PositiveInt = 2
+    """How many of the newest checkpoints to keep, besides the best."""
+    allow_changes: bool = False
+    """Resume although the recipe or the data differs from the checkpoint's."""
+    branch_from: str | None = None
+    """Another run's checkpoint to start from, while this run has none of its own."""
 
 
 class EvalConfig(Section):
@@ -143,7 +162,7 @@ class LogConfig(Section):
 
 class Config(Section):
     output: str | None = None
-    """The run folder. Unset: a fresh one under runs/."""
+    """The run folder. The same command again resumes it. Unset: a fresh one under runs/."""
     ds_config: str = "zero2"
     """A DeepSpeed JSON file, or the name of a shipped one."""
     model: ModelConfig = ModelConfig()
@@ -152,6 +171,7 @@ class Config(Section):
     augment: AugmentConfig = AugmentConfig()
     optim: OptimConfig = OptimConfig()
     train: TrainConfig = TrainConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
 

@@ -52,13 +52,15 @@ class Section(BaseModel):
                 yield name, field
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> Self:
+    def parse(
+        cls, values: Mapping[str, Any], origins: Mapping[str, str] | None = None, section: str = ""
+    ) -> Self:
         """Validate `values`. `origins` tells, by dotted name, where the user wrote each."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
             problem = error.errors()[0]
-            name = ".".join(part for part in problem["loc"] if isinstance(part, str))
+            name = ".".join(p for p in (section, *problem["loc"]) if p and isinstance(p, str))
             place = f"{name} (from {origins[name]})" if origins and name in origins else name
             if problem["type"] == "extra_forbidden":
                 hint = did_you_mean(name, dict(cls.settings()))

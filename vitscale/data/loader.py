@@ -1,5 +1,6 @@
 """Persistent worker processes that make micro-batches ahead of the step."""
 
+import os
 import time
 from collections.abc import Iterator
 from typing import Any, Self
@@ -10,8 +11,9 @@ from torch.utils.data import DataLoader, Dataset
 from vitscale.config import DataConfig
 from vitscale.data.batches import HostBatch, HostBatches
 from vitscale.data.device import Batch, device_batches
-from vitscale.errors import Failure, UserError
+from vitscale.errors import Failure, Fault, UserError
 from vitscale.launcher import cpus_per_rank
+from vitscale.processes import children_deaf_to_stop_signals, die_with
 
 _MAX_DEFAULT_WORKERS = 16
 
@@ -32,6 +34,7 @@ class Loader:
         self.device = device
         self.workers = default_workers(device) if config.workers is None else config.workers
         self.seconds_waited = 0.0
+        rank_process = os.getpid()
         self._loader = DataLoader(
             _ErrorsAsValues(batches),
             batch_size=None,
@@ -40,6 +43,7 @@ class Loader:
             persistent_workers=self.workers > 0,
             # Forked, they share the mapped index and start with everything imported.
             multiprocessing_context="fork" if self.workers else None,
+            worker_init_fn=lambda _: die_with(rank_process),
             pin_memory=device.type == "cuda",
         )
 
@@ -54,10 +58,14 @@ class Loader:
         running: Any = self._loader._iterator
         if running is not None:
             running._shutdown_workers()
+            for worker in running._workers:
+                worker.kill()  # one that is still busy ignores TERM, and would hold up the exit
 
     def _host_batches(self) -> Iterator[HostBatch]:
         asked = time.perf_counter()
-        for batch in self._loader:
+        with children_deaf_to_stop_signals():
+            batches = iter(self._loader)
+        for batch in batches:
             self.seconds_waited += time.perf_counter() - asked
             if isinstance(batch, Failure):
                 raise batch
@@ -77,4 +85,4 @@ class _ErrorsAsValues(Dataset[HostBatch | Failure]):
         except UserError as error:
             return error
         except OSError as error:
-            return Failure(f"Can't read a shard: {error}")
+            return Fault(f"Can't read a shard: {error}")

@@ -2,12 +2,14 @@
 
 import logging
 import multiprocessing
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any
 
 from vitscale.console import progress_bar
 from vitscale.launcher import cpus_per_rank
+from vitscale.processes import die_with
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +24,8 @@ def map_with_progress(
     if not jobs:
         return
     workers = min(workers or cpus_per_rank(), len(jobs))
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+    fork = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(workers, fork, die_with, (os.getpid(),)) as pool:
         try:
             futures = [pool.submit(work, *job) for job in jobs]  # forks before the bar's thread
             with progress_bar() as bar:

@@ -1,5 +1,6 @@
 """A set of shards as one array of samples, any of which can be read with one request."""
 
+import hashlib
 import io
 import os
 import resource
@@ -16,6 +17,8 @@ from vitscale.data.manifest import read_manifest
 from vitscale.data.scan import member_name
 from vitscale.data.shards import find_shards
 from vitscale.errors import UserError
+
+_FINGERPRINTED_IMAGES = 64
 
 
 class Samples:
@@ -58,6 +61,15 @@ class Samples:
             raise UserError(
                 f"Can't decode {self.describe(sample)}: {error}. Mend or remove that sample."
             ) from error
+
+    def fingerprint(self) -> str:
+        """It follows the samples and their order, but not paths, times or how they are sharded."""
+        digest = hashlib.sha256()
+        for field in "size", "label":
+            digest.update(self.rows[field].tobytes())
+        for sample in np.linspace(0, len(self) - 1, _FINGERPRINTED_IMAGES, dtype=int):
+            digest.update(self.read(sample))
+        return f"{len(self):,} samples ({digest.hexdigest()[:16]})"
 
     def describe(self, sample: int) -> str:
         offset, _, _, shard = self.rows[sample].item()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from vitscale.config import Config
-from vitscale.config.loading import DS_CONFIGS, find_file, without_repeats
+from vitscale.config.loading import find_ds_config, without_repeats
 from vitscale.engine.ds_sections import DsFile, check_recipe_settings, check_sections
 from vitscale.errors import UserError
 
@@ -63,7 +63,7 @@ def resolve_layout(
 
 
 def _read(name_or_path: str) -> DsFile:
-    path = find_file(name_or_path, DS_CONFIGS, ".json", "DeepSpeed config")
+    path = find_ds_config(name_or_path)
     try:
         content = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
         if not isinstance(content, dict):

@@ -5,14 +5,14 @@ from typing import Any
 
 import deepspeed
 import torch
-import torch.distributed as dist
 from deepspeed.utils import set_z3_leaf_modules
 from torch import Tensor, nn
 
 from vitscale.config import OptimConfig
 from vitscale.engine import internals
 from vitscale.engine.ds_config import Layout
-from vitscale.engine.optimizers import create_optimizer, initial_state
+from vitscale.engine.optimizers import create_optimizer
+from vitscale.engine.state import TrainingState
 from vitscale.engine.world import World
 from vitscale.model import Block
 
@@ -21,7 +21,7 @@ class Engine:
     def __init__(self, module: nn.Module, optim: OptimConfig, layout: Layout, world: World) -> None:
         self.layout = layout
         self.world = world
-        self.shapes = {name: tuple(p.shape) for name, p in module.named_parameters()}
+        shapes = {name: tuple(p.shape) for name, p in module.named_parameters()}
         self._clip = optim.clip
         self._micro_steps = 0
         if layout.stage == 3:
@@ -32,9 +32,7 @@ class Engine:
         self._engine, *_ = deepspeed.initialize(
             model=module, optimizer=self.optimizer, config=copy.deepcopy(layout.deepspeed)
         )
-        for master in internals.masters(self._engine):
-            self.optimizer.state[master] = initial_state(master, optim)
-        self.fragments = list(internals.fragments(self._engine))
+        self.state = TrainingState(self._engine, shapes, optim, world)
 
     def __call__(self, *inputs: Any) -> Any:
         """The module's forward pass. In stage 3 all ranks must make it together."""
@@ -51,11 +49,15 @@ class Engine:
             self._engine.step()  # between updates it only counts
 
     def update(self, lr: float) -> Tensor:
-        """Clip and step. Returns the norm before clipping; if it's not finite, nothing changed."""
+        """Clip and step. Returns the norm before clipping; if not finite, no step was made."""
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        if self._engine.optimizer is self.optimizer:
-            return self._update_unwrapped()
+        is_wrapped = self._engine.optimizer is not self.optimizer
+        norm = self._update_wrapped() if is_wrapped else self._update_unwrapped()
+        self.state.update_ema()
+        return norm
+
+    def _update_wrapped(self) -> Tensor:
         self._engine.step()
         norm = self._engine.get_global_grad_norm() if self._engine.was_step_applied() else torch.inf
         return torch.as_tensor(norm, dtype=torch.float32).reshape(()).to(self.world.device)
@@ -69,20 +71,6 @@ class Engine:
             self.optimizer.grad_scale = ((norm + 1e-6) / self._clip).clamp(min=1)
         self._engine.step()
         return norm
-
-    def gather_weights(self) -> dict[str, Tensor]:
-        """The fp32 weights in rank 0's host memory, a tensor at a time. Others get nothing."""
-        own = {fragment.name: fragment for fragment in self.fragments}
-        weights = {}
-        for name, shape in self.shapes.items():
-            whole = torch.zeros(shape, device=self.world.device)
-            if part := own.get(name):
-                whole.view(-1)[part.start : part.start + part.length] = part.within(part.master)
-            if self.layout.stage:
-                dist.reduce(whole.view(torch.int32), dst=0)  # integers keep every bit, as of -0.0
-            if self.world.is_first:
-                weights[name] = whole.cpu()
-        return weights
 
     def close(self) -> None:
         self._engine.destroy()

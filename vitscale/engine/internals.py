@@ -57,6 +57,21 @@ def fragments(engine: Any) -> Iterator[Fragment]:
             yield Fragment(name, int(own.start), int(own.numel), master, int(in_master.start))
 
 
+def refresh_compute_weights(engine: Any) -> None:
+    """After the masters were written: the model computes with a copy of them."""
+    stage, optimizer = engine.zero_optimization_stage(), engine.optimizer
+    if stage == 0:
+        for low, full in _stage0_copies(engine):
+            low.data.copy_(full)
+    elif stage == 3:
+        optimizer.checkpoint_event_prologue()  # drops what is gathered
+        for group in range(len(optimizer.fp32_partitioned_groups_flat)):
+            optimizer._reassign_or_swap_out_partitioned_parameters(group)
+        optimizer.checkpoint_event_epilogue()
+    else:
+        optimizer.update_lp_params()
+
+
 def _stage0_copies(engine: Any) -> Iterator[tuple[Tensor, Tensor]]:
     """Each bf16 parameter with its master. In fp32 the parameters are their own masters."""
     if engine.bfloat16_enabled():

@@ -1,6 +1,7 @@
 """The ranks of a job, and this rank's device."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -8,9 +9,10 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
 
-from vitscale.errors import UserError
-from vitscale.launcher import cpus_per_rank, placement
+from vitscale.errors import Failure, Fault
+from vitscale.launcher import cpus_per_rank, export_placement, placement
 
 T = TypeVar("T")
 
@@ -28,30 +30,43 @@ class World:
     def is_first(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
-        values: list[Any] = [None] * self.ranks
-        dist.all_gather_object(values, value, group=self.host_group)
-        return values
+    def on_all(self, action: Callable[[], T]) -> list[T]:
+        """Every rank's result, on every rank. If any rank fails, all raise its Failure."""
+        outcomes: list[Any] = [None] * self.ranks
+        dist.all_gather_object(outcomes, _attempt(action), group=self.host_group)
+        return [_unwrap(outcome) for outcome in outcomes]
 
-    def from_first(self, value: T) -> T:
-        box = [value]
+    def on_first(self, action: Callable[[], T]) -> T:
+        """Rank 0 alone acts. All get its result, or raise its Failure."""
+        box: list[Any] = [_attempt(action) if self.is_first else None]
         dist.broadcast_object_list(box, src=0, group=self.host_group)
-        return box[0]
+        return _unwrap(box[0])
+
+
+def _attempt(action: Callable[[], T]) -> T | Failure:
+    try:
+        return action()
+    except Failure as failure:
+        return failure
+    except OSError as error:
+        return Failure(f"{error}. Mend the storage, then run the same command again.")
+
+
+def _unwrap(outcome: T | Failure) -> T:
+    if isinstance(outcome, Failure):
+        raise outcome
+    return outcome
 
 
 def device_type() -> str:
-    return os.environ["DS_ACCELERATOR"]
+    return get_accelerator().device_name()
 
 
 @cache
 def join_world() -> World:
     """Connect to the other ranks. Without a launcher, the process is a world of one."""
+    export_placement()
     here = placement()
-    # DeepSpeed reads these.
-    os.environ.update(
-        RANK=str(here.rank), WORLD_SIZE=str(here.ranks), LOCAL_RANK=str(here.local_rank)
-    )
     device = _claim_device(here.local_rank)
     on_gpu = device.type == "cuda"
     dist.init_process_group(
@@ -77,7 +92,7 @@ def _claim_device(local_rank: int) -> torch.device:
             torch.set_num_threads(cpus_per_rank())
         return torch.device("cpu")
     if local_rank >= torch.cuda.device_count():
-        raise UserError(
+        raise Fault(
             f"Local rank {local_rank} sees only {torch.cuda.device_count()} GPUs. "
             "Start one rank for each GPU, and let every rank see all the GPUs of its node."
         )

@@ -1,16 +1,23 @@
-"""The run folder."""
+"""The run folder: where each thing lies in it."""
 
 import itertools
-import json
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from vitscale.config import to_yaml
+from pydantic import BaseModel
+
 from vitscale.errors import UserError
-from vitscale.files import write_text
-from vitscale.training.plan import Plan
+
+
+class Extent(BaseModel):
+    """How long the run is, for tools that don't open its data."""
+
+    format_version: Literal[1] = 1
+    total_steps: int
+    batch_size: int
 
 
 @dataclass(frozen=True)
@@ -21,11 +28,23 @@ class RunFolder:
     def create(cls, output: str | None) -> "RunFolder":
         """The folder `output`, or else a fresh one under runs/."""
         try:
-            path = Path(output).expanduser() if output else _fresh_folder()
+            path = Path(output).expanduser() if output else fresh_folder(Path("runs"))
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UserError(f"Can't make the run folder: {error}. Change --output.") from error
         return cls(path.absolute())
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def ds_config(self) -> Path:
+        return self.path / "deepspeed.json"
+
+    @property
+    def extent(self) -> Path:
+        return self.path / "run.json"
 
     @property
     def metrics(self) -> Path:
@@ -36,18 +55,35 @@ class RunFolder:
         return self.path / "tensorboard"
 
     @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
     def model(self) -> Path:
         return self.path / "model"
 
-    def record_settings(self, plan: Plan) -> None:
-        write_text(self.path / "config.yaml", to_yaml(plan.config))
-        write_text(self.path / "deepspeed.json", json.dumps(plan.layout.deepspeed, indent=2))
+    @property
+    def ema_model(self) -> Path:
+        return self.path / "model_ema"
+
+    @property
+    def lock(self) -> Path:
+        return self.path / "lock"
+
+    @property
+    def stop_file(self) -> Path:
+        return self.path / "STOP"
+
+    @property
+    def slurm(self) -> Path:
+        return self.path / "slurm"
 
 
-def _fresh_folder() -> Path:
+def fresh_folder(parent: Path) -> Path:
+    """A new folder, named by the time."""
     stamp = time.strftime("%Y%m%d-%H%M%S")
     for attempt in itertools.count():
-        path = Path("runs", f"{stamp}-{attempt}" if attempt else stamp)
+        path = parent / (f"{stamp}-{attempt}" if attempt else stamp)
         with suppress(FileExistsError):
             path.mkdir(parents=True)
             break

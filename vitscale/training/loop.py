@@ -2,7 +2,10 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,49 +13,84 @@ from torch import Tensor
 from vitscale.config import Config
 from vitscale.data.device import Batch
 from vitscale.data.order import keyed_seed
-from vitscale.evaluation.accuracy import evaluate
 from vitscale.model import DropKey
 from vitscale.training.setup import Run, open_run
-from vitscale.weights.model_folder import describe_model, save_model
+from vitscale.training.validation import validate
+from vitscale.weights.card import describe_model
+from vitscale.weights.model_folder import save_model
+from vitscale.weights.sources import model_part
 
 log = logging.getLogger(__name__)
 
 
-def pretrain(config: Config) -> Path:
-    """Train on this rank, together with the others. Returns the run folder."""
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    # A run is `stopped` by its user, and `interrupted` by a signal.
+    ending: Literal["finished", "stopped", "interrupted"]
+
+
+def pretrain(config: Config) -> Outcome:
+    """Train on this rank, together with the others, from wherever the run folder has got to."""
     with open_run(config) as run:
-        train(run)
-        _save_final_model(run)
-    return run.folder.path
+        step = train(run)
+        if step == run.plan.schedule.total and not run.consensus.stopping:
+            _save_final_models(run)
+            return Outcome(run.folder.path, "finished")
+        log.info(
+            "Stopped after step %d. To go on, run again with --output %s", step, run.folder.path
+        )
+        if run.consensus.asked_to_stop:
+            run.world.on_first(lambda: run.folder.stop_file.unlink(missing_ok=True))
+        by_signal = run.consensus.signalled and not run.consensus.asked_to_stop
+        return Outcome(run.folder.path, "interrupted" if by_signal else "stopped")
 
 
-def train(run: Run) -> None:
-    config, schedule = run.plan.config, run.plan.schedule
+def train(run: Run) -> int:
+    """Returns the last step taken. A checkpoint of it is then whole."""
+    config, schedule, consensus, saver = (
+        run.plan.config,
+        run.plan.schedule,
+        run.consensus,
+        run.saver,
+    )
+    step = run.start.step
+    if not run.start.evaluated and (score := validate(run, step)) is not None:
+        saver.add_score(step, score)
+
     batches = iter(run.loader)
-    for done in run.steps:
-        step, lr = done + 1, schedule.lr(done)
-        loss = _accumulate_gradients(run, done, batches)
+    while step < run.last_step and not consensus.stopping:
+        lr = schedule.lr(step)
+        loss = _accumulate_gradients(run, step, batches)
+        consensus.propose()
         grad_norm = run.engine.update(lr)
+        consensus.agree()
+        run.watchdog.progress()
+        step += 1
 
         run.meter.add(step, lr, loss, grad_norm)
         if schedule.is_due(config.log.every, step):
             run.meter.report()
-        if run.val_loader and schedule.is_due(config.eval.every, step):
-            with run.meter.paused():
-                run.records.write(step, evaluate(run.engine, run.val_loader))
+        score = validate(run, step)
+        is_last = step == run.last_step or consensus.stopping
+        is_due = consensus.time_to_save or schedule.is_due(config.checkpoint.every, step)
+        if is_last or is_due or saver.is_best(score):
+            run.meter.report(only_skipped=True)
+            run.records.flush()
+            saver.begin(step, score)
+    saver.finish()
+    return step
 
 
 def _accumulate_gradients(run: Run, done: int, batches: Iterator[Batch]) -> Tensor:
     """Forward and backward over this rank's share of one global batch. Returns its mean loss."""
-    config, losses = run.plan.config, []
+    config, rank, losses = run.plan.config, run.world.rank, []
+    seed = config.train.seed
     for micro_step in range(run.share.accumulation):
         batch = next(batches)
         if done == micro_step == 0:
             run.records.show_samples(batch.images, config.data)
-        seed = config.train.seed
-        _seed_dropout(
-            run.world.device, keyed_seed("dropout", seed, done, run.world.rank, micro_step)
-        )
+        _seed_dropout(run.world.device, keyed_seed("dropout", seed, done, rank, micro_step))
         scores = run.engine(batch, DropKey(seed, done, run.share.first_position(micro_step)))
         loss = scores.losses.mean()
         run.engine.backward(loss)
@@ -68,10 +106,11 @@ def _seed_dropout(device: torch.device, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
 
 
-def _save_final_model(run: Run) -> None:
-    weights = run.engine.gather_weights()
-    if run.world.is_first:
-        weights = {name.removeprefix("model."): tensor for name, tensor in weights.items()}
-        card = describe_model(run.plan.config, run.plan.train.class_names)
-        save_model(run.folder.model, weights, card)
+def _save_final_models(run: Run) -> None:
+    state, card = run.engine.state, describe_model(run.plan.config, run.plan.train.class_names)
+    # `model` is last, so that it marks a finished run.
+    for kind, folder in ("ema", run.folder.ema_model), ("weights", run.folder.model):
+        if kind in state.kinds:
+            weights = model_part(state.collect(kind, dict.fromkeys(state.shapes, 0)))
+            run.world.on_first(partial(save_model, folder, weights, card))
     log.info("Finished. The final weights are in %s", run.folder.model)

@@ -40,7 +40,7 @@ class Meter:
         self._results.append(torch.stack([loss, grad_norm]))
         self._records.advance(step)
 
-    def report(self) -> None:
+    def report(self, only_skipped: bool = False) -> None:
         """Record the latest step, and any skipped since the last report. All ranks call it."""
         if not self._steps:
             return
@@ -57,7 +57,7 @@ class Meter:
                 self._count_skip(step)
                 continue
             self._skipped_in_a_row = 0
-            if step == steps[-1][0]:
+            if step == steps[-1][0] and not only_skipped:
                 self._records.write(step, metrics)
 
     @contextmanager
@@ -75,7 +75,8 @@ class Meter:
         if self._skipped_in_a_row >= self._config.train.max_skipped:
             raise Failure(
                 f"The run has diverged: {self._skipped_in_a_row} steps in a row, up to step "
-                f"{step}, had non-finite gradients. Lower optim.lr or lengthen train.warmup."
+                f"{step}, had non-finite gradients. Branch from an earlier checkpoint with a "
+                "lower optim.lr, or start again with a longer train.warmup."
             )
 
     def _pace(self, steps: int) -> dict[str, float]:

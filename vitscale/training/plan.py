@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 
 from vitscale.config import Config
 from vitscale.data.demo import demo_folders
@@ -21,6 +22,11 @@ class Plan:
     val: Samples | None
     schedule: Schedule
     layout: Layout
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        splits = {"train": self.train, "val": self.val}
+        return {split: samples.fingerprint() for split, samples in splits.items() if samples}
 
 
 def make_plan(config: Config, ranks: int, on_gpu: bool) -> Plan:

@@ -14,6 +14,8 @@ from torch.utils.tensorboard import SummaryWriter
 from vitscale.config import DataConfig
 from vitscale.console import progress_bar
 from vitscale.training.folder import RunFolder
+from vitscale.training.metrics_file import rewind
+from vitscale.training.resuming import Start
 
 log = logging.getLogger(__name__)
 
@@ -21,13 +23,14 @@ _SHOWN = {
     "loss": "loss {:.4f}",
     "lr": "lr {:.2e}",
     "grad_norm": "grad norm {:.2f}",
-    "images_per_s": "{:,.1f} images/s",
+    "images_per_s": "{:,.2f} images/s",
     "mfu": "MFU {:.0%}",
     "data_wait": "data wait {:.0%}",
     "peak_memory_gib": "{:.1f} GiB",
     "val_top1": "top-1 {:.2f}%",
     "val_top5": "top-5 {:.2f}%",
     "val_loss": "val loss {:.4f}",
+    "ema_top1": "EMA top-1 {:.2f}%",
     "val_samples": "on {:,} images",
 }
 _SHOWN_ON_BAR = ("loss", "images_per_s")
@@ -35,15 +38,18 @@ _GRID_IMAGES = 32
 
 
 class Records:
-    def __init__(self, folder: RunFolder, start: int, total: int, writes: bool) -> None:
+    def __init__(self, folder: RunFolder, start: Start, total: int, writes: bool) -> None:
         self._total = total
         self._writes = writes
         self._open = ExitStack()
         self._bar = self._open.enter_context(progress_bar())
-        self._task = self._bar.add_task("Training", completed=start, total=total)
+        self._task = self._bar.add_task("Training", completed=start.step, total=total)
         if writes:
+            rewind(folder.metrics, start.step, keep_evaluation=start.evaluated)
             self._lines = self._open.enter_context(folder.metrics.open("a", buffering=1))
-            self._board = self._open.enter_context(SummaryWriter(str(folder.tensorboard)))
+            # TensorBoard hides what earlier attempts logged from `purge_step` on.
+            board = SummaryWriter(str(folder.tensorboard), purge_step=start.step + 1)
+            self._board = self._open.enter_context(board)
 
     def __enter__(self) -> Self:
         return self
@@ -67,6 +73,11 @@ class Records:
             self._bar.update(self._task, description=_text(metrics, _SHOWN_ON_BAR))
         else:
             log.info("step %d/%d  %s", step, self._total, _text(metrics, tuple(_SHOWN)))
+
+    def flush(self) -> None:
+        """Before a checkpoint: a resumed run won't write its steps again."""
+        if self._writes:
+            self._board.flush()
 
     def show_samples(self, images: Tensor, data: DataConfig) -> None:
         """A grid of normalised images (batch, 3, size, size), as the model gets them."""

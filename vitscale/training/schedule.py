@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from vitscale.config import Config, OptimConfig
-from vitscale.config.duration import to_steps
+from vitscale.config.duration import to_seconds, to_steps
 
 
 @dataclass(frozen=True)
@@ -37,4 +37,6 @@ class Schedule:
         """Whether something that recurs, and also happens at the end, follows this step."""
         if step == self.total:
             return True
-        return every is not None and step % to_steps(every, self.steps_per_epoch, self.total) == 0
+        if every is None or to_seconds(every):  # clocks differ, so the ranks must agree on those
+            return False
+        return step % to_steps(every, self.steps_per_epoch, self.total) == 0

@@ -1,0 +1,120 @@
+"""Submitting and requeueing, as far as they need no cluster."""
+
+import sys
+
+import pytest
+
+from tests.support.runs import as_arguments, command, saved_steps, tiny_config, tiny_flags
+from vitscale import UserError
+from vitscale.cluster import after_attempt
+from vitscale.cluster.submission import Report, Submission
+from vitscale.cluster.submit import submit
+from vitscale.config.slurm import SlurmConfig
+from vitscale.errors import Failure
+from vitscale.training.folder import RunFolder
+
+
+def test_a_dry_run_prints_the_script_and_writes_nothing(train_shards, tmp_path, capsys):
+    slurm = SlurmConfig(
+        nodes=2,
+        gpus_per_node=6,
+        time="2-12",
+        account="my lab",
+        constraint="h100|h200",
+        options=("qos=high", "--exclusive"),
+        setup=("module load cuda",),
+        dry_run=True,
+    )
+    submit(tiny_config(train_shards, tmp_path / "run"), slurm)
+    lines = capsys.readouterr().out.splitlines()
+    assert {line.removeprefix("#SBATCH --") for line in lines} >= {
+        *("nodes=2", "ntasks-per-node=6", "gpus-per-node=6", "cpus-per-task=10", "mem=288G"),
+        *("time=3600", "signal=USR2@120", "requeue", "job-name=run", "account='my lab'"),
+        *("constraint='h100|h200'", "qos=high", "exclusive", "module load cuda"),
+    }
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"data.train": "missing.tar"}, "No shard at"),
+        ({"train.batch_size": 9}, "doesn't divide among 2 ranks"),
+        ({"model.num_classes": 3}, "out of range"),
+        ({"output": "50%j"}, "Give --output no %"),
+    ],
+)
+def test_mistakes_are_found_before_anything_is_queued(flags, message, train_shards, tmp_path):
+    with pytest.raises(UserError, match=message):
+        submit(tiny_config(train_shards, tmp_path, flags), SlurmConfig(nodes=2, dry_run=True))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"account": "a\nrm -r x"}, "slurm.account: .* no line break"),
+        ({"options": ["signal=TERM"]}, "set by vitscale"),
+        ({"options": ["a b"]}, "not an sbatch option"),
+        ({"time": "3 days"}, "must be minutes"),
+        ({"time": "1:30"}, "longer than warning_seconds"),
+        ({"local": True, "nodes": 2}, "one node"),
+    ],
+)
+def test_bad_slurm_settings_are_named(fields, message):
+    with pytest.raises(UserError, match=message):
+        SlurmConfig.parse(fields, section="slurm")
+
+
+def test_times_are_read_as_sbatch_reads_them():
+    times = ["90", "90:30", "1:30:00", "2-1", "2-1:30", "2-01:30:00"]
+    assert [SlurmConfig(time=time).minutes for time in times] == [90, 91, 90, 2940, 2970, 2970]
+
+
+def test_the_login_nodes_lack_of_a_gpu_does_not_reach_the_job():
+    script = (
+        "import os; del os.environ['DS_ACCELERATOR']; import vitscale.cluster.submit;"
+        "assert 'DS_ACCELERATOR' not in os.environ"
+    )
+    assert command(sys.executable, "-c", script).returncode == 0
+
+
+def test_local_mode_runs_the_job_here(train_shards, tmp_path):
+    flags = tiny_flags(train_shards, tmp_path, {"slurm.local": True, "slurm.gpus_per_node": 2})
+    result = command("vitscale", "submit", "pretrain", *as_arguments(flags))
+    assert result.returncode == 0, result.stdout
+    assert "2 ranks" in result.stdout
+    assert saved_steps(tmp_path) == [10]
+    status = command("vitscale", "status", tmp_path).stdout
+    assert status.splitlines()[:2] == ["state       FINISHED", "step        10 of 10"]
+
+
+@pytest.fixture
+def attempt(train_shards, tmp_path, monkeypatch):
+    """Ends one attempt, and tells if the job was requeued."""
+    submission = Submission.create(RunFolder(tmp_path), tiny_config(train_shards), SlurmConfig())
+
+    def end(ending=None, state="RUNNING"):
+        requeued = []
+        monkeypatch.setattr(after_attempt, "requeue", requeued.append)
+        monkeypatch.setattr(after_attempt, "job_state", lambda _: state)
+        submission.report_file.unlink(missing_ok=True)
+        if ending:
+            submission.record_report(Report(ending=ending))
+        after_attempt.after_attempt(submission, "7", 1)
+        return requeued == ["7"]
+
+    return end
+
+
+def test_only_a_running_job_that_was_interrupted_or_crashed_is_requeued(attempt):
+    assert [attempt(ending) for ending in ("finished", "stopped", "failed")] == [False] * 3
+    assert [attempt(ending, "COMPLETING") for ending in ("interrupted", None)] == [False] * 2
+    assert all(attempt("interrupted") for _ in range(10))
+
+
+def test_crashes_are_forgiven_for_as_long_as_checkpoints_advance(attempt, tmp_path):
+    for step in range(1, 5):
+        (tmp_path / "checkpoints" / f"step-{step:08d}").mkdir(parents=True)
+        assert [attempt(), attempt()] == [True, True]
+    with pytest.raises(Failure, match="3 attempts in a row"):
+        attempt()

@@ -1,0 +1,177 @@
+"""Real jobs on two nodes."""
+
+import json
+import re
+import shlex
+import shutil
+import sys
+
+from tests.support.runs import (
+    EVERYTHING_RANDOM,
+    REPOSITORY,
+    SCRIPT,
+    as_arguments,
+    assert_same_run,
+    command,
+    last_step,
+    processes_with,
+    rank_process,
+    saved_steps,
+    tiny_config,
+    tiny_flags,
+    train,
+    wait_for,
+)
+
+TWO_NODES = {"slurm.nodes": 2, "slurm.cpus_per_gpu": 2, "slurm.mem_gb": 2, "slurm.time": 60}
+
+# While the file exists, looking for the stop file is slow, so that a short run outlasts a test.
+SLOW_FILE_SERVER = """
+import os, pathlib, time
+exists = pathlib.Path.exists
+def slowly(path, **options):
+    if path.name == "STOP" and os.path.exists({flag!r}):
+        time.sleep(0.5)
+    return exists(path, **options)
+pathlib.Path.exists = slowly
+"""
+
+
+class Job:
+    def __init__(self, slurm, folder, flags, cwd=None, env=None):
+        self.slurm, self.folder = slurm, folder
+        submit = sys.executable, REPOSITORY / "launch" / "submit.py", "pretrain"
+        self.words = *submit, *as_arguments(TWO_NODES | flags)
+        result = command(*self.words, cwd=cwd, env=env)
+        assert result.returncode == 0, result.stdout
+        self.id = re.search(r"Submitted job (\d+)", result.stdout)[1]
+
+    def field(self, name):
+        return re.search(rf"\b{name}=(\S+)", self.slurm("scontrol", "show", "job", self.id))[1]
+
+    def log(self):
+        return "".join(path.read_text() for path in self.folder.glob("slurm/*/*_0_log.out"))
+
+    def wait_until_training(self, restarts):
+        """Until that attempt has made a checkpoint of its own."""
+
+        def has_saved():
+            assert self.field("JobState") in ("PENDING", "RUNNING", "COMPLETING"), self.log()
+            attempts = self.log().split("Run folder:")[1:]
+            return len(attempts) > restarts and "Saved" in attempts[restarts]
+
+        wait_for(has_saved)
+        assert self.field("Restarts") == str(restarts)
+
+    def wait_until_gone(self):
+        wait_for(lambda: not self.slurm("squeue", "-h", "-j", self.id))
+        wait_for(lambda: not self.processes(), seconds=30)
+        return self.field("JobState")
+
+    def processes(self):
+        return processes_with("SLURM_JOB_ID", self.id)
+
+    def status(self):
+        return json.loads(command("vitscale", "status", self.folder, "--json").stdout)
+
+
+def test_a_job_survives_everything_and_ends_with_the_unbroken_weights(
+    cluster, train_shards, tmp_path
+):
+    folder, slow = tmp_path / """it's a "run" $HOME #1""", tmp_path / "slow"
+    flags = EVERYTHING_RANDOM | {
+        "train.duration": 160,
+        "train.stall_timeout": "8s",
+        "checkpoint.every": 3,
+        "optim.ema": 0.9,
+        "data.workers": 1,
+    }
+    # It is submitted from a checkout and a recipe that are ruined while it is queued.
+    checkout = tmp_path / "checkout"
+    shutil.copytree(REPOSITORY / "vitscale", checkout / "vitscale")
+    shutil.copy(REPOSITORY / "ds_configs" / "zero2.json", checkout / "ds.json")
+    (checkout / "sitecustomize.py").write_text(SLOW_FILE_SERVER.format(flag=str(slow)))
+    slow.touch()
+    submitted = tiny_flags(train_shards, folder, flags | {"ds_config": "ds.json"})
+    submitted |= {"slurm.options": "hold", "slurm.partition": "graceful"}
+    job = Job(cluster, folder, submitted, cwd=checkout, env={"PYTHONPATH": str(checkout)})
+    for path in checkout / "vitscale" / "__init__.py", checkout / "ds.json":
+        path.write_text("ruined")
+    assert job.status()["state"] == "PENDING"
+    cluster("scontrol", "release", job.id)
+
+    job.wait_until_training(restarts=0)
+    status = job.status()
+    assert (status["state"], status["job_id"], status["total_steps"]) == ("RUNNING", job.id, 160)
+    assert status["seconds_left"] == (160 - status["step"]) * 12 / status["images_per_s"]
+    cluster("sbatch", "-p", "high", "-N", 2, "--exclusive", "-o", "/dev/null", "--wrap", "true")
+
+    job.wait_until_training(restarts=1)
+    assert job.log().count("Stopped after step") == 1
+    cluster("scontrol", "update", f"JobId={job.id}", "TimeLimit=2")  # inside the warning time
+    wait_for(lambda: job.field("Restarts") == "2")
+    cluster("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
+
+    job.wait_until_training(restarts=2)
+    assert job.log().count("Stopped after step") == 2
+    rank_process(job.processes(), 0).kill()
+
+    job.wait_until_training(restarts=3)
+    rank_process(job.processes(), 1).suspend()
+
+    job.wait_until_training(restarts=4)
+    assert "no progress for 8 s" in job.log()
+    slow.unlink()
+    assert job.wait_until_gone() == "COMPLETED", job.log()
+    assert job.status()["state"] == "FINISHED"
+    unbroken = train(2, tiny_config(train_shards, tmp_path / "unbroken", flags), random_head=False)
+    assert_same_run(folder, unbroken)
+
+
+def test_a_cancelled_job_saves_and_stays_cancelled(cluster, train_shards, tmp_path):
+    flags = tiny_flags(train_shards, tmp_path, {"train.duration": 10**6, "data.workers": 1})
+    job = Job(cluster, tmp_path, flags)
+    twice = command(*job.words)
+    assert (twice.returncode, f"Job {job.id} is already" in twice.stdout) == (2, True)
+
+    wait_for(lambda: last_step(tmp_path) >= 3)
+    cluster("scancel", job.id)
+    assert job.wait_until_gone() == "CANCELLED"
+    assert job.field("Restarts") == "0"
+    assert saved_steps(tmp_path) == [last_step(tmp_path)], job.log()
+    assert job.status()["state"] == "STOPPED"
+
+
+def test_a_crash_loop_stops(cluster, train_shards, tmp_path):
+    crashing = {
+        "slurm.setup": "export DS_ACCELERATOR=broken",
+        "slurm.max_crashes": 2,
+        "slurm.nodes": 1,
+    }
+    job = Job(cluster, tmp_path, tiny_flags(train_shards, tmp_path, crashing))
+    assert job.wait_until_gone() == "FAILED"
+    assert job.field("Restarts") == "1"
+    assert "2 attempts in a row crashed" in job.status()["message"]
+
+
+def test_slurms_refusal_is_one_message(cluster, train_shards, tmp_path):
+    flags = tiny_flags(train_shards, tmp_path, TWO_NODES | {"slurm.partition": "nowhere"})
+    result = command("vitscale", "submit", "pretrain", *as_arguments(flags))
+    assert result.returncode == 2
+    assert "nvalid partition" in result.stdout
+    assert "Traceback" not in result.stdout
+
+
+def test_a_users_own_sbatch_script(cluster, train_shards, tmp_path):
+    words = (
+        "srun",
+        sys.executable,
+        str(SCRIPT),
+        *as_arguments(tiny_flags(train_shards, tmp_path / "run")),
+    )
+    (tmp_path / "job.sh").write_text(f"#!/bin/bash\n#SBATCH --nodes=2\n{shlex.join(words)}\n")
+    cluster("sbatch", "-o", tmp_path / "log", tmp_path / "job.sh")
+    wait_for(lambda: not cluster("squeue", "-h"))
+    assert "2 ranks" in (tmp_path / "log").read_text()
+    unbroken = train(2, tiny_config(train_shards, tmp_path / "unbroken"), random_head=False)
+    assert_same_run(tmp_path / "run", unbroken)

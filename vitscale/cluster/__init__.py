@@ -1,0 +1,1 @@
+"""Slurm, through submitit: submitting, the job, and requeueing it."""

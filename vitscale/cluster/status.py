@@ -1,0 +1,69 @@
+"""How far a run has got, from its folder and from Slurm."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from vitscale.cluster.slurm import job_state
+from vitscale.cluster.submission import Submission
+from vitscale.errors import UserError
+from vitscale.training.folder import Extent, RunFolder
+from vitscale.training.lock import live_owner
+from vitscale.training.metrics_file import newest_first
+from vitscale.weights.checkpoint import list_checkpoints, read_scores, step_of
+
+
+@dataclass(frozen=True)
+class Status:
+    state: str  # Slurm's while it has the job; otherwise RUNNING, FINISHED, FAILED or STOPPED
+    message: str | None
+    job_id: str | None
+    step: int
+    total_steps: int | None
+    images_per_s: float | None
+    seconds_left: float | None
+    checkpoint_step: int | None
+    best_step: int | None
+    best_top1: float | None
+
+
+def read_status(path: Path) -> Status:
+    run = RunFolder(path)
+    submission = Submission.latest_queued(run)
+    if not (submission or run.lock.is_dir()):
+        raise UserError(f"{path} is not a run folder. Give the --output of a run.")
+    extent = Extent.model_validate_json(run.extent.read_bytes()) if run.extent.exists() else None
+    latest = next((line for _, line in newest_first(run.metrics) if "loss" in line), {})
+    saved = max(map(step_of, list_checkpoints(run.checkpoints)), default=None)
+    scores = read_scores(run.checkpoints)
+    best = max(scores, key=scores.__getitem__, default=None)
+
+    step, speed = max(latest.get("step", 0), saved or 0), latest.get("images_per_s")
+    finished = extent is not None and step == extent.total_steps and run.model.exists()
+    state, message = _state(run, submission, finished)
+    return Status(
+        state=state,
+        message=message,
+        job_id=submission.job_id if submission else None,
+        step=step,
+        total_steps=extent.total_steps if extent else None,
+        images_per_s=speed,
+        seconds_left=(extent.total_steps - step) * extent.batch_size / speed
+        if extent and speed
+        else None,
+        checkpoint_step=saved,
+        best_step=best,
+        best_top1=None if best is None else scores[best],
+    )
+
+
+def _state(run: RunFolder, submission: Submission | None, finished: bool) -> tuple[str, str | None]:
+    if submission and (state := job_state(submission.job_id)):
+        return state, None
+    if owner := live_owner(run.lock):
+        return "RUNNING", owner
+    if finished:
+        return "FINISHED", None
+    report = submission.report if submission else None
+    if report and report.ending == "failed":
+        return "FAILED", report.message
+    return "STOPPED", None

@@ -1,0 +1,110 @@
+"""What a job asks of Slurm."""
+
+import re
+from typing import Annotated, Self
+
+from pydantic import (
+    AfterValidator,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from vitscale.config.section import Section
+
+_MEMORY_GB_PER_GPU = 48
+# What the job's ranks, logs and requeueing depend on.
+_RESERVED = {"nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "gpus-per-task", "time"}
+_RESERVED |= {"signal", "no-requeue", "output", "error", "open-mode", "array", "chdir"}
+
+
+def _one_line(text: str) -> str:
+    if not text.isprintable() or "\\" in text:
+        raise ValueError(
+            f"{text!r} can't stand in an #SBATCH line: use no line break or backslash."
+        )
+    return text
+
+
+Text = Annotated[str, AfterValidator(_one_line)]
+
+
+class SlurmConfig(Section):
+    nodes: PositiveInt = 1
+    """Number of nodes."""
+    gpus_per_node: NonNegativeInt = 1
+    """GPUs, and so ranks, on each node. 0 runs one rank a node on CPUs."""
+    cpus_per_gpu: PositiveInt = 10
+    """CPUs for each rank: one drives the GPU and the others load data."""
+    mem_gb: PositiveInt | None = None
+    """Host memory for each node. Unset: 48 for each GPU."""
+    time: str = "1-00:00:00"
+    """Time limit of each attempt, as sbatch takes it: minutes, H:MM:SS or D-HH:MM:SS."""
+    warning_seconds: PositiveInt = 120
+    """How long before the time limit the job saves and requeues."""
+    partition: Text | None = None
+    """The partition."""
+    account: Text | None = None
+    """The account to charge."""
+    constraint: Text | None = None
+    """Features that the nodes must have."""
+    name: Text | None = None
+    """The job's name. Unset: the run folder's."""
+    options: tuple[Text, ...] = ()
+    """More sbatch options, without their dashes: qos=high exclusive."""
+    setup: tuple[str, ...] = ()
+    """Shell lines to run before the ranks start, such as 'module load cuda'."""
+    max_crashes: PositiveInt = 3
+    """Give up after this many crashes or stalls in a row with no new checkpoint."""
+    dry_run: bool = False
+    """Make the checks and print the sbatch script, but queue nothing."""
+    local: bool = False
+    """Run the job on this machine, in the foreground, without Slurm."""
+
+    @field_validator("options")
+    @classmethod
+    def _check_options(cls, options: tuple[str, ...]) -> tuple[str, ...]:
+        for name in map(_option_name, options):
+            if not re.fullmatch(r"[a-z][a-z-]+", name):
+                raise ValueError(f"{name!r} is not an sbatch option's long name, as in qos=high.")
+            if name in _RESERVED:
+                raise ValueError(f"{name} is set by vitscale, from the other --slurm flags.")
+        return options
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.local and self.nodes > 1:
+            raise ValueError("local runs on one node. Leave out slurm.nodes.")
+        if 60 * self.minutes <= self.warning_seconds:
+            raise ValueError(
+                f"time {self.time} must be longer than warning_seconds {self.warning_seconds}."
+            )
+        return self
+
+    @property
+    def ranks_per_node(self) -> int:
+        return max(1, self.gpus_per_node)
+
+    @property
+    def node_memory_gb(self) -> int:
+        return self.mem_gb or _MEMORY_GB_PER_GPU * self.ranks_per_node
+
+    @property
+    def extra_options(self) -> dict[str, str | bool]:
+        return {_option_name(o): o.partition("=")[2] if "=" in o else True for o in self.options}
+
+    @property
+    def minutes(self) -> int:
+        match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", self.time)
+        if not match:
+            raise ValueError(f"time {self.time!r} must be minutes, H:MM:SS or D-HH:MM:SS.")
+        fields = [int(field) for field in match[2].split(":")]
+        # Without days, sbatch reads one or two fields as minutes and seconds.
+        units = (3600, 60, 1) if match[1] or len(fields) == 3 else (60, 1)
+        seconds = 86400 * int(match[1] or 0) + sum(map(int.__mul__, fields, units))
+        return -(-seconds // 60)
+
+
+def _option_name(option: str) -> str:
+    return option.partition("=")[0].lstrip("-").replace("_", "-")

@@ -1,0 +1,27 @@
+"""Helper processes that take no part in stopping, and never outlive their parent."""
+
+import ctypes
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR2, signal.SIGINT)
+_PR_SET_PDEATHSIG = 1
+
+
+@contextmanager
+def children_deaf_to_stop_signals() -> Iterator[None]:
+    """A process forked in here keeps them blocked. Slurm and terminals signal every process."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+def die_with(parent: int) -> None:
+    """Call it first in a forked child."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)

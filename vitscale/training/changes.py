@@ -1,0 +1,48 @@
+"""Whether a run is still the experiment that its checkpoint belongs to."""
+
+import logging
+
+from vitscale.config import Config, dotted_settings
+from vitscale.errors import UserError
+from vitscale.training.plan import Plan
+from vitscale.weights.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+# Settings, and whole sections, that don't change what is learned. The data's fingerprints stand
+# for its paths, and the model's sizes for its name.
+_FREE = {
+    *("output", "ds_config", "eval", "log", "checkpoint"),
+    *("data.train", "data.val", "data.workers"),
+    *("model.name", "model.attention", "model.recompute", "model.recompute_blocks"),
+    *("train.micro_batch_size", "train.compile", "train.deterministic"),
+    *("train.stop_at", "train.max_skipped", "train.stall_timeout"),
+}
+
+
+def check_changes(checkpoint: Checkpoint, plan: Plan) -> None:
+    header = checkpoint.header
+    then = dotted_settings(Config()) | header.settings  # a setting added since had its default
+    changes = [
+        f"  {name}: {then[name]} -> {value}"
+        for name, value in dotted_settings(plan.config).items()
+        if value != then[name] and not _FREE & {name, name.partition(".")[0]}
+    ]
+    changes += [
+        f"  data.{split}: {header.data[split]} -> {fingerprint}"
+        for split, fingerprint in plan.fingerprints.items()
+        if header.data.get(split, fingerprint) != fingerprint
+    ]
+    if changes:
+        listing = "\n".join([f"The run differs from its checkpoint {checkpoint.path}:", *changes])
+        if not plan.config.checkpoint.allow_changes:
+            raise UserError(
+                f"{listing}\nIf that is meant, add --checkpoint.allow_changes true. "
+                "For a new experiment, change --output."
+            )
+        log.warning("%s", listing)
+    if header.step > plan.schedule.total:
+        raise UserError(
+            f"The checkpoint {checkpoint.path} is past the run's {plan.schedule.total:,} steps. "
+            "Raise train.duration."
+        )

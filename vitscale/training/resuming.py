@@ -1,0 +1,126 @@
+"""Where a run starts: its newest whole checkpoint, the one it branches from, or nothing."""
+
+import logging
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from vitscale.engine.state import TrainingState
+from vitscale.engine.world import World
+from vitscale.errors import UserError
+from vitscale.training.changes import check_changes
+from vitscale.training.folder import RunFolder
+from vitscale.training.metrics_file import newest_first
+from vitscale.training.plan import Plan
+from vitscale.weights.checkpoint import HEADER, Checkpoint, DamagedCheckpoint, list_checkpoints
+from vitscale.weights.checkpoint_tensors import read_checked, read_mapped, stored_kinds
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    step: int = 0
+    evaluated: bool = True  # false if an evaluation may be owed at `step`
+    branched_from: str | None = None
+
+
+def resume(folder: RunFolder, plan: Plan, state: TrainingState, world: World) -> Start:
+    """Restore `state`, if there is anything to restore. All ranks call it together."""
+    began = time.monotonic()
+    candidates = world.on_first(lambda: _candidates(folder, plan))
+    if not candidates:
+        return Start()
+    for path in candidates:
+        try:
+            checkpoint = world.on_first(partial(_open_if_compatible, path, folder, plan))
+            world.on_all(partial(_verify_share, checkpoint, world))
+            break
+        except DamagedCheckpoint as damage:
+            if path.parent != folder.checkpoints:
+                raise
+            log.warning("%s It is passed over.", damage)
+    else:
+        raise UserError(
+            f"All {len(candidates)} checkpoints in {folder.checkpoints} are damaged. "
+            "Restore one from a backup, or start again with another --output."
+        )
+
+    header = checkpoint.header
+    if header.shapes != state.shapes:
+        raise UserError(
+            f"The model has other tensors than the checkpoint {path}, which no flag can allow. "
+            "Undo the change to the model, or start again with another --output."
+        )
+    state.restore(
+        partial(read_mapped, checkpoint), stored_kinds(checkpoint), header.optimizer_steps
+    )
+    world.on_first(lambda: _set_aside(candidates[: candidates.index(path)]))
+    log.info("Resumed from %s in %.1f s.", path, time.monotonic() - began)
+    is_own = path.parent == folder.checkpoints
+    return Start(
+        header.step, header.score is not None, header.branched_from if is_own else str(path)
+    )
+
+
+def check_resumable(folder: RunFolder, plan: Plan) -> None:
+    """Raise what `resume` would, as far as headers can tell."""
+    for path in _candidates(folder, plan):
+        try:
+            _open_if_compatible(path, folder, plan)
+            return
+        except DamagedCheckpoint as damage:
+            log.warning("%s", damage)
+
+
+def _candidates(folder: RunFolder, plan: Plan) -> list[Path]:
+    if own := list_checkpoints(folder.checkpoints):
+        return own[::-1]
+    if folder.model.exists():
+        raise UserError(
+            f"{folder.path} holds a finished model but no checkpoint to go on from. "
+            "Change --output, so that the model is not overwritten."
+        )
+    if origin := _branch_origin(plan):
+        if not (origin / HEADER).is_file():
+            raise UserError(
+                f"No checkpoint at {origin}. Give one like RUN/checkpoints/step-00001000."
+            )
+        return [origin]
+    for _, line in newest_first(folder.metrics):
+        log.warning(
+            "An earlier run here reached step %d but left no checkpoint. Starting from step 0.",
+            line["step"],
+        )
+        break
+    return []
+
+
+def _branch_origin(plan: Plan) -> Path | None:
+    origin = plan.config.checkpoint.branch_from
+    return Path(origin).expanduser().resolve() if origin else None
+
+
+def _open_if_compatible(path: Path, folder: RunFolder, plan: Plan) -> Checkpoint:
+    checkpoint, origin = Checkpoint.open(path), _branch_origin(plan)
+    is_own = path.parent == folder.checkpoints
+    if is_own and origin and checkpoint.header.branched_from != str(origin):
+        raise UserError(
+            f"{folder.path} already holds a run that is no branch from {origin}. "
+            "Give the branch a new --output."
+        )
+    check_changes(checkpoint, plan)
+    return checkpoint
+
+
+def _verify_share(checkpoint: Checkpoint, world: World) -> None:
+    for name in list(checkpoint.header.shapes)[world.rank :: world.ranks]:
+        for kind in {"weights", *stored_kinds(checkpoint)}:
+            read_checked(checkpoint, kind, name)
+
+
+def _set_aside(damaged: list[Path]) -> None:
+    """Out of the way of the save that will replace each, but not deleted."""
+    for path in damaged:
+        path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))

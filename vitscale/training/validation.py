@@ -1,0 +1,36 @@
+"""Evaluation in the course of a run. A request to stop doesn't wait for it."""
+
+from collections.abc import Iterator
+
+from vitscale.data.device import Batch
+from vitscale.data.loader import Loader
+from vitscale.evaluation.accuracy import evaluate
+from vitscale.training.setup import Run
+
+
+def validate(run: Run, step: int) -> float | None:
+    """If it is due, evaluate and record. Returns top-1: the EMA's, if that is higher."""
+    is_due = run.plan.schedule.is_due(run.plan.config.eval.every, step)
+    if run.val_loader is None or not is_due or run.consensus.stopping:
+        return None
+    run.meter.report(only_skipped=True)  # so that the lines stay in the order of their steps
+    with run.meter.paused():
+        metrics = evaluate(run.engine, _until_stopped(run, run.val_loader))
+        if "ema" in run.engine.state.kinds and not run.consensus.stopping:
+            with run.engine.state.using_ema():
+                averaged = evaluate(run.engine, _until_stopped(run, run.val_loader))
+            metrics |= {f"ema_{name}": averaged[f"val_{name}"] for name in ("top1", "top5", "loss")}
+    if run.consensus.stopping:  # it may have been cut short; the resumed run makes up for it
+        return None
+    run.records.write(step, metrics)
+    return max(metrics["val_top1"], metrics.get("ema_top1", 0))
+
+
+def _until_stopped(run: Run, loader: Loader) -> Iterator[Batch]:
+    for batch in loader:
+        run.consensus.propose()
+        yield batch
+        run.consensus.agree()
+        run.watchdog.progress()
+        if run.consensus.stopping:
+            return

@@ -1,0 +1,47 @@
+"""Ends a rank that has stopped making progress, and shows where it was."""
+
+import faulthandler
+import os
+import threading
+from typing import Self
+
+_TICK_SECONDS = 0.5
+_START_UP_SECONDS = 1800  # loading and compiling come before the first step ends
+_STDERR = 2
+
+
+class Watchdog:
+    def __init__(self, rank: int, seconds: float) -> None:
+        self._rank = rank
+        self._seconds = seconds
+        self._allowed = max(seconds, _START_UP_SECONDS)
+        self._idle = 0.0
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self._thread.join()
+        faulthandler.cancel_dump_traceback_later()
+
+    def progress(self) -> None:
+        self._idle, self._allowed = 0.0, self._seconds
+
+    def _watch(self) -> None:
+        while not self._closed.wait(_TICK_SECONDS):
+            # For a stall that holds the GIL, which stops this thread too.
+            faulthandler.dump_traceback_later(2 * self._allowed, exit=True, file=_STDERR)
+            self._idle += _TICK_SECONDS
+            if self._idle > self._allowed:
+                message = (
+                    f"error on rank {self._rank}: no progress for {self._allowed:g} s, so a rank "
+                    "or the storage has stalled. The same command resumes; if steps really take "
+                    "that long, raise train.stall_timeout. This rank's stacks:\n"
+                )
+                os.write(_STDERR, message.encode())
+                faulthandler.dump_traceback(_STDERR)
+                os._exit(1)

@@ -1,0 +1,32 @@
+"""All that is needed to use a model's weights. It travels with them."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from vitscale.config import Config, ModelConfig
+
+# A loaded model runs on any device, however it was trained.
+_PLAIN_LAYOUT = {"attention": "auto", "recompute": "none", "recompute_blocks": None}
+
+
+class Preprocessing(BaseModel):
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+    interpolation: str
+    center_crop: float
+
+
+class ModelCard(BaseModel):
+    format_version: Literal[1] = 1
+    model: ModelConfig
+    preprocessing: Preprocessing
+    class_names: list[str] | None
+
+
+def describe_model(config: Config, class_names: list[str] | None) -> ModelCard:
+    return ModelCard(
+        model=config.model.model_copy(update=_PLAIN_LAYOUT),
+        preprocessing=Preprocessing.model_validate(config.data, from_attributes=True),
+        class_names=class_names,
+    )

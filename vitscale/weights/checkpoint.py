@@ -1,0 +1,96 @@
+"""A checkpoint's folder and its JSON header. docs/checkpoints.md describes the format."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from vitscale.errors import UserError
+from vitscale.files import make_durable, write_text
+from vitscale.weights.card import ModelCard
+
+FORMAT_VERSION = 1
+HEADER = "checkpoint.json"
+
+
+class DamagedCheckpoint(UserError):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(path, str(cause))
+
+    def __str__(self) -> str:
+        return "The checkpoint {} is damaged: {}.".format(*self.args)
+
+
+class Stored(BaseModel):
+    """Where one tensor lies."""
+
+    file: str
+    crc32: int
+
+
+class Header(BaseModel):
+    format_version: int = FORMAT_VERSION
+    step: int
+    optimizer_steps: int  # fewer than `step` after skipped updates
+    settings: dict[str, Any]  # the run's config, by dotted name
+    data: dict[str, str]  # a fingerprint for each of train and val
+    card: ModelCard
+    score: float | None  # top-1 at this step, if it was evaluated
+    branched_from: str | None
+    shapes: dict[str, tuple[int, ...]]  # by parameter name
+    tensors: dict[str, Stored] = {}  # by "kind/parameter name"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    header: Header
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        try:
+            content = json.loads((path / HEADER).read_bytes())
+            header = Header(**content) if content["format_version"] <= FORMAT_VERSION else None
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise DamagedCheckpoint(path, f"{HEADER} can't be read ({error})") from error
+        if header is None:
+            raise UserError(f"The checkpoint {path} is from a newer vitscale. Upgrade to open it.")
+        return cls(path, header)
+
+    def write_header(self) -> None:
+        write_text(self.path / HEADER, self.header.model_dump_json(indent=1))
+
+
+def checkpoint_path(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:08d}"
+
+
+def step_of(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """The committed checkpoints, oldest first."""
+    return sorted((p for p in folder.glob("*") if re.fullmatch(r"step-\d+", p.name)), key=step_of)
+
+
+def read_scores(folder: Path) -> dict[int, float]:
+    """By step, for the checkpoints that have one."""
+    scores = {}
+    for path in list_checkpoints(folder):
+        with suppress(DamagedCheckpoint):
+            if (score := Checkpoint.open(path).header.score) is not None:
+                scores[step_of(path)] = score
+    return scores
+
+
+def commit(draft: Checkpoint, path: Path) -> None:
+    """Make a draft, whose tensors are on disk, the checkpoint `path` in one atomic step."""
+    draft.write_header()
+    make_durable(draft.path)
+    draft.path.rename(path)
+    make_durable(path.parent)

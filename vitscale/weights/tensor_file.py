@@ -1,0 +1,19 @@
+"""Writing one safetensors file."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from vitscale.files import make_durable
+
+
+def write_tensor_file(path: Path, tensors: dict[str, Tensor]) -> None:
+    """It copies nothing and releases the GIL, so it can run beside training. Raises OSError."""
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read
+    make_durable(path)
