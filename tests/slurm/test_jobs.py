@@ -68,6 +68,18 @@ class Job:
         wait_for(lambda: not self.processes(), seconds=30)
         return self.field("JobState")
 
+    def set_time_limit(self, limit):
+        def is_set():  # Slurm refuses while it requeues
+            self.slurm("scontrol", "update", f"JobId={self.id}", f"TimeLimit={limit}")
+            return self.field("TimeLimit") == limit
+
+        wait_for(is_set)
+
+    def preempt(self):
+        self.slurm(
+            "sbatch", "-p", "high", "-N", 2, "--exclusive", "-o", "/dev/null", "--wrap", "true"
+        )
+
     def processes(self):
         return processes_with("SLURM_JOB_ID", self.id)
 
@@ -104,13 +116,13 @@ def test_a_job_survives_everything_and_ends_with_the_unbroken_weights(
     status = job.status()
     assert (status["state"], status["job_id"], status["total_steps"]) == ("RUNNING", job.id, 160)
     assert status["seconds_left"] == (160 - status["step"]) * 12 / status["images_per_s"]
-    cluster("sbatch", "-p", "high", "-N", 2, "--exclusive", "-o", "/dev/null", "--wrap", "true")
+    job.preempt()
 
     job.wait_until_training(restarts=1)
     assert job.log().count("Stopped after step") == 1
-    cluster("scontrol", "update", f"JobId={job.id}", "TimeLimit=2")  # inside the warning time
+    job.set_time_limit("00:02:00")  # inside the warning time
     wait_for(lambda: job.field("Restarts") == "2")
-    cluster("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
+    job.set_time_limit("01:00:00")
 
     job.wait_until_training(restarts=2)
     assert job.log().count("Stopped after step") == 2
@@ -123,22 +135,28 @@ def test_a_job_survives_everything_and_ends_with_the_unbroken_weights(
     assert "no progress for 8 s" in job.log()
     slow.unlink()
     assert job.wait_until_gone() == "COMPLETED", job.log()
-    assert job.status()["state"] == "FINISHED"
+    assert (job.status()["state"], job.field("Restarts")) == ("FINISHED", "4")
     unbroken = train(2, tiny_config(train_shards, tmp_path / "unbroken", flags), random_head=False)
     assert_same_run(folder, unbroken)
 
 
-def test_a_cancelled_job_saves_and_stays_cancelled(cluster, train_shards, tmp_path):
+def test_a_job_saves_when_pre_empted_without_grace_and_when_cancelled(
+    cluster, train_shards, tmp_path
+):
     flags = tiny_flags(train_shards, tmp_path, {"train.duration": 10**6, "data.workers": 1})
     job = Job(cluster, tmp_path, flags)
     twice = command(*job.words)
     assert (twice.returncode, f"Job {job.id} is already" in twice.stdout) == (2, True)
 
     wait_for(lambda: last_step(tmp_path) >= 3)
+    job.preempt()
+    wait_for(lambda: "Resumed from" in job.log())
+    (resumed_at,) = saved_steps(tmp_path)
+    wait_for(lambda: last_step(tmp_path) > resumed_at)
     cluster("scancel", job.id)
     assert job.wait_until_gone() == "CANCELLED"
-    assert job.field("Restarts") == "0"
-    assert saved_steps(tmp_path) == [last_step(tmp_path)], job.log()
+    assert job.field("Restarts") == "1"
+    assert saved_steps(tmp_path) == [resumed_at, last_step(tmp_path)], job.log()
     assert job.status()["state"] == "STOPPED"
 
 

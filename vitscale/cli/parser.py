@@ -67,7 +67,7 @@ def _options(field: FieldInfo) -> dict[str, Any]:
     shown = ",".join(f"{x:.4g}" for x in default) if isinstance(default, tuple) else default
     text = f"{field.description}" + ("" if shown in (None, "") else f" Default: {shown}.")
     options: dict[str, Any] = {"help": text.replace("%", "%%"), "metavar": "VALUE"}
-    if kind == tuple[str, ...]:
+    if Ellipsis in get_args(kind):  # a tuple of any length
         return options | {"nargs": "+", "action": "extend"}
     if type(None) in get_args(kind):
         options["type"] = lambda text: None if text.lower() in ("null", "none") else text

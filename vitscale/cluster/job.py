@@ -20,6 +20,7 @@ def run_job(submission_path: str) -> NoReturn:
     """It ends by exiting: a result that submitit stored would outlast a requeue."""
     # submitit's handlers ignore TERM, and requeue on USR2 before anything is saved.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGCONT, signal.SIG_DFL)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     submission = Submission(Path(submission_path))
     show_log()
