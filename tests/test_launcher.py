@@ -49,4 +49,7 @@ def test_srun_tasks_become_ranks(monkeypatch):
 
 def test_an_interactive_slurm_shell_is_no_rank(monkeypatch):
     monkeypatch.setattr(os, "environ", SRUN | {"SLURM_PTY_PORT": "4000"})
+    monkeypatch.setattr(os, "isatty", lambda _: True)
     assert launcher.placement() == launcher.Placement()
+    monkeypatch.setattr(os, "isatty", lambda _: False)  # a task that was started from that shell
+    assert launcher.placement().ranks == 28

@@ -1,6 +1,7 @@
 """The errors that end a command with one message instead of a traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -18,6 +19,18 @@ class UserError(Failure, ValueError):
 
 class Fault(Failure):
     """Hardware or storage has failed, so another attempt may succeed."""
+
+
+class Unreachable(UserError, Fault):
+    """A wrong path, or else a node that has lost its mount."""
+
+
+def storage_failure(what: str, error: OSError) -> Failure:
+    needs_the_user = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES)
+    return (Failure if needs_the_user else Fault)(
+        f"{what}: {error}. Earlier checkpoints are untouched. "
+        "Make room or mend the storage, then run the same command again."
+    )
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """The cache folder, and writes that appear whole or not at all."""
 
+import errno
 import os
 import shutil
 import uuid
@@ -24,17 +25,32 @@ def cache_folder(name: str) -> Path:
 
 
 @contextmanager
-def staged(target: Path) -> Iterator[Path]:
-    """Yield a hidden path to make a file or folder at. On success it becomes `target`."""
+def staged(target: Path, replace: bool = True) -> Iterator[Path]:
+    """Yield a hidden path to make a file or folder at. On success it becomes `target`.
+
+    Without `replace` the first to finish wins: on NFS, replacing a file breaks its readers.
+    """
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
     try:
         yield draft
-        draft.replace(target)
+        if replace:
+            draft.replace(target)
+        else:
+            _publish_once(draft, target)
     finally:
         if draft.is_dir():
             shutil.rmtree(draft, ignore_errors=True)
         else:
             draft.unlink(missing_ok=True)
+
+
+def _publish_once(draft: Path, target: Path) -> None:
+    make_durable(draft)
+    try:
+        (os.rename if draft.is_dir() else os.link)(draft, target)
+    except OSError as error:
+        if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
+            draft.rename(target)  # the file system has no hard links
 
 
 def write_text(target: Path, text: str) -> None:

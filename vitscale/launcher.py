@@ -52,7 +52,9 @@ def export_placement() -> None:
 
 def _started_by_srun() -> bool:
     """A batch script and an `srun --pty` shell have most of Slurm's variables, but are no ranks."""
-    return "SLURM_STEP_TASKS_PER_NODE" in os.environ and "SLURM_PTY_PORT" not in os.environ
+    # Tasks that are started from such a shell inherit its variable, but not its terminal.
+    in_a_shell = "SLURM_PTY_PORT" in os.environ and os.isatty(0)
+    return "SLURM_STEP_TASKS_PER_NODE" in os.environ and not in_a_shell
 
 
 def cpus_per_rank() -> int:

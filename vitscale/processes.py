@@ -1,6 +1,7 @@
 """Helper processes that take no part in stopping, and never outlive their parent."""
 
 import ctypes
+import gc
 import os
 import signal
 from collections.abc import Iterator
@@ -11,12 +12,14 @@ _PR_SET_PDEATHSIG = 1
 
 
 @contextmanager
-def children_deaf_to_stop_signals() -> Iterator[None]:
-    """A process forked in here keeps them blocked. Slurm and terminals signal every process."""
+def forking_workers() -> Iterator[None]:
+    """Slurm and terminals signal every process, so those forked here keep stop signals blocked."""
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    gc.freeze()  # a child that collected the parent's CUDA objects would crash
     try:
         yield
     finally:
+        gc.unfreeze()
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 

@@ -7,6 +7,7 @@ import pytest
 from tests.support.runs import as_arguments, command, saved_steps, tiny_config, tiny_flags
 from vitscale import UserError
 from vitscale.cluster import after_attempt
+from vitscale.cluster.slurm import job_state
 from vitscale.cluster.submission import Report, Submission
 from vitscale.cluster.submit import submit
 from vitscale.config.slurm import SlurmConfig
@@ -29,7 +30,7 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(train_shards, tmp_path, 
     lines = capsys.readouterr().out.splitlines()
     assert {line.removeprefix("#SBATCH --") for line in lines} >= {
         *("nodes=2", "ntasks-per-node=6", "gpus-per-node=6", "cpus-per-task=10", "mem=288G"),
-        *("time=3600", "signal=USR2@120", "requeue", "job-name=run", "account='my lab'"),
+        *("time=3600", "signal=USR2@300", "requeue", "job-name=run", "account='my lab'"),
         *("constraint='h100|h200'", "qos=high", "exclusive", "module load cuda"),
     }
     assert not list(tmp_path.iterdir())
@@ -56,7 +57,7 @@ def test_mistakes_are_found_before_anything_is_queued(flags, message, train_shar
         ({"options": ["signal=TERM"]}, "set by vitscale"),
         ({"options": ["a b"]}, "not an sbatch option"),
         ({"time": "3 days"}, "must be minutes"),
-        ({"time": "1:30"}, "longer than warning_seconds"),
+        ({"time": "1:30", "warning_seconds": 120}, "longer than warning_seconds"),
         ({"local": True, "nodes": 2}, "one node"),
     ],
 )
@@ -118,3 +119,25 @@ def test_crashes_are_forgiven_for_as_long_as_checkpoints_advance(attempt, tmp_pa
         assert [attempt(), attempt()] == [True, True]
     with pytest.raises(Failure, match="3 attempts in a row"):
         attempt()
+
+
+def test_a_busy_controller_is_asked_again(tmp_path, monkeypatch):
+    squeue = tmp_path / "squeue"
+    squeue.write_text('#!/bin/sh\n[ -e "$0.asked" ] && exec echo RUNNING\n: > "$0.asked"; exit 1\n')
+    squeue.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert job_state("7") == "RUNNING"
+    squeue.unlink()
+    with pytest.raises(Failure, match="Can't run squeue"):
+        job_state("7")
+
+
+def test_a_rank_that_is_stuck_at_the_time_limit_exits_in_time_to_be_requeued():
+    script = (
+        "import os, signal, time; from vitscale.cluster import job;"
+        "signal.signal(signal.SIGUSR2, print); job._exit_ahead_of_the_time_limit(2);"
+        "os.kill(os.getpid(), signal.SIGUSR2); time.sleep(100)"
+    )
+    result = command(sys.executable, "-c", script, timeout=50)
+    assert result.returncode == 1
+    assert "not saved 1 s after the warning" in result.stdout

@@ -90,12 +90,22 @@ def test_a_chain_of_layouts_follows_the_unbroken_run(train_shards, tmp_path):
             torch.testing.assert_close(saved_tensors(broken, 16)[key], expected, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("stage", ["zero0", "zero2", "zero3"])
+@pytest.mark.parametrize(
+    ("stage", "zero"),
+    [
+        ("zero0", {}),
+        ("zero2", {}),
+        ("zero2", {"round_robin_gradients": True}),
+        ("zero1", {"round_robin_gradients": True, "parameter_alignment": True}),
+        ("zero3", {"sub_group_size": 1000}),
+    ],
+    ids=str,
+)
 def test_a_checkpoint_holds_plain_torchs_state_and_ema_by_name(
-    stage, train_shards, val_shards, tmp_path
+    stage, zero, train_shards, val_shards, tmp_path
 ):
     flags = {
-        "ds_config": shipped_with(stage, tmp_path),
+        "ds_config": shipped_with(stage, tmp_path, zero_optimization=zero),
         "optim.ema": 0.8,
         "data.val": str(val_shards),
     }

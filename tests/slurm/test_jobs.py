@@ -36,6 +36,15 @@ def slowly(path, **options):
 pathlib.Path.exists = slowly
 """
 
+BAD_GPU_ON_THE_FIRST_NODE = """
+import os, sys
+def fail(event, arguments):
+    if event == "import" and arguments[0] == "torch":
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+if os.environ.get("SLURMD_NODENAME") == "127.0.0.1":
+    sys.addaudithook(fail)
+"""
+
 
 class Job:
     def __init__(self, slurm, folder, flags, cwd=None, env=None):
@@ -105,7 +114,11 @@ def test_a_job_survives_everything_and_ends_with_the_unbroken_weights(
     (checkout / "sitecustomize.py").write_text(SLOW_FILE_SERVER.format(flag=str(slow)))
     slow.touch()
     submitted = tiny_flags(train_shards, folder, flags | {"ds_config": "ds.json"})
-    submitted |= {"slurm.options": "hold", "slurm.partition": "graceful"}
+    submitted |= {
+        "slurm.options": "hold",
+        "slurm.partition": "graceful",
+        "slurm.warning_seconds": 120,
+    }
     job = Job(cluster, folder, submitted, cwd=checkout, env={"PYTHONPATH": str(checkout)})
     for path in checkout / "vitscale" / "__init__.py", checkout / "ds.json":
         path.write_text("ruined")
@@ -170,6 +183,19 @@ def test_a_crash_loop_stops(cluster, train_shards, tmp_path):
     assert job.wait_until_gone() == "FAILED"
     assert job.field("Restarts") == "1"
     assert "2 attempts in a row crashed" in job.status()["message"]
+
+
+def test_a_job_moves_off_a_node_whose_gpu_fails(cluster, train_shards, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(BAD_GPU_ON_THE_FIRST_NODE)
+    flags = tiny_flags(train_shards, tmp_path / "run", {"slurm.nodes": 1})
+    # It is submitted from inside another job, whose ranks it must not take for its own.
+    env = {"PYTHONPATH": str(tmp_path), "SLURM_JOB_ID": "1", "RANK": "0", "WORLD_SIZE": "4"}
+    job = Job(cluster, tmp_path / "run", flags, env=env)
+    assert job.wait_until_gone() == "FAILED"
+    job.id = job.status()["job_id"]
+    assert job.wait_until_gone() == "COMPLETED", job.log()
+    assert (job.field("ExcNodeList"), job.field("NodeList")) == ("127.0.0.1", "127.0.0.2")
+    assert job.status()["state"] == "FINISHED"
 
 
 def test_slurms_refusal_is_one_message(cluster, train_shards, tmp_path):

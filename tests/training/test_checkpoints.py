@@ -25,7 +25,7 @@ from tests.support.runs import (
 )
 from tests.support.shards import write_random_shards
 from vitscale import UserError, load_model
-from vitscale.errors import Failure
+from vitscale.errors import Failure, Fault
 from vitscale.training import saving, validation
 from vitscale.training.folder import RunFolder
 from vitscale.training.plan import make_plan
@@ -98,17 +98,33 @@ def test_a_run_never_restarts_from_zero_silently(stopped, train_shards):
     assert len(column(stopped, "loss")) == 10
 
     shutil.rmtree(stopped / "checkpoints")
+    with pytest.raises(UserError, match=r"checkpoints that this run saved .* are gone"):
+        train(1, config)
+
+    (stopped / ".has_saved").unlink()  # as if it had died before its first checkpoint
     train(1, config, log_to(stopped / "log"))
     assert "reached step 10 but left no checkpoint" in (stopped / "log").read_text()
 
 
-def test_a_finished_run_stays_as_it_is(unbroken, train_shards, tmp_path):
+def test_a_finished_run_stays_as_it_is_until_it_is_lengthened(unbroken, train_shards, tmp_path):
     folder = shutil.copytree(unbroken, tmp_path / "again")
     train(1, tiny_config(train_shards, folder))
     assert_same_run(folder, unbroken)
-    shutil.rmtree(folder / "checkpoints")
-    with pytest.raises(UserError, match="holds a finished model"):
-        train(1, tiny_config(train_shards, folder))
+
+    longer = {"train.duration": 12, "train.stop_at": 11, "checkpoint.allow_changes": True}
+    train(1, tiny_config(train_shards, folder, longer))
+    expected = saved_tensors(folder, 11)["weights/model.head.weight"]
+    assert torch.equal(load_model(folder).head.weight, expected)
+    assert len(list(folder.glob("superseded-model-*"))) == 1
+
+
+def test_a_read_error_is_not_taken_for_damage(stopped, train_shards):
+    part = checkpoint(stopped, 6) / "part-00001.safetensors"
+    part.unlink()
+    part.symlink_to(part)  # it can't be opened, but is not missing
+    with pytest.raises(Fault, match=r"part-00001\.safetensors"):
+        train(2, tiny_config(train_shards, stopped))
+    assert saved_steps(stopped) == [3, 6]
 
 
 def check(shards, folder, flags):

@@ -4,10 +4,11 @@ import os
 import sys
 from pathlib import Path
 
+from vitscale.cluster.queue import enqueue
 from vitscale.cluster.slurm import job_state, requeue
 from vitscale.cluster.submission import Report, Submission
 from vitscale.console import exit_with
-from vitscale.errors import Failure
+from vitscale.errors import Failure, UserError
 from vitscale.weights.checkpoint import list_checkpoints, step_of
 
 
@@ -31,9 +32,24 @@ def after_attempt(submission: Submission, job_id: str, status: int) -> int:
             )
             submission.record_report(Report(ending="failed", message=message))
             raise Failure(message)
-    print(f"Requeueing job {job_id}.", flush=True)
-    requeue(job_id)
+    if not (submission.bad_node_file.exists() and _move_off_bad_node(submission, job_id)):
+        print(f"Requeueing job {job_id}.", flush=True)
+        requeue(job_id)
     return status
+
+
+def _move_off_bad_node(submission: Submission, job_id: str) -> bool:
+    """It takes a new job: a requeued one would likely get the node that it has just freed."""
+    node, job = submission.bad_node_file.read_text(), submission.job
+    slurm = job.slurm.avoiding(node, after_job=job_id)
+    try:
+        successor = enqueue(submission, slurm)
+    except UserError as refusal:  # the cluster may be too small without that node
+        print(f"A GPU failed on {node}, but the job can't do without it. {refusal}", flush=True)
+        return False
+    submission.record_job(job.model_copy(update={"slurm": slurm}))
+    print(f"A GPU failed on {node}. Job {successor} goes on without that node.", flush=True)
+    return True
 
 
 if __name__ == "__main__":

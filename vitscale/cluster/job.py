@@ -2,18 +2,28 @@
 
 import logging
 import os
+import re
 import signal
 import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
 from vitscale.cluster.submission import Report, Submission
 from vitscale.console import exit_with, show_log
 from vitscale.errors import Failure, Fault
+from vitscale.files import staged
 from vitscale.launcher import placement
 from vitscale.training.signals import listening
 
 log = logging.getLogger("vitscale")
+
+_SECONDS_TO_REQUEUE = 30
+# Running out of memory and a failed assertion are the job's own doing.
+_GPU_FAILURE = r"No CUDA device|CUDA (driver )?error: (?!out of memory|device-side assert)"
 
 
 def run_job(submission_path: str) -> NoReturn:
@@ -25,8 +35,9 @@ def run_job(submission_path: str) -> NoReturn:
     submission = Submission(Path(submission_path))
     show_log()
     _keep_compile_caches_on_the_node()
+    _exit_ahead_of_the_time_limit(submission.job.slurm.warning)
     try:
-        with listening():
+        with listening(), _noting_a_bad_gpu(submission):
             _train(submission)
     except Failure as failure:
         if not isinstance(failure, Fault):  # another attempt would end the same way
@@ -42,11 +53,43 @@ def _train(submission: Submission) -> None:
 
     job = submission.job
     if job.slurm.gpus_per_node and device_type() != "cuda":
+        if any(Path("/dev").glob("nvidia*")) and "DS_ACCELERATOR" not in os.environ:
+            raise Fault("No CUDA device works on this node, though it has GPUs. See nvidia-smi.")
         log.warning("The job asked for GPUs, but torch sees none. It runs on CPUs.")
     outcome = pretrain(job.config)
     if placement().rank == 0:
         submission.record_report(Report(ending=outcome.ending))
     leave_world()
+
+
+@contextmanager
+def _noting_a_bad_gpu(submission: Submission) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        node = os.environ.get("SLURMD_NODENAME")
+        if node and re.search(_GPU_FAILURE, str(error)):
+            with staged(submission.bad_node_file, replace=False) as draft:
+                draft.write_text(node)
+        raise
+
+
+def _exit_ahead_of_the_time_limit(warning_seconds: int) -> None:
+    """If a stop hangs or is slow, end while the job can still be requeued: a TIMEOUT is final."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)  # a handler wouldn't run while the main thread is stuck
+    seconds = max(warning_seconds - _SECONDS_TO_REQUEUE, warning_seconds / 2)
+
+    def watch() -> None:
+        while os.read(reader, 1)[0] != signal.SIGUSR2:
+            pass
+        time.sleep(seconds)
+        message = f"error: not saved {seconds:g} s after the warning. Raise slurm.warning_seconds."
+        print(message, file=sys.stderr, flush=True)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="time limit", daemon=True).start()
 
 
 def _keep_compile_caches_on_the_node() -> None:

@@ -1,26 +1,29 @@
 """Asking Slurm about a job. submitit asks sacct, which knows nothing without accounting."""
 
-import shutil
 import subprocess
+import time
 
 from vitscale.errors import Fault
+
+_PAUSES = (1, 2, 4, 8, 15)  # seconds; a busy controller often times out
 
 
 def job_state(job_id: str) -> str | None:
     """Such as PENDING or RUNNING; None once the job has left the queue."""
-    if not shutil.which("squeue"):
-        return None
-    answer = _ask("squeue", "--noheader", "--format=%T", f"--jobs={job_id}")
-    if answer.returncode and "Invalid job id" not in answer.stderr:
-        raise Fault(f"squeue failed: {answer.stderr.strip()}")
-    return answer.stdout.strip() or None
+    return _ask("squeue", "--noheader", "--format=%T", f"--jobs={job_id}") or None
 
 
 def requeue(job_id: str) -> None:
-    answer = _ask("scontrol", "requeue", job_id)
-    if answer.returncode:
-        raise Fault(f"Can't requeue job {job_id}: {answer.stderr.strip()}. Submit it again.")
+    _ask("scontrol", "requeue", job_id)
 
 
-def _ask(*command: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(command, capture_output=True, text=True)
+def _ask(*command: str) -> str:
+    for pause in (0, *_PAUSES):
+        time.sleep(pause)
+        try:
+            answer = subprocess.run(command, capture_output=True, text=True)
+        except OSError as error:
+            raise Fault(f"Can't run {command[0]}: {error.strerror}. Put Slurm on PATH.") from error
+        if answer.returncode == 0 or "Invalid job id" in answer.stderr:
+            return answer.stdout.strip()
+    raise Fault(f"`{' '.join(command)}` keeps failing: {answer.stderr.strip()}")

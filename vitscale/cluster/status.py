@@ -1,5 +1,6 @@
 """How far a run has got, from its folder and from Slurm."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,7 +58,7 @@ def read_status(path: Path) -> Status:
 
 
 def _state(run: RunFolder, submission: Submission | None, finished: bool) -> tuple[str, str | None]:
-    if submission and (state := job_state(submission.job_id)):
+    if submission and shutil.which("squeue") and (state := job_state(submission.job_id)):
         return state, None
     if owner := live_owner(run.lock):
         return "RUNNING", owner

@@ -50,9 +50,7 @@ class Submission:
             find_ds_config(config.ds_config), submission.path / "ds_config.json"
         )
         config = config.model_copy(update={"output": str(run.path), "ds_config": str(ds_config)})
-        write_text(
-            submission.path / "job.json", Job(config=config, slurm=slurm).model_dump_json(indent=2)
-        )
+        submission.record_job(Job(config=config, slurm=slurm))
         return submission
 
     @classmethod
@@ -72,12 +70,20 @@ class Submission:
     def job(self) -> Job:
         return Job.model_validate_json((self.path / "job.json").read_bytes())
 
+    def record_job(self, job: Job) -> None:
+        write_text(self.path / "job.json", job.model_dump_json(indent=2))
+
     @property
     def job_id(self) -> str:
         return (self.path / "job_id").read_text()
 
     def record_job_id(self, job_id: str) -> None:
         write_text(self.path / "job_id", job_id)
+
+    @property
+    def bad_node_file(self) -> Path:
+        """It names the node where this attempt first met a failing GPU."""
+        return self.path / "bad_node"
 
     @property
     def report_file(self) -> Path:

@@ -5,6 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import (
     AfterValidator,
+    Field,
     NonNegativeInt,
     PositiveInt,
     field_validator,
@@ -41,8 +42,8 @@ class SlurmConfig(Section):
     """Host memory for each node. Unset: 48 for each GPU."""
     time: str = "1-00:00:00"
     """Time limit of each attempt, as sbatch takes it: minutes, H:MM:SS or D-HH:MM:SS."""
-    warning_seconds: PositiveInt = 120
-    """How long before the time limit the job saves and requeues."""
+    warning_seconds: Annotated[int, Field(ge=10, le=65535)] | None = None
+    """How long before the limit the job saves and requeues. Unset: 300, or half a short limit."""
     partition: Text | None = None
     """The partition."""
     account: Text | None = None
@@ -76,11 +77,15 @@ class SlurmConfig(Section):
     def _check_together(self) -> Self:
         if self.local and self.nodes > 1:
             raise ValueError("local runs on one node. Leave out slurm.nodes.")
-        if 60 * self.minutes <= self.warning_seconds:
+        if 60 * self.minutes <= self.warning:
             raise ValueError(
-                f"time {self.time} must be longer than warning_seconds {self.warning_seconds}."
+                f"time {self.time} must be longer than warning_seconds {self.warning}."
             )
         return self
+
+    @property
+    def warning(self) -> int:
+        return self.warning_seconds or min(300, 30 * self.minutes)
 
     @property
     def ranks_per_node(self) -> int:
@@ -93,6 +98,13 @@ class SlurmConfig(Section):
     @property
     def extra_options(self) -> dict[str, str | bool]:
         return {_option_name(o): o.partition("=")[2] if "=" in o else True for o in self.options}
+
+    def avoiding(self, node: str, after_job: str) -> Self:
+        """For the job that takes over from one that found `node` broken."""
+        excluded = ",".join(filter(None, [str(self.extra_options.get("exclude", "")), node]))
+        kept = [o for o in self.options if _option_name(o) not in ("exclude", "dependency", "hold")]
+        options = (*kept, f"exclude={excluded}", f"dependency=afterany:{after_job}")
+        return self.model_copy(update={"options": options})
 
     @property
     def minutes(self) -> int:

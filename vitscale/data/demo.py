@@ -24,7 +24,7 @@ def demo_folders() -> tuple[Path, Path]:
     root = cache_folder("demo") / "shapes-v1"
     with FileLock(root.with_suffix(".lock")):
         if not root.exists():
-            with staged(root) as draft:
+            with staged(root, replace=False) as draft:
                 for split, shards in _SHARDS.items():
                     _draw_split(draft / split, shards)
     return root / "train", root / "val"

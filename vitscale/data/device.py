@@ -35,15 +35,24 @@ def device_batches(
 
 
 def _copy(batches: Iterator[HostBatch], device: torch.device) -> Iterator[HostBatch]:
-    """On a stream of its own, so that a copy overlaps the work that is queued before it."""
+    """One batch ahead and on a stream of its own, so that a copy overlaps the step before it."""
     if device.type != "cuda":
         yield from batches
         return
     copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
-    for pixels, labels, counted, mixes in batches:
+
+    def send(batch: HostBatch) -> tuple[HostBatch, torch.cuda.Event]:
+        pixels, labels, counted, mixes = batch
         with torch.cuda.stream(copying):
             copies = [t.to(device, non_blocking=True) for t in (pixels, labels, *(mixes or ()))]
-        computing.wait_stream(copying)
         for copy in copies:
             copy.record_stream(computing)  # or the allocator could reuse it while it is read
-        yield HostBatch(copies[0], copies[1], counted, Mixes(*copies[2:]) if mixes else None)
+        sent = HostBatch(copies[0], copies[1], counted, Mixes(*copies[2:]) if mixes else None)
+        return sent, copying.record_event()
+
+    sending = map(send, batches)
+    upcoming = next(sending, None)
+    while upcoming:
+        (batch, arrived), upcoming = upcoming, next(sending, None)
+        computing.wait_event(arrived)
+        yield batch

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from vitscale.data.parallel import map_with_progress
 from vitscale.data.scan import ROW, scan_shard
-from vitscale.errors import UserError
+from vitscale.errors import Unreachable
 from vitscale.files import cache_folder, staged
 from vitscale.launcher import placement
 
@@ -43,7 +43,7 @@ def _identity(shard: Path) -> str:
     try:
         status = shard.stat()
     except OSError as error:
-        raise UserError(f"Can't read the shard {shard}: {error.strerror}.") from error
+        raise Unreachable(f"Can't read the shard {shard}: {error.strerror}.") from error
     return f"{shard.resolve()} {status.st_size} {status.st_mtime_ns}"
 
 
@@ -54,7 +54,7 @@ def _digest(text: str) -> str:
 def _index_shard(shard: Path, part: Path) -> None:
     if not part.exists():
         rows = scan_shard(shard)
-        with staged(part) as draft, draft.open("wb") as file:
+        with staged(part, replace=False) as draft, draft.open("wb") as file:
             np.save(file, rows)
 
 
@@ -62,7 +62,7 @@ def _join(parts: Sequence[Path], whole: Path) -> None:
     """Part by part, so that the whole table is never in memory."""
     total = sum(len(np.load(part, mmap_mode="r")) for part in parts)
     header = {"descr": ROW.descr, "fortran_order": False, "shape": (total,)}
-    with staged(whole) as draft, draft.open("wb") as file:
+    with staged(whole, replace=False) as draft, draft.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
         for number, part in enumerate(parts):
             rows = np.load(part)

@@ -13,7 +13,7 @@ from vitscale.data.batches import HostBatch, HostBatches
 from vitscale.data.device import Batch, device_batches
 from vitscale.errors import Failure, Fault, UserError
 from vitscale.launcher import cpus_per_rank
-from vitscale.processes import children_deaf_to_stop_signals, die_with
+from vitscale.processes import die_with, forking_workers
 
 _MAX_DEFAULT_WORKERS = 16
 
@@ -34,6 +34,7 @@ class Loader:
         self.device = device
         self.workers = default_workers(device) if config.workers is None else config.workers
         self.seconds_waited = 0.0
+        self._first_pass: Any = None
         rank_process = os.getpid()
         self._loader = DataLoader(
             _ErrorsAsValues(batches),
@@ -51,6 +52,9 @@ class Loader:
         return device_batches(self._host_batches(), self.config, self.device)
 
     def __enter__(self) -> Self:
+        """Start the workers. Do it early: each keeps alive the memory that it was forked with."""
+        with forking_workers():
+            self._first_pass = iter(self._loader)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -63,8 +67,7 @@ class Loader:
 
     def _host_batches(self) -> Iterator[HostBatch]:
         asked = time.perf_counter()
-        with children_deaf_to_stop_signals():
-            batches = iter(self._loader)
+        batches, self._first_pass = self._first_pass or iter(self._loader), None
         for batch in batches:
             self.seconds_waited += time.perf_counter() - asked
             if isinstance(batch, Failure):

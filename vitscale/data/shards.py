@@ -10,7 +10,7 @@ from pathlib import Path
 from braceexpand import braceexpand
 
 from vitscale.data.manifest import read_manifest
-from vitscale.errors import UserError
+from vitscale.errors import Unreachable, UserError
 
 MAX_SHARDS = 1_000_000
 
@@ -42,7 +42,7 @@ def _expand(source: str) -> list[Path]:
         matches = [path] if path.exists() else list(map(Path, glob.glob(str(path))))  # noqa: PTH207
         if not matches:
             of_source = f" (from {source})" if pattern != source else ""
-            raise UserError(f"No shard at {pattern}{of_source}. Check the path.")
+            raise Unreachable(f"No shard at {pattern}{of_source}. Check the path.")
         shards += [shard for match in _in_natural_order(matches) for shard in _shards_at(match)]
     return shards
 
@@ -62,7 +62,7 @@ def _shards_at(path: Path) -> list[Path]:
             f"{len(manifest.shards)} that were packed). Copy it again, or pack again."
         )
     if not shards:
-        raise UserError(
+        raise Unreachable(
             f"The folder {path} holds no .tar shards. `vitscale pack` makes them from images."
         )
     return shards

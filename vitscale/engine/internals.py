@@ -18,6 +18,10 @@ class Fragment:
     master: Tensor  # the tensor that the optimiser steps; it may hold many fragments
     offset: int  # in the flattened master
 
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.length)
+
     def within(self, like_master: Tensor) -> Tensor:
         """This fragment's view of the master, or of state that has its shape."""
         return like_master.detach().view(-1)[self.offset : self.offset + self.length]
@@ -41,20 +45,28 @@ def fragments(engine: Any) -> Iterator[Fragment]:
     DeepSpeed's safe_get and safe_set functions differ by stage, gather whole tensors, and fail
     with several groups or with sizes that the ranks don't divide.
     """
-    stage, optimizer, flat = engine.zero_optimization_stage(), engine.optimizer, masters(engine)
-    copies = dict(_stage0_copies(engine)) if stage == 0 else {}
-    for name, parameter in engine.module.named_parameters():
-        if stage == 0:
+    names = {parameter: name for name, parameter in engine.module.named_parameters()}
+    stage, optimizer, rank = engine.zero_optimization_stage(), engine.optimizer, engine.global_rank
+    if stage == 0:
+        copies = dict(_stage0_copies(engine))
+        for parameter, name in names.items():
             yield Fragment(name, 0, parameter.numel(), copies.get(parameter, parameter), 0)
-        elif stage == 3:
+    elif stage == 3:
+        flat = masters(engine)
+        for parameter, name in names.items():
             group, offset, padded = optimizer.grad_position[optimizer.get_param_id(parameter)]
-            start = engine.global_rank * padded
-            if (length := min(padded, parameter.ds_numel - start)) > 0:
-                yield Fragment(name, start, length, flat[group], offset)
-        elif mapping := parameter._hp_mapping:
-            own, in_master = mapping.lp_fragment_address, mapping.hp_fragment_address
-            master = flat[mapping.param_group_index]
-            yield Fragment(name, int(own.start), int(own.numel), master, int(in_master.start))
+            if (length := min(padded, parameter.ds_numel - rank * padded)) > 0:
+                yield Fragment(name, rank * padded, length, flat[group], offset)
+    else:
+        # A group's parameters are views of one buffer, and a master is a rank's slice of that.
+        # DeepSpeed's own map of them, _hp_mapping, is wrong with round_robin_gradients.
+        groups = getattr(optimizer, "bit16_groups", None) or optimizer.bf16_groups
+        for master, group in zip(masters(engine), groups, strict=True):
+            for parameter in group:
+                at = parameter.storage_offset() - rank * master.numel()
+                first, end = max(0, at), min(master.numel(), at + parameter.numel())
+                if first < end:
+                    yield Fragment(names[parameter], first - at, end - first, master, first)
 
 
 def refresh_compute_weights(engine: Any) -> None:

@@ -33,8 +33,7 @@ class TrainingState:
             self._optimizer_state[master] = initial_state(master, optim)
         self._ema = {m: m.detach().clone() for m in self._masters} if optim.ema else {}
         self._fragments = {fragment.name: fragment for fragment in internals.fragments(engine)}
-        self._sharded = engine.zero_optimization_stage() > 0
-        self._sole_owners = self._find_sole_owners() if self._sharded else {}
+        self._holders = self._find_holders() if engine.zero_optimization_stage() else {}
 
     @property
     def kinds(self) -> list[str]:
@@ -59,27 +58,34 @@ class TrainingState:
 
     def share_out(self) -> dict[str, int]:
         """A rank for each parameter: the one that holds all of it, or else the least loaded."""
-        loads, ranks = [0] * self._world.ranks, {}
-        for name in sorted(self.shapes, key=lambda name: name not in self._sole_owners):
-            ranks[name] = self._sole_owners.get(name, loads.index(min(loads)))
-            loads[ranks[name]] += math.prod(self.shapes[name])
+        ranks = {name: next(iter(held)) for name, held in self._holders.items() if len(held) == 1}
+        loads = [0] * self._world.ranks
+        for name in sorted(self.shapes, key=lambda name: name not in ranks):
+            loads[ranks.setdefault(name, loads.index(min(loads)))] += math.prod(self.shapes[name])
         return ranks
 
     def collect(self, kind: str, ranks: dict[str, int]) -> dict[str, Tensor]:
-        """Copy each whole tensor to the host memory of its rank. All ranks call it together."""
-        collected = {}
-        for name, rank in ranks.items():
-            if not self._sharded or self._sole_owners.get(name) == rank:
-                if rank == self._world.rank:
-                    collected[name] = self._view(self._fragments[name], kind).to("cpu", copy=True)
+        """Copy each whole tensor to the host memory of its rank. All ranks call it together.
+
+        Fragments go from host to host, so each moves once and the GPU needs no room for them.
+        """
+        me, group = self._world.rank, self._world.host_group
+        collected, transfers = {}, []
+        for tag, (name, rank) in enumerate(ranks.items()):
+            own, holders = self._fragments.get(name), self._holders.get(name, {})
+            if rank != me:
+                if own and me in holders:
+                    transfers.append(dist.isend(self._view(own, kind).cpu(), rank, group, tag))
                 continue
-            whole = torch.zeros(math.prod(self.shapes[name]), device=self._world.device)
-            if part := self._fragments.get(name):
-                whole[part.start : part.start + part.length] = self._view(part, kind)
-            dist.reduce(whole.view(torch.int32), dst=rank)  # as integers, so that -0.0 survives
-            if rank == self._world.rank:
-                collected[name] = whole.cpu()
-        return {name: tensor.view(self.shapes[name]) for name, tensor in collected.items()}
+            collected[name] = torch.empty(self.shapes[name])
+            whole = collected[name].view(-1)
+            if own:
+                whole[own.span] = self._view(own, kind)
+            for holder in holders.keys() - {me}:
+                transfers.append(dist.irecv(whole[holders[holder]], holder, group, tag))
+        for transfer in filter(None, transfers):
+            transfer.wait()
+        return collected
 
     @torch.no_grad()
     def restore(
@@ -93,7 +99,7 @@ class TrainingState:
         for name, part in self._fragments.items():
             for kind in filter(sources.__contains__, self.kinds):
                 whole = read(sources[kind], name).view(-1)
-                self._view(part, kind).copy_(whole[part.start : part.start + part.length])
+                self._view(part, kind).copy_(whole[part.span])
         for state in self._optimizer_state.values():
             if "step" in state:
                 state["step"].fill_(optimizer_steps)
@@ -113,11 +119,11 @@ class TrainingState:
             master.copy_(average)
         internals.refresh_compute_weights(self._engine)
 
-    def _find_sole_owners(self) -> dict[str, int]:
-        owners = torch.full((len(self.shapes),), -1)
-        for number, (name, shape) in enumerate(self.shapes.items()):
-            if name in self._fragments and self._fragments[name].length == math.prod(shape):
-                owners[number] = self._world.rank
-        dist.all_reduce(owners, dist.ReduceOp.MAX, group=self._world.host_group)
-        pairs = zip(self.shapes, owners.tolist(), strict=True)
-        return {name: rank for name, rank in pairs if rank >= 0}
+    def _find_holders(self) -> dict[str, dict[int, slice]]:
+        """For each parameter, the ranks that hold a fragment of it, with where that lies."""
+        holders: dict[str, dict[int, slice]] = {name: {} for name in self.shapes}
+        spans = self._world.on_all(lambda: {n: part.span for n, part in self._fragments.items()})
+        for rank, held in enumerate(spans):
+            for name, span in held.items():
+                holders[name][rank] = span
+        return holders

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
-from vitscale.errors import Failure, Fault
+from vitscale.errors import Failure, Fault, storage_failure
 from vitscale.launcher import cpus_per_rank, export_placement, placement
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ def _attempt(action: Callable[[], T]) -> T | Failure:
     except Failure as failure:
         return failure
     except OSError as error:
-        return Failure(f"{error}. Mend the storage, then run the same command again.")
+        return storage_failure("Can't go on", error)
 
 
 def _unwrap(outcome: T | Failure) -> T:
@@ -93,7 +93,7 @@ def _claim_device(local_rank: int) -> torch.device:
         return torch.device("cpu")
     if local_rank >= torch.cuda.device_count():
         raise Fault(
-            f"Local rank {local_rank} sees only {torch.cuda.device_count()} GPUs. "
+            f"No CUDA device for local rank {local_rank}, which sees {torch.cuda.device_count()}. "
             "Start one rank for each GPU, and let every rank see all the GPUs of its node."
         )
     torch.cuda.set_device(local_rank)

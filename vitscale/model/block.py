@@ -65,7 +65,8 @@ class Block(nn.Module):
         if not (self.compiled and self.training):
             return self._run(x, attn_kept, mlp_kept, class_token_only)
         for tensor in (*(attn_kept or ()), *(mlp_kept or ())):
-            torch._dynamo.mark_dynamic(tensor, 0)
+            # With the first step's count as the hint, a resumed run could sum in another order.
+            torch._dynamo.mark_dynamic(tensor, 0, hint_override=max(2, len(x)))
         return _compiled_run()(self, x, attn_kept, mlp_kept, class_token_only)
 
     def _run(self, *inputs: Any) -> Tensor:

@@ -59,6 +59,11 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def has_saved(self) -> Path:
+        """It outlasts a `checkpoints` that is purged, or is a link to storage that is down."""
+        return self.path / ".has_saved"
+
+    @property
     def model(self) -> Path:
         return self.path / "model"
 

@@ -37,13 +37,7 @@ def pretrain(config: Config) -> Outcome:
         if step == run.plan.schedule.total and not run.consensus.stopping:
             _save_final_models(run)
             return Outcome(run.folder.path, "finished")
-        log.info(
-            "Stopped after step %d. To go on, run again with --output %s", step, run.folder.path
-        )
-        if run.consensus.asked_to_stop:
-            run.world.on_first(lambda: run.folder.stop_file.unlink(missing_ok=True))
-        by_signal = run.consensus.signalled and not run.consensus.asked_to_stop
-        return Outcome(run.folder.path, "interrupted" if by_signal else "stopped")
+        return _report_stop(run, step)
 
 
 def train(run: Run) -> int:
@@ -55,7 +49,7 @@ def train(run: Run) -> int:
         run.saver,
     )
     step = run.start.step
-    if not run.start.evaluated and (score := validate(run, step)) is not None:
+    if run.start.may_owe_evaluation and (score := validate(run, step)) is not None:
         saver.add_score(step, score)
 
     batches = iter(run.loader)
@@ -104,6 +98,17 @@ def _seed_dropout(device: torch.device, seed: int) -> None:
         torch.cuda.manual_seed(seed)
     else:
         torch.default_generator.manual_seed(seed)
+
+
+def _report_stop(run: Run, step: int) -> Outcome:
+    folder, cause = run.folder, "train.stop_at"
+    if run.consensus.asked_to_stop:
+        cause = f"the file {folder.stop_file.name}"
+        run.world.on_first(lambda: folder.stop_file.unlink(missing_ok=True))
+    elif run.consensus.signalled:
+        cause = "a signal"
+    log.info("Stopped after step %d by %s. --output %s resumes it.", step, cause, folder.path)
+    return Outcome(folder.path, "interrupted" if cause == "a signal" else "stopped")
 
 
 def _save_final_models(run: Run) -> None:

@@ -22,6 +22,7 @@ class Plan:
     val: Samples | None
     schedule: Schedule
     layout: Layout
+    compiles: bool
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -46,7 +47,8 @@ def make_plan(config: Config, ranks: int, on_gpu: bool) -> Plan:
             "The warm-up of %d steps outlasts the run of %d.", schedule.warmup, schedule.total
         )
     layout = resolve_layout(config, ranks, on_gpu, schedule.warmup, schedule.total)
-    return Plan(config, train, val, schedule, layout)
+    compiles = on_gpu if config.train.compile is None else config.train.compile
+    return Plan(config, train, val, schedule, layout, compiles)
 
 
 def _open_data(config: Config) -> tuple[Samples, Samples | None]:

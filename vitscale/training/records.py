@@ -45,7 +45,7 @@ class Records:
         self._bar = self._open.enter_context(progress_bar())
         self._task = self._bar.add_task("Training", completed=start.step, total=total)
         if writes:
-            rewind(folder.metrics, start.step, keep_evaluation=start.evaluated)
+            rewind(folder.metrics, start.step, keep_evaluation=not start.may_owe_evaluation)
             self._lines = self._open.enter_context(folder.metrics.open("a", buffering=1))
             # TensorBoard hides what earlier attempts logged from `purge_step` on.
             board = SummaryWriter(str(folder.tensorboard), purge_step=start.step + 1)

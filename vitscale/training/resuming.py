@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vitscale.engine.state import TrainingState
 from vitscale.engine.world import World
-from vitscale.errors import UserError
+from vitscale.errors import Unreachable, UserError
 from vitscale.training.changes import check_changes
 from vitscale.training.folder import RunFolder
 from vitscale.training.metrics_file import newest_first
@@ -21,51 +21,65 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Start:
-    step: int = 0
-    evaluated: bool = True  # false if an evaluation may be owed at `step`
+    checkpoint: Checkpoint | None = None
     branched_from: str | None = None
+    damaged: tuple[Path, ...] = ()  # the newer ones that were passed over
+    seconds_checking: float = 0.0
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.header.step if self.checkpoint else 0
+
+    @property
+    def may_owe_evaluation(self) -> bool:
+        return self.checkpoint is not None and self.checkpoint.header.score is None
 
 
-def resume(folder: RunFolder, plan: Plan, state: TrainingState, world: World) -> Start:
-    """Restore `state`, if there is anything to restore. All ranks call it together."""
+def find_start(folder: RunFolder, plan: Plan, world: World) -> Start:
+    """Choose and verify a checkpoint, changing nothing. All ranks call it together."""
     began = time.monotonic()
     candidates = world.on_first(lambda: _candidates(folder, plan))
-    if not candidates:
-        return Start()
-    for path in candidates:
+    for number, path in enumerate(candidates):
+        is_own = path.parent == folder.checkpoints
         try:
             checkpoint = world.on_first(partial(_open_if_compatible, path, folder, plan))
             world.on_all(partial(_verify_share, checkpoint, world))
-            break
         except DamagedCheckpoint as damage:
-            if path.parent != folder.checkpoints:
+            if not is_own:
                 raise
             log.warning("%s It is passed over.", damage)
-    else:
+            continue
+        origin = checkpoint.header.branched_from if is_own else str(path)
+        return Start(checkpoint, origin, tuple(candidates[:number]), time.monotonic() - began)
+    if candidates:
         raise UserError(
             f"All {len(candidates)} checkpoints in {folder.checkpoints} are damaged. "
             "Restore one from a backup, or start again with another --output."
         )
+    return Start()
 
-    header = checkpoint.header
-    if header.shapes != state.shapes:
+
+def resume(start: Start, folder: RunFolder, plan: Plan, state: TrainingState, world: World) -> None:
+    """Restore `state`, if there is anything to restore. All ranks call it together."""
+    began, checkpoint = time.monotonic(), start.checkpoint
+    if checkpoint is None:
+        return
+    if checkpoint.header.shapes != state.shapes:
         raise UserError(
-            f"The model has other tensors than the checkpoint {path}, which no flag can allow. "
-            "Undo the change to the model, or start again with another --output."
+            f"The model has other tensors than the checkpoint {checkpoint.path}, which no flag can "
+            "allow. Undo the change to the model, or start again with another --output."
         )
-    state.restore(
-        partial(read_mapped, checkpoint), stored_kinds(checkpoint), header.optimizer_steps
-    )
-    world.on_first(lambda: _set_aside(candidates[: candidates.index(path)]))
-    log.info("Resumed from %s in %.1f s.", path, time.monotonic() - began)
-    is_own = path.parent == folder.checkpoints
-    return Start(
-        header.step, header.score is not None, header.branched_from if is_own else str(path)
-    )
+    read = partial(read_mapped, checkpoint)
+    state.restore(read, stored_kinds(checkpoint), checkpoint.header.optimizer_steps)
+    world.on_first(lambda: _set_aside("damaged", start.damaged))
+    if start.step < plan.schedule.total:  # an earlier end's weights must not pass for the run's
+        world.on_first(lambda: _set_aside("superseded", (folder.model, folder.ema_model)))
+    seconds = start.seconds_checking + time.monotonic() - began
+    log.info("Resumed from %s in %.1f s.", checkpoint.path, seconds)
 
 
 def check_resumable(folder: RunFolder, plan: Plan) -> None:
-    """Raise what `resume` would, as far as headers can tell."""
+    """Raise what `find_start` would, as far as headers can tell."""
     for path in _candidates(folder, plan):
         try:
             _open_if_compatible(path, folder, plan)
@@ -77,11 +91,13 @@ def check_resumable(folder: RunFolder, plan: Plan) -> None:
 def _candidates(folder: RunFolder, plan: Plan) -> list[Path]:
     if own := list_checkpoints(folder.checkpoints):
         return own[::-1]
-    if folder.model.exists():
-        raise UserError(
-            f"{folder.path} holds a finished model but no checkpoint to go on from. "
-            "Change --output, so that the model is not overwritten."
+    if folder.has_saved.exists():
+        raise Unreachable(
+            f"The checkpoints that this run saved in {folder.checkpoints} are gone. "
+            "Restore them, or start again with another --output."
         )
+    if folder.model.exists():
+        raise UserError(f"{folder.model} is in the way, and would be overwritten. Change --output.")
     if origin := _branch_origin(plan):
         if not (origin / HEADER).is_file():
             raise UserError(
@@ -120,7 +136,7 @@ def _verify_share(checkpoint: Checkpoint, world: World) -> None:
             read_checked(checkpoint, kind, name)
 
 
-def _set_aside(damaged: list[Path]) -> None:
-    """Out of the way of the save that will replace each, but not deleted."""
-    for path in damaged:
-        path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
+def _set_aside(reason: str, paths: tuple[Path, ...]) -> None:
+    """Out of the way of what will replace each, but not deleted."""
+    for path in filter(Path.exists, paths):
+        path.rename(path.with_name(f"{reason}-{path.name}-{time.time_ns()}"))

@@ -12,7 +12,8 @@ from torch import Tensor
 from vitscale.config import dotted_settings
 from vitscale.engine.state import TrainingState
 from vitscale.engine.world import World
-from vitscale.errors import Failure
+from vitscale.errors import Failure, storage_failure
+from vitscale.training.folder import RunFolder
 from vitscale.training.lock import RunLock
 from vitscale.training.plan import Plan
 from vitscale.training.resuming import Start
@@ -39,7 +40,7 @@ class Saver:
 
     def __init__(
         self,
-        folder: Path,
+        run: RunFolder,
         plan: Plan,
         state: TrainingState,
         start: Start,
@@ -47,7 +48,8 @@ class Saver:
         lock: RunLock,
     ) -> None:
         self.last_began = time.monotonic()
-        self._folder = folder
+        self._folder = run.checkpoints
+        self._marker = run.has_saved
         self._keep = plan.config.checkpoint.keep
         self._state = state
         self._world = world
@@ -131,15 +133,20 @@ class Saver:
             draft.path.mkdir(parents=True, exist_ok=True)
             return write_tensors(draft.path / f"part-{self._world.rank:05d}.safetensors", tensors)
         except OSError as error:
-            raise self._failure(draft, error) from error
+            raise storage_failure(
+                f"Can't save step {draft.header.step} in {self._folder}", error
+            ) from error
 
     def _commit(self, draft: Checkpoint) -> Path:
         self._lock.check()
         path = checkpoint_path(self._folder, draft.header.step)
         try:
             commit(draft, path)
+            self._marker.touch()
         except OSError as error:
-            raise self._failure(draft, error) from error
+            raise storage_failure(
+                f"Can't save step {draft.header.step} in {self._folder}", error
+            ) from error
         self._prune()
         return path
 
@@ -158,9 +165,3 @@ class Saver:
         for path in self._folder.glob(f".*{_UNWANTED}"):
             shutil.rmtree(path, ignore_errors=True)
         return read_scores(self._folder)
-
-    def _failure(self, draft: Checkpoint, error: OSError) -> Failure:
-        return Failure(
-            f"Can't save step {draft.header.step} in {self._folder}: {error}. Earlier checkpoints "
-            "are untouched. Make room or mend the storage, then run the same command again."
-        )

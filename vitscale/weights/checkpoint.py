@@ -18,6 +18,8 @@ HEADER = "checkpoint.json"
 
 
 class DamagedCheckpoint(UserError):
+    """Missing or wrong content. A read that fails for another reason may work the next time."""
+
     def __init__(self, path: Path, cause: object) -> None:
         super().__init__(path, str(cause))
 
@@ -55,7 +57,7 @@ class Checkpoint:
         try:
             content = json.loads((path / HEADER).read_bytes())
             header = Header(**content) if content["format_version"] <= FORMAT_VERSION else None
-        except (OSError, ValueError, LookupError, TypeError) as error:
+        except (FileNotFoundError, ValueError, LookupError, TypeError) as error:
             raise DamagedCheckpoint(path, f"{HEADER} can't be read ({error})") from error
         if header is None:
             raise UserError(f"The checkpoint {path} is from a newer vitscale. Upgrade to open it.")

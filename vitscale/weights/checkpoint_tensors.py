@@ -28,10 +28,12 @@ def read_mapped(checkpoint: Checkpoint, kind: str, name: str) -> Tensor:
     stored = checkpoint.header.tensors.get(key)
     if stored is None:
         raise DamagedCheckpoint(checkpoint.path, f"it lacks {key}")
+    path = checkpoint.path / stored.file
     try:
-        with safe_open(checkpoint.path / stored.file, "pt") as file:
+        # Opened first, because safetensors reports every failure to open as a missing file.
+        with path.open("rb"), safe_open(path, "pt") as file:
             return file.get_tensor(key)
-    except (OSError, SafetensorError) as error:
+    except (FileNotFoundError, SafetensorError) as error:
         raise DamagedCheckpoint(
             checkpoint.path, f"{stored.file} can't be read ({error})"
         ) from error

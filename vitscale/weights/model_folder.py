@@ -7,7 +7,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from vitscale.errors import Failure, UserError
+from vitscale.errors import UserError, storage_failure
 from vitscale.files import staged, write_text
 from vitscale.weights.card import ModelCard
 from vitscale.weights.tensor_file import write_tensor_file
@@ -23,9 +23,7 @@ def save_model(folder: Path, weights: dict[str, Tensor], card: ModelCard) -> Non
         with staged(folder / WEIGHTS) as draft:
             write_tensor_file(draft, weights)
     except OSError as error:
-        raise Failure(
-            f"Can't write the model to {folder}: {error}. Mend that and run the same command again."
-        ) from error
+        raise storage_failure(f"Can't write the model to {folder}", error) from error
 
 
 def read_model(folder: Path) -> tuple[ModelCard, dict[str, Tensor]]:

@@ -1,5 +1,8 @@
 """Writing one safetensors file."""
 
+import errno
+import os
+import re
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -14,6 +17,8 @@ def write_tensor_file(path: Path, tensors: dict[str, Tensor]) -> None:
     try:
         save_file(tensors, path, metadata={"format": "pt"})
     except SafetensorError as error:
-        raise OSError(str(error)) from error
+        code = re.search(r"os error (\d+)", str(error))
+        number = int(code[1]) if code else errno.EIO
+        raise OSError(number, os.strerror(number)) from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read
     make_durable(path)

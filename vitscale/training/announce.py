@@ -1,0 +1,37 @@
+"""What a run says about itself as it starts."""
+
+import logging
+
+import torch
+
+from vitscale.engine.world import World
+from vitscale.model.attention import kernel_in_use
+from vitscale.training.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+def announce(plan: Plan, world: World) -> None:
+    config, model, layout = plan.config, plan.config.model, plan.layout
+    dtype = torch.float32 if layout.precision == "fp32" else torch.bfloat16
+    kernel = kernel_in_use(model, world.device, dtype)
+    log.info(
+        f"Model: depth {model.depth}, width {model.width}, {model.heads} heads, patch "
+        f"{model.patch_size}, {model.image_size} px. Attention kernel: {kernel}. Recompute: "
+        f"{model.recompute}. {'Compiled' if plan.compiles else 'Not compiled'}."
+    )
+    log.info(
+        f"Data: {len(plan.train):,} training and {len(plan.val or ()):,} validation samples, "
+        f"{model.classes:,} classes. {plan.schedule.total:,} steps, "
+        f"{plan.schedule.steps_per_epoch:,} to an epoch."
+    )
+    log.info(
+        f"Layout: ZeRO stage {layout.stage}, {layout.precision}, on {world.device.type}. Batch "
+        f"{config.train.batch_size} = {world.ranks} ranks x {layout.accumulation} micro-steps x "
+        f"{layout.micro_batch_size}."
+    )
+    if kernel == "math" and model.attention != "math":
+        log.warning(
+            "Attention falls back to the math kernel, which is slow and stores every attention "
+            "map. The fused kernels need a head width that is a multiple of 8; flash needs bf16."
+        )
