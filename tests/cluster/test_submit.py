@@ -123,7 +123,11 @@ def test_crashes_are_forgiven_for_as_long_as_checkpoints_advance(attempt, tmp_pa
 
 def test_a_busy_controller_is_asked_again(tmp_path, monkeypatch):
     squeue = tmp_path / "squeue"
-    squeue.write_text('#!/bin/sh\n[ -e "$0.asked" ] && exec echo RUNNING\n: > "$0.asked"; exit 1\n')
+    squeue.write_text(
+        '#!/bin/sh\n[ -e "$0.2" ] && echo RUNNING && exit\n'
+        '[ -e "$0.1" ] && : > "$0.2" && echo SIGNALING && exit\n'
+        ': > "$0.1"; exit 1\n'
+    )
     squeue.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert job_state("7") == "RUNNING"

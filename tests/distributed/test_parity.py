@@ -28,13 +28,7 @@ def assert_follows_plain_torch(folder, config, skip=()):
     applied = [line for line in metrics(folder, "loss") if line["step"] not in skip]
     assert [line["loss"] for line in applied] == pytest.approx(losses, abs=2e-5)
     assert [line["grad_norm"] for line in applied] == pytest.approx(norms, rel=1e-4)
-    ours = final_weights(folder)
-    for name in weights:
-        # The key bias has no effect, so its gradient is rounding noise, which Adam magnifies.
-        if name.endswith("qkv.bias"):
-            for tensor in ours[name], weights[name]:
-                tensor.chunk(3)[1].zero_()
-    torch.testing.assert_close(ours, dict(weights), atol=2e-5, rtol=0)
+    torch.testing.assert_close(final_weights(folder), dict(weights), atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

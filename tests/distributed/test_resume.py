@@ -85,9 +85,8 @@ def test_a_chain_of_layouts_follows_the_unbroken_run(train_shards, tmp_path):
         }
         broken = train(ranks, tiny_config(train_shards, tmp_path / "broken", flags | layout))
     assert column(broken, "loss") == pytest.approx(column(unbroken, "loss"), abs=1e-5)
-    for key, expected in saved_tensors(unbroken, 16).items():
-        if not key.endswith("qkv.bias"):  # its key part follows rounding noise
-            torch.testing.assert_close(saved_tensors(broken, 16)[key], expected, atol=1e-5, rtol=0)
+    states = saved_tensors(broken, 16), saved_tensors(unbroken, 16)
+    torch.testing.assert_close(*states, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -125,9 +124,7 @@ def test_a_checkpoint_holds_plain_torchs_state_and_ema_by_name(
 
     plain_run(config, after_step=after_step)
     saved = saved_tensors(folder, 10)
-    assert saved.keys() == expected.keys()
-    for key in (key for key in saved if not key.endswith("qkv.bias")):
-        torch.testing.assert_close(saved[key], expected[key], atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(saved, expected, atol=1e-5, rtol=1e-4)
 
     checkpoint = folder / "checkpoints" / "step-00000010"
     sizes = [path.stat().st_size for path in checkpoint.glob("*.safetensors")]

@@ -14,6 +14,7 @@ from tests.support.runs import wait_for
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "mungekey")
 
 # Nodes are named by address, because the first one's name becomes MASTER_ADDR.
+# MessageTimeout outlasts KillWait, or Slurm resends a kill, which hits the requeued attempt.
 CONFIG = """\
 ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
@@ -36,6 +37,7 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 KillWait=10
+MessageTimeout=30
 ReturnToService=2
 GresTypes=gpu
 NodeName=DEFAULT CPUs=4 RealMemory=8000 Gres=gpu:2

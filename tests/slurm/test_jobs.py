@@ -65,7 +65,7 @@ class Job:
         """Until that attempt has made a checkpoint of its own."""
 
         def has_saved():
-            assert self.field("JobState") in ("PENDING", "RUNNING", "COMPLETING"), self.log()
+            assert self.field("JobState") not in ("FAILED", "COMPLETED"), self.log()
             attempts = self.log().split("Run folder:")[1:]
             return len(attempts) > restarts and "Saved" in attempts[restarts]
 

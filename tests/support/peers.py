@@ -65,8 +65,10 @@ def plain_run(config, skip=(), after_step=None):
     kernels = [p for p in model.parameters() if p.ndim in (2, 4)]
     others = [p for p in model.parameters() if p.ndim not in (2, 4)]
     groups = [{"params": kernels}, {"params": others, "weight_decay": 0}]
-    create = torch.optim.AdamW if optim.name == "adamw" else partial(torch.optim.SGD, momentum=0.9)
-    optimizer = create(groups, weight_decay=optim.weight_decay)
+    if optim.name == "adamw":
+        optimizer = torch.optim.AdamW(groups, weight_decay=optim.weight_decay, eps=optim.eps)
+    else:
+        optimizer = torch.optim.SGD(groups, weight_decay=optim.weight_decay, momentum=0.9)
     batches = TrainBatches(Samples(config.data.train), config, Share(0, 1, size, 1))
 
     warmup = config.train.warmup

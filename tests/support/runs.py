@@ -37,6 +37,7 @@ TINY = {
     "train.duration": 10,
     "train.warmup": 3,
     "optim.lr": 3e-3,
+    "optim.eps": 1e-5,  # or Adam would magnify a gradient that is only rounding noise
     "data.workers": 0,
     "log.every": 1,
     "eval.every": None,

@@ -5,12 +5,17 @@ import time
 
 from vitscale.errors import Fault
 
-_PAUSES = (1, 2, 4, 8, 15)  # seconds; a busy controller often times out
+_PAUSES = (0, 1, 2, 4, 8, 15)  # seconds; a busy controller often times out
 
 
 def job_state(job_id: str) -> str | None:
     """Such as PENDING or RUNNING; None once the job has left the queue."""
-    return _ask("squeue", "--noheader", "--format=%T", f"--jobs={job_id}") or None
+    for pause in _PAUSES:
+        time.sleep(pause)
+        state = _ask("squeue", "--noheader", "--format=%T", f"--jobs={job_id}")
+        if state != "SIGNALING":  # it hides the real state while a signal is on its way
+            break
+    return state or None
 
 
 def requeue(job_id: str) -> None:
@@ -18,7 +23,7 @@ def requeue(job_id: str) -> None:
 
 
 def _ask(*command: str) -> str:
-    for pause in (0, *_PAUSES):
+    for pause in _PAUSES:
         time.sleep(pause)
         try:
             answer = subprocess.run(command, capture_output=True, text=True)
