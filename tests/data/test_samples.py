@@ -49,6 +49,17 @@ def test_a_shard_is_indexed_again_only_when_it_changes(tmp_path, monkeypatch):
     assert len(Samples([str(shard)])) == 3
 
 
+def test_a_cache_without_room_is_named(tmp_path):
+    shard = write_labelled(tmp_path / "0.tar", [1, 2])
+
+    def index_without_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        Samples([str(shard)])
+
+    with pytest.raises(UserError, match=r"Can't write the index .* VITSCALE_CACHE"):
+        run_ranks(1, index_without_room)
+
+
 def test_a_cut_tar_is_named_wherever_the_cut_falls(tmp_path):
     shard = write_labelled(tmp_path / "0.tar", [1, 2])
     whole = shard.read_bytes()

@@ -38,6 +38,7 @@ def test_a_real_name_is_not_a_pattern(tmp_path):
         (["/{0..3}.tar"], "No shard at .*/3.tar"),
         (["/val-*.tar"], "No shard at .*val-"),
         (["/{0..3.tar"], "braces"),
+        (["/" + "x" * 300], "Can't look for shards .* too long"),
         (["", "/1.tar"], "1.tar is given 2 times"),
         (["/.."], "holds no .tar shards"),
         (["/{0..999999999999}.tar"], "more than 1,000,000"),

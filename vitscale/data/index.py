@@ -31,11 +31,16 @@ def build_index(shards: Sequence[Path]) -> Path:
     start = len(shards) * here.rank // here.ranks
     jobs = list(zip(shards, parts, strict=True))
     jobs = [(shard, part) for shard, part in jobs[start:] + jobs[:start] if not part.exists()]
-    map_with_progress(_index_shard, jobs, "Indexing shards")
-
-    with FileLock(whole.with_suffix(".lock")):
-        if not whole.exists():
-            _join(parts, whole)
+    try:
+        map_with_progress(_index_shard, jobs, "Indexing shards")
+        with FileLock(whole.with_suffix(".lock")):
+            if not whole.exists():
+                _join(parts, whole)
+    except OSError as error:
+        raise Unreachable(
+            f"Can't write the index in {cache}: {error.strerror}. "
+            "Set VITSCALE_CACHE to a folder that you can write, and that has room."
+        ) from error
     return whole
 
 

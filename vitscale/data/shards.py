@@ -17,7 +17,12 @@ MAX_SHARDS = 1_000_000
 
 def find_shards(sources: Sequence[str]) -> list[Path]:
     """Absolute paths for folders, files, globs and brace patterns, in a stable order."""
-    shards = [shard.absolute() for source in sources for shard in _expand(source)]
+    try:
+        shards = [shard.absolute() for source in sources for shard in _expand(source)]
+    except OSError as error:
+        raise Unreachable(
+            f"Can't look for shards at {error.filename}: {error.strerror}."
+        ) from error
     for shard, times in Counter(shard.resolve() for shard in shards).items():
         if times > 1:
             raise UserError(f"The shard {shard} is given {times} times. Give each shard once.")

@@ -42,12 +42,8 @@ def pretrain(config: Config) -> Outcome:
 
 def train(run: Run) -> int:
     """Returns the last step taken. A checkpoint of it is then whole."""
-    config, schedule, consensus, saver = (
-        run.plan.config,
-        run.plan.schedule,
-        run.consensus,
-        run.saver,
-    )
+    config, schedule = run.plan.config, run.plan.schedule
+    consensus, saver = run.consensus, run.saver
     step = run.start.step
     if run.start.may_owe_evaluation and (score := validate(run, step)) is not None:
         saver.add_score(step, score)

@@ -113,7 +113,9 @@ class Saver:
             raise
         log.info(
             "Saved %s in %.1f s, of which copying held training up for %.1f s.",
-            *(path, time.monotonic() - self.last_began, self._blocked_seconds),
+            path,
+            time.monotonic() - self.last_began,
+            self._blocked_seconds,
         )
 
     def add_score(self, step: int, score: float) -> None:
@@ -133,9 +135,7 @@ class Saver:
             draft.path.mkdir(parents=True, exist_ok=True)
             return write_tensors(draft.path / f"part-{self._world.rank:05d}.safetensors", tensors)
         except OSError as error:
-            raise storage_failure(
-                f"Can't save step {draft.header.step} in {self._folder}", error
-            ) from error
+            raise self._failure(draft, error) from error
 
     def _commit(self, draft: Checkpoint) -> Path:
         self._lock.check()
@@ -144,9 +144,7 @@ class Saver:
             commit(draft, path)
             self._marker.touch()
         except OSError as error:
-            raise storage_failure(
-                f"Can't save step {draft.header.step} in {self._folder}", error
-            ) from error
+            raise self._failure(draft, error) from error
         self._prune()
         return path
 
@@ -165,3 +163,6 @@ class Saver:
         for path in self._folder.glob(f".*{_UNWANTED}"):
             shutil.rmtree(path, ignore_errors=True)
         return read_scores(self._folder)
+
+    def _failure(self, draft: Checkpoint, error: OSError) -> Failure:
+        return storage_failure(f"Can't save step {draft.header.step} in {self._folder}", error)
