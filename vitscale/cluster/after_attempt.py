@@ -9,7 +9,7 @@ from vitscale.cluster.slurm import job_state, requeue
 from vitscale.cluster.submission import Report, Submission
 from vitscale.console import exit_with
 from vitscale.errors import Failure, UserError
-from vitscale.weights.checkpoint import list_checkpoints, step_of
+from vitscale.weights.checkpoint import newest_step
 
 
 def after_attempt(submission: Submission, job_id: str, status: int) -> int:
@@ -22,8 +22,7 @@ def after_attempt(submission: Submission, job_id: str, status: int) -> int:
         return status
 
     if report is None:
-        steps = map(step_of, list_checkpoints(submission.run.checkpoints))
-        crashes = submission.count_crash(max(steps, default=0))
+        crashes = submission.count_crash(newest_step(submission.run.checkpoints) or 0)
         print(f"The ranks crashed or stalled, with status {status}.", flush=True)
         if crashes >= submission.job.slurm.max_crashes:
             message = (

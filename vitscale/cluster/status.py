@@ -1,16 +1,14 @@
 """How far a run has got, from its folder and from Slurm."""
 
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from vitscale.cluster.slurm import job_state
 from vitscale.cluster.submission import Submission
 from vitscale.errors import UserError
 from vitscale.training.folder import Extent, RunFolder
 from vitscale.training.lock import live_owner
 from vitscale.training.metrics_file import newest_first
-from vitscale.weights.checkpoint import list_checkpoints, read_scores, step_of
+from vitscale.weights.checkpoint import newest_step, read_scores
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ def read_status(path: Path) -> Status:
         raise UserError(f"{path} is not a run folder. Give the --output of a run.")
     extent = Extent.model_validate_json(run.extent.read_bytes()) if run.extent.exists() else None
     latest = next((line for _, line in newest_first(run.metrics) if "loss" in line), {})
-    saved = max(map(step_of, list_checkpoints(run.checkpoints)), default=None)
+    saved = newest_step(run.checkpoints)
     scores = read_scores(run.checkpoints)
     best = max(scores, key=scores.__getitem__, default=None)
 
@@ -58,7 +56,7 @@ def read_status(path: Path) -> Status:
 
 
 def _state(run: RunFolder, submission: Submission | None, finished: bool) -> tuple[str, str | None]:
-    if submission and shutil.which("squeue") and (state := job_state(submission.job_id)):
+    if submission and (state := submission.state_in_queue()):
         return state, None
     if owner := live_owner(run.lock):
         return "RUNNING", owner

@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 import vitscale
+from vitscale.cluster.slurm import job_state
 from vitscale.config import Config
 from vitscale.config.loading import find_ds_config
 from vitscale.config.slurm import SlurmConfig
@@ -76,6 +77,10 @@ class Submission:
     @property
     def job_id(self) -> str:
         return (self.path / "job_id").read_text()
+
+    def state_in_queue(self) -> str | None:
+        """None once the job has left the queue, and on a machine without Slurm."""
+        return job_state(self.job_id) if shutil.which("squeue") else None
 
     def record_job_id(self, job_id: str) -> None:
         write_text(self.path / "job_id", job_id)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from vitscale.cluster.queue import PYTHON, enqueue, sbatch_script
-from vitscale.cluster.slurm import job_state
 from vitscale.cluster.submission import Submission
 from vitscale.config import Config
 from vitscale.config.slurm import SlurmConfig
@@ -50,7 +49,7 @@ def _check(config: Config, slurm: SlurmConfig, run: RunFolder) -> None:
         )
     plan = make_plan(config, slurm.nodes * slurm.ranks_per_node, on_gpu=slurm.gpus_per_node > 0)
     earlier = Submission.latest_queued(run)
-    if earlier and shutil.which("squeue") and (state := job_state(earlier.job_id)):
+    if earlier and (state := earlier.state_in_queue()):
         raise UserError(f"Job {earlier.job_id} is already {state} for {run.path}. Cancel it first.")
     refuse_if_held(run.lock)
     check_resumable(run, plan)

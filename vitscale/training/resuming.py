@@ -131,8 +131,9 @@ def _open_if_compatible(path: Path, folder: RunFolder, plan: Plan) -> Checkpoint
 
 
 def _verify_share(checkpoint: Checkpoint, world: World) -> None:
+    kinds = {"weights", *stored_kinds(checkpoint)}
     for name in list(checkpoint.header.shapes)[world.rank :: world.ranks]:
-        for kind in {"weights", *stored_kinds(checkpoint)}:
+        for kind in kinds:
             read_checked(checkpoint, kind, name)
 
 

@@ -92,7 +92,7 @@ class Saver:
         now = {"step": step, "score": score, "optimizer_steps": self._state.optimizer_steps}
         # The name is this run's own, in case one that was taken for dead still writes.
         path = self._folder / f".step-{step}.{self._attempt}{_UNWANTED}"
-        draft = Checkpoint(path, self._header.model_copy(update=now))
+        draft = Checkpoint(path, self._header.model_copy(update={**now, "tensors": {}}))
         self._in_flight = draft, self._thread.submit(self._write, draft, tensors)
         self._blocked_seconds = time.monotonic() - self.last_began
         if score is not None:
@@ -105,7 +105,7 @@ class Saver:
         (draft, writing), self._in_flight = self._in_flight, None
         try:
             for written in self._world.on_all(writing.result):
-                draft.header.tensors = draft.header.tensors | written
+                draft.header.tensors.update(written)
             path = self._world.on_first(lambda: self._commit(draft))
         except Failure:
             if self._world.is_first:

@@ -68,10 +68,8 @@ def open_run(config: Config) -> Iterator[Run]:
         world = join_world()
         announce(plan, world)
         folder, lock = _claim_folder(plan, world, stack)
-        start, last_step = (
-            find_start(folder, plan, world),
-            min(total, config.train.stop_at or total),
-        )
+        start = find_start(folder, plan, world)
+        last_step = min(total, config.train.stop_at or total)
 
         share = Share(world.rank, world.ranks, layout.micro_batch_size, layout.accumulation)
         loader, val_loader = _open_loaders(plan, share, range(start.step, last_step), world, stack)

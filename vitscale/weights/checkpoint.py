@@ -80,6 +80,10 @@ def list_checkpoints(folder: Path) -> list[Path]:
     return sorted((p for p in folder.glob("*") if re.fullmatch(r"step-\d+", p.name)), key=step_of)
 
 
+def newest_step(folder: Path) -> int | None:
+    return max(map(step_of, list_checkpoints(folder)), default=None)
+
+
 def read_scores(folder: Path) -> dict[int, float]:
     """By step, for the checkpoints that have one."""
     scores = {}
