@@ -1,23 +1,79 @@
+import io
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 from timm.data import create_transform
 from torchvision.transforms import RandomResizedCrop
 
 from tests.support.shards import encode
 from vitscale.config import AugmentConfig, DataConfig
 from vitscale.data.augment import Augmentation, random_box
-from vitscale.data.images import center_crop, decode, resized_crop
+from vitscale.data.images import center_crop, decode, resize
 
 
 def noise(width, height):
     rng = np.random.default_rng(0)
     return Image.fromarray(rng.integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+def stored(image):
+    return partial(decode, encode(image, "PNG"))
+
+
+def jpeg(image, **options):
+    file = io.BytesIO()
+    image.save(file, "JPEG", **options)
+    return file.getvalue()
+
+
+def turned(orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    return exif
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [
+        ("RGB", {"subsampling": "4:4:4"}),
+        ("RGB", {"subsampling": "4:2:2"}),
+        ("RGB", {"subsampling": "4:2:0"}),
+        ("RGB", {"progressive": True}),
+        ("RGB", {"restart_marker_blocks": 2}),
+        ("RGB", {"exif": turned(6)}),
+        ("RGB", {"exif": turned(3)}),
+        ("RGB", {"comment": jpeg(noise(50, 70), quality=5)}),  # like a thumbnail, of the same size
+        ("L", {}),
+        ("CMYK", {}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else str(*value or "-"),
+)
+def test_decoding_a_box_gives_the_pixels_of_cropping_the_whole_picture(mode, options):
+    encoded = jpeg(noise(50, 70).convert(mode), **options)
+    whole = ImageOps.exif_transpose(Image.open(io.BytesIO(encoded))).convert("RGB")
+    for bottom in range(1, whole.height + 1):
+        part = decode(encoded, lambda width, _, bottom=bottom: (3, bottom // 2, width, bottom))
+        expected = whole.crop((3, bottom // 2, whole.width, bottom))
+        np.testing.assert_array_equal(part, expected)
+
+
+def test_the_rows_below_a_box_are_not_decoded():
+    encoded = jpeg(noise(64, 400))
+    upper_half = encoded[: len(encoded) // 2]
+    assert decode(upper_half, lambda *_: (0, 0, 64, 100)) == decode(encoded).crop((0, 0, 64, 100))
+    with pytest.raises(OSError, match="truncated"):
+        decode(upper_half, lambda *_: (0, 0, 64, 300))
+
+
+def test_a_flip_mirrors_left_and_right():
+    augment = Augmentation(AugmentConfig(crop_scale=None, flip=1), DataConfig(center_crop=1), 16)
+    np.testing.assert_array_equal(augment(stored(noise(16, 16)), 0), ImageOps.mirror(noise(16, 16)))
 
 
 @given(st.integers(9, 90), st.integers(9, 90), st.sampled_from([0.875, 0.9, 1.0]))
@@ -31,7 +87,7 @@ def test_the_centre_crop_is_timms(width, height, share):
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
 def test_the_resize_is_pillows_to_within_rounding(interpolation, box):
     expected = noise(99, 70).crop(box).resize((24, 24), Image.Resampling[interpolation.upper()])
-    actual = resized_crop(noise(99, 70), box, 24, interpolation)
+    actual = resize(noise(99, 70).crop(box), 24, interpolation)
     assert np.abs(actual.astype(int) - np.asarray(expected)).max() <= 2
 
 
@@ -48,7 +104,7 @@ def test_random_crops_are_distributed_as_torchvisions():
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(0, 2**64))
 def test_any_shape_of_image_gives_a_square(width, height, seed):
     config = AugmentConfig(rand_augment="rand-m9", erase=1)
-    pixels = Augmentation(config, DataConfig(), 16)(noise(width, height), seed)
+    pixels = Augmentation(config, DataConfig(), 16)(stored(noise(width, height)), seed)
     assert (pixels.shape, pixels.dtype) == ((16, 16, 3), np.uint8)
 
 
@@ -65,7 +121,7 @@ def test_any_shape_of_image_gives_a_square(width, height, seed):
 def test_each_augmentation_changes_its_share_of_images(fields, share):
     config = AugmentConfig(**{"crop_scale": None, "flip": 0} | fields)
     augment, image = Augmentation(config, DataConfig(center_crop=1), 16), noise(16, 16)
-    changed = [(augment(image, seed) != np.asarray(image)).any() for seed in range(600)]
+    changed = [(augment(stored(image), seed) != np.asarray(image)).any() for seed in range(600)]
     assert np.mean(changed) == pytest.approx(share, abs=0.07)
 
 

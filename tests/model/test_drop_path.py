@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from tests.support.models import images, logits_and_gradients, small_model
 from tests.support.peers import mask_branches, timm_twin
-from vitscale.model.drop_path import DropKey, keep_mask
+from vitscale.model import DropKey
+from vitscale.model.drop_path import keep_mask
 
 KEEP = np.array([0.05, 0.4, 0.55, 0.8, 1.0])
 

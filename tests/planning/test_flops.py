@@ -31,12 +31,12 @@ def test_the_papers_table_6(name, epochs, exaflops):
 
 
 @pytest.mark.parametrize(
-    "fields", [{}, {"pool": "mean", "pre_logits": True}, {"drop_path": 0.75}], ids=str
+    "fields", [{}, {"pool": "mean", "pre_logits": True}, {"drop_path": 0.75}, {"patch_dropout": 0.4}], ids=str
 )
 def test_executed_flops_are_what_torch_counts(fields):
     model = small_model(attention="math", **fields)
     with FlopCounterMode(display=False) as counter:
-        model(images(8).requires_grad_()).sum().backward()
+        model(images(8)).sum().backward()
     assert counter.get_total_flops() == 8 * executed_flops(model.config)
 
 

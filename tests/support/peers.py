@@ -15,7 +15,8 @@ from tests.support.shards import read_with_tarfile
 from vitscale import load_model
 from vitscale.data.batches import Share, TrainBatches
 from vitscale.data.samples import Samples
-from vitscale.model.drop_path import DropKey, keep_mask
+from vitscale.model import DropKey
+from vitscale.model.drop_path import keep_mask
 
 
 def timm_twin(model):

@@ -55,10 +55,12 @@ class ModelConfig(Section):
     """Share of samples that skip each residual branch."""
     drop_path_by_depth: Literal["constant", "linear"] = "constant"
     """One rate in all blocks (DeiT III), or rising from 0 to drop_path (timm, MAE)."""
+    patch_dropout: Rate = 0.0
+    """Share of each image's patches that training leaves out."""
     attention: AttentionKernel = "auto"
     """The scaled_dot_product_attention kernel. auto leaves the choice to torch."""
-    recompute: Recompute = "none"
-    """What the backward pass recomputes: nothing, norms and GELU, the MLP too, or all."""
+    recompute: Literal["auto", Recompute] = "auto"
+    """Recompute the least that fits, nothing, the norms and GELU, the MLP too, or all."""
     recompute_blocks: NonNegativeInt | None = None
     """Recompute in the first n blocks only. Unset: in all."""
 
@@ -98,12 +100,26 @@ class ModelConfig(Section):
         return self.patches + (self.pool == "token")
 
     @property
+    def visible_patches(self) -> int:
+        """Those that patch dropout leaves."""
+        return max(1, int(self.patches * (1 - self.patch_dropout) + 1e-9))
+
+    @property
+    def training_tokens(self) -> int:
+        return self.visible_patches + (self.pool == "token")
+
+    @property
     def mlp_width(self) -> int:
         return self.mlp_size or 4 * self.width
 
     @property
     def classes(self) -> int:
         return self.num_classes or 1000
+
+    def queries(self, block: int) -> int:
+        """The tokens that a block puts out in training."""
+        is_last = block == self.depth - 1
+        return 1 if is_last and self.pool == "token" else self.training_tokens
 
     def drop_path_rate(self, block: int) -> float:
         if self.drop_path_by_depth == "linear":
@@ -112,4 +128,4 @@ class ModelConfig(Section):
 
     def recompute_level(self, block: int) -> Recompute:
         chosen = self.recompute_blocks is None or block < self.recompute_blocks
-        return self.recompute if chosen else "none"
+        return self.recompute if chosen and self.recompute != "auto" else "none"

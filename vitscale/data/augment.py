@@ -8,7 +8,9 @@ import numpy as np
 from PIL import Image
 
 from vitscale.config import AugmentConfig, DataConfig
-from vitscale.data.images import Box, center_crop, resized_crop
+from vitscale.data.images import Box, ChooseBox, center_crop, flip, resize
+
+Decode = Callable[[ChooseBox | None], Image.Image]  # one image, or a box of it
 
 _ERASE_SCALE = (0.02, 1 / 3)
 _ERASE_RATIO = (0.3, 1 / 0.3)
@@ -21,12 +23,12 @@ class Augmentation:
         self.size = size
         self.rand_augment = self._rand_augment(config.rand_augment) if config.rand_augment else None
 
-    def __call__(self, image: Image.Image, seed: int) -> np.ndarray:
+    def __call__(self, decode: Decode, seed: int) -> np.ndarray:
         """-> uint8 (size, size, 3)"""
         rng = random.Random(seed)
-        pixels = self._crop(image, rng)
+        pixels = self._crop(decode, rng)
         if rng.random() < self.config.flip:
-            pixels = np.array(Image.fromarray(pixels).transpose(Image.Transpose.FLIP_LEFT_RIGHT))
+            pixels = flip(pixels)
         if self.rand_augment:
             # timm draws from the global generators.
             random.seed(rng.getrandbits(64))
@@ -36,12 +38,12 @@ class Augmentation:
             self._erase(pixels, rng)
         return pixels
 
-    def _crop(self, image: Image.Image, rng: random.Random) -> np.ndarray:
-        scale, ratio = self.config.crop_scale, self.config.crop_ratio
+    def _crop(self, decode: Decode, rng: random.Random) -> np.ndarray:
+        data, scale, ratio = self.data, self.config.crop_scale, self.config.crop_ratio
         if scale is None:
-            return center_crop(image, self.size, self.data.center_crop, self.data.interpolation)
-        box = random_box(*image.size, scale, ratio, rng) or _widest_box(*image.size, ratio)
-        return resized_crop(image, box, self.size, self.data.interpolation)
+            return center_crop(decode(None), self.size, data.center_crop, data.interpolation)
+        crop = decode(lambda w, h: random_box(w, h, scale, ratio, rng) or _widest_box(w, h, ratio))
+        return resize(crop, self.size, data.interpolation)
 
     def _erase(self, pixels: np.ndarray, rng: random.Random) -> None:
         """Noise that is standard normal once normalised, as far as uint8 can hold it."""

@@ -1,6 +1,7 @@
 """Micro-batches by number, as uint8 on the host. This is the loader workers' job."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -61,7 +62,8 @@ class TrainBatches:
         samples = self.order.samples_at(epoch, positions)
         pixels = [
             self.augment(
-                self.samples.image(sample), keyed_seed("augment", self.order.seed, epoch, position)
+                partial(self.samples.image, sample),
+                keyed_seed("augment", self.order.seed, epoch, position),
             )
             for sample, position in zip(samples, positions, strict=True)
         ]

@@ -1,29 +1,62 @@
 """Decoding and resizing. Pixels are uint8 arrays of (height, width, 3)."""
 
 import io
+import struct
+from collections.abc import Callable
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
+ChooseBox = Callable[[int, int], Box]  # from the width and height
+
+_BASELINE_FRAME = b"\xff\xc0\x00\x11\x08"  # three 8-bit channels; the height and width follow
+_CHROMA_REACH = 4  # rows below a pixel that its upsampled colour can depend on
 
 
-def decode(encoded: bytes) -> Image.Image:
-    image: Image.Image = Image.open(io.BytesIO(encoded))
+def decode(encoded: bytes, choose_box: ChooseBox | None = None) -> Image.Image:
+    """The upright RGB picture, or the part of it that `choose_box` asks for."""
+    file = io.BytesIO(encoded)
+    image: Image.Image = Image.open(file)
+    if choose_box and image.format == "JPEG" and _is_upright(image):
+        box = choose_box(*image.size)
+        shorter = _ending_at(box[3] + _CHROMA_REACH, encoded, file.tell(), *image.size)
+        return _as_rgb(Image.open(io.BytesIO(shorter)).crop(box))
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
+    return _as_rgb(image.crop(choose_box(*image.size)) if choose_box else image)
+
+
+def _is_upright(image: Image.Image) -> bool:
+    return image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+
+
+def _ending_at(row: int, jpeg: bytes, header_end: int, width: int, height: int) -> bytes:
+    """A JPEG is decoded from the top, so a smaller height in its header spares the rows below."""
+    frame = jpeg.rfind(_BASELINE_FRAME + struct.pack(">HH", height, width), 0, header_end)
+    if frame < 0 or row >= height:
+        return jpeg
+    at = frame + len(_BASELINE_FRAME)
+    return jpeg[:at] + struct.pack(">H", row) + jpeg[at + 2 :]
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16"):  # convert() would clip these to 255 instead of scaling
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def resized_crop(image: Image.Image, box: Box, size: int, interpolation: str) -> np.ndarray:
+def resize(image: Image.Image, size: int, interpolation: str) -> np.ndarray:
     """torch's vectorised uint8 resize: Pillow's picture to within rounding, and faster."""
-    crop = torch.from_numpy(np.array(image.crop(box)))[None].permute(0, 3, 1, 2)
-    resized = F.interpolate(crop, (size, size), mode=interpolation, antialias=True)
+    pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
+    resized = F.interpolate(pixels, (size, size), mode=interpolation, antialias=True)
     return resized[0].permute(1, 2, 0).numpy()
+
+
+def flip(pixels: np.ndarray) -> np.ndarray:
+    return torch.from_numpy(pixels).flip(1).numpy()  # many times faster than numpy's or Pillow's
 
 
 def center_crop(image: Image.Image, size: int, share: float, interpolation: str) -> np.ndarray:

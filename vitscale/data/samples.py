@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from vitscale.data.images import decode
+from vitscale.data.images import ChooseBox, decode
 from vitscale.data.index import build_index
 from vitscale.data.manifest import read_manifest
 from vitscale.data.scan import member_name
@@ -53,10 +53,10 @@ class Samples:
         # pread, because forked workers share an inherited file's position.
         return os.pread(self._open(shard).fileno(), size, offset)
 
-    def image(self, sample: int) -> Image.Image:
+    def image(self, sample: int, choose_box: ChooseBox | None = None) -> Image.Image:
         encoded = self.read(sample)
         try:
-            return decode(encoded)
+            return decode(encoded, choose_box)
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise UserError(
                 f"Can't decode {self.describe(sample)}: {error}. Mend or remove that sample."

@@ -21,7 +21,7 @@ _BACKENDS = {
 
 
 class Attention(nn.Module):
-    """In two halves, so that a block can recompute what comes before the kernel."""
+    """In parts, so that a block can recompute what comes before the kernel, and scale `proj`."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -45,11 +45,12 @@ class Attention(nn.Module):
         return q, k, v
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """The heads' outputs side by side, ready for `proj`."""
         # Flash needs four dimensions, the last one dense, and no mask.
         q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (q, k, v))
         with _only(self.kernel):
             mixed = F.scaled_dot_product_attention(self.q_norm(q), self.k_norm(k), v)
-        return self.proj(mixed.transpose(1, 2).flatten(2))
+        return mixed.transpose(1, 2).flatten(2)
 
 
 def kernel_in_use(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> str:

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -21,9 +22,6 @@ class LayerScale(nn.Module):
         super().__init__()
         self.gamma = nn.Parameter(torch.full((width,), value))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x * self.gamma
-
 
 class Mlp(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
@@ -32,10 +30,6 @@ class Mlp(nn.Module):
         self.act = nn.GELU(approximate="tanh" if config.gelu == "tanh" else "none")
         self.drop = nn.Dropout(config.dropout)
         self.fc2 = nn.Linear(config.mlp_width, config.width)
-
-    def contract(self, hidden: Tensor) -> Tensor:
-        """Everything after `fc1`."""
-        return self.fc2(self.drop(self.act(hidden)))
 
 
 class Block(nn.Module):
@@ -46,10 +40,10 @@ class Block(nn.Module):
         self.compiled = False
         self.norm1 = nn.LayerNorm(width, eps=NORM_EPS)
         self.attn = Attention(config)
-        self.ls1 = LayerScale(width, scale) if scale else nn.Identity()
+        self.ls1 = LayerScale(width, scale) if scale else None
         self.norm2 = nn.LayerNorm(width, eps=NORM_EPS)
         self.mlp = Mlp(config)
-        self.ls2 = LayerScale(width, scale) if scale else nn.Identity()
+        self.ls2 = LayerScale(width, scale) if scale else None
         self.drop = nn.Dropout(config.dropout)
 
     def forward(
@@ -62,41 +56,48 @@ class Block(nn.Module):
     ) -> Tensor:
         """(batch, tokens, width) -> the same, or (batch, 1, width) for the class token only"""
         # Evaluation stays eager: its last batch has a new size, and it is a small part of a run.
-        if not (self.compiled and self.training):
-            return self._run(x, attn_kept, mlp_kept, class_token_only)
-        for tensor in (*(attn_kept or ()), *(mlp_kept or ())):
-            # With the first step's count as the hint, a resumed run could sum in another order.
-            torch._dynamo.mark_dynamic(tensor, 0, hint_override=max(2, len(x)))
-        return _compiled_run()(self, x, attn_kept, mlp_kept, class_token_only)
-
-    def _run(self, *inputs: Any) -> Tensor:
-        return self._recomputed_at(("full",), self._both_branches, *inputs)
-
-    def _both_branches(
-        self, x: Tensor, attn_kept: Kept | None, mlp_kept: Kept | None, class_token_only: bool
-    ) -> Tensor:
-        update = self._attention_branch(select(x, attn_kept), class_token_only)
-        x = add_back(x[:, :1] if class_token_only else x, self.ls1(self.drop(update)), attn_kept)
-        update = self._recomputed_at(("mlp",), self._mlp_branch, select(x, mlp_kept))
-        return add_back(x, self.ls2(self.drop(update)), mlp_kept)
+        run = _compiled_run() if self.compiled and self.training else Block._run
+        return run(self, x, attn_kept, mlp_kept, class_token_only)
 
     # Each recomputed region ends in a Linear. Recomputation stops once that Linear's input is
     # back, so its multiplication is not repeated.
+
+    def _run(
+        self, x: Tensor, attn_kept: Kept | None, mlp_kept: Kept | None, class_token_only: bool
+    ) -> Tensor:
+        def branches(x: Tensor) -> tuple[Tensor, Tensor]:
+            update = self.drop(self._attention_branch(select(x, attn_kept), class_token_only))
+            x = add_back(x[:, :1] if class_token_only else x, update, attn_kept)
+            update = self._recomputed_at(("mlp",), self._mlp_branch, select(x, mlp_kept))
+            return x, self.drop(update)
+
+        return add_back(*self._recomputed_at(("full",), branches, x), mlp_kept)
 
     def _attention_branch(self, x: Tensor, class_token_only: bool) -> Tensor:
         def project(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             return self.attn.project(self.norm1(x), class_token_only)
 
-        return self.attn(*self._recomputed_at(("cheap", "mlp"), project, x))
+        mixed = self.attn(*self._recomputed_at(("cheap", "mlp"), project, x))
+        return _scaled_linear(mixed, self.attn.proj, self.ls1)
 
     def _mlp_branch(self, x: Tensor) -> Tensor:
+        def contract(hidden: Tensor) -> Tensor:
+            return _scaled_linear(self.mlp.drop(self.mlp.act(hidden)), self.mlp.fc2, self.ls2)
+
         hidden = self._recomputed_at(("cheap",), lambda x: self.mlp.fc1(self.norm2(x)), x)
-        return self._recomputed_at(("cheap",), self.mlp.contract, hidden)
+        return self._recomputed_at(("cheap",), contract, hidden)
 
     def _recomputed_at(self, levels: tuple[str, ...], region: Callable[..., T], *inputs: Any) -> T:
         if self.recompute not in levels or not torch.is_grad_enabled():
             return region(*inputs)
         return checkpoint(region, *inputs, use_reentrant=False, preserve_rng_state=self.drop.p > 0)
+
+
+def _scaled_linear(x: Tensor, linear: nn.Linear, scale: LayerScale | None) -> Tensor:
+    """LayerScale goes into the weights: on the output, its gradient would need that output kept."""
+    if scale is None:
+        return linear(x)
+    return F.linear(x, scale.gamma[:, None] * linear.weight, scale.gamma * linear.bias)
 
 
 @cache

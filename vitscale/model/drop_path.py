@@ -1,29 +1,23 @@
 """Drop path, chosen on the host so that the dropped samples are never computed."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from vitscale.model.draws import DROP_PATH_STREAM, DropKey, uniform, upload
+
 _GROUP = 8
-_STREAM = 1  # sets these draws apart from others that are keyed by the seed and the step
-
-
-class DropKey(NamedTuple):
-    """Where a micro-batch stands in a run. Its drop-path choices depend on nothing else."""
-
-    seed: int
-    step: int
-    first: int  # the position of its first sample in the global batch
 
 
 class Kept(NamedTuple):
     """The samples that one residual branch computes."""
 
-    rows: Tensor  # (kept,) int64
+    rows: Tensor  # (kept,) int64: each one's row in the micro-batch
     scale: Tensor  # (kept,) 1 / keep, or 0 for a row that is only padding
+    slots: Tensor  # (batch,) int64: each row's place among the kept, or -1
 
 
 def keep_mask(key: DropKey, count: int, keep: np.ndarray) -> np.ndarray:
@@ -32,51 +26,51 @@ def keep_mask(key: DropKey, count: int, keep: np.ndarray) -> np.ndarray:
     Systematic sampling over positions shuffled in small groups: each sample is kept with exactly
     that probability, and any run of positions, so any rank, keeps nearly the same number.
     """
-    first_group, skip = divmod(key.first, _GROUP)
+    branches, (first_group, skip) = len(keep), divmod(key.first, _GROUP)
     groups = np.arange(first_group, first_group + -(-(skip + count) // _GROUP))
 
-    bits = np.random.PCG64([_STREAM, key.seed, key.step])
-    rng = np.random.Generator(bits)
-    offset = rng.random((len(keep), 1))
-    bits.advance(first_group * len(keep) * _GROUP)  # past the draws of the groups before ours
-    within_group = rng.random((len(groups), len(keep), _GROUP)).argsort()
+    offset = uniform(DROP_PATH_STREAM, key, 0, (branches, 1))
+    drawn_before = branches * (1 + first_group * _GROUP)
+    draws = uniform(DROP_PATH_STREAM, key, drawn_before, (len(groups), branches, _GROUP))
 
-    shuffled = (groups[:, None, None] * _GROUP + within_group).transpose(1, 0, 2)
-    q = shuffled.reshape(len(keep), -1)[:, skip : skip + count]
+    shuffled = (groups[:, None, None] * _GROUP + draws.argsort()).transpose(1, 0, 2)
+    q = shuffled.reshape(branches, -1)[:, skip : skip + count]
     return np.floor(offset + (q + 1) * keep[:, None]) > np.floor(offset + q * keep[:, None])
 
 
 def choose_kept(
-    rates: Sequence[float], count: int, key: DropKey | None, device: torch.device, at_least: int
+    rates: Sequence[float], count: int, key: DropKey, device: torch.device, compiled: bool
 ) -> list[Kept | None]:
     """For each branch, which of `count` samples it computes; None where its rate is 0."""
-    if not any(rates):
-        return [None] * len(rates)
-    key = key or DropKey(int(torch.randint(2**62, (), device="cpu")), 0, 0)
     keep = 1 - np.asarray(rates)
     mask = keep_mask(key, count, keep)
-
     kept_counts = mask.sum(axis=1)
-    sizes = np.maximum(kept_counts, at_least)
-    slots = np.arange(sizes.max())
-    used = slots < sizes[:, None]
-    rows = np.argsort(~mask, axis=1, kind="stable")[:, slots % count]  # the kept ones first
-    scales = ((slots < kept_counts[:, None]) / keep[:, None]).astype(np.float32)
+    # A branch that keeps nothing still runs, since under ZeRO every rank must produce every
+    # gradient. The compiler would build another graph for a single row.
+    sizes = np.maximum(kept_counts, 2 if compiled else 1)
+    places = np.arange(sizes.max())
+    used = places < sizes[:, None]
 
-    def upload(values: np.ndarray) -> list[Tensor]:
-        # One pinned copy for all branches: a pageable one would make the host wait for the GPU.
-        host = torch.from_numpy(values[used])
-        whole = (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
-        # Copies, because the compiler would specialise on a view's offset.
-        return torch.ops.aten.split_with_sizes_copy(whole, sizes.tolist())
+    def split(values: np.ndarray, sizes: list[int]) -> list[Tensor]:
+        # One upload for all branches. Then copies, as the compiler specialises on a view's offset.
+        return torch.ops.aten.split_with_sizes_copy(upload(values, device), sizes)
 
-    branches = zip(rates, upload(rows), upload(scales), strict=True)
-    return [Kept(rows, scale) if rate else None for rate, rows, scale in branches]
+    kept_first = np.argsort(~mask, axis=1, kind="stable")[:, places % count]
+    weights = ((places < kept_counts[:, None]) / keep[:, None]).astype(np.float32)
+    rows, scales = (split(values[used], sizes.tolist()) for values in (kept_first, weights))
+    slots = split(np.where(mask, mask.cumsum(axis=1) - 1, -1).ravel(), [count] * len(rates))
+    if compiled:
+        # With the first step's count as the hint, a resumed run could sum in another order.
+        usual = max(2, round(count * float(keep.mean())))
+        for tensor in *rows, *scales:
+            torch._dynamo.mark_dynamic(tensor, 0, hint_override=usual)
+    branches = zip(rates, rows, scales, slots, strict=True)
+    return [Kept(*kept) if rate else None for rate, *kept in branches]
 
 
 def select(x: Tensor, kept: Kept | None) -> Tensor:
     """(batch, tokens, width) -> (kept, tokens, width)"""
-    return x if kept is None else x.index_select(0, kept.rows)
+    return x if kept is None else _Select.apply(x, kept.rows, kept.slots)
 
 
 def add_back(x: Tensor, update: Tensor, kept: Kept | None) -> Tensor:
@@ -84,5 +78,35 @@ def add_back(x: Tensor, update: Tensor, kept: Kept | None) -> Tensor:
     if kept is None:
         return x + update
     update = (update * kept.scale[:, None, None]).to(x.dtype)
-    # Not index_add, which would save `update` for the backward pass only to know its shape.
-    return x.scatter_add(0, kept.rows[:, None, None].expand_as(update), update)
+    return x + _Spread.apply(update, kept.rows, kept.slots)
+
+
+# Each of these is the other's gradient, and both only gather. Autograd's own gradients scatter,
+# which takes atomic adds and a copy of the whole batch, and which the compiler can't fuse.
+
+
+class _Select(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: Tensor, slots: Tensor) -> Tensor:
+        ctx.save_for_backward(slots)
+        return x.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _spread(gradient, *ctx.saved_tensors), None, None
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, update: Tensor, rows: Tensor, slots: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        return _spread(update, slots)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.index_select(0, *ctx.saved_tensors), None, None
+
+
+def _spread(kept: Tensor, slots: Tensor) -> Tensor:
+    """(kept, tokens, width) -> (batch, tokens, width), with zeros in the dropped rows"""
+    return kept.index_select(0, slots.clamp(min=0)).mul_(slots[:, None, None] >= 0)

@@ -3,22 +3,15 @@
 from collections import OrderedDict
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscale.config import ModelConfig
 from vitscale.model.attention import NORM_EPS
 from vitscale.model.block import Block
-from vitscale.model.drop_path import DropKey, Kept, choose_kept
-
-
-class PatchEmbedding(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.proj = nn.Conv2d(3, config.width, config.patch_size, stride=config.patch_size)
-
-    def forward(self, images: Tensor) -> Tensor:
-        """(batch, 3, height, width) -> (batch, patches, width)"""
-        return self.proj(images).flatten(2).transpose(1, 2).contiguous()
+from vitscale.model.draws import DropKey, fresh_key, upload
+from vitscale.model.drop_path import Kept, choose_kept
+from vitscale.model.patches import PatchEmbedding, choose_visible
 
 
 class VisionTransformer(nn.Module):
@@ -53,7 +46,7 @@ class VisionTransformer(nn.Module):
         self, images: Tensor, drop_key: DropKey | None = None, class_token_only: bool = False
     ) -> Tensor:
         """Normalised images -> tokens after the final norm (batch, tokens or 1, width)"""
-        x = self._embed(images)
+        x = self._embed(images, drop_key)
         kept = self._choose_kept(x, drop_key)
         for i, block in enumerate(self.blocks):
             x = block(
@@ -70,22 +63,27 @@ class VisionTransformer(nn.Module):
             if isinstance(module, VisionTransformer | Block):
                 module.compiled = True
 
-    def _embed(self, images: Tensor) -> Tensor:
-        size = self.config.image_size
+    def _embed(self, images: Tensor, key: DropKey | None) -> Tensor:
+        config, size = self.config, self.config.image_size
         if images.shape[1:] != (3, size, size):
             raise ValueError(f"Expected (batch, 3, {size}, {size}), got {tuple(images.shape)}.")
-        x = self.patch_embed(images)
+        positions, visible = self.pos_embed[0, -config.patches :], None
+        if self.training and config.patch_dropout:
+            sizes = len(images), config.patches, config.visible_patches
+            visible = upload(choose_visible(key or fresh_key(), *sizes), images.device)
+            positions = F.embedding(visible, positions)
+        x = self.patch_embed(images, visible) + positions
         if self.cls_token is not None:
-            x = torch.cat([self.cls_token.expand(len(x), -1, -1), x], dim=1)
-        return self.pos_drop(x + self.pos_embed)
+            class_token = self.cls_token + self.pos_embed[:, :1]
+            x = torch.cat([class_token.expand(len(x), -1, -1), x], dim=1)
+        return self.pos_drop(x)
 
     def _choose_kept(self, x: Tensor, key: DropKey | None) -> list[Kept | None]:
         """One entry for each residual branch."""
-        branches = range(2 * len(self.blocks))
-        rates = [self.config.drop_path_rate(i // 2) if self.training else 0.0 for i in branches]
-        # A branch that keeps nothing still runs, since under ZeRO every rank must produce every
-        # gradient. The compiler would build another graph for a single row.
-        return choose_kept(rates, len(x), key, x.device, at_least=2 if self.compiled else 1)
+        rates = [self.config.drop_path_rate(i // 2) for i in range(2 * len(self.blocks))]
+        if not (self.training and any(rates)):
+            return [None] * len(rates)
+        return choose_kept(rates, len(x), key or fresh_key(), x.device, self.compiled)
 
     @torch.no_grad()
     def _initialise(self) -> None:
