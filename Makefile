@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: install demo lint test
+.PHONY: install demo lint test gpu-report
 
 install: $(VENV)/installed
 
@@ -22,3 +22,6 @@ lint: install
 
 test: lint
 	$(VENV)/bin/pytest
+
+gpu-report: install
+	$(VENV)/bin/python benchmarks/gpu_report.py $(FLAGS)

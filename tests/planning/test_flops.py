@@ -31,7 +31,9 @@ def test_the_papers_table_6(name, epochs, exaflops):
 
 
 @pytest.mark.parametrize(
-    "fields", [{}, {"pool": "mean", "pre_logits": True}, {"drop_path": 0.75}, {"patch_dropout": 0.4}], ids=str
+    "fields",
+    [{}, {"pool": "mean", "pre_logits": True}, {"drop_path": 0.75}, {"patch_dropout": 0.4}],
+    ids=str,
 )
 def test_executed_flops_are_what_torch_counts(fields):
     model = small_model(attention="math", **fields)

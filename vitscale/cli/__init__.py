@@ -13,6 +13,7 @@ _COMMANDS = {
     "pretrain": "Train a ViT from scratch. With no data, run the demo.",
     "submit": "Queue a run on Slurm. It survives pre-emption, time limits and crashes.",
     "status": "Show a run's state, step, speed and time left.",
+    "plan": "Predict what fits a cluster, and what a run costs. It needs no GPU.",
     "pack": "Turn a tree of class folders into shuffled shards.",
 }
 

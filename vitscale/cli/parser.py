@@ -51,9 +51,9 @@ class Parser(argparse.ArgumentParser):
         self.add_settings(Config)
 
 
-def run_config(flags: dict[str, Any]) -> Config:
+def run_config(flags: dict[str, Any], demo: bool = True) -> Config:
     """The Config for the flags of `add_run_settings`."""
-    return load_config(flags["recipe"], {k: v for k, v in flags.items() if k != "recipe"})
+    return load_config(flags["recipe"], {k: v for k, v in flags.items() if k != "recipe"}, demo)
 
 
 def positive(text: str) -> int:

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator
 _PATTERN = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?) *(.*)")
 _EXAMPLES = {"": "1000 (steps)", "ep": "90ep (epochs)", "%": "5% (of the run)", "min": "30min"}
 _SECONDS = {"s": 1, "min": 60, "h": 3600}
+_LONGEST_RANGE = 1000
 
 
 def _split(duration: int | str) -> tuple[float, str]:
@@ -28,11 +29,26 @@ def _in_units(*units: str, allow_zero: bool = False) -> BeforeValidator:
     return BeforeValidator(check)
 
 
+def _check_range(value: Any) -> str:
+    span = str(value).replace(" ", "")
+    if not re.fullmatch(r"[1-9]\d{0,11}(-\d{1,12})?", span) or not steps_in(span):
+        raise ValueError(f"{value!r} is not a step or a range of steps. Write it as 20 or 20-22.")
+    if len(steps_in(span)) > _LONGEST_RANGE:
+        raise ValueError(f"Choose at most {_LONGEST_RANGE} steps: a trace is held in memory.")
+    return span
+
+
 Length = Annotated[int | str, _in_units("", "ep")]
 Warmup = Annotated[int | str, _in_units("", "ep", "%", allow_zero=True)]
 Interval = Annotated[int | str, _in_units("", "ep", "%")]
 Period = Annotated[int | str, _in_units("", "ep", "%", *_SECONDS)]
 Time = Annotated[str, _in_units(*_SECONDS)]
+StepRange = Annotated[str, BeforeValidator(_check_range)]
+
+
+def steps_in(span: str) -> range:
+    first, _, last = span.partition("-")
+    return range(int(first), int(last or first) + 1)
 
 
 def to_seconds(duration: int | str) -> float | None:

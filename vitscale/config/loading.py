@@ -16,13 +16,15 @@ DS_CONFIGS = Path(__file__).parent / "ds_configs"
 Layer = tuple[str, Mapping[str, Any]]  # where it was written, and values by dotted name
 
 
-def load_config(recipes: Sequence[str] = (), flags: Mapping[str, Any] | None = None) -> Config:
+def load_config(
+    recipes: Sequence[str] = (), flags: Mapping[str, Any] | None = None, demo: bool = True
+) -> Config:
     """A later recipe wins over an earlier one, and `flags`, by dotted name, over all.
 
-    With no training data anywhere, the demo recipe lies underneath.
+    With no training data anywhere, the demo recipe lies underneath, if `demo` allows it.
     """
     layers = [*map(_read_recipe, recipes), ("the command line", flags or {})]
-    if not any(values.get("data.train") for _, values in layers):
+    if demo and not any(values.get("data.train") for _, values in layers):
         layers.insert(0, _read_recipe("demo"))
 
     merged: dict[str, Any] = {}
@@ -51,6 +53,7 @@ def to_yaml(config: Config) -> str:
     once: Any = {
         "output": True,
         "train": {"stop_at"},
+        "log": {"profile"},
         "checkpoint": {"allow_changes", "branch_from"},
     }
     content = config.model_dump(mode="json", exclude=once)

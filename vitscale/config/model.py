@@ -116,6 +116,12 @@ class ModelConfig(Section):
     def classes(self) -> int:
         return self.num_classes or 1000
 
+    @property
+    def recomputation(self) -> str:
+        """In words."""
+        in_all = self.recompute_blocks is None or self.recompute == "none"
+        return self.recompute if in_all else f"{self.recompute} in {self.recompute_blocks} blocks"
+
     def queries(self, block: int) -> int:
         """The tokens that a block puts out in training."""
         is_last = block == self.depth - 1

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from vitscale.config.duration import Interval, Length, Period, Time, Warmup
+from vitscale.config.duration import Interval, Length, Period, StepRange, Time, Warmup
 from vitscale.config.model import ModelConfig
 from vitscale.config.section import Commas, Probability, Rate, Section
 
@@ -120,7 +120,7 @@ class TrainConfig(Section):
     batch_size: PositiveInt = 1024
     """The global batch: samples in one update, over all ranks."""
     micro_batch_size: PositiveInt | None = None
-    """Samples in one forward pass on one rank. Unset: the rank's whole share of the batch."""
+    """Samples in one forward pass on one rank. Unset: the most that fit."""
     duration: Length = "90ep"
     """Length of the run: 1000 (steps) or 90ep."""
     warmup: Warmup = "5%"
@@ -158,6 +158,8 @@ class EvalConfig(Section):
 class LogConfig(Section):
     every: Interval = 50
     """How often to record the metrics: 50, 1ep or 1%."""
+    profile: StepRange | None = None
+    """Record a torch.profiler trace of these steps on rank 0: 20 or 20-22."""
 
 
 class Config(Section):

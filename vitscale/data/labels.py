@@ -1,10 +1,18 @@
 """One class list for training and validation, with every label checked against it."""
 
+from vitscale.config import Config
 from vitscale.data.samples import Samples
 from vitscale.data.scan import NO_LABEL
 from vitscale.errors import UserError
 
 MAX_CLASSES = 1_000_000
+
+
+def with_classes(config: Config, train: Samples, val: Samples | None) -> Config:
+    """`config` with the number of classes filled in."""
+    classes = settle_classes(train, val, config.model.num_classes)
+    model = config.model.model_copy(update={"num_classes": classes})
+    return config.model_copy(update={"model": model})
 
 
 def settle_classes(train: Samples, val: Samples | None, num_classes: int | None) -> int:

@@ -49,7 +49,7 @@ class Loader:
         )
 
     def __iter__(self) -> Iterator[Batch]:
-        return device_batches(self._host_batches(), self.config, self.device)
+        return device_batches(self.host_batches(), self.config, self.device)
 
     def __enter__(self) -> Self:
         """Start the workers. Do it early: each keeps alive the memory that it was forked with."""
@@ -65,7 +65,8 @@ class Loader:
             for worker in running._workers:
                 worker.kill()  # one that is still busy ignores TERM, and would hold up the exit
 
-    def _host_batches(self) -> Iterator[HostBatch]:
+    def host_batches(self) -> Iterator[HostBatch]:
+        """As the workers deliver them."""
         asked = time.perf_counter()
         batches, self._first_pass = self._first_pass or iter(self._loader), None
         for batch in batches:

@@ -6,6 +6,7 @@ import os
 import resource
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +63,7 @@ class Samples:
                 f"Can't decode {self.describe(sample)}: {error}. Mend or remove that sample."
             ) from error
 
+    @cached_property
     def fingerprint(self) -> str:
         """It follows the samples and their order, but not paths, times or how they are sharded."""
         digest = hashlib.sha256()

@@ -9,8 +9,8 @@ from deepspeed.utils import set_z3_leaf_modules
 from torch import Tensor, nn
 
 from vitscale.config import OptimConfig
+from vitscale.config.layout import Layout
 from vitscale.engine import internals
-from vitscale.engine.ds_config import Layout
 from vitscale.engine.optimizers import create_optimizer
 from vitscale.engine.state import TrainingState
 from vitscale.engine.world import World
@@ -19,6 +19,7 @@ from vitscale.model import Block
 
 class Engine:
     def __init__(self, module: nn.Module, optim: OptimConfig, layout: Layout, world: World) -> None:
+        self.module = module
         self.layout = layout
         self.world = world
         shapes = {name: tuple(p.shape) for name, p in module.named_parameters()}
@@ -64,7 +65,7 @@ class Engine:
 
     def _update_unwrapped(self) -> Tensor:
         """In stage 0 with fp32 weights, DeepSpeed reports no norm and applies a NaN."""
-        norm = nn.utils.get_total_norm([p.grad for p in self._engine.module.parameters()])
+        norm = nn.utils.get_total_norm([p.grad for p in self.module.parameters()])
         # A fused optimiser reads these two on the device, so the host never waits for the norm.
         self.optimizer.found_inf = (~norm.isfinite()).float()
         if self._clip:

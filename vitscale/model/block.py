@@ -1,5 +1,6 @@
 """A pre-norm Transformer block, with recomputation and compilation."""
 
+import logging
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -7,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from vitscale.config import ModelConfig
 from vitscale.config.model import Recompute
@@ -77,20 +78,37 @@ class Block(nn.Module):
         def project(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             return self.attn.project(self.norm1(x), class_token_only)
 
-        mixed = self.attn(*self._recomputed_at(("cheap", "mlp"), project, x))
+        mixed = self.attn(*self._recomputed_at(("cheap", "mlp"), project, x, products=False))
         return _scaled_linear(mixed, self.attn.proj, self.ls1)
 
     def _mlp_branch(self, x: Tensor) -> Tensor:
+        def expand(x: Tensor) -> Tensor:
+            return self.mlp.fc1(self.norm2(x))
+
         def contract(hidden: Tensor) -> Tensor:
             return _scaled_linear(self.mlp.drop(self.mlp.act(hidden)), self.mlp.fc2, self.ls2)
 
-        hidden = self._recomputed_at(("cheap",), lambda x: self.mlp.fc1(self.norm2(x)), x)
+        hidden = self._recomputed_at(("cheap",), expand, x, products=False)
         return self._recomputed_at(("cheap",), contract, hidden)
 
-    def _recomputed_at(self, levels: tuple[str, ...], region: Callable[..., T], *inputs: Any) -> T:
+    def _recomputed_at(
+        self, levels: tuple[str, ...], region: Callable[..., T], x: Tensor, products: bool = True
+    ) -> T:
         if self.recompute not in levels or not torch.is_grad_enabled():
-            return region(*inputs)
-        return checkpoint(region, *inputs, use_reentrant=False, preserve_rng_state=self.drop.p > 0)
+            return region(x)
+        # The compiler would recompute a region's output too, unless it is told to keep products.
+        keeps_products = not products and torch.compiler.is_compiling()
+        policy: Any = {"context_fn": _keep_products} if keeps_products else {}
+        return checkpoint(
+            region, x, use_reentrant=False, preserve_rng_state=self.drop.p > 0, **policy
+        )
+
+
+def _keep_products() -> tuple[Any, Any]:
+    aten = torch.ops.aten
+    return create_selective_checkpoint_contexts(
+        [aten.addmm.default, aten.mm.default, aten.bmm.default]
+    )
 
 
 def _scaled_linear(x: Tensor, linear: nn.Linear, scale: LayerScale | None) -> Tensor:
@@ -103,4 +121,6 @@ def _scaled_linear(x: Tensor, linear: nn.Linear, scale: LayerScale | None) -> Te
 @cache
 def _compiled_run() -> Callable[..., Tensor]:
     """One compiled function for all blocks. It lies inside `forward`, clear of ZeRO-3's hooks."""
+    # It warns of in-place operations in any region with a policy. Ours have none.
+    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
     return torch.compile(Block._run, fullgraph=True, dynamic=False)

@@ -1,15 +1,25 @@
 """Published figures of GPUs."""
 
-# Dense bf16 FLOP/s, by a part of the name that CUDA reports. The first match counts.
-_BF16_PEAKS = {
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H200 NVL": 835e12,
-    "H100": 989e12,
-    "H200": 989e12,
-    "A100": 312e12,
+from typing import NamedTuple
+
+
+class Gpu(NamedTuple):
+    memory_gib: float  # as CUDA reports it, rounded down
+    bf16_peak: float  # dense FLOP/s
+
+
+GPUS = {
+    "a100-40gb": Gpu(39, 312e12),
+    "a100": Gpu(79, 312e12),
+    "h100-pcie": Gpu(79, 756e12),
+    "h100-nvl": Gpu(93, 835e12),
+    "h100": Gpu(79, 989e12),
+    "h200-nvl": Gpu(139, 835e12),
+    "h200": Gpu(139, 989e12),
 }
 
 
-def bf16_peak(gpu_name: str) -> float | None:
-    return next((peak for part, peak in _BF16_PEAKS.items() if part in gpu_name), None)
+def bf16_peak(device_name: str) -> float | None:
+    """For a name as CUDA reports it. A variant stands before its plain model in the table."""
+    name = device_name.lower().replace(" ", "-")
+    return next((gpu.bf16_peak for part, gpu in GPUS.items() if part in name), None)

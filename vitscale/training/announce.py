@@ -12,13 +12,13 @@ log = logging.getLogger(__name__)
 
 
 def announce(plan: Plan, world: World) -> None:
-    config, model, layout = plan.config, plan.config.model, plan.layout
+    config, model, layout = plan.config, plan.fitted_config.model, plan.layout
     dtype = torch.float32 if layout.precision == "fp32" else torch.bfloat16
     kernel = kernel_in_use(model, world.device, dtype)
     log.info(
         f"Model: depth {model.depth}, width {model.width}, {model.heads} heads, patch "
         f"{model.patch_size}, {model.image_size} px. Attention kernel: {kernel}. Recompute: "
-        f"{model.recompute}. {'Compiled' if plan.compiles else 'Not compiled'}."
+        f"{model.recomputation}. {'Compiled' if layout.compiles else 'Not compiled'}."
     )
     log.info(
         f"Data: {len(plan.train):,} training and {len(plan.val or ()):,} validation samples, "

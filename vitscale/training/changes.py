@@ -1,6 +1,7 @@
 """Whether a run is still the experiment that its checkpoint belongs to."""
 
 import logging
+from typing import Any
 
 from vitscale.config import Config, dotted_settings
 from vitscale.errors import UserError
@@ -20,13 +21,19 @@ _FREE = {
 }
 
 
+def changed_settings(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any]]:
+    """By dotted name, the value then and now. A setting that was added since had its default."""
+    then = dotted_settings(Config()) | checkpoint.header.settings
+    now = dotted_settings(config)
+    return {name: (then[name], value) for name, value in now.items() if value != then[name]}
+
+
 def check_changes(checkpoint: Checkpoint, plan: Plan) -> None:
     header = checkpoint.header
-    then = dotted_settings(Config()) | header.settings  # a setting added since had its default
     changes = [
-        f"  {name}: {then[name]} -> {value}"
-        for name, value in dotted_settings(plan.config).items()
-        if value != then[name] and not _FREE & {name, name.partition(".")[0]}
+        f"  {name}: {then} -> {now}"
+        for name, (then, now) in changed_settings(checkpoint, plan.config).items()
+        if not _FREE & {name, name.partition(".")[0]}
     ]
     changes += [
         f"  data.{split}: {header.data[split]} -> {fingerprint}"

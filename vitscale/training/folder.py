@@ -55,6 +55,10 @@ class RunFolder:
         return self.path / "tensorboard"
 
     @property
+    def profiles(self) -> Path:
+        return self.path / "profiles"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 

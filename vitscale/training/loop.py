@@ -51,10 +51,11 @@ def train(run: Run) -> int:
     batches = iter(run.loader)
     while step < run.last_step and not consensus.stopping:
         lr = schedule.lr(step)
-        loss = _accumulate_gradients(run, step, batches)
-        consensus.propose()
-        grad_norm = run.engine.update(lr)
-        consensus.agree()
+        with run.profiler.watching(step + 1):
+            loss = _accumulate_gradients(run, step, batches)
+            consensus.propose()
+            grad_norm = run.engine.update(lr)
+            consensus.agree()
         run.watchdog.progress()
         step += 1
 

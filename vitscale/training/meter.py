@@ -2,7 +2,6 @@
 
 import logging
 import math
-import resource
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from vitscale.data.loader import Loader
 from vitscale.engine.world import World
 from vitscale.errors import Failure
 from vitscale.planning.flops import executed_flops
-from vitscale.planning.hardware import bf16_peak
+from vitscale.training.devices import peak_flops, peak_memory
 from vitscale.training.plan import Plan
 from vitscale.training.records import Records
 
@@ -28,7 +27,7 @@ class Meter:
         self._world = world
         self._loader = loader
         self._records = records
-        peak = _peak_flops(world.device, in_bf16=plan.layout.precision != "fp32")
+        peak = peak_flops(world.device, in_bf16=plan.layout.precision != "fp32")
         self._images_per_s_at_peak = world.ranks * peak / executed_flops(plan.config.model)
         self._steps: list[tuple[int, float]] = []  # each with its learning rate
         self._results: list[Tensor] = []
@@ -83,7 +82,7 @@ class Meter:
         now = time.perf_counter()
         seconds, self._since = now - self._since, now
         waited, self._loader.seconds_waited = self._loader.seconds_waited, 0.0
-        worst = torch.tensor([waited / seconds, _peak_memory(self._world.device) / 2**30])
+        worst = torch.tensor([waited / seconds, peak_memory(self._world.device) / 2**30])
         dist.all_reduce(worst, dist.ReduceOp.MAX, group=self._world.host_group)
         images_per_s = steps * self._config.train.batch_size / seconds
         return {
@@ -92,24 +91,3 @@ class Meter:
             "data_wait": worst[0].item(),
             "peak_memory_gib": worst[1].item(),
         }
-
-
-def _peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def _peak_flops(device: torch.device, in_bf16: bool) -> float:
-    """The GPU's published bf16 peak if it is known, else the best of a few timed products."""
-    on_gpu = device.type == "cuda"
-    if on_gpu and (published := bf16_peak(torch.cuda.get_device_name(device))):
-        return published
-    size, dtype = (4096, torch.bfloat16 if in_bf16 else torch.float32) if on_gpu else (512, None)
-    matrix = torch.ones(size, size, device=device, dtype=dtype)
-    timings = []
-    for _ in range(5):
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        timings.append(time.perf_counter() - start)
-    return 2 * size**3 / min(timings)

@@ -2,13 +2,14 @@
 
 import logging
 from dataclasses import dataclass
-from functools import cached_property
 
 from vitscale.config import Config
+from vitscale.config.fit import Fit
+from vitscale.config.layout import Layout
 from vitscale.data.demo import demo_folders
-from vitscale.data.labels import settle_classes
+from vitscale.data.labels import with_classes
 from vitscale.data.samples import Samples
-from vitscale.engine.ds_config import Layout, resolve_layout
+from vitscale.engine.ds_config import resolve_layout
 from vitscale.errors import UserError
 from vitscale.training.schedule import Schedule
 
@@ -22,20 +23,23 @@ class Plan:
     val: Samples | None
     schedule: Schedule
     layout: Layout
-    compiles: bool
+    fit: Fit | None = None  # once the devices are known
 
-    @cached_property
+    @property
+    def fitted_config(self) -> Config:
+        """With the recomputation that was chosen in place of `auto`."""
+        model = self.fit.applied_to(self.config.model) if self.fit else self.config.model
+        return self.config.model_copy(update={"model": model})
+
+    @property
     def fingerprints(self) -> dict[str, str]:
         splits = {"train": self.train, "val": self.val}
-        return {split: samples.fingerprint() for split, samples in splits.items() if samples}
+        return {split: samples.fingerprint for split, samples in splits.items() if samples}
 
 
 def make_plan(config: Config, ranks: int, on_gpu: bool) -> Plan:
     train, val = _open_data(config)
-    classes = settle_classes(train, val, config.model.num_classes)
-    model = config.model.model_copy(update={"num_classes": classes})
-    config = config.model_copy(update={"model": model})
-
+    config = with_classes(config, train, val)
     if len(train) < config.train.batch_size:
         raise UserError(
             f"The training data has {len(train):,} samples, fewer than train.batch_size "
@@ -47,8 +51,7 @@ def make_plan(config: Config, ranks: int, on_gpu: bool) -> Plan:
             "The warm-up of %d steps outlasts the run of %d.", schedule.warmup, schedule.total
         )
     layout = resolve_layout(config, ranks, on_gpu, schedule.warmup, schedule.total)
-    compiles = on_gpu if config.train.compile is None else config.train.compile
-    return Plan(config, train, val, schedule, layout, compiles)
+    return Plan(config, train, val, schedule, layout)
 
 
 def _open_data(config: Config) -> tuple[Samples, Samples | None]:

@@ -68,6 +68,7 @@ class Saver:
             card=describe_model(plan.config, plan.train.class_names),
             score=None,
             branched_from=start.branched_from,
+            fit=plan.fit,
             shapes=state.shapes,
         )
 

@@ -22,10 +22,12 @@ from vitscale.objectives import create_objective
 from vitscale.training.announce import announce
 from vitscale.training.consensus import Consensus
 from vitscale.training.failures import explaining_failures
+from vitscale.training.fitting import explaining_memory, fit_to_devices
 from vitscale.training.folder import Extent, RunFolder
 from vitscale.training.lock import RunLock
 from vitscale.training.meter import Meter
 from vitscale.training.plan import Plan, make_plan
+from vitscale.training.profiling import Profiler
 from vitscale.training.records import Records
 from vitscale.training.resuming import Start, find_start, resume
 from vitscale.training.saving import Saver
@@ -48,6 +50,7 @@ class Run:
     val_loader: Loader | None
     records: Records
     meter: Meter
+    profiler: Profiler
     saver: Saver
     consensus: Consensus
     watchdog: Watchdog
@@ -58,7 +61,7 @@ def open_run(config: Config) -> Iterator[Run]:
     if config.train.deterministic:
         _select_deterministic_kernels()
     plan = make_plan(config, placement().ranks, on_gpu=device_type() == "cuda")
-    config, layout, total = plan.config, plan.layout, plan.schedule.total
+    config, total = plan.config, plan.schedule.total
 
     with ExitStack() as stack:
         enter = stack.enter_context
@@ -66,9 +69,12 @@ def open_run(config: Config) -> Iterator[Run]:
         enter(listening())
         watchdog = enter(Watchdog(placement().rank, to_seconds(config.train.stall_timeout) or 0))
         world = join_world()
-        announce(plan, world)
         folder, lock = _claim_folder(plan, world, stack)
         start = find_start(folder, plan, world)
+        plan = fit_to_devices(plan, world, start.checkpoint)
+        enter(explaining_memory(plan, world))
+        announce(plan, world)
+        layout = plan.layout
         last_step = min(total, config.train.stop_at or total)
 
         share = Share(world.rank, world.ranks, layout.micro_batch_size, layout.accumulation)
@@ -92,6 +98,7 @@ def open_run(config: Config) -> Iterator[Run]:
             val_loader=val_loader,
             records=records,
             meter=meter,
+            profiler=enter(closing(Profiler(config.log.profile, folder, world, meter))),
             saver=saver,
             consensus=consensus,
             watchdog=watchdog,
@@ -131,8 +138,8 @@ def _record_settings(folder: RunFolder, plan: Plan) -> None:
 def _create_engine(plan: Plan, world: World) -> Engine:
     # Built whole and on the CPU, so that the first weights depend on the seed alone.
     torch.manual_seed(plan.config.train.seed)
-    objective = create_objective(plan.config)
-    if plan.compiles:
+    objective = create_objective(plan.fitted_config)
+    if plan.layout.compiles:
         objective.model.compile_blocks()
     return Engine(objective, plan.config.optim, plan.layout, world)
 

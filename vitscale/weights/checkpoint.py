@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from vitscale.config.fit import Fit
 from vitscale.errors import UserError
 from vitscale.files import make_durable, write_text
 from vitscale.weights.card import ModelCard
@@ -43,6 +44,7 @@ class Header(BaseModel):
     card: ModelCard
     score: float | None  # top-1 at this step, if it was evaluated
     branched_from: str | None
+    fit: Fit | None = None  # the micro-batch and recomputation, for the same devices to reuse
     shapes: dict[str, tuple[int, ...]]  # by parameter name
     tensors: dict[str, Stored] = {}  # by "kind/parameter name"
 

@@ -1,0 +1,1 @@
+"""What speed.py measures. Each module has one kind of case, and gives rows for the results."""

@@ -1,0 +1,115 @@
+"""vitscale plan"""
+
+import argparse
+import json
+import math
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from rich.console import Console
+from rich.table import Table
+
+from vitscale.cli.parser import Parser, positive, run_config
+from vitscale.config import Config
+from vitscale.errors import UserError
+from vitscale.planning.forecast import IMAGENET, DataSet, Forecast, Option, forecast
+from vitscale.planning.hardware import GPUS, Gpu
+from vitscale.planning.memory import GIB
+
+_OWN_FLAGS = ("gpus", "gpu", "gpu_memory_gib", "gpu_tflops", "utilisation", "samples", "json")
+
+
+def run(parser: Parser, args: Sequence[str]) -> None:
+    add = parser.add_argument
+    add("--gpus", type=positive, default=8, metavar="N", help="GPUs in all. Default: 8.")
+    add("--gpu", type=str.lower, choices=GPUS, default="h100", help="Default: h100.")
+    add("--gpu_memory_gib", type=_above_zero, metavar="GIB", help="For a GPU that isn't listed.")
+    add("--gpu_tflops", type=_above_zero, metavar="TFLOPS", help="Likewise: its dense bf16 peak.")
+    add("--utilisation", type=_above_zero, default=0.4, metavar="SHARE", help="Default: 0.4.")
+    add("--samples", type=positive, metavar="N", help="Default: data.train's, or ImageNet-1k's.")
+    add("--json", action="store_true", help="Print one JSON object.")
+    parser.add_run_settings()
+    parser.usage = "%(prog)s [--recipe NAME|FILE] [--gpus N] [--gpu NAME] [the flags of pretrain]"
+    flags = parser.parse(args)
+    own = argparse.Namespace(**{name: flags.pop(name) for name in _OWN_FLAGS})
+    if own.utilisation > 1:
+        raise UserError("--utilisation is a share of the peak, such as 0.4.")
+
+    config, data = _with_data(run_config(flags, demo=False), own.samples)
+    listed = GPUS[own.gpu]
+    peak = 1e12 * own.gpu_tflops if own.gpu_tflops else listed.bf16_peak
+    gpu = Gpu(own.gpu_memory_gib or listed.memory_gib, peak)
+    result = forecast(config, own.gpus, gpu, data, own.utilisation)
+    if own.json:
+        print(json.dumps({"gpus": own.gpus, "gpu": gpu._asdict(), **asdict(result)}))
+    else:
+        _show(result, config, own.gpus, gpu)
+
+
+def _above_zero(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
+def _with_data(config: Config, samples: int | None) -> tuple[Config, DataSet]:
+    if samples or config.is_demo:
+        return config, IMAGENET._replace(samples=samples or IMAGENET.samples)
+
+    from vitscale.data.labels import with_classes
+    from vitscale.data.samples import Samples
+
+    train = Samples(config.data.train)
+    return with_classes(config, train, None), DataSet(len(train), float(train.rows["size"].mean()))
+
+
+def _show(result: Forecast, config: Config, gpus: int, gpu: Gpu) -> None:
+    model, best = config.model, result.recommended
+    print(
+        f"{model.name} at {model.image_size} px: {result.parameters:,} parameters, "
+        f"{result.flops_per_image / 1e9:,.1f} GFLOP executed for an image.\n"
+        f"Batch {config.train.batch_size:,} on {gpus:,} GPUs of {gpu.memory_gib:g} GiB, of which "
+        f"tensors may fill {result.usable_bytes / GIB:.1f}. All that follows is predicted.\n"
+    )
+    Console(markup=False, highlight=False, width=200).print(_table(result.options))
+    print(f"\nRecommended: {_flags(best)}" if best else "\nNothing fits. Use more or larger GPUs.")
+    print(
+        f"At {result.utilisation:.0%} of {gpu.bf16_peak / 1e12:g} TFLOP/s: "
+        f"{result.images_per_s:,.0f} images/s.\n"
+        f"  {result.steps:,} steps over {result.samples:,} samples take {result.hours:,.1f} hours, "
+        f"or {result.gpu_hours:,.0f} GPU-hours.\n"
+        f"  Loader cores for each GPU: {result.loader_cores_per_gpu}, and one more to drive it.\n"
+        f"  Storage must deliver {result.storage_bytes_per_s / 1e6:,.0f} MB/s in all."
+    )
+
+
+def _table(options: list[Option]) -> Table:
+    rows = {
+        "micro-batch x steps": [f"{o.micro_batch_size} x {o.accumulation}" for o in options],
+        "recompute": [o.recompute for o in options],
+    }
+    if any(o.recompute_blocks for o in options):
+        rows["  in blocks"] = [str(o.recompute_blocks or "all") for o in options]
+    for part in options[0].memory_bytes:
+        rows[f"{part}, GiB"] = [f"{o.memory_bytes[part] / GIB:.1f}" for o in options]
+    rows["fits"] = ["yes" if o.fits else "no" for o in options]
+    rows["sent a step, GiB"] = [f"{o.exchanged_bytes / GIB:.1f}" for o in options]
+
+    table = Table("For each GPU", box=None, pad_edge=False)
+    for option in options:
+        table.add_column(option.ds_config, justify="right")
+    for name, cells in rows.items():
+        table.add_row(name, *cells)
+    return table
+
+
+def _flags(option: Option) -> str:
+    words = ["--ds_config", option.ds_config, "--train.micro_batch_size", option.micro_batch_size]
+    words += ["--model.recompute", option.recompute]
+    if option.recompute_blocks is not None:
+        words += ["--model.recompute_blocks", option.recompute_blocks]
+    return shlex.join(map(str, words))

@@ -1,0 +1,143 @@
+"""How a run is computed, from its DeepSpeed JSON and its batch."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+from vitscale.config.ds_file import DsFile, read_ds_file
+from vitscale.config.ds_sections import check_sections
+from vitscale.config.run import Config
+from vitscale.errors import UserError
+
+Precision = Literal["fp32", "bf16 autocast", "bf16"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a run is computed. None of it changes what is learned."""
+
+    ranks: int
+    share: int  # each rank's samples of a global batch
+    micro_batch_size: int
+    micro_batch_is_open: bool  # nobody has set it, so it is the whole share until it is fitted
+    stage: int
+    precision: Precision
+    compiles: bool
+    sections: dict[str, Any]  # DeepSpeed's settings, but for the micro-batch
+
+    @property
+    def accumulation(self) -> int:
+        return self.share // self.micro_batch_size
+
+    @property
+    def deepspeed(self) -> dict[str, Any]:
+        """What deepspeed.initialize is given."""
+        return self.sections | {
+            "train_micro_batch_size_per_gpu": self.micro_batch_size,
+            "gradient_accumulation_steps": self.accumulation,
+        }
+
+    def with_micro_batch(self, size: int) -> Self:
+        return replace(self, micro_batch_size=size)
+
+
+def derive_layout(config: Config, ranks: int, on_gpu: bool) -> Layout:
+    file = read_ds_file(config.ds_config)
+    check_sections(file)
+    share = _share(config.train.batch_size, ranks)
+    micro_batch_size = _given_micro_batch(file, config, ranks)
+    zero = _zero_section(file, on_gpu)
+    precision = _precision(file, on_gpu, zero["stage"])
+
+    file.must_agree("train_batch_size", config.train.batch_size, "train.batch_size")
+    given = file.without_auto()
+    for section in ("optimizer", "scheduler", "fp16", "bfloat16"):
+        given.pop(section, None)
+    deepspeed = {
+        # The timer would synchronise the GPU twice in each micro-step.
+        "timers": {"throughput": {"enabled": False}},
+        **given,
+        "train_batch_size": config.train.batch_size,
+        # Always given: left out, it clips at 1. Without a wrapping optimiser the Engine clips.
+        "gradient_clipping": config.optim.clip if zero["stage"] or precision == "bf16" else 0.0,
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
+        "bf16": {"enabled": precision == "bf16"},
+        "torch_autocast": {
+            "lower_precision_safe_modules": [],  # or Linear gradients are reduced in bf16
+            **given.get("torch_autocast", {}),
+            "enabled": precision == "bf16 autocast",
+            "dtype": "bfloat16",
+        },
+    }
+    if precision == "bf16":
+        deepspeed["bf16"] = given.get("bf16", {}) | deepspeed["bf16"]
+    return Layout(
+        ranks=ranks,
+        share=share,
+        micro_batch_size=micro_batch_size or share,
+        micro_batch_is_open=micro_batch_size is None,
+        stage=zero["stage"],
+        precision=precision,
+        compiles=on_gpu if config.train.compile is None else config.train.compile,
+        sections=deepspeed,
+    )
+
+
+def _share(batch: int, ranks: int) -> int:
+    if batch % ranks:
+        raise UserError(
+            f"train.batch_size {batch} doesn't divide among {ranks} ranks. "
+            f"Make it a multiple of {ranks}, or change the number of ranks."
+        )
+    return batch // ranks
+
+
+def _given_micro_batch(file: DsFile, config: Config, ranks: int) -> int | None:
+    batch, per_rank = config.train.batch_size, config.train.batch_size // ranks
+    micro, source = config.train.micro_batch_size, "train.micro_batch_size"
+    if micro:
+        file.must_agree("train_micro_batch_size_per_gpu", micro, source)
+    else:
+        micro = file.count("train_micro_batch_size_per_gpu")
+        source = f"train_micro_batch_size_per_gpu in {file.name}"
+    if not micro:
+        if not (accumulation := file.count("gradient_accumulation_steps")):
+            return None
+        micro = max(1, per_rank // accumulation)
+        source = f"the micro-batch that gradient_accumulation_steps in {file.name} implies"
+    if per_rank % micro:
+        raise UserError(
+            f"A micro-batch of {micro} ({source}) doesn't divide each rank's {per_rank} samples "
+            f"(train.batch_size {batch} over {ranks} ranks). Choose a divisor of {per_rank}."
+        )
+    derivation = f"train.batch_size {batch} over {ranks} ranks and micro-batches of {micro}"
+    file.must_agree("gradient_accumulation_steps", per_rank // micro, derivation)
+    return micro
+
+
+def _zero_section(file: DsFile, on_gpu: bool) -> dict[str, Any]:
+    zero = file.without_auto().get("zero_optimization", {})
+    zero["stage"] = int(zero.get("stage", 0))
+    # DeepSpeed's default of 5e8 is most of a model, which leaves nothing to overlap.
+    zero.setdefault("reduce_bucket_size", 50_000_000)
+    if zero["stage"] == 3:
+        # It would replace F.linear in the whole process with one that recomputation must redo.
+        zero.setdefault("memory_efficient_linear", False)
+    for offload in ("offload_optimizer", "offload_param"):
+        if zero.get(offload):
+            zero[offload].setdefault("pin_memory", on_gpu)
+    return zero
+
+
+def _precision(file: DsFile, on_gpu: bool, stage: int) -> Precision:
+    bf16, autocast = file.written("bf16.enabled"), file.written("torch_autocast.enabled")
+    if bf16 is True and autocast is True:
+        raise UserError(f"{file.name} enables both bf16 and torch_autocast. Keep one.")
+    if bf16 is True:
+        if stage == 0 and file.get("data_types.grad_accum_dtype") not in (None, "bf16"):
+            raise file.refusal("data_types.grad_accum_dtype", "stage 0 accumulates bf16 in bf16")
+        return "bf16"
+    if autocast is True or (on_gpu and "auto" in (bf16, autocast)):
+        return "bf16 autocast"
+    return "fp32"

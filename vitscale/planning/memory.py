@@ -1,0 +1,93 @@
+"""The memory of one device at the peak of a training step."""
+
+from dataclasses import astuple, dataclass
+
+from vitscale.planning.activations import activation_bytes, kept_samples, saved_by_block
+from vitscale.planning.parameters import block_kernels, block_parameters, count_parameters
+from vitscale.planning.workload import Workload
+
+GIB = 2**30
+_STAGE_0_BUCKET = 500_000_000  # DeepSpeed's; no setting changes it
+_BUCKETS_IN_FLIGHT = 3  # one filling, one being reduced, and the copy that is sent
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes."""
+
+    weights: int
+    gradients: int
+    optimizer: int  # its moments, the fp32 master weights and the EMA
+    activations: int
+    buffers: int  # input, communication, and what lives only for a moment
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+def predict_memory(workload: Workload) -> Memory:
+    activations = activation_bytes(workload)
+    in_backward = activations + _backward_extra(workload) + _communication(workload)
+    peak = max(in_backward, _update_extra(workload)) + _input(workload)
+    return Memory(*_state(workload), activations, round(peak) - activations)
+
+
+def _state(workload: Workload) -> tuple[int, int, int]:
+    """Stage 1 shards the optimiser's state, stage 2 the gradients too, stage 3 the weights too."""
+    optim, stage = workload.config.optim, workload.layout.stage
+    moments = 2 if optim.name == "adamw" else bool(optim.momentum)
+    # In stages 0 and 3, fp32 weights are their own masters, if both are in the same place.
+    has_master = workload.weight_bytes < 4 or stage in (1, 2) or workload.offloads("param")
+    optimizer = 4 * (moments + has_master + bool(optim.ema)) * _held(workload, from_stage=1)
+    gradients = workload.gradient_bytes * _held(workload, from_stage=2)
+    weights = workload.weight_bytes * _held(workload, from_stage=3)
+    if workload.offloads("optimizer"):
+        optimizer, gradients = 0, gradients if stage == 1 else 0
+    return 0 if workload.offloads("param") else weights, gradients, optimizer
+
+
+def _held(workload: Workload, from_stage: int) -> int:
+    """A rank's count of numbers, of something that is sharded in `from_stage` and above."""
+    layout = workload.layout
+    shards = layout.ranks if layout.stage >= from_stage else 1
+    return -(-count_parameters(workload.model) // shards)
+
+
+def _backward_extra(workload: Workload) -> float:
+    """One block at a time is recomputed, and has gradients of its activations and weights."""
+    model, layout = workload.model, workload.layout
+    # The first block keeps the most samples, and is the last to be free of recomputation.
+    recomputed = saved_by_block(workload, 0, "none") * (model.recompute_level(0) != "none")
+    stream = 3 * layout.micro_batch_size * model.width * workload.weight_bytes
+    hidden = 2 * kept_samples(workload, 0) * model.mlp_width * workload.product_bytes
+    in_block = recomputed + model.training_tokens * (stream + hidden) + 4 * block_parameters(model)
+    # Eager autocast keeps every cast weight until the forward pass ends, recomputed or not.
+    caches = layout.precision == "bf16 autocast" and not layout.compiles
+    recomputing = sum(model.recompute_level(i) != "none" for i in range(model.depth))
+    return max(in_block, caches * 2 * recomputing * block_kernels(model))
+
+
+def _communication(workload: Workload) -> int:
+    layout, parameters = workload.layout, count_parameters(workload.model)
+    if layout.stage == 0:
+        return 0  # it reduces after the backward pass
+    buckets = _BUCKETS_IN_FLIGHT * workload.bucket * max(workload.weight_bytes, workload.wire_bytes)
+    if layout.stage == 3:
+        return buckets + min(parameters, workload.most_gathered) * workload.weight_bytes
+    return buckets
+
+
+def _update_extra(workload: Workload) -> int:
+    """Gradients are flattened to be reduced, summed over micro-steps, or stepped on in fp32."""
+    layout, parameters = workload.layout, count_parameters(workload.model)
+    if layout.stage == 0:
+        flattened = min(parameters, _STAGE_0_BUCKET) * workload.wire_bytes
+        return max(flattened, 4 * parameters * (workload.weight_bytes < 4))
+    on_device = not workload.offloads("optimizer")
+    return on_device * 4 * _held(workload, from_stage=1) + _communication(workload)
+
+
+def _input(workload: Workload) -> int:
+    """Two uint8 batches, the one in use in fp32, and the next one while it is mixed."""
+    return workload.layout.micro_batch_size * 3 * workload.model.image_size**2 * (2 + 3 * 4)
