@@ -41,7 +41,8 @@ def pretrain(ranks: int, *flags: object) -> float:
 
 def start_ranks(ranks: int, log: Path, *flags: object, script: Path = PRETRAIN) -> psutil.Popen:
     """Start a run under torchrun, in the background."""
-    words = TOOLS / "torchrun", "--standalone", "--nproc_per_node", ranks, script, *flags
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone"
+    words = *torchrun, "--nproc_per_node", ranks, script, *flags
     with log.open("w") as output:
         return psutil.Popen(list(map(str, words)), stdout=output, stderr=subprocess.STDOUT)
 

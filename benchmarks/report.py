@@ -50,7 +50,7 @@ def _setting(results: dict, source: Path) -> str:
     gpus = f"{len(hardware['gpus'])} x {hardware['gpus'][0]}" if hardware["gpus"] else "no GPU"
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     lines = [
-        f"Written by `benchmarks/report.py` from `{source.name}`; docs/benchmarks.md has the methods.",
+        f"From `{source.name}`, by `benchmarks/report.py`. docs/benchmarks.md has the methods.",
         "A figure is the median of its repeats, with their range in brackets.",
         f"\nMachine: {hardware['cores']} cores of {hardware['cpu']}, {hardware['memory_gib']} GiB, "
         f"{gpus}. Versions: {versions}.",

@@ -12,6 +12,10 @@ settings.register_profile("quick", max_examples=40, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="Run tests/gpu on the CPU.")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["VITSCALE_CACHE"] = str(tmp_path_factory.mktemp("cache"))

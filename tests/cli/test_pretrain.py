@@ -36,7 +36,8 @@ def test_the_demo_learns_on_two_ranks_and_leaves_a_whole_run_folder(tmp_path):
     board = EventAccumulator(str(folder / "tensorboard")).Reload()
     assert names | {"val_top1"} <= set(board.Tags()["scalars"])
     assert board.Tags()["images"] == ["augmented_samples"]
-    assert load_config([str(folder / "config.yaml")]).model == load_model(folder).config
+    recipe = load_config([str(folder / "config.yaml")])
+    assert recipe.model == load_model(folder).config.model_copy(update={"recompute": "auto"})
 
 
 def test_a_packed_folder_trains_under_torchrun(tmp_path):
@@ -98,7 +99,7 @@ def test_a_mistake_is_printed_once_under_a_launcher(train_shards, tmp_path):
 
 def test_help_needs_no_torch():
     result = command(sys.executable, "-X", "importtime", "-m", "vitscale", "pretrain", "--help")
-    assert "--model.recompute none|cheap|mlp|full" in result.stdout
+    assert "--model.recompute auto|none|cheap|mlp|full" in result.stdout
     assert "| torch" not in result.stdout
 
 

@@ -66,8 +66,9 @@ def test_decoding_a_box_gives_the_pixels_of_cropping_the_whole_picture(mode, opt
 def test_the_rows_below_a_box_are_not_decoded():
     encoded = jpeg(noise(64, 400))
     upper_half = encoded[: len(encoded) // 2]
-    assert decode(upper_half, lambda *_: (0, 0, 64, 100)) == decode(encoded).crop((0, 0, 64, 100))
-    with pytest.raises(OSError, match="truncated"):
+    top = (0, 0, 64, 100)
+    np.testing.assert_array_equal(decode(upper_half, lambda *_: top), decode(encoded).crop(top))
+    with pytest.raises(ValueError, match="not enough image data"):
         decode(upper_half, lambda *_: (0, 0, 64, 300))
 
 

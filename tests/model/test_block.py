@@ -47,15 +47,30 @@ def test_only_the_first_blocks_recompute():
     assert [block.recompute for block in model.blocks] == ["mlp", "mlp", "none"]
 
 
-@pytest.mark.parametrize(("level", "squares"), [("cheap", 0), ("mlp", 4)])
-def test_no_more_is_recomputed_than_the_level_says(level, squares):
-    def flops(level):
-        model = small_model(pool="mean", recompute=level, layer_scale=0.5, dropout=0.1)
-        with FlopCounterMode(display=False) as counter:
-            model(images()).sum().backward()
-        return counter.get_total_flops()
+def test_layer_scale_saves_no_activations():
+    folded_kernels = 5 * 32 / (8 * 25)
+    assert saved_widths(layer_scale=0.5) == pytest.approx(saved_widths() + folded_kernels)
+    assert saved_widths(layer_scale=0.5, recompute="full") == 1
 
-    assert flops(level) - flops("none") == 3 * 6 * 25 * 2 * squares * 32**2
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(("level", "squares"), [("cheap", 0), ("mlp", 4), ("full", 8)])
+def test_no_more_is_recomputed_than_the_level_says(level, squares, compiled):
+    """In units of width x width products: qkv has 3, proj 1, fc1 and fc2 4 each."""
+    torch.compiler.reset()
+    model = small_model(pool="mean", depth=1, recompute=level, layer_scale=0.5, drop_path=0.5)
+    if compiled:
+        model.compile_blocks()
+    with torch.compiler.set_stance(force_backend="aot_eager_decomp_partition"):
+        loss = model(images(8), DropKey(0, 0, 0)).sum()
+    with FlopCounterMode(display=False) as counter:
+        loss.backward()
+    counts = counter.get_flop_counts()["Global"]
+    flops = counts[torch.ops.aten.mm] + counts.get(torch.ops.aten.addmm, 0)
+
+    in_block = 2 * 4 * 25 * 32**2 * (2 * 12 + squares)  # two gradients for each product
+    at_ends = 2 * 8 * 32 * (25 * 48 + 2 * 5)
+    assert flops == in_block + at_ends
 
 
 @pytest.mark.parametrize(

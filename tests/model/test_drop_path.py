@@ -61,3 +61,8 @@ def test_on_its_own_the_model_draws_from_torchs_generator():
     assert torch.equal(logits(0), logits(0))
     assert not torch.equal(logits(0), logits(1))
     torch.testing.assert_close(model.eval()(images()), timm_twin(model)(images()))
+
+
+def test_the_choices_are_those_that_stored_runs_were_made_with():
+    kept = keep_mask(DropKey(3, 1000, 21), 12, np.array([0.4, 0.8]))
+    assert ["".join(map(str, row.astype(int))) for row in kept] == ["011001110010", "111111110101"]

@@ -10,6 +10,7 @@ from tests.support.runs import (
     EVERYTHING_RANDOM,
     REPOSITORY,
     SCRIPT,
+    TINY,
     as_arguments,
     assert_same_run,
     command,
@@ -219,3 +220,16 @@ def test_a_users_own_sbatch_script(cluster, train_shards, tmp_path):
     assert "2 ranks" in (tmp_path / "log").read_text()
     unbroken = train(2, tiny_config(train_shards, tmp_path / "unbroken"), random_head=False)
     assert_same_run(tmp_path / "run", unbroken)
+
+
+def test_the_scaling_sweep_reports_each_node_count(cluster, train_shards, tmp_path):
+    own = {"runs": tmp_path, "gpus_per_node": 1, "samples_per_rank": 4, "steps": 2, "repeats": 2}
+    flags = {name: value for name, value in TINY.items() if name.startswith(("model.", "data."))}
+    flags |= {"data.train": train_shards, "slurm.cpus_per_gpu": 2, "slurm.mem_gb": 2}
+    sweep = sys.executable, REPOSITORY / "benchmarks" / "scaling.py", "--nodes", 1, 2
+    result = command(*sweep, *as_arguments(own | flags))
+    assert result.returncode == 0, result.stdout
+
+    (group,) = json.loads((tmp_path / "scaling.json").read_text())["groups"]
+    assert [(row["ranks"], len(row["images_per_s"])) for row in group["rows"]] == [(1, 2), (2, 2)]
+    assert "2 x CPU" in (tmp_path / "scaling.md").read_text()

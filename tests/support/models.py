@@ -1,6 +1,7 @@
 """Small models whose every weight matters."""
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from vitscale import create_model
 
@@ -28,13 +29,13 @@ def logits_and_gradients(model, *inputs):
 
 def saved_activations(model, *inputs):
     """The tensors that the backward pass holds on to, weights aside, one for each storage."""
-    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
+    weights = {StorageWeakRef(p.untyped_storage()) for p in model.parameters()}
     saved = {}
 
     def note(tensor):
-        saved[tensor.untyped_storage().data_ptr()] = tensor
+        saved[StorageWeakRef(tensor.untyped_storage())] = tensor
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         model(*inputs)
-    return [tensor for address, tensor in saved.items() if address not in weights]
+    return [tensor for storage, tensor in saved.items() if storage not in weights]

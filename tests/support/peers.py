@@ -17,6 +17,7 @@ from vitscale.data.batches import Share, TrainBatches
 from vitscale.data.samples import Samples
 from vitscale.model import DropKey
 from vitscale.model.drop_path import keep_mask
+from vitscale.model.patches import choose_visible
 
 
 def timm_twin(model):
@@ -58,6 +59,23 @@ def mask_branches(twin, rates, key, count):
         block.drop_path1, block.drop_path2 = Masked(attn), Masked(mlp)
 
 
+class Gathered(torch.nn.Module):
+    """Patch dropout as timm does it: embed all, then pick."""
+
+    def __init__(self, tokens):
+        super().__init__()
+        self.tokens = torch.from_numpy(tokens)
+
+    def forward(self, x):
+        return torch.stack([sample[kept] for sample, kept in zip(x, self.tokens, strict=True)])
+
+
+def drop_patches(twin, config, key, count):
+    visible = choose_visible(key, count, config.patches, config.visible_patches)
+    with_class_token = np.pad(visible + 1, ((0, 0), (1, 0)))
+    twin.patch_drop = Gathered(with_class_token if config.pool == "token" else visible)
+
+
 def plain_run(config, skip=(), after_step=None):
     """Losses, gradient norms and final weights, with no DeepSpeed and no vitscale model."""
     optim, size, steps = config.optim, config.train.batch_size, config.train.duration
@@ -82,6 +100,7 @@ def plain_run(config, skip=(), after_step=None):
         images, targets = plain_batch(batches[step], config.model.classes)
         drop_rates = [config.model.drop_path] * config.model.depth
         mask_branches(model, drop_rates, DropKey(config.train.seed, step, 0), size)
+        drop_patches(model, config.model, DropKey(config.train.seed, step, 0), size)
         loss = F.cross_entropy(model(images), targets, label_smoothing=config.objective.smoothing)
         optimizer.zero_grad()
         loss.backward()

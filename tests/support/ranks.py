@@ -24,9 +24,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run_ranks(ranks, function, *args):
+def run_ranks(ranks, function, *args, accelerator="cpu"):
     """Each rank's `function(*args)`. The first rank to fail ends all, and its error is raised."""
+    # The server's DeepSpeed has settled on the CPU.
+    context = _CONTEXT if accelerator == "cpu" else multiprocessing.get_context("spawn")
     env = os.environ | {
+        "DS_ACCELERATOR": accelerator,
         "OMP_NUM_THREADS": "1",
         "WORLD_SIZE": str(ranks),
         "LOCAL_WORLD_SIZE": str(ranks),
@@ -37,9 +40,9 @@ def run_ranks(ranks, function, *args):
     processes, waiting, results = [], {}, [None] * ranks
     try:
         for rank in range(ranks):
-            receiver, sender = _CONTEXT.Pipe(duplex=False)
+            receiver, sender = context.Pipe(duplex=False)
             rank_env = env | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            processes.append(_CONTEXT.Process(target=_rank, args=(rank_env, call, sender)))
+            processes.append(context.Process(target=_rank, args=(rank_env, call, sender)))
             processes[-1].start()
             sender.close()
             waiting[receiver] = rank

@@ -49,6 +49,7 @@ EVERYTHING_RANDOM = {
     "augment.cutmix": 1.0,
     "objective.smoothing": 0.1,
     "model.drop_path": 0.4,
+    "model.patch_dropout": 0.25,
     "model.layer_scale": 0.5,
 }
 

@@ -4,7 +4,9 @@ import argparse
 import json
 import math
 import shlex
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import asdict
 
 from rich.console import Console
@@ -63,7 +65,8 @@ def _with_data(config: Config, samples: int | None) -> tuple[Config, DataSet]:
     from vitscale.data.labels import with_classes
     from vitscale.data.samples import Samples
 
-    train = Samples(config.data.train)
+    with redirect_stdout(sys.stderr):  # the progress of indexing is no part of the JSON
+        train = Samples(config.data.train)
     return with_classes(config, train, None), DataSet(len(train), float(train.rows["size"].mean()))
 
 

@@ -20,26 +20,28 @@ def decode(encoded: bytes, choose_box: ChooseBox | None = None) -> Image.Image:
     """The upright RGB picture, or the part of it that `choose_box` asks for."""
     file = io.BytesIO(encoded)
     image: Image.Image = Image.open(file)
-    if choose_box and image.format == "JPEG" and _is_upright(image):
+    frame = _baseline_frame(image, encoded, header_end=file.tell())
+    if choose_box and frame:
         box = choose_box(*image.size)
-        shorter = _ending_at(box[3] + _CHROMA_REACH, encoded, file.tell(), *image.size)
-        return _as_rgb(Image.open(io.BytesIO(shorter)).crop(box))
+        # A JPEG is decoded from the top, so a smaller height in its frame spares the rows below.
+        rows = min(image.height, box[3] + _CHROMA_REACH)
+        shorter = encoded[:frame] + struct.pack(">H", rows) + encoded[frame + 2 :]
+        return Image.frombytes("RGB", (image.width, rows), shorter, "jpeg", "RGB", "").crop(box)
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
     return _as_rgb(image.crop(choose_box(*image.size)) if choose_box else image)
 
 
-def _is_upright(image: Image.Image) -> bool:
-    return image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-
-
-def _ending_at(row: int, jpeg: bytes, header_end: int, width: int, height: int) -> bytes:
-    """A JPEG is decoded from the top, so a smaller height in its header spares the rows below."""
-    frame = jpeg.rfind(_BASELINE_FRAME + struct.pack(">HH", height, width), 0, header_end)
-    if frame < 0 or row >= height:
-        return jpeg
-    at = frame + len(_BASELINE_FRAME)
-    return jpeg[:at] + struct.pack(">H", row) + jpeg[at + 2 :]
+def _baseline_frame(image: Image.Image, encoded: bytes, header_end: int) -> int | None:
+    """Where the height stands, if this is the usual JPEG: in colour, upright and in one scan."""
+    if image.format != "JPEG" or image.mode != "RGB" or image.info.get("progressive"):
+        return None
+    frame = _BASELINE_FRAME + struct.pack(">HH", image.height, image.width)
+    # It is found twice if the header holds a preview of the same size.
+    if encoded.count(frame, 0, header_end) != 1:
+        return None
+    is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+    return encoded.index(frame) + len(_BASELINE_FRAME) if is_upright else None
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

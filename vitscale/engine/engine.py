@@ -65,7 +65,8 @@ class Engine:
 
     def _update_unwrapped(self) -> Tensor:
         """In stage 0 with fp32 weights, DeepSpeed reports no norm and applies a NaN."""
-        norm = nn.utils.get_total_norm([p.grad for p in self.module.parameters()])
+        gradients = [p.grad for p in self.module.parameters() if p.grad is not None]
+        norm = nn.utils.get_total_norm(gradients)
         # A fused optimiser reads these two on the device, so the host never waits for the norm.
         self.optimizer.found_inf = (~norm.isfinite()).float()
         if self._clip:

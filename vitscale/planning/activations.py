@@ -33,7 +33,7 @@ def saved_by_block(workload: Workload, block: int, level: Recompute) -> float:
         each += (tokens + queries) * width * (product + 4 * in_fp32)
     if model.attention == "math":  # it works on copies in fp32, and saves every attention map
         each += 4 * model.heads * queries * tokens
-        each += (2 * tokens + queries) * width * (0 if layout.compiles else 4)
+        each += (2 * tokens + queries) * width * (0 if layout.compiles else 4 - product)
     if level != "mlp":
         each += queries * model.mlp_width * product  # before the GELU
     if level == "none":

@@ -17,8 +17,8 @@ from vitscale.planning.workload import Workload
 
 _SHIPPED = ("zero0", "zero1", "zero2", "zero3")
 # For ImageNet-like JPEGs at 224 px, rounded down from the loader's benchmark.
-_IMAGES_PER_CORE_SECOND = 500
-_WITH_RAND_AUGMENT = 350
+_IMAGES_PER_CORE_SECOND = 400
+_WITH_RAND_AUGMENT = 250
 
 
 class DataSet(NamedTuple):

@@ -1,0 +1,91 @@
+"""That the benchmarks run and report truly. No test here holds a speed to a target."""
+
+import json
+import os
+import sys
+import textwrap
+
+import pytest
+import torch
+
+from tests.support.runs import REPOSITORY, command
+
+BENCHMARKS = REPOSITORY / "benchmarks"
+
+
+def python_among_benchmarks(code, folder):
+    """In a script, as contenders' processes import the main module."""
+    script = folder / "script.py"
+    script.write_text(textwrap.dedent(code))
+    path = os.pathsep.join(filter(None, [str(BENCHMARKS), os.environ.get("PYTHONPATH")]))
+    result = command(sys.executable, script, env={"PYTHONPATH": path})
+    assert result.returncode == 0, result.stdout
+    return result.stdout
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="With a GPU it runs at full size.")
+def test_the_gpu_report_runs_at_toy_size(tmp_path):
+    result = command(
+        sys.executable, BENCHMARKS / "gpu_report.py", "--output", tmp_path / "toy.json"
+    )
+    assert result.returncode == 0, result.stdout
+
+    results = json.loads((tmp_path / "toy.json").read_text())
+    kinds = {group["kind"]: group["rows"] for group in results["groups"]}
+    assert set(kinds) == {"passes", "drop_path", "loader", "overhead"}
+    assert all(len(row["images_per_s"]) == 2 for rows in kinds.values() for row in rows)
+    ours, timms = kinds["drop_path"]
+    assert ours["activation_bytes"] < 0.6 * timms["activation_bytes"]
+    assert ours["flops"] < 0.5 * timms["flops"]
+
+    report = (tmp_path / "toy.md").read_text()
+    assert all(words in report for words in ("10 passed", "toy sizes", "`mlp`", "bare loop"))
+    assert "Not reached" not in report
+    assert (tmp_path / "toy-ratios.png").stat().st_size
+
+
+def test_contenders_alternate_and_running_out_of_memory_is_a_result(tmp_path):
+    code = """
+        import functools, json, os, time, torch
+        from cases.turns import alternate
+
+        def prepare(size):
+            def turn():
+                torch.empty(size, dtype=torch.uint8)
+                return {"images_per_s": time.monotonic(), "process": os.getpid()}
+            return turn
+
+        if __name__ == "__main__":
+            print(json.dumps(alternate([functools.partial(prepare, n) for n in (1, 2**60, 1)], 3)))
+    """
+    first, greedy, last = json.loads(python_among_benchmarks(code, tmp_path).splitlines()[-1])
+    assert greedy == {"failure": "out of memory"}
+    assert first["process"] != last["process"]
+    moments = zip(first["images_per_s"], last["images_per_s"], strict=True)
+    assert [a < b for a, b in moments] == [False, True, False]
+
+
+def test_the_report_holds_the_best_of_each_side_to_the_targets(tmp_path):
+    def case(library, compiled, rates, megabytes, recompute="none"):
+        work = {"micro_batch_size": 1, "drop_path": 0, "attention": "auto", "flops": 1}
+        memory = {"activation_bytes": megabytes << 20, "predicted_activation_bytes": None}
+        own = {"library": library, "compiled": compiled, "recompute": recompute}
+        return own | work | memory | {"images_per_s": rates, "peak_bytes": 0}
+
+    rows = [
+        case("vitscale", "no", [10, 22, 12], 100),
+        case("vitscale", "no", [9, 18, 9], 70, "cheap"),
+        case("timm", "no", [5, 10, 5], 120),
+        case("timm", "by block", [10, 20, 10], 100),
+        case("timm", "whole", [], 0) | {"failure": "out of memory"},
+    ]
+    machine = {"cpu": "some", "cores": 2, "memory_gib": 8, "gpus": []}
+    results = {"format_version": 1, "hardware": machine, "versions": {}, "peak_flops": 100}
+    results["groups"] = [{"kind": "passes", "subject": "B/16", "rows": rows}]
+    (tmp_path / "speed.json").write_text(json.dumps(results))
+    assert not command(sys.executable, BENCHMARKS / "report.py", tmp_path / "speed.json").returncode
+
+    report = (tmp_path / "speed.md").read_text()
+    assert "| Speed, no drop path | B/16 | 1.10 (1.00 to 1.20) | ≥ 1.05 | yes |" in report
+    assert "`cheap` against no checkpointing | B/16 | 0.70 | ≤ 0.65 | **no** |" in report
+    assert "| timm, compiled whole | out of memory |" in report

@@ -1,0 +1,89 @@
+import json
+import shlex
+import sys
+
+import pytest
+
+from tests.support.runs import REPOSITORY, command
+from vitscale.cli import main
+
+H14 = "--model.name H/14 --train.batch_size 4096 --train.duration 90ep"
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(flags):
+        main(["plan", *shlex.split(flags)])
+        printed = capsys.readouterr().out
+        return json.loads(printed) if "--json" in flags else printed
+
+    return run
+
+
+def test_it_needs_no_torch_and_no_data():
+    result = command(sys.executable, "-X", "importtime", "-m", "vitscale", "plan", *H14.split())
+    assert result.returncode == 0
+    assert "632,045,800 parameters" in result.stdout
+    assert "| torch" not in result.stdout
+
+
+def test_the_figures_for_h14(plan):
+    result = plan(f"{H14} --gpus 64 --gpu H100 --utilisation 0.5 --json")
+    zero0, zero1, zero2, zero3 = (option["memory_bytes"] for option in result["options"])
+    whole = 4 * 632_045_800
+    assert (zero0["weights"], zero0["gradients"], zero0["optimizer"]) == (whole, whole, 2 * whole)
+    assert zero1["optimizer"] == pytest.approx(3 * whole / 64)
+    assert zero2["gradients"] == zero3["weights"] == pytest.approx(whole / 64)
+    assert zero0["total"] == sum(zero0.values()) / 2
+
+    assert result["images_per_s"] / 64 == pytest.approx(0.5 * 989e12 / 1003.8e9, rel=0.03)
+    assert result["steps"] == 90 * (1_281_167 // 4096)
+    assert result["gpu_hours"] == pytest.approx(90 * 1_281_167 / 506 / 3600, rel=0.01)
+    assert result["storage_bytes_per_s"] == result["images_per_s"] * 110_000
+    assert result["recommended"] == result["options"][0]
+
+
+def test_a_smaller_gpu_needs_a_higher_stage_and_a_tiny_one_is_told_so(plan):
+    g14 = "--model.name G/14 --train.batch_size 4096 --gpus 64"
+    result = plan(f"{g14} --gpu_memory_gib 24 --json")
+    assert [option["fits"] for option in result["options"]] == [False, True, True, True]
+    assert result["recommended"]["stage"] >= 2
+    assert "Nothing fits" in plan(f"{g14} --gpu_memory_gib 3")
+
+
+def test_the_recommended_flags_give_the_recommended_layout(plan):
+    g14 = "--model.name G/14 --gpu_memory_gib 24"
+    (line,) = [line for line in plan(g14).splitlines() if line.startswith("Recommended: ")]
+    assert "--model.recompute_blocks" in line
+    again = plan(f"{g14} {line.removeprefix('Recommended: ')} --json")
+    assert plan(f"{g14} --json")["recommended"] in again["options"]
+
+
+def test_ones_own_deepspeed_config_and_data_are_planned_for(plan, train_shards):
+    flags = f"--ds_config zero2_bf16 --data.train {train_shards} --train.batch_size 16"
+    result = plan(f"{flags} --train.duration 10ep --json")
+    assert (result["options"][-1]["precision"], result["steps"]) == ("bf16", 60)
+    assert result["parameters"] == 86_567_656 - 769 * (1000 - 7)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--gpus 7", "doesn't divide among 7 ranks"),
+        ("--gpu v100", "h100"),
+        ("--utilisation 40", "share of the peak"),
+        ("--gpu_tflops nan", "not a number above 0"),
+        ("--samples 10", "fewer than train.batch_size"),
+        ("--data.train nowhere", "No shard at nowhere"),
+    ],
+)
+def test_mistakes_are_named(flags, message, plan, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        plan(flags)
+    assert message in capsys.readouterr().err
+
+
+def test_the_manuals_table_is_what_the_planner_says():
+    table = command(sys.executable, REPOSITORY / "benchmarks" / "planned.py").stdout
+    assert table.count("G/14") > 1
+    assert table in (REPOSITORY / "docs" / "planning.md").read_text()

@@ -1,0 +1,82 @@
+import re
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vitscale.config import load_config
+from vitscale.planning.advice import ways_to_save_memory
+from vitscale.planning.fitting import LEVELS, choose_fit
+from vitscale.planning.memory import GIB, predict_memory
+from vitscale.planning.workload import Workload
+
+
+def workload(ranks=8, **flags):
+    flags = {name.replace("__", "."): value for name, value in flags.items()}
+    config = load_config([], {"model.name": "H/14", "train.batch_size": 4096} | flags, demo=False)
+    return Workload.of(config, ranks, on_gpu=True)
+
+
+def need(workload, fit, **changes):
+    return predict_memory(workload.fitted(fit.model_copy(update=changes))).total
+
+
+workloads = st.builds(
+    workload,
+    ranks=st.sampled_from([1, 4, 64]),
+    model__name=st.sampled_from(["B/16", "L/16", "H/14"]),
+    model__image_size=st.sampled_from([224, 448]),
+    model__drop_path=st.sampled_from([0, 0.5]),
+    train__batch_size=st.sampled_from([64, 960, 4096]),
+    ds_config=st.sampled_from(["zero0", "zero1", "zero2", "zero3", "zero2_bf16", "zero3_offload"]),
+)
+
+
+@given(workloads, st.integers(2 * GIB, 80 * GIB))
+def test_the_choice_fits_and_nothing_cheaper_would(workload, usable):
+    fit, share = choose_fit(workload, usable), workload.layout.share
+    size = fit.micro_batch_size
+    assert share % size == 0
+    if need(workload, fit) > usable:
+        assert (size, fit.recompute, fit.recompute_blocks) == (1, "full", None)
+    elif fit.recompute == "none":
+        larger = [n for n in range(size + 1, share + 1) if share % n == 0]
+        assert all(need(workload, fit, micro_batch_size=n) > usable for n in larger)
+    else:
+        lower = LEVELS[LEVELS.index(fit.recompute) - 1]
+        assert need(workload, fit, recompute=lower, recompute_blocks=None) > usable
+        blocks = fit.recompute_blocks or workload.model.depth
+        assert need(workload, fit, recompute_blocks=blocks - 1) > usable
+
+
+def test_accumulating_comes_before_recomputing_until_the_micro_batch_gets_small():
+    chosen = [choose_fit(workload(), gib * GIB) for gib in (70, 40, 20, 14, 11, 8)]
+    assert [(fit.micro_batch_size, fit.recompute) for fit in chosen] == [
+        (128, "none"),
+        (64, "none"),
+        (32, "none"),
+        (32, "cheap"),
+        (32, "mlp"),
+        (32, "full"),
+    ]
+
+
+def test_what_the_user_sets_is_kept():
+    fit = choose_fit(workload(train__micro_batch_size=256), 70 * GIB)
+    assert (fit.micro_batch_size, fit.recompute) == (256, "cheap")
+    fit = choose_fit(workload(model__recompute="mlp", model__recompute_blocks=30), 70 * GIB)
+    assert (fit.micro_batch_size, fit.recompute, fit.recompute_blocks) == (256, "mlp", 30)
+    fit = choose_fit(workload(train__micro_batch_size=512, model__recompute="none"), GIB)
+    assert (fit.micro_batch_size, fit.recompute) == (512, "none")
+
+
+def test_advice_names_the_next_flag_of_each_kind_with_what_it_would_need():
+    given_flags = {"train__micro_batch_size": 16, "model__recompute": "cheap", "ds_config": "zero1"}
+    ways = re.findall(r"--(\S+) (\S+) \((\S+) GiB", ways_to_save_memory(workload(**given_flags)))
+    assert [way[:2] for way in ways] == [
+        ("train.micro_batch_size", "8"),
+        ("model.recompute", "mlp"),
+        ("ds_config", "zero2"),
+    ]
+    for name, value, gib in ways:
+        changed = workload(**given_flags | {name.replace(".", "__"): value})
+        assert f"{predict_memory(changed).total / GIB:.1f}" == gib

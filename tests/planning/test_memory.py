@@ -1,0 +1,95 @@
+"""The planner's bytes, against the tensors that the product really holds."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
+
+from tests.support.models import saved_activations
+from tests.support.runs import shipped_with
+from vitscale.config import ModelConfig, load_config
+from vitscale.model import DropKey, VisionTransformer
+from vitscale.planning.activations import activation_bytes
+from vitscale.planning.parameters import count_parameters
+from vitscale.planning.workload import Workload
+
+SECTIONS = {"fp32": {}, "autocast": {"torch_autocast": {"enabled": True}}}
+SECTIONS["bf16"] = {"bf16": {"enabled": True}}
+
+
+@given(
+    st.fixed_dictionaries(
+        {
+            "pool": st.sampled_from(["token", "mean"]),
+            "pre_logits": st.booleans(),
+            "qk_norm": st.booleans(),
+            "layer_scale": st.sampled_from([None, 0.1]),
+            "mlp_size": st.sampled_from([None, 50]),
+            "num_classes": st.integers(1, 30),
+            "depth": st.integers(1, 3),
+        }
+    )
+)
+def test_parameters_are_counted_exactly(fields):
+    config = ModelConfig(name="B/4", image_size=12, width=24, heads=3, **fields)
+    assert count_parameters(config) == sum(map(torch.numel, VisionTransformer(config).parameters()))
+
+
+def predicted_and_saved(fields, precision, folder, compiled=False):
+    flags = {f"model.{name}": value for name, value in fields.items()}
+    flags |= {"train.batch_size": 16, "train.compile": compiled}
+    flags["ds_config"] = shipped_with("zero2", folder, **SECTIONS[precision])
+    config = load_config([], flags, demo=False)
+    dtype, size = torch.bfloat16 if precision == "bf16" else None, config.model.image_size
+
+    torch.set_default_dtype(dtype or torch.float32)
+    try:
+        model, images = VisionTransformer(config.model), torch.zeros(16, 3, size, size)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    if compiled:
+        model.compile_blocks()
+    with torch.autocast("cpu", enabled=precision == "autocast"):
+        tensors = saved_activations(model, images, DropKey(0, 0, 0))
+    saved = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+    return activation_bytes(Workload.of(config, 1, on_gpu=False)), saved
+
+
+DEIT = {"drop_path": 0.5, "layer_scale": 1e-4}
+
+
+@pytest.mark.parametrize(
+    ("precision", "fields"),
+    [
+        *(("autocast", {"name": name, "recompute": "none"}) for name in ("B/16", "L/16", "H/14")),
+        ("autocast", {"name": "H/14", "recompute": "cheap", **DEIT}),
+        ("autocast", {"name": "L/16", "recompute": "mlp", "recompute_blocks": 10}),
+        ("autocast", {"name": "B/16", "recompute": "full", **DEIT}),
+        ("autocast", {"name": "B/16", "recompute": "none", "dropout": 0.1, "qk_norm": True}),
+        ("autocast", {"name": "B/16", "recompute": "cheap", "patch_dropout": 0.5, "pool": "mean"}),
+        ("bf16", {"name": "L/16", "recompute": "none", **DEIT}),
+        ("bf16", {"name": "B/16", "recompute": "mlp"}),
+        ("fp32", {"name": "B/16", "recompute": "none", "attention": "math"}),
+        ("fp32", {"name": "B/16", "recompute": "cheap", **DEIT, "drop_path_by_depth": "linear"}),
+    ],
+    ids=str,
+)
+def test_activations_of_full_sized_models(precision, fields, tmp_path):
+    with FakeTensorMode(allow_non_fake_inputs=True):  # real shapes and types, but no arithmetic
+        predicted, saved = predicted_and_saved(fields, precision, tmp_path)
+    assert predicted == pytest.approx(saved, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"recompute": "none"}, {"recompute": "cheap", **DEIT}, {"recompute": "mlp"}],
+    ids=str,
+)
+def test_activations_that_the_compiler_chooses_to_keep(fields, tmp_path):
+    torch.compiler.reset()
+    small = {"name": "B/2", "image_size": 12, "width": 64, "heads": 1, "depth": 4, "pool": "mean"}
+    with torch.compiler.set_stance(force_backend="aot_eager_decomp_partition"):
+        fields = small | fields | {"num_classes": 5}
+        predicted, saved = predicted_and_saved(fields, "autocast", tmp_path, compiled=True)
+    assert predicted == pytest.approx(saved, rel=0.05)
