@@ -21,7 +21,7 @@ lint: install
 	$(VENV)/bin/lint-imports
 
 test: lint
-	$(VENV)/bin/pytest
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup
 
 gpu-report: install
 	$(VENV)/bin/python benchmarks/gpu_report.py $(FLAGS)

@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -22,6 +22,7 @@ from cases.passes import Variant, Work
 from cases.turns import PROCESSES
 from harness import ROOT, kill_tree
 from report import write_report
+from sizes import Model
 from speed import PAIR, Suite, open_suite, recomputing
 
 _SECONDS_TO_REPORT = 15
@@ -62,6 +63,8 @@ def test_and_compile(suite: Suite, seconds: float) -> bool:
         with suppress(OutOfTime), within(seconds):
             for process in compiling:
                 process.start()
+            for model in suite.sizes.models:
+                passes.write_weights(suite.work(model), suite.scratch)
             tests.wait()
             for process in compiling:
                 process.join()
@@ -86,21 +89,24 @@ def _compiled_cases(suite: Suite) -> Iterator[tuple[Work, Variant]]:
 
 def _compile(work: Work, variant: Variant) -> None:
     """Two blocks fill the compiler's cache with the graphs that all the blocks share."""
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    passes.prepare(replace(work, settings=work.settings | {"model.depth": 2}), variant, None)()
+    passes.prepare(replace(work, settings=work.settings | {"model.depth": 2}), variant, None)(
+        time.perf_counter
+    )
 
 
 def benchmarks(suite: Suite) -> dict[str, Callable[[], None]]:
-    largest, *others = suite.sizes.models
-    jobs: dict[str, Callable[[], None]] = {}
-    for model in largest, *others:
-        jobs[model.name] = partial(suite.passes, model, PAIR)
-        jobs[f"{model.name} with drop path"] = partial(suite.drop_path, model, PAIR)
-    whole = others[0] if others else largest
-    return jobs | {
+    def beside_timm(models: Sequence[Model]) -> Iterator[tuple[str, Callable[[], None]]]:
+        for model in models:
+            yield model.name, partial(suite.passes, model, PAIR)
+            yield f"{model.name} with drop path", partial(suite.drop_path, model, PAIR)
+
+    first, rest = suite.sizes.models[:2], suite.sizes.models[2:]
+    return {
+        **dict(beside_timm(first)),
+        f"whole steps of {first[-1].name}": partial(suite.overhead, first[-1], rounds=1),
+        **dict(beside_timm(rest)),
         "the loader": partial(suite.loader, "crop and flip"),
-        f"whole steps of {whole.name}": partial(suite.overhead, whole, rounds=1),
-        "recomputation": partial(suite.passes, largest, [*PAIR, *recomputing(PAIR)]),
+        "recomputation": partial(suite.passes, first[0], [*PAIR, *recomputing(PAIR)]),
     }
 
 
@@ -114,6 +120,7 @@ def main() -> None:
 
     with open_suite("gpu" if Suite.on_gpu else "toy", options.output) as suite:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(suite.scratch / "compiled")
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # many processes compile at once
         passed, left = test_and_compile(suite, _SHARE_FOR_TESTS * seconds), benchmarks(suite)
         with suppress(OutOfTime), within(deadline - time.time()):
             for name in list(left):

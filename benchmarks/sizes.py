@@ -24,7 +24,8 @@ class Sizes:
     slow_rounds: int  # for drop path's larger micro-batch, and for whole steps
     steps_a_repeat: int
     loader_batch: int = 64
-    loader_batches: int = 16
+    loader_batches: int = 8
+    loader_rounds: int = 15
     photographs: int = 8192
     index_shard_size: int = 20_000
     index_shards: tuple[int, ...] = (1, 700, 7000)
@@ -40,12 +41,12 @@ SIZES = {
         (Model("H/14", 0.6, 64, 128), Model("B/16", 0.2, 256, 256), Model("L/16", 0.45, 128, 128)),
         rounds=5,
         slow_rounds=3,
-        steps_a_repeat=10,
+        steps_a_repeat=40,  # the warm-up must use up the batches that the workers made ahead
     ),
     "cpu": Sizes(
         (Model("B/16", 0.2, 4, 8), Model("L/16", 0.45, 2, 8), Model("H/14", 0.6, 1, 8)),
-        rounds=6,
-        slow_rounds=3,
+        rounds=3,
+        slow_rounds=2,
         steps_a_repeat=1,
     ),
     "toy": Sizes(
@@ -55,6 +56,7 @@ SIZES = {
         steps_a_repeat=2,
         loader_batch=8,
         loader_batches=3,
+        loader_rounds=2,
         photographs=16,
         index_shard_size=300,
         index_shards=(1, 10),

@@ -66,7 +66,10 @@ class Suite:
         rows = passes.compare(self.work(model), variants, self.sizes.rounds, self.scratch)
         self.results.add("passes", model.name, rows)
 
-    def drop_path(self, model: Model, variants: Sequence[Variant] = (*PAIR, *EAGER_PAIR)) -> None:
+    def drop_path(self, model: Model, variants: Sequence[Variant] = ()) -> None:
+        # On a CPU all of them are in memory at once, and four of H/14 would need 24 GiB.
+        is_crowded = model.name == "H/14" and not self.on_gpu
+        variants = variants or (*PAIR, *EAGER_PAIR)[is_crowded:]
         work = self.work(model, drop_path=True)
         rows = passes.compare(work, variants, self.sizes.slow_rounds, self.scratch)
         self.results.add("drop_path", model.name, rows)
@@ -107,7 +110,7 @@ class Suite:
 
     def loader(self, pipeline: str) -> None:
         sizes = self.sizes
-        amounts = sizes.loader_batch, sizes.loader_batches, sizes.rounds
+        amounts = sizes.loader_batch, sizes.loader_batches, sizes.loader_rounds
         self.results.add("loader", pipeline, loading.compare(pipeline, self.shards, *amounts))
 
     def index(self) -> None:
@@ -145,7 +148,8 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 @contextmanager
 def open_suite(size: str, output: Path | None, shards: Sequence[str] = ()) -> Iterator[Suite]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    results = ResultsFile(output, size, peak_flops=peak_flops(device, in_bf16=True))
+    peak = max(peak_flops(device, in_bf16=True) for _ in range(10 if size == "toy" else 200))
+    results = ResultsFile(output, size, peak_flops=peak)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["VITSCALE_CACHE"] = str(Path(scratch, "cache"))
         yield Suite(SIZES[size], results, Path(scratch), shards)

@@ -65,6 +65,15 @@ def cpus_per_rank() -> int:
     return max(1, min(usable, on_node // placement().local_ranks))
 
 
+def memory_per_rank() -> int:
+    """This rank's share of the bytes that its machine, or its container, has."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and (quota := limit.read_text().strip()) != "max":
+        total = min(total, int(quota))
+    return total // placement().local_ranks
+
+
 def _usable_cpus() -> int:
     cpus = len(os.sched_getaffinity(0))
     # A container's quota doesn't show in the affinity mask.

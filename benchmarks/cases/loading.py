@@ -11,7 +11,7 @@ import psutil
 import torch
 from timm.data import create_dataset, create_loader
 
-from cases.turns import Row, Turn, alternate
+from cases.turns import Clock, Row, Turn, alternate
 from vitscale.config import Config, load_config
 from vitscale.data.batches import Share, TrainBatches
 from vitscale.data.loader import Loader
@@ -49,7 +49,7 @@ def _prepare(
     torch.set_num_threads(1)
     stream, used = source(config), 0.0
 
-    def turn() -> Row:
+    def turn(_: Clock) -> Row:
         nonlocal used
         images = sum(map(len, itertools.islice(stream, batches)))
         before, used = used, _cpu_seconds_once_idle()

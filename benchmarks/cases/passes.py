@@ -1,6 +1,5 @@
 """Forward and backward passes of our model and of timm's, with the same weights and images."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -14,9 +13,10 @@ from timm.layers import DropPath
 from timm.models.vision_transformer import VisionTransformer as TimmVit
 from torch import nn
 
-from cases.allocator import CpuAllocator, GpuAllocator
-from cases.turns import Row, Turn, alternate
+from cases.memory import CpuMemory, GpuMemory
+from cases.turns import Clock, Row, Turn, alternate
 from vitscale.config import Config, ModelConfig, load_config
+from vitscale.files import staged
 from vitscale.model import DropKey, VisionTransformer
 from vitscale.planning.activations import activation_bytes
 from vitscale.planning.flops import executed_flops, nominal_flops
@@ -52,8 +52,9 @@ class Work:
 
 
 def compare(work: Work, variants: Sequence[Variant], rounds: int, scratch: Path) -> list[Row]:
-    weights = _write_weights(work, scratch)
-    rows = alternate([partial(prepare, work, variant, weights) for variant in variants], rounds)
+    weights = write_weights(work, scratch)
+    contenders = [partial(prepare, work, variant, weights) for variant in variants]
+    rows = alternate(contenders, rounds, in_slices=not work.on_gpu)
     return [_describe(work, variant) | row for variant, row in zip(variants, rows, strict=True)]
 
 
@@ -69,7 +70,7 @@ def _describe(work: Work, variant: Variant) -> Row:
     }
 
 
-def _write_weights(work: Work, scratch: Path) -> Path:
+def write_weights(work: Work, scratch: Path) -> Path:
     """Contenders on a CPU map one file, or they would not fit in memory together."""
     model = work.config(Variant("vitscale")).model
     path = scratch / f"weights-{model.depth}-{model.width}-{model.patch_size}.pt"
@@ -77,13 +78,14 @@ def _write_weights(work: Work, scratch: Path) -> Path:
         torch.manual_seed(0)
         weights = VisionTransformer(model).state_dict()
         weights["head.weight"].normal_(std=0.02)  # zero gradients would make a GPU run cooler
-        torch.save(weights, path)
+        with staged(path) as draft:
+            torch.save(weights, draft)
     return path
 
 
 def prepare(work: Work, variant: Variant, weights: Path | None) -> Turn:
     config, device = work.config(variant).model, torch.device("cuda" if work.on_gpu else "cpu")
-    allocator = GpuAllocator() if work.on_gpu else CpuAllocator()
+    memory = GpuMemory() if work.on_gpu else CpuMemory()
     if work.compiler != "inductor":
         torch.compiler.set_stance(force_backend=work.compiler)
     torch.backends.cudnn.benchmark = True  # as timm's train.py sets it, for its convolution
@@ -91,7 +93,6 @@ def prepare(work: Work, variant: Variant, weights: Path | None) -> Turn:
         model = _ours(config, variant) if variant.library == "vitscale" else _timms(config, variant)
     if weights:
         model.load_state_dict(torch.load(weights, mmap=True, weights_only=True), assign=True)
-    model.to(device)
 
     size, samples, steps = config.image_size, work.micro_batch_size, count()
     images = torch.randn(samples, size, size, 3, device=device).permute(0, 3, 1, 2)
@@ -99,26 +100,26 @@ def prepare(work: Work, variant: Variant, weights: Path | None) -> Turn:
 
     def step() -> int:
         keys = [DropKey(0, next(steps), 0)] if variant.library == "vitscale" else []
-        before = allocator.live_bytes()
+        before = memory.live_bytes()
         with torch.autocast(device.type, torch.bfloat16, enabled=work.on_gpu):
             loss = F.cross_entropy(model(images, *keys), labels)
-        saved = allocator.live_bytes() - before
+        saved = memory.live_bytes() - before
         loss.backward()
         model.zero_grad()
         return saved
 
-    def timed(steps: int) -> tuple[float, int]:
-        start = time.perf_counter()
+    def timed(steps: int, clock: Clock) -> tuple[float, int]:
+        start = clock()
         saved = [step() for _ in range(steps)]
         if work.on_gpu:
             torch.cuda.synchronize()
-        return time.perf_counter() - start, saved[-1]
+        return clock() - start, saved[-1]
 
-    def turn() -> Row:
-        with allocator.taking_a_turn():
+    def turn(clock: Clock) -> Row:
+        with memory.holding(model):
             # On a GPU an untimed step takes the memory back, and shows how many fill a turn.
-            steps = max(3, round(_GPU_TURN_SECONDS / timed(1)[0])) if work.on_gpu else 1
-            seconds, saved = timed(steps)
+            steps = max(3, round(_GPU_TURN_SECONDS / timed(1, clock)[0])) if work.on_gpu else 1
+            seconds, saved = timed(steps, clock)
         return {
             "images_per_s": steps * samples / seconds,
             "activation_bytes": saved,

@@ -47,6 +47,7 @@ def measure(
         state = folder / "state.json"
         return _describe(settings, ranks, on_gpu) | {
             "images_per_s": [line["images_per_s"] for line in lines[1 : 1 + repeats]],
+            "data_wait": lines[-1].get("data_wait"),
             "peak_bytes": round(lines[-1]["peak_memory_gib"] * 2**30),
             "state_bytes": json.loads(state.read_text()) if state.exists() else None,
         }

@@ -1,68 +1,119 @@
 """Contenders, each in its own process, that take turns so that a drifting machine favours none."""
 
 import multiprocessing
+import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 import psutil
-import torch
 from harness import OUT_OF_MEMORY, host_is_out_of_memory, kill_tree
 
+from vitscale.training.failures import is_out_of_memory
+
 Row = dict[str, Any]
-Turn = Callable[[], Row]  # it gives `images_per_s`, and anything else that it measures
+Clock = Callable[[], float]  # in seconds; it stands still while its process is stopped
+Turn = Callable[[Clock], Row]  # it gives `images_per_s`, and anything else that it measures
 Prepare = Callable[[], Turn]
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["timm", "torch._inductor.compile_fx", "vitscale.model"])
 
+_SLICE_SECONDS = 0.1
 
-def alternate(contenders: Sequence[Prepare], rounds: int) -> list[Row]:
-    """One warm-up turn each, then `rounds` timed ones, in an order that reverses each round."""
+
+def alternate(contenders: Sequence[Prepare], rounds: int, in_slices: bool = False) -> list[Row]:
+    """One warm-up turn each, then `rounds` timed ones, in an order that reverses each round.
+
+    A shared machine's speed changes within a long turn. So `in_slices`, the turns of a round go on
+    together, with one process running at a time and the others stopped.
+    """
     running: list[_Contender] = []
     try:
         running.extend(map(_Contender, contenders))
         for contender in running:
             contender.await_answer()
         for number in range(1 + rounds):
-            for contender in running[:: -1 if number % 2 else 1]:
-                contender.take_turn()
+            order = running[:: -1 if number % 2 else 1]
+            if in_slices and number:
+                _share_the_machine(order)
+                continue
+            for contender in order:
+                contender.begin_turn()
+                contender.await_answer()
         return [contender.row() for contender in running]
     finally:
         for contender in running:
             contender.end()
 
 
+def _share_the_machine(contenders: "list[_Contender]") -> None:
+    """Slices are in proportion to the last turns, so that all end at about the same time."""
+    unfinished = [contender for contender in contenders if contender.rate]
+    slowest = min((contender.rate for contender in unfinished), default=0)
+    slices = {contender: _SLICE_SECONDS * slowest / contender.rate for contender in unfinished}
+    for contender in unfinished:
+        contender.stop()
+        contender.begin_turn()
+    while unfinished:
+        unfinished = [each for each in unfinished if not each.run_for(slices[each])]
+
+
 class _Contender:
     def __init__(self, prepare: Prepare) -> None:
         self._connection, theirs = PROCESSES.Pipe()
-        process = PROCESSES.Process(target=_serve, args=(prepare, theirs))
+        self._seconds_stopped, self._stopped_at = PROCESSES.RawValue("d"), 0.0
+        process = PROCESSES.Process(target=_serve, args=(prepare, theirs, self._seconds_stopped))
         process.start()
         theirs.close()
         self._process = psutil.Process(process.pid)
         self._turns: list[Row] = []
         self._failure: str | None = None
 
-    def take_turn(self) -> None:
+    @property
+    def rate(self) -> float:
+        return 0 if self._failure else self._turns[-1]["images_per_s"]
+
+    def begin_turn(self) -> None:
         if not self._failure:
             self._connection.send(None)
-            self._turns.append(self.await_answer())
 
-    def await_answer(self) -> Row:
+    def await_answer(self) -> None:
+        while not (self._failure or self._has_answered(within=0.2)):
+            pass
+
+    def stop(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._process.suspend()
+        self._stopped_at = time.perf_counter()
+
+    def run_for(self, seconds: float) -> bool:
+        """Returns whether its turn is over."""
+        self._seconds_stopped.value += time.perf_counter() - self._stopped_at
+        with suppress(psutil.NoSuchProcess):
+            self._process.resume()
+        if not (is_over := self._has_answered(within=seconds)):
+            self.stop()
+        return is_over
+
+    def _has_answered(self, within: float) -> bool:
         try:
-            while not self._connection.poll(0.2):
-                if host_is_out_of_memory():
-                    raise MemoryError
-            answer = self._connection.recv()
-        except MemoryError:
-            answer = {"failure": OUT_OF_MEMORY}
+            if self._connection.poll(within):
+                answer = self._connection.recv()
+            elif host_is_out_of_memory():
+                answer = {"failure": OUT_OF_MEMORY}
+            else:
+                return False
         except (EOFError, OSError):
             answer = {"failure": "its process died"}
         if "failure" in answer:
             self._failure = answer["failure"]
             self.end()
-        return answer
+        elif answer:
+            self._turns.append(answer)
+        return True
 
     def row(self) -> Row:
         if self._failure:
@@ -73,17 +124,17 @@ class _Contender:
         kill_tree(self._process)
 
 
-def _serve(prepare: Prepare, connection: Connection) -> None:
+def _serve(prepare: Prepare, connection: Connection, seconds_stopped: Any) -> None:
     try:
         turn = prepare()
         connection.send({})
         while True:
             connection.recv()
-            connection.send(turn())
+            connection.send(turn(lambda: time.perf_counter() - seconds_stopped.value))
     except EOFError:
         pass
     except Exception as error:
-        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        if is_out_of_memory(error):
             connection.send({"failure": OUT_OF_MEMORY})
         else:
             traceback.print_exc()

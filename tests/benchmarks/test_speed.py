@@ -39,7 +39,7 @@ def test_the_gpu_report_runs_at_toy_size(tmp_path):
     assert ours["flops"] < 0.5 * timms["flops"]
 
     report = (tmp_path / "toy.md").read_text()
-    assert all(words in report for words in ("10 passed", "toy sizes", "`mlp`", "bare loop"))
+    assert all(words in report for words in ("11 passed", "toy sizes", "`mlp`", "bare loop"))
     assert "Not reached" not in report
     assert (tmp_path / "toy-ratios.png").stat().st_size
 
@@ -50,7 +50,7 @@ def test_contenders_alternate_and_running_out_of_memory_is_a_result(tmp_path):
         from cases.turns import alternate
 
         def prepare(size):
-            def turn():
+            def turn(_):
                 torch.empty(size, dtype=torch.uint8)
                 return {"images_per_s": time.monotonic(), "process": os.getpid()}
             return turn
@@ -63,6 +63,28 @@ def test_contenders_alternate_and_running_out_of_memory_is_a_result(tmp_path):
     assert first["process"] != last["process"]
     moments = zip(first["images_per_s"], last["images_per_s"], strict=True)
     assert [a < b for a, b in moments] == [False, True, False]
+
+
+def test_sliced_turns_overlap_and_each_clock_counts_only_its_own_slices(tmp_path):
+    code = """
+        import json, time
+        from cases.turns import alternate
+
+        def prepare():
+            def turn(clock):
+                began, own = time.monotonic(), clock()
+                while clock() - own < 0.5:
+                    time.sleep(0.001)
+                return {"images_per_s": 1, "began": began, "ended": time.monotonic()}
+            return turn
+
+        if __name__ == "__main__":
+            print(json.dumps(alternate([prepare, prepare], 1, in_slices=True)))
+    """
+    rows = json.loads(python_among_benchmarks(code, tmp_path).splitlines()[-1])
+    began, ended = ([row[moment] for row in rows] for moment in ("began", "ended"))
+    assert max(began) < min(ended)
+    assert max(ended) - min(began) > 0.95
 
 
 def test_the_report_holds_the_best_of_each_side_to_the_targets(tmp_path):

@@ -51,6 +51,11 @@ def test_a_smaller_gpu_needs_a_higher_stage_and_a_tiny_one_is_told_so(plan):
     assert "Nothing fits" in plan(f"{g14} --gpu_memory_gib 3")
 
 
+def test_a_batch_that_is_spread_too_thin_is_pointed_out(plan):
+    assert "lower utilisation" in plan(f"{H14} --gpus 1024")
+    assert "lower utilisation" not in plan(f"{H14} --gpus 64")
+
+
 def test_the_recommended_flags_give_the_recommended_layout(plan):
     g14 = "--model.name G/14 --gpu_memory_gib 24"
     (line,) = [line for line in plan(g14).splitlines() if line.startswith("Recommended: ")]
@@ -72,7 +77,8 @@ def test_ones_own_deepspeed_config_and_data_are_planned_for(plan, train_shards):
         ("--gpus 7", "doesn't divide among 7 ranks"),
         ("--gpu v100", "h100"),
         ("--utilisation 40", "share of the peak"),
-        ("--gpu_tflops nan", "not a number above 0"),
+        ("--gpu_tflops nan", "not a number from"),
+        ("--gpu_memory_gib 1e308", "not a number from"),
         ("--samples 10", "fewer than train.batch_size"),
         ("--data.train nowhere", "No shard at nowhere"),
     ],

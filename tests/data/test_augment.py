@@ -1,6 +1,7 @@
 import io
 import random
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -65,11 +66,15 @@ def test_decoding_a_box_gives_the_pixels_of_cropping_the_whole_picture(mode, opt
 
 def test_the_rows_below_a_box_are_not_decoded():
     encoded = jpeg(noise(64, 400))
-    upper_half = encoded[: len(encoded) // 2]
-    top = (0, 0, 64, 100)
-    np.testing.assert_array_equal(decode(upper_half, lambda *_: top), decode(encoded).crop(top))
-    with pytest.raises(ValueError, match="not enough image data"):
-        decode(upper_half, lambda *_: (0, 0, 64, 300))
+    with mock.patch.object(Image, "frombytes", wraps=Image.frombytes) as decoder:
+        decode(encoded, lambda *_: (0, 0, 64, 100))
+    assert decoder.call_args.args[1] == (64, 104)
+
+
+def test_a_truncated_jpeg_fails_whatever_the_box():
+    encoded = jpeg(noise(64, 400))
+    with pytest.raises(OSError, match="truncated"):
+        decode(encoded[: len(encoded) // 2], lambda *_: (0, 0, 64, 100))
 
 
 def test_a_flip_mirrors_left_and_right():

@@ -1,6 +1,7 @@
 """The branches that only CUDA takes. With --rehearse, the tests' own code runs on a CPU."""
 
 import contextlib
+import copy
 import io
 import traceback
 import warnings
@@ -10,17 +11,20 @@ import pytest
 import torch
 
 import vitscale
+from tests.support.models import images, small_model
 from tests.support.ranks import run_ranks
 from tests.support.runs import (
     EVERYTHING_RANDOM,
     assert_same_run,
     at_step,
     column,
+    randomise_heads,
     shipped_with,
     tiny_config,
     train,
 )
 from vitscale.console import show_log
+from vitscale.model import DropKey
 from vitscale.training.loop import pretrain
 
 FLAGS = EVERYTHING_RANDOM | {"model.width": 64, "data.workers": 2, "optim.ema": 0.9}
@@ -46,6 +50,7 @@ def train_in_bf16(device, train_shards, tmp_path):
 
         def rank():
             show_log()
+            randomise_heads()
             prepared = prepare()
             with contextlib.redirect_stdout(io.StringIO()) as log:
                 pretrain(config)
@@ -63,8 +68,40 @@ def test_bf16_on_flash_compiles_once_and_stays_close_to_the_cpus_fp32(
     log, graphs, _ = train_in_bf16("bf16", ds_config, {"model.attention": "flash"})
     assert all(words in log for words in ("kernel: flash", "bf16", f"on {device}"))
     assert graphs == (2 if device == "cuda" else 0)  # the last block, and all the others
-    on_cpu = train(1, tiny_config(train_shards, tmp_path / "cpu", FLAGS), random_head=False)
-    assert column(tmp_path / "bf16", "loss") == pytest.approx(column(on_cpu, "loss"), abs=0.02)
+    on_cpu = train(1, tiny_config(train_shards, tmp_path / "cpu", FLAGS))
+    for name, tolerance in ("loss", 0.05), ("grad_norm", 0.1):
+        assert column(tmp_path / "bf16", name) == pytest.approx(column(on_cpu, name), rel=tolerance)
+
+
+def test_a_full_sized_block_compiles_once_and_has_the_eager_gradients(device):
+    """The kept counts lie on both sides of the sizes at which the compiler changes kernels."""
+    size = {"image_size": 224, "patch_size": 14, "width": 1280, "heads": 16}
+    fields = {"drop_path": 0.5, "layer_scale": 0.5, "recompute": "cheap", "pool": "mean"}
+    eager = small_model(**fields | (size if device == "cuda" else {}), depth=1).to(device)
+    with torch.no_grad():
+        for kernel in filter(lambda parameter: parameter.ndim == 2, eager.parameters()):
+            kernel.normal_(std=0.02)
+    compiled = copy.deepcopy(eager)
+    compiled.compile_blocks()
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+
+    backend = None if device == "cuda" else "aot_eager_decomp_partition"
+    batch = images(31, eager.config.image_size).to(device)
+    for step in range(8):
+        with torch.compiler.set_stance(force_backend=backend):
+            results = [bf16_gradients(m, batch, DropKey(0, step, 3)) for m in (compiled, eager)]
+        for name, expected in results[1].items():
+            assert (results[0][name] - expected).norm() < 0.05 * expected.norm(), name
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+
+
+def bf16_gradients(model, batch, key):
+    model.zero_grad()
+    with torch.autocast(batch.device.type, torch.bfloat16):
+        loss = model(batch, key).float().square().mean()
+    loss.backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
 @pytest.mark.parametrize("ds_config", ["zero0", "zero2", "zero3"])

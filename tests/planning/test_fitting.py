@@ -80,3 +80,8 @@ def test_advice_names_the_next_flag_of_each_kind_with_what_it_would_need():
     for name, value, gib in ways:
         changed = workload(**given_flags | {name.replace(".", "__"): value})
         assert f"{predict_memory(changed).total / GIB:.1f}" == gib
+
+
+def test_a_model_that_cant_reach_the_device_whole_fits_in_no_stage():
+    huge = workload(ranks=1024, model__width=6144, model__depth=48, ds_config="zero3_offload")
+    assert need(huge, choose_fit(huge, 70 * GIB)) > 4 * 21e9

@@ -45,4 +45,5 @@ def test_executed_flops_are_what_torch_counts(fields):
 def test_peaks_by_the_names_that_cuda_reports():
     assert bf16_peak("NVIDIA H100 80GB HBM3") == 989e12
     assert bf16_peak("NVIDIA A100-SXM4-40GB") == 312e12
-    assert bf16_peak("NVIDIA A10") is None
+    assert bf16_peak("NVIDIA H100 PCIe") == 756e12
+    assert bf16_peak("NVIDIA A10") is bf16_peak("NVIDIA RTX A1000") is None

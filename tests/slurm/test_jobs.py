@@ -6,6 +6,8 @@ import shlex
 import shutil
 import sys
 
+import pytest
+
 from tests.support.runs import (
     EVERYTHING_RANDOM,
     REPOSITORY,
@@ -23,6 +25,9 @@ from tests.support.runs import (
     train,
     wait_for,
 )
+
+# One worker takes them all, as they share a cluster. They mostly wait, so the other goes on.
+pytestmark = pytest.mark.xdist_group("slurm")
 
 TWO_NODES = {"slurm.nodes": 2, "slurm.cpus_per_gpu": 2, "slurm.mem_gb": 2, "slurm.time": 60}
 

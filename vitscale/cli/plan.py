@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import shlex
 import sys
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from rich.table import Table
 from vitscale.cli.parser import Parser, positive, run_config
 from vitscale.config import Config
 from vitscale.errors import UserError
+from vitscale.planning.fitting import efficient_micro_batch
 from vitscale.planning.forecast import IMAGENET, DataSet, Forecast, Option, forecast
 from vitscale.planning.hardware import GPUS, Gpu
 from vitscale.planning.memory import GIB
@@ -26,9 +26,9 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
     add("--gpus", type=positive, default=8, metavar="N", help="GPUs in all. Default: 8.")
     add("--gpu", type=str.lower, choices=GPUS, default="h100", help="Default: h100.")
-    add("--gpu_memory_gib", type=_above_zero, metavar="GIB", help="For a GPU that isn't listed.")
-    add("--gpu_tflops", type=_above_zero, metavar="TFLOPS", help="Likewise: its dense bf16 peak.")
-    add("--utilisation", type=_above_zero, default=0.4, metavar="SHARE", help="Default: 0.4.")
+    add("--gpu_memory_gib", type=_amount, metavar="GIB", help="For a GPU that isn't listed.")
+    add("--gpu_tflops", type=_amount, metavar="TFLOPS", help="Likewise: its dense bf16 peak.")
+    add("--utilisation", type=_amount, default=0.4, metavar="SHARE", help="Default: 0.4.")
     add("--samples", type=positive, metavar="N", help="Default: data.train's, or ImageNet-1k's.")
     add("--json", action="store_true", help="Print one JSON object.")
     parser.add_run_settings()
@@ -49,13 +49,13 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         _show(result, config, own.gpus, gpu)
 
 
-def _above_zero(text: str) -> float:
+def _amount(text: str) -> float:
     try:
-        if 0 < float(text) < math.inf:
+        if 1e-3 <= float(text) <= 1e6:
             return float(text)
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0.001 to 1,000,000")
 
 
 def _with_data(config: Config, samples: int | None) -> tuple[Config, DataSet]:
@@ -85,9 +85,13 @@ def _show(result: Forecast, config: Config, gpus: int, gpu: Gpu) -> None:
         f"{result.images_per_s:,.0f} images/s.\n"
         f"  {result.steps:,} steps over {result.samples:,} samples take {result.hours:,.1f} hours, "
         f"or {result.gpu_hours:,.0f} GPU-hours.\n"
-        f"  Loader cores for each GPU: {result.loader_cores_per_gpu}, and one more to drive it.\n"
+        f"  Loader cores for each GPU, on ImageNet-like JPEGs: {result.loader_cores_per_gpu}.\n"
         f"  Storage must deliver {result.storage_bytes_per_s / 1e6:,.0f} MB/s in all."
     )
+    if any(option.precision == "fp32" for option in result.options):
+        print(f"The times are for bf16. {config.ds_config} trains in fp32, many times slower.")
+    if best and best.micro_batch_size < (efficient := efficient_micro_batch(model)):
+        print(f"Expect a lower utilisation: a micro-batch under {efficient} won't fill a GPU.")
 
 
 def _table(options: list[Option]) -> Table:

@@ -3,6 +3,7 @@
 import io
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ Box = tuple[int, int, int, int]  # left, top, right, bottom
 ChooseBox = Callable[[int, int], Box]  # from the width and height
 
 _BASELINE_FRAME = b"\xff\xc0\x00\x11\x08"  # three 8-bit channels; the height and width follow
+_END_OF_IMAGE = b"\xff\xd9"
 _CHROMA_REACH = 4  # rows below a pixel that its upsampled colour can depend on
 
 
@@ -20,21 +22,24 @@ def decode(encoded: bytes, choose_box: ChooseBox | None = None) -> Image.Image:
     """The upright RGB picture, or the part of it that `choose_box` asks for."""
     file = io.BytesIO(encoded)
     image: Image.Image = Image.open(file)
-    frame = _baseline_frame(image, encoded, header_end=file.tell())
-    if choose_box and frame:
+    if choose_box and (frame := _baseline_frame(image, encoded, header_end=file.tell())):
         box = choose_box(*image.size)
         # A JPEG is decoded from the top, so a smaller height in its frame spares the rows below.
         rows = min(image.height, box[3] + _CHROMA_REACH)
         shorter = encoded[:frame] + struct.pack(">H", rows) + encoded[frame + 2 :]
-        return Image.frombytes("RGB", (image.width, rows), shorter, "jpeg", "RGB", "").crop(box)
+        with suppress(ValueError):  # then Pillow's own reading decides
+            image = Image.frombytes("RGB", (image.width, rows), shorter, "jpeg", "RGB", "")
+        return image.crop(box)
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
     return _as_rgb(image.crop(choose_box(*image.size)) if choose_box else image)
 
 
 def _baseline_frame(image: Image.Image, encoded: bytes, header_end: int) -> int | None:
-    """Where the height stands, if this is the usual JPEG: in colour, upright and in one scan."""
+    """Where the height stands, if this is the usual JPEG: whole, in colour and upright."""
     if image.format != "JPEG" or image.mode != "RGB" or image.info.get("progressive"):
+        return None
+    if encoded.rfind(_END_OF_IMAGE, header_end) < 0:  # a cut file must fail whatever the crop
         return None
     frame = _BASELINE_FRAME + struct.pack(">HH", image.height, image.width)
     # It is found twice if the header holds a preview of the same size.

@@ -123,4 +123,6 @@ def _compiled_run() -> Callable[..., Tensor]:
     """One compiled function for all blocks. It lies inside `forward`, clear of ZeRO-3's hooks."""
     # It warns of in-place operations in any region with a policy. Ours have none.
     logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
-    return torch.compile(Block._run, fullgraph=True, dynamic=False)
+    # Or a GPU's kernels would be chosen by thresholds on the size, which drop path's counts cross.
+    options: Any = {"triton.mix_order_reduction_non_strict_mode": True}
+    return torch.compile(Block._run, fullgraph=True, dynamic=False, options=options)

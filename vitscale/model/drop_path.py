@@ -109,4 +109,5 @@ class _Spread(torch.autograd.Function):
 
 def _spread(kept: Tensor, slots: Tensor) -> Tensor:
     """(kept, tokens, width) -> (batch, tokens, width), with zeros in the dropped rows"""
-    return kept.index_select(0, slots.clamp(min=0)).mul_(slots[:, None, None] >= 0)
+    # Not in place: compiled by torch 2.11, a Function that ends in such a step has no gradient.
+    return kept.index_select(0, slots.clamp(min=0)) * (slots[:, None, None] >= 0)

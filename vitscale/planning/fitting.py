@@ -5,7 +5,7 @@ from bisect import bisect_left
 from typing import get_args
 
 from vitscale.config.fit import Fit
-from vitscale.config.model import Recompute
+from vitscale.config.model import ModelConfig, Recompute
 from vitscale.planning.memory import GIB, predict_memory
 from vitscale.planning.workload import Workload
 
@@ -43,8 +43,7 @@ def choose_fit(workload: Workload, usable: int) -> Fit:
         too_large = bisect_left(sizes, True, key=lambda size: not fits(fit(size, level)))
         return sizes[too_large - 1] if too_large else 0
 
-    keep = sum(1 - model.drop_path_rate(i) for i in range(model.depth)) / model.depth
-    efficient = _EFFICIENT_TOKENS / (model.training_tokens * keep)
+    efficient = efficient_micro_batch(model)
     enough = next((size for size in sizes if size >= efficient), sizes[-1])
     # The first level that fits enough, or else the first that fits the most.
     level = max(levels, key=lambda level: min(largest(level), enough))
@@ -58,6 +57,11 @@ def choose_fit(workload: Workload, usable: int) -> Fit:
     size, most = min(size, enough), model.recompute_blocks or model.depth
     blocks = bisect_left(range(most), True, key=lambda blocks: fits(fit(size, level, blocks)))
     return fit(size, level, None if blocks == model.depth else blocks)
+
+
+def efficient_micro_batch(model: ModelConfig) -> int:
+    keep = sum(1 - model.drop_path_rate(i) for i in range(model.depth)) / model.depth
+    return math.ceil(_EFFICIENT_TOKENS / (model.training_tokens * keep))
 
 
 def divisors(number: int) -> list[int]:

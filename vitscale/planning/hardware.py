@@ -21,5 +21,5 @@ GPUS = {
 
 def bf16_peak(device_name: str) -> float | None:
     """For a name as CUDA reports it. A variant stands before its plain model in the table."""
-    name = device_name.lower().replace(" ", "-")
-    return next((gpu.bf16_peak for part, gpu in GPUS.items() if part in name), None)
+    name = f"-{device_name.lower().replace(' ', '-')}-"
+    return next((gpu.bf16_peak for part, gpu in GPUS.items() if f"-{part}-" in name), None)

@@ -28,9 +28,13 @@ class Memory:
 
 def predict_memory(workload: Workload) -> Memory:
     activations = activation_bytes(workload)
+    state = _state(workload)
     in_backward = activations + _backward_extra(workload) + _communication(workload)
-    peak = max(in_backward, _update_extra(workload)) + _input(workload)
-    return Memory(*_state(workload), activations, round(peak) - activations)
+    in_step = max(in_backward + _second_gradients(workload), _update_extra(workload))
+    # DeepSpeed moves the whole model to the device before it shards anything.
+    at_start = workload.weight_bytes * count_parameters(workload.model) - sum(state)
+    peak = max(in_step + _input(workload), at_start)
+    return Memory(*state, activations, round(peak) - activations)
 
 
 def _state(workload: Workload) -> tuple[int, int, int]:
@@ -68,6 +72,14 @@ def _backward_extra(workload: Workload) -> float:
     return max(in_block, caches * 2 * recomputing * block_kernels(model))
 
 
+def _second_gradients(workload: Workload) -> int:
+    """Stages 1 and 2 reduce a later micro-step into a new shard, and only then add it up."""
+    layout = workload.layout
+    accumulates = layout.stage in (1, 2) and layout.accumulation > 1
+    on_device = not workload.offloads("optimizer")
+    return accumulates * on_device * workload.weight_bytes * _held(workload, from_stage=1)
+
+
 def _communication(workload: Workload) -> int:
     layout, parameters = workload.layout, count_parameters(workload.model)
     if layout.stage == 0:
@@ -79,7 +91,7 @@ def _communication(workload: Workload) -> int:
 
 
 def _update_extra(workload: Workload) -> int:
-    """Gradients are flattened to be reduced, summed over micro-steps, or stepped on in fp32."""
+    """Gradients are flattened to be reduced, or to be stepped on in fp32."""
     layout, parameters = workload.layout, count_parameters(workload.model)
     if layout.stage == 0:
         flattened = min(parameters, _STAGE_0_BUCKET) * workload.wire_bytes

@@ -1,5 +1,6 @@
 """A run as the planner sees it: sizes, and how DeepSpeed holds them."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -84,7 +85,7 @@ class Workload:
 
     def _zero_size(self, key: str, default: float) -> int:
         value = self.layout.sections["zero_optimization"].get(key, default)
-        try:
-            return int(float(value))
-        except (TypeError, ValueError, OverflowError):
-            raise UserError(f"{key} in {self.config.ds_config} must be a number.") from None
+        with suppress(TypeError, ValueError, OverflowError):
+            if (size := int(float(value))) >= 0:
+                return size
+        raise UserError(f"{key} in {self.config.ds_config} must be a number, and not below 0.")

@@ -1,12 +1,11 @@
 """What a rank's device can do and hold. CPU ranks share their machine."""
 
-import os
 import resource
 import time
 
 import torch
 
-from vitscale.launcher import placement
+from vitscale.launcher import memory_per_rank
 from vitscale.planning.hardware import bf16_peak
 
 
@@ -18,7 +17,7 @@ def total_memory(device: torch.device) -> int:
     """Never the free memory, which would make automatic choices differ from run to run."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // placement().local_ranks
+    return memory_per_rank()
 
 
 def peak_memory(device: torch.device) -> int:

@@ -7,6 +7,11 @@ from contextlib import contextmanager
 from vitscale.errors import Fault, storage_failure
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """By its text: only torch's CUDA allocator has a type for it, and the compiler wraps that."""
+    return bool(re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)))
+
+
 @contextmanager
 def explaining_failures() -> Iterator[None]:
     try:

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-import torch
-
 from vitscale.config.fit import Fit
 from vitscale.engine.world import World
 from vitscale.errors import Failure
@@ -16,6 +14,7 @@ from vitscale.planning.memory import GIB, predict_memory
 from vitscale.planning.workload import Workload
 from vitscale.training.changes import changed_settings
 from vitscale.training.devices import device_name, total_memory
+from vitscale.training.failures import is_out_of_memory
 from vitscale.training.plan import Plan
 from vitscale.weights.checkpoint import Checkpoint
 
@@ -61,8 +60,7 @@ def explaining_memory(plan: Plan, world: World) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        # The CPU's allocator has no exception type of its own.
-        if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+        if not is_out_of_memory(error):
             raise
         workload = Workload(plan.fitted_config, plan.layout, world.device.type == "cuda")
         raise Failure(
