@@ -58,7 +58,8 @@ def test_layer_scale_saves_no_activations():
 def test_no_more_is_recomputed_than_the_level_says(level, squares, compiled):
     """In units of width x width products: qkv has 3, proj 1, fc1 and fc2 4 each."""
     torch.compiler.reset()
-    model = small_model(pool="mean", depth=1, recompute=level, layer_scale=0.5, drop_path=0.5)
+    fields = {"layer_scale": 0.5, "drop_path": 0.5, "attention": "math"}
+    model = small_model(pool="mean", depth=1, recompute=level, **fields)
     if compiled:
         model.compile_blocks()
     with torch.compiler.set_stance(force_backend="aot_eager_decomp_partition"):
