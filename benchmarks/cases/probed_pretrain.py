@@ -34,7 +34,7 @@ def _is_images(tensor: torch.Tensor) -> bool:
 
 
 def weigh_in_first_step(file: Path) -> None:
-    """Stage 1 has its whole gradients until it reduces them; the others have theirs afterwards."""
+    """Gradients are at their most just before they are reduced, or just after, by the stage."""
     backward = Engine.backward
 
     def first_backward(engine: Engine, loss: torch.Tensor) -> None:

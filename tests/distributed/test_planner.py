@@ -32,6 +32,7 @@ def bytes_written():
     [
         ("zero0", {}, {"optim.name": "sgd"}),
         ("zero1", {}, {}),
+        ("zero1", {}, {"train.micro_batch_size": 2}),
         ("zero2", {}, {"optim.ema": 0.9}),
         ("zero3", {}, {}),
         ("zero2_bf16", {}, {}),
@@ -41,8 +42,9 @@ def bytes_written():
 )
 def test_state_and_traffic_are_as_predicted(name, sections, flags, train_shards, tmp_path):
     zero = SMALL_BUCKETS | (NO_REUSE if name == "zero3" else {})
-    flags = flags | {"model.width": 64, "model.depth": 12, "model.recompute": "none"}
-    flags |= {"train.batch_size": 4, "train.micro_batch_size": 1, "train.duration": 3}
+    flags = {"train.micro_batch_size": 1} | flags
+    flags |= {"model.width": 64, "model.depth": 12, "model.recompute": "none"}
+    flags |= {"train.batch_size": 4, "train.duration": 3}
     flags["ds_config"] = shipped_with(name, tmp_path, zero_optimization=zero, **sections)
     config = tiny_config(train_shards, tmp_path / "run", flags)
 

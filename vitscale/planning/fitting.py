@@ -39,22 +39,19 @@ def choose_fit(workload: Workload, usable: int) -> Fit:
     def fits(choice: Fit) -> bool:
         return predict_memory(workload.fitted(choice)).total <= usable
 
-    def largest(level: Recompute) -> int:
-        too_large = bisect_left(sizes, True, key=lambda size: not fits(fit(size, level)))
-        return sizes[too_large - 1] if too_large else 0
-
     efficient = efficient_micro_batch(model)
     enough = next((size for size in sizes if size >= efficient), sizes[-1])
+    fitting = {level: [size for size in sizes if fits(fit(size, level))] for level in levels}
     # The first level that fits enough, or else the first that fits the most.
-    level = max(levels, key=lambda level: min(largest(level), enough))
-    size = largest(level)
-    if not size:
+    level = max(levels, key=lambda level: min(max(fitting[level], default=0), enough))
+    if not fitting[level]:
         return fit(sizes[0], levels[-1])
     if model.recompute != "auto" or level == "none":
-        return fit(size, level)
+        return fit(fitting[level][-1], level)
 
     # Recomputation was only needed to get this far, and only in so many blocks.
-    size, most = min(size, enough), model.recompute_blocks or model.depth
+    size = next((size for size in fitting[level] if size >= enough), fitting[level][-1])
+    most = model.recompute_blocks or model.depth
     blocks = bisect_left(range(most), True, key=lambda blocks: fits(fit(size, level, blocks)))
     return fit(size, level, None if blocks == model.depth else blocks)
 

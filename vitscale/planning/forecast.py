@@ -16,7 +16,7 @@ from vitscale.planning.traffic import exchanged_bytes
 from vitscale.planning.workload import Workload
 
 _SHIPPED = ("zero0", "zero1", "zero2", "zero3")
-# For ImageNet-like JPEGs at 224 px, rounded down from the loader's benchmark.
+# For ImageNet-like JPEGs at 224 px, rounded from the loader's benchmark.
 _IMAGES_PER_CORE_SECOND = 400
 _WITH_RAND_AUGMENT = 250
 

@@ -44,7 +44,9 @@ def _state(workload: Workload) -> tuple[int, int, int]:
     # In stages 0 and 3, fp32 weights are their own masters, if both are in the same place.
     has_master = workload.weight_bytes < 4 or stage in (1, 2) or workload.offloads("param")
     optimizer = 4 * (moments + has_master + bool(optim.ema)) * _held(workload, from_stage=1)
-    gradients = workload.gradient_bytes * _held(workload, from_stage=2)
+    # With overlap, stage 1 shards the gradients as they come, but only in the last micro-step.
+    as_they_come = workload.overlaps and workload.layout.accumulation == 1
+    gradients = workload.gradient_bytes * _held(workload, from_stage=1 if as_they_come else 2)
     weights = workload.weight_bytes * _held(workload, from_stage=3)
     if workload.offloads("optimizer"):
         optimizer, gradients = 0, gradients if stage == 1 else 0

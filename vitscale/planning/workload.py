@@ -69,6 +69,11 @@ class Workload:
         live = self._zero_size("stage3_max_live_parameters", 1e9)
         return live + self._zero_size("stage3_prefetch_bucket_size", 5e7)
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether stages 1 and 2 reduce gradients during the backward pass."""
+        return bool(self.layout.sections["zero_optimization"].get("overlap_comm"))
+
     def offloads(self, what: str) -> bool:
         """Whether the `optimizer` or each `param` lies off the device."""
         section = self.layout.sections["zero_optimization"].get(f"offload_{what}") or {}
@@ -80,7 +85,11 @@ class Workload:
         layout = self.layout
         words = [f"stage {layout.stage}", layout.precision, f"{self.gradient_bytes}-byte gradients"]
         words += [f"{what} offloaded" for what in ("optimizer", "param") if self.offloads(what)]
-        words += [f"bucket {self.bucket}", f"gathers {self.most_gathered}"]
+        words += [
+            f"bucket {self.bucket}",
+            f"gathers {self.most_gathered}",
+            *["overlapping"] * self.overlaps,
+        ]
         return ", ".join([*words, "compiled" if layout.compiles else "eager"])
 
     def _zero_size(self, key: str, default: float) -> int:
