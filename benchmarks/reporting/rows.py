@@ -44,11 +44,12 @@ def label(row: Row) -> str:
     return ", ".join(words)
 
 
-def with_spread(values: Sequence[float], unit: str = "") -> str:
+def with_spread(values: Sequence[float], digits: int | None = None) -> str:
     """The median, then the lowest and the highest."""
-    digits = 0 if median(values) >= 100 else 3 if median(values) < 0.5 else 2
+    if digits is None:
+        digits = 0 if median(values) >= 100 else 3 if median(values) < 0.5 else 2
     middle, low, high = (f"{f(values):,.{digits}f}" for f in (median, min, max))
-    return f"{middle}{unit} ({low} to {high})" if len(values) > 1 else middle + unit
+    return f"{middle} ({low} to {high})" if len(values) > 1 else middle
 
 
 def table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:

@@ -38,7 +38,8 @@ def targets(ratios: list[Ratio]) -> str:
         "Against the targets",
         "Each ratio is vitscale's figure over its peer's, which is timm unless another is named.",
         ["Ratio", "Of", "Measured", "Target", "Met"],
-        ([r.what, r.subject, with_spread(r.values), *verdict(r)] for r in ratios),
+        # A miss gets a digit more, or it could round to its target.
+        ([r.what, r.subject, with_spread(r.values, 3 - r.is_met), *verdict(r)] for r in ratios),
     )
 
 

@@ -109,5 +109,5 @@ def test_the_report_holds_the_best_of_each_side_to_the_targets(tmp_path):
 
     report = (tmp_path / "speed.md").read_text()
     assert "| Speed, no drop path | B/16 | 1.10 (1.00 to 1.20) | ≥ 1.05 | yes |" in report
-    assert "`cheap` against no checkpointing | B/16 | 0.70 | ≤ 0.65 | **no** |" in report
+    assert "`cheap` against no checkpointing | B/16 | 0.700 | ≤ 0.65 | **no** |" in report
     assert "| timm, compiled whole | out of memory |" in report

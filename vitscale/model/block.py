@@ -78,7 +78,7 @@ class Block(nn.Module):
         def project(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             return self.attn.project(self.norm1(x), class_token_only)
 
-        mixed = self.attn(*self._recomputed_at(("cheap", "mlp"), project, x, products=False))
+        mixed = self.attn(*self._recomputed_at(("cheap", "mlp"), project, x, keep_products=True))
         return _scaled_linear(mixed, self.attn.proj, self.ls1)
 
     def _mlp_branch(self, x: Tensor) -> Tensor:
@@ -88,17 +88,21 @@ class Block(nn.Module):
         def contract(hidden: Tensor) -> Tensor:
             return _scaled_linear(self.mlp.drop(self.mlp.act(hidden)), self.mlp.fc2, self.ls2)
 
-        hidden = self._recomputed_at(("cheap",), expand, x, products=False)
+        hidden = self._recomputed_at(("cheap",), expand, x, keep_products=True)
         return self._recomputed_at(("cheap",), contract, hidden)
 
     def _recomputed_at(
-        self, levels: tuple[str, ...], region: Callable[..., T], x: Tensor, products: bool = True
+        self,
+        levels: tuple[str, ...],
+        region: Callable[..., T],
+        x: Tensor,
+        keep_products: bool = False,
     ) -> T:
         if self.recompute not in levels or not torch.is_grad_enabled():
             return region(x)
         # The compiler would recompute a region's output too, unless it is told to keep products.
-        keeps_products = not products and torch.compiler.is_compiling()
-        policy: Any = {"context_fn": _keep_products} if keeps_products else {}
+        needs_policy = keep_products and torch.compiler.is_compiling()
+        policy: Any = {"context_fn": _keep_products} if needs_policy else {}
         return checkpoint(
             region, x, use_reentrant=False, preserve_rng_state=self.drop.p > 0, **policy
         )
