@@ -34,18 +34,19 @@ def measure(
     script: Path = PRODUCT,
 ) -> Row:
     """A repeat is `log.every` steps, and one more comes first as a warm-up."""
+    row = _describe(settings, ranks, on_gpu)
     folder = Path(tempfile.mkdtemp(dir=scratch))
     flags = as_flags(settings | {"output": folder, "train.duration": 10**6, "eval.every": None})
     job = start_ranks(ranks, folder / "log", *flags, script=script)
     try:
         while len(lines := read_metrics(folder, "images_per_s")) <= repeats:
             if host_is_out_of_memory():
-                return _describe(settings, ranks, on_gpu) | {"failure": OUT_OF_MEMORY}
+                return row | {"failure": OUT_OF_MEMORY}
             if job.poll() is not None:
-                return _describe(settings, ranks, on_gpu) | {"failure": _cause(folder / "log")}
+                return row | {"failure": _cause(folder / "log")}
             time.sleep(0.2)
         state = folder / "state.json"
-        return _describe(settings, ranks, on_gpu) | {
+        return row | {
             "images_per_s": [line["images_per_s"] for line in lines[1 : 1 + repeats]],
             "data_wait": lines[-1].get("data_wait"),
             "peak_bytes": round(lines[-1]["peak_memory_gib"] * 2**30),

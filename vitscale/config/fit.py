@@ -2,7 +2,8 @@
 
 from pydantic import BaseModel
 
-from vitscale.config.model import ModelConfig, Recompute
+from vitscale.config.model import Recompute
+from vitscale.config.run import Config
 
 
 class Fit(BaseModel, frozen=True):
@@ -11,5 +12,6 @@ class Fit(BaseModel, frozen=True):
     recompute_blocks: int | None
     chosen_for: str = ""  # the devices, and how DeepSpeed shares the state among them
 
-    def applied_to(self, model: ModelConfig) -> ModelConfig:
-        return model.model_copy(update=self.model_dump(include={"recompute", "recompute_blocks"}))
+    def applied_to(self, config: Config) -> Config:
+        chosen = self.model_dump(include={"recompute", "recompute_blocks"})
+        return config.model_copy(update={"model": config.model.model_copy(update=chosen)})

@@ -75,10 +75,8 @@ def forecast(config: Config, gpus: int, gpu: Gpu, data: DataSet, utilisation: fl
     if not any(option.fits for option in options) and config.ds_config != "zero3_offload":
         options.append(_option(asked.under("zero3_offload"), usable))
 
-    flops, steps = (
-        executed_flops(config.model),
-        to_steps(config.train.duration, data.samples // batch),
-    )
+    flops = executed_flops(config.model)
+    steps = to_steps(config.train.duration, data.samples // batch)
     images_per_s = gpus * gpu.bf16_peak * utilisation / flops
     hours = steps * batch / images_per_s / 3600
     per_core = _WITH_RAND_AUGMENT if config.augment.rand_augment else _IMAGES_PER_CORE_SECOND

@@ -23,10 +23,8 @@ class Workload:
         return cls(config, derive_layout(config, ranks, on_gpu), on_gpu)
 
     def fitted(self, fit: Fit) -> Self:
-        config = self.config.model_copy(update={"model": fit.applied_to(self.model)})
-        return replace(
-            self, config=config, layout=self.layout.with_micro_batch(fit.micro_batch_size)
-        )
+        layout = self.layout.with_micro_batch(fit.micro_batch_size)
+        return replace(self, config=fit.applied_to(self.config), layout=layout)
 
     def under(self, ds_config: str) -> Self:
         """The same recipe and ranks, with another DeepSpeed JSON."""

@@ -28,8 +28,7 @@ class Plan:
     @property
     def fitted_config(self) -> Config:
         """With the recomputation that was chosen in place of `auto`."""
-        model = self.fit.applied_to(self.config.model) if self.fit else self.config.model
-        return self.config.model_copy(update={"model": model})
+        return self.fit.applied_to(self.config) if self.fit else self.config
 
     @property
     def fingerprints(self) -> dict[str, str]:
