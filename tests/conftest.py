@@ -3,10 +3,12 @@ import os
 import pytest
 from hypothesis import settings
 
+from tests.support.servers import ISOLATED
 from tests.support.shards import write_random_shards
 
 # Only tests/gpu, which starts processes of its own, may see a GPU.
 os.environ["DS_ACCELERATOR"] = "cpu"
+os.environ.update(ISOLATED)
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

@@ -8,6 +8,7 @@ from typing import NoReturn
 from rich import progress
 from rich.console import Console
 
+from vitscale.credentials import redact
 from vitscale.errors import Failure
 from vitscale.launcher import placement
 
@@ -18,7 +19,7 @@ class _LineHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         # sys.stdout is looked up each time: a live progress bar swaps it to print above itself.
-        print(prefix + record.getMessage(), file=sys.stdout, flush=True)
+        print(prefix + redact(record.getMessage()), file=sys.stdout, flush=True)
 
 
 def show_log() -> None:

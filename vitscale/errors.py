@@ -4,11 +4,16 @@ import difflib
 import errno
 from collections.abc import Iterable
 
+from vitscale.credentials import redact
+
 
 class Failure(Exception):
     """The command can't go on. The message names the cause and the mend."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return redact(super().__str__())
 
 
 class UserError(Failure, ValueError):

@@ -18,9 +18,9 @@ from PIL import Image
 from cases.turns import PROCESSES, Row
 from vitscale.config import load_config
 from vitscale.data.batches import Share, TrainBatches
+from vitscale.data.indexing.scan import Fields, scan_shard
 from vitscale.data.loader import Loader
 from vitscale.data.samples import Samples
-from vitscale.data.scan import scan_shard
 
 EPOCHS = 3
 _BATCH = 256
@@ -46,7 +46,9 @@ def _index(folder: Path, shards: int, shard_size: int) -> None:
             tar.write({"__key__": str(number), "jpg": jpeg.getvalue(), "cls": number % 1000})
     for number in range(1, shards):
         (folder / f"{number}.tar").hardlink_to(first)
-    with mock.patch("vitscale.data.index.scan_shard", return_value=scan_shard(first)):
+    with first.open("rb") as file:
+        contents = scan_shard(file, first.stat().st_size, Fields())
+    with mock.patch("vitscale.data.indexing.shard_cache.scan_shard", return_value=contents):
         Samples([str(folder)])
 
 

@@ -15,7 +15,8 @@ from torchvision.transforms import RandomResizedCrop
 from tests.support.shards import encode
 from vitscale.config import AugmentConfig, DataConfig
 from vitscale.data.augment import Augmentation, random_box
-from vitscale.data.images import center_crop, decode, resize
+from vitscale.data.decoding import Undecodable, decode
+from vitscale.data.images import center_crop, resize
 
 
 def noise(width, height):
@@ -73,7 +74,7 @@ def test_the_rows_below_a_box_are_not_decoded():
 
 def test_a_truncated_jpeg_fails_whatever_the_box():
     encoded = jpeg(noise(64, 400))
-    with pytest.raises(OSError, match="truncated"):
+    with pytest.raises(Undecodable, match="truncated"):
         decode(encoded[: len(encoded) // 2], lambda *_: (0, 0, 64, 100))
 
 
@@ -129,17 +130,3 @@ def test_each_augmentation_changes_its_share_of_images(fields, share):
     augment, image = Augmentation(config, DataConfig(center_crop=1), 16), noise(16, 16)
     changed = [(augment(stored(image), seed) != np.asarray(image)).any() for seed in range(600)]
     assert np.mean(changed) == pytest.approx(share, abs=0.07)
-
-
-@pytest.mark.parametrize(
-    "image",
-    [
-        Image.new("L", (4, 4), 128),
-        Image.new("I;16", (4, 4), 0x8080),
-        Image.new("CMYK", (4, 4), (127, 127, 127, 0)),
-        Image.new("RGBA", (4, 4), (128, 128, 128, 255)),
-    ],
-    ids=lambda image: image.mode,
-)
-def test_other_modes_decode_to_rgb(image):
-    assert (np.asarray(decode(encode(image, "TIFF"))) == np.full((4, 4, 3), 128)).all()

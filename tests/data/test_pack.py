@@ -4,7 +4,7 @@ import webdataset
 
 from tests.support.shards import flat_png
 from vitscale import UserError
-from vitscale.data.pack import pack
+from vitscale.data.packing.pack import pack
 from vitscale.data.samples import Samples
 
 CLASSES = ["ant", "bee & wasp", "chèvre"]

@@ -1,10 +1,16 @@
-"""Tar files made with the standard library alone."""
+"""Tar files made with the standard library alone, and the product's reading of them."""
 
 import io
 import tarfile
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
+
+from vitscale.config import DataConfig, load_config
+from vitscale.data.classes import with_classes
+from vitscale.data.datasets import open_data
+from vitscale.data.samples import Samples
 
 CLASSES = 7
 
@@ -20,14 +26,53 @@ def flat_png(value=0):
     return encode(np.full((8, 8, 3), value, dtype=np.uint8))
 
 
-def write_tar(path, members):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tarfile.open(path, "w") as tar:
+class Link(NamedTuple):
+    target: str
+    kind: bytes = tarfile.SYMTYPE
+
+
+def tar_bytes(members, format=tarfile.PAX_FORMAT):
+    """A member's content is bytes, a Link, or None for a folder."""
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w", format=format) as tar:
         for name, content in members:
             info = tarfile.TarInfo(name)
-            info.size = len(content)
-            tar.addfile(info, io.BytesIO(content))
+            if isinstance(content, bytes):
+                info.size = len(content)
+                tar.addfile(info, io.BytesIO(content))
+            else:
+                info.linkname, info.type = content or ("", tarfile.DIRTYPE)
+                tar.addfile(info)
+    return file.getvalue()
+
+
+def write_tar(path, members, format=tarfile.PAX_FORMAT):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(tar_bytes(members, format))
     return path
+
+
+def open_samples(*sources, role="train", strict=True, **settings):
+    data = DataConfig(**{name: str(value) for name, value in settings.items()})
+    return Samples(list(map(str, sources)), data, role, strict)
+
+
+def open_labelled(train, val=None, **settings):
+    """As a supervised run opens its data. Returns the two sets and the number of classes."""
+    flags = {"train": train, "val": val, **settings}
+    named = {k if "." in k else f"data.{k}": str(v) for k, v in flags.items() if v is not None}
+    config = load_config([], named)
+    train, val = open_data(config.data)
+    return train, val, with_classes(config, train, val).model.num_classes
+
+
+def contents(samples):
+    """(image bytes, label) for every sample."""
+    return [(samples.read(i), samples.label(i)) for i in range(len(samples))]
+
+
+def named_contents(samples):
+    return [(image, samples.classes.name(label)) for image, label in contents(samples)]
 
 
 def write_labelled(path, labels):
@@ -55,6 +100,6 @@ def read_with_tarfile(folder):
     samples = []
     for path in sorted(folder.glob("*.tar")):
         with tarfile.open(path) as tar:
-            contents = [tar.extractfile(member).read() for member in tar]
-        samples += zip(contents[::2], map(int, contents[1::2]), strict=True)
+            parts = [tar.extractfile(member).read() for member in tar]
+        samples += zip(parts[::2], map(int, parts[1::2]), strict=True)
     return samples

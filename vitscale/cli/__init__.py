@@ -14,7 +14,8 @@ _COMMANDS = {
     "submit": "Queue a run on Slurm. It survives pre-emption, time limits and crashes.",
     "status": "Show a run's state, step, speed and time left.",
     "plan": "Predict what fits a cluster, and what a run costs. It needs no GPU.",
-    "pack": "Turn a tree of class folders into shuffled shards.",
+    "pack": "Turn folders or archives of images into shuffled shards.",
+    "check": "Report what shards hold, and all that is wrong with them.",
 }
 
 

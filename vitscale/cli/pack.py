@@ -1,25 +1,43 @@
 """vitscale pack"""
 
+import argparse
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from vitscale.cli.parser import Parser, positive
+from vitscale.cli.parser import Parser, positive, take_section
+from vitscale.config import DataConfig
+
+_DATA_SETTINGS = ("labels", "label_column", "label_field", "image_field", "classes")
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
-    parser.add_argument("folder", type=Path, help="Holds a folder of images for each class.")
-    parser.add_argument("dest", type=Path, help="A new folder for the shards.")
-    parser.add_argument(
-        "--samples_per_shard", type=positive, default=2000, metavar="N", help="Default: 2000."
-    )
-    parser.add_argument("--seed", type=int, default=0, help="Seed of the shuffle. Default: 0.")
-    parser.add_argument("--workers", type=positive, metavar="N", help="Default: one for each CPU.")
+    add = parser.add_argument
+    add("source", help="A folder of class folders, a flat folder, an archive, or shards.")
+    add("dest", type=Path, help="A new folder for the shards.")
+    add("--val_share", type=_share, default=0, metavar="SHARE", help="Hold it out, in DEST/val.")
+    add("--max_side", type=positive, metavar="PIXELS", help="Reduce images with a longer side.")
+    add("--unlabelled", action="store_true", help="Pack the images alone.")
+    add("--skip_unreadable", action="store_true", help="Decode all, and leave out those that fail.")
+    add("--samples_per_shard", type=positive, default=2000, metavar="N", help="Default: 2000.")
+    add("--seed", type=int, default=0, help="Seed of the shuffle. Default: 0.")
+    add("--workers", type=positive, metavar="N", help="Default: one for each CPU.")
+    parser.add_settings(DataConfig, prefix="data.", only=_DATA_SETTINGS)
     options = parser.parse(args)
+    data = DataConfig.parse(take_section(options, "data"), section="data")
 
-    from vitscale.data.pack import pack
+    from vitscale.data.packing.pack import pack
 
-    manifest = pack(**options)
-    print(
-        f"Packed {sum(manifest.shards.values()):,} images of {len(manifest.classes):,} classes "
-        f"into {len(manifest.shards):,} shards in {options['dest']}"
-    )
+    for folder, manifest in pack(**options, data=data).items():
+        classes = f" of {len(manifest.classes):,} classes" if manifest.classes else ""
+        print(
+            f"Packed {sum(manifest.shards.values()):,} images{classes} "
+            f"into {len(manifest.shards):,} shards in {folder}"
+        )
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a share below 1, such as 0.05")

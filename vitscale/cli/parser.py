@@ -29,10 +29,14 @@ class Parser(argparse.ArgumentParser):
             )
         return vars(known)
 
-    def add_settings(self, schema: type[Section], prefix: str = "") -> None:
+    def add_settings(
+        self, schema: type[Section], prefix: str = "", only: Sequence[str] = ()
+    ) -> None:
         """A flag for each setting. Values stay text until the schema reads them."""
         groups: dict[str, Any] = {"": self}
         for name, field in schema.settings():
+            if only and name not in only:
+                continue
             name = prefix + name
             section = name.rpartition(".")[0]
             if section not in groups:
@@ -54,6 +58,12 @@ class Parser(argparse.ArgumentParser):
 def run_config(flags: dict[str, Any], demo: bool = True) -> Config:
     """The Config for the flags of `add_run_settings`."""
     return load_config(flags["recipe"], {k: v for k, v in flags.items() if k != "recipe"}, demo)
+
+
+def take_section(flags: dict[str, Any], section: str) -> dict[str, Any]:
+    """Remove its flags from `flags`, and return them by their short names."""
+    names = [name for name in flags if name.startswith(f"{section}.")]
+    return {name.removeprefix(f"{section}."): flags.pop(name) for name in names}
 
 
 def positive(text: str) -> int:

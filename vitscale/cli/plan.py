@@ -62,11 +62,11 @@ def _with_data(config: Config, samples: int | None) -> tuple[Config, DataSet]:
     if samples or config.is_demo:
         return config, IMAGENET._replace(samples=samples or IMAGENET.samples)
 
-    from vitscale.data.labels import with_classes
+    from vitscale.data.classes import with_classes
     from vitscale.data.samples import Samples
 
     with redirect_stdout(sys.stderr):  # the progress of indexing is no part of the JSON
-        train = Samples(config.data.train)
+        train = Samples(config.data.train, config.data)
     return with_classes(config, train, None), DataSet(len(train), float(train.rows["size"].mean()))
 
 

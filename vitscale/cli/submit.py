@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from vitscale.cli.parser import Parser, run_config
+from vitscale.cli.parser import Parser, run_config, take_section
 from vitscale.config.slurm import SlurmConfig
 
 
@@ -13,10 +13,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     parser.usage = "%(prog)s pretrain [--slurm.SETTING VALUE] ... [the flags of pretrain]"
     flags = parser.parse(args)
     del flags["job"]
-    names = [name for name in flags if name.startswith("slurm.")]
-    slurm = SlurmConfig.parse(
-        {n.removeprefix("slurm."): flags.pop(n) for n in names}, section="slurm"
-    )
+    slurm = SlurmConfig.parse(take_section(flags, "slurm"), section="slurm")
     config = run_config(flags)
 
     from vitscale.cluster.submit import submit

@@ -1,5 +1,7 @@
 """One submission's folder: the code and config that its job runs, and how its attempts ended."""
 
+import json
+import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +11,16 @@ from pydantic import BaseModel
 
 import vitscale
 from vitscale.cluster.slurm import job_state
-from vitscale.config import Config
+from vitscale.config import Config, DataConfig
 from vitscale.config.loading import find_ds_config
 from vitscale.config.slurm import SlurmConfig
+from vitscale.errors import UserError
 from vitscale.files import write_text
 from vitscale.training.folder import RunFolder, fresh_folder
+
+# job.json holds no credentials. They reach the job in its environment, which Slurm keeps private.
+_CREDENTIALS = "VITSCALE_JOB_CREDENTIALS"
+_MAX_VARIABLE_BYTES = 120_000  # Linux allows 128 KiB
 
 
 class Job(BaseModel):
@@ -41,6 +48,7 @@ class Submission:
     @classmethod
     def create(cls, run: RunFolder, config: Config, slurm: SlurmConfig) -> "Submission":
         """Copy all that the job reads from the checkout, which may change while it is queued."""
+        _pass_on_credentials(config.data)
         submission = cls(fresh_folder(run.slurm))
         shutil.copytree(
             Path(vitscale.__file__).parent,
@@ -69,7 +77,9 @@ class Submission:
 
     @property
     def job(self) -> Job:
-        return Job.model_validate_json((self.path / "job.json").read_bytes())
+        content = json.loads((self.path / "job.json").read_bytes())
+        content["config"]["data"] |= json.loads(os.environ.get(_CREDENTIALS, "{}"))
+        return Job.model_validate(content)
 
     def record_job(self, job: Job) -> None:
         write_text(self.path / "job.json", job.model_dump_json(indent=2))
@@ -111,3 +121,14 @@ class Submission:
             file, Crashes(in_a_row=in_a_row, at_checkpoint=checkpoint_step).model_dump_json()
         )
         return in_a_row
+
+
+def _pass_on_credentials(data: DataConfig) -> None:
+    saved = data.model_dump()
+    settings = json.dumps({name: value for name, value in data if value != saved[name]})
+    if len(settings) > _MAX_VARIABLE_BYTES:
+        raise UserError(
+            "The URLs with credentials are too many for the job's environment. "
+            "Use a brace pattern, or list them in a wids file."
+        )
+    os.environ[_CREDENTIALS] = settings

@@ -8,6 +8,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PlainSerializer,
     PositiveFloat,
     PositiveInt,
     field_validator,
@@ -17,6 +18,7 @@ from pydantic import (
 from vitscale.config.duration import Interval, Length, Period, StepRange, Time, Warmup
 from vitscale.config.model import ModelConfig
 from vitscale.config.section import Commas, Probability, Rate, Section
+from vitscale.credentials import redact
 
 
 def _as_several(value: Any) -> Any:
@@ -25,15 +27,36 @@ def _as_several(value: Any) -> Any:
     return (value,) if isinstance(value, str) else value
 
 
-Shards = Annotated[tuple[str, ...], BeforeValidator(_as_several)]
+Address = Annotated[str, PlainSerializer(redact)]  # so that nothing that is saved has credentials
+Shards = Annotated[tuple[Address, ...], BeforeValidator(_as_several)]
 Share = Annotated[float, Field(gt=0, le=1)]
 
 
 class DataConfig(Section):
     train: Shards = ()
-    """Training shards: folders, files, globs or brace patterns. Unset: the demo set."""
+    """Training shards: folders, files, globs, brace patterns or URLs. Unset: the demo set."""
     val: Shards = ()
     """Validation shards, in the same forms."""
+    labels: Address | None = None
+    """A table of images and their labels: CSV, TSV or space-separated."""
+    val_labels: Address | None = None
+    """A table for the validation shards alone. Unset: data.labels."""
+    label_column: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
+    """The table's column of labels, by title or by number from 1. Unset: the obvious one."""
+    label_field: str | None = None
+    """Where shards hold the label: a suffix, json.NAME or folder. Unset: cls, or else folder."""
+    image_field: str | None = None
+    """The image's suffix, such as jpg or left.png, if a sample has several. Unset: any."""
+    classes: Address | None = None
+    """A file with a class's name on each line. Unset: the shards' list, or the sorted names."""
+    run_length: Annotated[int, Field(ge=1, le=4096)] = 1
+    """Shuffle runs of this many neighbouring samples, so that one request serves many."""
+    max_undecodable: Probability | None = None
+    """Stop when over this share of an epoch is replaced. Unset: 0.01, or 10 samples if more."""
+    timeout: Time = "60s"
+    """How long a request to remote storage may take, or a pipe: stay silent."""
+    retries: Annotated[int, Field(ge=0, le=100)] = 10
+    """How often a failed request is sent again."""
     workers: NonNegativeInt | None = None
     """Loader processes for each rank. Unset: from the CPUs that the rank may use."""
     mean: Annotated[tuple[float, float, float], Commas] = (0.5, 0.5, 0.5)

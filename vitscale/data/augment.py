@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image
 
 from vitscale.config import AugmentConfig, DataConfig
-from vitscale.data.images import Box, ChooseBox, center_crop, flip, resize
+from vitscale.data.decoding import Box, ChooseBox
+from vitscale.data.images import center_crop, flip, resize
 
 Decode = Callable[[ChooseBox | None], Image.Image]  # one image, or a box of it
 
@@ -30,10 +31,7 @@ class Augmentation:
         if rng.random() < self.config.flip:
             pixels = flip(pixels)
         if self.rand_augment:
-            # timm draws from the global generators.
-            random.seed(rng.getrandbits(64))
-            np.random.seed(rng.getrandbits(32))
-            pixels = np.array(self.rand_augment(Image.fromarray(pixels)))
+            pixels = np.array(self.rand_augment(Image.fromarray(pixels), rng))
         if rng.random() < self.config.erase:
             self._erase(pixels, rng)
         return pixels
@@ -54,15 +52,27 @@ class Augmentation:
             values = 255 * noise.normal(self.data.mean, self.data.std, region.shape)
             region[...] = values.round().clip(0, 255)
 
-    def _rand_augment(self, policy: str) -> Callable[[Image.Image], Image.Image]:
-        from timm.data.auto_augment import rand_augment_transform  # seconds to import
+    def _rand_augment(self, policy: str) -> Callable[[Image.Image, random.Random], Image.Image]:
+        from timm.data import auto_augment  # seconds to import
 
         settings = {
             "translate_const": int(self.size * 0.45),
             "img_mean": tuple(min(255, round(255 * mean)) for mean in self.data.mean),
             "interpolation": Image.Resampling[self.data.interpolation.upper()],
         }
-        return rand_augment_transform(policy, settings)
+        transform = auto_augment.rand_augment_transform(policy, settings)
+
+        def seeded(image: Image.Image, rng: random.Random) -> Image.Image:
+            # timm draws from the global generators. The threads that fetch remote shards draw from
+            # Python's as well, so timm is lent one of its own.
+            auto_augment.random = random.Random(rng.getrandbits(64))
+            np.random.seed(rng.getrandbits(32))
+            try:
+                return transform(image)
+            finally:
+                auto_augment.random = random
+
+        return seeded
 
 
 def random_box(

@@ -1,8 +1,11 @@
 """Micro-batches by number, as uint8 on the host. This is the loader workers' job."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,10 +13,15 @@ from torch import Tensor
 
 from vitscale.config import Config
 from vitscale.data.augment import Augmentation
+from vitscale.data.decoding import Undecodable, decode
 from vitscale.data.images import center_crop
 from vitscale.data.mixing import Mixes, PairMix, choose_mix
 from vitscale.data.order import Order, keyed_seed
+from vitscale.data.reading import Pending
 from vitscale.data.samples import Samples
+from vitscale.errors import UserError
+
+_REPLACEMENTS_TRIED = 32
 
 
 @dataclass(frozen=True)
@@ -30,28 +38,46 @@ class Share:
         return (self.rank * self.accumulation + micro_step) * self.micro_batch_size
 
 
+class BadImage(NamedTuple):
+    """A sample that could not be decoded."""
+
+    row: int  # in its micro-batch
+    sample: int
+    reason: str
+
+
 class HostBatch(NamedTuple):
     pixels: Tensor  # (rows, size, size, 3) uint8
     labels: Tensor  # (rows,)
     counted: int  # the leading rows that count; the rest are mixing partners or padding
     mixes: Mixes | None = None
+    bad: tuple[BadImage, ...] = ()  # in training another sample has its row; in evaluation, black
 
 
-class HostBatches(Protocol):
-    def __getitem__(self, number: int) -> HostBatch: ...
+class HostBatches(ABC):
+    def __init__(self, samples: Samples, share: Share) -> None:
+        self.samples = samples
+        self.share = share
+
+    def __getitem__(self, number: int) -> HostBatch:
+        return self.begin(number)()
+
+    @abstractmethod
+    def begin(self, number: int) -> Callable[[], HostBatch]:
+        """Ask for a micro-batch's bytes. What it returns waits for them and makes the batch."""
 
 
-class TrainBatches:
+class TrainBatches(HostBatches):
     """One rank's micro-batches. Number n is micro-step n % accumulation of its step."""
 
     def __init__(self, samples: Samples, config: Config, share: Share) -> None:
-        self.samples = samples
-        self.share = share
-        self.order = Order(len(samples), config.train.batch_size, config.train.seed)
+        super().__init__(samples, share)
+        train = config.train
+        self.order = Order(len(samples), train.batch_size, train.seed, config.data.run_length)
         self.augment = Augmentation(config.augment, config.data, config.model.image_size)
         self.mixing = bool(config.augment.mixup or config.augment.cutmix)
 
-    def __getitem__(self, number: int) -> HostBatch:
+    def begin(self, number: int) -> Callable[[], HostBatch]:
         step, micro_step = divmod(number, self.share.accumulation)
         epoch, batch_start = self.order.locate(step)
         first = self.share.first_position(micro_step)
@@ -60,14 +86,40 @@ class TrainBatches:
 
         positions = batch_start + np.array(own + outside)
         samples = self.order.samples_at(epoch, positions)
-        pixels = [
-            self.augment(
-                partial(self.samples.image, sample),
-                keyed_seed("augment", self.order.seed, epoch, position),
-            )
-            for sample, position in zip(samples, positions, strict=True)
-        ]
-        return _host_batch(pixels, self.samples.labels(samples), len(own), mixes)
+        pending = self.samples.reader.request(samples.tolist())
+        return partial(self._make, epoch, positions, samples, pending, mixes)
+
+    def _make(
+        self,
+        epoch: int,
+        positions: np.ndarray,
+        samples: np.ndarray,
+        pending: list[Pending],
+        mixes: Mixes | None,
+    ) -> HostBatch:
+        counted, pixels, bad = self.share.micro_batch_size, [], []
+        for row, (position, encoded) in enumerate(zip(positions, pending, strict=True)):
+            seed = keyed_seed("augment", self.order.seed, epoch, position)
+            try:
+                pixels.append(self.augment(partial(decode, encoded()), seed))
+            except Undecodable as reason:
+                image = BadImage(row, int(samples[row]), str(reason))
+                if row < counted:  # a partner from outside is counted where it belongs
+                    bad.append(image)
+                samples[row], replacement = self._replace(image, seed)
+                pixels.append(replacement)
+        return _host_batch(pixels, self.samples.labels(samples), counted, mixes, bad)
+
+    def _replace(self, bad: BadImage, seed: int) -> tuple[int, np.ndarray]:
+        """A sample drawn by the position's seed, and so the same in every layout."""
+        for attempt in range(_REPLACEMENTS_TRIED):
+            sample = keyed_seed("replacement", seed, attempt) % len(self.samples)
+            with suppress(Undecodable):
+                return sample, self.augment(partial(decode, self.samples.read(sample)), seed)
+        raise UserError(
+            f"{self.samples.undecodable(bad.sample, bad.reason)} Nor can {_REPLACEMENTS_TRIED} "
+            "others that were drawn to replace it. `vitscale check --decode` lists them all."
+        )
 
     def _pair_up(self, step: int, own: list[int]) -> tuple[list[int], Mixes]:
         """Positions 2i and 2i + 1 mix. Also gives the partners that lie outside `own`."""
@@ -90,11 +142,11 @@ class TrainBatches:
         return choose_mix(self.augment.config, self.augment.size, seed)
 
 
-class EvalBatches:
+class EvalBatches(HostBatches):
     """One rank's slice of a set. All ranks have as many batches, as ZeRO-3 needs."""
 
     def __init__(self, samples: Samples, config: Config, share: Share) -> None:
-        self.samples = samples
+        super().__init__(samples, share)
         self.data = config.data
         self.size = config.model.image_size
         self.batch_size = share.micro_batch_size
@@ -105,15 +157,31 @@ class EvalBatches:
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, number: int) -> HostBatch:
+    def begin(self, number: int) -> Callable[[], HostBatch]:
         own = self.own[number * self.batch_size : (number + 1) * self.batch_size]
-        samples = np.array(own or [0])  # a rank that has run out computes one that doesn't count
+        return partial(self._make, own, self.samples.reader.request(own))
+
+    def _make(self, own: range, pending: list[Pending]) -> HostBatch:
+        black = np.zeros((self.size, self.size, 3), np.uint8)
+        if not own:  # a rank that has run out computes a row that doesn't count
+            return _host_batch([black], np.zeros(1, np.int64), 0, None, [])
         crop = (self.size, self.data.center_crop, self.data.interpolation)
-        pixels = [center_crop(self.samples.image(sample), *crop) for sample in samples]
-        return _host_batch(pixels, self.samples.labels(samples), len(own))
+        pixels, bad = [], []
+        for row, (sample, encoded) in enumerate(zip(own, pending, strict=True)):
+            try:
+                pixels.append(center_crop(decode(encoded()), *crop))
+            except Undecodable as reason:
+                pixels.append(black)
+                bad.append(BadImage(row, sample, str(reason)))
+        return _host_batch(pixels, self.samples.labels(np.array(own)), len(own), None, bad)
 
 
 def _host_batch(
-    pixels: list[np.ndarray], labels: np.ndarray, counted: int, mixes: Mixes | None = None
+    pixels: list[np.ndarray],
+    labels: np.ndarray,
+    counted: int,
+    mixes: Mixes | None,
+    bad: list[BadImage],
 ) -> HostBatch:
-    return HostBatch(torch.from_numpy(np.stack(pixels)), torch.from_numpy(labels), counted, mixes)
+    images = torch.from_numpy(np.stack(pixels))
+    return HostBatch(images, torch.from_numpy(labels), counted, mixes, tuple(bad))

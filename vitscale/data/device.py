@@ -1,13 +1,13 @@
 """The last of a sample's way: copied ahead of the step, then mixed and normalised there."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from vitscale.config import DataConfig
-from vitscale.data.batches import HostBatch
+from vitscale.data.batches import BadImage, HostBatch
 from vitscale.data.mixing import Mixes, apply_mixes
 
 
@@ -18,20 +18,21 @@ class Batch:
     counted: int  # the leading samples that count; in evaluation the rest are padding
     partner_labels: Tensor | None = None  # (batch,) when samples are mixed
     own_share: Tensor | None = None  # (batch,) the weight of `labels` in the mix
+    bad: Sequence[BadImage] = ()
 
 
 def device_batches(
     batches: Iterator[HostBatch], config: DataConfig, device: torch.device
 ) -> Iterator[Batch]:
     mean, std = (255 * torch.tensor(values, device=device) for values in (config.mean, config.std))
-    for pixels, labels, counted, mixes in _copy(batches, device):
+    for pixels, labels, counted, mixes, bad in _copy(batches, device):
         if mixes is None:
             images, partner_labels, own_share = pixels.float(), None, None
         else:
             images, own_share = apply_mixes(pixels, mixes)
             labels, partner_labels = labels[:counted], labels[mixes.partner]
         images = images.sub_(mean).div_(std).permute(0, 3, 1, 2)
-        yield Batch(images, labels, counted, partner_labels, own_share)
+        yield Batch(images, labels, counted, partner_labels, own_share, bad)
 
 
 def _copy(batches: Iterator[HostBatch], device: torch.device) -> Iterator[HostBatch]:
@@ -42,12 +43,14 @@ def _copy(batches: Iterator[HostBatch], device: torch.device) -> Iterator[HostBa
     copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
 
     def send(batch: HostBatch) -> tuple[HostBatch, torch.cuda.Event]:
-        pixels, labels, counted, mixes = batch
+        pixels, labels, _, mixes, _ = batch
         with torch.cuda.stream(copying):
             copies = [t.to(device, non_blocking=True) for t in (pixels, labels, *(mixes or ()))]
         for copy in copies:
             copy.record_stream(computing)  # or the allocator could reuse it while it is read
-        sent = HostBatch(copies[0], copies[1], counted, Mixes(*copies[2:]) if mixes else None)
+        sent = batch._replace(
+            pixels=copies[0], labels=copies[1], mixes=mixes and Mixes(*copies[2:])
+        )
         return sent, copying.record_event()
 
     sending = map(send, batches)

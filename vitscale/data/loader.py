@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -11,11 +11,12 @@ from torch.utils.data import DataLoader, Dataset
 from vitscale.config import DataConfig
 from vitscale.data.batches import HostBatch, HostBatches
 from vitscale.data.device import Batch, device_batches
-from vitscale.errors import Failure, Fault, UserError
+from vitscale.errors import Failure
 from vitscale.launcher import cpus_per_rank
 from vitscale.processes import die_with, forking_workers
 
 _MAX_DEFAULT_WORKERS = 16
+_SAMPLES_AHEAD = 256  # for each worker
 
 
 def default_workers(device: torch.device) -> int:
@@ -34,10 +35,11 @@ class Loader:
         self.device = device
         self.workers = default_workers(device) if config.workers is None else config.workers
         self.seconds_waited = 0.0
+        self._reader = batches.samples.reader
         self._first_pass: Any = None
         rank_process = os.getpid()
         self._loader = DataLoader(
-            _ErrorsAsValues(batches),
+            _ReadingAhead(batches, numbers, stride=max(1, self.workers)),
             batch_size=None,
             sampler=numbers,
             num_workers=self.workers,
@@ -58,6 +60,7 @@ class Loader:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._reader.cancel_requests()
         # DataLoader has no public way to end its workers.
         running: Any = self._loader._iterator
         if running is not None:
@@ -77,16 +80,21 @@ class Loader:
             asked = time.perf_counter()
 
 
-class _ErrorsAsValues(Dataset[HostBatch | Failure]):
-    """DataLoader would wrap a worker's message in a traceback."""
+class _ReadingAhead(Dataset[HostBatch | Failure]):
+    """DataLoader deals the numbers to its workers in turn, so each knows what it is asked next."""
 
-    def __init__(self, batches: HostBatches) -> None:
-        self.batches = batches
+    def __init__(self, batches: HostBatches, numbers: range, stride: int) -> None:
+        self._batches = batches
+        self._numbers = numbers
+        self._stride = stride
+        is_remote = batches.samples.reader.is_remote
+        self._ahead = -(-_SAMPLES_AHEAD // batches.share.micro_batch_size) if is_remote else 0
+        self._begun: dict[int, Callable[[], HostBatch]] = {}
 
     def __getitem__(self, number: int) -> HostBatch | Failure:
+        wanted = self._numbers[self._numbers.index(number) :: self._stride][: 1 + self._ahead]
         try:
-            return self.batches[number]
-        except UserError as error:
-            return error
-        except OSError as error:
-            return Fault(f"Can't read a shard: {error}")
+            self._begun = {n: self._begun.get(n) or self._batches.begin(n) for n in wanted}
+            return self._begun.pop(number)()
+        except Failure as failure:  # DataLoader would wrap its message in a traceback
+            return failure

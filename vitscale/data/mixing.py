@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vitscale.config import AugmentConfig
-from vitscale.data.images import Box
+from vitscale.data.decoding import Box
 
 
 class PairMix(NamedTuple):

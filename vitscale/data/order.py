@@ -19,6 +19,7 @@ class Order:
     samples: int
     batch_size: int
     seed: int
+    run_length: int = 1
 
     @property
     def steps_per_epoch(self) -> int:
@@ -30,14 +31,27 @@ class Order:
         return epoch, batches_before * self.batch_size
 
     def samples_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        if self.run_length == 1:
+            return self._permute(self.samples, epoch, positions)
+        # Two runs are dealt alternately, so that mixing partners are no neighbours.
+        pair, within = np.divmod(positions, 2 * self.run_length)
+        runs = 2 * (self.samples // (2 * self.run_length))
+        in_a_run = 2 * pair < runs
+        run = self._permute(runs, epoch, (2 * pair + within % 2)[in_a_run])
+        places = positions.astype(np.int64)
+        places[in_a_run] = run * self.run_length + within[in_a_run] // 2
+        # Each epoch cuts the runs at other places, and leaves other samples over.
+        return (places + keyed_seed("cut", self.seed, epoch) % self.samples) % self.samples
+
+    def _permute(self, count: int, epoch: int, positions: np.ndarray) -> np.ndarray:
         """A Feistel network permutes the next power of four; values past the end go round again."""
-        half_bits = max(3, ((self.samples - 1).bit_length() + 1) // 2)  # fewer bits mix unevenly
+        half_bits = max(3, ((count - 1).bit_length() + 1) // 2)  # fewer bits mix unevenly
         keys = [np.uint64(keyed_seed("order", self.seed, epoch, i)) for i in range(_ROUNDS)]
         values = positions.astype(np.uint64)
         pending = np.ones(len(values), dtype=bool)
         while pending.any():
             values[pending] = _feistel(values[pending], keys, half_bits)
-            pending = values >= self.samples
+            pending = values >= count
         return values.astype(np.int64)
 
 

@@ -1,105 +1,144 @@
 """A set of shards as one array of samples, any of which can be read with one request."""
 
 import hashlib
-import io
-import os
-import resource
-from collections import OrderedDict
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from vitscale.data.images import ChooseBox, decode
-from vitscale.data.index import build_index
-from vitscale.data.manifest import read_manifest
-from vitscale.data.scan import member_name
-from vitscale.data.shards import find_shards
-from vitscale.errors import UserError
+from vitscale.config import DataConfig
+from vitscale.data import diagnosis
+from vitscale.data.finding.shards import Shard, find_shards
+from vitscale.data.finding.splits import Role
+from vitscale.data.indexing.index import Index, build_index
+from vitscale.data.indexing.joining import FOLDER, TABLE, LabelSource, names_of_samples
+from vitscale.data.indexing.scan import Fields
+from vitscale.data.indexing.shard_cache import cache_shards
+from vitscale.data.labelling.class_list import given_class_list
+from vitscale.data.labelling.labels import Labels
+from vitscale.data.problems import Problem, refuse
+from vitscale.data.reading import Reader
+from vitscale.data.storage import Patience, Place
+from vitscale.data.text import locate_file
 
 _FINGERPRINTED_IMAGES = 64
+_ROWS_AT_A_TIME = 2**20
+_DEFAULTS = DataConfig()
 
 
 class Samples:
-    def __init__(self, sources: Sequence[str]) -> None:
-        self.shards = find_shards(sources)
-        self.class_names = _class_names(self.shards)
-        self.rows = np.asarray(np.load(build_index(self.shards), mmap_mode="r"))
-        self._relabel: np.ndarray | None = None
-        self._open_files: OrderedDict[int, io.FileIO] = OrderedDict()
-        if not len(self):
-            raise UserError(f"The shards at {', '.join(sources)} hold no images.")
+    """Labels are not required here: `with_classes` does that, for the objectives that need them."""
+
+    def __init__(
+        self,
+        sources: Sequence[str],
+        data: DataConfig = _DEFAULTS,
+        role: Role = "train",
+        strict: bool = True,
+    ) -> None:
+        """Unless `strict`, what is damaged is left out and only listed in `problems`."""
+        self.sources = sources
+        self.data = data
+        patience = Patience.of(data)
+        given_list = given_class_list(data)
+        table_name = (role == "val" and data.val_labels) or data.labels
+        table = locate_file(table_name, patience) if table_name else None
+
+        found = find_shards(sources, role, patience)
+        fields = Fields.parse(
+            data.image_field, None if data.label_field == FOLDER else data.label_field
+        )
+        self._cached, damage = cache_shards(found.shards, fields)
+        self.shards: list[Shard] = [cached.shard for cached in self._cached]
+        self.index, self.table = self._labelled_index(table)
+        self.rows = self.index.rows
+        self.reader = Reader([cached.file for cached in self._cached], self.rows)
+
+        summary = self.index.summary
+        own_list = found.class_names if summary.source not in (TABLE, FOLDER, None) else None
+        are_names = summary.source == FOLDER
+        self.classes = Labels(summary.labels, are_names, own_list, given_list, self._blame)
+        self.problems = found.problems + damage + diagnosis.shard_problems(summary, self.shards)
+        if not len(self) and not damage:
+            self.problems.append(diagnosis.no_images(summary, sources))
+        self.notes = found.notes + diagnosis.notes(summary, self.table)
+        if strict:
+            refuse(self.problems)
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __del__(self) -> None:
-        for file in vars(self).get("_open_files", {}).values():
-            file.close()
+    @property
+    def class_names(self) -> list[str] | None:
+        return self.classes.class_names
+
+    @property
+    def label_problems(self) -> list[Problem]:
+        if not len(self):
+            return []
+        unlabelled = diagnosis.label_problems(
+            self.index.summary, self.shards, self.sources, self.data
+        )
+        return unlabelled + self.classes.problems
 
     def labels(self, samples: np.ndarray) -> np.ndarray:
-        labels = np.asarray(self.rows["label"][samples], dtype=np.int64)
-        return labels if self._relabel is None else self._relabel[labels]
+        return self.classes.numbers[self.rows["label"][samples]]
 
-    def renumber_classes(self, class_names: list[str]) -> None:
-        """Give labels as indices into `class_names`, which must include all of this set's."""
-        numbers = {name: number for number, name in enumerate(class_names)}
-        self._relabel = np.array([numbers[name] for name in self.class_names or ()])
-        self.class_names = class_names
+    def label(self, sample: int) -> int:
+        return int(self.classes.numbers[self.rows["label"][sample]])
 
     def read(self, sample: int) -> bytes:
-        offset, size, _, shard = self.rows[sample].item()
-        # pread, because forked workers share an inherited file's position.
-        return os.pread(self._open(shard).fileno(), size, offset)
-
-    def image(self, sample: int, choose_box: ChooseBox | None = None) -> Image.Image:
-        encoded = self.read(sample)
-        try:
-            return decode(encoded, choose_box)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise UserError(
-                f"Can't decode {self.describe(sample)}: {error}. Mend or remove that sample."
-            ) from error
+        return self.reader.read(sample)
 
     @cached_property
     def fingerprint(self) -> str:
         """It follows the samples and their order, but not paths, times or how they are sharded."""
         digest = hashlib.sha256()
-        for field in "size", "label":
-            digest.update(self.rows[field].tobytes())
-        for sample in np.linspace(0, len(self) - 1, _FINGERPRINTED_IMAGES, dtype=int):
-            digest.update(self.read(sample))
+        parts = np.array_split(self.rows, 1 + len(self) // _ROWS_AT_A_TIME)
+        for part in parts:
+            digest.update(part["size"].tobytes())
+        for part in parts:
+            digest.update(self.classes.own_numbers[part["label"]].astype("<i4").tobytes())
+        spread = np.linspace(0, len(self) - 1, _FINGERPRINTED_IMAGES, dtype=int)
+        for pending in self.reader.request(spread.tolist()):
+            digest.update(pending())
+        self.reader.cancel_requests()  # its threads, before the loader forks
         return f"{len(self):,} samples ({digest.hexdigest()[:16]})"
 
-    def describe(self, sample: int) -> str:
-        offset, _, _, shard = self.rows[sample].item()
-        return f"{member_name(self.shards[shard], offset)} in {self.shards[shard]}"
+    def shards_shared_with(self, other: "Samples") -> list[Shard]:
+        others = {shard.status.identity for shard in other.shards}
+        return [shard for shard in self.shards if shard.status.identity in others]
 
-    def _open(self, shard: int) -> io.FileIO:
-        if shard in self._open_files:
-            self._open_files.move_to_end(shard)
-        else:
-            # A quarter of the limit leaves room for validation shards, sockets and shared memory.
-            if len(self._open_files) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
-                self._open_files.popitem(last=False)[1].close()
-            self._open_files[shard] = io.FileIO(self.shards[shard])
-        return self._open_files[shard]
+    def key(self, sample: int) -> str:
+        """The image's name in its shard."""
+        shard = int(self.rows["shard"][sample])
+        first = bisect_left(self.rows["shard"], shard)
+        return names_of_samples(self._cached[shard], may_skip=self.index.summary.skipped > 0)[
+            sample - first
+        ]
 
+    def problem(self, sample: int, message: str, stops_training: bool = True) -> Problem:
+        shard = self.shards[self.rows["shard"][sample]]
+        return Problem(message, str(shard), self.key(sample), stops_training)
 
-def _class_names(shards: Sequence[Path]) -> list[str] | None:
-    first, *others = dict.fromkeys(shard.parent for shard in shards)
-    names = _packed_classes(first)
-    for folder in others:
-        if _packed_classes(folder) != names:
-            raise UserError(
-                f"The shards in {first} and in {folder} have different class lists, so their "
-                "labels don't mean the same. Pack the images together."
-            )
-    return names
+    def undecodable(self, sample: int, reason: str) -> Problem:
+        return self.problem(sample, f"can't be decoded: {reason}.", stops_training=False)
 
+    def _blame(self, label: int, message: str) -> Problem:
+        summary = self.index.summary
+        if others := summary.counts[label] - 1:
+            message += f" {others:,} more samples have that label."
+        return self.problem(summary.first_samples[label], message)
 
-def _packed_classes(folder: Path) -> list[str] | None:
-    manifest = read_manifest(folder)
-    return manifest.classes if manifest else None
+    def _labelled_index(self, table: Place | None) -> tuple[Index, Place | None]:
+        data, own_labels = self.data, LabelSource(self.data.label_field)
+        if table is None:
+            return build_index(self._cached, own_labels), None
+        index = build_index(self._cached, LabelSource(None, table, data.label_column))
+        # With two sets and one table, it may be for either, as ImageNet's is for validation.
+        if data.val and not data.val_labels and not index.rows_used.any():
+            without = build_index(self._cached, own_labels)
+            if without.summary.source:
+                return without, None
+        return index, table

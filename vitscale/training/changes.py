@@ -11,10 +11,12 @@ from vitscale.weights.checkpoint import Checkpoint
 log = logging.getLogger(__name__)
 
 # Settings, and whole sections, that don't change what is learned. The data's fingerprints stand
-# for its paths, and the model's sizes for its name.
+# for its paths and labels, and the model's sizes for its name.
 _FREE = {
     *("output", "ds_config", "eval", "log", "checkpoint"),
-    *("data.train", "data.val", "data.workers"),
+    *("data.train", "data.val", "data.workers", "data.timeout", "data.retries"),
+    *("data.labels", "data.val_labels", "data.label_column", "data.label_field", "data.classes"),
+    *("data.image_field", "data.max_undecodable"),
     *("model.name", "model.attention", "model.recompute", "model.recompute_blocks"),
     *("train.micro_batch_size", "train.compile", "train.deterministic"),
     *("train.stop_at", "train.max_skipped", "train.stall_timeout"),

@@ -79,6 +79,7 @@ def _accumulate_gradients(run: Run, done: int, batches: Iterator[Batch]) -> Tens
     seed = config.train.seed
     for micro_step in range(run.share.accumulation):
         batch = next(batches)
+        run.bad_images.add(done + 1, batch.bad)
         if done == micro_step == 0:
             run.records.show_samples(batch.images, config.data)
         _seed_dropout(run.world.device, keyed_seed("dropout", seed, done, rank, micro_step))

@@ -14,6 +14,7 @@ from vitscale.data.loader import Loader
 from vitscale.engine.world import World
 from vitscale.errors import Failure
 from vitscale.planning.flops import executed_flops
+from vitscale.training.bad_images import BadImages
 from vitscale.training.devices import peak_flops, peak_memory
 from vitscale.training.plan import Plan
 from vitscale.training.records import Records
@@ -22,11 +23,14 @@ log = logging.getLogger(__name__)
 
 
 class Meter:
-    def __init__(self, plan: Plan, world: World, loader: Loader, records: Records) -> None:
+    def __init__(
+        self, plan: Plan, world: World, loader: Loader, records: Records, bad_images: BadImages
+    ) -> None:
         self._config = plan.config
         self._world = world
         self._loader = loader
         self._records = records
+        self._bad_images = bad_images
         peak = peak_flops(world.device, in_bf16=plan.layout.precision != "fp32")
         self._images_per_s_at_peak = world.ranks * peak / executed_flops(plan.config.model)
         self._steps: list[tuple[int, float]] = []  # each with its learning rate
@@ -48,6 +52,7 @@ class Meter:
         means = (results / self._world.ranks).tolist()  # the host waits for the device here
         steps, self._steps, self._results = self._steps, [], []
         pace = self._pace(len(steps))
+        replaced = self._bad_images.report(steps[-1][0])
 
         for (step, lr), (loss, grad_norm) in zip(steps, means, strict=True):
             metrics = {"loss": loss, "lr": lr, "grad_norm": grad_norm, **pace}
@@ -57,7 +62,7 @@ class Meter:
                 continue
             self._skipped_in_a_row = 0
             if step == steps[-1][0] and not only_skipped:
-                self._records.write(step, metrics)
+                self._records.write(step, metrics | replaced)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from vitscale.config import Config
 from vitscale.config.fit import Fit
 from vitscale.config.layout import Layout
-from vitscale.data.demo import demo_folders
-from vitscale.data.labels import with_classes
+from vitscale.data.classes import with_classes
+from vitscale.data.datasets import open_data, too_few
+from vitscale.data.problems import refuse
 from vitscale.data.samples import Samples
 from vitscale.engine.ds_config import resolve_layout
-from vitscale.errors import UserError
 from vitscale.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -37,13 +37,9 @@ class Plan:
 
 
 def make_plan(config: Config, ranks: int, on_gpu: bool) -> Plan:
-    train, val = _open_data(config)
+    train, val = open_data(config.data)
     config = with_classes(config, train, val)
-    if len(train) < config.train.batch_size:
-        raise UserError(
-            f"The training data has {len(train):,} samples, fewer than train.batch_size "
-            f"{config.train.batch_size:,}. Lower the batch size."
-        )
+    refuse(too_few(len(train), config.train.batch_size))
     schedule = Schedule.of(config, len(train) // config.train.batch_size)
     if schedule.warmup > schedule.total:
         log.warning(
@@ -51,17 +47,3 @@ def make_plan(config: Config, ranks: int, on_gpu: bool) -> Plan:
         )
     layout = resolve_layout(config, ranks, on_gpu, schedule.warmup, schedule.total)
     return Plan(config, train, val, schedule, layout)
-
-
-def _open_data(config: Config) -> tuple[Samples, Samples | None]:
-    if config.is_demo:
-        log.info("No --data.train was given, so this is the demo: a small set of drawn shapes.")
-        train_folder, val_folder = demo_folders()
-        return Samples([str(train_folder)]), Samples([str(val_folder)])
-    train = Samples(config.data.train)
-    val = Samples(config.data.val) if config.data.val else None
-    if val and (shared := set(train.shards) & set(val.shards)):
-        log.warning(
-            "%d shards, such as %s, are both trained and validated on.", len(shared), min(shared)
-        )
-    return train, val

@@ -27,11 +27,13 @@ _SHOWN = {
     "mfu": "MFU {:.0%}",
     "data_wait": "data wait {:.0%}",
     "peak_memory_gib": "{:.1f} GiB",
+    "replaced_samples": "{:,} replaced this epoch",
     "val_top1": "top-1 {:.2f}%",
     "val_top5": "top-5 {:.2f}%",
     "val_loss": "val loss {:.4f}",
     "ema_top1": "EMA top-1 {:.2f}%",
     "val_samples": "on {:,} images",
+    "val_undecodable": "of which {:,} can't be decoded",
 }
 _SHOWN_ON_BAR = ("loss", "images_per_s")
 _GRID_IMAGES = 32

@@ -20,6 +20,7 @@ from vitscale.files import write_text
 from vitscale.launcher import placement
 from vitscale.objectives import create_objective
 from vitscale.training.announce import announce
+from vitscale.training.bad_images import BadImages
 from vitscale.training.consensus import Consensus
 from vitscale.training.failures import explaining_failures
 from vitscale.training.fitting import explaining_memory, fit_to_devices
@@ -49,6 +50,7 @@ class Run:
     loader: Loader
     val_loader: Loader | None
     records: Records
+    bad_images: BadImages
     meter: Meter
     profiler: Profiler
     saver: Saver
@@ -70,6 +72,7 @@ def open_run(config: Config) -> Iterator[Run]:
         watchdog = enter(Watchdog(placement().rank, to_seconds(config.train.stall_timeout) or 0))
         world = join_world()
         folder, lock = _claim_folder(plan, world, stack)
+        world.on_first(lambda: plan.fingerprints)  # now, so that no save waits for remote shards
         start = find_start(folder, plan, world)
         plan = fit_to_devices(plan, world, start.checkpoint)
         enter(explaining_memory(plan, world))
@@ -85,7 +88,8 @@ def open_run(config: Config) -> Iterator[Run]:
         records = enter(Records(folder, start, total, world.is_first))
         saver = enter(Saver(folder, plan, engine.state, start, world, lock))
         consensus = Consensus(world, folder.stop_file, saver, to_seconds(config.checkpoint.every))
-        meter = Meter(plan, world, loader, records)
+        bad_images = BadImages(folder.undecodable, plan, world, start.step)
+        meter = Meter(plan, world, loader, records, bad_images)
         yield Run(
             plan=plan,
             world=world,
@@ -97,6 +101,7 @@ def open_run(config: Config) -> Iterator[Run]:
             loader=loader,
             val_loader=val_loader,
             records=records,
+            bad_images=bad_images,
             meter=meter,
             profiler=enter(closing(Profiler(config.log.profile, folder, world, meter))),
             saver=saver,

@@ -15,13 +15,14 @@ def validate(run: Run, step: int) -> float | None:
         return None
     run.meter.report(only_skipped=True)  # so that the lines stay in the order of their steps
     with run.meter.paused():
-        metrics = evaluate(run.engine, _until_stopped(run, run.val_loader))
+        metrics, bad = evaluate(run.engine, _until_stopped(run, run.val_loader))
         if "ema" in run.engine.state.kinds and not run.consensus.stopping:
             with run.engine.state.using_ema():
-                averaged = evaluate(run.engine, _until_stopped(run, run.val_loader))
+                averaged, _ = evaluate(run.engine, _until_stopped(run, run.val_loader))
             metrics |= {f"ema_{name}": averaged[f"val_{name}"] for name in ("top1", "top5", "loss")}
     if run.consensus.stopping:  # it may have been cut short; the resumed run makes up for it
         return None
+    run.bad_images.report_validation(step, bad)
     run.records.write(step, metrics)
     return max(metrics["val_top1"], metrics.get("ema_top1", 0))
 

@@ -1,0 +1,52 @@
+import pytest
+
+from vitscale import UserError
+from vitscale.config import load_config, to_yaml
+from vitscale.credentials import redact
+from vitscale.data.samples import Samples
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("https://me:SECRET@host/0.tar", "https://***@host/0.tar"),
+        ("https://SECRET@host:8/0.tar", "https://***@host:8/0.tar"),
+        ("https://me:SE@CRET@host/0.tar", "https://***@host/0.tar"),
+        ("s3://KEY:SEC/RET@bucket/{0..9}.tar", "s3://***@bucket/{0..9}.tar"),
+        ("http://h/0.tar?sig=SECRET&download=1&SECRET", "http://h/0.tar?sig=***&download=1&***"),
+        ("No http://h/0.tar?t=SECRET. Mend it.", "No http://h/0.tar?t=***. Mend it."),
+        ("http://h/0.tar?t=SECRET::http://h/1.tar", "http://h/0.tar?t=***::http://h/1.tar"),
+        ("pipe:curl 'https://h/0.tar?t=SECRET'", "pipe:curl 'https://h/0.tar?t=***'"),
+        ("pipe:curl -u me:SECRET URL", "pipe:curl -u *** URL"),
+        ("pipe:wget --http-password=SECRET URL", "pipe:wget --http-password=*** URL"),
+        ("pipe:AWS_SECRET_ACCESS_KEY=SECRET aws s3", "pipe:AWS_SECRET_ACCESS_KEY=*** aws s3"),
+        (
+            "pipe:curl -H 'Authorization: Bearer SECRET' U",
+            "pipe:curl -H 'Authorization: Bearer ***' U",
+        ),
+        ('pipe:curl -H "X-Api-Key:SECRET" U', 'pipe:curl -H "X-Api-Key:***" U'),
+    ],
+)
+def test_credentials_are_masked(text, expected):
+    assert redact(text) == redact(expected) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "/data/me@work/a?b=c.tar",
+        "s3://bucket/train-00?.tar",
+        "http://host:8000/me@work/0.tar",
+        "hf://datasets/org/name@v2/0.tar",
+        'pipe:curl -H "Authorization: Bearer $TOKEN" -u "$LOGIN" https://host/0.tar',
+    ],
+)
+def test_what_holds_none_is_left_alone(text):
+    assert redact(text) == text
+
+
+def test_a_saved_recipe_says_that_its_credentials_are_gone(tmp_path):
+    url = "http://me:SECRET@127.0.0.1:1/0.tar"
+    (tmp_path / "saved.yaml").write_text(to_yaml(load_config([], {"data.train": url})))
+    with pytest.raises(UserError, match=r"credentials of http://\*\*\*@127.* were left out"):
+        Samples(load_config([str(tmp_path / "saved.yaml")]).data.train)

@@ -1,0 +1,118 @@
+"""vitscale check"""
+
+import json
+import statistics
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vitscale.cli.parser import Parser, run_config
+from vitscale.config import Config
+from vitscale.credentials import redact
+from vitscale.errors import UserError
+
+if TYPE_CHECKING:
+    from vitscale.data.checking.report import Report, SetReport
+
+_OWN_FLAGS = ("shards", "json", "decode", "unlabelled", "contact_sheet")
+_PROBLEMS_SHOWN = 200
+
+
+def run(parser: Parser, args: Sequence[str]) -> None:
+    add = parser.add_argument
+    add("shards", nargs="*", metavar="SHARDS", help="As for --data.train.")
+    add("--decode", action="store_true", help="Decode every image, instead of 1,000.")
+    add("--contact_sheet", type=Path, metavar="FILE", help="Draw 48 labelled samples into it.")
+    add("--unlabelled", action="store_true", help="Don't ask for labels.")
+    add("--json", action="store_true", help="Print one JSON object.")
+    parser.add_run_settings()
+    parser.usage = "%(prog)s SHARDS [--data.labels FILE] [--json] [the flags of pretrain]"
+    flags = parser.parse(args)
+    own = {name: flags.pop(name) for name in _OWN_FLAGS}
+    if own["shards"]:
+        flags["data.train"] = own["shards"] + flags.get("data.train", [])
+    config = run_config(flags, demo=False)
+    if config.is_demo:
+        parser.error("give the shards to check")
+
+    with redirect_stdout(sys.stderr):  # progress is no part of the report
+        report = _check(config, own["decode"], not own["unlabelled"], own["contact_sheet"])
+    if own["json"]:
+        print(json.dumps(_as_json(report)))
+    else:
+        _show(report)
+    if not report.training_would_start:
+        sys.exit(UserError.exit_status)
+
+
+def _check(config: Config, decode_all: bool, labelled: bool, sheet: Path | None) -> "Report":
+    from vitscale.data.checking.contact_sheet import write_contact_sheet
+    from vitscale.data.checking.report import Report, check
+    from vitscale.data.datasets import open_sets
+    from vitscale.data.problems import Problem
+
+    try:
+        train, val = open_sets(config.data, strict=False)
+        report = check(config, train, val, decode_all, labelled)
+    except UserError as error:
+        return Report(problems=[Problem(str(error))])
+    if sheet and len(train):
+        write_contact_sheet(train, sheet)
+    return report
+
+
+def _as_json(report: "Report") -> dict[str, Any]:
+    def of_set(found: "SetReport") -> dict[str, Any]:
+        pictures = found.pictures and {
+            **vars(found.pictures),
+            "width": found.pictures.width and found.pictures.width._asdict(),
+            "height": found.pictures.height and found.pictures.height._asdict(),
+            "undecodable": len(found.pictures.undecodable),
+        }
+        return vars(found) | {"pictures": pictures}
+
+    return {
+        "training_would_start": report.training_would_start,
+        **of_set(report.train),
+        "classes": report.classes,
+        "val": report.val and of_set(report.val),
+        "problems": [p._asdict() | {"message": redact(str(p))} for p in report.problems],
+        "notes": report.notes,
+    }
+
+
+def _show(report: "Report") -> None:
+    for title, found in ("Samples", report.train), ("Validation", report.val):
+        if found and found.samples:
+            _show_set(title, found)
+    for note in report.notes:
+        print(f"note: {note}")
+    problems = sorted(report.problems, key=lambda problem: not problem.stops_training)
+    for problem in problems[:_PROBLEMS_SHOWN]:
+        print(f"{'error' if problem.stops_training else 'warning'}: {redact(str(problem))}")
+    if more := len(problems[_PROBLEMS_SHOWN:]):
+        print(f"--json lists these and {more:,} more.")
+    print(f"Training would {'' if report.training_would_start else 'not '}start.")
+
+
+def _show_set(title: str, found: "SetReport") -> None:
+    lines = {
+        title: f"{found.samples:,} in {found.shards:,} shards, {found.image_bytes / 1e6:,.1f} MB"
+    }
+    if counts := found.class_counts:
+        rarest, commonest = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
+        lines["  classes"] = f"{len(counts):,}, from the {found.labels_from}"
+        lines["  balance"] = (
+            f"{counts[rarest]:,} samples (class {rarest}) to {counts[commonest]:,} "
+            f"(class {commonest}), median {statistics.median_low(counts.values()):,}"
+        )
+    lines["  fields"] = ", ".join(f"{name} {count:,}" for name, count in found.fields.items())
+    if (pictures := found.pictures) and pictures.width and pictures.height:
+        kinds = ", ".join(f"{kind} {count:,}" for kind, count in pictures.kinds.items())
+        lines["  decoded"] = f"{pictures.tried:,} tried: {kinds}"
+        for side, spread in ("width", pictures.width), ("height", pictures.height):
+            lines[f"  {side}"] = f"{spread.min:,} to {spread.max:,}, median {spread.median:,}"
+    for name, text in lines.items():
+        print(f"{name:12}{text}")

@@ -1,0 +1,1 @@
+"""What `vitscale check` finds out about a data set."""

@@ -1,0 +1,136 @@
+"""From an image file's bytes to the RGB picture that a viewer shows."""
+
+import io
+import struct
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+
+from vitscale.data.image_files import MAX_PIXELS
+
+Box = tuple[int, int, int, int]  # left, top, right, bottom
+ChooseBox = Callable[[int, int], Box]  # from the width and height
+
+_BASELINE_FRAME = b"\xff\xc0\x00\x11\x08"  # three 8-bit channels; the height and width follow
+_END_OF_IMAGE = b"\xff\xd9"
+_CHROMA_REACH = 4  # rows below a pixel that its upsampled colour can depend on
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS rules
+
+
+class Undecodable(Exception):
+    """The same bytes would fail on any machine."""
+
+
+def open_image(encoded: bytes) -> Image.Image:
+    """Only the header is read."""
+    with _decoding():
+        return _open(io.BytesIO(encoded))
+
+
+def decode(encoded: bytes, choose_box: ChooseBox | None = None) -> Image.Image:
+    """The upright RGB picture, or the part of it that `choose_box` asks for."""
+    file = io.BytesIO(encoded)
+    with _decoding():
+        image = _open(file)
+        if choose_box and (frame := _baseline_frame(image, encoded, header_end=file.tell())):
+            box = choose_box(*image.size)
+            # A JPEG is decoded from the top, so a lower height in its frame spares the rows below.
+            rows = min(image.height, box[3] + _CHROMA_REACH)
+            shorter = encoded[:frame] + struct.pack(">H", rows) + encoded[frame + 2 :]
+            with suppress(ValueError):  # then Pillow's own reading decides
+                image = Image.frombytes("RGB", (image.width, rows), shorter, "jpeg", "RGB", "")
+            return image.crop(box)
+        image.load()
+        turn = _turn(image)
+        image = _as_rgb(image)
+        image = image if turn is None else image.transpose(turn)
+        return image.crop(choose_box(*image.size)) if choose_box else image
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, Undecodable):
+        raise
+    except UnidentifiedImageError as error:
+        raise Undecodable("it is in no format that Pillow reads") from error
+    except Image.DecompressionBombError as error:
+        raise Undecodable(f"it is over the limit of {MAX_PIXELS:,} pixels") from error
+    except Exception as error:  # each of Pillow's plug-ins fails in its own way
+        raise Undecodable(str(error).rstrip(".") or type(error).__name__) from error
+
+
+@cache
+def _formats() -> list[str]:
+    """Without EPS, which Pillow would hand to Ghostscript to run."""
+    Image.init()
+    return list(dict.fromkeys(["JPEG", "PNG", *(name for name in Image.ID if name != "EPS")]))
+
+
+def _open(file: io.BytesIO) -> Image.Image:
+    image = Image.open(file, formats=_formats())
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    return image
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    with suppress(Exception):  # a viewer shows the picture, whatever is wrong with its EXIF
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
+
+
+def _baseline_frame(image: Image.Image, encoded: bytes, header_end: int) -> int | None:
+    """Where the height stands, if this is the usual JPEG: whole, in colour and upright."""
+    if image.format != "JPEG" or image.mode != "RGB" or image.info.get("progressive"):
+        return None
+    if encoded.rfind(_END_OF_IMAGE, header_end) < 0:  # a cut file must fail whatever the crop
+        return None
+    frame = _BASELINE_FRAME + struct.pack(">HH", image.height, image.width)
+    # It is found twice if the header holds a preview of the same size.
+    if encoded.count(frame, 0, header_end) != 1:
+        return None
+    return encoded.index(frame) + len(_BASELINE_FRAME) if _turn(image) is None else None
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode[0] in "IF":
+        image = _as_8_bits(image)
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        with suppress(ImageCms.PyCMSError):  # a viewer too falls back to plain ink
+            converted = ImageCms.profileToProfile(
+                image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
+            )
+            image = converted or image
+    if image.has_transparency_data:  # what lies under a clear pixel is often noise
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _as_8_bits(image: Image.Image) -> Image.Image:
+    """`convert` would clip 16-bit grey to 255, and round floats from 0 to 1 to black."""
+    values = np.asarray(image)
+    if image.mode == "F":
+        values = np.nan_to_num(values, posinf=0)
+        grey = np.rint(255 * values if values.max() <= 1 else values)
+    else:
+        grey = values >> 8
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey.clip(0, 255).astype(np.uint8))

@@ -1,0 +1,54 @@
+"""Telling training from validation data by name."""
+
+import re
+from collections.abc import Collection, Iterable
+from typing import Literal
+
+from vitscale.errors import UserError
+
+Role = Literal["train", "val"]
+
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "holdout"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    "trainval": "trainval",
+}
+_SUITED: dict[Role, tuple[str, ...]] = {"train": ("train",), "val": ("val", "test")}
+
+
+def split_in(name: str) -> str | None:
+    """The last word that names one, as in imagenet1k-validation-00.tar or coco/Train2017/0.tar."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    return next((_SPLITS[w.lower()] for w in reversed(words) if w.lower() in _SPLITS), None)
+
+
+def split_of_folder(name: str) -> str | None:
+    """Only the whole name counts: train_station and test_tube are classes."""
+    return _SPLITS.get(name.lower().rstrip("0123456789-_/"))
+
+
+def splits_among(folders: Iterable[str]) -> list[str]:
+    """A folder for each split. A class may be called train, but then none is called val or test."""
+    splits = {split_of_folder(folder): folder for folder in sorted(folders)}
+    return [folder for split, folder in splits.items() if split]
+
+
+def are_several(splits: Collection[str | None]) -> bool:
+    """Shards that name no split go with the training shards."""
+    return len({split or "train" for split in splits}) > 1
+
+
+def choose_split(examples: dict[str | None, str], role: Role, where: object) -> str:
+    """`examples` has a name in each split."""
+    suited = [split for split in _SUITED[role] if split in examples]
+    if not suited or None in examples:
+        raise several_splits(examples, where)
+    return suited[0]
+
+
+def several_splits(examples: dict[str | None, str], where: object) -> UserError:
+    return UserError(
+        f"{where} holds several splits: {', '.join(examples.values())}. "
+        "Name the shards of one, with a pattern such as 'FOLDER/*train*.tar'."
+    )

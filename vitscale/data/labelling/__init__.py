@@ -1,0 +1,1 @@
+"""From labels as people write them to one list of classes."""

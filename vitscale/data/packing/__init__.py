@@ -1,0 +1,1 @@
+"""Images as people have them, into shuffled WebDataset shards."""

@@ -1,0 +1,39 @@
+"""What is wrong with a data set, by shard and key."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vitscale.errors import UserError
+
+_SHOWN = 5
+
+
+class Problem(NamedTuple):
+    message: str  # with a shard, it goes on from "KEY in SHARD" or "The shard SHARD"
+    shard: str | None = None
+    key: str | None = None
+    stops_training: bool = True
+
+    def __str__(self) -> str:
+        if self.shard is None:
+            return self.message
+        subject = "The shard" if self.key is None else f"{printable(self.key)} in"
+        return f"{subject} {self.shard} {self.message}"
+
+
+def printable(name: str) -> str:
+    """A member's name may hold control characters, and bytes that are not UTF-8."""
+    return name if name.isprintable() else repr(name)
+
+
+def refuse(problems: Sequence[Problem]) -> None:
+    """Raise if any of them stops training."""
+    if fatal := [problem for problem in problems if problem.stops_training]:
+        raise UserError("\n".join(first_few(fatal)))
+
+
+def first_few(problems: Sequence[Problem]) -> list[str]:
+    lines = list(map(str, problems[:_SHOWN]))
+    if more := len(problems) - len(lines):
+        lines.append(f"There are {more:,} more. For shards, `vitscale check` lists them all.")
+    return lines

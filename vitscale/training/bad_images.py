@@ -1,0 +1,96 @@
+"""Naming and counting the samples that can't be decoded, and stopping when they are too many."""
+
+import json
+import logging
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from vitscale.data.batches import BadImage
+from vitscale.data.datasets import undecodable_allowed
+from vitscale.data.samples import Samples
+from vitscale.engine.world import World
+from vitscale.errors import UserError
+from vitscale.training.metrics_file import newest_first, rewind
+from vitscale.training.plan import Plan
+
+log = logging.getLogger(__name__)
+
+_WARNINGS = 20
+
+Found = tuple[int, int, str]  # the step, the sample and the reason
+
+
+class BadImages:
+    """Rank 0 keeps the count, and the file from which a resumed run takes it up."""
+
+    def __init__(self, file: Path, plan: Plan, world: World, step: int) -> None:
+        self._file = file
+        self._plan = plan
+        self._world = world
+        self._unreported: list[Found] = []
+        self._warned: set[tuple[str, int]] = set()
+        self._epoch = self._epoch_of(step + 1)
+        self._replaced = world.on_first(lambda: self._take_up(step))  # in this epoch
+
+    def add(self, step: int, bad: Iterable[BadImage]) -> None:
+        self._unreported += [(step, image.sample, image.reason) for image in bad]
+
+    def report(self, step: int) -> dict[str, float]:
+        """Returns the metric, unless it is 0. All ranks call it."""
+        if found := self._gather(self._unreported):
+            self._epoch, self._replaced = self._world.on_first(lambda: self._count(found))
+        self._unreported = []
+        is_current = self._replaced and self._epoch == self._epoch_of(step)
+        return {"replaced_samples": self._replaced} if is_current else {}
+
+    def report_validation(self, step: int, bad: Sequence[BadImage]) -> None:
+        """All ranks call it."""
+        val = self._plan.val
+        if val and (found := self._gather([(step, image.sample, image.reason) for image in bad])):
+            self._world.on_first(lambda: self._record("val", val, found, "It counts as a miss."))
+
+    def _gather(self, own: list[Found]) -> list[Found]:
+        total = torch.tensor(len(own))
+        dist.all_reduce(total, group=self._world.host_group)
+        if not total:
+            return []
+        return sorted(found for ranks in self._world.on_all(lambda: own) for found in ranks)
+
+    def _count(self, found: list[Found]) -> tuple[int, int]:
+        train, allowed = self._plan.train, undecodable_allowed(self._plan.train)
+        self._record("train", train, found, "Another sample takes its place.")
+        for step, sample, reason in found:
+            if self._epoch != self._epoch_of(step):
+                self._epoch, self._replaced = self._epoch_of(step), 0
+            self._replaced += 1
+            if self._replaced > allowed:
+                raise UserError(
+                    f"{train.undecodable(sample, reason)} That makes {self._replaced:,} of the "
+                    f"{len(train):,} samples in this epoch, and data.max_undecodable allows "
+                    f"{allowed:,}. {self._file} names them. Mend the data, or raise the share."
+                )
+        return self._epoch, self._replaced
+
+    def _record(self, split: str, samples: Samples, found: list[Found], outcome: str) -> None:
+        with self._file.open("a") as file:
+            for step, sample, reason in found:
+                problem = samples.undecodable(sample, reason)
+                where = {"split": split, "shard": problem.shard, "key": problem.key}
+                file.write(json.dumps({"step": step, **where, "reason": reason}) + "\n")
+                if len(self._warned) < _WARNINGS and (split, sample) not in self._warned:
+                    self._warned.add((split, sample))
+                    log.warning("%s %s %s lists all such.", problem, outcome, self._file.name)
+
+    def _take_up(self, step: int) -> int:
+        if self._file.exists():
+            rewind(self._file, step, keep_evaluation=True)
+        lines = (line for _, line in newest_first(self._file))
+        of_this_epoch = takewhile(lambda line: self._epoch_of(line["step"]) == self._epoch, lines)
+        return sum(line["split"] == "train" for line in of_this_epoch)
+
+    def _epoch_of(self, step: int) -> int:
+        return (step - 1) // self._plan.schedule.steps_per_epoch
