@@ -1,5 +1,6 @@
 """What the user sees: log lines and progress bars, from one rank."""
 
+import io
 import logging
 import sys
 import time
@@ -24,6 +25,8 @@ class _LineHandler(logging.Handler):
 
 def show_log() -> None:
     """Print the package's log on rank 0."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that can't be encoded mustn't end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("vitscale")
     logger.handlers = [_LineHandler() if placement().rank == 0 else logging.NullHandler()]
     logger.setLevel(logging.INFO)

@@ -7,7 +7,7 @@ MASK = "***"
 # A secret key may hold a slash, but host:8000/a@b is a port and a path. On the Hub, @ is a branch.
 USER_INFO = r"(?:[^/\s?]+|[^/\s:@]+:(?!\d+[/?])[^\s@]+)@"
 _IN_URL = re.compile(rf"(?<!hf)://{USER_INFO}")
-_QUERY = re.compile(r"""(https?://[^\s?'"]+\?)([^\s'"]*[^\s'".,:;)])""", re.IGNORECASE)
+_QUERY = re.compile(r"""(https?://[^\s?'"]+\?)((?:(?!::\w+://)[^\s'"])*[^\s'".,:;)])""", re.I)
 _HARMLESS_PARAMETERS = {"alt", "dl", "download", "generation", "raw", "versionid"}
 # In a command. What starts with $ is only the name of a variable.
 _IN_COMMAND = re.compile(

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support.runs import EVERYTHING_RANDOM, tiny_config
-from tests.support.shards import write_labelled
+from tests.support.shards import open_labelled, write_labelled
 from vitscale.data.batches import Share, TrainBatches
 from vitscale.data.loader import Loader
 from vitscale.data.samples import Samples
@@ -82,3 +82,10 @@ def test_a_mixed_image_holds_its_labels_in_the_shares_of_its_target(mix, tmp_pat
     torch.testing.assert_close(grey, expected, atol=1e-3, rtol=0)
     assert torch.equal(batch["partner_labels"], batch["labels"].view(-1, 2).flip(1).flatten())
     assert own.std() > 0.1
+
+
+def test_runs_over_class_sorted_shards_are_warned_of(tmp_path, caplog):
+    open_labelled(write_labelled(tmp_path / "0.tar", [0, 1, 2] * 20), run_length=8)
+    assert "sorted by class" not in caplog.text
+    open_labelled(write_labelled(tmp_path / "1.tar", sorted([0, 1, 2] * 20)), run_length=8)
+    assert "sorted by class" in caplog.text

@@ -81,7 +81,8 @@ def test_bad_json_labels_are_named(second, field, message, tmp_path):
         (["0", "1\n2"], "1.cls in .* A label is one number or one name"),
         (["0", "x" * 2000], "1.cls in .* A label is one"),
         (["0", "1", "l", "l"], "2.png in .* 'l', .* mixed.* 1 more samples"),
-        (["cat", "Cat"], "differs from 'cat' only in letter case"),
+        (["cat", "Cat"], "may be a slip for 'cat'"),
+        (["cat", "cat."], "may be a slip for 'cat'"),
         (["cat", "#N/A"], "stands for a missing value"),
     ],
 )

@@ -5,9 +5,14 @@ from hypothesis import strategies as st
 from vitscale.data.order import Order
 
 
-@given(st.integers(1, 5000), st.integers(0, 2**32), st.integers(0, 10**6))
-def test_an_epoch_is_a_permutation(samples, seed, epoch):
-    order = Order(samples, 1, seed).samples_at(epoch, np.arange(samples))
+@given(
+    st.integers(1, 5000),
+    st.integers(0, 2**32),
+    st.integers(0, 10**6),
+    st.sampled_from([1, 2, 7, 64]),
+)
+def test_an_epoch_is_a_permutation(samples, seed, epoch, run_length):
+    order = Order(samples, 1, seed, run_length).samples_at(epoch, np.arange(samples))
     assert sorted(order) == list(range(samples))
 
 
@@ -29,3 +34,17 @@ def test_any_sample_is_as_likely_at_any_position():
     for epoch in range(1000):
         counts[np.arange(10), order.samples_at(epoch, np.arange(10))] += 1
     assert ((counts - 100) ** 2 / 100).sum() < 130  # chi-squared, 81 degrees of freedom
+
+
+def test_runs_are_neighbours_but_mixing_partners_are_not():
+    order = Order(100_003, 64, seed=0, run_length=8)
+    two_runs = order.samples_at(0, np.arange(16 * 100)).reshape(100, 8, 2)
+    assert (np.diff(two_runs, axis=1) % order.samples == 1).all()
+    assert (abs(np.diff(two_runs, axis=2)) >= 8).all()
+
+
+def test_each_epoch_cuts_other_runs_and_drops_another_tail():
+    order = Order(1003, 10, seed=0, run_length=8)
+    tails = {frozenset(order.samples_at(epoch, np.arange(1000, 1003))) for epoch in range(20)}
+    starts = {order.samples_at(epoch, np.arange(1))[0] % 8 for epoch in range(60)}
+    assert (len(tails), len(starts)) == (20, 8)

@@ -1,9 +1,26 @@
+import io
+import os
+import signal
+from collections import Counter
+
 import numpy as np
 import pytest
 import webdataset
+from PIL import ExifTags, Image
 
-from tests.support.shards import flat_png
+from tests.support.runs import command, start, wait_for
+from tests.support.shards import (
+    contents,
+    encode,
+    flat_png,
+    named_contents,
+    open_labelled,
+    open_samples,
+    tar_bytes,
+    write_tar,
+)
 from vitscale import UserError
+from vitscale.config import DataConfig
 from vitscale.data.packing.pack import pack
 from vitscale.data.samples import Samples
 
@@ -69,3 +86,94 @@ def test_a_failed_pack_leaves_nothing(tree, tmp_path):
 def test_mistakes_are_named(folder, dest, message, tree, tmp_path):
     with pytest.raises(UserError, match=message):
         pack(tmp_path / folder, tmp_path / dest, samples_per_shard=25)
+
+
+def test_a_tree_of_splits_is_not_packed_as_two_classes(tree, tmp_path):
+    (tree / "ant").rename(tree / "train"), (tree / "chèvre").rename(tree / "val")
+    with pytest.raises(UserError, match="holds several splits: train, val"):
+        pack(tree, tmp_path / "shards", samples_per_shard=25)
+
+
+def test_a_flat_folder_with_a_table_and_a_validation_share(tmp_path):
+    (tmp_path / "flat").mkdir()
+    names = ["owl"] * 30 + ["elk"] * 10 + ["yak"]
+    for number in range(len(names)):
+        (tmp_path / "flat" / f"{number}.png").write_bytes(flat_png(number))
+    table, dest = tmp_path / "labels.csv", tmp_path / "shards"
+    table.write_text("id;label\r\n" + "".join(f"{n};{name}\r\n" for n, name in enumerate(names)))
+    result = command(
+        "vitscale", "pack", tmp_path / "flat", dest, "--data.labels", table, "--val_share", 0.2
+    )
+    assert f"Packed 8 images of 3 classes into 1 shards in {dest}/val" in result.stdout
+
+    train, val, _ = open_labelled(dest, dest)
+    assert Counter(name for _, name in named_contents(val)) == {"owl": 6, "elk": 2}
+    expected = [(flat_png(number), name) for number, name in enumerate(names)]
+    assert sorted(named_contents(train) + named_contents(val)) == sorted(expected)
+
+
+def test_imagenets_archives_are_packed_without_unpacking(tmp_path):
+    wnids = ["n03", "n01", "n02"]
+    inner = [(f"{w}.tar", tar_bytes([(f"{w}_1.JPEG", flat_png(int(w[1:])))])) for w in wnids]
+    pack(write_tar(tmp_path / "img_train.tar", inner), tmp_path / "train", 2)
+    (tmp_path / "val.csv").write_text("ImageId,PredictionString\nval_1,n03 1 2 3 4\n")
+    archive = write_tar(tmp_path / "img_val.tar", [("val_1.JPEG", flat_png(9))])
+    pack(archive, tmp_path / "val", 2, data=DataConfig(labels=str(tmp_path / "val.csv")))
+    train, val, _ = open_labelled(tmp_path / "train", tmp_path / "val")
+    assert sorted(contents(train)) == sorted((flat_png(n + 1), n) for n in range(3))
+    assert contents(val) == [(flat_png(9), 2)]
+
+
+def test_no_members_name_becomes_a_path(tmp_path):
+    names = ["../../ant/out.png", f"{tmp_path}/bee/absolute.png", "bee/$(x) `y`\n.png"]
+    archive = write_tar(tmp_path / "deep" / "er" / "0.tar", [(name, flat_png()) for name in names])
+    pack(archive, archive.parent / "shards", 10)
+    written = {path.name for path in tmp_path.rglob("*")}
+    assert written == {"deep", "er", "0.tar", "shards", "shard-000000.tar", "vitscale.json"}
+    samples = open_samples(archive.parent / "shards")
+    assert sorted(samples.key(n)[10:] for n in range(3)) == [
+        "__x___y__.png",
+        "absolute.png",
+        "out.png",
+    ]
+
+
+def test_only_images_over_the_cap_are_encoded_again(tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    small = encode(Image.new("RGB", (32, 20), "red"), "JPEG", exif=exif)
+    large = encode(Image.new("RGB", (128, 64), "red"), "JPEG", exif=exif)
+    archive = write_tar(tmp_path / "0.tar", [("a/1.jpg", small), ("b/2.jpg", large)])
+    pack(archive, tmp_path / "shards", 10, max_side=32)
+    kept, reduced = (
+        image
+        for image, _ in sorted(contents(open_samples(tmp_path / "shards")), key=lambda s: s[1])
+    )
+    upright = Image.open(io.BytesIO(reduced))
+    assert (kept, upright.size, dict(upright.getexif())) == (small, (16, 32), {})
+
+
+def test_unreadable_images_are_left_out_only_on_request(tree, tmp_path):
+    (tree / "ant" / "cut.png").write_bytes(flat_png()[:45])
+    (tree / "ant" / "page.jpg").write_text("<html>")
+    (manifest,) = pack(tree, tmp_path / "shards", 25, skip_unreadable=True).values()
+    samples = open_samples(tmp_path / "shards")
+    assert (sum(manifest.shards.values()), len(samples), samples.problems) == (60, 60, [])
+
+
+def test_images_may_be_packed_without_labels(tree, tmp_path):
+    pack(tree / "ant", tmp_path / "shards", 25, unlabelled=True)
+    expected = sorted((flat_png(grey), -1) for grey in range(20))
+    assert sorted(contents(open_samples(tmp_path / "shards"))) == expected
+
+
+def test_a_killed_pack_leaves_nothing_that_looks_whole(tree, tmp_path):
+    os.mkfifo(tree / "ant" / "never ends.png")
+    dest = tmp_path / "out" / "shards"
+    packing = start("vitscale", "pack", tree, dest, "--samples_per_shard", 5, log=tmp_path / "log")
+    wait_for(lambda: list(tmp_path.glob("out/*/*.tar")))
+    os.killpg(packing.pid, signal.SIGKILL)
+    packing.wait()
+    for source in dest, dest.parent, dest.parent / "*" / "*.tar":
+        with pytest.raises(UserError, match=r"No such file|No \.tar shards|No shard at"):
+            open_samples(source)

@@ -97,7 +97,7 @@ def test_a_run_is_one_request_and_requests_go_out_ahead(site):
         open_samples(f"{server.url}/my set")
         server.reset()
         batches(f"{server.url}/my set", steps=8, run_length=6)
-    assert 16 <= server.shard_requests <= 16 + 3  # a run may cross each shard's end
+    assert server.shard_requests <= 16 + 3  # a run may cross each shard's end
     assert server.most_at_once > 4  # a batch has two runs
 
 

@@ -97,6 +97,7 @@ def test_the_label_column_may_be_chosen(column, tmp_path):
         (CLEAN.replace(",11", ",11,12"), "line 4 has 3 columns"),
         (CLEAN.replace(",11", ","), r"c\.v2\.png in .* has an empty label"),
         (CLEAN.replace(",11", ",1e-3"), "1e-3, which is out of range"),
+        (each_line(ROWS, "{0},cat\0"), "holds a control character"),
         (CLEAN.replace(",11", ",NaN"), "numbers and names are mixed"),
         (CLEAN.replace("c.v2", "d"), r"c\.v2\.png in .* has no row in"),
         (CLEAN + "img/c.v2.png,5\n", "has several rows .* with different labels"),
@@ -160,7 +161,8 @@ def write_devkit(path):
     [
         (
             "LOC_val_solution.csv",
-            "ImageId,PredictionString\nILSVRC2012_val_00000002,n01440764 5 9 70 80 n01440764 1 2 3 4 \n"
+            "ImageId,PredictionString\n"
+            "ILSVRC2012_val_00000002,n01440764 5 9 70 80 n01440764 1 2 3 4 \n"
             "ILSVRC2012_val_00000001,n03000134 1 2 3 4 \n",
         ),
         ("val.txt", "ILSVRC2012_val_00000001.JPEG 2\nILSVRC2012_val_00000002.JPEG 0\n"),

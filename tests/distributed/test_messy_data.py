@@ -134,8 +134,7 @@ def test_unreliable_storage_gives_the_local_run(
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
         url = f"s3://key:{secret}@{servers.BUCKET}/set"
         url = url if kind == "s3" else f"{server.url}/set?token={secret}"
-        # Ranks that start as a user's do, in a process that has not used the network.
-        run_ranks(1, lambda: len(open_samples(url)))
+        assert run_ranks(1, lambda: len(open_samples(url))) == [120]
         server.reset()
         folder = train(2, tiny_config(url, tmp_path / "run", REMOTE))
 
@@ -144,7 +143,6 @@ def test_unreliable_storage_gives_the_local_run(
     assert set(server.failed) == {"503", "drop", "cut"}
     data = sum(path.stat().st_size for path in photos.glob("set/*"))
     fingerprint = 64 * data / 120  # read once, at the start
-    print("RATIO", kind, server.sent / 2 / data, (server.sent - fingerprint) / 2 / data)
     assert (server.sent - fingerprint) / 2 <= 1.1 * data
     saved = [path.read_bytes() for path in folder.rglob("*") if path.is_file()]
     assert not any(secret.encode() in content for content in saved)

@@ -107,3 +107,28 @@ def test_accumulation_is_derived(content, flags, split, layout):
 def test_conflicts_and_mistakes_are_named(content, flags, message, layout):
     with pytest.raises(UserError, match=message):
         layout(content, flags)
+
+
+SAVED = """{
+  "zero_optimization": {"stage": 2, "reduce_bucket_size": 50000000},
+  "gradient_clipping": 1.0
+}
+"""
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b"\xef\xbb\xbf" + SAVED.replace("\n", "\r\n").encode(),
+        SAVED.encode("utf-16"),
+        SAVED.replace("50000000", "5e7").replace("1.0", "1000e-3").encode(),
+        SAVED.replace(": 2", ': "2"').replace("  ", "\t").encode(),
+        SAVED.replace("50000000", "null").encode(),
+    ],
+)
+def test_a_config_as_people_save_it(saved, layout):
+    assert layout(saved) == layout(SAVED.encode())
+
+
+def test_null_is_the_same_as_leaving_a_key_out(layout):
+    assert layout({"zero_optimization": {"stage": None}}) == layout({})

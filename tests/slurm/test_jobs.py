@@ -25,6 +25,7 @@ from tests.support.runs import (
     train,
     wait_for,
 )
+from tests.support.servers import Server, web
 
 # One worker takes them all, as they share a cluster. They mostly wait, so the other goes on.
 pytestmark = pytest.mark.xdist_group("slurm")
@@ -159,10 +160,16 @@ def test_a_job_survives_everything_and_ends_with_the_unbroken_weights(
     assert_same_run(folder, unbroken)
 
 
+@pytest.fixture
+def url_with_password(train_shards):
+    with Server(web(train_shards, secret="hunter2")) as server:
+        yield server.url.replace("://", "://user:hunter2@") + "/part-{00..02}.tar"
+
+
 def test_a_job_saves_when_pre_empted_without_grace_and_when_cancelled(
-    cluster, train_shards, tmp_path
+    cluster, url_with_password, tmp_path
 ):
-    flags = tiny_flags(train_shards, tmp_path, {"train.duration": 10**6, "data.workers": 1})
+    flags = tiny_flags(url_with_password, tmp_path, {"train.duration": 10**6, "data.workers": 1})
     job = Job(cluster, tmp_path, flags)
     twice = command(*job.words)
     assert (twice.returncode, f"Job {job.id} is already" in twice.stdout) == (2, True)
@@ -177,6 +184,7 @@ def test_a_job_saves_when_pre_empted_without_grace_and_when_cancelled(
     assert job.field("Restarts") == "1"
     assert saved_steps(tmp_path) == [resumed_at, last_step(tmp_path)], job.log()
     assert job.status()["state"] == "STOPPED"
+    assert not any(b"hunter2" in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
 
 
 def test_a_crash_loop_stops(cluster, train_shards, tmp_path):

@@ -1,6 +1,5 @@
 """Storage servers on loopback, which can be slow and unreliable and count what they send."""
 
-import argparse
 import base64
 import hashlib
 import http.client
@@ -8,7 +7,6 @@ import json
 import logging
 import random
 import re
-import signal
 import socket
 import threading
 import time
@@ -207,13 +205,3 @@ def hub(folder):
         return _json({"id": "org/name"}) if "/api/datasets/org/name" in path else (404, {}, b"{}")
 
     return answer
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Serve a folder, and print the URL.")
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("latency", type=float)
-    options = parser.parse_args()
-    with Server(web(options.folder), options.latency) as running:
-        print(running.url, flush=True)
-        signal.pause()

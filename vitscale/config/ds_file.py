@@ -33,7 +33,7 @@ class DsFile:
 
     def without_auto(self) -> dict[str, Any]:
         def clean(section: dict[str, Any]) -> dict[str, Any]:
-            kept = {key: value for key, value in section.items() if value != "auto"}
+            kept = {key: value for key, value in section.items() if value not in ("auto", None)}
             return {k: clean(v) if isinstance(v, dict) else v for k, v in kept.items()}
 
         return clean(self.content)

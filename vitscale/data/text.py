@@ -1,5 +1,6 @@
 """The text files that come with data: label tables, class lists and side files."""
 
+import re
 import unicodedata
 
 from vitscale.data.storage import Patience, Place, locate
@@ -29,3 +30,8 @@ def read_text(place: Place) -> str:
 def composed(text: str) -> str:
     """macOS writes é in a file's name as two characters, and editors write it as one."""
     return unicodedata.normalize("NFC", text)
+
+
+def is_plain(text: str) -> bool:
+    """Without control characters, or bytes that were not UTF-8."""
+    return not re.search("[\x00-\x1f\x7f-\x9f\ud800-\udfff]", text)

@@ -10,6 +10,7 @@ import numpy as np
 from vitscale.data.image_files import IMAGE_SUFFIXES, MAX_FILE_BYTES, SIGNATURE_BYTES, has_signature
 from vitscale.data.indexing.contents import NO_LABEL, ROW, Contents, Findings
 from vitscale.data.indexing.members import Member, follow, is_litter, read_members
+from vitscale.data.text import is_plain
 
 MAX_LABEL_BYTES = 1024
 _MAX_JSON_BYTES = 16 * 2**20
@@ -150,10 +151,8 @@ class _Scan:
         elif (value := _at_path(content, path)) is None:
             return None
         text = value if isinstance(value, str) else json.dumps(value)
-        is_one_line = (
-            len(text.encode(errors="replace")) <= MAX_LABEL_BYTES and text.strip().isprintable()
-        )
-        if is_one_line and not isinstance(value, list | dict):
+        is_short = len(text.encode(errors="replace")) <= MAX_LABEL_BYTES
+        if is_short and is_plain(text.strip()) and not isinstance(value, list | dict):
             return text.strip()
         self._label_problem(member, f"holds {text[:40]!r}. A label is one number or one name.")
         return None

@@ -1,12 +1,14 @@
 """From one set's labels, as they are written, to the numbers of classes."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from vitscale.data.problems import Problem
+from vitscale.data.text import is_plain
 from vitscale.errors import did_you_mean
 
 MAX_CLASSES = 1_000_000
@@ -86,10 +88,13 @@ def _doubts(labels: Sequence[str], values: list[float | None], blame: Blame) -> 
 
     problems, spellings = [], dict[str, str]()
     for place, label in enumerate(labels):
-        if label.casefold() in _GAPS:
+        folded = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if folded in _GAPS:
             doubt = "which stands for a missing value"
-        elif (first := spellings.setdefault(label.casefold(), label)) != label:
-            doubt = f"which differs from {first!r} only in letter case"
+        elif not is_plain(label):
+            doubt = "which holds a control character"
+        elif (first := spellings.setdefault(folded, label)) != label:
+            doubt = f"which may be a slip for {first!r}"
         else:
             continue
         problems.append(blame(place, f"has the label {label!r}, {doubt}. {_LIST_THEM}"))

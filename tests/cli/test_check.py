@@ -1,0 +1,112 @@
+import json
+import logging
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support.runs import command
+from tests.support.shards import encode, flat_png, write_labelled, write_tar
+from vitscale.cli import main
+
+
+@pytest.fixture
+def check(capsys, monkeypatch):
+    """Gives the exit status and the report."""
+    logger = logging.getLogger("vitscale")
+    for name in "handlers", "propagate", "level":
+        monkeypatch.setattr(logger, name, getattr(logger, name))
+
+    def run(*words):
+        status = 0
+        try:
+            main(["check", "--json", *map(str, words)])
+        except SystemExit as ending:
+            status = ending.code
+        return status, json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def places(report):
+    return [(p["shard"] and p["shard"].rpartition("/")[2], p["key"]) for p in report["problems"]]
+
+
+def test_a_sound_set_is_described(check, tmp_path):
+    members = [
+        ("owl/1.png", encode(Image.new("RGB", (10, 40)))),
+        ("owl/2.jpg", encode(Image.new("L", (20, 50)), "JPEG")),
+        ("elk/3.jpg", encode(Image.new("RGB", (90, 60)))),
+    ]
+    status, report = check(write_tar(tmp_path / "0.tar", members))
+    assert (status, report["samples"], report["problems"]) == (0, 3, [])
+    assert (report["class_counts"], report["fields"]) == (
+        {"elk": 1, "owl": 2},
+        {"png": 1, "jpg": 2},
+    )
+    assert report["pictures"] == {
+        "tried": 3,
+        "kinds": {"PNG RGB": 2, "JPEG L": 1},
+        "width": {"min": 10, "median": 20, "max": 90},
+        "height": {"min": 40, "median": 50, "max": 60},
+        "undecodable": 0,
+    }
+
+
+def test_every_problem_is_listed_by_shard_and_key(check, tmp_path):
+    write_labelled(tmp_path / "0.tar", [0, 1])
+    (tmp_path / "1.tar").write_bytes((tmp_path / "0.tar").read_bytes()[:2048])
+    members = [("a.png", flat_png()), ("b.cls", b"1"), ("c.png", flat_png()), ("c.cls", b"-4")]
+    write_tar(tmp_path / "2.tar", [*members, ("d.png", b"<html>"), ("d.cls", b"0")])
+    status, report = check(tmp_path)
+    keys = "b.cls", "a.png", "c.png", "d.png"
+    assert (status, report["training_would_start"], report["samples"]) == (2, False, 5)
+    assert places(report) == [("1.tar", None), *(("2.tar", key) for key in keys)]
+
+
+def test_decoding_everything_finds_what_a_sample_of_them_misses(check, tmp_path):
+    members = [(f"{n % 2}/{n}.png", b"bad" if n == 1001 else flat_png()) for n in range(1002)]
+    shard = write_tar(tmp_path / "0.tar", members)
+    assert check(shard)[1]["problems"] == []
+    status, report = check(shard, "--decode")
+    assert (status, places(report)) == (0, [("0.tar", "1/1001.png")])
+    assert check(shard, "--decode", "--data.max_undecodable", 0)[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--train.batch_size", 4], "fewer than train.batch_size"),
+        (["--model.num_classes", 2], "out of range"),
+        (["--data.val", "nowhere"], "No such file"),
+        (["--data.labels", "nowhere.csv"], "No such file"),
+        (["--data.label_field", "json.label"], "The fields found are: cls, png"),
+    ],
+)
+def test_it_fails_whenever_training_would(flags, message, check, tmp_path):
+    status, report = check(write_labelled(tmp_path / "0.tar", [0, 1, 2]), *flags)
+    assert status == 2
+    assert message in report["problems"][0]["message"]
+
+
+def test_unlabelled_shards_pass_only_as_such(check, tmp_path):
+    shard = write_tar(tmp_path / "0.tar", [("a.png", flat_png())])
+    assert check(shard)[0] == 2
+    status, report = check(shard, "--unlabelled")
+    assert (status, report["samples"], report["class_counts"]) == (0, 1, {})
+
+
+def test_the_report_for_people_and_the_contact_sheet(tmp_path):
+    train, val = (
+        write_labelled(tmp_path / "a.tar", [200, 50, 50]),
+        write_labelled(tmp_path / "b.tar", [50]),
+    )
+    sheet = tmp_path / "sheet.png"
+    result = command("vitscale", "check", train, "--data.val", val, "--contact_sheet", sheet)
+    assert result.returncode == 0
+    assert "1 samples (class 200) to 2 (class 50)" in result.stdout
+    assert "199 of the 201 classes have no sample to train on." in result.stdout
+    assert result.stdout.endswith("Training would start.\n")
+    pixels = np.asarray(Image.open(sheet))
+    assert pixels[86, [86, 252, 418], 0].tolist() == [50, 50, 200]
+    assert pixels[168:186, 6:60].min() < 100  # the first label's ink
