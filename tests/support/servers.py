@@ -96,7 +96,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _file(path, headers, ranges=True):
     if not path.is_file():
-        return 404, {}, b"{}"
+        return 404, {}, b""
     about = {"ETag": f'"{path.stat().st_mtime_ns}"', "Content-Type": "application/octet-stream"}
     if not (ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", headers.get("Range", "")))):
         return 200, about, path.read_bytes()
