@@ -66,7 +66,7 @@ def main() -> None:
         shards = pack_photographs(work, IMAGES)
         shard_bytes = sum(path.stat().st_size for path in shards.glob("*.tar"))
         # S3 reads of a known key are plain range requests, so one light server answers both.
-        with servers.Server(servers.web(work)) as server:
+        with servers.Server(servers.web(work, listings=False)) as server:
             pattern = "shards/shard-{000000..000001}.tar"
             sources = {
                 "local": str(shards),
