@@ -7,13 +7,13 @@ from vitscale.errors import UserError
 
 if TYPE_CHECKING:
     from vitscale.model import create_model
-    from vitscale.weights.sources import load_model
+    from vitscale.weights.loading import load_model
 
 __version__ = "0.1.0"
 __all__ = ["UserError", "create_model", "load_model"]
 
 # Imported on first use, so that the command line answers without loading torch.
-_LAZY = {"create_model": "vitscale.model", "load_model": "vitscale.weights.sources"}
+_LAZY = {"create_model": "vitscale.model", "load_model": "vitscale.weights.loading"}
 
 
 def __getattr__(name: str) -> Any:

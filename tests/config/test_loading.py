@@ -3,7 +3,7 @@ import pytest
 from vitscale import UserError
 from vitscale.config import Config, load_config, to_yaml
 from vitscale.config.duration import to_steps
-from vitscale.config.loading import RECIPES
+from vitscale.config.recipe_files import RECIPES
 
 DATA = {"data.train": "shards"}
 

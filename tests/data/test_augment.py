@@ -79,7 +79,9 @@ def test_a_truncated_jpeg_fails_whatever_the_box():
 
 
 def test_a_flip_mirrors_left_and_right():
-    augment = Augmentation(AugmentConfig(crop_scale=None, flip=1), DataConfig(center_crop=1), 16)
+    augment = Augmentation(
+        AugmentConfig(crop_scale=None, flip=1), DataConfig(center_crop=1), (16, 16)
+    )
     np.testing.assert_array_equal(augment(stored(noise(16, 16)), 0), ImageOps.mirror(noise(16, 16)))
 
 
@@ -87,14 +89,14 @@ def test_a_flip_mirrors_left_and_right():
 def test_the_centre_crop_is_timms(width, height, share):
     theirs = create_transform(24, crop_pct=share, interpolation="bicubic", normalize=False)
     expected = theirs(noise(width, height)).permute(1, 2, 0).numpy()
-    assert (center_crop(noise(width, height), 24, share, "bicubic") == expected).all()
+    assert (center_crop(noise(width, height), (24, 24), share, "bicubic") == expected).all()
 
 
 @pytest.mark.parametrize("box", [(3, 5, 90, 60), (10, 10, 17, 22)])
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
 def test_the_resize_is_pillows_to_within_rounding(interpolation, box):
     expected = noise(99, 70).crop(box).resize((24, 24), Image.Resampling[interpolation.upper()])
-    actual = resize(noise(99, 70).crop(box), 24, interpolation)
+    actual = resize(noise(99, 70).crop(box), (24, 24), interpolation)
     assert np.abs(actual.astype(int) - np.asarray(expected)).max() <= 2
 
 
@@ -111,7 +113,7 @@ def test_random_crops_are_distributed_as_torchvisions():
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(0, 2**64))
 def test_any_shape_of_image_gives_a_square(width, height, seed):
     config = AugmentConfig(rand_augment="rand-m9", erase=1)
-    pixels = Augmentation(config, DataConfig(), 16)(stored(noise(width, height)), seed)
+    pixels = Augmentation(config, DataConfig(), (16, 16))(stored(noise(width, height)), seed)
     assert (pixels.shape, pixels.dtype) == ((16, 16, 3), np.uint8)
 
 
@@ -127,6 +129,6 @@ def test_any_shape_of_image_gives_a_square(width, height, seed):
 )
 def test_each_augmentation_changes_its_share_of_images(fields, share):
     config = AugmentConfig(**{"crop_scale": None, "flip": 0} | fields)
-    augment, image = Augmentation(config, DataConfig(center_crop=1), 16), noise(16, 16)
+    augment, image = Augmentation(config, DataConfig(center_crop=1), (16, 16)), noise(16, 16)
     changed = [(augment(stored(image), seed) != np.asarray(image)).any() for seed in range(600)]
     assert np.mean(changed) == pytest.approx(share, abs=0.07)

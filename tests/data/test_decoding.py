@@ -119,7 +119,7 @@ def test_too_many_pixels_are_refused_by_the_header(side):
 
 def test_a_thin_strip_is_cropped_before_it_is_enlarged():
     strip = Image.new("RGB", (1, 3_000_000), ORANGE)
-    assert (center_crop(strip, 224, 0.875, "bilinear") == ORANGE).all()
+    assert (center_crop(strip, (224, 224), 0.875, "bilinear") == ORANGE).all()
 
 
 def test_postscript_is_never_run():

@@ -11,11 +11,16 @@ from vitscale.errors import Failure
 
 _COMMANDS = {
     "pretrain": "Train a ViT from scratch. With no data, run the demo.",
+    "finetune": "Train on from pre-trained weights, at any size and on any classes.",
+    "evaluate": "Measure a model's exact top-1, top-5 and per-class accuracy.",
     "submit": "Queue a run on Slurm. It survives pre-emption, time limits and crashes.",
     "status": "Show a run's state, step, speed and time left.",
     "plan": "Predict what fits a cluster, and what a run costs. It needs no GPU.",
     "pack": "Turn folders or archives of images into shuffled shards.",
     "check": "Report what shards hold, and all that is wrong with them.",
+    "recipes": "List the shipped recipes, or print one.",
+    "export": "Write a model as a folder that timm or transformers loads.",
+    "predict": "Classify image files and folders.",
 }
 
 

@@ -8,7 +8,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vitscale.cli.parser import Parser, run_config
+from vitscale.cli.parser import Parser
+from vitscale.cli.sources import run_config
 from vitscale.config import Config
 from vitscale.credentials import redact
 from vitscale.errors import UserError

@@ -6,7 +6,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from vitscale.config import Config, load_config
+from vitscale.config import Config
 from vitscale.config.section import Section
 from vitscale.errors import UserError, did_you_mean
 
@@ -53,11 +53,6 @@ class Parser(argparse.ArgumentParser):
             help="Repeatable. A later recipe wins over an earlier one, and a flag over both.",
         )
         self.add_settings(Config)
-
-
-def run_config(flags: dict[str, Any], demo: bool = True) -> Config:
-    """The Config for the flags of `add_run_settings`."""
-    return load_config(flags["recipe"], {k: v for k, v in flags.items() if k != "recipe"}, demo)
 
 
 def take_section(flags: dict[str, Any], section: str) -> dict[str, Any]:

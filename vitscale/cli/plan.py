@@ -11,7 +11,8 @@ from dataclasses import asdict
 from rich.console import Console
 from rich.table import Table
 
-from vitscale.cli.parser import Parser, positive, run_config
+from vitscale.cli.parser import Parser, positive
+from vitscale.cli.sources import run_config
 from vitscale.config import Config
 from vitscale.errors import UserError
 from vitscale.planning.fitting import efficient_micro_batch
@@ -38,7 +39,8 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     if own.utilisation > 1:
         raise UserError("--utilisation is a share of the peak, such as 0.4.")
 
-    config, data = _with_data(run_config(flags, demo=False), own.samples)
+    with redirect_stdout(sys.stderr):  # the log is no part of the JSON
+        config, data = _with_data(run_config(flags, demo=False), own.samples)
     listed = GPUS[own.gpu]
     peak = 1e12 * own.gpu_tflops if own.gpu_tflops else listed.bf16_peak
     gpu = Gpu(own.gpu_memory_gib or listed.memory_gib, peak)
@@ -65,15 +67,14 @@ def _with_data(config: Config, samples: int | None) -> tuple[Config, DataSet]:
     from vitscale.data.classes import with_classes
     from vitscale.data.samples import Samples
 
-    with redirect_stdout(sys.stderr):  # the progress of indexing is no part of the JSON
-        train = Samples(config.data.train, config.data)
+    train = Samples(config.data.train, config.data)
     return with_classes(config, train, None), DataSet(len(train), float(train.rows["size"].mean()))
 
 
 def _show(result: Forecast, config: Config, gpus: int, gpu: Gpu) -> None:
     model, best = config.model, result.recommended
     print(
-        f"{model.name} at {model.image_size} px: {result.parameters:,} parameters, "
+        f"{model.name} at {model.pixels}: {result.parameters:,} parameters, "
         f"{result.flops_per_image / 1e9:,.1f} GFLOP executed for an image.\n"
         f"Batch {config.train.batch_size:,} on {gpus:,} GPUs of {gpu.memory_gib:g} GiB, of which "
         f"tensors may fill {result.usable_bytes / GIB:.1f}. All that follows is predicted.\n"

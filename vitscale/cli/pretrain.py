@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from vitscale.cli.parser import Parser, run_config
+from vitscale.cli.parser import Parser
+from vitscale.cli.sources import run_config
 
 
-def run(parser: Parser, args: Sequence[str]) -> None:
+def run(parser: Parser, args: Sequence[str], needs_init: bool = False) -> None:
     parser.add_run_settings()
-    config = run_config(parser.parse(args))
+    config = run_config(parser.parse(args), needs_init=needs_init)
 
     from vitscale.engine.world import leave_world
     from vitscale.training.loop import pretrain

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 import vitscale
 from vitscale.cluster.slurm import job_state
 from vitscale.config import Config, DataConfig
-from vitscale.config.loading import find_ds_config
+from vitscale.config.recipe_files import find_ds_config
 from vitscale.config.slurm import SlurmConfig
 from vitscale.errors import UserError
 from vitscale.files import write_text

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from vitscale.config.loading import find_ds_config, without_repeats
+from vitscale.config.recipe_files import find_ds_config, without_repeats
 from vitscale.errors import UserError
 
 

@@ -84,6 +84,12 @@ def derive_layout(config: Config, ranks: int, on_gpu: bool) -> Layout:
     )
 
 
+def precision_of(ds_config: str, on_gpu: bool) -> Precision:
+    file = read_ds_file(ds_config)
+    check_sections(file)
+    return _precision(file, on_gpu, _zero_section(file, on_gpu)["stage"])
+
+
 def _share(batch: int, ranks: int) -> int:
     if batch % ranks:
         raise UserError(

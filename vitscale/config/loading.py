@@ -1,31 +1,42 @@
 """Recipes and flags, laid one over another into a Config."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import yaml
 
 from vitscale.config.model import SET_BY_NAME
+from vitscale.config.recipe_files import Layer, dotted, read_recipe, to_sections
 from vitscale.config.run import Config
 from vitscale.errors import UserError, did_you_mean
-
-RECIPES = Path(__file__).parent / "recipes"
-DS_CONFIGS = Path(__file__).parent / "ds_configs"
-
-Layer = tuple[str, Mapping[str, Any]]  # where it was written, and values by dotted name
 
 
 def load_config(
     recipes: Sequence[str] = (), flags: Mapping[str, Any] | None = None, demo: bool = True
 ) -> Config:
-    """A later recipe wins over an earlier one, and `flags`, by dotted name, over all.
+    """A later recipe wins over an earlier one, and `flags`, by dotted name, over all."""
+    return merge_layers(read_layers(recipes, flags or {}), demo)
 
-    With no training data anywhere, the demo recipe lies underneath, if `demo` allows it.
-    """
-    layers = [*map(_read_recipe, recipes), ("the command line", flags or {})]
-    if demo and not any(values.get("data.train") for _, values in layers):
-        layers.insert(0, _read_recipe("demo"))
+
+def read_layers(recipes: Sequence[str], flags: Mapping[str, Any]) -> list[Layer]:
+    of_recipes = [layer for recipe in recipes for layer in read_recipe(recipe).layers]
+    return [*of_recipes, ("the command line", flags)]
+
+
+def last_values(layers: Sequence[Layer], section: str) -> dict[str, Any]:
+    """One section's values as they are written, by their short names."""
+    pairs = (
+        (name.rpartition("."), value) for _, values in layers for name, value in values.items()
+    )
+    return {field: value for (its_section, _, field), value in pairs if its_section == section}
+
+
+def merge_layers(layers: Sequence[Layer], demo: bool) -> Config:
+    """With no training data anywhere, the demo recipe lies underneath, if `demo` allows it."""
+    if demo and not (data := last_values(layers, "data")).get("train"):
+        if data.get("val"):
+            raise UserError("data.val is set but data.train is not. Give the training shards too.")
+        layers = [*read_recipe("demo").layers, *layers]
 
     merged: dict[str, Any] = {}
     origins: dict[str, str] = {}
@@ -37,15 +48,12 @@ def load_config(
         origins |= dict.fromkeys(values, origin)
 
     known = dict(Config.settings())
-    nested: dict[str, Any] = {}
-    for name, value in merged.items():
+    for name in merged:
         if name not in known:
             raise UserError(
                 f"Unknown setting {name} in {origins[name]}.{did_you_mean(name, known)}"
             )
-        section, _, field = name.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[field] = value
-    return Config.parse(nested, origins)
+    return Config.parse(to_sections(merged), origins)
 
 
 def to_yaml(config: Config) -> str:
@@ -61,56 +69,4 @@ def to_yaml(config: Config) -> str:
 
 
 def dotted_settings(config: Config) -> dict[str, Any]:
-    return dict(_dotted(config.model_dump(mode="json")))
-
-
-def find_ds_config(name_or_path: str) -> Path:
-    return _find_file(name_or_path, DS_CONFIGS, ".json", "DeepSpeed config")
-
-
-def _find_file(name_or_path: str, shipped: Path, suffix: str, kind: str) -> Path:
-    """The user's file, or else the shipped one of that name."""
-    names = {
-        str(path.relative_to(shipped).with_suffix("")): path for path in shipped.rglob(f"*{suffix}")
-    }
-    if Path(name_or_path).is_file():
-        return Path(name_or_path)
-    if name_or_path not in names:
-        raise UserError(
-            f"No {kind} {name_or_path}: it is neither a file nor one of {', '.join(sorted(names))}."
-        )
-    return names[name_or_path]
-
-
-def without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    """YAML and JSON parsers let the last of two equal keys win without a word."""
-    keys = [key for key, _ in pairs]
-    for key in keys:
-        if keys.count(key) > 1:
-            raise ValueError(f"{key} is given twice")
-    return dict(pairs)
-
-
-class _RecipeLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        without_repeats([(key.value, value) for key, value in node.value])
-        return super().construct_mapping(node, deep)
-
-
-def _read_recipe(name_or_path: str) -> Layer:
-    path = _find_file(name_or_path, RECIPES, ".yaml", "recipe")
-    try:
-        content = yaml.load(path.read_bytes(), _RecipeLoader) or {}
-        if not isinstance(content, dict):
-            raise ValueError("it must hold sections such as model: and train:")
-        return f"the recipe {name_or_path}", without_repeats(list(_dotted(content)))
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise UserError(f"Can't read the recipe {name_or_path}: {error}") from error
-
-
-def _dotted(content: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in content.items():
-        if isinstance(value, dict):
-            yield from ((f"{key}.{field}", inner) for field, inner in value.items())
-        elif value is not None or key not in Config.model_fields:  # a section may be empty
-            yield str(key), value
+    return dict(dotted(config.model_dump(mode="json")))

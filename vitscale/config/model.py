@@ -1,11 +1,20 @@
 """The model's settings, and the named sizes."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from vitscale.config.section import Rate, Section
+from vitscale.errors import UserError
 
 SIZES = {
     "Ti": {"depth": 12, "width": 192, "heads": 3},
@@ -20,13 +29,34 @@ SET_BY_NAME = ("patch_size", "depth", "width", "heads", "mlp_size")
 
 Recompute = Literal["none", "cheap", "mlp", "full"]
 AttentionKernel = Literal["auto", "flash", "cudnn", "efficient", "math"]
+Size = tuple[int, int]  # height, width
+
+# What a model's weights fix. Its input size, pooling and head can be adapted.
+ARCHITECTURE = (
+    *SET_BY_NAME,
+    *("positions", "class_position", "gelu", "norm_eps", "qk_norm", "layer_scale"),
+)
+
+
+def _read_size(value: Any) -> Any:
+    """384, or 256x384 as a flag gives it. A square is always one number."""
+    sides = (
+        re.split(r"\s*[x,]\s*", value.strip("[]() ").lower()) if isinstance(value, str) else value
+    )
+    if not isinstance(sides, list | tuple):
+        return value
+    if not 1 <= len(sides) <= 2 or not all(str(side).isdecimal() for side in sides):
+        raise ValueError(f"{value!r} is not a size. Write it as 224, or as HEIGHTxWIDTH.")
+    return sides[0] if sides[0] == sides[-1] else tuple(sides)
 
 
 class ModelConfig(Section):
     name: str = "B/16"
     """Size and patch, such as B/16 or H/14. The sizes are Ti, S, B, L, H, g and G."""
-    image_size: PositiveInt = 224
-    """Side of the square input, in pixels."""
+    image_size: Annotated[
+        PositiveInt | tuple[PositiveInt, PositiveInt], BeforeValidator(_read_size)
+    ] = 224
+    """The input's side in pixels, or HEIGHTxWIDTH."""
     patch_size: PositiveInt = 16
     """Side of a patch, in pixels. The name sets it."""
     depth: PositiveInt = 12
@@ -37,18 +67,32 @@ class ModelConfig(Section):
     """Number of attention heads. The name sets it."""
     mlp_size: PositiveInt | None = None
     """Hidden size of the MLP. Unset: the name's for g and G, otherwise 4 x width."""
-    num_classes: PositiveInt | None = None
-    """Unset: the data's in a run, 1,000 in create_model."""
+    num_classes: NonNegativeInt | None = None
+    """Unset: the data's in a run, 1,000 in create_model. Outside a run, 0 gives no head."""
     pre_logits: bool = False
     """Put the paper's Linear and tanh before the head."""
     pool: Literal["token", "mean"] = "token"
-    """Classify from a class token, or from the mean of the patch tokens with no class token."""
+    """Classify from a class token, or from the mean of the patch tokens."""
+    class_token: bool | None = None
+    """Have a class token, even if pool is mean. Unset: only if pool is token."""
+    fc_norm: bool = False
+    """Put the final norm after the pooling, as timm and MAE do with the mean."""
+    positions: Literal["learned", "sincos"] = "learned"
+    """A learned table, or big_vision's fixed sines and cosines."""
+    class_position: bool = True
+    """Learn a position for the class token too. DeiT III doesn't."""
     gelu: Literal["exact", "tanh"] = "exact"
     """timm and transformers use the exact GELU; Google's code uses the tanh form."""
+    norm_eps: PositiveFloat = 1e-6
+    """LayerNorm's epsilon."""
     qk_norm: bool = False
     """Apply LayerNorm to each head's queries and keys."""
     layer_scale: PositiveFloat | None = None
     """Initial value of LayerScale. Unset: no LayerScale."""
+    initialisation: Literal["xavier", "normal"] = "xavier"
+    """The paper's, with a zero head, or DeiT's: N(0, 0.02) in every Linear."""
+    freeze: NonNegativeInt | Literal["all"] | None = None
+    """Don't train the embeddings and the first n blocks; all leaves a linear probe."""
     dropout: Rate = 0.0
     """Dropout after the position add and every dense layer but qkv."""
     drop_path: Rate = 0.0
@@ -69,22 +113,37 @@ class ModelConfig(Section):
     def _fill_from_name(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        name = values.get("name", cls.model_fields["name"].default)
+        return cls.sizes_of(values.get("name", cls.model_fields["name"].default)) | values
+
+    @staticmethod
+    def sizes_of(name: object) -> dict[str, int]:
         match = re.fullmatch(r"(?:ViT-)?(\w+)/(\d+)", str(name))
         if not match or match[1] not in SIZES:
-            raise ValueError(
+            raise UserError(
                 f"Unknown name {name!r}. Give a size ({', '.join(SIZES)}) and a patch, as in B/16."
             )
-        return {**SIZES[match[1]], "patch_size": int(match[2]), **values}
+        return {**SIZES[match[1]], "patch_size": int(match[2])}
+
+    @field_validator("class_token")
+    @classmethod
+    def _only_if_unusual(cls, value: bool | None, info: ValidationInfo) -> bool | None:
+        """So that equal models have equal settings."""
+        return None if value == (info.data.get("pool") == "token") else value
 
     @model_validator(mode="after")
     def _check_shapes(self) -> Self:
         if self.width % self.heads:
             raise ValueError(f"width {self.width} must be a multiple of heads {self.heads}.")
-        if self.image_size % self.patch_size:
+        if any(side % self.patch_size for side in self.input_size):
             raise ValueError(
                 f"image_size {self.image_size} must be a multiple of patch_size {self.patch_size}."
             )
+        if self.pool == "token" and self.class_token is False:
+            raise ValueError("pool: token needs a class token. Leave class_token unset.")
+        if self.positions == "sincos" and self.width % 4:
+            raise ValueError(f"sincos positions need a width that 4 divides, not {self.width}.")
+        if self.frozen_blocks > self.depth:
+            raise ValueError(f"freeze {self.freeze} must not exceed depth {self.depth}.")
         if (self.recompute_blocks or 0) > self.depth:
             raise ValueError(
                 f"recompute_blocks {self.recompute_blocks} must not exceed depth {self.depth}."
@@ -92,12 +151,35 @@ class ModelConfig(Section):
         return self
 
     @property
+    def input_size(self) -> Size:
+        size = self.image_size
+        return (size, size) if isinstance(size, int) else size
+
+    @property
+    def pixels(self) -> str:
+        """In words."""
+        return "x".join(map(str, dict.fromkeys(self.input_size))) + " px"
+
+    @property
+    def grid(self) -> Size:
+        height, width = self.input_size
+        return height // self.patch_size, width // self.patch_size
+
+    @property
     def patches(self) -> int:
-        return (self.image_size // self.patch_size) ** 2
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def has_class_token(self) -> bool:
+        return self.pool == "token" or bool(self.class_token)
+
+    @property
+    def has_class_position(self) -> bool:
+        return self.has_class_token and self.class_position and self.positions == "learned"
 
     @property
     def tokens(self) -> int:
-        return self.patches + (self.pool == "token")
+        return self.patches + self.has_class_token
 
     @property
     def visible_patches(self) -> int:
@@ -106,7 +188,7 @@ class ModelConfig(Section):
 
     @property
     def training_tokens(self) -> int:
-        return self.visible_patches + (self.pool == "token")
+        return self.visible_patches + self.has_class_token
 
     @property
     def mlp_width(self) -> int:
@@ -114,13 +196,29 @@ class ModelConfig(Section):
 
     @property
     def classes(self) -> int:
-        return self.num_classes or 1000
+        return 1000 if self.num_classes is None else self.num_classes
+
+    @property
+    def frozen_blocks(self) -> int:
+        return self.depth if self.freeze == "all" else self.freeze or 0
 
     @property
     def recomputation(self) -> str:
         """In words."""
         in_all = self.recompute_blocks is None or self.recompute == "none"
         return self.recompute if in_all else f"{self.recompute} in {self.recompute_blocks} blocks"
+
+    def layer_of(self, parameter: str) -> int:
+        """0 for the embeddings, 1 to depth for the blocks, and one more for what follows them."""
+        module, _, rest = parameter.partition(".")
+        if module == "blocks":
+            return 1 + int(rest.partition(".")[0])
+        return 0 if module in ("cls_token", "pos_embed", "patch_embed") else self.depth + 1
+
+    def is_frozen(self, parameter: str) -> bool:
+        if self.freeze == "all":
+            return not parameter.startswith("head.")
+        return self.freeze is not None and self.layer_of(parameter) <= self.freeze
 
     def queries(self, block: int) -> int:
         """The tokens that a block puts out in training."""

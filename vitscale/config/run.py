@@ -1,7 +1,7 @@
 """The settings of a run. A field's docstring is its help text."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BeforeValidator,
@@ -12,7 +12,6 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     field_validator,
-    model_validator,
 )
 
 from vitscale.config.duration import Interval, Length, Period, StepRange, Time, Warmup
@@ -67,17 +66,25 @@ class DataConfig(Section):
     """The resizing filter, always antialiased."""
     center_crop: Share = 0.875
     """Share of the image's short side that evaluation keeps."""
+    resize: Literal["crop", "squash"] = "crop"
+    """Whether evaluation keeps the image's aspect and crops, or squashes it to the input's."""
 
 
 class AugmentConfig(Section):
     crop_scale: Annotated[tuple[Share, Share], Commas] | None = (0.08, 1.0)
     """Range of the random crop's share of the area. null: evaluation's centre crop."""
     crop_ratio: Annotated[tuple[PositiveFloat, PositiveFloat], Commas] = (0.75, 4 / 3)
-    """Range of the random crop's width over its height."""
+    """Range of the random crop's width over its height, as a multiple of the input's."""
+    crop_padding: Annotated[int, Field(ge=0, le=256)] | None = None
+    """In place of that crop: resize the short side, mirror this many pixels out, and crop."""
     flip: Probability = 0.5
     """Probability of a left-right flip."""
     rand_augment: str | None = None
     """RandAugment in timm's notation, such as rand-m9-mstd0.5-inc1."""
+    three_augment: bool = False
+    """DeiT III's 3-Augment: one of grey, solarise and blur."""
+    color_jitter: Probability = 0.0
+    """Scale brightness, contrast and saturation, each by up to this much."""
     erase: Probability = 0.0
     """Probability of filling a random rectangle with noise."""
     mixup: NonNegativeFloat = 0.0
@@ -86,6 +93,8 @@ class AugmentConfig(Section):
     """CutMix's alpha. 0 turns it off. With both on, each pair takes one at even odds."""
     mix_probability: Probability = 1.0
     """Probability that a pair of samples is mixed at all."""
+    repeats: Annotated[int, Field(ge=1, le=64)] = 1
+    """Repeated augmentation: how often each sample stands in its batch."""
 
     @field_validator("crop_scale", "crop_ratio")
     @classmethod
@@ -110,14 +119,14 @@ class AugmentConfig(Section):
 class ObjectiveConfig(Section):
     name: Literal["supervised"] = "supervised"
     """What the model learns from."""
-    loss: Literal["cross_entropy", "sigmoid"] = "cross_entropy"
-    """Softmax cross-entropy, or a sigmoid loss summed over the classes."""
+    loss: Literal["cross_entropy", "sigmoid", "bce"] = "cross_entropy"
+    """Softmax; a sigmoid loss summed over the classes; or DeiT III's mean on binary targets."""
     smoothing: Rate = 0.0
     """Label smoothing."""
 
 
 class OptimConfig(Section):
-    name: Literal["adamw", "sgd"] = "adamw"
+    name: Literal["adamw", "sgd", "lamb"] = "adamw"
     """The optimiser."""
     lr: NonNegativeFloat = 1e-3
     """Peak learning rate. It is not scaled by the batch size."""
@@ -127,10 +136,12 @@ class OptimConfig(Section):
     """How the rate falls after the warm-up."""
     weight_decay: NonNegativeFloat = 0.1
     """In PyTorch's units. Biases, norms, LayerScale, positions and the class token get none."""
+    layer_decay: Share = 1.0
+    """Each block's rate as a share of the next one's. The head has the whole rate."""
     betas: Annotated[tuple[Rate, Rate], Commas] = (0.9, 0.999)
-    """AdamW's betas."""
+    """AdamW's and LAMB's betas."""
     eps: PositiveFloat = 1e-8
-    """AdamW's epsilon."""
+    """Their epsilon."""
     momentum: Rate = 0.9
     """SGD's momentum."""
     clip: NonNegativeFloat = 1.0
@@ -162,6 +173,11 @@ class TrainConfig(Section):
     """End the job, with each rank's stacks, when a step takes this long."""
 
 
+class FinetuneConfig(Section):
+    head: Literal["auto", "new", "keep"] = "auto"
+    """auto keeps a linear head whose classes are the data's, and replaces any other."""
+
+
 class CheckpointConfig(Section):
     every: Period = "30min"
     """How often to save: 1000, 1ep, 5% or 30min."""
@@ -190,21 +206,20 @@ class Config(Section):
     """The run folder. The same command again resumes it. Unset: a fresh one under runs/."""
     ds_config: str = "zero2"
     """A DeepSpeed JSON file, or the name of a shipped one."""
+    init: str | None = None
+    """The weights to start from: a run, checkpoint, model folder, file or Hugging Face id."""
+    init_ema: bool = False
+    """Take that run's or checkpoint's averaged weights."""
     model: ModelConfig = ModelConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     data: DataConfig = DataConfig()
     augment: AugmentConfig = AugmentConfig()
     optim: OptimConfig = OptimConfig()
     train: TrainConfig = TrainConfig()
+    finetune: FinetuneConfig = FinetuneConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
-
-    @model_validator(mode="after")
-    def _check_data(self) -> Self:
-        if self.data.val and not self.data.train:
-            raise ValueError("data.val is set but data.train is not. Give the training shards too.")
-        return self
 
     @property
     def is_demo(self) -> bool:

@@ -5,11 +5,12 @@ import random
 from collections.abc import Callable
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 from vitscale.config import AugmentConfig, DataConfig
+from vitscale.config.model import Size
 from vitscale.data.decoding import Box, ChooseBox
-from vitscale.data.images import center_crop, flip, resize
+from vitscale.data.images import cover, evaluation_pixels, flip, resize
 
 Decode = Callable[[ChooseBox | None], Image.Image]  # one image, or a box of it
 
@@ -18,34 +19,47 @@ _ERASE_RATIO = (0.3, 1 / 0.3)
 
 
 class Augmentation:
-    def __init__(self, config: AugmentConfig, data: DataConfig, size: int) -> None:
+    def __init__(self, config: AugmentConfig, data: DataConfig, size: Size) -> None:
         self.config = config
         self.data = data
         self.size = size
         self.rand_augment = self._rand_augment(config.rand_augment) if config.rand_augment else None
 
     def __call__(self, decode: Decode, seed: int) -> np.ndarray:
-        """-> uint8 (size, size, 3)"""
+        """-> uint8 (height, width, 3)"""
         rng = random.Random(seed)
         pixels = self._crop(decode, rng)
         if rng.random() < self.config.flip:
             pixels = flip(pixels)
         if self.rand_augment:
             pixels = np.array(self.rand_augment(Image.fromarray(pixels), rng))
+        if self.config.three_augment:
+            pixels = np.array(_three_augment(Image.fromarray(pixels), rng))
+        if self.config.color_jitter:
+            pixels = np.array(_jitter(Image.fromarray(pixels), self.config.color_jitter, rng))
         if rng.random() < self.config.erase:
             self._erase(pixels, rng)
         return pixels
 
     def _crop(self, decode: Decode, rng: random.Random) -> np.ndarray:
-        data, scale, ratio = self.data, self.config.crop_scale, self.config.crop_ratio
+        data, scale, aspect = self.data, self.config.crop_scale, self.size[1] / self.size[0]
+        if self.config.crop_padding is not None:
+            return self._padded_crop(decode(None), self.config.crop_padding, rng)
         if scale is None:
-            return center_crop(decode(None), self.size, data.center_crop, data.interpolation)
+            return evaluation_pixels(decode(None), self.size, data)
+        ratio = aspect * self.config.crop_ratio[0], aspect * self.config.crop_ratio[1]
         crop = decode(lambda w, h: random_box(w, h, scale, ratio, rng) or _widest_box(w, h, ratio))
         return resize(crop, self.size, data.interpolation)
 
+    def _padded_crop(self, image: Image.Image, padding: int, rng: random.Random) -> np.ndarray:
+        pixels = cover(image, self.size, self.data.interpolation)
+        pixels = np.pad(pixels, ((padding, padding), (padding, padding), (0, 0)), "reflect")
+        top, left = (rng.randint(0, pixels.shape[axis] - self.size[axis]) for axis in (0, 1))
+        return pixels[top : top + self.size[0], left : left + self.size[1]]
+
     def _erase(self, pixels: np.ndarray, rng: random.Random) -> None:
         """Noise that is standard normal once normalised, as far as uint8 can hold it."""
-        if box := random_box(self.size, self.size, _ERASE_SCALE, _ERASE_RATIO, rng):
+        if box := random_box(self.size[1], self.size[0], _ERASE_SCALE, _ERASE_RATIO, rng):
             left, top, right, bottom = box
             region = pixels[top:bottom, left:right]
             noise = np.random.default_rng(rng.getrandbits(64))
@@ -56,7 +70,7 @@ class Augmentation:
         from timm.data import auto_augment  # seconds to import
 
         settings = {
-            "translate_const": int(self.size * 0.45),
+            "translate_const": int(min(self.size) * 0.45),
             "img_mean": tuple(min(255, round(255 * mean)) for mean in self.data.mean),
             "interpolation": Image.Resampling[self.data.interpolation.upper()],
         }
@@ -73,6 +87,23 @@ class Augmentation:
                 auto_augment.random = random
 
         return seeded
+
+
+def _three_augment(image: Image.Image, rng: random.Random) -> Image.Image:
+    match rng.randrange(3):
+        case 0:
+            return image.convert("L").convert("RGB")
+        case 1:
+            return ImageOps.solarize(image)
+        case _:
+            return image.filter(ImageFilter.GaussianBlur(rng.uniform(0.1, 2.0)))
+
+
+def _jitter(image: Image.Image, most: float, rng: random.Random) -> Image.Image:
+    enhancers = [ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color]
+    for enhancer in rng.sample(enhancers, len(enhancers)):
+        image = enhancer(image).enhance(rng.uniform(1 - most, 1 + most))
+    return image
 
 
 def random_box(

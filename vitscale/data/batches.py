@@ -14,7 +14,7 @@ from torch import Tensor
 from vitscale.config import Config
 from vitscale.data.augment import Augmentation
 from vitscale.data.decoding import Undecodable, decode
-from vitscale.data.images import center_crop
+from vitscale.data.images import evaluation_pixels
 from vitscale.data.mixing import Mixes, PairMix, choose_mix
 from vitscale.data.order import Order, keyed_seed
 from vitscale.data.reading import Pending
@@ -47,7 +47,7 @@ class BadImage(NamedTuple):
 
 
 class HostBatch(NamedTuple):
-    pixels: Tensor  # (rows, size, size, 3) uint8
+    pixels: Tensor  # (rows, height, width, 3) uint8
     labels: Tensor  # (rows,)
     counted: int  # the leading rows that count; the rest are mixing partners or padding
     mixes: Mixes | None = None
@@ -73,8 +73,14 @@ class TrainBatches(HostBatches):
     def __init__(self, samples: Samples, config: Config, share: Share) -> None:
         super().__init__(samples, share)
         train = config.train
-        self.order = Order(len(samples), train.batch_size, train.seed, config.data.run_length)
-        self.augment = Augmentation(config.augment, config.data, config.model.image_size)
+        self.order = Order(
+            len(samples),
+            train.batch_size,
+            train.seed,
+            config.data.run_length,
+            config.augment.repeats,
+        )
+        self.augment = Augmentation(config.augment, config.data, config.model.input_size)
         self.mixing = bool(config.augment.mixup or config.augment.cutmix)
 
     def begin(self, number: int) -> Callable[[], HostBatch]:
@@ -148,7 +154,7 @@ class EvalBatches(HostBatches):
     def __init__(self, samples: Samples, config: Config, share: Share) -> None:
         super().__init__(samples, share)
         self.data = config.data
-        self.size = config.model.image_size
+        self.size = config.model.input_size
         self.batch_size = share.micro_batch_size
         per_rank = -(-len(samples) // share.ranks)
         self.own = range(len(samples))[share.rank * per_rank : (share.rank + 1) * per_rank]
@@ -162,14 +168,13 @@ class EvalBatches(HostBatches):
         return partial(self._make, own, self.samples.reader.request(own))
 
     def _make(self, own: range, pending: list[Pending]) -> HostBatch:
-        black = np.zeros((self.size, self.size, 3), np.uint8)
+        black = np.zeros((*self.size, 3), np.uint8)
         if not own:  # a rank that has run out computes a row that doesn't count
             return _host_batch([black], np.zeros(1, np.int64), 0, None, [])
-        crop = (self.size, self.data.center_crop, self.data.interpolation)
         pixels, bad = [], []
         for row, (sample, encoded) in enumerate(zip(own, pending, strict=True)):
             try:
-                pixels.append(center_crop(decode(encoded()), *crop))
+                pixels.append(evaluation_pixels(decode(encoded()), self.size, self.data))
             except Undecodable as reason:
                 pixels.append(black)
                 bad.append(BadImage(row, sample, str(reason)))

@@ -7,6 +7,7 @@ from vitscale.credentials import redact
 from vitscale.data.labelling.labels import Labels
 from vitscale.data.problems import Problem, refuse
 from vitscale.data.samples import Samples
+from vitscale.errors import UserError
 
 _GIVE_A_LIST = "Give the classes' names, one on each line, as data.classes."
 
@@ -45,25 +46,41 @@ def settle_classes(
     if train.data.labels and not (train.table or val.table):
         problems.append(Problem(f"The table {redact(train.data.labels)} names none of the images."))
     if not problems and not val.label_problems:
-        problems += _match(val.classes, names, classes)
+        problems += _match(val.classes, names, classes, "the training data")
         problems += _out_of_range(val.classes, classes, source)
         problems += _rows_in_common(train, val)
     return classes, problems + val.label_problems
 
 
-def _match(val: Labels, names: list[str] | None, classes: int) -> list[Problem]:
+def match_to_model(val: Samples, names: list[str] | None, classes: int) -> list[str]:
+    """Number `val`'s classes as a model's, and return the names. Raises if they don't fit."""
+    refuse(val.label_problems)
+    if names and val.class_names and not set(names) & set(val.class_names):
+        if val.data.classes and len(val.class_names) == classes:  # the user has given the order
+            return val.class_names
+        raise UserError(
+            f"The model's classes have names such as {names[0]!r}, and the data's such as "
+            f"{val.class_names[0]!r}. List the data's in the model's order, as data.classes."
+        )
+    refuse(_match(val.classes, names, classes, "the model") + val.label_problems)
+    refuse(_out_of_range(val.classes, classes, "the model"))
+    own_names = val.class_names if len(val.class_names or ()) == classes else None
+    return names or own_names or list(map(str, range(classes)))
+
+
+def _match(val: Labels, names: list[str] | None, classes: int, owner: str) -> list[Problem]:
     if names and val.class_names:
-        val.renumber(names, "the training data")
+        val.renumber(names, owner)
     elif names and all(map(str.isdecimal, names)) and list(map(int, names)) != [*range(len(names))]:
-        message = "The training classes are named by numbers, so a validation label could be a "
+        message = f"In {owner}, classes are named by numbers, so a validation label could be a "
         return [Problem(f"{message}class's name or its place in the list. {_GIVE_A_LIST}")]
     elif val.class_names and all(map(str.isdecimal, val.class_names)):
         val.number_by_name()
     elif val.class_names and len(val.class_names) != classes:
         return [
             Problem(
-                f"The validation data names {len(val.class_names):,} classes, but the training "
-                f"data has only numbers, for {classes:,}. {_GIVE_A_LIST}"
+                f"The validation data names {len(val.class_names):,} classes, but {owner} "
+                f"has only numbers, for {classes:,}. {_GIVE_A_LIST}"
             )
         ]
     return []

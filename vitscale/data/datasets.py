@@ -22,11 +22,16 @@ def open_data(data: DataConfig) -> tuple[Samples, Samples | None]:
         train_folder, val_folder = map(str, demo_folders())
         data = data.model_copy(update={"train": (train_folder,), "val": (val_folder,)})
     train, val = open_sets(data, strict=True)
-    for note in notes(train, val):
-        log.info("%s", note)
-    for warning in first_few(train.problems + (val.problems if val else []) + doubts(train, val)):
-        log.warning("%s", warning)
+    _log(notes(train, val), train.problems + (val.problems if val else []) + doubts(train, val))
     return train, val
+
+
+def open_evaluation_data(data: DataConfig) -> Samples:
+    if not data.train:  # then a table must label this set, since it can be for no other
+        data = data.model_copy(update={"val_labels": data.val_labels or data.labels})
+    val = Samples(data.val, data, "val")
+    _log(val.notes, val.problems)
+    return val
 
 
 def open_sets(data: DataConfig, strict: bool) -> tuple[Samples, Samples | None]:
@@ -76,3 +81,10 @@ def _is_sorted_by_class(samples: Samples) -> bool:
         return False
     by_chance = np.square(np.array(counts) / len(samples)).sum()
     return bool((labels[1:] == labels[:-1]).mean() > (1 + by_chance) / 2)
+
+
+def _log(remarks: list[str], warnings: list[Problem]) -> None:
+    for remark in remarks:
+        log.info("%s", remark)
+    for warning in first_few(warnings):
+        log.warning("%s", warning)

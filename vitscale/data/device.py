@@ -13,7 +13,7 @@ from vitscale.data.mixing import Mixes, apply_mixes
 
 @dataclass(frozen=True)
 class Batch:
-    images: Tensor  # (batch, 3, size, size) normalised float32
+    images: Tensor  # (batch, 3, height, width) normalised float32
     labels: Tensor  # (batch,)
     counted: int  # the leading samples that count; in evaluation the rest are padding
     partner_labels: Tensor | None = None  # (batch,) when samples are mixed

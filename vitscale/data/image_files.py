@@ -1,6 +1,8 @@
 """Which files are images, and how large one may be."""
 
+import os
 import re
+from pathlib import Path
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_PIXELS = 150_000_000
@@ -25,3 +27,34 @@ def has_signature(start: bytes) -> bool:
 
 def has_image_suffix(name: str) -> bool:
     return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
+
+
+def is_litter(name: str) -> bool:
+    """What desktops and notebooks leave in folders."""
+    *folders, base = name.split("/")
+    return (
+        base.startswith("._")
+        or base in (".DS_Store", "Thumbs.db", "desktop.ini")
+        or not {"__MACOSX", ".AppleDouble", ".ipynb_checkpoints", "@eaDir"}.isdisjoint(folders)
+    )
+
+
+def files_under(folder: Path) -> list[str]:
+    """The visible ones, as paths from `folder` on, sorted."""
+    with os.scandir(folder) as listing:  # it knows what is a folder without a stat for each file
+        entries = sorted((e for e in listing if is_visible(e.name)), key=lambda e: e.name)
+    files = []
+    for entry in entries:
+        inner = files_under(Path(entry)) if entry.is_dir() else None
+        files += [entry.name] if inner is None else [f"{entry.name}/{name}" for name in inner]
+    return files
+
+
+def is_visible(name: str) -> bool:
+    return not (name.startswith(".") or is_litter(name) or is_litter(f"{name}/"))
+
+
+def read_image_file(path: Path) -> bytes:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise OSError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    return path.read_bytes()

@@ -5,13 +5,16 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
+from vitscale.config import DataConfig
+from vitscale.config.model import Size
+
 _LONGEST_ASPECT = 64
 
 
-def resize(image: Image.Image, size: int, interpolation: str) -> np.ndarray:
+def resize(image: Image.Image, size: Size, interpolation: str) -> np.ndarray:
     """torch's vectorised uint8 resize: Pillow's picture to within rounding, and faster."""
     pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
-    resized = F.interpolate(pixels, (size, size), mode=interpolation, antialias=True)
+    resized = F.interpolate(pixels, size, mode=interpolation, antialias=True)
     return resized[0].permute(1, 2, 0).numpy()
 
 
@@ -19,14 +22,32 @@ def flip(pixels: np.ndarray) -> np.ndarray:
     return torch.from_numpy(pixels).flip(1).numpy()  # many times faster than numpy's or Pillow's
 
 
-def center_crop(image: Image.Image, size: int, share: float, interpolation: str) -> np.ndarray:
-    """Resize the short side, then crop: timm's evaluation pixels exactly."""
+def center_crop(
+    image: Image.Image, size: Size, share: float, interpolation: str, squash: bool = False
+) -> np.ndarray:
+    """Resize, then crop: timm's evaluation pixels exactly."""
+    larger = int(size[0] / share), int(size[1] / share)
+    if squash:
+        pixels = np.array(image.resize(larger[::-1], Image.Resampling[interpolation.upper()]))
+    else:
+        pixels = cover(image, larger, interpolation)
+    top, left = round((pixels.shape[0] - size[0]) / 2), round((pixels.shape[1] - size[1]) / 2)
+    return pixels[top : top + size[0], left : left + size[1]]
+
+
+def cover(image: Image.Image, size: Size, interpolation: str) -> np.ndarray:
+    """The least that covers `size` and keeps its aspect."""
     if max(image.size) > _LONGEST_ASPECT * min(image.size):  # a thin strip would grow to gigabytes
         width, height = (min(side, _LONGEST_ASPECT * min(image.size)) for side in image.size)
         left, top = (image.width - width) // 2, (image.height - height) // 2
         image = image.crop((left, top, left + width, top + height))
-    short = int(size / share)
-    width, height = (int(short * side / min(image.size)) for side in image.size)
-    resized = image.resize((width, height), Image.Resampling[interpolation.upper()])
-    left, top = round((width - size) / 2), round((height - size) / 2)
-    return np.array(resized)[top : top + size, left : left + size]
+    if size[0] == size[1]:  # timm rounds down for a square, and to the nearest otherwise
+        width, height = (int(size[0] * side / min(image.size)) for side in image.size)
+    else:
+        zoom = min(image.height / size[0], image.width / size[1])
+        width, height = (round(side / zoom) for side in image.size)
+    return np.array(image.resize((width, height), Image.Resampling[interpolation.upper()]))
+
+
+def evaluation_pixels(image: Image.Image, size: Size, data: DataConfig) -> np.ndarray:
+    return center_crop(image, size, data.center_crop, data.interpolation, data.resize == "squash")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vitscale.config import AugmentConfig
+from vitscale.config.model import Size
 from vitscale.data.decoding import Box
 
 
@@ -26,32 +27,31 @@ class Mixes(NamedTuple):
     box: Tensor  # (batch, 4)
 
 
-def choose_mix(config: AugmentConfig, size: int, seed: int) -> PairMix:
+def choose_mix(config: AugmentConfig, size: Size, seed: int) -> PairMix:
     rng = random.Random(seed)
     if rng.random() >= config.mix_probability:
         return PairMix()
     if config.mixup and (not config.cutmix or rng.random() < 0.5):
         return PairMix(blend=rng.betavariate(config.mixup, config.mixup))
-    half = int(size * math.sqrt(1 - rng.betavariate(config.cutmix, config.cutmix))) // 2
-    x, y = rng.randrange(size), rng.randrange(size)
-    return PairMix(
-        box=(max(0, x - half), max(0, y - half), min(size, x + half), min(size, y + half))
-    )
+    (height, width), side = size, math.sqrt(1 - rng.betavariate(config.cutmix, config.cutmix))
+    dx, dy = int(width * side) // 2, int(height * side) // 2
+    x, y = rng.randrange(width), rng.randrange(height)
+    return PairMix(box=(max(0, x - dx), max(0, y - dy), min(width, x + dx), min(height, y + dy)))
 
 
 def apply_mixes(loaded: Tensor, mixes: Mixes) -> tuple[Tensor, Tensor]:
-    """uint8 (rows, size, size, 3) -> float (batch, size, size, 3), and each one's own share.
+    """uint8 (rows, height, width, 3) -> float (batch, height, width, 3), and the own shares.
 
     The micro-batch is the first rows of `loaded`; partners from outside it follow.
     """
-    size = loaded.shape[1]
+    height, width = loaded.shape[1:3]
     left, top, right, bottom = mixes.box.unbind(dim=1)
-    line = torch.arange(size, device=loaded.device)
-    in_rows = (line >= top[:, None]) & (line < bottom[:, None])
-    in_columns = (line >= left[:, None]) & (line < right[:, None])
+    line = torch.arange(max(height, width), device=loaded.device)
+    in_rows = (line[:height] >= top[:, None]) & (line[:height] < bottom[:, None])
+    in_columns = (line[:width] >= left[:, None]) & (line[:width] < right[:, None])
     in_box = in_rows[:, :, None, None] & in_columns[:, None, :, None]
     own = mixes.blend[:, None, None, None] * ~in_box
 
     # Not lerp: its fused multiply-add may round a pixel by where it lies in the micro-batch.
     pixels = (loaded[: len(own)] * own).add_(loaded[mixes.partner] * (1 - own))
-    return pixels, mixes.blend * (1 - (right - left) * (bottom - top) / size**2)
+    return pixels, mixes.blend * (1 - (right - left) * (bottom - top) / (height * width))

@@ -20,6 +20,7 @@ class Order:
     batch_size: int
     seed: int
     run_length: int = 1
+    repeats: int = 1
 
     @property
     def steps_per_epoch(self) -> int:
@@ -31,6 +32,16 @@ class Order:
         return epoch, batches_before * self.batch_size
 
     def samples_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        """With r repeats, r epochs go through one permutation, in pairs: a b a b a b c d ..."""
+        if self.repeats == 1:
+            return self._shuffled(epoch, positions)
+        length = self.steps_per_epoch * self.batch_size
+        permutation, epochs_before = divmod(epoch, self.repeats)
+        pair, within = np.divmod(epochs_before * length + positions, 2 * self.repeats)
+        # If the length is odd, the last sample has no other to alternate with.
+        return self._shuffled(permutation, np.minimum(2 * pair + within % 2, length - 1))
+
+    def _shuffled(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         if self.run_length == 1:
             return self._permute(self.samples, epoch, positions)
         # Two runs are dealt alternately, so that mixing partners are no neighbours.

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from vitscale.config import OptimConfig
 from vitscale.config.layout import Layout
 from vitscale.engine import internals
+from vitscale.engine.by_tensor import ByTensor
 from vitscale.engine.optimizers import create_optimizer
-from vitscale.engine.state import TrainingState
+from vitscale.engine.state import TrainingState, share_of_frozen
 from vitscale.engine.world import World
 from vitscale.model import Block
 
@@ -23,6 +24,9 @@ class Engine:
         self.layout = layout
         self.world = world
         shapes = {name: tuple(p.shape) for name, p in module.named_parameters()}
+        # DeepSpeed rounds the weights to bf16 before it makes its masters of them.
+        exact = module.state_dict() if layout.precision == "bf16" else None
+        frozen = share_of_frozen(module, world)
         self._clip = optim.clip
         self._micro_steps = 0
         if layout.stage == 3:
@@ -33,7 +37,11 @@ class Engine:
         self._engine, *_ = deepspeed.initialize(
             model=module, optimizer=self.optimizer, config=copy.deepcopy(layout.deepspeed)
         )
-        self.state = TrainingState(self._engine, shapes, optim, world)
+        self.state = TrainingState(self._engine, shapes, frozen, optim, world)
+        if isinstance(self.optimizer, ByTensor):
+            self.optimizer.bind(internals.fragments(self._engine), world if layout.stage else None)
+        if exact:
+            self.state.restore(lambda _, name: exact[name], lambda _: ["weights"], 0)
 
     def __call__(self, *inputs: Any) -> Any:
         """The module's forward pass. In stage 3 all ranks must make it together."""

@@ -40,12 +40,12 @@ def masters(engine: Any) -> list[Tensor]:
 
 
 def fragments(engine: Any) -> Iterator[Fragment]:
-    """In stage 0, every rank has all of every parameter; otherwise no two ranks overlap.
+    """Of what is trained. In stage 0 every rank has it all; otherwise no two ranks overlap.
 
     DeepSpeed's safe_get and safe_set functions differ by stage, gather whole tensors, and fail
     with several groups or with sizes that the ranks don't divide.
     """
-    names = {parameter: name for name, parameter in engine.module.named_parameters()}
+    names = {p: name for name, p in engine.module.named_parameters() if p.requires_grad}
     stage, optimizer, rank = engine.zero_optimization_stage(), engine.optimizer, engine.global_rank
     if stage == 0:
         copies = dict(_stage0_copies(engine))

@@ -1,10 +1,14 @@
 """The optimiser and its parameter groups."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
 from vitscale.config import OptimConfig
+from vitscale.engine.by_tensor import Lamb, LayerwiseAdamW, LayerwiseSGD
+from vitscale.model import VisionTransformer
 
 
 def create_optimizer(module: nn.Module, config: OptimConfig) -> Optimizer:
@@ -13,15 +17,27 @@ def create_optimizer(module: nn.Module, config: OptimConfig) -> Optimizer:
     others: list[Tensor] = []
     for name, parameter in module.named_parameters():
         is_kernel = name.endswith(".weight") and parameter.ndim > 1
-        (decayed if is_kernel else others).append(parameter)
+        if parameter.requires_grad:
+            (decayed if is_kernel else others).append(parameter)
     groups = [
         {"params": decayed, "weight_decay": config.weight_decay},
         {"params": others, "weight_decay": 0.0},
     ]
-    # The rate is set at each step. It starts at 0 as DeepSpeed's stage 0 in bf16 takes a trial one.
+    settings: dict[str, Any] = {"betas": config.betas, "eps": config.eps}
     if config.name == "sgd":
-        return SGD(groups, lr=0.0, momentum=config.momentum, fused=True)
-    return AdamW(groups, lr=0.0, betas=config.betas, eps=config.eps, fused=True)
+        settings = {"momentum": config.momentum}
+    if config.name == "lamb" or config.layer_decay < 1:
+        kind: Any = {"lamb": Lamb, "adamw": LayerwiseAdamW, "sgd": LayerwiseSGD}[config.name]
+        return kind(groups, _rate_shares(module, config.layer_decay), **settings)
+    # The rate is set at each step. It starts at 0 as DeepSpeed's stage 0 in bf16 takes a trial one.
+    return (SGD if config.name == "sgd" else AdamW)(groups, lr=0.0, fused=True, **settings)
+
+
+def _rate_shares(module: nn.Module, layer_decay: float) -> dict[str, float]:
+    vit = next(inner for inner in module.modules() if isinstance(inner, VisionTransformer))
+    top = vit.config.depth + 1
+    layers = {parameter: vit.config.layer_of(name) for name, parameter in vit.named_parameters()}
+    return {n: layer_decay ** (top - layers.get(p, top)) for n, p in module.named_parameters()}
 
 
 def initial_state(master: Tensor, config: OptimConfig) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """The fp32 training state, by kind and parameter name, however DeepSpeed has sharded it.
 
-The kinds are `weights`, `ema` and the optimiser's own, such as `exp_avg`.
+The kinds are `weights`, `ema` and the optimiser's own, such as `exp_avg`. A frozen parameter has
+only the first two, which are the same.
 """
 
 import math
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from vitscale.config import OptimConfig
 from vitscale.engine import internals
@@ -19,11 +20,24 @@ from vitscale.engine.optimizers import initial_state
 from vitscale.engine.world import World
 
 
+def share_of_frozen(module: nn.Module, world: World) -> list[Fragment]:
+    """DeepSpeed keeps no fp32 master of a frozen parameter, so one rank keeps it, on the host."""
+    frozen = [(name, p) for name, p in module.named_parameters() if not p.requires_grad]
+    own = frozen[world.rank :: world.ranks]
+    return [Fragment(name, 0, p.numel(), p.detach().clone(), 0) for name, p in own]
+
+
 class TrainingState:
     def __init__(
-        self, engine: Any, shapes: dict[str, tuple[int, ...]], optim: OptimConfig, world: World
+        self,
+        engine: Any,
+        shapes: dict[str, tuple[int, ...]],
+        frozen: list[Fragment],
+        optim: OptimConfig,
+        world: World,
     ) -> None:
         self.shapes = shapes
+        self.frozen = [n for n, p in engine.module.named_parameters() if not p.requires_grad]
         self._engine = engine
         self._world = world
         self._ema_decay = optim.ema
@@ -32,8 +46,11 @@ class TrainingState:
         for master in self._masters:
             self._optimizer_state[master] = initial_state(master, optim)
         self._ema = {m: m.detach().clone() for m in self._masters} if optim.ema else {}
-        self._fragments = {fragment.name: fragment for fragment in internals.fragments(engine)}
-        self._holders = self._find_holders() if engine.zero_optimization_stage() else {}
+        self._trained = list(internals.fragments(engine))
+        self._fragments = {fragment.name: fragment for fragment in self._trained + frozen}
+        self._holders = self._find_holders(
+            frozen + self._trained * bool(engine.zero_optimization_stage())
+        )
 
     @property
     def kinds(self) -> list[str]:
@@ -72,6 +89,8 @@ class TrainingState:
         me, group = self._world.rank, self._world.host_group
         collected, transfers = {}, []
         for tag, (name, rank) in enumerate(ranks.items()):
+            if name in self.frozen and kind not in ("weights", "ema"):
+                continue
             own, holders = self._fragments.get(name), self._holders.get(name, {})
             if rank != me:
                 if own and me in holders:
@@ -89,14 +108,19 @@ class TrainingState:
 
     @torch.no_grad()
     def restore(
-        self, read: Callable[[str, str], Tensor], stored: Iterable[str], optimizer_steps: int
+        self,
+        read: Callable[[str, str], Tensor],
+        stored: Callable[[str], Iterable[str]],
+        optimizer_steps: int,
     ) -> None:
         """Take this rank's fragments from `read(kind, name)`. All ranks call it together.
 
-        A kind that is not `stored` starts afresh: the optimiser's at 0, an EMA at the weights.
+        A kind that is not in `stored(name)` starts afresh: the optimiser's at 0, an EMA at the
+        weights. Frozen parameters must have been set before the engine was made.
         """
-        sources = {"ema": "weights"} | {kind: kind for kind in stored}
-        for name, part in self._fragments.items():
+        for part in self._trained:
+            name = part.name
+            sources = {"ema": "weights"} | {kind: kind for kind in stored(name)}
             for kind in filter(sources.__contains__, self.kinds):
                 whole = read(sources[kind], name).view(-1)
                 self._view(part, kind).copy_(whole[part.span])
@@ -106,7 +130,7 @@ class TrainingState:
         internals.refresh_compute_weights(self._engine)
 
     def _view(self, part: Fragment, kind: str) -> Tensor:
-        if kind == "weights":
+        if kind == "weights" or part.name in self.frozen:
             return part.within(part.master)
         if kind == "ema":
             return part.within(self._ema[part.master])
@@ -119,10 +143,10 @@ class TrainingState:
             master.copy_(average)
         internals.refresh_compute_weights(self._engine)
 
-    def _find_holders(self) -> dict[str, dict[int, slice]]:
-        """For each parameter, the ranks that hold a fragment of it, with where that lies."""
+    def _find_holders(self, unshared: list[Fragment]) -> dict[str, dict[int, slice]]:
+        """For each parameter that not all ranks have, those with a fragment, and where it lies."""
         holders: dict[str, dict[int, slice]] = {name: {} for name in self.shapes}
-        spans = self._world.on_all(lambda: {n: part.span for n, part in self._fragments.items()})
+        spans = self._world.on_all(lambda: {part.name: part.span for part in unshared})
         for rank, held in enumerate(spans):
             for name, span in held.items():
                 holders[name][rank] = span

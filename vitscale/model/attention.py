@@ -10,8 +10,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from vitscale.config import ModelConfig
 from vitscale.errors import UserError
 
-NORM_EPS = 1e-6
-
 _BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -30,8 +28,8 @@ class Attention(nn.Module):
         head_width = config.width // config.heads
         norm = nn.LayerNorm if config.qk_norm else nn.Identity
         self.qkv = nn.Linear(config.width, 3 * config.width)
-        self.q_norm = norm(head_width, eps=NORM_EPS)
-        self.k_norm = norm(head_width, eps=NORM_EPS)
+        self.q_norm = norm(head_width, eps=config.norm_eps)
+        self.k_norm = norm(head_width, eps=config.norm_eps)
         self.proj = nn.Linear(config.width, config.width)
 
     def project(self, x: Tensor, class_token_only: bool) -> tuple[Tensor, Tensor, Tensor]:

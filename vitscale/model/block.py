@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from vitscale.config import ModelConfig
 from vitscale.config.model import Recompute
-from vitscale.model.attention import NORM_EPS, Attention
+from vitscale.model.attention import Attention
 from vitscale.model.drop_path import Kept, add_back, select
 
 T = TypeVar("T")
@@ -39,10 +39,10 @@ class Block(nn.Module):
         width, scale = config.width, config.layer_scale
         self.recompute = recompute
         self.compiled = False
-        self.norm1 = nn.LayerNorm(width, eps=NORM_EPS)
+        self.norm1 = nn.LayerNorm(width, eps=config.norm_eps)
         self.attn = Attention(config)
         self.ls1 = LayerScale(width, scale) if scale else None
-        self.norm2 = nn.LayerNorm(width, eps=NORM_EPS)
+        self.norm2 = nn.LayerNorm(width, eps=config.norm_eps)
         self.mlp = Mlp(config)
         self.ls2 = LayerScale(width, scale) if scale else None
         self.drop = nn.Dropout(config.dropout)

@@ -1,7 +1,5 @@
 """Classification, on mixed and smoothed labels."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,17 +14,16 @@ class Supervised(Objective):
     def __init__(self, model: VisionTransformer, config: ObjectiveConfig) -> None:
         super().__init__(model)
         self.config = config
-        if config.loss == "sigmoid":  # so that each class starts near its prior, 1 / classes
-            torch.nn.init.constant_(model.head.bias, -math.log(model.config.classes))
 
     def forward(self, batch: Batch, drop_key: DropKey | None = None) -> Scores:
         # The weights are bf16 under DeepSpeed's bf16 section.
         logits = self.model(batch.images.to(self.model.pos_embed.dtype), drop_key).float()
         targets = self._targets(batch, logits)
-        if self.config.loss == "sigmoid":
-            losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
-        else:
+        if self.config.loss == "cross_entropy":
             losses = F.cross_entropy(logits, targets, reduction="none")
+        else:
+            by_class = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+            losses = by_class.sum(1) if self.config.loss == "sigmoid" else by_class.mean(1)
         return Scores(losses, logits.detach())
 
     def _targets(self, batch: Batch, logits: Tensor) -> Tensor:
@@ -35,5 +32,7 @@ class Supervised(Objective):
         if batch.partner_labels is not None and batch.own_share is not None:
             own = batch.own_share[:, None]
             targets.mul_(own).scatter_add_(1, batch.partner_labels[:, None], 1 - own)
+        if self.config.loss == "bce":  # both images of a mix are wholly there
+            targets = (targets > 0).float()
         smoothing = self.config.smoothing if self.training else 0.0
         return targets.mul_(1 - smoothing).add_(smoothing / targets.shape[1])

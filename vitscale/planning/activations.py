@@ -8,7 +8,8 @@ from vitscale.planning.workload import Workload
 def activation_bytes(workload: Workload) -> int:
     """For one micro-batch, with the copies of weights that are saved beside them."""
     model = workload.model
-    blocks = sum(saved_by_block(workload, i, model.recompute_level(i)) for i in range(model.depth))
+    trained = range(model.frozen_blocks, model.depth)
+    blocks = sum(saved_by_block(workload, i, model.recompute_level(i)) for i in trained)
     return round(blocks + _saved_by_ends(workload))
 
 
@@ -63,7 +64,7 @@ def _weight_copies(workload: Workload, level: Recompute) -> int:
 def _saved_by_ends(workload: Workload) -> float:
     model, product = workload.model, workload.product_bytes
     patch = 3 * model.patch_size**2
-    each = model.visible_patches * patch * product
+    each = model.visible_patches * patch * product * (model.freeze is None)
     each += model.queries(model.depth - 1) * model.width * workload.weight_bytes
     each += 3 * 4 * model.classes  # the logits, their log-softmax and the targets
     casts = model.classes * model.width * 2 * (workload.layout.precision == "bf16 autocast")

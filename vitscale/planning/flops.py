@@ -15,11 +15,14 @@ def nominal_flops(model: ModelConfig) -> float:
 def executed_flops(model: ModelConfig) -> float:
     """The mean over images of what is really computed, with recomputation left out."""
     blocks = sum(
-        (1 - model.drop_path_rate(i)) * _block(model, model.training_tokens, model.queries(i))
+        (1 if i < model.frozen_blocks else _PASSES)
+        * (1 - model.drop_path_rate(i))
+        * _block(model, model.training_tokens, model.queries(i))
         for i in range(model.depth)
     )
-    stem = (_PASSES - 1) * _stem(model, model.visible_patches)  # pixels need no gradient
-    return _PER_PRODUCT * (_PASSES * (blocks + _head(model)) + stem)
+    # Pixels need no gradient.
+    stem = (_PASSES - 1 if model.freeze is None else 1) * _stem(model, model.visible_patches)
+    return _PER_PRODUCT * (blocks + _PASSES * _head(model) + stem)
 
 
 def _block(model: ModelConfig, tokens: int, queries: int) -> int:

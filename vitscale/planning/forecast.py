@@ -79,7 +79,8 @@ def forecast(config: Config, gpus: int, gpu: Gpu, data: DataSet, utilisation: fl
     steps = to_steps(config.train.duration, data.samples // batch)
     images_per_s = gpus * gpu.bf16_peak * utilisation / flops
     hours = steps * batch / images_per_s / 3600
-    per_core = _WITH_RAND_AUGMENT if config.augment.rand_augment else _IMAGES_PER_CORE_SECOND
+    is_heavy = config.augment.rand_augment or config.augment.three_augment
+    per_core = _WITH_RAND_AUGMENT if is_heavy else _IMAGES_PER_CORE_SECOND
     return Forecast(
         parameters=count_parameters(config.model),
         flops_per_image=flops,

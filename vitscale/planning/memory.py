@@ -3,7 +3,12 @@
 from dataclasses import astuple, dataclass
 
 from vitscale.planning.activations import activation_bytes, kept_samples, saved_by_block
-from vitscale.planning.parameters import block_kernels, block_parameters, count_parameters
+from vitscale.planning.parameters import (
+    block_kernels,
+    block_parameters,
+    count_parameters,
+    trained_parameters,
+)
 from vitscale.planning.workload import Workload
 
 GIB = 2**30
@@ -40,24 +45,25 @@ def predict_memory(workload: Workload) -> Memory:
 def _state(workload: Workload) -> tuple[int, int, int]:
     """Stage 1 shards the optimiser's state, stage 2 the gradients too, stage 3 the weights too."""
     optim, stage = workload.config.optim, workload.layout.stage
-    moments = 2 if optim.name == "adamw" else bool(optim.momentum)
+    moments = bool(optim.momentum) if optim.name == "sgd" else 2
     # In stages 0 and 3, fp32 weights are their own masters, if both are in the same place.
     has_master = workload.weight_bytes < 4 or stage in (1, 2) or workload.offloads("param")
     optimizer = 4 * (moments + has_master + bool(optim.ema)) * _held(workload, from_stage=1)
     # With overlap, stage 1 shards the gradients as they come, but only in the last micro-step.
     as_they_come = workload.overlaps and workload.layout.accumulation == 1
     gradients = workload.gradient_bytes * _held(workload, from_stage=1 if as_they_come else 2)
-    weights = workload.weight_bytes * _held(workload, from_stage=3)
+    weights = workload.weight_bytes * _held(workload, from_stage=3, with_frozen=True)
     if workload.offloads("optimizer"):
         optimizer, gradients = 0, gradients if stage == 1 else 0
     return 0 if workload.offloads("param") else weights, gradients, optimizer
 
 
-def _held(workload: Workload, from_stage: int) -> int:
+def _held(workload: Workload, from_stage: int, with_frozen: bool = False) -> int:
     """A rank's count of numbers, of something that is sharded in `from_stage` and above."""
     layout = workload.layout
     shards = layout.ranks if layout.stage >= from_stage else 1
-    return -(-count_parameters(workload.model) // shards)
+    count = count_parameters if with_frozen else trained_parameters
+    return -(-count(workload.model) // shards)
 
 
 def _backward_extra(workload: Workload) -> float:
@@ -94,7 +100,7 @@ def _communication(workload: Workload) -> int:
 
 def _update_extra(workload: Workload) -> int:
     """Gradients are flattened to be reduced, or to be stepped on in fp32."""
-    layout, parameters = workload.layout, count_parameters(workload.model)
+    layout, parameters = workload.layout, trained_parameters(workload.model)
     if layout.stage == 0:
         flattened = min(parameters, _STAGE_0_BUCKET) * workload.wire_bytes
         return max(flattened, 4 * parameters * (workload.weight_bytes < 4))
@@ -104,4 +110,5 @@ def _update_extra(workload: Workload) -> int:
 
 def _input(workload: Workload) -> int:
     """Two uint8 batches, the one in use in fp32, and the next one while it is mixed."""
-    return workload.layout.micro_batch_size * 3 * workload.model.image_size**2 * (2 + 3 * 4)
+    height, width = workload.model.input_size
+    return workload.layout.micro_batch_size * 3 * height * width * (2 + 3 * 4)

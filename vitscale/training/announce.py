@@ -17,7 +17,7 @@ def announce(plan: Plan, world: World) -> None:
     kernel = kernel_in_use(model, world.device, dtype)
     log.info(
         f"Model: depth {model.depth}, width {model.width}, {model.heads} heads, patch "
-        f"{model.patch_size}, {model.image_size} px. Attention kernel: {kernel}. Recompute: "
+        f"{model.patch_size}, {model.pixels}. Attention kernel: {kernel}. Recompute: "
         f"{model.recomputation}. {'Compiled' if layout.compiles else 'Not compiled'}."
     )
     log.info(

@@ -16,9 +16,8 @@ from vitscale.data.order import keyed_seed
 from vitscale.model import DropKey
 from vitscale.training.setup import Run, open_run
 from vitscale.training.validation import validate
-from vitscale.weights.card import describe_model
 from vitscale.weights.model_folder import save_model
-from vitscale.weights.sources import model_part
+from vitscale.weights.source import model_part
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +30,7 @@ class Outcome:
 
 
 def pretrain(config: Config) -> Outcome:
-    """Train on this rank, together with the others, from wherever the run folder has got to."""
+    """Train or fine-tune on this rank, with the others, from wherever the run has got to."""
     with open_run(config) as run:
         step = train(run)
         if step == run.plan.schedule.total and not run.consensus.stopping:
@@ -45,8 +44,8 @@ def train(run: Run) -> int:
     config, schedule = run.plan.config, run.plan.schedule
     consensus, saver = run.consensus, run.saver
     step = run.start.step
-    if run.start.may_owe_evaluation and (score := validate(run, step)) is not None:
-        saver.add_score(step, score)
+    if run.start.may_owe_evaluation and (evaluation := validate(run, step)):
+        saver.add_evaluation(step, evaluation)
 
     batches = iter(run.loader)
     while step < run.last_step and not consensus.stopping:
@@ -62,13 +61,13 @@ def train(run: Run) -> int:
         run.meter.add(step, lr, loss, grad_norm)
         if schedule.is_due(config.log.every, step):
             run.meter.report()
-        score = validate(run, step)
+        evaluation = validate(run, step)
         is_last = step == run.last_step or consensus.stopping
         is_due = consensus.time_to_save or schedule.is_due(config.checkpoint.every, step)
-        if is_last or is_due or saver.is_best(score):
+        if is_last or is_due or saver.is_best(evaluation):
             run.meter.report(only_skipped=True)
             run.records.flush()
-            saver.begin(step, score)
+            saver.begin(step, evaluation)
     saver.finish()
     return step
 
@@ -110,10 +109,10 @@ def _report_stop(run: Run, step: int) -> Outcome:
 
 
 def _save_final_models(run: Run) -> None:
-    state, card = run.engine.state, describe_model(run.plan.config, run.plan.train.class_names)
+    state, header = run.engine.state, run.saver.header
     # `model` is last, so that it marks a finished run.
     for kind, folder in ("ema", run.folder.ema_model), ("weights", run.folder.model):
         if kind in state.kinds:
             weights = model_part(state.collect(kind, dict.fromkeys(state.shapes, 0)))
-            run.world.on_first(partial(save_model, folder, weights, card))
+            run.world.on_first(partial(save_model, folder, weights, header.card_of(kind)))
     log.info("Finished. The final weights are in %s", run.folder.model)

@@ -11,6 +11,7 @@ from vitscale.data.datasets import open_data, too_few
 from vitscale.data.problems import refuse
 from vitscale.data.samples import Samples
 from vitscale.engine.ds_config import resolve_layout
+from vitscale.training.origin import open_origin, with_head
 from vitscale.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ class Plan:
     config: Config  # with the number of classes filled in
     train: Samples
     val: Samples | None
+    class_names: list[str] | None
     schedule: Schedule
     layout: Layout
     fit: Fit | None = None  # once the devices are known
@@ -39,6 +41,11 @@ class Plan:
 def make_plan(config: Config, ranks: int, on_gpu: bool) -> Plan:
     train, val = open_data(config.data)
     config = with_classes(config, train, val)
+    class_names = train.class_names
+    if config.init:
+        origin = open_origin(config.init, config.init_ema, config.output, config.model.model_dump())
+        config, class_names = with_head(config, origin.card, class_names)
+    _warn_of_slips(config)
     refuse(too_few(len(train), config.train.batch_size))
     schedule = Schedule.of(config, len(train) // config.train.batch_size)
     if schedule.warmup > schedule.total:
@@ -46,4 +53,15 @@ def make_plan(config: Config, ranks: int, on_gpu: bool) -> Plan:
             "The warm-up of %d steps outlasts the run of %d.", schedule.warmup, schedule.total
         )
     layout = resolve_layout(config, ranks, on_gpu, schedule.warmup, schedule.total)
-    return Plan(config, train, val, schedule, layout)
+    return Plan(config, train, val, class_names, schedule, layout)
+
+
+def _warn_of_slips(config: Config) -> None:
+    if not config.init and (config.finetune.head != "auto" or config.model.freeze is not None):
+        log.warning("These settings are for fine-tuning, but there is no --init to start from.")
+    is_zero = config.model.initialisation == "xavier" and config.finetune.head != "keep"
+    if config.optim.name == "lamb" and config.optim.weight_decay and is_zero:
+        log.warning(
+            "LAMB moves a tensor by a share of its own norm, so a new head, which starts at zero, "
+            "takes thousands of steps to grow. --model.initialisation normal avoids that."
+        )

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from torch import nn
+
 from vitscale.engine.state import TrainingState
 from vitscale.engine.world import World
 from vitscale.errors import Unreachable, UserError
@@ -59,18 +61,26 @@ def find_start(folder: RunFolder, plan: Plan, world: World) -> Start:
     return Start()
 
 
+def load_frozen(checkpoint: Checkpoint, objective: nn.Module) -> None:
+    """Before the engine is made, which has no say over them. Checks all the shapes too."""
+    parameters = dict(objective.named_parameters())
+    if checkpoint.header.shapes != {name: tuple(p.shape) for name, p in parameters.items()}:
+        raise UserError(
+            f"The model has other tensors than the checkpoint {checkpoint.path}, which no flag can "
+            "allow. Undo the change to the model, or start again with another --output."
+        )
+    for name, parameter in parameters.items():
+        if not parameter.requires_grad:
+            parameter.copy_(read_mapped(checkpoint, "weights", name))
+
+
 def resume(start: Start, folder: RunFolder, plan: Plan, state: TrainingState, world: World) -> None:
     """Restore `state`, if there is anything to restore. All ranks call it together."""
     began, checkpoint = time.monotonic(), start.checkpoint
     if checkpoint is None:
         return
-    if checkpoint.header.shapes != state.shapes:
-        raise UserError(
-            f"The model has other tensors than the checkpoint {checkpoint.path}, which no flag can "
-            "allow. Undo the change to the model, or start again with another --output."
-        )
-    read = partial(read_mapped, checkpoint)
-    state.restore(read, stored_kinds(checkpoint), checkpoint.header.optimizer_steps)
+    read, stored = partial(read_mapped, checkpoint), partial(stored_kinds, checkpoint)
+    state.restore(read, stored, checkpoint.header.optimizer_steps)
     world.on_first(lambda: _set_aside("damaged", start.damaged))
     if start.step < plan.schedule.total:  # an earlier end's weights must not pass for the run's
         world.on_first(lambda: _set_aside("superseded", (folder.model, folder.ema_model)))
@@ -131,9 +141,8 @@ def _open_if_compatible(path: Path, folder: RunFolder, plan: Plan) -> Checkpoint
 
 
 def _verify_share(checkpoint: Checkpoint, world: World) -> None:
-    kinds = {"weights", *stored_kinds(checkpoint)}
     for name in list(checkpoint.header.shapes)[world.rank :: world.ranks]:
-        for kind in kinds:
+        for kind in stored_kinds(checkpoint, name):
             read_checked(checkpoint, kind, name)
 
 

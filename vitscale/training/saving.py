@@ -60,16 +60,19 @@ class Saver:
         self._blocked_seconds = 0.0
         self._attempt = world.on_first(time.time_ns)
         self._scores = world.on_first(self._tidy_up)
-        self._header = Header(
+        evaluation = start.checkpoint.header.evaluation if start.checkpoint else {}
+        self.header = Header(  # the newest checkpoint's, but for its tensors
             step=start.step,
             optimizer_steps=0,
             settings=dotted_settings(plan.config),
             data=world.on_first(lambda: plan.fingerprints),
-            card=describe_model(plan.config, plan.train.class_names),
+            card=describe_model(plan.config, plan.class_names),
             score=None,
+            evaluation=evaluation,
             branched_from=start.branched_from,
             fit=plan.fit,
             shapes=state.shapes,
+            frozen=state.frozen,
         )
 
     def __enter__(self) -> Self:
@@ -82,22 +85,22 @@ class Saver:
     def is_writing(self) -> bool:
         return self._in_flight is not None and not self._in_flight[1].done()
 
-    def is_best(self, score: float | None) -> bool:
+    def is_best(self, evaluation: dict[str, float]) -> bool:
+        score = _score(evaluation)
         return score is not None and all(score > earlier for earlier in self._scores.values())
 
-    def begin(self, step: int, score: float | None) -> None:
+    def begin(self, step: int, evaluation: dict[str, float]) -> None:
         """Copy this rank's share of the state to the host, and write it in the background."""
         self.finish()
         self.last_began = time.monotonic()
         tensors = {kind: self._state.collect(kind, self._writers) for kind in self._state.kinds}
-        now = {"step": step, "score": score, "optimizer_steps": self._state.optimizer_steps}
+        self._note(step, evaluation)
+        now = {"optimizer_steps": self._state.optimizer_steps, "tensors": {}}
         # The name is this run's own, in case one that was taken for dead still writes.
         path = self._folder / f".step-{step}.{self._attempt}{_UNWANTED}"
-        draft = Checkpoint(path, self._header.model_copy(update={**now, "tensors": {}}))
+        draft = Checkpoint(path, self.header.model_copy(update=now))
         self._in_flight = draft, self._thread.submit(self._write, draft, tensors)
         self._blocked_seconds = time.monotonic() - self.last_began
-        if score is not None:
-            self._scores[step] = score
 
     def finish(self) -> None:
         """Wait for the save in flight, if there is one, and commit it."""
@@ -119,17 +122,26 @@ class Saver:
             self._blocked_seconds,
         )
 
-    def add_score(self, step: int, score: float) -> None:
+    def add_evaluation(self, step: int, evaluation: dict[str, float]) -> None:
         """Note a late evaluation in the checkpoint of its step."""
 
         def rewrite() -> None:
             if (path := checkpoint_path(self._folder, step)).exists():
                 checkpoint = Checkpoint.open(path)
-                checkpoint.header.score = score
+                checkpoint.header.score = self.header.score
+                checkpoint.header.evaluation = self.header.evaluation
                 checkpoint.write_header()
 
-        self._scores[step] = score
+        self._note(step, evaluation)
         self._world.on_first(rewrite)
+
+    def _note(self, step: int, evaluation: dict[str, float]) -> None:
+        score = _score(evaluation)
+        self.header = self.header.model_copy(
+            update={"step": step, "score": score, "evaluation": evaluation}
+        )
+        if score is not None:
+            self._scores[step] = score
 
     def _write(self, draft: Checkpoint, tensors: dict[str, dict[str, Tensor]]) -> dict[str, Stored]:
         try:
@@ -167,3 +179,8 @@ class Saver:
 
     def _failure(self, draft: Checkpoint, error: OSError) -> Failure:
         return storage_failure(f"Can't save step {draft.header.step} in {self._folder}", error)
+
+
+def _score(evaluation: dict[str, float]) -> float | None:
+    """Top-1: the EMA's, if that is higher."""
+    return max(evaluation["val_top1"], evaluation.get("ema_top1", 0)) if evaluation else None

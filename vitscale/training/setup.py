@@ -27,10 +27,11 @@ from vitscale.training.fitting import explaining_memory, fit_to_devices
 from vitscale.training.folder import Extent, RunFolder
 from vitscale.training.lock import RunLock
 from vitscale.training.meter import Meter
+from vitscale.training.origin import load_origin
 from vitscale.training.plan import Plan, make_plan
 from vitscale.training.profiling import Profiler
 from vitscale.training.records import Records
-from vitscale.training.resuming import Start, find_start, resume
+from vitscale.training.resuming import Start, find_start, load_frozen, resume
 from vitscale.training.saving import Saver
 from vitscale.training.signals import listening
 from vitscale.training.watchdog import Watchdog
@@ -82,7 +83,7 @@ def open_run(config: Config) -> Iterator[Run]:
 
         share = Share(world.rank, world.ranks, layout.micro_batch_size, layout.accumulation)
         loader, val_loader = _open_loaders(plan, share, range(start.step, last_step), world, stack)
-        engine = enter(closing(_create_engine(plan, world)))
+        engine = enter(closing(_create_engine(plan, start, world)))
         resume(start, folder, plan, engine.state, world)
         world.on_first(lambda: _record_settings(folder, plan))
         records = enter(Records(folder, start, total, world.is_first))
@@ -140,10 +141,14 @@ def _record_settings(folder: RunFolder, plan: Plan) -> None:
     write_text(folder.extent, extent.model_dump_json(indent=2))
 
 
-def _create_engine(plan: Plan, world: World) -> Engine:
+def _create_engine(plan: Plan, start: Start, world: World) -> Engine:
     # Built whole and on the CPU, so that the first weights depend on the seed alone.
     torch.manual_seed(plan.config.train.seed)
     objective = create_objective(plan.fitted_config)
+    if start.checkpoint:
+        load_frozen(start.checkpoint, objective)
+    elif plan.config.init:
+        load_origin(objective.model, plan.config, plan.class_names)
     if plan.layout.compiles:
         objective.model.compile_blocks()
     return Engine(objective, plan.config.optim, plan.layout, world)

@@ -1,13 +1,13 @@
 """All that is needed to use a model's weights. It travels with them."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from vitscale.config import Config, ModelConfig
 
-# A loaded model runs on any device, however it was trained.
-_PLAIN_LAYOUT = {"attention": "auto", "recompute": "none", "recompute_blocks": None}
+# A loaded model runs on any device, and all of it can be trained, however it was trained before.
+_PLAIN_LAYOUT = {"attention": "auto", "recompute": "none", "recompute_blocks": None, "freeze": None}
 
 
 class Preprocessing(BaseModel):
@@ -15,6 +15,16 @@ class Preprocessing(BaseModel):
     std: tuple[float, float, float]
     interpolation: str
     center_crop: float
+    resize: str = "crop"
+
+
+class Training(BaseModel):
+    """How the weights came about."""
+
+    settings: dict[str, Any]  # the run's config, by dotted name
+    step: int
+    is_ema: bool
+    evaluation: dict[str, float | None]  # the run's validation metrics at that step, if any
 
 
 class ModelCard(BaseModel):
@@ -22,6 +32,7 @@ class ModelCard(BaseModel):
     model: ModelConfig
     preprocessing: Preprocessing
     class_names: list[str] | None
+    training: Training | None = None
 
 
 def describe_model(config: Config, class_names: list[str] | None) -> ModelCard:

@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from pydantic import BaseModel
 from vitscale.config.fit import Fit
 from vitscale.errors import UserError
 from vitscale.files import make_durable, write_text
-from vitscale.weights.card import ModelCard
+from vitscale.weights.card import ModelCard, Training
 
 FORMAT_VERSION = 1
 HEADER = "checkpoint.json"
@@ -43,10 +44,19 @@ class Header(BaseModel):
     data: dict[str, str]  # a fingerprint for each of train and val
     card: ModelCard
     score: float | None  # top-1 at this step, if it was evaluated
+    evaluation: dict[str, float | None] = {}  # all its metrics
     branched_from: str | None
     fit: Fit | None = None  # the micro-batch and recomputation, for the same devices to reuse
     shapes: dict[str, tuple[int, ...]]  # by parameter name
+    frozen: list[str] = []  # the parameters that have no optimiser state
     tensors: dict[str, Stored] = {}  # by "kind/parameter name"
+
+    def card_of(self, kind: str) -> ModelCard:
+        """For the `weights` or the `ema`, with how they were trained."""
+        training = Training(
+            settings=self.settings, step=self.step, is_ema=kind == "ema", evaluation=self.evaluation
+        )
+        return self.card.model_copy(update={"training": training})
 
 
 @dataclass(frozen=True)
@@ -64,6 +74,10 @@ class Checkpoint:
         if header is None:
             raise UserError(f"The checkpoint {path} is from a newer vitscale. Upgrade to open it.")
         return cls(path, header)
+
+    @cached_property
+    def kinds(self) -> set[str]:
+        return {key.partition("/")[0] for key in self.header.tensors}
 
     def write_header(self) -> None:
         write_text(self.path / HEADER, self.header.model_dump_json(indent=1))

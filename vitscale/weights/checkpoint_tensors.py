@@ -18,8 +18,10 @@ def write_tensors(path: Path, tensors: dict[str, dict[str, Tensor]]) -> dict[str
     return {key: Stored(file=path.name, crc32=_checksum(t)) for key, t in by_key.items()}
 
 
-def stored_kinds(checkpoint: Checkpoint) -> list[str]:
-    return sorted({key.partition("/")[0] for key in checkpoint.header.tensors})
+def stored_kinds(checkpoint: Checkpoint, name: str) -> set[str]:
+    """Those that the parameter `name` must have."""
+    kinds = checkpoint.kinds | {"weights"}
+    return kinds & {"weights", "ema"} if name in checkpoint.header.frozen else kinds
 
 
 def read_mapped(checkpoint: Checkpoint, kind: str, name: str) -> Tensor:

@@ -1,5 +1,7 @@
 """A finished model: its weights in safetensors, beside its card."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -26,9 +28,19 @@ def save_model(folder: Path, weights: dict[str, Tensor], card: ModelCard) -> Non
         raise storage_failure(f"Can't write the model to {folder}", error) from error
 
 
-def read_model(folder: Path) -> tuple[ModelCard, dict[str, Tensor]]:
+def read_card(folder: Path) -> ModelCard:
+    with _reading(folder):
+        return ModelCard.model_validate_json((folder / CARD).read_bytes())
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    with _reading(folder):
+        return load_file(folder / WEIGHTS)
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
     try:
-        card = ModelCard.model_validate_json((folder / CARD).read_bytes())
-        return card, load_file(folder / WEIGHTS)
+        yield
     except (OSError, ValidationError, SafetensorError) as error:
         raise UserError(f"{folder} is damaged, or from a newer vitscale: {error}") from error

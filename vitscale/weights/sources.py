@@ -1,47 +1,49 @@
-"""A model from whatever the user points at."""
+"""Telling what the user points at: a run, a checkpoint, a folder, a file or a Hugging Face id."""
 
 import os
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-
-import torch
-from torch import Tensor
+from typing import Any
 
 from vitscale.errors import UserError
-from vitscale.model import VisionTransformer
-from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import HEADER, Checkpoint, list_checkpoints
 from vitscale.weights.checkpoint_tensors import read_checked
-from vitscale.weights.model_folder import WEIGHTS, read_model
+from vitscale.weights.importing import hub, import_weights
+from vitscale.weights.model_folder import CARD, WEIGHTS, read_card, read_weights
+from vitscale.weights.source import Source, Tensors, model_part
 
 
-def load_model(source: str | os.PathLike[str]) -> VisionTransformer:
-    """The model of a run folder, a checkpoint, a model folder or its weights file, in eval mode.
-
-    A run folder gives its final model or, until it has one, its newest checkpoint's.
-    """
-    card, weights = _read(Path(source))
-    with torch.device("meta"):
-        model = VisionTransformer(card.model)
-    try:
-        model.load_state_dict(weights, assign=True)
-    except RuntimeError as error:
-        raise UserError(f"The weights at {source} don't fit their model: {error}") from error
-    return model.eval()
+def open_source(name: str, ema: bool = False, hints: Mapping[str, Any] | None = None) -> Source:
+    """`hints` are the user's model settings, for what a bare weights file doesn't say."""
+    path = Path(name).expanduser()
+    if not name or not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a long name)
+        path = hub.download(name)
+    if own := _open_own(path, ema):
+        return own
+    if ema:
+        raise UserError(f"{name} has no averaged weights: only a run or a checkpoint can.")
+    return import_weights(name, path, hints or {})
 
 
-def model_part(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The ViT's own state dict, from an objective's."""
-    return {k.removeprefix("model."): v for k, v in tensors.items() if k.startswith("model.")}
+def checkpoint_source(checkpoint: Checkpoint, ema: bool = False) -> Source:
+    kind = "ema" if ema else "weights"
+    if ema and kind not in checkpoint.kinds:
+        raise UserError(f"{checkpoint.path} has no averaged weights: its run had no optim.ema.")
+
+    def read() -> Tensors:
+        # Copied out of their files, which a live run may prune.
+        names = checkpoint.header.shapes
+        return model_part({name: read_checked(checkpoint, kind, name).clone() for name in names})
+
+    return Source(str(checkpoint.path), checkpoint.header.card_of(kind), read)
 
 
-def _read(path: Path) -> tuple[ModelCard, dict[str, Tensor]]:
-    for folder in [path.parent] if path.name == WEIGHTS else [path / "model", path]:
-        if (folder / WEIGHTS).is_file():
-            return read_model(folder)
+def _open_own(path: Path, ema: bool) -> Source | None:
+    """A run folder gives its final model or, until it has one, its newest checkpoint's."""
+    finals = [path / "model_ema"] if ema else [path / "model", path]
+    for folder in [path.parent] if path.name == WEIGHTS and not ema else finals:
+        if (folder / WEIGHTS).is_file() and (folder / CARD).is_file():
+            return Source(str(folder), read_card(folder), partial(read_weights, folder))
     found = [path] if (path / HEADER).is_file() else list_checkpoints(path / "checkpoints")
-    if not found:
-        raise UserError(f"No model at {path}. Give a run folder, a checkpoint or a model folder.")
-    checkpoint = Checkpoint.open(found[-1])
-    # Copied out of their files, which a live run may prune.
-    weights = {n: read_checked(checkpoint, "weights", n).clone() for n in checkpoint.header.shapes}
-    return checkpoint.header.card, model_part(weights)
+    return checkpoint_source(Checkpoint.open(found[-1]), ema) if found else None

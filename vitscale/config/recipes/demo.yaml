@@ -1,4 +1,6 @@
-# A tiny model for the drawn demo shapes. It lies under any run that is given no data.
+# It lies under any run that is given no data.
+about:
+  summary: A tiny model for the drawn demo shapes
 model:
   image_size: 32
   patch_size: 8

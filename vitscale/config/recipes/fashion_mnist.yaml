@@ -1,4 +1,6 @@
-# A small ViT for Fashion-MNIST, sized for two CPU cores. docs/benchmarks.md has its result.
+# docs/benchmarks.md has its result.
+about:
+  summary: A small ViT for Fashion-MNIST, on two CPU cores
 model:
   image_size: 28
   patch_size: 7

@@ -6,6 +6,8 @@ import tarfile
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple, cast
 
+from vitscale.data.image_files import is_litter
+
 _MAX_HEADER_BYTES = 2**20  # a long name, or extended attributes
 _MAX_PADDING_BYTES = 4 * 2**20
 _MAX_LINKS_IN_A_ROW = 40
@@ -42,16 +44,6 @@ def follow(link: Member, by_name: dict[str, Member]) -> Member | None:
             return member and member._replace(name=link.name)
         member = by_name.get(member.target)
     return None
-
-
-def is_litter(name: str) -> bool:
-    """What desktops and notebooks leave in folders."""
-    *folders, base = name.split("/")
-    return (
-        base.startswith("._")
-        or base in (".DS_Store", "Thumbs.db", "desktop.ini")
-        or not {"__MACOSX", ".AppleDouble", ".ipynb_checkpoints", "@eaDir"}.isdisjoint(folders)
-    )
 
 
 def _members(file: BinaryIO, start: int, size: int, folder: str) -> Iterator[Member]:

@@ -7,9 +7,15 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from vitscale.data.image_files import IMAGE_SUFFIXES, MAX_FILE_BYTES, SIGNATURE_BYTES, has_signature
+from vitscale.data.image_files import (
+    IMAGE_SUFFIXES,
+    MAX_FILE_BYTES,
+    SIGNATURE_BYTES,
+    has_signature,
+    is_litter,
+)
 from vitscale.data.indexing.contents import NO_LABEL, ROW, Contents, Findings
-from vitscale.data.indexing.members import Member, follow, is_litter, read_members
+from vitscale.data.indexing.members import Member, follow, read_members
 from vitscale.data.text import is_plain
 
 MAX_LABEL_BYTES = 1024

@@ -13,13 +13,14 @@ from vitscale.data.classes import settle_classes
 from vitscale.data.finding.shards import is_shard_name
 from vitscale.data.finding.splits import splits_among
 from vitscale.data.image_files import (
-    MAX_FILE_BYTES,
     SIGNATURE_BYTES,
+    files_under,
     has_image_suffix,
     has_signature,
+    is_visible,
+    read_image_file,
 )
 from vitscale.data.indexing.contents import NO_LABEL
-from vitscale.data.indexing.members import is_litter
 from vitscale.data.labelling.class_list import given_class_list
 from vitscale.data.labelling.labels import Labels
 from vitscale.data.labelling.lookup import Lookup, NoLabel
@@ -47,7 +48,7 @@ def find_originals(source: str, data: DataConfig, labelled: bool) -> Originals:
         return _in_shards(source, data, labelled)
     folder = Path(source)
     images, others = list[str](), list[str]()
-    for name in _files_under(folder):
+    for name in files_under(folder):
         (images if _is_image(folder, name) else others).append(name)
     if any(map(is_shard_name, others)) and len(images) < len(others):
         return _in_shards(source, data, labelled)
@@ -81,9 +82,7 @@ def _in_folder(folder: Path, names: list[str], data: DataConfig, labelled: bool)
         return Problem(message, str(folder), names[image])
 
     def read(image: int) -> bytes:
-        if (folder / names[image]).stat().st_size > MAX_FILE_BYTES:
-            refuse([problem(image, f"is over the limit of {MAX_FILE_BYTES >> 20} MiB.")])
-        return (folder / names[image]).read_bytes()
+        return read_image_file(folder / names[image])
 
     if not labelled:
         return Originals(names, np.full(len(names), NO_LABEL), None, read, problem)
@@ -112,7 +111,7 @@ def _from_folders(folder: Path, names: list[str]) -> tuple[list[str], list[str]]
             f"{folder / loose} is in no class folder. Lay images out as {folder}/CLASS/IMAGE, "
             "give a table as --data.labels, or add --unlabelled."
         )
-    classes = [composed(e.name) for e in folder.iterdir() if e.is_dir() and _is_visible(e.name)]
+    classes = [composed(e.name) for e in folder.iterdir() if e.is_dir() and is_visible(e.name)]
     if len(splits := splits_among(classes)) > 1:
         raise UserError(f"{folder} holds several splits: {', '.join(splits)}. Pack each by itself.")
     return [composed(name.partition("/")[0]) for name in names], classes
@@ -132,21 +131,6 @@ def _from_table(folder: Path, names: list[str], table_name: str, data: DataConfi
         example = lookup.table.keys[int(lookup.used.argmin())]
         log.warning("%d rows of %s, such as %r, name no image.", unused, table, example)
     return labels
-
-
-def _files_under(folder: Path) -> list[str]:
-    """Paths from `folder` on, sorted."""
-    with os.scandir(folder) as listing:  # it knows what is a folder without a stat for each file
-        entries = sorted((e for e in listing if _is_visible(e.name)), key=lambda e: e.name)
-    files = []
-    for entry in entries:
-        inner = _files_under(Path(entry)) if entry.is_dir() else None
-        files += [entry.name] if inner is None else [f"{entry.name}/{name}" for name in inner]
-    return files
-
-
-def _is_visible(name: str) -> bool:
-    return not (name.startswith(".") or is_litter(name) or is_litter(f"{name}/"))
 
 
 def _is_image(folder: Path, name: str) -> bool:

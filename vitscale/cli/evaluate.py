@@ -1,0 +1,77 @@
+"""vitscale evaluate"""
+
+import json
+import math
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vitscale.cli.parser import Parser
+from vitscale.cli.sources import source_config
+from vitscale.errors import UserError
+from vitscale.files import write_text
+from vitscale.launcher import placement
+
+if TYPE_CHECKING:
+    from vitscale.evaluation.scoring import Evaluation
+
+_WORST_SHOWN = 10
+
+
+def run(parser: Parser, args: Sequence[str]) -> None:
+    add = parser.add_argument
+    add("--predictions", type=Path, metavar="FILE", help="Write each sample's top 5, as CSV.")
+    add("--json", action="store_true", help="Print one JSON object, with every class.")
+    parser.add_run_settings()
+    parser.usage = "%(prog)s --init SOURCE --data.val SHARDS [--predictions FILE] [--output DIR]"
+    flags = parser.parse(args)
+    predictions, as_json = flags.pop("predictions"), flags.pop("json")
+
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        config, source = source_config(flags)
+        if not config.data.val:
+            parser.error("give the shards to evaluate on, as --data.val")
+        output = Path(config.output).expanduser() if config.output else None
+        for folder in filter(None, (output, predictions and predictions.parent)):
+            _make_folder(folder)
+
+        from vitscale.engine.world import leave_world
+        from vitscale.evaluation.scoring import score
+
+        evaluation = score(config, source, predictions)
+        leave_world()
+    if placement().rank:
+        return
+    # JSON has no NaN.
+    metrics = {name: v if math.isfinite(v) else None for name, v in evaluation.metrics.items()}
+    report = json.dumps({**metrics, "classes": list(map(asdict, evaluation.classes))})
+    if output:
+        write_text(output / "evaluation.json", report + "\n")
+        if not (output / "config.yaml").exists():  # a run's own metrics stay as they are
+            step = source.card.training.step if source.card.training else 0
+            write_text(output / "metrics.jsonl", json.dumps({"step": step, **metrics}) + "\n")
+    print(report if as_json else _in_words(evaluation))
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Can't make the folder {folder}: {error.strerror}.") from error
+
+
+def _in_words(evaluation: "Evaluation") -> str:
+    metrics, classes = evaluation.metrics, evaluation.classes
+    lines = [
+        f"top-1 {metrics['val_top1']:.2f}%  top-5 {metrics['val_top5']:.2f}%  "
+        f"loss {metrics['val_loss']:.4f}  on {metrics['val_samples']:,} images",
+        f"Mean of {len(classes):,} classes: {metrics['val_mean_class_top1']:.2f}%. The lowest:",
+    ]
+    for worst in sorted(classes, key=lambda each: each.top1)[:_WORST_SHOWN]:
+        lines.append(f"  {worst.top1:6.2f}% of {worst.samples:<7,}{worst.name}")
+    if undecodable := metrics.get("val_undecodable"):
+        lines.append(f"{undecodable:,} images can't be decoded, and count as misses.")
+    return "\n".join(lines)

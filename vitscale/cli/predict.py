@@ -1,0 +1,39 @@
+"""vitscale predict"""
+
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+
+from vitscale.cli.parser import Parser, positive
+from vitscale.cli.sources import add_source_flags, source_config
+from vitscale.errors import UserError
+
+
+def run(parser: Parser, args: Sequence[str]) -> None:
+    add_source_flags(parser)
+    parser.add_argument("images", type=Path, nargs="+", metavar="IMAGE", help="Files or folders.")
+    parser.add_argument("--top", type=positive, default=5, metavar="K", help="Default: 5.")
+    parser.add_argument("--json", action="store_true", help="Print a JSON line for each image.")
+    flags = parser.parse(args)
+    paths, top, as_json = (flags.pop(name) for name in ("images", "top", "json"))
+
+    from vitscale.evaluation.predicting import find_images, predict
+
+    images, failures, out = find_images(paths), [], sys.stdout
+    with redirect_stdout(sys.stderr):  # the log is no part of the results
+        for prediction in predict(*source_config(flags), images, top):
+            if prediction.error:
+                failures.append(f"Can't decode {prediction.path}: {prediction.error}.")
+            if as_json:
+                line = {
+                    name: value for name, value in asdict(prediction).items() if value is not None
+                }
+                print(json.dumps(line), file=out)
+            elif prediction.top:
+                guesses = "; ".join(f"{g.label} {g.probability:.1%}" for g in prediction.top)
+                print(f"{prediction.path}: {guesses}", file=out)
+    if failures:
+        raise UserError("\n".join(failures))

@@ -1,0 +1,64 @@
+"""From flags to a config, for the commands that may start from weights."""
+
+from typing import TYPE_CHECKING, Any
+
+from vitscale.cli.parser import Parser
+from vitscale.config import Config, DataConfig, ModelConfig
+from vitscale.config.loading import Layer, last_values, merge_layers, read_layers
+from vitscale.errors import UserError
+
+if TYPE_CHECKING:
+    from vitscale.weights.source import Source
+
+_MODEL_FLAGS = ("image_size", "heads", "gelu", "norm_eps")
+_DATA_FLAGS = ("mean", "std", "interpolation", "center_crop", "resize")
+
+
+def run_config(flags: dict[str, Any], demo: bool = True, needs_init: bool = False) -> Config:
+    """The Config for the flags of `add_run_settings`."""
+    layers = _layers(flags)
+    start = _start(layers)
+    if not start.init:
+        if needs_init:
+            raise UserError("Give the weights to start from, as --init SOURCE.")
+        return merge_layers(layers, demo)
+
+    from vitscale.training.origin import open_origin
+    from vitscale.weights.inheriting import inherit
+
+    source = open_origin(start.init, start.init_ema, start.output, last_values(layers, "model"))
+    return inherit(layers, source, with_head=False, demo=demo)
+
+
+def add_source_flags(parser: Parser) -> None:
+    parser.add_argument("init", metavar="SOURCE", help=Config.model_fields["init"].description)
+    parser.add_argument("--ema", dest="init_ema", action="store_true", help="Its averaged weights.")
+    parser.add_settings(ModelConfig, "model.", only=_MODEL_FLAGS)
+    parser.add_settings(DataConfig, "data.", only=_DATA_FLAGS)
+
+
+def source_config(flags: dict[str, Any]) -> tuple[Config, "Source"]:
+    """For using a source as it is, with its head."""
+    layers = _layers(flags)
+    start = _start(layers)
+    if not start.init:
+        raise UserError("Give the model, as --init SOURCE.")
+
+    from vitscale.weights.inheriting import inherit
+    from vitscale.weights.sources import open_source
+
+    source = open_source(start.init, start.init_ema, last_values(layers, "model"))
+    return inherit(layers, source, with_head=True, demo=False), source
+
+
+def _layers(flags: dict[str, Any]) -> list[Layer]:
+    settings = {name: value for name, value in flags.items() if name != "recipe"}
+    return read_layers(flags.get("recipe", ()), settings)
+
+
+def _start(layers: list[Layer]) -> Config:
+    """Only what finds the weights. The rest may not be valid without them."""
+    given = last_values(layers, "")
+    return Config.parse(
+        {name: given[name] for name in ("init", "init_ema", "output") if name in given}
+    )

@@ -1,0 +1,112 @@
+"""Evaluating any source's model on a set of shards, on all ranks, with no training engine."""
+
+import csv
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from vitscale.config import Config
+from vitscale.config.layout import precision_of
+from vitscale.data.batches import EvalBatches, Share
+from vitscale.data.classes import match_to_model
+from vitscale.data.datasets import open_evaluation_data
+from vitscale.data.loader import Loader
+from vitscale.data.problems import first_few
+from vitscale.data.samples import Samples
+from vitscale.engine.world import World, join_world
+from vitscale.errors import UserError
+from vitscale.evaluation.accuracy import TOP, Tally
+from vitscale.files import staged
+from vitscale.objectives.supervised import Supervised
+from vitscale.weights.loading import build_model
+from vitscale.weights.source import Source
+
+log = logging.getLogger(__name__)
+
+_MICRO_BATCH_SIZE = 64
+
+Ranking = tuple[np.ndarray, np.ndarray]  # (samples, TOP) each: classes, and their probabilities
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    name: str
+    samples: int
+    top1: float
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: dict[str, float]
+    classes: list[ClassScore]  # those that have a sample
+
+
+def score(config: Config, source: Source, predictions: Path | None) -> Evaluation:
+    """All ranks call it together, and get the same result."""
+    card = source.card
+    if not card.model.classes:
+        raise UserError(f"{source.name} has no head, so it can't classify. Fine-tune it first.")
+    samples = open_evaluation_data(config.data)
+    names = match_to_model(samples, card.class_names, card.model.classes)
+    world = join_world()
+    tally, ranking = _run(config, source, samples, world)
+    metrics = tally.finish()
+
+    bad = {i.sample: i.reason for ranks in world.on_all(lambda: tally.bad) for i in ranks}
+    for line in first_few([samples.undecodable(sample, why) for sample, why in bad.items()]):
+        log.warning("%s", line)
+    if predictions:
+        rankings = world.on_all(lambda: ranking)
+        best, probabilities = (np.concatenate(parts) for parts in zip(*rankings, strict=True))
+        world.on_first(lambda: _write(predictions, samples, names, (best, probabilities), bad))
+
+    counts = zip(names, tally.by_class.tolist(), strict=True)
+    classes = [ClassScore(name, n, 100 * hits / n) for name, (hits, n) in counts if n]
+    mean = sum(each.top1 for each in classes) / len(classes)
+    return Evaluation(metrics | {"val_mean_class_top1": mean}, classes)
+
+
+@torch.no_grad()
+def _run(config: Config, source: Source, samples: Samples, world: World) -> tuple[Tally, Ranking]:
+    device = world.device
+    share = Share(world.rank, world.ranks, config.train.micro_batch_size or _MICRO_BATCH_SIZE, 1)
+    batches = EvalBatches(samples, config, share)
+    in_bf16 = precision_of(config.ds_config, on_gpu=device.type == "cuda") != "fp32"
+    log.info("Evaluating %s images in %s.", f"{len(samples):,}", "bf16" if in_bf16 else "fp32")
+    with Loader(batches, range(len(batches)), config.data, device) as loader:
+        model = build_model(source, config.model)
+        objective = Supervised(model, config.objective).to(device).eval()
+        tally, ranked = Tally(config.model.classes, device), []
+        for batch in loader:
+            with torch.autocast(device.type, torch.bfloat16, enabled=in_bf16):
+                scores = objective(batch)
+            tally.add(batch, scores)
+            probabilities = scores.logits[: batch.counted].softmax(dim=1)
+            ranked.append(probabilities.topk(min(TOP, config.model.classes)))
+    probabilities, best = (torch.cat(parts).cpu().numpy() for parts in zip(*ranked, strict=True))
+    return tally, (best, probabilities)
+
+
+def _write(
+    path: Path, samples: Samples, names: list[str], ranking: Ranking, bad: dict[int, str]
+) -> None:
+    places = range(1, ranking[0].shape[1] + 1)
+    titles = [f"{title}_{place}" for place in places for title in ("class", "probability")]
+    try:
+        with (
+            staged(path) as draft,
+            draft.open("w", encoding="utf-8", errors="replace", newline="") as file,
+        ):
+            writer = csv.writer(file)
+            writer.writerow(["shard", "key", "label", *titles])
+            for sample, (classes, probabilities) in enumerate(zip(*ranking, strict=True)):
+                pairs = zip(classes, probabilities, strict=True) if sample not in bad else []
+                cells = [cell for number, p in pairs for cell in (names[number], f"{p:.6g}")]
+                shard = samples.shards[samples.rows["shard"][sample]]
+                row = [shard, samples.key(sample), names[samples.label(sample)], *cells]
+                writer.writerow(row + [""] * (len(titles) - len(cells)))
+    except OSError as error:
+        raise UserError(f"Can't write the predictions to {path}: {error.strerror}.") from error

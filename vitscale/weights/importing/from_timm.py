@@ -1,0 +1,189 @@
+"""timm's ViTs. Their tensors already have our names."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from vitscale.config.model import SIZES
+from vitscale.errors import UserError
+from vitscale.model.positions import sincos_positions
+from vitscale.weights.importing.cards import make_card, refuse, size_name
+from vitscale.weights.importing.files import read_tensors
+from vitscale.weights.source import Source, Tensors, listed
+
+# They would have timm itself open a file or a URL.
+_LOADING_ARGUMENTS = ("pretrained", "checkpoint", "cache_dir")
+_OUR_NAMES = re.compile(
+    r"cls_token|pos_embed|(patch_embed\.proj|norm|fc_norm|pre_logits\.fc|head"
+    r"|blocks\.\d+\.(norm[12]|attn\.(qkv|proj|[qk]_norm)|mlp\.fc[12]))\.(weight|bias)"
+    r"|blocks\.\d+\.ls[12]\.gamma"
+)
+
+
+def open_described(name: str, config: dict[str, Any], file: Path) -> Source:
+    """From its config.json, by building timm's model without storage and looking at it."""
+    import timm
+
+    architecture, about = config["architecture"], config.get("pretrained_cfg", config)
+    arguments = dict(config.get("model_args") or {})
+    refuse(
+        name,
+        {
+            f"the architecture {architecture}, which this timm lacks": not timm.is_model(
+                architecture
+            ),
+            "model_args that load files": any(a.startswith(_LOADING_ARGUMENTS) for a in arguments),
+        },
+    )
+    if about.get("input_size") and about.get("fixed_input_size"):
+        arguments.setdefault("img_size", tuple(about["input_size"][1:]))
+    arguments["num_classes"] = config.get("num_classes", about.get("num_classes", 1000))
+    is_vit = timm.models.model_entrypoint(architecture).__module__.endswith(("transformer", "deit"))
+    refuse(name, {f"the architecture {architecture}": not is_vit})
+    with torch.device("meta"):
+        model = _describe(f"{name} ({architecture})", timm.create_model(architecture, **arguments))
+
+    tensors = {n.removeprefix("timm_model."): t for n, t in read_tensors(file).items()}
+    names = config.get("label_names") or about.get("labels") or _imagenet_names(config, about)
+    source = Source(
+        name, make_card(name, model, preprocessing_of(name, about), names), tensors.copy
+    )
+    return _with_fixed_positions(source, tensors)
+
+
+def preprocessing_of(name: str, about: dict[str, Any]) -> dict[str, Any]:
+    """From a `pretrained_cfg`, with timm's defaults."""
+    from timm.data import resolve_data_config
+
+    data = resolve_data_config(pretrained_cfg=about)
+    refuse(name, {f"crop_mode {data['crop_mode']}": data["crop_mode"] not in ("center", "squash")})
+    return {
+        **{field: data[field] for field in ("mean", "std", "interpolation")},
+        "center_crop": data["crop_pct"],
+        "resize": "squash" if data["crop_mode"] == "squash" else "crop",
+    }
+
+
+def open_bare(name: str, tensors: Tensors, hints: Mapping[str, Any]) -> Source:
+    """From the shapes alone. What they don't tell is from `hints`, or else is timm's usual."""
+    if any("embeddings.patch_embeddings" in key for key in tensors):
+        raise UserError(f"{name} is from transformers, and needs its config.json beside it.")
+    # DeiT III's and early timm's names for LayerScale.
+    tensors = {re.sub(r"gamma_(\d)$", r"ls\1.gamma", key): t for key, t in tensors.items()}
+    unknown = [key for key in tensors if not _OUR_NAMES.fullmatch(key)]
+    refuse(name, {f"unexpected tensors: {listed(unknown)}": unknown})
+    width, _, patch, _ = tensors["patch_embed.proj.weight"].shape
+    depth = len({key.split(".")[1] for key in tensors if key.startswith("blocks.")})
+    size = size_name(depth, width)
+    if not (heads := hints.get("heads") or (size and SIZES[size]["heads"])):
+        raise UserError(f"{name} doesn't say how many attention heads it has. Set model.heads.")
+
+    has_token, has_fc_norm = "cls_token" in tensors, "fc_norm.weight" in tensors
+    rows = tensors["pos_embed"].shape[1]
+    side = math.isqrt(rows)
+    refuse(name, {"positions that form no square, and no config.json": rows - side**2 > has_token})
+    guessed = {"heads": heads, "gelu": "exact", "norm_eps": 1e-6}
+    model = {
+        **{field: hints.get(field, usual) for field, usual in guessed.items()},
+        "image_size": side * patch,
+        "patch_size": patch,
+        "depth": depth,
+        "width": width,
+        "mlp_size": len(tensors["blocks.0.mlp.fc1.weight"]),
+        "num_classes": len(tensors.get("head.weight", ())),
+        "pre_logits": "pre_logits.fc.weight" in tensors,
+        "pool": "token" if has_token and not has_fc_norm else "mean",
+        "class_token": has_token,
+        "class_position": not has_token or rows > side**2,
+        "fc_norm": has_fc_norm,
+        "qk_norm": "blocks.0.attn.q_norm.weight" in tensors,
+        "layer_scale": 1e-4 if "blocks.0.ls1.gamma" in tensors else None,
+    }
+    assumptions = (
+        f"{name} has no config.json, so it is taken to have {heads} heads, {model['gelu']} GELU, "
+        f"norm_eps {model['norm_eps']} and {model['pool']} pooling, and says nothing of its "
+        "normalisation. Set the model and data settings that differ."
+    )
+    return Source(name, make_card(name, model, {}, None), tensors.copy, assumptions)
+
+
+def _describe(name: str, model: Any) -> dict[str, Any]:
+    from timm.layers import Attention, Mlp, PatchEmbed
+    from timm.models.vision_transformer import Block, VisionTransformer
+
+    refuse(name, {f"the class {type(model).__name__}": type(model) is not VisionTransformer})
+    stem, block = model.patch_embed, model.blocks[0]
+    refuse(name, {f"the stem {type(stem).__name__}": type(stem) is not PatchEmbed})
+    refuse(name, {f"blocks of the kind {type(block).__name__}": type(block) is not Block})
+    parts = {type(block.attn): Attention, type(block.mlp): Mlp}
+    refuse(name, {f"a {kind.__name__}": kind is not usual for kind, usual in parts.items()})
+    gelu = _GELUS.get(getattr(block.mlp.act, "approximate", type(block.mlp.act).__name__))
+    has_fc_norm = not isinstance(model.fc_norm, nn.Identity)
+    refuse(
+        name,
+        {
+            f"the activation {type(block.mlp.act).__name__}": gelu is None,
+            f"the norm {type(block.norm1).__name__}": not isinstance(block.norm1, nn.LayerNorm),
+            f"{model.global_pool or 'no'} pooling": model.global_pool not in ("token", "avg"),
+            "the class token in its mean": model.pool_include_prefix and model.has_class_token,
+            "register tokens": model.num_reg_tokens,
+            "a norm before its blocks (pre_norm)": not isinstance(model.norm_pre, nn.Identity),
+            "no final norm": isinstance(model.norm, nn.Identity) and not has_fc_norm,
+            "no positions": model.pos_embed is None,
+            "no qkv bias": block.attn.qkv.bias is None,
+            "patches that are not square": len(set(stem.patch_size)) > 1,
+            f"{stem.proj.in_channels} input channels": stem.proj.in_channels != 3,
+        },
+    )
+    return {
+        "image_size": tuple(stem.img_size),
+        "patch_size": stem.patch_size[0],
+        "depth": len(model.blocks),
+        "width": model.embed_dim,
+        "heads": block.attn.num_heads,
+        "mlp_size": block.mlp.fc1.out_features,
+        "num_classes": model.num_classes,
+        "pool": "token" if model.global_pool == "token" else "mean",
+        "class_token": model.has_class_token,
+        "class_position": not (model.has_class_token and model.no_embed_class),
+        "fc_norm": has_fc_norm,
+        "gelu": gelu,
+        "norm_eps": block.norm1.eps,
+        "qk_norm": not isinstance(block.attn.q_norm, nn.Identity),
+        "layer_scale": getattr(block.ls1, "init_values", 1e-4)
+        if hasattr(block.ls1, "gamma")
+        else None,
+    }
+
+
+_GELUS = {"none": "exact", "GELU": "exact", "tanh": "tanh", "GELUTanh": "tanh"}
+
+
+def _imagenet_names(config: dict[str, Any], about: dict[str, Any]) -> list[str] | None:
+    """timm guesses them from the number of classes alone, so its tag must speak of ImageNet."""
+    from timm.data import ImageNetInfo, infer_imagenet_subset
+
+    subset = re.search(r"in\d+k", about.get("tag") or "") and infer_imagenet_subset(config)
+    return ImageNetInfo(subset).label_names() if subset else None
+
+
+def _with_fixed_positions(source: Source, tensors: Tensors) -> Source:
+    """timm stores sincos positions as it stores learned ones."""
+    model, table = source.card.model, tensors.get("pos_embed")
+    if (
+        table is None
+        or model.width % 4
+        or not table.equal(sincos_positions(model.grid, model.width))
+    ):
+        return source
+    model = model.model_copy(update={"positions": "sincos", "class_position": True})
+    card = source.card.model_copy(update={"model": model})
+    return replace(
+        source, card=card, read={n: t for n, t in tensors.items() if t is not table}.copy
+    )

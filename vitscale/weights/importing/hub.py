@@ -1,0 +1,44 @@
+"""A model's files from the Hugging Face Hub, through its cache."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from vitscale.errors import Unreachable, UserError
+from vitscale.weights.importing.files import CONFIG, PREPROCESSOR, WEIGHT_FILES, parts_of
+
+_ID = re.compile(r"(?:hf[-_]hub:|hf://)?(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)
+
+
+def download(name: str) -> Path:
+    """The folder that holds them. `name` is ORG/MODEL, or ORG/MODEL@REVISION."""
+    match = _ID.fullmatch(name)
+    # A mistyped runs/name must not be sent to the Hub.
+    if not match or Path(name).parent.is_dir():
+        raise Unreachable(f"No model at {name}: there is no such file or folder.")
+
+    from huggingface_hub import errors, hf_hub_download
+
+    def fetch(file: str) -> Path:
+        return Path(hf_hub_download(match[1], file, revision=match[2]))
+
+    try:
+        folder = fetch(CONFIG).parent
+        with suppress(errors.EntryNotFoundError):
+            fetch(PREPROCESSOR)
+        for file in WEIGHT_FILES:
+            with suppress(errors.EntryNotFoundError):
+                weights = fetch(file)
+                break
+        else:
+            raise UserError(f"{name} has none of {', '.join(WEIGHT_FILES)} on the Hub.")
+        for part in parts_of(weights) if weights.suffix == ".json" else ():
+            fetch(part)
+    except UserError:
+        raise
+    except Exception as error:  # the client's own, and its HTTP library's
+        reason = str(error).partition("\n")[0]
+        raise Unreachable(
+            f"No model at {name}: it is no file or folder, and the Hugging Face Hub says: {reason}"
+        ) from error
+    return folder

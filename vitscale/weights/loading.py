@@ -1,0 +1,46 @@
+"""A plain model from any source."""
+
+import os
+from typing import Any
+
+import torch
+
+from vitscale.config import ModelConfig
+from vitscale.config.model import SET_BY_NAME
+from vitscale.errors import UserError
+from vitscale.model import VisionTransformer
+from vitscale.weights.adapting import adapt
+from vitscale.weights.source import Source
+from vitscale.weights.sources import open_source
+
+
+def load_model(
+    source: str | os.PathLike[str], *, ema: bool = False, **model_fields: Any
+) -> VisionTransformer:
+    """The model of a run, checkpoint, folder, weights file or Hugging Face id, in eval mode.
+
+    The fields are those of the `--model.` flags. Another `image_size` resizes the positions, and
+    another `num_classes` gives a new head. `model.card` has the preprocessing and the class names.
+    """
+    opened = open_source(os.fspath(source), ema, model_fields)
+    own = opened.card.model
+    kept = own.model_dump(exclude=set(SET_BY_NAME) if "name" in model_fields else None)
+    config = ModelConfig.parse(kept | {"class_token": own.has_class_token or None} | model_fields)
+    if config.recompute == "auto":
+        raise UserError("recompute: auto needs a run's batch. Choose none, cheap, mlp or full.")
+    return build_model(opened, config)
+
+
+def build_model(source: Source, config: ModelConfig) -> VisionTransformer:
+    old = source.card.model
+    keeps_head = (config.classes, config.pre_logits) == (old.classes, old.pre_logits)
+    tensors = adapt(source, config, range(old.classes) if keeps_head else None)
+    with torch.device("meta"):
+        model = VisionTransformer(config)
+    if new := model.state_dict().keys() - tensors.keys():  # none of them lies in a block
+        fresh = VisionTransformer(config.model_copy(update={"depth": 1})).state_dict()
+        tensors |= {name: fresh[name] for name in new}
+    model.load_state_dict(tensors, assign=True)
+    names = source.card.class_names if keeps_head else None
+    model.card = source.card.model_copy(update={"model": config, "class_names": names})
+    return model.eval()
