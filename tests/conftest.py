@@ -1,7 +1,9 @@
 import os
 
 import pytest
+import skimage.data
 from hypothesis import settings
+from PIL import Image
 
 from tests.support.servers import ISOLATED
 from tests.support.shards import write_random_shards
@@ -38,3 +40,11 @@ def val_shards(tmp_path_factory):
 @pytest.fixture(scope="session")
 def few_val_shards(tmp_path_factory):
     return write_random_shards(tmp_path_factory.mktemp("few"), [11], seed=2)
+
+
+@pytest.fixture(scope="session")
+def photograph(tmp_path_factory):
+    """A JPEG of a cat, 451 x 300, which scikit-image ships."""
+    path = tmp_path_factory.mktemp("photograph") / "cat.jpg"
+    Image.fromarray(skimage.data.chelsea()).save(path, quality=95)
+    return path

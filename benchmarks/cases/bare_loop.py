@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from vitscale.cli.parser import Parser, run_config
+from vitscale.cli.parser import Parser
+from vitscale.cli.sources import run_config
 from vitscale.config.layout import derive_layout
 from vitscale.engine.internals import disable_shared_memory_op
 from vitscale.engine.optimizers import create_optimizer

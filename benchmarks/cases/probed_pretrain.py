@@ -39,7 +39,7 @@ def weigh_in_first_step(file: Path) -> None:
 
     def first_backward(engine: Engine, loss: torch.Tensor) -> None:
         Engine.backward, weighed = backward, []
-        last_to_learn = engine.module.model.pos_embed
+        last_to_learn = next(p for p in engine.module.parameters() if p.requires_grad)
         hook = last_to_learn.register_hook(lambda _: weighed.append(state_bytes(engine)))
         backward(engine, loss)
         hook.remove()

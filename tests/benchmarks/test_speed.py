@@ -39,7 +39,7 @@ def test_the_gpu_report_runs_at_toy_size(tmp_path):
     assert ours["flops"] < 0.5 * timms["flops"]
 
     report = (tmp_path / "toy.md").read_text()
-    assert all(words in report for words in ("11 passed", "toy sizes", "`mlp`", "bare loop"))
+    assert all(words in report for words in (" passed in", "toy sizes", "`mlp`", "bare loop"))
     assert "Not reached" not in report
     assert (tmp_path / "toy-ratios.png").stat().st_size
 

@@ -1,38 +1,25 @@
 import json
-import logging
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from tests.support.commands import call
 from tests.support.runs import command
 from tests.support.shards import encode, flat_png, write_labelled, write_tar
-from vitscale.cli import main
 
 
-@pytest.fixture
-def check(capsys, monkeypatch):
+def check(*words):
     """Gives the exit status and the report."""
-    logger = logging.getLogger("vitscale")
-    for name in "handlers", "propagate", "level":
-        monkeypatch.setattr(logger, name, getattr(logger, name))
-
-    def run(*words):
-        status = 0
-        try:
-            main(["check", "--json", *map(str, words)])
-        except SystemExit as ending:
-            status = ending.code
-        return status, json.loads(capsys.readouterr().out)
-
-    return run
+    status, report, _ = call("check", "--json", *words)
+    return status, json.loads(report)
 
 
 def places(report):
     return [(p["shard"] and p["shard"].rpartition("/")[2], p["key"]) for p in report["problems"]]
 
 
-def test_a_sound_set_is_described(check, tmp_path):
+def test_a_sound_set_is_described(tmp_path):
     members = [
         ("owl/1.png", encode(Image.new("RGB", (10, 40)))),
         ("owl/2.jpg", encode(Image.new("L", (20, 50)), "JPEG")),
@@ -53,7 +40,7 @@ def test_a_sound_set_is_described(check, tmp_path):
     }
 
 
-def test_every_problem_is_listed_by_shard_and_key(check, tmp_path):
+def test_every_problem_is_listed_by_shard_and_key(tmp_path):
     write_labelled(tmp_path / "0.tar", [0, 1])
     (tmp_path / "1.tar").write_bytes((tmp_path / "0.tar").read_bytes()[:2048])
     members = [("a.png", flat_png()), ("b.cls", b"1"), ("c.png", flat_png()), ("c.cls", b"-4")]
@@ -64,7 +51,7 @@ def test_every_problem_is_listed_by_shard_and_key(check, tmp_path):
     assert places(report) == [("1.tar", None), *(("2.tar", key) for key in keys)]
 
 
-def test_decoding_everything_finds_what_a_sample_of_them_misses(check, tmp_path):
+def test_decoding_everything_finds_what_a_sample_of_them_misses(tmp_path):
     members = [(f"{n % 2}/{n}.png", b"bad" if n == 1001 else flat_png()) for n in range(1002)]
     shard = write_tar(tmp_path / "0.tar", members)
     assert check(shard)[1]["problems"] == []
@@ -83,13 +70,13 @@ def test_decoding_everything_finds_what_a_sample_of_them_misses(check, tmp_path)
         (["--data.label_field", "json.label"], "The fields found are: cls, png"),
     ],
 )
-def test_it_fails_whenever_training_would(flags, message, check, tmp_path):
+def test_it_fails_whenever_training_would(flags, message, tmp_path):
     status, report = check(write_labelled(tmp_path / "0.tar", [0, 1, 2]), *flags)
     assert status == 2
     assert message in report["problems"][0]["message"]
 
 
-def test_unlabelled_shards_pass_only_as_such(check, tmp_path):
+def test_unlabelled_shards_pass_only_as_such(tmp_path):
     shard = write_tar(tmp_path / "0.tar", [("a.png", flat_png())])
     assert check(shard)[0] == 2
     status, report = check(shard, "--unlabelled")

@@ -80,7 +80,7 @@ def test_ones_own_deepspeed_config_and_data_are_planned_for(plan, train_shards):
         ("--gpu_tflops nan", "not a number from"),
         ("--gpu_memory_gib 1e308", "not a number from"),
         ("--samples 10", "fewer than train.batch_size"),
-        ("--data.train nowhere", "No shard at nowhere"),
+        ("--data.train nowhere", "nowhere: No such file"),
     ],
 )
 def test_mistakes_are_named(flags, message, plan, capsys):

@@ -12,7 +12,8 @@ from tests.support.ranks import free_port
 from tests.support.runs import REPOSITORY, SCRIPT, TOOLS, as_arguments, command, metrics, tiny_flags
 from tests.support.shards import flat_png
 from vitscale import load_model
-from vitscale.cli.parser import Parser, run_config
+from vitscale.cli.parser import Parser
+from vitscale.cli.sources import run_config
 from vitscale.config import load_config
 
 
@@ -76,7 +77,7 @@ def test_a_terminal_gets_a_progress_bar_instead_of_lines(train_shards, tmp_path)
         (["pretrain", "--optim.weight_decy", "1"], "Did you mean --optim.weight_decay?"),
         (["pretrain", "--train.batch", "8"], "Unknown flag --train.batch."),
         (["pretrain", "--optim.lr", "fast"], "optim.lr (from the command line)"),
-        (["pretrain", "--data.train", "none-{0..3}.tar"], "No shard at none-0.tar"),
+        (["pretrain", "--data.train", "none-{0..3}.tar"], "none-0.tar: No such file"),
         (["pack", "only-one"], "required: dest"),
         (["pretain"], "invalid choice"),
     ],

@@ -39,7 +39,7 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(train_shards, tmp_path, 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"data.train": "missing.tar"}, "No shard at"),
+        ({"data.train": "missing.tar"}, "missing.tar: No such file"),
         ({"train.batch_size": 9}, "doesn't divide among 2 ranks"),
         ({"model.num_classes": 3}, "out of range"),
         ({"output": "50%j"}, "Give --output no %"),

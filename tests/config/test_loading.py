@@ -3,7 +3,7 @@ import pytest
 from vitscale import UserError
 from vitscale.config import Config, load_config, to_yaml
 from vitscale.config.duration import to_steps
-from vitscale.config.recipe_files import RECIPES
+from vitscale.config.recipe_files import RECIPES, shipped_recipes
 
 DATA = {"data.train": "shards"}
 
@@ -36,7 +36,7 @@ def test_a_later_name_replaces_earlier_sizes():
     assert (model.width, model.patch_size, model.depth, model.image_size) == (384, 4, 2, 32)
 
 
-@pytest.mark.parametrize("name", [path.stem for path in RECIPES.glob("*.yaml")])
+@pytest.mark.parametrize("name", shipped_recipes())
 def test_a_resolved_config_is_a_recipe(name, recipe):
     config = load_config([name], {"data.train": ["a b/{0..3}.tar", "ü: #1"], "eval.every": None})
     assert load_config([recipe(to_yaml(config))]) == config
@@ -84,7 +84,7 @@ def test_mistakes_are_named(text, message, recipe):
 
 
 def test_an_unknown_recipe_lists_the_shipped_ones():
-    with pytest.raises(UserError, match=r"No recipe dem: .* demo, fashion_mnist"):
+    with pytest.raises(UserError, match=r"No recipe dem: .* demo, .*Did you mean demo"):
         load_config(["dem"])
 
 
@@ -98,3 +98,16 @@ def test_every_setting_has_help_and_is_in_the_manual():
     for name, field in Config.settings():
         assert field.description, name
         assert f"`{name}`" in manual
+
+
+def test_a_recipe_extends_another_beside_it_or_a_shipped_one(recipe):
+    recipe("extends: deit3/h14\noptim: {lr: 1, clip: 2}", "base.yaml")
+    config = load_config([recipe("extends: base.yaml\noptim: {lr: 3}")], DATA)
+    assert (config.model.width, config.optim.clip, config.optim.lr) == (1280, 2, 3)
+    with pytest.raises(UserError, match="extends itself"):
+        load_config([recipe("extends: recipe.yaml")])
+
+
+@pytest.mark.parametrize("size", ["256x384", "256X384", "256,384", [256, 384]])
+def test_a_size_that_is_not_square(size):
+    assert load_config([], {"model.image_size": size}).model.grid == (32, 48)

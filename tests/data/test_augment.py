@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageOps
 from timm.data import create_transform
-from torchvision.transforms import RandomResizedCrop
+from torchvision.transforms import ColorJitter, Pad, RandomResizedCrop
 
 from tests.support.shards import encode
 from vitscale.config import AugmentConfig, DataConfig
@@ -132,3 +132,39 @@ def test_each_augmentation_changes_its_share_of_images(fields, share):
     augment, image = Augmentation(config, DataConfig(center_crop=1), (16, 16)), noise(16, 16)
     changed = [(augment(stored(image), seed) != np.asarray(image)).any() for seed in range(600)]
     assert np.mean(changed) == pytest.approx(share, abs=0.07)
+
+
+def plainly(size=(16, 16), **fields):
+    config = AugmentConfig(**{"crop_scale": None, "flip": 0} | fields)
+    return Augmentation(config, DataConfig(center_crop=1), size)
+
+
+def test_3_augment_is_grey_solarised_or_blurred_at_even_odds():
+    image, augment = noise(16, 16), plainly(three_augment=True)
+    known = {"grey": ImageOps.grayscale(image).convert("RGB"), "solar": ImageOps.solarize(image)}
+    kinds = []
+    for pixels in (augment(stored(image), seed) for seed in range(300)):
+        kinds.append(next((k for k, v in known.items() if (pixels == v).all()), "blur"))
+        assert kinds[-1] != "blur" or pixels.std() <= np.std(image)
+    assert [kinds.count(k) for k in ("grey", "solar", "blur")] == pytest.approx([100] * 3, abs=25)
+
+
+def test_colour_jitter_is_distributed_as_torchvisions():
+    image, augment = Image.new("RGB", (16, 16), (150, 100, 50)), plainly(color_jitter=0.3)
+    torch.manual_seed(0)
+    theirs = np.array([ColorJitter(0.3, 0.3, 0.3)(image).getpixel((0, 0)) for _ in range(500)])
+    ours = np.array([augment(stored(image), seed)[0, 0] for seed in range(500)])
+    np.testing.assert_allclose(ours.mean(0), theirs.mean(0), atol=4)
+    np.testing.assert_allclose(ours.std(0), theirs.std(0), rtol=0.15)
+
+
+def test_the_padded_crop_takes_every_window_of_the_mirrored_image():
+    image, augment = noise(17, 16), plainly(crop_padding=1)
+    padded = np.asarray(Pad(1, padding_mode="reflect")(image))
+    windows = {padded[y : y + 16, x : x + 16].tobytes() for y in range(3) for x in range(4)}
+    assert {augment(stored(image), seed).tobytes() for seed in range(100)} == windows
+
+
+@given(st.sampled_from([{}, {"crop_padding": 2}, {"crop_scale": (0.1, 1)}]), st.integers(1, 99))
+def test_an_input_that_is_not_square(fields, width):
+    assert plainly((8, 24), erase=1, **fields)(stored(noise(width, 30)), width).shape == (8, 24, 3)

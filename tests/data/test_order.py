@@ -48,3 +48,16 @@ def test_each_epoch_cuts_other_runs_and_drops_another_tail():
     tails = {frozenset(order.samples_at(epoch, np.arange(1000, 1003))) for epoch in range(20)}
     starts = {order.samples_at(epoch, np.arange(1))[0] % 8 for epoch in range(60)}
     assert (len(tails), len(starts)) == (20, 8)
+
+
+@given(st.integers(12, 400), st.integers(1, 12), st.integers(2, 5), st.sampled_from([1, 4]))
+def test_with_repeats_an_epoch_is_the_next_share_of_the_order(samples, batch, repeats, run_length):
+    order, plain = (Order(samples, batch, 0, run_length, r) for r in (repeats, 1))
+    positions = np.arange(order.steps_per_epoch * batch)
+    for turn in range(2):
+        epochs = [order.samples_at(turn * repeats + e, positions) for e in range(repeats)]
+        seen, expected = np.concatenate(epochs), plain.samples_at(turn, positions)
+        assert list(dict.fromkeys(seen)) == list(expected)
+        assert set(np.bincount(seen)) <= {0, repeats}
+        paired = seen[: len(positions) // 2 * 2 * repeats]
+        assert (paired[1:] != paired[:-1]).all()  # so no sample is mixed with itself

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.peers import plain_run
+from tests.support.peers import assert_follows_plain_torch, plain_run
 from tests.support.ranks import run_ranks
 from tests.support.runs import (
     EVERYTHING_RANDOM,
@@ -21,14 +21,6 @@ from vitscale.training.loop import pretrain
 
 STAGES = ["zero0", "zero1", "zero2", "zero3"]
 SGD = {"optim.name": "sgd", "optim.lr": 0.05, "optim.weight_decay": 0.01}
-
-
-def assert_follows_plain_torch(folder, config, skip=()):
-    losses, norms, weights = plain_run(config, skip)
-    applied = [line for line in metrics(folder, "loss") if line["step"] not in skip]
-    assert [line["loss"] for line in applied] == pytest.approx(losses, abs=2e-5)
-    assert [line["grad_norm"] for line in applied] == pytest.approx(norms, rel=1e-4)
-    torch.testing.assert_close(final_weights(folder), dict(weights), atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

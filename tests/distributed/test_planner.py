@@ -14,6 +14,7 @@ from tests.support.runs import assert_same_run, at_step, column, shipped_with, t
 from vitscale.config.fit import Fit
 from vitscale.errors import Failure
 from vitscale.planning.memory import predict_memory
+from vitscale.planning.parameters import count_parameters, trained_parameters
 from vitscale.planning.traffic import exchanged_bytes
 from vitscale.planning.workload import Workload
 from vitscale.training import fitting
@@ -34,6 +35,7 @@ def bytes_written():
         ("zero1", {}, {}),
         ("zero1", {}, {"train.micro_batch_size": 2}),
         ("zero2", {}, {"optim.ema": 0.9}),
+        ("zero2", {}, {"optim.name": "lamb", "model.freeze": 6}),
         ("zero3", {}, {}),
         ("zero2_bf16", {}, {}),
         ("zero3", {"bf16": {"enabled": True}}, {}),
@@ -59,6 +61,8 @@ def test_state_and_traffic_are_as_predicted(name, sections, flags, train_shards,
     marks = dict(run_ranks(2, rank)[0][::-1])  # each step's first micro-step
     workload = Workload.of(config, 2, on_gpu=False)
     memory, state = predict_memory(workload), json.loads((tmp_path / "state.json").read_text())
+    # A rank's share of the frozen weights is kept on the host too, which here is the device.
+    state -= 4 * (count_parameters(config.model) - trained_parameters(config.model)) / 2
     assert memory.weights + memory.gradients + memory.optimizer == pytest.approx(state, rel=0.05)
     # gloo's reduce-scatter is an all-reduce, so stage 3 takes four rounds where NCCL takes three.
     on_gloo = exchanged_bytes(workload) * (4 / 3 if name == "zero3" else 1)

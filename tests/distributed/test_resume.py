@@ -169,13 +169,13 @@ def test_resuming_at_step_a_million_reads_no_earlier_batch(train_shards, tmp_pat
     (path / "checkpoint.json").write_text(json.dumps(header | {"step": 1_000_000}))
 
     def note_batches():
-        make = TrainBatches.__getitem__
+        make = TrainBatches.begin
 
         def noted(self, number):
             (tmp_path / f"batch-{number}").touch()
             return make(self, number)
 
-        TrainBatches.__getitem__ = noted
+        TrainBatches.begin = noted
 
     train(1, tiny_config(train_shards, tmp_path, flags), note_batches)
     assert sorted(path.name for path in tmp_path.glob("batch-*")) == [

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import json
 import traceback
 import warnings
 from pathlib import Path
@@ -11,7 +12,8 @@ import pytest
 import torch
 
 import vitscale
-from tests.support.models import images, small_model
+from tests.support.commands import succeed
+from tests.support.models import images, save_small_model, small_model
 from tests.support.ranks import run_ranks
 from tests.support.runs import (
     EVERYTHING_RANDOM,
@@ -71,6 +73,40 @@ def test_bf16_on_flash_compiles_once_and_stays_close_to_the_cpus_fp32(
     on_cpu = train(1, tiny_config(train_shards, tmp_path / "cpu", FLAGS))
     for name, tolerance in ("loss", 0.05), ("grad_norm", 0.1):
         assert column(tmp_path / "bf16", name) == pytest.approx(column(on_cpu, name), rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("ds_config", "flags"),
+    [
+        ("zero2", {"optim.name": "lamb"}),
+        ("zero3_offload", {"optim.name": "lamb"}),
+        ("zero0", {"optim.layer_decay": 0.7}),
+        ("zero3", {"optim.layer_decay": 0.7, "optim.name": "sgd", "model.freeze": 1}),
+    ],
+    ids=str,
+)
+def test_lamb_layer_decay_and_frozen_blocks_stay_close_to_the_cpus(
+    ds_config, flags, train_in_bf16, train_shards, tmp_path
+):
+    train_in_bf16("bf16", ds_config, flags | {"train.compile": False})
+    on_cpu = train(1, tiny_config(train_shards, tmp_path / "cpu", FLAGS | flags))
+    assert column(tmp_path / "bf16", "loss") == pytest.approx(column(on_cpu, "loss"), rel=0.05)
+
+
+def test_evaluate_and_predict_give_the_cpus_results(device, few_val_shards, photograph, tmp_path):
+    save_small_model(tmp_path, None, num_classes=7, positions="sincos")
+
+    def results():
+        report = succeed("evaluate", "--init", tmp_path, "--data.val", few_val_shards, "--json")
+        best = json.loads(succeed("predict", tmp_path, photograph, "--json"))["top"][0]
+        return json.loads(report)["val_loss"], best["probability"]
+
+    def without_a_gpu():
+        torch.cuda.is_available = lambda: False
+        return results()
+
+    expected = run_ranks(1, without_a_gpu)[0]
+    assert run_ranks(1, results, accelerator=device)[0] == pytest.approx(expected, rel=0.03)
 
 
 def test_a_full_sized_block_compiles_once_and_has_the_eager_gradients(device):

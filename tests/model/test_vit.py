@@ -38,7 +38,11 @@ def test_b16_is_interchangeable_with_timms():
 
 @pytest.mark.parametrize(
     "fields",
-    [{}, {"pool": "mean"}, {"layer_scale": 0.5}, {"qk_norm": True}, {"gelu": "tanh"}, {"depth": 1}],
+    [
+        *({}, {"pool": "mean"}, {"layer_scale": 0.5}, {"qk_norm": True}, {"gelu": "tanh"}),
+        *({"depth": 1}, {"class_position": False}),
+        {"pool": "mean", "class_token": True, "fc_norm": True},
+    ],
     ids=str,
 )
 def test_logits_gradients_and_features_equal_timms(fields):
@@ -48,6 +52,27 @@ def test_logits_gradients_and_features_equal_timms(fields):
         logits_and_gradients(model, images()), logits_and_gradients(twin, images())
     )
     torch.testing.assert_close(model.forward_features(images()), twin.forward_features(images()))
+
+
+@pytest.mark.parametrize("norm", [False, True])
+@pytest.mark.parametrize("size", [(20, 20), (12, 32)])
+def test_feature_maps_at_any_size_equal_timms(size, norm):
+    model, pixels = small_model(), torch.randn(2, 3, *size)
+    twin = timm_twin(model)
+    twin.set_input_size(size)
+    expected = twin.forward_intermediates(pixels, [0, 2], norm=norm, intermediates_only=True)
+    torch.testing.assert_close(model.feature_maps(pixels, [-1, 0], norm), expected[::-1])
+    with pytest.raises(UserError, match="0 to 2"):
+        model.feature_maps(pixels, [3])
+
+
+def test_sincos_positions_are_big_visions():
+    """Its formula, for the patch in row 1 and column 3 of a grid of 2 by 5."""
+    angles = [10_000 ** -(k / 7) for k in range(8)]
+    expected = [f(place * a) for place in (3, 1) for f in (math.sin, math.cos) for a in angles]
+    model = small_model(positions="sincos", image_size="8x20")
+    assert model.pos_embed[0, 8].tolist() == pytest.approx(expected, abs=1e-6)
+    assert "pos_embed" not in model.state_dict()
 
 
 def test_pre_logits_is_linear_then_tanh():

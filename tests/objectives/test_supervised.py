@@ -2,11 +2,12 @@ import math
 
 import torch
 import torch.nn.functional as F
+from timm.loss import BinaryCrossEntropy
 
 from tests.support.models import SMALL, images, small_model
-from vitscale import create_model
-from vitscale.config import ObjectiveConfig
+from vitscale.config import Config, ObjectiveConfig
 from vitscale.data.device import Batch
+from vitscale.objectives import create_objective
 from vitscale.objectives.supervised import Supervised
 
 LABELS = torch.tensor([0, 1, 2, 3, 4, 4])
@@ -24,7 +25,16 @@ def test_mixed_cross_entropy_is_the_mix_of_the_two_losses():
 
 
 def test_the_sigmoid_loss_sums_over_classes_and_starts_at_the_prior():
-    objective = Supervised(create_model("B/16", **SMALL), ObjectiveConfig(loss="sigmoid"))
+    objective = create_objective(Config.parse({"model": SMALL, "objective": {"loss": "sigmoid"}}))
     losses, logits = objective(Batch(images(), LABELS, 6))
     torch.testing.assert_close(logits, torch.full((6, 5), -math.log(5)))
     torch.testing.assert_close(losses, torch.full((6,), -math.log(1 / 6) - 4 * math.log(5 / 6)))
+
+
+def test_bce_on_binary_targets_is_timms():
+    objective = Supervised(small_model(), ObjectiveConfig(loss="bce"))
+    partners, own = LABELS.view(3, 2).flip(1).flatten(), torch.linspace(0, 1, 6)
+    losses, logits = objective(Batch(images(), LABELS, 6, partners, own))
+    mixed = own[:, None] * F.one_hot(LABELS) + (1 - own[:, None]) * F.one_hot(partners)
+    expected = BinaryCrossEntropy(smoothing=0, target_threshold=0)(logits, mixed)
+    torch.testing.assert_close(losses.mean(), expected)

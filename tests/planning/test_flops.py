@@ -32,7 +32,10 @@ def test_the_papers_table_6(name, epochs, exaflops):
 
 @pytest.mark.parametrize(
     "fields",
-    [{}, {"pool": "mean", "pre_logits": True}, {"drop_path": 0.75}, {"patch_dropout": 0.4}],
+    [
+        *({}, {"pool": "mean", "pre_logits": True}, {"drop_path": 0.75}, {"patch_dropout": 0.4}),
+        *({"freeze": 1}, {"freeze": "all"}),
+    ],
     ids=str,
 )
 def test_executed_flops_are_what_torch_counts(fields):

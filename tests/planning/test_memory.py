@@ -28,6 +28,9 @@ SECTIONS["bf16"] = {"bf16": {"enabled": True}}
             "mlp_size": st.sampled_from([None, 50]),
             "num_classes": st.integers(1, 30),
             "depth": st.integers(1, 3),
+            "positions": st.sampled_from(["learned", "sincos"]),
+            "class_position": st.booleans(),
+            "class_token": st.sampled_from([None, True]),
         }
     )
 )
@@ -69,6 +72,7 @@ DEIT = {"drop_path": 0.5, "layer_scale": 1e-4}
         ("autocast", {"name": "B/16", "recompute": "none", "dropout": 0.1, "qk_norm": True}),
         ("autocast", {"name": "B/16", "recompute": "cheap", "patch_dropout": 0.5, "pool": "mean"}),
         ("bf16", {"name": "L/16", "recompute": "none", **DEIT}),
+        ("autocast", {"name": "B/16", "recompute": "none", "freeze": 8}),
         ("bf16", {"name": "B/16", "recompute": "mlp"}),
         ("fp32", {"name": "B/16", "recompute": "none", "attention": "math"}),
         ("fp32", {"name": "B/16", "recompute": "cheap", **DEIT, "drop_path_by_depth": "linear"}),

@@ -4,6 +4,9 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from vitscale import create_model
+from vitscale.config import Config, DataConfig
+from vitscale.weights.card import describe_model
+from vitscale.weights.model_folder import save_model
 
 SMALL = {"image_size": 20, "patch_size": 4, "depth": 3, "width": 32, "heads": 2, "num_classes": 5}
 
@@ -39,3 +42,11 @@ def saved_activations(model, *inputs):
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         model(*inputs)
     return [tensor for storage, tensor in saved.items() if storage not in weights]
+
+
+def save_small_model(folder, names=tuple("abcde"), data=None, **fields):
+    """As a run leaves it. Returns the model."""
+    model = small_model(**fields).eval()
+    config = Config(model=model.config, data=DataConfig(**data or {}))
+    save_model(folder, model.state_dict(), describe_model(config, names and list(names)))
+    return model

@@ -4,13 +4,15 @@ import io
 from functools import partial
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from timm.data import create_transform
 from timm.models.vision_transformer import VisionTransformer
+from timm.optim import Lamb, param_groups_layer_decay
 
-from tests.support.runs import objective_with_random_head
+from tests.support.runs import final_weights, metrics, objective_with_random_head
 from tests.support.shards import read_with_tarfile
 from vitscale import load_model
 from vitscale.data.batches import Share, TrainBatches
@@ -33,8 +35,9 @@ def timm_twin(model):
         init_values=config.layer_scale,
         act_layer=partial(torch.nn.GELU, approximate="tanh" if config.gelu == "tanh" else "none"),
         global_pool="token" if config.pool == "token" else "avg",
-        class_token=config.pool == "token",
-        fc_norm=False,
+        class_token=config.has_class_token,
+        no_embed_class=not config.class_position,
+        fc_norm=config.fc_norm,
     )
     twin.load_state_dict(model.state_dict())
     return twin
@@ -76,18 +79,12 @@ def drop_patches(twin, config, key, count):
     twin.patch_drop = Gathered(with_class_token if config.pool == "token" else visible)
 
 
-def plain_run(config, skip=(), after_step=None):
+def plain_run(config, skip=(), after_step=None, model=None):
     """Losses, gradient norms and final weights, with no DeepSpeed and no vitscale model."""
     optim, size, steps = config.optim, config.train.batch_size, config.train.duration
     torch.manual_seed(config.train.seed)
-    model = timm_twin(objective_with_random_head(config).model)
-    kernels = [p for p in model.parameters() if p.ndim in (2, 4)]
-    others = [p for p in model.parameters() if p.ndim not in (2, 4)]
-    groups = [{"params": kernels}, {"params": others, "weight_decay": 0}]
-    if optim.name == "adamw":
-        optimizer = torch.optim.AdamW(groups, weight_decay=optim.weight_decay, eps=optim.eps)
-    else:
-        optimizer = torch.optim.SGD(groups, weight_decay=optim.weight_decay, momentum=0.9)
+    model = model or timm_twin(objective_with_random_head(config).model)
+    optimizer = plain_optimizer(model, optim)
     batches = TrainBatches(Samples(config.data.train), config, Share(0, 1, size, 1))
 
     warmup = config.train.warmup
@@ -106,12 +103,34 @@ def plain_run(config, skip=(), after_step=None):
         loss.backward()
         norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip or 1e30)))
         for group in optimizer.param_groups:
-            group["lr"] = float(lr)
+            group["lr"] = float(lr) * group["lr_scale"]
         optimizer.step()
         losses.append(loss.item())
         if after_step:
             after_step(model, optimizer)
     return losses, norms, model.state_dict()
+
+
+def plain_optimizer(model, optim):
+    # The final norm goes with the head, as in BEiT and MAE. timm gives it the last block's rate.
+    layers = {"stem": r"^cls_token|pos_embed|patch_embed", "blocks": r"^blocks\.(\d+)"}
+    model.group_matcher = lambda coarse: layers
+    groups = param_groups_layer_decay(
+        model, optim.weight_decay, model.no_weight_decay(), layer_decay=optim.layer_decay
+    )
+    if optim.name == "lamb":  # its own clipping would come on top of the loop's
+        return Lamb(groups, eps=optim.eps, max_grad_norm=None)
+    if optim.name == "adamw":
+        return torch.optim.AdamW(groups, eps=optim.eps)
+    return torch.optim.SGD(groups, momentum=0.9)
+
+
+def assert_follows_plain_torch(folder, config, skip=(), model=None, atol=2e-5):
+    losses, norms, weights = plain_run(config, skip, model=model)
+    applied = [line for line in metrics(folder, "loss") if line["step"] not in skip]
+    assert [line["loss"] for line in applied] == pytest.approx(losses, abs=atol)
+    assert [line["grad_norm"] for line in applied] == pytest.approx(norms, rel=1e-4)
+    torch.testing.assert_close(final_weights(folder), dict(weights), atol=atol, rtol=0)
 
 
 def plain_batch(batch, classes):

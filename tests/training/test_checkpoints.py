@@ -26,7 +26,8 @@ from tests.support.runs import (
 from tests.support.shards import write_random_shards
 from vitscale import UserError, load_model
 from vitscale.errors import Failure, Fault
-from vitscale.training import saving, validation
+from vitscale.evaluation.accuracy import Tally
+from vitscale.training import saving
 from vitscale.training.folder import RunFolder
 from vitscale.training.plan import make_plan
 from vitscale.training.resuming import check_resumable
@@ -198,7 +199,7 @@ def test_the_last_k_and_the_best_are_kept_across_resumes(train_shards, val_shard
     def scoring(*scores):
         def prepare():
             left = list(scores)
-            validation.evaluate = lambda *_: {"val_top1": left.pop(0)}
+            Tally.finish = lambda _: {"val_top1": left.pop(0)}
 
         return prepare
 

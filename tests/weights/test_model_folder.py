@@ -3,20 +3,15 @@ import sys
 import pytest
 import torch
 
-from tests.support.models import images, small_model
+from tests.support.models import images, save_small_model
 from tests.support.runs import command
 from vitscale import UserError, load_model
-from vitscale.config import Config
-from vitscale.weights.card import describe_model
-from vitscale.weights.model_folder import save_model
 
 
 @pytest.fixture
 def saved(tmp_path):
-    model = small_model(pre_logits=True, layer_scale=0.1, gelu="tanh", dropout=0.5).eval()
-    card = describe_model(Config(model=model.config), list("abcde"))
-    save_model(tmp_path / "model", model.state_dict(), card)
-    return model
+    fields = {"pre_logits": True, "layer_scale": 0.1, "gelu": "tanh", "dropout": 0.5}
+    return save_small_model(tmp_path / "model", **fields)
 
 
 @pytest.mark.parametrize("source", [".", "model", "model/model.safetensors"])

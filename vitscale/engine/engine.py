@@ -30,8 +30,7 @@ class Engine:
         self._clip = optim.clip
         self._micro_steps = 0
         if layout.stage == 3:
-            # Gathered a block at a time, with no hooks inside to break its compiled graph.
-            set_z3_leaf_modules(module, [Block])
+            _gather_by_block(module)
         internals.disable_shared_memory_op()
         self.optimizer: Any = create_optimizer(module, optim)
         self._engine, *_ = deepspeed.initialize(
@@ -84,3 +83,18 @@ class Engine:
 
     def close(self) -> None:
         self._engine.destroy()
+
+
+def _gather_by_block(module: nn.Module) -> None:
+    """In stage 3. Hooks inside a block would break its compiled graph."""
+    blocks = set_z3_leaf_modules(module, [Block])
+    # DeepSpeed frees a block's weights once its input has a gradient: at once, if that needs none.
+    for block in blocks:
+        if any(parameter.requires_grad for parameter in block.parameters()):
+            block.register_forward_pre_hook(_ask_for_input_gradient)
+
+
+def _ask_for_input_gradient(block: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor] | None:
+    (tokens,) = inputs
+    is_lacking = torch.is_grad_enabled() and not tokens.requires_grad
+    return (tokens.detach().requires_grad_(),) if is_lacking else None

@@ -23,7 +23,7 @@ from vitscale.engine.world import World
 def share_of_frozen(module: nn.Module, world: World) -> list[Fragment]:
     """DeepSpeed keeps no fp32 master of a frozen parameter, so one rank keeps it, on the host."""
     frozen = [(name, p) for name, p in module.named_parameters() if not p.requires_grad]
-    own = frozen[world.rank :: world.ranks]
+    own = sorted(frozen, key=lambda named: named[1].numel())[world.rank :: world.ranks]
     return [Fragment(name, 0, p.numel(), p.detach().clone(), 0) for name, p in own]
 
 

@@ -22,7 +22,10 @@ def executed_flops(model: ModelConfig) -> float:
     )
     # Pixels need no gradient.
     stem = (_PASSES - 1 if model.freeze is None else 1) * _stem(model, model.visible_patches)
-    return _PER_PRODUCT * (blocks + _PASSES * _head(model) + stem)
+    head = _PASSES * _head(model)
+    if model.freeze == "all":
+        head = _head(model) + model.classes * model.width
+    return _PER_PRODUCT * (blocks + head + stem)
 
 
 def _block(model: ModelConfig, tokens: int, queries: int) -> int:

@@ -1,0 +1,48 @@
+"""Fine-tune Google's ImageNet-21k B/16 on a little Fashion-MNIST, beside training from scratch."""
+
+import argparse
+import shutil
+import tempfile
+from pathlib import Path
+
+from cases import fashion_mnist
+from harness import as_flags, read_metrics, record, run
+
+WEIGHTS = "google/vit-base-patch16-224-in21k"
+SETTINGS = {
+    "model.image_size": 64,
+    "augment.crop_scale": "null",
+    "data.center_crop": 1.0,
+    "data.workers": 0,
+    "optim.weight_decay": 0.05,
+    "train.batch_size": 32,
+    "train.duration": 100,
+    "train.warmup": 10,
+    "eval.every": "null",
+}
+# Each side gets the same three rates, so that neither wins by its tuning.
+RATES = (3e-5, 1e-4, 3e-4)
+STARTS = {"fine-tuned": ("finetune", "--init", WEIGHTS), "from scratch": ("pretrain",)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    fashion_mnist.add_source_flag(parser)
+    source, results = parser.parse_args().source, []
+    with tempfile.TemporaryDirectory() as temporary:
+        work = Path(temporary)
+        for split in "train", "t10k":
+            fashion_mnist.pack(source, split, work / split, count=2000)
+        paths = {"data.train": work / "train", "data.val": work / "t10k", "output": work / "run"}
+        for start, command in STARTS.items():
+            for lr in RATES:
+                run("vitscale", *command, *as_flags(SETTINGS | paths | {"optim.lr": lr}))
+                results.append(
+                    {"start": start, "lr": lr, **read_metrics(work / "run", "val_top1")[0]}
+                )
+                shutil.rmtree(work / "run")
+    record("transfer", {"settings": SETTINGS, "runs": results})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+import csv
+import io
+import json
+
+import pytest
+import torch
+from PIL import Image
+from timm.data import create_transform
+
+from tests.support.commands import call, refusal
+from tests.support.models import save_small_model
+from tests.support.peers import plain_evaluation, timm_twin
+from tests.support.ranks import free_port, run_ranks
+from tests.support.runs import REPOSITORY, command
+from tests.support.shards import CLASSES, flat_png, read_with_tarfile, write_tar
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    return folder, save_small_model(folder, "tuvwxyz", image_size=16, num_classes=CLASSES)
+
+
+def evaluate(ranks, *words):
+    status, out, err = run_ranks(ranks, call, "evaluate", "--json", "--data.workers", 0, *words)[0]
+    assert status == 0, err
+    return json.loads(out)
+
+
+def rows_of(path):
+    return list(csv.DictReader(io.StringIO(path.read_text())))
+
+
+def test_on_two_ranks_every_figure_and_prediction_is_timms(saved, val_shards, tmp_path):
+    launcher = "deepspeed", "--num_gpus", 2, "--master_port", free_port()
+    flags = "--init", saved[0], "--data.val", val_shards, "--train.micro_batch_size", 17
+    flags += "--output", tmp_path, "--predictions", tmp_path / "each.csv"
+    result = command(*launcher, REPOSITORY / "launch" / "evaluate.py", *flags)
+    assert (result.returncode, result.stdout.count("on 103 images")) == (0, 1), result.stdout
+    report = json.loads((tmp_path / "evaluation.json").read_text())
+    expected = plain_evaluation(saved[0], val_shards)
+    assert {name: report[name] for name in expected} == pytest.approx(expected)
+
+    transform = create_transform(16, crop_pct=0.875, mean=(0.5,) * 3, std=(0.5,) * 3)
+    encoded, labels = zip(*read_with_tarfile(val_shards), strict=True)
+    pixels = torch.stack([transform(Image.open(io.BytesIO(each))) for each in encoded])
+    probabilities, best = timm_twin(saved[1])(pixels).softmax(1).max(1)
+    rows = rows_of(tmp_path / "each.csv")
+    assert [row["label"] for row in rows] == ["tuvwxyz"[n] for n in labels]
+    assert [row["class_1"] for row in rows] == ["tuvwxyz"[n] for n in best]
+    assert [float(row["probability_1"]) for row in rows] == pytest.approx(
+        probabilities.tolist(), abs=1e-5
+    )
+    for number, each in enumerate(report["classes"]):
+        hits = best[torch.tensor(labels) == number] == number
+        top1 = pytest.approx(100 * hits.double().mean().item())
+        assert each == {"name": "tuvwxyz"[number], "samples": len(hits), "top1": top1}
+
+
+def test_classes_go_by_name_and_a_bad_image_is_a_miss_with_more_ranks_than_samples(saved, tmp_path):
+    members = [("z/1.png", flat_png()), ("u/2.png", flat_png()[:40])]
+    flags = (
+        "--data.val",
+        write_tar(tmp_path / "a.tar", members),
+        "--predictions",
+        tmp_path / "p.csv",
+    )
+    report = evaluate(3, "--init", saved[0], *flags)
+    assert (report["val_samples"], report["val_undecodable"]) == (2, 1)
+    logits = saved[1](-torch.ones(1, 3, 16, 16))
+    assert report["val_loss"] == pytest.approx(-logits.log_softmax(1)[0, 6].item(), abs=1e-5)
+    rows = {row["label"]: row["class_1"] for row in rows_of(tmp_path / "p.csv")}
+    assert rows == {"z": "tuvwxyz"[logits.argmax()], "u": ""}
+
+
+def test_classes_that_the_model_lacks_are_refused(saved, tmp_path):
+    assert "--data.val" in refusal("evaluate", "--init", saved[0])
+    for name, message in ("owl", "as data.classes"), ("z", "elk"):
+        shard = write_tar(
+            tmp_path / f"{name}.tar", [(f"{name}/1.png", flat_png()), ("elk/2.png", flat_png())]
+        )
+        assert message in refusal("evaluate", "--init", saved[0], "--data.val", shard)

@@ -1,0 +1,75 @@
+"""The shipped recipes, against the papers' tables."""
+
+import json
+
+import pytest
+
+from tests.support.commands import call, succeed
+from tests.support.models import save_small_model
+from tests.support.ranks import run_ranks
+from tests.support.runs import TINY, as_arguments, column
+from vitscale.config import load_config
+from vitscale.config.recipe_files import shipped_recipes
+
+PUBLISHED = [name for name in shipped_recipes() if "/" in name]
+SIZES = {"s16": 384, "b16": 768, "l16": 1024, "h14": 1280}
+
+# Optimiser, rate, decay and batch; then epochs or steps, pixels and drop path for B, L and H.
+TABLE = {
+    "deit3/{}": ("lamb", 3e-3, 0.05, 2048, ["800ep"] * 3, [192, 192, 154], [0.2, 0.45, 0.6]),
+    "deit3/{}_finetune": ("adamw", 1e-5, 0.1, 512, ["20ep"] * 3, [224] * 3, [0.2, 0.45, 0.55]),
+    "deit3/{}_21k": (
+        *("lamb", 1e-3, 0.02, 2048),
+        *(["240ep", "240ep", "90ep"], [224, 224, 126], [0.1, 0.3, 0.5]),
+    ),
+    "deit3/{}_21k_finetune": ("lamb", 3e-4, 0.02, 2048, ["50ep"] * 3, [224] * 3, [0.15, 0.4, 0.45]),
+    "vit/{}": ("adamw", 3e-3, 0.3, 4096, ["300ep"] * 3, [224] * 3, [0] * 3),
+    "vit/{}_21k": ("adamw", 1e-3, 0.03, 4096, ["90ep"] * 3, [224] * 3, [0] * 3),
+    "vit/{}_finetune": ("sgd", 0.01, 0, 512, [20_000] * 3, [384, 384, 518], [0] * 3),
+}
+
+
+@pytest.mark.parametrize("family", TABLE)
+def test_the_settings_are_the_papers(family):
+    *shared, durations, pixels, drop_paths = TABLE[family]
+    for size, *own in zip(["b16", "l16", "h14"], durations, pixels, drop_paths, strict=True):
+        config = load_config([family.format(size)], demo=False)
+        optim, train, model = config.optim, config.train, config.model
+        assert [optim.name, optim.lr, optim.weight_decay, train.batch_size] == shared
+        assert [train.duration, model.image_size, model.drop_path] == own
+
+
+def test_each_states_its_source_and_that_it_was_not_reproduced():
+    listed = {about["name"]: about for about in json.loads(succeed("recipes", "--json"))}
+    for name in PUBLISHED:
+        assert "arXiv" in listed[name]["source"]
+        assert listed[name]["published"]
+        assert "not been reproduced" in listed[name]["note"]
+        assert name in succeed("recipes")
+
+
+def test_a_printed_recipe_is_the_same_recipe(tmp_path):
+    (tmp_path / "mine.yaml").write_text(succeed("recipes", "deit3/h14_21k"))
+    assert load_config([str(tmp_path / "mine.yaml")]) == load_config(["deit3/h14_21k"])
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_plan_accepts_it_at_full_size(name):
+    plan = json.loads(succeed("plan", "--recipe", name, "--gpus", 32, "--json"))
+    assert plan["recommended"]["fits"]
+    assert load_config([name], demo=False).model.width == SIZES[name.split("/")[1][:3]]
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_it_takes_steps_at_a_reduced_size(name, train_shards, few_val_shards, tmp_path):
+    flags = {k: v for k, v in TINY.items() if not k.startswith("optim.")} | {"recipe": name}
+    flags |= {"data.train": train_shards, "data.val": few_val_shards, "output": tmp_path / "run"}
+    flags |= {"train.duration": 3, "train.warmup": 1}
+    if is_finetuning := name.endswith("finetune"):
+        save_small_model(tmp_path / "old", depth=2, width=20)
+        flags["init"] = tmp_path / "old"
+    words = "finetune" if is_finetuning else "pretrain", *as_arguments(flags)
+    status, out, err = run_ranks(1, call, *words)[0]
+    assert status == 0, out + err
+    assert len(set(column(tmp_path / "run", "loss")) - {None}) == 3
+    assert column(tmp_path / "run", "val_samples") == [11]
