@@ -11,7 +11,7 @@ from tests.support.commands import call, refusal
 from tests.support.models import save_small_model
 from tests.support.peers import plain_evaluation, timm_twin
 from tests.support.ranks import free_port, run_ranks
-from tests.support.runs import REPOSITORY, command
+from tests.support.runs import REPOSITORY, column, command, tiny_config, train
 from tests.support.shards import CLASSES, flat_png, read_with_tarfile, write_tar
 
 
@@ -80,3 +80,17 @@ def test_classes_that_the_model_lacks_are_refused(saved, tmp_path):
             tmp_path / f"{name}.tar", [(f"{name}/1.png", flat_png()), ("elk/2.png", flat_png())]
         )
         assert message in refusal("evaluate", "--init", saved[0], "--data.val", shard)
+
+
+def test_nothing_changes_the_model_that_is_measured(saved, val_shards):
+    flags = "--init", saved[0], "--data.val", val_shards
+    for name, value in ("num_classes", 9), ("pre_logits", True), ("pool", "mean"):
+        assert f"model.{name} comes with" in refusal("evaluate", *flags, f"--model.{name}", value)
+    assert evaluate(1, *flags, "--recipe", "big_vision/s16") == evaluate(1, *flags)
+
+
+def test_the_loss_is_the_runs_own(train_shards, few_val_shards, tmp_path):
+    flags = {"objective.loss": "bce", "data.val": str(few_val_shards), "train.duration": 3}
+    train(1, tiny_config(train_shards, tmp_path, flags))
+    report = evaluate(1, "--init", tmp_path, "--data.val", few_val_shards)
+    assert [report["val_loss"]] == pytest.approx(column(tmp_path, "val_loss"))

@@ -23,6 +23,7 @@ TABLE = {
         *(["240ep", "240ep", "90ep"], [224, 224, 126], [0.1, 0.3, 0.5]),
     ),
     "deit3/{}_21k_finetune": ("lamb", 3e-4, 0.02, 2048, ["50ep"] * 3, [224] * 3, [0.15, 0.4, 0.45]),
+    "mae/{}": ("adamw", 1.5e-4 * 16, 0.05, 4096, ["1600ep"] * 3, [224] * 3, [0] * 3),
     "vit/{}": ("adamw", 3e-3, 0.3, 4096, ["300ep"] * 3, [224] * 3, [0] * 3),
     "vit/{}_21k": ("adamw", 1e-3, 0.03, 4096, ["90ep"] * 3, [224] * 3, [0] * 3),
     "vit/{}_finetune": ("sgd", 0.01, 0, 512, [20_000] * 3, [384, 384, 518], [0] * 3),
@@ -66,7 +67,7 @@ def test_it_takes_steps_at_a_reduced_size(name, train_shards, few_val_shards, tm
     flags |= {"data.train": train_shards, "data.val": few_val_shards, "output": tmp_path / "run"}
     flags |= {"train.duration": 3, "train.warmup": 1}
     if is_finetuning := name.endswith("finetune"):
-        save_small_model(tmp_path / "old", depth=2, width=20)
+        save_small_model(tmp_path / "old", depth=2, width=20, positions="sincos")
         flags["init"] = tmp_path / "old"
     words = "finetune" if is_finetuning else "pretrain", *as_arguments(flags)
     status, out, err = run_ranks(1, call, *words)[0]

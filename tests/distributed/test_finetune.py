@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 import yaml
+from safetensors.torch import save_file
 
 from tests.support.commands import call, refusal, succeed
 from tests.support.models import save_small_model
@@ -21,7 +22,8 @@ from tests.support.runs import (
     shipped_with,
 )
 from tests.support.shards import CLASSES, flat_png, write_tar
-from vitscale import load_model
+from vitscale import create_model, load_model
+from vitscale.cli.sources import run_config
 from vitscale.config import load_config
 
 TRAINING = {name: value for name, value in TINY.items() if not name.startswith("model.")}
@@ -119,6 +121,30 @@ def test_a_head_is_kept_by_its_classes_names(names, head, rows, tmp_path):
     assert torch.equal(new.head.weight, expected)
     assert new.card.class_names == list(names)
     assert dict(new.card.preprocessing).items() >= data.items()
+
+
+def test_folders_named_by_numbers_get_those_rows_of_the_head(tmp_path):
+    old = save_small_model(tmp_path / "old", None, num_classes=12)
+    shard = write_tar(tmp_path / "a.tar", [(f"{n}/a.png", flat_png()) for n in range(12)])
+    flags = {"optim.lr": 0, "train.duration": 1, "train.warmup": 0}
+    finetune(1, tmp_path / "old", shard, tmp_path / "run", flags)
+    new = load_model(tmp_path / "run")
+    assert torch.equal(new.head.weight, old.head.weight[list(map(int, new.card.class_names))])
+
+
+def test_a_head_is_not_kept_for_names_that_match_in_part(tmp_path):
+    save_small_model(tmp_path / "old")
+    shard = write_tar(tmp_path / "a.tar", [(f"{name}/a.png", flat_png()) for name in "bcdez"])
+    arguments = words(tmp_path / "old", shard, tmp_path / "run", {"finetune.head": "keep"})
+    assert "not all among them" in refusal("finetune", *arguments)
+
+
+def test_a_recipe_does_not_set_a_bare_files_heads(tmp_path):
+    model = create_model("Ti/16", image_size=32, num_classes=2)
+    save_file(model.state_dict(), tmp_path / "ti.safetensors")
+    flags = {"init": str(tmp_path / "ti.safetensors"), "recipe": ["demo"]}
+    assert run_config(flags).model.heads == 3
+    assert run_config(flags | {"model.heads": "6"}).model.heads == 6
 
 
 def test_mistakes_stop_it_before_the_first_step(train_shards, tmp_path):

@@ -14,7 +14,7 @@ from tests.support.runs import assert_same_run, at_step, column, shipped_with, t
 from vitscale.config.fit import Fit
 from vitscale.errors import Failure
 from vitscale.planning.memory import predict_memory
-from vitscale.planning.parameters import count_parameters, trained_parameters
+from vitscale.planning.parameters import run_parameters, trained_parameters
 from vitscale.planning.traffic import exchanged_bytes
 from vitscale.planning.workload import Workload
 from vitscale.training import fitting
@@ -62,7 +62,7 @@ def test_state_and_traffic_are_as_predicted(name, sections, flags, train_shards,
     workload = Workload.of(config, 2, on_gpu=False)
     memory, state = predict_memory(workload), json.loads((tmp_path / "state.json").read_text())
     # A rank's share of the frozen weights is kept on the host too, which here is the device.
-    state -= 4 * (count_parameters(config.model) - trained_parameters(config.model)) / 2
+    state -= 4 * (run_parameters(config) - trained_parameters(config)) / 2
     assert memory.weights + memory.gradients + memory.optimizer == pytest.approx(state, rel=0.05)
     # gloo's reduce-scatter is an all-reduce, so stage 3 takes four rounds where NCCL takes three.
     on_gloo = exchanged_bytes(workload) * (4 / 3 if name == "zero3" else 1)

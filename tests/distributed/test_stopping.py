@@ -25,7 +25,7 @@ from tests.support.runs import (
     train,
     wait_for,
 )
-from vitscale.objectives.supervised import Supervised
+from vitscale.objectives import Objective
 from vitscale.training.loop import pretrain
 
 
@@ -72,14 +72,14 @@ def test_a_stop_cuts_an_evaluation_short_and_the_resumed_run_makes_it_up(
     flags, unbroken, train_shards, tmp_path
 ):
     def signal_in_evaluation():
-        forward = Supervised.forward
+        forward = Objective.forward
 
         def signalled(self, *inputs):
             if not self.training and os.environ["RANK"] == "1":
                 signal.raise_signal(signal.SIGTERM)
             return forward(self, *inputs)
 
-        Supervised.forward = signalled
+        Objective.forward = signalled
 
     config = tiny_config(train_shards, tmp_path, flags)
     train(2, config, signal_in_evaluation)

@@ -1,10 +1,15 @@
 import pytest
+import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.models import images, small_model
-from vitscale.config import ModelConfig
-from vitscale.planning.flops import executed_flops, nominal_flops
+from vitscale.config import ModelConfig, load_config
+from vitscale.data.device import Batch
+from vitscale.model import DropKey
+from vitscale.objectives import create_objective
+from vitscale.planning.flops import executed_flops, nominal_flops, run_flops
 from vitscale.planning.hardware import bf16_peak
+from vitscale.planning.parameters import run_parameters, trained_parameters
 
 
 @pytest.mark.parametrize(
@@ -50,3 +55,30 @@ def test_peaks_by_the_names_that_cuda_reports():
     assert bf16_peak("NVIDIA A100-SXM4-40GB") == 312e12
     assert bf16_peak("NVIDIA H100 PCIe") == 756e12
     assert bf16_peak("NVIDIA A10") is bf16_peak("NVIDIA RTX A1000") is None
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"objective.name": "mae", "objective.decoder_width": 16},
+        {"objective.name": "masked_patch", "model.positions": "relative"},
+        {"model.resnet_stages": "2,1", "model.positions": "2d"},
+        {"model.name": "R26x1", "model.image_size": "30x50"},
+        {"model.name": "R26x1", "model.freeze": 0},
+    ],
+    ids=str,
+)
+def test_the_flops_and_parameters_of_objectives_and_resnets(flags):
+    config = load_config([], flags | ({} if "model.name" in flags else {"model.attention": "math"}))
+    config = config.with_model(num_classes=5 * config.objective.needs_labels)
+    objective = create_objective(config)
+    batch = Batch(torch.rand(2, 3, *config.model.input_size), torch.zeros(2).long(), 2)
+    with FlopCounterMode(display=False) as counter:
+        objective(batch, DropKey(0, 0, 0)).losses.sum().backward()
+    # The first layer that is trained needs no gradient of its input.
+    slack = 0.03 * ("model.freeze" in flags)
+    assert counter.get_total_flops() == pytest.approx(2 * run_flops(config), rel=slack)
+    assert run_parameters(config) == sum(p.numel() for p in objective.parameters())
+    assert trained_parameters(config) == sum(
+        p.numel() * p.requires_grad for p in objective.parameters()
+    )

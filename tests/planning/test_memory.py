@@ -9,7 +9,10 @@ from torch._subclasses import FakeTensorMode
 from tests.support.models import saved_activations
 from tests.support.runs import shipped_with
 from vitscale.config import ModelConfig, load_config
+from vitscale.data.device import Batch
 from vitscale.model import DropKey, VisionTransformer
+from vitscale.model.network import compile_blocks
+from vitscale.objectives import create_objective
 from vitscale.planning.activations import activation_bytes
 from vitscale.planning.parameters import count_parameters
 from vitscale.planning.workload import Workload
@@ -28,7 +31,8 @@ SECTIONS["bf16"] = {"bf16": {"enabled": True}}
             "mlp_size": st.sampled_from([None, 50]),
             "num_classes": st.integers(1, 30),
             "depth": st.integers(1, 3),
-            "positions": st.sampled_from(["learned", "sincos"]),
+            "positions": st.sampled_from(["learned", "sincos", "none", "2d", "relative"]),
+            "resnet_stages": st.sampled_from([(), (2,)]),
             "class_position": st.booleans(),
             "class_token": st.sampled_from([None, True]),
         }
@@ -40,21 +44,23 @@ def test_parameters_are_counted_exactly(fields):
 
 
 def predicted_and_saved(fields, precision, folder, compiled=False):
-    flags = {f"model.{name}": value for name, value in fields.items()}
+    flags = {name if "." in name else f"model.{name}": value for name, value in fields.items()}
     flags |= {"train.batch_size": 16, "train.compile": compiled}
     flags["ds_config"] = shipped_with("zero2", folder, **SECTIONS[precision])
     config = load_config([], flags, demo=False)
+    config = config if config.objective.needs_labels else config.with_model(num_classes=0)
     dtype, size = torch.bfloat16 if precision == "bf16" else None, config.model.image_size
 
     torch.set_default_dtype(dtype or torch.float32)
     try:
-        model, images = VisionTransformer(config.model), torch.zeros(16, 3, size, size)
+        model = create_objective(config)
     finally:
         torch.set_default_dtype(torch.float32)
     if compiled:
-        model.compile_blocks()
+        compile_blocks(model)
     with torch.autocast("cpu", enabled=precision == "autocast"):
-        tensors = saved_activations(model, images, DropKey(0, 0, 0))
+        batch = Batch(torch.zeros(16, 3, size, size), torch.zeros(16, dtype=torch.long), 16)
+        tensors = saved_activations(model, batch, DropKey(0, 0, 0))
     saved = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
     return activation_bytes(Workload.of(config, 1, on_gpu=False)), saved
 
@@ -71,6 +77,14 @@ DEIT = {"drop_path": 0.5, "layer_scale": 1e-4}
         ("autocast", {"name": "B/16", "recompute": "full", **DEIT}),
         ("autocast", {"name": "B/16", "recompute": "none", "dropout": 0.1, "qk_norm": True}),
         ("autocast", {"name": "B/16", "recompute": "cheap", "patch_dropout": 0.5, "pool": "mean"}),
+        ("autocast", {"name": "B/16", "recompute": "none", "positions": "relative"}),
+        ("autocast", {"name": "B/16", "recompute": "none", "objective.name": "masked_patch"}),
+        ("autocast", {"name": "H/14", "recompute": "none", "objective.name": "mae"}),
+        ("fp32", {"name": "B/16", "recompute": "mlp", "objective.name": "mae"}),
+        ("fp32", {"name": "R50+B/16", "recompute": "none"}),
+        ("autocast", {"name": "R50+L/32", "recompute": "cheap"}),
+        ("fp32", {"name": "R50x1", "recompute": "none", "freeze": 1}),
+        ("fp32", {"name": "R50x3", "recompute": "full"}),
         ("bf16", {"name": "L/16", "recompute": "none", **DEIT}),
         ("autocast", {"name": "B/16", "recompute": "none", "freeze": 8}),
         ("bf16", {"name": "B/16", "recompute": "mlp"}),

@@ -13,9 +13,9 @@ SMALL = {"image_size": 20, "patch_size": 4, "depth": 3, "width": 32, "heads": 2,
 
 def small_model(**fields):
     torch.manual_seed(0)
-    model = create_model("B/16", **SMALL | fields)
-    for parameter in model.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
+    model = create_model(**{"name": "B/16"} | SMALL | fields)
+    for name, parameter in model.named_parameters():
+        parameter.data += (0.01 if "backbone" in name else 0.1) * torch.randn_like(parameter)
     return model
 
 

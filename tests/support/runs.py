@@ -15,8 +15,7 @@ from tests.support.ranks import run_ranks
 from tests.support.shards import CLASSES
 from vitscale.config import load_config
 from vitscale.console import show_log
-from vitscale.objectives import create_objective
-from vitscale.objectives.supervised import Supervised
+from vitscale.objectives import Objective, create_objective
 from vitscale.training import setup
 from vitscale.training.loop import pretrain
 from vitscale.training.metrics_file import newest_first
@@ -81,7 +80,8 @@ def shipped_with(name, folder, **sections):
 def objective_with_random_head(config):
     """With the paper's zero head, the body's first gradients are all 0."""
     objective = create_objective(config)
-    torch.nn.init.normal_(objective.model.head.weight, std=0.3)
+    if config.model.classes:
+        torch.nn.init.normal_(objective.model.classifier.weight, std=0.3)
     return objective
 
 
@@ -107,14 +107,14 @@ def at_step(step, action, rank=0):
     """A `prepare` that has one rank call `action` in the forward pass of `step`."""
 
     def prepare():
-        forward = Supervised.forward
+        forward = Objective.forward
 
         def interrupted(self, batch, key=None):
-            if key and key.step + 1 == step and os.environ["RANK"] == str(rank):
+            if self.training and key.step + 1 == step and os.environ["RANK"] == str(rank):
                 action()
             return forward(self, batch, key)
 
-        Supervised.forward = interrupted
+        Objective.forward = interrupted
 
     return prepare
 
@@ -123,14 +123,14 @@ def poison(steps):
     """Makes the last rank's first micro-batch non-finite at `steps`."""
 
     def prepare():
-        forward = Supervised.forward
+        forward = Objective.forward
 
         def poisoned(self, batch, key=None):
-            if key and key.step + 1 in steps and key.first == 6:
+            if self.training and key.step + 1 in steps and key.first == 6:
                 batch.images[:] = torch.nan
             return forward(self, batch, key)
 
-        Supervised.forward = poisoned
+        Objective.forward = poisoned
 
     return prepare
 

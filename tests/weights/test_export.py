@@ -13,10 +13,12 @@ from transformers import AutoImageProcessor, AutoModel, AutoModelForImageClassif
 from tests.support.commands import refusal, succeed
 from tests.support.models import images, save_small_model
 from tests.support.runs import metrics, tiny_config, train
-from vitscale import load_model
-from vitscale.config import DataConfig
+from vitscale import create_model, load_model
+from vitscale.config import Config, DataConfig
 from vitscale.data.decoding import decode
 from vitscale.data.images import evaluation_pixels
+from vitscale.weights.card import describe_model
+from vitscale.weights.model_folder import save_model
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "interpolation": "bicubic"}
 LIBRARIES = ["timm", "transformers"]
@@ -73,6 +75,9 @@ def test_a_trained_model_gives_our_logits_and_comes_back_unchanged(
         ({"layer_scale": 0.3, "class_position": False}, IMAGENET | {"center_crop": 1.0}),
         ({"pool": "mean", "positions": "sincos", "gelu": "tanh"}, {"center_crop": 0.8}),
         ({"pool": "mean", "class_token": True, "fc_norm": True}, {"resize": "squash"}),
+        ({"positions": "2d", "image_size": (12, 20)}, {}),
+        ({"positions": "none"}, {}),
+        ({"name": "R50+B/16", "patch_size": 16, "image_size": 32}, {}),
         ({"qk_norm": True, "mlp_size": 59, "norm_eps": 1e-5}, {}),
         ({"image_size": (12, 24), "positions": "sincos", "fc_norm": True}, {}),
     ],
@@ -116,6 +121,33 @@ def test_a_pre_logits_layer_goes_only_where_it_has_a_place(tmp_path):
     torch.testing.assert_close(in_timm(images()), token)
     pooled = AutoModel.from_pretrained(out / "transformers")(images()).pooler_output
     torch.testing.assert_close(pooled, model.pre_logits(token))
+
+
+def test_a_resnet_goes_to_timm_and_back(photograph, tmp_path):
+    model = create_model("R50x1", num_classes=5, image_size=32, initialisation="normal")
+    save_model(
+        tmp_path / "model", model.state_dict(), describe_model(Config(model=model.config), None)
+    )
+    succeed("export", tmp_path, tmp_path / "out", "--format", "timm")
+    expected = our_logits(load_model(tmp_path), photograph)
+    torch.testing.assert_close(their_logits("timm", tmp_path / "out", photograph)[0], expected)
+    torch.testing.assert_close(our_logits(load_model(tmp_path / "out"), photograph), expected)
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"), [({"positions": "relative"}, "relative"), ({"resnet_stages": 1}, "stages")]
+)
+def test_what_they_cannot_hold_is_refused(fields, named, tmp_path):
+    save_small_model(tmp_path / "model", **fields)
+    for library in LIBRARIES:
+        assert named in refusal("export", tmp_path, tmp_path / "out", "--format", library)
+
+
+def test_mean_pooling_with_pre_logits_is_exported_headless(tmp_path):
+    model = save_small_model(tmp_path / "model", pre_logits=True, pool="mean")
+    succeed("export", tmp_path, tmp_path / "out", "--format", "transformers", "--headless")
+    pooled = AutoModel.from_pretrained(tmp_path / "out")(images()).pooler_output
+    torch.testing.assert_close(pooled, model.forward_features(images()).mean(1))
 
 
 def test_nothing_is_overwritten(run, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -242,3 +243,29 @@ def test_an_npz_keeps_its_pre_logits_and_refuses_what_is_unknown(tmp_path):
     np.savez(file, **arrays | {"MAPHead_0/probe": kernel})
     with pytest.raises(UserError, match="MAPHead_0/probe"):
         load_model(file)
+
+
+def test_a_hybrids_npz_loads_as_it_does_in_timm(tmp_path):
+    theirs = timm.create_model(
+        "vit_small_r26_s32_224",
+        num_classes=5,
+        act_layer="gelu_tanh",
+        **TIMM | {"img_size": 160, "patch_size": 1},
+    )
+    arrays, rng = flax_arrays(False), np.random.default_rng(1)
+    names = {r"stem\.(\w+)": r"\1_root", r"downsample\.(\w+)": r"\1_proj", "norm": "gn"}
+    for name, tensor in theirs.patch_embed.backbone.state_dict().items():
+        name = re.sub(
+            r"stages.(\d).blocks.(\d)", lambda m: f"block{int(m[1]) + 1}/unit{int(m[2]) + 1}", name
+        )
+        for pattern, google in (
+            names | {"weight": "kernel" if tensor.ndim > 1 else "scale"}
+        ).items():
+            name = re.sub(pattern, google, name)
+        shape = tensor.permute(2, 3, 1, 0).shape if tensor.ndim > 1 else (1, 1, 1, len(tensor))
+        arrays[name.replace(".", "/")] = rng.standard_normal(shape, np.float32)
+    arrays["embedding/kernel"] = rng.standard_normal((1, 1, 2048, 32), np.float32)
+    np.savez(tmp_path / "R26.npz", **arrays)
+    theirs.load_pretrained(str(tmp_path / "R26.npz"))
+    pixels = images(1, 160)
+    torch.testing.assert_close(load_model(tmp_path / "R26.npz")(pixels), theirs(pixels))

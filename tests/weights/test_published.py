@@ -2,19 +2,34 @@
 
 import json
 
+import numpy as np
 import pytest
 import timm
 import torch
 from PIL import Image
 from timm.models.vision_transformer import checkpoint_filter_fn
-from transformers import AutoImageProcessor, ViTForImageClassification, ViTModel
+from transformers import (
+    AutoImageProcessor,
+    ViTForImageClassification,
+    ViTMAEForPreTraining,
+    ViTModel,
+)
 
 from tests.support.commands import refusal, succeed
 from tests.support.models import images
 from vitscale import load_model
+from vitscale.cli.sources import run_config
+from vitscale.data.device import Batch
+from vitscale.data.loose_images import load_pixels, normalised
+from vitscale.inspection.measures import position_similarity
+from vitscale.model import DropKey
+from vitscale.model.patches import shuffle_patches
+from vitscale.objectives import create_objective
+from vitscale.training.origin import load_origin
 
 pytestmark = pytest.mark.xdist_group("hub")  # so that each is downloaded once
 
+MAE = "facebook/vit-mae-base"
 IN1K, IN21K = "google/vit-base-patch16-224", "google/vit-base-patch16-224-in21k"
 
 
@@ -53,6 +68,32 @@ def test_the_21k_model_loads_with_its_pre_logits_layer(photograph):
     expected = theirs(images(1, 224)).pooler_output
     torch.testing.assert_close(ours(images(1, 224)), expected, atol=1e-4, rtol=0)
     assert "has no head" in refusal("predict", IN21K, photograph)
+
+
+def test_facebooks_mae_gives_transformers_loss_for_the_same_mask(photograph):
+    config = run_config({"init": MAE, "objective.name": "mae"}, demo=False).with_model(
+        num_classes=0
+    )
+    ours, key = create_objective(config), DropKey(0, 0, 0)
+    load_origin(ours, config, None)
+    pixels = normalised([load_pixels(photograph, config)] * 2, config.data, "cpu")
+    noise = torch.from_numpy(shuffle_patches(key, 2, 196).argsort()).float()
+    expected = ViTMAEForPreTraining.from_pretrained(MAE)(pixels, noise=noise).loss
+    losses = ours(Batch(pixels, torch.zeros(2), 2), key).losses
+    assert losses.mean().item() == pytest.approx(expected.item(), abs=1e-5)
+
+
+def test_inspection_finds_what_the_paper_found(photograph, tmp_path):
+    succeed("inspect", IN1K, photograph, "--output", tmp_path)
+    distances = json.loads((tmp_path / "inspection.json").read_text())["attention_distance"]
+    assert min(distances[0]) < 20 < 90 < max(distances[0])  # local and global heads
+    assert min(distances[-1]) > 80
+
+    similarity = position_similarity(load_model(IN1K))
+    row, column, other_row, other_column = np.indices(similarity.shape)
+    is_far = abs(row - other_row) + abs(column - other_column) > 4
+    in_line = (row == other_row) | (column == other_column)
+    assert similarity[is_far & in_line].mean() > 0.2 + similarity[is_far & ~in_line].mean()
 
 
 def test_another_architecture_is_refused_by_name(photograph):

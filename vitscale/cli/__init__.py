@@ -1,5 +1,7 @@
 """The `vitscale` command. Each command's module imports its heavy parts only when it runs."""
 
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -13,6 +15,7 @@ _COMMANDS = {
     "pretrain": "Train a ViT from scratch. With no data, run the demo.",
     "finetune": "Train on from pre-trained weights, at any size and on any classes.",
     "evaluate": "Measure a model's exact top-1, top-5 and per-class accuracy.",
+    "fewshot": "Judge a model by a linear probe on a few images of each class.",
     "submit": "Queue a run on Slurm. It survives pre-emption, time limits and crashes.",
     "status": "Show a run's state, step, speed and time left.",
     "plan": "Predict what fits a cluster, and what a run costs. It needs no GPU.",
@@ -21,7 +24,10 @@ _COMMANDS = {
     "recipes": "List the shipped recipes, or print one.",
     "export": "Write a model as a folder that timm or transformers loads.",
     "predict": "Classify image files and folders.",
+    "inspect": "Draw a model's filters, positions and attention.",
+    "compare": "Tabulate and plot runs against each other.",
 }
+_FILTERS = ("predict", "check", "compare", "recipes")  # their output is piped, as into `head`
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -30,12 +36,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         a for a in (sys.argv[1:] if argv is None else argv) if not a.startswith("--local_rank=")
     ]
     show_log()
+    command = None
     try:
         command = _parser().parse_args(args[:1]).command
         parser = Parser(prog=f"vitscale {command}", description=_COMMANDS[command])
         import_module(f"vitscale.cli.{command}").run(parser, args[1:])
     except Failure as failure:
         exit_with(failure)
+    except BrokenPipeError:
+        if command not in _FILTERS:  # in a run it is a fault, whose traceback is wanted
+            raise
+        os._exit(128 + signal.SIGPIPE)  # an ordinary exit would flush into the pipe again
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -39,7 +39,8 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         parser.error("give the shards to check")
 
     with redirect_stdout(sys.stderr):  # progress is no part of the report
-        report = _check(config, own["decode"], not own["unlabelled"], own["contact_sheet"])
+        labelled = config.objective.needs_labels and not own["unlabelled"]
+        report = _check(config, own["decode"], labelled, own["contact_sheet"])
     if own["json"]:
         print(json.dumps(_as_json(report)))
     else:

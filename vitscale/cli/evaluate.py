@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vitscale.cli.parser import Parser
+from vitscale.cli.results import make_folders, save_results
 from vitscale.cli.sources import source_config
-from vitscale.errors import UserError
-from vitscale.files import write_text
 from vitscale.launcher import placement
 
 if TYPE_CHECKING:
@@ -34,9 +33,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         config, source = source_config(flags)
         if not config.data.val:
             parser.error("give the shards to evaluate on, as --data.val")
-        output = Path(config.output).expanduser() if config.output else None
-        for folder in filter(None, (output, predictions and predictions.parent)):
-            _make_folder(folder)
+        make_folders(config, predictions)
 
         from vitscale.engine.world import leave_world
         from vitscale.evaluation.scoring import score
@@ -48,19 +45,8 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     # JSON has no NaN.
     metrics = {name: v if math.isfinite(v) else None for name, v in evaluation.metrics.items()}
     report = json.dumps({**metrics, "classes": list(map(asdict, evaluation.classes))})
-    if output:
-        write_text(output / "evaluation.json", report + "\n")
-        if not (output / "config.yaml").exists():  # a run's own metrics stay as they are
-            step = source.card.training.step if source.card.training else 0
-            write_text(output / "metrics.jsonl", json.dumps({"step": step, **metrics}) + "\n")
+    save_results(config, source, "evaluation.json", report, metrics)
     print(report if as_json else _in_words(evaluation))
-
-
-def _make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Can't make the folder {folder}: {error.strerror}.") from error
 
 
 def _in_words(evaluation: "Evaluation") -> str:

@@ -62,13 +62,18 @@ def _amount(text: str) -> float:
 
 def _with_data(config: Config, samples: int | None) -> tuple[Config, DataSet]:
     if samples or config.is_demo:
-        return config, IMAGENET._replace(samples=samples or IMAGENET.samples)
+        whole, data = samples or IMAGENET.samples, config.data
+        of_classes = (data.images_per_class or whole) * config.model.classes
+        part = min(of_classes or whole, round(whole * (data.subset or 1)))
+        return config, IMAGENET._replace(samples=part)
 
     from vitscale.data.classes import with_classes
     from vitscale.data.samples import Samples
+    from vitscale.data.subsets import training_subset
 
     train = Samples(config.data.train, config.data)
-    return with_classes(config, train, None), DataSet(len(train), float(train.rows["size"].mean()))
+    config, train = with_classes(config, train, None), training_subset(train, config.data)
+    return config, DataSet(len(train), float(train.rows["size"].mean()))
 
 
 def _show(result: Forecast, config: Config, gpus: int, gpu: Gpu) -> None:
@@ -91,7 +96,9 @@ def _show(result: Forecast, config: Config, gpus: int, gpu: Gpu) -> None:
     )
     if any(option.precision == "fp32" for option in result.options):
         print(f"The times are for bf16. {config.ds_config} trains in fp32, many times slower.")
-    if best and best.micro_batch_size < (efficient := efficient_micro_batch(model)):
+    if best and best.micro_batch_size < (
+        efficient := efficient_micro_batch(config.objective.encoder_for(model))
+    ):
         print(f"Expect a lower utilisation: a micro-batch under {efficient} won't fill a GPU.")
 
 

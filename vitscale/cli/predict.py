@@ -20,7 +20,8 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     flags = parser.parse(args)
     paths, top, as_json = (flags.pop(name) for name in ("images", "top", "json"))
 
-    from vitscale.evaluation.predicting import find_images, predict
+    from vitscale.data.loose_images import find_images
+    from vitscale.evaluation.predicting import predict
 
     images, failures, out = find_images(paths), [], sys.stdout
     with redirect_stdout(sys.stderr):  # the log is no part of the results

@@ -16,18 +16,25 @@ _DATA_FLAGS = ("mean", "std", "interpolation", "center_crop", "resize")
 
 def run_config(flags: dict[str, Any], demo: bool = True, needs_init: bool = False) -> Config:
     """The Config for the flags of `add_run_settings`."""
+    if needs_init and not _start(_layers(flags)).init:
+        raise UserError("Give the weights to start from, as --init SOURCE.")
+    return run_config_and_source(flags, demo)[0]
+
+
+def run_config_and_source(
+    flags: dict[str, Any], demo: bool = True, may_resume: bool = True
+) -> tuple[Config, "Source | None"]:
     layers = _layers(flags)
     start = _start(layers)
     if not start.init:
-        if needs_init:
-            raise UserError("Give the weights to start from, as --init SOURCE.")
-        return merge_layers(layers, demo)
+        return merge_layers(layers, demo), None
 
     from vitscale.training.origin import open_origin
     from vitscale.weights.inheriting import inherit
 
-    source = open_origin(start.init, start.init_ema, start.output, last_values(layers, "model"))
-    return inherit(layers, source, with_head=False, demo=demo)
+    output = start.output if may_resume else None
+    source = open_origin(start.init, start.init_ema, output, _hints(layers))
+    return inherit(layers, source, with_head=False, demo=demo), source
 
 
 def add_source_flags(parser: Parser) -> None:
@@ -47,13 +54,20 @@ def source_config(flags: dict[str, Any]) -> tuple[Config, "Source"]:
     from vitscale.weights.inheriting import inherit
     from vitscale.weights.sources import open_source
 
-    source = open_source(start.init, start.init_ema, last_values(layers, "model"))
+    source = open_source(start.init, start.init_ema, _hints(layers))
     return inherit(layers, source, with_head=True, demo=False), source
 
 
 def _layers(flags: dict[str, Any]) -> list[Layer]:
     settings = {name: value for name, value in flags.items() if name != "recipe"}
     return read_layers(flags.get("recipe", ()), settings)
+
+
+def _hints(layers: list[Layer]) -> dict[str, Any]:
+    """For a bare weights file. A recipe may be for another model, unless it names the file."""
+    return last_values(
+        [*(layer for layer in layers[:-1] if layer[1].get("init")), layers[-1]], "model"
+    )
 
 
 def _start(layers: list[Layer]) -> Config:

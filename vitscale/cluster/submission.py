@@ -11,8 +11,9 @@ from pydantic import BaseModel
 
 import vitscale
 from vitscale.cluster.slurm import job_state
-from vitscale.config import Config, DataConfig
+from vitscale.config import Config
 from vitscale.config.recipe_files import find_ds_config
+from vitscale.config.section import Section
 from vitscale.config.slurm import SlurmConfig
 from vitscale.errors import UserError
 from vitscale.files import write_text
@@ -48,7 +49,7 @@ class Submission:
     @classmethod
     def create(cls, run: RunFolder, config: Config, slurm: SlurmConfig) -> "Submission":
         """Copy all that the job reads from the checkout, which may change while it is queued."""
-        _pass_on_credentials(config.data)
+        _pass_on_credentials(config)
         submission = cls(fresh_folder(run.slurm))
         shutil.copytree(
             Path(vitscale.__file__).parent,
@@ -78,7 +79,8 @@ class Submission:
     @property
     def job(self) -> Job:
         content = json.loads((self.path / "job.json").read_bytes())
-        content["config"]["data"] |= json.loads(os.environ.get(_CREDENTIALS, "{}"))
+        for section, settings in json.loads(os.environ.get(_CREDENTIALS, "{}")).items():
+            content["config"][section] |= settings
         return Job.model_validate(content)
 
     def record_job(self, job: Job) -> None:
@@ -123,9 +125,12 @@ class Submission:
         return in_a_row
 
 
-def _pass_on_credentials(data: DataConfig) -> None:
-    saved = data.model_dump()
-    settings = json.dumps({name: value for name, value in data if value != saved[name]})
+def _pass_on_credentials(config: Config) -> None:
+    def masked(section: Section) -> dict[str, object]:
+        saved = section.model_dump()
+        return {name: value for name, value in section if value != saved[name]}
+
+    settings = json.dumps({"data": masked(config.data), "fewshot": masked(config.fewshot)})
     if len(settings) > _MAX_VARIABLE_BYTES:
         raise UserError(
             "The URLs with credentials are too many for the job's environment. "

@@ -13,5 +13,4 @@ class Fit(BaseModel, frozen=True):
     chosen_for: str = ""  # the devices, and how DeepSpeed shares the state among them
 
     def applied_to(self, config: Config) -> Config:
-        chosen = self.model_dump(include={"recompute", "recompute_blocks"})
-        return config.model_copy(update={"model": config.model.model_copy(update=chosen)})
+        return config.with_model(recompute=self.recompute, recompute_blocks=self.recompute_blocks)

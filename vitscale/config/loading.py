@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from vitscale.config.model import SET_BY_NAME
+from vitscale.config.names import SET_BY_NAME
 from vitscale.config.recipe_files import Layer, dotted, read_recipe, to_sections
 from vitscale.config.run import Config
 from vitscale.errors import UserError, did_you_mean

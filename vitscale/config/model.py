@@ -1,10 +1,11 @@
-"""The model's settings, and the named sizes."""
+"""The model's settings."""
 
 import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
+    Field,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -13,19 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from vitscale.config.section import Rate, Section
-from vitscale.errors import UserError
-
-SIZES = {
-    "Ti": {"depth": 12, "width": 192, "heads": 3},
-    "S": {"depth": 12, "width": 384, "heads": 6},
-    "B": {"depth": 12, "width": 768, "heads": 12},
-    "L": {"depth": 24, "width": 1024, "heads": 16},
-    "H": {"depth": 32, "width": 1280, "heads": 16},
-    "g": {"depth": 40, "width": 1408, "heads": 16, "mlp_size": 6144},
-    "G": {"depth": 48, "width": 1664, "heads": 16, "mlp_size": 8192},
-}
-SET_BY_NAME = ("patch_size", "depth", "width", "heads", "mlp_size")
+from vitscale.config.names import SET_BY_NAME, sizes_of
+from vitscale.config.section import Counts, Rate, Section
 
 Recompute = Literal["none", "cheap", "mlp", "full"]
 AttentionKernel = Literal["auto", "flash", "cudnn", "efficient", "math"]
@@ -36,6 +26,10 @@ ARCHITECTURE = (
     *SET_BY_NAME,
     *("positions", "class_position", "gelu", "norm_eps", "qk_norm", "layer_scale"),
 )
+_OF_A_RESNET = {
+    *("name", "image_size", "depth", "resnet_stages", "resnet_width", "num_classes"),
+    *("initialisation", "freeze", "recompute"),
+}
 
 
 def _read_size(value: Any) -> Any:
@@ -52,21 +46,25 @@ def _read_size(value: Any) -> Any:
 
 class ModelConfig(Section):
     name: str = "B/16"
-    """Size and patch, such as B/16 or H/14. The sizes are Ti, S, B, L, H, g and G."""
+    """A size (Ti, S, B, L, H, g or G) and a patch, as in B/16; or R50+B/16; or R50x1."""
     image_size: Annotated[
         PositiveInt | tuple[PositiveInt, PositiveInt], BeforeValidator(_read_size)
     ] = 224
     """The input's side in pixels, or HEIGHTxWIDTH."""
     patch_size: PositiveInt = 16
     """Side of a patch, in pixels. The name sets it."""
-    depth: PositiveInt = 12
-    """Number of blocks. The name sets it."""
+    depth: NonNegativeInt = 12
+    """Number of blocks: 0 in a ResNet. The name sets it."""
     width: PositiveInt = 768
     """Size of a token. The name sets it."""
     heads: PositiveInt = 12
     """Number of attention heads. The name sets it."""
     mlp_size: PositiveInt | None = None
     """Hidden size of the MLP. Unset: the name's for g and G, otherwise 4 x width."""
+    resnet_stages: Counts = ()
+    """Units in each stage of a hybrid's or a ResNet's convolutions. The name sets it."""
+    resnet_width: Annotated[float, Field(gt=0, le=16, multiple_of=0.5)] = 1
+    """Multiplies their channels. The name sets it."""
     num_classes: NonNegativeInt | None = None
     """Unset: the data's in a run, 1,000 in create_model. Outside a run, 0 gives no head."""
     pre_logits: bool = False
@@ -77,8 +75,8 @@ class ModelConfig(Section):
     """Have a class token, even if pool is mean. Unset: only if pool is token."""
     fc_norm: bool = False
     """Put the final norm after the pooling, as timm and MAE do with the mean."""
-    positions: Literal["learned", "sincos"] = "learned"
-    """A learned table, or big_vision's fixed sines and cosines."""
+    positions: Literal["learned", "none", "2d", "relative", "sincos"] = "learned"
+    """One learned table; none; a table for each axis; for each offset; or fixed sines."""
     class_position: bool = True
     """Learn a position for the class token too. DeiT III doesn't."""
     gelu: Literal["exact", "tanh"] = "exact"
@@ -113,16 +111,7 @@ class ModelConfig(Section):
     def _fill_from_name(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        return cls.sizes_of(values.get("name", cls.model_fields["name"].default)) | values
-
-    @staticmethod
-    def sizes_of(name: object) -> dict[str, int]:
-        match = re.fullmatch(r"(?:ViT-)?(\w+)/(\d+)", str(name))
-        if not match or match[1] not in SIZES:
-            raise UserError(
-                f"Unknown name {name!r}. Give a size ({', '.join(SIZES)}) and a patch, as in B/16."
-            )
-        return {**SIZES[match[1]], "patch_size": int(match[2])}
+        return sizes_of(values.get("name", cls.model_fields["name"].default)) | values
 
     @field_validator("class_token")
     @classmethod
@@ -131,24 +120,81 @@ class ModelConfig(Section):
         return None if value == (info.data.get("pool") == "token") else value
 
     @model_validator(mode="after")
+    def _check_resnet(self) -> Self:
+        if self.is_resnet != ("/" not in self.name):
+            raise ValueError(f"depth can't be {self.depth} in {self.name}. A ResNet alone has 0.")
+        if len(self.resnet_stages) not in range(self.is_resnet, 5):
+            raise ValueError(f"resnet_stages takes 1 to 4 stages, not {len(self.resnet_stages)}.")
+        if self.is_resnet:
+            for field, info in ModelConfig.model_fields.items():
+                if field not in _OF_A_RESNET and getattr(self, field) != info.default:
+                    raise ValueError(f"A ResNet has no {field}. Set it to {info.default}.")
+        elif self.resnet_stages and self.patch_size % self.resnet_stride:
+            raise ValueError(
+                f"patch_size {self.patch_size} must be a multiple of {self.resnet_stride}, the "
+                f"stride of {len(self.resnet_stages)} resnet_stages."
+            )
+        return self
+
+    @model_validator(mode="after")
     def _check_shapes(self) -> Self:
         if self.width % self.heads:
             raise ValueError(f"width {self.width} must be a multiple of heads {self.heads}.")
-        if any(side % self.patch_size for side in self.input_size):
+        if not self.is_resnet and any(side % self.patch_size for side in self.input_size):
             raise ValueError(
                 f"image_size {self.image_size} must be a multiple of patch_size {self.patch_size}."
             )
         if self.pool == "token" and self.class_token is False:
             raise ValueError("pool: token needs a class token. Leave class_token unset.")
-        if self.positions == "sincos" and self.width % 4:
-            raise ValueError(f"sincos positions need a width that 4 divides, not {self.width}.")
-        if self.frozen_blocks > self.depth:
-            raise ValueError(f"freeze {self.freeze} must not exceed depth {self.depth}.")
+        if self.width % (parts := {"sincos": 4, "2d": 2}.get(self.positions, 1)):
+            raise ValueError(f"{self.positions} positions need a width that {parts} divides.")
+        if self.positions == "relative" and self.patch_dropout:
+            raise ValueError("Relative positions need all patches. Set patch_dropout to 0.")
+        if isinstance(self.freeze, int) and self.freeze > self.layers:
+            raise ValueError(f"freeze {self.freeze} must not exceed the {self.layers} layers.")
         if (self.recompute_blocks or 0) > self.depth:
             raise ValueError(
                 f"recompute_blocks {self.recompute_blocks} must not exceed depth {self.depth}."
             )
         return self
+
+    @property
+    def is_resnet(self) -> bool:
+        return self.depth == 0
+
+    @property
+    def layers(self) -> int:
+        """The blocks, or a ResNet's stages."""
+        return self.depth or len(self.resnet_stages)
+
+    @property
+    def features(self) -> int:
+        """What the head takes."""
+        return self.resnet_channels[-1] if self.is_resnet else self.width
+
+    @property
+    def resnet_channels(self) -> list[int]:
+        """After the root, and after each stage."""
+        plain = (64, 256, 512, 1024, 2048)[: 1 + len(self.resnet_stages)]
+        return [int(channels * self.resnet_width) for channels in plain]
+
+    @property
+    def resnet_stride(self) -> int:
+        return 2 << len(self.resnet_stages)
+
+    @property
+    def embedded_patch(self) -> tuple[int, int]:
+        """The channels and the side of what becomes a token."""
+        if self.resnet_stages:
+            return self.resnet_channels[-1], self.patch_size // self.resnet_stride
+        return 3, self.patch_size
+
+    @property
+    def shape(self) -> str:
+        """In words."""
+        resnet = f"ResNet stages {self.resnet_stages} x{self.resnet_width:g}"
+        vit = f"depth {self.depth}, width {self.width}, {self.heads} heads, patch {self.patch_size}"
+        return ", ".join([resnet] * bool(self.resnet_stages) + [vit] * bool(self.depth))
 
     @property
     def input_size(self) -> Size:
@@ -184,7 +230,10 @@ class ModelConfig(Section):
     @property
     def visible_patches(self) -> int:
         """Those that patch dropout leaves."""
-        return max(1, int(self.patches * (1 - self.patch_dropout) + 1e-9))
+        return self.patches_left_by(self.patch_dropout)
+
+    def patches_left_by(self, dropped_share: float) -> int:
+        return max(1, int(self.patches * (1 - dropped_share) + 1e-9))
 
     @property
     def training_tokens(self) -> int:
@@ -199,10 +248,6 @@ class ModelConfig(Section):
         return 1000 if self.num_classes is None else self.num_classes
 
     @property
-    def frozen_blocks(self) -> int:
-        return self.depth if self.freeze == "all" else self.freeze or 0
-
-    @property
     def recomputation(self) -> str:
         """In words."""
         in_all = self.recompute_blocks is None or self.recompute == "none"
@@ -211,14 +256,15 @@ class ModelConfig(Section):
     def layer_of(self, parameter: str) -> int:
         """0 for the embeddings, 1 to depth for the blocks, and one more for what follows them."""
         module, _, rest = parameter.partition(".")
-        if module == "blocks":
+        if module in ("blocks", "stages"):
             return 1 + int(rest.partition(".")[0])
-        return 0 if module in ("cls_token", "pos_embed", "patch_embed") else self.depth + 1
+        return 0 if module.startswith(("cls_", "pos_", "patch_", "stem")) else self.layers + 1
+
+    def trains_layer(self, layer: int) -> bool:
+        return self.freeze is None or (self.freeze != "all" and layer > self.freeze)
 
     def is_frozen(self, parameter: str) -> bool:
-        if self.freeze == "all":
-            return not parameter.startswith("head.")
-        return self.freeze is not None and self.layer_of(parameter) <= self.freeze
+        return not (parameter.startswith("head.") or self.trains_layer(self.layer_of(parameter)))
 
     def queries(self, block: int) -> int:
         """The tokens that a block puts out in training."""

@@ -1,7 +1,7 @@
 """The settings of a run. A field's docstring is its help text."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -12,11 +12,13 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     field_validator,
+    model_validator,
 )
 
 from vitscale.config.duration import Interval, Length, Period, StepRange, Time, Warmup
 from vitscale.config.model import ModelConfig
-from vitscale.config.section import Commas, Probability, Rate, Section
+from vitscale.config.objective import ObjectiveConfig
+from vitscale.config.section import Commas, Counts, Probability, Rate, Section
 from vitscale.credentials import redact
 
 
@@ -29,6 +31,7 @@ def _as_several(value: Any) -> Any:
 Address = Annotated[str, PlainSerializer(redact)]  # so that nothing that is saved has credentials
 Shards = Annotated[tuple[Address, ...], BeforeValidator(_as_several)]
 Share = Annotated[float, Field(gt=0, le=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
 class DataConfig(Section):
@@ -48,6 +51,12 @@ class DataConfig(Section):
     """The image's suffix, such as jpg or left.png, if a sample has several. Unset: any."""
     classes: Address | None = None
     """A file with a class's name on each line. Unset: the shards' list, or the sorted names."""
+    subset: Share | None = None
+    """Train on this share of the samples, drawn by data.subset_seed. Unset: on all."""
+    images_per_class: PositiveInt | None = None
+    """Or on this many of each class."""
+    subset_seed: Seed = 0
+    """With the same seed, a smaller subset lies within a larger one."""
     run_length: Annotated[int, Field(ge=1, le=4096)] = 1
     """Shuffle runs of this many neighbouring samples, so that one request serves many."""
     max_undecodable: Probability | None = None
@@ -68,6 +77,12 @@ class DataConfig(Section):
     """Share of the image's short side that evaluation keeps."""
     resize: Literal["crop", "squash"] = "crop"
     """Whether evaluation keeps the image's aspect and crops, or squashes it to the input's."""
+
+    @model_validator(mode="after")
+    def _check_subset(self) -> Self:
+        if self.subset and self.images_per_class:
+            raise ValueError("Give either subset or images_per_class, not both.")
+        return self
 
 
 class AugmentConfig(Section):
@@ -116,15 +131,6 @@ class AugmentConfig(Section):
         return policy
 
 
-class ObjectiveConfig(Section):
-    name: Literal["supervised"] = "supervised"
-    """What the model learns from."""
-    loss: Literal["cross_entropy", "sigmoid", "bce"] = "cross_entropy"
-    """Softmax; a sigmoid loss summed over the classes; or DeiT III's mean on binary targets."""
-    smoothing: Rate = 0.0
-    """Label smoothing."""
-
-
 class OptimConfig(Section):
     name: Literal["adamw", "sgd", "lamb"] = "adamw"
     """The optimiser."""
@@ -159,7 +165,7 @@ class TrainConfig(Section):
     """Length of the run: 1000 (steps) or 90ep."""
     warmup: Warmup = "5%"
     """Length of the linear warm-up: 1000, 5ep or 5%."""
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    seed: Seed = 0
     """Decides the initial weights, the data order and all augmentation."""
     compile: bool | None = None
     """Compile each block with torch.compile. Unset: on CUDA only."""
@@ -194,6 +200,21 @@ class EvalConfig(Section):
     """How often to evaluate: 1000, 1ep or 5%. null: only at the end."""
 
 
+class FewshotConfig(Section):
+    every: Interval | None = None
+    """How often a run fits the few-shot probe: 1000, 1ep or 5%. Unset: never."""
+    train: Shards = ()
+    """Labelled shards to draw the examples from. Unset: data.train."""
+    val: Shards = ()
+    """Those to score the probe on. Unset: data.val."""
+    shots: Annotated[Counts, Field(min_length=1)] = (1, 5, 10, 25)
+    """Examples of each class."""
+    draws: Annotated[int, Field(ge=1, le=100)] = 3
+    """How many draws of the examples are averaged."""
+    ridge: PositiveFloat = 1024
+    """The weight of the regression's L2 penalty."""
+
+
 class LogConfig(Section):
     every: Interval = 50
     """How often to record the metrics: 50, 1ep or 1%."""
@@ -219,8 +240,17 @@ class Config(Section):
     finetune: FinetuneConfig = FinetuneConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
+    fewshot: FewshotConfig = FewshotConfig()
     log: LogConfig = LogConfig()
+
+    @model_validator(mode="after")
+    def _check_objective(self) -> Self:
+        self.objective.check(self.model)
+        return self
 
     @property
     def is_demo(self) -> bool:
         return not self.data.train
+
+    def with_model(self, **fields: Any) -> Self:
+        return self.model_copy(update={"model": self.model.model_copy(update=fields)})

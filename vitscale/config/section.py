@@ -1,5 +1,6 @@
 """What all config sections share: strictness, field types and error messages."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self, get_args
 
@@ -8,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PositiveInt,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -22,7 +24,14 @@ def _split_commas(value: Any) -> Any:
     return value.strip("[]() ").split(",") if isinstance(value, str) else value
 
 
+def _as_numbers(value: Any) -> Any:
+    """A flag gives them as `1 5 10` or `1,5,10`."""
+    parts = value if isinstance(value, list | tuple) else [value]
+    return [word for part in parts for word in re.findall(r"[^\s,\[\]()]+", str(part))]
+
+
 Commas = BeforeValidator(_split_commas)
+Counts = Annotated[tuple[PositiveInt, ...], BeforeValidator(_as_numbers)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 

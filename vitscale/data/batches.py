@@ -52,6 +52,7 @@ class HostBatch(NamedTuple):
     counted: int  # the leading rows that count; the rest are mixing partners or padding
     mixes: Mixes | None = None
     bad: tuple[BadImage, ...] = ()  # in training another sample has its row; in evaluation, black
+    first: int = 0  # in evaluation, the number of its first sample
 
 
 class HostBatches(ABC):
@@ -178,7 +179,8 @@ class EvalBatches(HostBatches):
             except Undecodable as reason:
                 pixels.append(black)
                 bad.append(BadImage(row, sample, str(reason)))
-        return _host_batch(pixels, self.samples.labels(np.array(own)), len(own), None, bad)
+        labels = self.samples.labels(np.array(own))
+        return _host_batch(pixels, labels, len(own), None, bad)._replace(first=own.start)
 
 
 def _host_batch(

@@ -14,10 +14,11 @@ _GIVE_A_LIST = "Give the classes' names, one on each line, as data.classes."
 
 def with_classes(config: Config, train: Samples, val: Samples | None) -> Config:
     """`config` with the number of classes filled in. Raises unless every sample has a class."""
+    if not config.objective.needs_labels:
+        return config.with_model(num_classes=0)
     classes, problems = settle_classes(train, val, config.model.num_classes)
     refuse(problems)
-    model = config.model.model_copy(update={"num_classes": classes})
-    return config.model_copy(update={"model": model})
+    return config.with_model(num_classes=classes)
 
 
 def settle_classes(

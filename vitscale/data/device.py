@@ -19,20 +19,21 @@ class Batch:
     partner_labels: Tensor | None = None  # (batch,) when samples are mixed
     own_share: Tensor | None = None  # (batch,) the weight of `labels` in the mix
     bad: Sequence[BadImage] = ()
+    first: int = 0  # in evaluation, the number of its first sample
 
 
 def device_batches(
     batches: Iterator[HostBatch], config: DataConfig, device: torch.device
 ) -> Iterator[Batch]:
     mean, std = (255 * torch.tensor(values, device=device) for values in (config.mean, config.std))
-    for pixels, labels, counted, mixes, bad in _copy(batches, device):
+    for pixels, labels, counted, mixes, bad, first in _copy(batches, device):
         if mixes is None:
             images, partner_labels, own_share = pixels.float(), None, None
         else:
             images, own_share = apply_mixes(pixels, mixes)
             labels, partner_labels = labels[:counted], labels[mixes.partner]
         images = images.sub_(mean).div_(std).permute(0, 3, 1, 2)
-        yield Batch(images, labels, counted, partner_labels, own_share, bad)
+        yield Batch(images, labels, counted, partner_labels, own_share, bad, first)
 
 
 def _copy(batches: Iterator[HostBatch], device: torch.device) -> Iterator[HostBatch]:
@@ -43,7 +44,7 @@ def _copy(batches: Iterator[HostBatch], device: torch.device) -> Iterator[HostBa
     copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
 
     def send(batch: HostBatch) -> tuple[HostBatch, torch.cuda.Event]:
-        pixels, labels, _, mixes, _ = batch
+        pixels, labels, mixes = batch.pixels, batch.labels, batch.mixes
         with torch.cuda.stream(copying):
             copies = [t.to(device, non_blocking=True) for t in (pixels, labels, *(mixes or ()))]
         for copy in copies:

@@ -1,9 +1,11 @@
 """A set of shards as one array of samples, any of which can be read with one request."""
 
+import copy
 import hashlib
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
@@ -53,6 +55,7 @@ class Samples:
         self.shards: list[Shard] = [cached.shard for cached in self._cached]
         self.index, self.table = self._labelled_index(table)
         self.rows = self.index.rows
+        self._numbers: Any = range(len(self.rows))  # each sample's, in the whole set
         self.reader = Reader([cached.file for cached in self._cached], self.rows)
 
         summary = self.index.summary
@@ -68,6 +71,14 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def subset(self, samples: np.ndarray) -> Self:
+        """Of a whole set, with all of its classes. `samples` ascend."""
+        part = copy.copy(self)
+        part.rows, part._numbers = self.rows[samples], samples
+        part.reader = Reader([cached.file for cached in self._cached], part.rows)
+        vars(part).pop("fingerprint", None)
+        return part
 
     @property
     def class_names(self) -> list[str] | None:
@@ -113,9 +124,9 @@ class Samples:
     def key(self, sample: int) -> str:
         """The image's name in its shard."""
         shard = int(self.rows["shard"][sample])
-        first = bisect_left(self.rows["shard"], shard)
+        first = bisect_left(self.index.rows["shard"], shard)
         return names_of_samples(self._cached[shard], may_skip=self.index.summary.skipped > 0)[
-            sample - first
+            self._numbers[sample] - first
         ]
 
     def problem(self, sample: int, message: str, stops_training: bool = True) -> Problem:

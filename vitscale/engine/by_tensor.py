@@ -147,10 +147,17 @@ class Lamb(ByTensor):
         squares = torch.zeros(2, len(places), dtype=torch.float64, device=device)
         if parts:
             views = self._views("weights", parts) + self._views("grad", parts)
-            norms = torch.stack(torch._foreach_norm(views)).double().view(2, -1)
+            norms = torch.stack(_norms(views)).double().view(2, -1)
             squares[:, [places[part.name] for part in parts]] = norms.square()
         if self.world:  # offloaded masters are on the host, where NCCL can't reach them
             dist.all_reduce(squares, group=self.world.host_group if squares.is_cpu else None)
         weights, updates = squares.sqrt().tolist()
         pairs = zip(places, weights, updates, strict=True)
         return {name: weight / update for name, weight, update in pairs if weight and update}
+
+
+def _norms(flat: list[Tensor]) -> list[Tensor]:
+    if flat[0].is_cuda:
+        return list(torch._foreach_norm(flat))
+    # The host's `norm` is off by 1e-3 on a large tensor. Its `sum` adds in a tree.
+    return [tensor.square().sum().sqrt() for tensor in flat]

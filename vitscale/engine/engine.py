@@ -5,7 +5,7 @@ from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.utils import set_z3_leaf_modules
+from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
 from vitscale.config import OptimConfig
@@ -15,7 +15,7 @@ from vitscale.engine.by_tensor import ByTensor
 from vitscale.engine.optimizers import create_optimizer
 from vitscale.engine.state import TrainingState, share_of_frozen
 from vitscale.engine.world import World
-from vitscale.model import Block
+from vitscale.model.network import Unit
 
 
 class Engine:
@@ -87,9 +87,9 @@ class Engine:
 
 def _gather_by_block(module: nn.Module) -> None:
     """In stage 3. Hooks inside a block would break its compiled graph."""
-    blocks = set_z3_leaf_modules(module, [Block])
-    # DeepSpeed frees a block's weights once its input has a gradient: at once, if that needs none.
-    for block in blocks:
+    for block in filter(lambda inner: isinstance(inner, Unit), module.modules()):
+        set_z3_leaf_module(block, True)
+        # DeepSpeed frees the weights once the input has its gradient: at once, if it needs none.
         if any(parameter.requires_grad for parameter in block.parameters()):
             block.register_forward_pre_hook(_ask_for_input_gradient)
 

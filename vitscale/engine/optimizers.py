@@ -8,7 +8,7 @@ from torch.optim import SGD, AdamW, Optimizer
 
 from vitscale.config import OptimConfig
 from vitscale.engine.by_tensor import Lamb, LayerwiseAdamW, LayerwiseSGD
-from vitscale.model import VisionTransformer
+from vitscale.model import Network
 
 
 def create_optimizer(module: nn.Module, config: OptimConfig) -> Optimizer:
@@ -34,9 +34,9 @@ def create_optimizer(module: nn.Module, config: OptimConfig) -> Optimizer:
 
 
 def _rate_shares(module: nn.Module, layer_decay: float) -> dict[str, float]:
-    vit = next(inner for inner in module.modules() if isinstance(inner, VisionTransformer))
-    top = vit.config.depth + 1
-    layers = {parameter: vit.config.layer_of(name) for name, parameter in vit.named_parameters()}
+    model = next(inner for inner in module.modules() if isinstance(inner, Network))
+    top = model.config.layers + 1
+    layers = {p: model.config.layer_of(name) for name, p in model.named_parameters()}
     return {n: layer_decay ** (top - layers.get(p, top)) for n, p in module.named_parameters()}
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from vitscale.data.batches import BadImage
 from vitscale.data.device import Batch
 from vitscale.engine.engine import Engine
+from vitscale.model import DropKey
 from vitscale.objectives import Scores
 
 TOP = 5
@@ -19,29 +20,34 @@ class Tally:
     """Sums for each class. An undecodable image counts as a miss, and has no loss."""
 
     def __init__(self, classes: int, device: torch.device) -> None:
+        """With no classes, it counts the loss alone."""
+        self.classes = classes
         self.bad: list[BadImage] = []  # this rank's
-        self._sums = torch.zeros(classes, 5, dtype=torch.float64, device=device)
+        self._sums = torch.zeros(classes or 1, 5, dtype=torch.float64, device=device)
 
     def add(self, batch: Batch, scores: Scores) -> None:
         losses, logits = scores
-        best = logits.topk(min(TOP, logits.shape[1])).indices
-        # topk ranks NaN highest, which would let a broken model score.
-        hits = (best == batch.labels[:, None]) & ~logits.isnan().any(dim=1, keepdim=True)
-        ones = torch.ones_like(losses)
-        per_sample = torch.stack([hits[:, 0], hits.any(dim=1), losses, ones, ones], dim=1)
+        labels = batch.labels if self.classes else torch.zeros_like(batch.labels)
+        per_sample = torch.ones(len(losses), 5, device=losses.device)
+        per_sample[:, 2] = losses
+        if self.classes:
+            best = logits.topk(min(TOP, self.classes)).indices
+            # topk ranks NaN highest, which would let a broken model score.
+            hits = (best == labels[:, None]) & ~logits.isnan().any(dim=1, keepdim=True)
+            per_sample[:, 0], per_sample[:, 1] = hits[:, 0], hits.any(dim=1)
         if batch.bad:
             per_sample[[image.row for image in batch.bad], :-1] = 0
             self.bad += batch.bad
         counted = slice(batch.counted)
-        self._sums.index_add_(0, batch.labels[counted], per_sample[counted].double())
+        self._sums.index_add_(0, labels[counted], per_sample[counted].double())
 
     def finish(self) -> dict[str, float]:
         """The metrics. All ranks call it together, once."""
         dist.all_reduce(self._sums)
         top1, top5, loss, decoded, samples = self._sums.sum(dim=0).tolist()
+        accuracies = {"val_top1": 100 * top1 / samples, "val_top5": 100 * top5 / samples}
         metrics = {
-            "val_top1": 100 * top1 / samples,
-            "val_top5": 100 * top5 / samples,
+            **(accuracies if self.classes else {}),
             "val_loss": loss / decoded if decoded else math.nan,
             "val_samples": int(samples),
         }
@@ -55,11 +61,13 @@ class Tally:
         return self._sums[:, [0, -1]].long()
 
 
-@torch.no_grad()
+def evaluation_key(batch: Batch) -> DropKey:
+    """An image has the same mask at every evaluation, in every layout and for every seed."""
+    return DropKey(0, 0, batch.first)
+
+
 def evaluate(engine: Engine, batches: Iterable[Batch], classes: int) -> Tally:
     tally = Tally(classes, engine.world.device)
-    engine.train(False)
     for batch in batches:
-        tally.add(batch, engine(batch))
-    engine.train(True)
+        tally.add(batch, engine(batch, evaluation_key(batch)))
     return tally

@@ -9,24 +9,20 @@ import numpy as np
 import torch
 
 from vitscale.config import Config
-from vitscale.config.layout import precision_of
-from vitscale.data.batches import EvalBatches, Share
 from vitscale.data.classes import match_to_model
 from vitscale.data.datasets import open_evaluation_data
-from vitscale.data.loader import Loader
 from vitscale.data.problems import first_few
 from vitscale.data.samples import Samples
 from vitscale.engine.world import World, join_world
 from vitscale.errors import UserError
-from vitscale.evaluation.accuracy import TOP, Tally
+from vitscale.evaluation.accuracy import TOP, Tally, evaluation_key
+from vitscale.evaluation.standalone import inference, open_loader
 from vitscale.files import staged
 from vitscale.objectives.supervised import Supervised
 from vitscale.weights.loading import build_model
 from vitscale.weights.source import Source
 
 log = logging.getLogger(__name__)
-
-_MICRO_BATCH_SIZE = 64
 
 Ranking = tuple[np.ndarray, np.ndarray]  # (samples, TOP) each: classes, and their probabilities
 
@@ -69,23 +65,16 @@ def score(config: Config, source: Source, predictions: Path | None) -> Evaluatio
     return Evaluation(metrics | {"val_mean_class_top1": mean}, classes)
 
 
-@torch.no_grad()
 def _run(config: Config, source: Source, samples: Samples, world: World) -> tuple[Tally, Ranking]:
-    device = world.device
-    share = Share(world.rank, world.ranks, config.train.micro_batch_size or _MICRO_BATCH_SIZE, 1)
-    batches = EvalBatches(samples, config, share)
-    in_bf16 = precision_of(config.ds_config, on_gpu=device.type == "cuda") != "fp32"
-    log.info("Evaluating %s images in %s.", f"{len(samples):,}", "bf16" if in_bf16 else "fp32")
-    with Loader(batches, range(len(batches)), config.data, device) as loader:
-        model = build_model(source, config.model)
-        objective = Supervised(model, config.objective).to(device).eval()
-        tally, ranked = Tally(config.model.classes, device), []
-        for batch in loader:
-            with torch.autocast(device.type, torch.bfloat16, enabled=in_bf16):
-                scores = objective(batch)
-            tally.add(batch, scores)
-            probabilities = scores.logits[: batch.counted].softmax(dim=1)
-            ranked.append(probabilities.topk(min(TOP, config.model.classes)))
+    tally, ranked = Tally(config.model.classes, world.device), []
+    with open_loader(samples, config, world) as loader:
+        objective = Supervised(build_model(source, config.model), config).to(world.device).eval()
+        with inference(config, world) as precision:
+            log.info("Evaluating %s images in %s.", f"{len(samples):,}", precision)
+            for batch in loader:
+                tally.add(batch, scores := objective(batch, evaluation_key(batch)))
+                probabilities = scores.outputs[: batch.counted].softmax(dim=1)
+                ranked.append(probabilities.topk(min(TOP, config.model.classes)))
     probabilities, best = (torch.cat(parts).cpu().numpy() for parts in zip(*ranked, strict=True))
     return tally, (best, probabilities)
 

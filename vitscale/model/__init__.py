@@ -1,4 +1,4 @@
-"""The Vision Transformer. It knows nothing of parallelism."""
+"""The Vision Transformer, its hybrids and its baseline. They know nothing of parallelism."""
 
 from typing import Any
 
@@ -6,14 +6,23 @@ from vitscale.config import ModelConfig
 from vitscale.errors import UserError
 from vitscale.model.block import Block
 from vitscale.model.draws import DropKey
+from vitscale.model.network import Network
 from vitscale.model.vit import VisionTransformer
 
-__all__ = ["Block", "DropKey", "VisionTransformer", "create_model"]
+__all__ = ["Block", "DropKey", "Network", "VisionTransformer", "create_model", "new_network"]
 
 
-def create_model(name: str, **model_fields: Any) -> VisionTransformer:
-    """A newly initialised ViT, such as "B/16". The fields are those of the `--model.` flags."""
+def create_model(name: str, **model_fields: Any) -> Network:
+    """A newly initialised model, such as "B/16". The fields are those of the `--model.` flags."""
     config = ModelConfig.parse({"name": name, "recompute": "none", **model_fields})
     if config.recompute == "auto":
         raise UserError("recompute: auto needs a run's batch. Choose none, cheap, mlp or full.")
-    return VisionTransformer(config)
+    return new_network(config)
+
+
+def new_network(config: ModelConfig) -> Network:
+    if not config.is_resnet:
+        return VisionTransformer(config)
+    from vitscale.model.resnet import ResNet  # timm takes seconds to import
+
+    return ResNet(config)

@@ -1,5 +1,6 @@
 """Multi-head self-attention on torch's fused kernels."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vitscale.config import ModelConfig
+from vitscale.config.model import Size
 from vitscale.errors import UserError
+from vitscale.model.positions import offset_grid, offset_rows, resize_offsets
 
 _BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -31,37 +34,66 @@ class Attention(nn.Module):
         self.q_norm = norm(head_width, eps=config.norm_eps)
         self.k_norm = norm(head_width, eps=config.norm_eps)
         self.proj = nn.Linear(config.width, config.width)
+        self.grid, self.has_class_token = config.grid, config.has_class_token
+        self.rel_pos = None
+        if config.positions == "relative":
+            offsets = math.prod(offset_grid(config.grid))
+            self.rel_pos = nn.Parameter(torch.zeros(offsets + 1, head_width))
 
-    def project(self, x: Tensor, class_token_only: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """(batch, tokens, width) -> queries, keys and values, each (batch, tokens or 1, width)"""
-        if class_token_only:
+    def project(self, x: Tensor, queries: int | None) -> tuple[Tensor, Tensor, Tensor]:
+        """(batch, tokens, width) -> q, k and v, each (batch, tokens or `queries`, width)"""
+        if queries:
             width, weight, bias = x.shape[-1], self.qkv.weight, self.qkv.bias
-            q = F.linear(x[:, :1], weight[:width], bias[:width])
+            q = F.linear(x[:, :queries], weight[:width], bias[:width])
             k, v = F.linear(x, weight[width:], bias[width:]).chunk(2, dim=-1)
         else:
             q, k, v = self.qkv(x).chunk(3, dim=-1)
         return q, k, v
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, grid: Size | None = None) -> Tensor:
         """The heads' outputs side by side, ready for `proj`."""
         # Flash needs four dimensions, the last one dense, and no mask.
-        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (q, k, v))
+        q, k, v = self._split_heads(q, k, v)
         with _only(self.kernel):
-            mixed = F.scaled_dot_product_attention(self.q_norm(q), self.k_norm(k), v)
+            mixed = F.scaled_dot_product_attention(q, k, v, self._bias(q, grid or self.grid))
         return mixed.transpose(1, 2).flatten(2)
+
+    def weights(self, x: Tensor, grid: Size) -> Tensor:
+        """Normed tokens -> the attention that `forward` gives them (batch, heads, queries, keys)"""
+        q, k, _ = self._split_heads(*self.project(x, None))
+        logits, bias = q @ k.mT * q.shape[-1] ** -0.5, self._bias(q, grid)
+        return (logits if bias is None else logits + bias).softmax(dim=-1)
+
+    def _split_heads(self, *parts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        return self.q_norm(q), self.k_norm(k), v
+
+    def _bias(self, q: Tensor, grid: Size) -> Tensor | None:
+        """Each query also attends to an embedding of its offset from the key."""
+        if self.rel_pos is None:
+            return None
+        table = resize_offsets(self.rel_pos, self.grid, grid) * q.shape[-1] ** -0.5
+        rows = offset_rows(grid, self.has_class_token, q.device)[: q.shape[2]]
+        return torch.einsum("bhqd,qkd->bhqk", q, F.embedding(rows, table))
 
 
 def kernel_in_use(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> str:
     """The name of the kernel that torch picks for training this model."""
-    shape = (2, config.heads, config.tokens, config.width // config.heads)
-    q = torch.empty(shape, device=device, dtype=dtype, requires_grad=True)
+
+    def trained(last: int) -> Tensor:
+        shape = 2, config.heads, config.tokens, last
+        return torch.empty(shape, device=device, dtype=dtype, requires_grad=True)
+
+    q, is_relative = trained(config.width // config.heads), config.positions == "relative"
+    bias = trained(config.tokens) if is_relative else None
     try:
         with _only(config.attention):
-            choice = SDPBackend(torch._fused_sdp_choice(q, q, q))
+            choice = SDPBackend(torch._fused_sdp_choice(q, q, q, bias))
     except RuntimeError as error:
+        what = "relative positions' bias" if is_relative else f"heads of width {q.shape[-1]}"
         raise UserError(
-            f"The {config.attention} attention kernel can't run heads of width {shape[-1]} in "
-            f"{dtype} on {device.type}. Use --model.attention auto."
+            f"The {config.attention} attention kernel can't run {what} in {dtype} on "
+            f"{device.type}. Use --model.attention auto."
         ) from error
     return next((name for name, backend in _BACKENDS.items() if backend == choice), choice.name)
 

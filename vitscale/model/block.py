@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from vitscale.config import ModelConfig
-from vitscale.config.model import Recompute
+from vitscale.config.model import Recompute, Size
 from vitscale.model.attention import Attention
 from vitscale.model.drop_path import Kept, add_back, select
+from vitscale.model.network import Unit
 
 T = TypeVar("T")
 
@@ -33,12 +34,11 @@ class Mlp(nn.Module):
         self.fc2 = nn.Linear(config.mlp_width, config.width)
 
 
-class Block(nn.Module):
+class Block(Unit):
     def __init__(self, config: ModelConfig, recompute: Recompute) -> None:
         super().__init__()
         width, scale = config.width, config.layer_scale
         self.recompute = recompute
-        self.compiled = False
         self.norm1 = nn.LayerNorm(width, eps=config.norm_eps)
         self.attn = Attention(config)
         self.ls1 = LayerScale(width, scale) if scale else None
@@ -53,33 +53,39 @@ class Block(nn.Module):
         *,
         attn_kept: Kept | None = None,
         mlp_kept: Kept | None = None,
-        class_token_only: bool = False,
+        queries: int | None = None,
+        grid: Size | None = None,  # of the patches, if it isn't the model's own
     ) -> Tensor:
-        """(batch, tokens, width) -> the same, or (batch, 1, width) for the class token only"""
+        """(batch, tokens, width) -> the same, or only the first `queries` tokens"""
         # Evaluation stays eager: its last batch has a new size, and it is a small part of a run.
         run = _compiled_run() if self.compiled and self.training else Block._run
-        return run(self, x, attn_kept, mlp_kept, class_token_only)
+        return run(self, x, attn_kept, mlp_kept, queries, grid)
 
     # Each recomputed region ends in a Linear. Recomputation stops once that Linear's input is
     # back, so its multiplication is not repeated.
 
     def _run(
-        self, x: Tensor, attn_kept: Kept | None, mlp_kept: Kept | None, class_token_only: bool
+        self,
+        x: Tensor,
+        attn_kept: Kept | None,
+        mlp_kept: Kept | None,
+        queries: int | None,
+        grid: Size | None,
     ) -> Tensor:
         def branches(x: Tensor) -> tuple[Tensor, Tensor]:
-            update = self.drop(self._attention_branch(select(x, attn_kept), class_token_only))
-            x = add_back(x[:, :1] if class_token_only else x, update, attn_kept)
+            update = self.drop(self._attention_branch(select(x, attn_kept), queries, grid))
+            x = add_back(x[:, :queries] if queries else x, update, attn_kept)
             update = self._recomputed_at(("mlp",), self._mlp_branch, select(x, mlp_kept))
             return x, self.drop(update)
 
         return add_back(*self._recomputed_at(("full",), branches, x), mlp_kept)
 
-    def _attention_branch(self, x: Tensor, class_token_only: bool) -> Tensor:
+    def _attention_branch(self, x: Tensor, queries: int | None, grid: Size | None) -> Tensor:
         def project(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            return self.attn.project(self.norm1(x), class_token_only)
+            return self.attn.project(self.norm1(x), queries)
 
-        mixed = self.attn(*self._recomputed_at(("cheap", "mlp"), project, x, keep_products=True))
-        return _scaled_linear(mixed, self.attn.proj, self.ls1)
+        q, k, v = self._recomputed_at(("cheap", "mlp"), project, x, keep_products=True)
+        return _scaled_linear(self.attn(q, k, v, grid), self.attn.proj, self.ls1)
 
     def _mlp_branch(self, x: Tensor) -> Tensor:
         def expand(x: Tensor) -> Tensor:
@@ -106,6 +112,23 @@ class Block(nn.Module):
         return checkpoint(
             region, x, use_reentrant=False, preserve_rng_state=self.drop.p > 0, **policy
         )
+
+
+@torch.no_grad()
+def initialise_layers(module: nn.Module, is_xavier: bool) -> None:
+    """Every Linear and, if `is_xavier`, the patch embedding. A ResNet's layers have no bias."""
+    for name, layer in module.named_modules():
+        if (
+            not isinstance(layer, (nn.Linear, nn.Conv2d) if is_xavier else nn.Linear)
+            or layer.bias is None
+        ):
+            continue
+        if is_xavier:
+            for kernel in layer.weight.flatten(1).chunk(3 if name.endswith("qkv") else 1):
+                nn.init.xavier_uniform_(kernel)
+        else:
+            nn.init.normal_(layer.weight, std=0.02)
+        nn.init.zeros_(layer.bias)
 
 
 def _keep_products() -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 # They set each kind of draw apart from others that are keyed by the seed and the step.
-DROP_PATH_STREAM, PATCH_STREAM = 1, 2
+DROP_PATH_STREAM, PATCH_STREAM, CORRUPTION_STREAM = 1, 2, 3
 
 
 class DropKey(NamedTuple):

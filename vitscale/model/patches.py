@@ -9,22 +9,38 @@ from vitscale.model.draws import PATCH_STREAM, DropKey, uniform
 
 
 class PatchEmbedding(nn.Module):
+    """In a hybrid, the patches are cut from a ResNet's feature map."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.size = config.patch_size
-        self.proj = nn.Conv2d(3, config.width, self.size, stride=self.size)
+        self.backbone: nn.Module = nn.Identity()
+        if config.resnet_stages:
+            from vitscale.model.resnet import create_body  # timm takes seconds to import
+
+            self.backbone = create_body(config)
+        channels, self.size = config.embedded_patch
+        self.proj = nn.Conv2d(channels, config.width, self.size, stride=self.size)
 
     def forward(self, images: Tensor, visible: Tensor | None = None) -> Tensor:
         """(batch, 3, height, width) -> (batch, patches or visible ones, width)"""
-        grid = images.unflatten(3, (-1, self.size)).unflatten(2, (-1, self.size))
-        patches = grid.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
+        patches = cut_patches(self.backbone(images), self.size).flatten(2)
         if visible is not None:
             patches = patches.take_along_dim(visible[..., None], dim=1)
         # The convolution as a matrix product, which can take any subset of the patches.
         return F.linear(patches, self.proj.weight.flatten(1), self.proj.bias)
 
 
+def cut_patches(images: Tensor, size: int) -> Tensor:
+    """(batch, channels, height, width) -> (batch, patches, channels, size, size)"""
+    grid = images.unflatten(3, (-1, size)).unflatten(2, (-1, size))
+    return grid.permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
+
+
+def shuffle_patches(key: DropKey, count: int, patches: int) -> np.ndarray:
+    """(count, patches): each sample's own order of the patch numbers."""
+    return uniform(PATCH_STREAM, key, key.first * patches, (count, patches)).argsort()
+
+
 def choose_visible(key: DropKey, count: int, patches: int, visible: int) -> np.ndarray:
     """(count, visible) patch numbers, ascending, drawn for each sample without replacement."""
-    draws = uniform(PATCH_STREAM, key, key.first * patches, (count, patches))
-    return np.sort(draws.argsort()[:, :visible])
+    return np.sort(shuffle_patches(key, count, patches)[:, :visible])

@@ -1,4 +1,4 @@
-"""Position embeddings: fixed ones, and learned ones on another grid."""
+"""Position embeddings: fixed ones, relative ones, and learned ones on another grid."""
 
 import numpy as np
 import torch
@@ -8,12 +8,21 @@ from torch import Tensor
 from vitscale.config.model import Size
 
 
-def sincos_positions(grid: Size, width: int) -> Tensor:
-    """(1, patches, width), as in big_vision: the column's sines and cosines, then the row's."""
-    frequencies = 10_000.0 ** -np.linspace(0, 1, width // 4)
+def sincos_positions(grid: Size, width: int, endpoint: bool = True) -> Tensor:
+    """(1, patches, width): the column's sines and cosines, then the row's.
+
+    big_vision's frequencies end at 1 / 10,000. MAE's stop one step short of that `endpoint`.
+    """
+    frequencies = 10_000.0 ** -np.linspace(0, 1, width // 4, endpoint=endpoint)
     rows, columns = (place.reshape(-1, 1) * frequencies for place in np.indices(grid))
     table = np.hstack([np.sin(columns), np.cos(columns), np.sin(rows), np.cos(rows)])
     return torch.from_numpy(table).float()[None]
+
+
+def join_axes(rows: Tensor, columns: Tensor) -> Tensor:
+    """(1, rows, width / 2) and (1, columns, width / 2) -> (1, patches, width), X before Y"""
+    halves = torch.broadcast_tensors(columns[:, None], rows[:, :, None])
+    return torch.cat(halves, dim=-1).flatten(1, 2)
 
 
 def resize_positions(table: Tensor, grid: Size, new_grid: Size) -> Tensor:
@@ -23,3 +32,29 @@ def resize_positions(table: Tensor, grid: Size, new_grid: Size) -> Tensor:
     planes = table.float().unflatten(1, grid).permute(0, 3, 1, 2)
     resized = F.interpolate(planes, new_grid, mode="bicubic", antialias=True)
     return resized.flatten(2).transpose(1, 2).to(table.dtype)
+
+
+def resize_axis(table: Tensor, length: int) -> Tensor:
+    return resize_positions(table, (1, table.shape[1]), (1, length))
+
+
+def offset_grid(grid: Size) -> Size:
+    """The offsets between two patches, with none at the centre."""
+    return 2 * grid[0] - 1, 2 * grid[1] - 1
+
+
+def resize_offsets(table: Tensor, grid: Size, new_grid: Size) -> Tensor:
+    """(offsets + 1, head width). The last row is for the pairs that have the class token."""
+    if grid == new_grid:
+        return table
+    resized = resize_positions(table[None, :-1], offset_grid(grid), offset_grid(new_grid))
+    return torch.cat([resized[0], table[-1:]])
+
+
+def offset_rows(grid: Size, has_class_token: bool, device: torch.device) -> Tensor:
+    """(tokens, tokens): the table's row for each query's place less each key's."""
+    rows, columns = offset_grid(grid)
+    patches = torch.arange(grid[0] * grid[1], device=device)
+    places = patches // grid[1] * columns + patches % grid[1]
+    between_patches = places[:, None] - places + rows * columns // 2
+    return F.pad(between_patches, (int(has_class_token), 0) * 2, value=rows * columns)

@@ -1,8 +1,7 @@
 """The Vision Transformer (Dosovitskiy et al., arXiv 2010.11929), under timm's parameter names."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -11,21 +10,19 @@ from torch import Tensor, nn
 from vitscale.config import ModelConfig
 from vitscale.config.model import Size
 from vitscale.errors import UserError
-from vitscale.model.block import Block
+from vitscale.model.block import Block, initialise_layers
 from vitscale.model.draws import DropKey, fresh_key, upload
 from vitscale.model.drop_path import Kept, choose_kept
+from vitscale.model.network import Network, Output
 from vitscale.model.patches import PatchEmbedding, choose_visible
-from vitscale.model.positions import resize_positions, sincos_positions
+from vitscale.model.positions import join_axes, resize_axis, resize_positions, sincos_positions
 
 
-class VisionTransformer(nn.Module):
+class VisionTransformer(Network):
     pos_embed: Tensor  # (1, patches, width), after the class token's row if that has one
-    card: Any = None  # a loaded model's, with its preprocessing and class names
 
     def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.compiled = False
+        super().__init__(config)
         width = config.width
         self.cls_token = nn.Parameter(torch.zeros(1, 1, width)) if config.has_class_token else None
         self._add_positions()
@@ -40,76 +37,91 @@ class VisionTransformer(nn.Module):
         self.pre_logits: nn.Module = nn.Identity()
         if config.pre_logits:
             self.pre_logits = nn.Sequential(OrderedDict(fc=nn.Linear(width, width), act=nn.Tanh()))
-        self.head: Any = nn.Linear(width, config.classes) if config.classes else nn.Identity()
+        self.head = nn.Linear(width, config.classes) if config.classes else nn.Identity()
         self._initialise()
-        for name, parameter in self.named_parameters():
-            parameter.requires_grad = not config.is_frozen(name)
+        self._freeze()
 
-    def forward(self, images: Tensor, drop_key: DropKey | None = None) -> Tensor:
-        """Normalised images (batch, 3, height, width) -> logits (batch, classes)"""
-        if self.config.pool == "token":
-            pooled = self.forward_features(images, drop_key, class_token_only=True)[:, 0]
-        else:
-            pooled = self._patch_tokens(self.forward_features(images, drop_key)).mean(dim=1)
-        return self.head(self.pre_logits(self.fc_norm(pooled)))
-
-    def forward_features(
-        self, images: Tensor, drop_key: DropKey | None = None, class_token_only: bool = False
+    def forward(
+        self,
+        images: Tensor,
+        drop_key: DropKey | None = None,
+        *,
+        output: Output = "logits",
+        visible: Tensor | None = None,  # (batch, n): the only patches to encode
+        corrupt: Callable[[Tensor], Tensor] | None = None,  # alters the patches' embeddings
     ) -> Tensor:
-        """Normalised images -> tokens after the final norm (batch, tokens or 1, width)"""
-        if images.shape[1:] != (expected := (3, *self.config.input_size)):
-            raise UserError(f"Expected (batch, {str(expected)[1:]}, got {tuple(images.shape)}.")
-        x = self._embed(
-            images,
-            self.pos_embed[0, -self.config.patches :],
-            self._choose_visible(images, drop_key),
-        )
+        """Normalised images (batch, 3, height, width) -> logits (batch, classes)"""
+        self._check_size(images)
+        if visible is None:
+            visible = self._choose_visible(images, drop_key)
+        x = self._embed(images, self.config.grid, visible, corrupt)
+
+        class_token_only = self.config.pool == "token" and output != "tokens"
         kept = self._choose_kept(x, drop_key)
         for i, block in enumerate(self.blocks):
-            x = block(
-                x,
-                attn_kept=kept[2 * i],
-                mlp_kept=kept[2 * i + 1],
-                class_token_only=class_token_only and i == len(self.blocks) - 1,
-            )
-        return self.norm(x)
+            queries = 1 if class_token_only and block is self.blocks[-1] else None
+            x = block(x, attn_kept=kept[2 * i], mlp_kept=kept[2 * i + 1], queries=queries)
+        x = self.norm(x)
+        if output == "tokens":
+            return x
+
+        pooled = x[:, 0] if class_token_only else self.patch_tokens(x).mean(dim=1)
+        features = self.pre_logits(self.fc_norm(pooled))
+        return self.head(features) if output == "logits" else features
+
+    def forward_features(self, images: Tensor, drop_key: DropKey | None = None) -> Tensor:
+        """Normalised images -> tokens after the final norm (batch, tokens, width)"""
+        return self(images, drop_key, output="tokens")
 
     def feature_maps(
         self, images: Tensor, blocks: Sequence[int] = (-1,), norm: bool = False
     ) -> list[Tensor]:
         """Normalised images of any size -> each block's patches (batch, width, rows, columns)"""
-        depth, patch = self.config.depth, self.config.patch_size
-        if not blocks or not all(-depth <= block < depth for block in blocks):
-            raise UserError(f"blocks must be some of 0 to {depth - 1}, not {list(blocks)}.")
-        if (
-            images.ndim != 4
-            or images.shape[1] != 3
-            or any(side % patch for side in images.shape[2:])
-        ):
-            raise UserError(f"Expected (batch, 3, {patch}m, {patch}n), got {tuple(images.shape)}.")
-        grid, wanted = (
-            (images.shape[2] // patch, images.shape[3] // patch),
-            [b % depth for b in blocks],
-        )
-        x = self._embed(images, self._positions_on(grid), visible=None)
-        kept, maps = self._choose_kept(x, None), {}
+        wanted, grid, maps = self._layers_among(blocks), self._grid_of(images), {}
+        x = self._embed(images, grid)
+        kept = self._choose_kept(x, None)
         for i in range(max(wanted) + 1):
-            x = self.blocks[i](x, attn_kept=kept[2 * i], mlp_kept=kept[2 * i + 1])
+            x = self.blocks[i](x, attn_kept=kept[2 * i], mlp_kept=kept[2 * i + 1], grid=grid)
             if i in wanted:
-                tokens = self._patch_tokens(self.fc_norm(self.norm(x)) if norm else x)
+                tokens = self.patch_tokens(self.fc_norm(self.norm(x)) if norm else x)
                 maps[i] = tokens.transpose(1, 2).unflatten(2, grid)
         return [maps[block] for block in wanted]
 
-    def compile_blocks(self) -> None:
-        """Train through torch.compile, block by block. Equal blocks share one graph."""
-        for module in self.modules():
-            if isinstance(module, VisionTransformer | Block):
-                module.compiled = True
+    def attention_maps(self, images: Tensor) -> Iterator[Tensor]:
+        """Each block's weights (batch, heads, queries, keys), which training never forms."""
+        grid = self._grid_of(images)
+        x = self._embed(images, grid)
+        for block in self.blocks:
+            assert isinstance(block, Block)
+            yield block.attn.weights(block.norm1(x), grid)
+            x = block(x, grid=grid)
 
-    def _embed(self, images: Tensor, positions: Tensor, visible: Tensor | None) -> Tensor:
-        if visible is not None:
-            positions = F.embedding(visible, positions)
-        x = self.patch_embed(images, visible) + positions
+    def patch_tokens(self, x: Tensor) -> Tensor:
+        return x[:, 1:] if self.config.has_class_token else x
+
+    def positions_on(self, grid: Size) -> Tensor | None:
+        """What is added to the patches (1, patches, width), if anything."""
+        config = self.config
+        if config.positions == "learned":
+            return resize_positions(self.pos_embed[:, -config.patches :], config.grid, grid)
+        if config.positions == "2d":
+            return join_axes(resize_axis(self.pos_y, grid[0]), resize_axis(self.pos_x, grid[1]))
+        if config.positions == "sincos" and grid != config.grid:
+            return sincos_positions(grid, config.width).to(self.pos_embed)
+        return self.pos_embed if config.positions == "sincos" else None
+
+    def _embed(
+        self,
+        images: Tensor,
+        grid: Size,
+        visible: Tensor | None = None,
+        corrupt: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        x = self.patch_embed(images, visible)
+        # Under autocast the products are in bf16, but the stream stays as precise as the weights.
+        x = (corrupt(x) if corrupt else x).to(self.patch_embed.proj.weight.dtype)
+        if (positions := self.positions_on(grid)) is not None:
+            x = x + (positions if visible is None else F.embedding(visible, positions[0]))
         if self.cls_token is not None:
             class_token: Tensor = self.cls_token
             if self.config.has_class_position:
@@ -117,14 +129,11 @@ class VisionTransformer(nn.Module):
             x = torch.cat([class_token.expand(len(x), -1, -1), x], dim=1)
         return self.pos_drop(x)
 
-    def _patch_tokens(self, x: Tensor) -> Tensor:
-        return x if self.cls_token is None else x[:, 1:]
-
-    def _positions_on(self, grid: Size) -> Tensor:
-        config = self.config
-        if config.positions == "sincos":
-            return sincos_positions(grid, config.width).to(self.pos_embed)
-        return resize_positions(self.pos_embed[:, -config.patches :], config.grid, grid)
+    def _grid_of(self, images: Tensor) -> Size:
+        patch, shape = self.config.patch_size, tuple(images.shape)
+        if len(shape) != 4 or shape[1] != 3 or shape[2] % patch or shape[3] % patch:
+            raise UserError(f"Expected (batch, 3, {patch}m, {patch}n), got {shape}.")
+        return shape[2] // patch, shape[3] // patch
 
     def _choose_visible(self, images: Tensor, key: DropKey | None) -> Tensor | None:
         config = self.config
@@ -138,32 +147,28 @@ class VisionTransformer(nn.Module):
         rates = [self.config.drop_path_rate(i // 2) for i in range(2 * len(self.blocks))]
         if not (self.training and any(rates)):
             return [None] * len(rates)
-        return choose_kept(rates, len(x), key or fresh_key(), x.device, self.compiled)
+        compiled = bool(self.blocks[0].compiled)
+        return choose_kept(rates, len(x), key or fresh_key(), x.device, compiled)
 
     def _add_positions(self) -> None:
+        """Relative ones lie in each block."""
         config = self.config
         table = torch.zeros(1, config.patches + config.has_class_position, config.width)
         if config.positions == "learned":
             self.pos_embed = nn.Parameter(table)
-        else:  # in no state dict, so it must be real even while the model is built without storage
+        elif config.positions == "2d":
+            self.pos_y = nn.Parameter(torch.zeros(1, config.grid[0], config.width // 2))
+            self.pos_x = nn.Parameter(torch.zeros(1, config.grid[1], config.width // 2))
+        elif config.positions == "sincos":
+            # In no state dict, so it must be real even while the model is built without storage.
             fixed = sincos_positions(config.grid, config.width)
             self.register_buffer("pos_embed", fixed if table.is_meta else fixed.to(table), False)
 
-    @torch.no_grad()
     def _initialise(self) -> None:
         is_xavier = self.config.initialisation == "xavier"
-        for name, module in self.named_modules():
-            if isinstance(module, nn.Linear | nn.Conv2d) and is_xavier:
-                for kernel in module.weight.flatten(1).chunk(3 if name.endswith("qkv") else 1):
-                    nn.init.xavier_uniform_(kernel)
-            elif isinstance(module, nn.Linear):
-                nn.init.normal_(module.weight, std=0.02)
-            else:
-                continue
-            nn.init.zeros_(module.get_parameter("bias"))
-        if self.config.positions == "learned":
-            nn.init.normal_(self.pos_embed, std=0.02)
+        initialise_layers(self, is_xavier)
+        for name, parameter in self.named_parameters():
+            if "pos" in name or (name == "cls_token" and not is_xavier):
+                nn.init.normal_(parameter, std=0.02)
         if is_xavier and self.config.classes:
-            nn.init.zeros_(self.head.weight)
-        if not is_xavier and self.cls_token is not None:
-            nn.init.normal_(self.cls_token, std=0.02)
+            nn.init.zeros_(self.classifier.weight)

@@ -4,17 +4,29 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from vitscale.model import VisionTransformer
+from vitscale.data.device import Batch
+from vitscale.model import DropKey, Network
 
 
 class Scores(NamedTuple):
     losses: Tensor  # (batch,)
-    logits: Tensor  # (batch, classes), detached
+    outputs: Tensor  # detached: logits (batch, classes), or what is predicted of masked patches
 
 
 class Objective(nn.Module):
-    """Called with a Batch and, in training, a DropKey. It returns Scores."""
-
-    def __init__(self, model: VisionTransformer) -> None:
+    def __init__(self, model: Network) -> None:
         super().__init__()
         self.model = model
+
+    def forward(self, batch: Batch, key: DropKey | None = None) -> Scores | Tensor:
+        """With no key, the features alone: ZeRO-3 gathers weights only for a call of the whole."""
+        # The weights are bf16 under DeepSpeed's bf16 section.
+        images = batch.images.to(next(self.parameters()).dtype)
+        return self.score(images, batch, key) if key else self.model(images, output="features")
+
+    def score(self, images: Tensor, batch: Batch, key: DropKey) -> Scores:
+        raise NotImplementedError
+
+    def illustrate(self, batch: Batch, key: DropKey, scores: Scores) -> Tensor | None:
+        """Normalised pictures (batch, 3, height, width) of what the model made of the batch."""
+        return None

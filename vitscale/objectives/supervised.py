@@ -4,20 +4,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitscale.config import ObjectiveConfig
+from vitscale.config import Config
 from vitscale.data.device import Batch
-from vitscale.model import DropKey, VisionTransformer
+from vitscale.model import DropKey, Network
 from vitscale.objectives.base import Objective, Scores
 
 
 class Supervised(Objective):
-    def __init__(self, model: VisionTransformer, config: ObjectiveConfig) -> None:
+    def __init__(self, model: Network, config: Config) -> None:
         super().__init__(model)
-        self.config = config
+        self.config = config.objective
 
-    def forward(self, batch: Batch, drop_key: DropKey | None = None) -> Scores:
-        # The weights are bf16 under DeepSpeed's bf16 section.
-        logits = self.model(batch.images.to(self.model.pos_embed.dtype), drop_key).float()
+    def score(self, images: Tensor, batch: Batch, key: DropKey) -> Scores:
+        logits = self.model(images, key).float()
         targets = self._targets(batch, logits)
         if self.config.loss == "cross_entropy":
             losses = F.cross_entropy(logits, targets, reduction="none")

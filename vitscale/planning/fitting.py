@@ -57,6 +57,8 @@ def choose_fit(workload: Workload, usable: int) -> Fit:
 
 
 def efficient_micro_batch(model: ModelConfig) -> int:
+    if model.is_resnet:  # its third stage has a row for each 16 x 16 pixels
+        return math.ceil(_EFFICIENT_TOKENS * 256 / math.prod(model.input_size))
     keep = sum(1 - model.drop_path_rate(i) for i in range(model.depth)) / model.depth
     return math.ceil(_EFFICIENT_TOKENS / (model.training_tokens * keep))
 

@@ -8,10 +8,10 @@ from vitscale.config import Config
 from vitscale.config.duration import to_steps
 from vitscale.errors import UserError
 from vitscale.planning.fitting import LEVELS, choose_fit, usable_memory
-from vitscale.planning.flops import executed_flops
+from vitscale.planning.flops import run_flops
 from vitscale.planning.hardware import Gpu
 from vitscale.planning.memory import GIB, predict_memory
-from vitscale.planning.parameters import count_parameters
+from vitscale.planning.parameters import run_parameters
 from vitscale.planning.traffic import exchanged_bytes
 from vitscale.planning.workload import Workload
 
@@ -75,14 +75,14 @@ def forecast(config: Config, gpus: int, gpu: Gpu, data: DataSet, utilisation: fl
     if not any(option.fits for option in options) and config.ds_config != "zero3_offload":
         options.append(_option(asked.under("zero3_offload"), usable))
 
-    flops = executed_flops(config.model)
+    flops = run_flops(config)
     steps = to_steps(config.train.duration, data.samples // batch)
     images_per_s = gpus * gpu.bf16_peak * utilisation / flops
     hours = steps * batch / images_per_s / 3600
     is_heavy = config.augment.rand_augment or config.augment.three_augment
     per_core = _WITH_RAND_AUGMENT if is_heavy else _IMAGES_PER_CORE_SECOND
     return Forecast(
-        parameters=count_parameters(config.model),
+        parameters=run_parameters(config),
         flops_per_image=flops,
         usable_bytes=usable,
         options=options,

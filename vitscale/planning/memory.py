@@ -2,13 +2,19 @@
 
 from dataclasses import astuple, dataclass
 
-from vitscale.planning.activations import activation_bytes, kept_samples, saved_by_block
+from vitscale.planning.activations import (
+    activation_bytes,
+    kept_samples,
+    saved_by_block,
+    saved_by_part,
+)
 from vitscale.planning.parameters import (
     block_kernels,
     block_parameters,
-    count_parameters,
+    run_parameters,
     trained_parameters,
 )
+from vitscale.planning.resnet import trained_parts
 from vitscale.planning.workload import Workload
 
 GIB = 2**30
@@ -34,10 +40,11 @@ class Memory:
 def predict_memory(workload: Workload) -> Memory:
     activations = activation_bytes(workload)
     state = _state(workload)
-    in_backward = activations + _backward_extra(workload) + _communication(workload)
+    extra = max(map(_backward_extra, filter(None, [workload, workload.decoder])))
+    in_backward = activations + extra + _communication(workload)
     in_step = max(in_backward + _second_gradients(workload), _update_extra(workload))
     # DeepSpeed moves the whole model to the device before it shards anything.
-    at_start = workload.weight_bytes * count_parameters(workload.model) - sum(state)
+    at_start = workload.weight_bytes * run_parameters(workload.config) - sum(state)
     peak = max(in_step + _input(workload), at_start)
     return Memory(*state, activations, round(peak) - activations)
 
@@ -62,13 +69,17 @@ def _held(workload: Workload, from_stage: int, with_frozen: bool = False) -> int
     """A rank's count of numbers, of something that is sharded in `from_stage` and above."""
     layout = workload.layout
     shards = layout.ranks if layout.stage >= from_stage else 1
-    count = count_parameters if with_frozen else trained_parameters
-    return -(-count(workload.model) // shards)
+    count = run_parameters if with_frozen else trained_parameters
+    return -(-count(workload.config) // shards)
 
 
 def _backward_extra(workload: Workload) -> float:
     """One block at a time is recomputed, and has gradients of its activations and weights."""
     model, layout = workload.model, workload.layout
+    # A unit's own activations, and as much again for their gradients.
+    in_unit = 2 * max((saved_by_part(workload, part) for part in trained_parts(model)), default=0)
+    if model.is_resnet:
+        return in_unit
     # The first block keeps the most samples, and is the last to be free of recomputation.
     recomputed = saved_by_block(workload, 0, "none") * (model.recompute_level(0) != "none")
     stream = 3 * layout.micro_batch_size * model.width * workload.weight_bytes
@@ -77,7 +88,7 @@ def _backward_extra(workload: Workload) -> float:
     # Eager autocast keeps every cast weight until the forward pass ends, recomputed or not.
     caches = layout.precision == "bf16 autocast" and not layout.compiles
     recomputing = sum(model.recompute_level(i) != "none" for i in range(model.depth))
-    return max(in_block, caches * 2 * recomputing * block_kernels(model))
+    return max(in_unit, in_block, caches * 2 * recomputing * block_kernels(model))
 
 
 def _second_gradients(workload: Workload) -> int:
@@ -89,7 +100,7 @@ def _second_gradients(workload: Workload) -> int:
 
 
 def _communication(workload: Workload) -> int:
-    layout, parameters = workload.layout, count_parameters(workload.model)
+    layout, parameters = workload.layout, run_parameters(workload.config)
     if layout.stage == 0:
         return 0  # it reduces after the backward pass
     buckets = _BUCKETS_IN_FLIGHT * workload.bucket * max(workload.weight_bytes, workload.wire_bytes)
@@ -100,7 +111,7 @@ def _communication(workload: Workload) -> int:
 
 def _update_extra(workload: Workload) -> int:
     """Gradients are flattened to be reduced, or to be stepped on in fp32."""
-    layout, parameters = workload.layout, trained_parameters(workload.model)
+    layout, parameters = workload.layout, trained_parameters(workload.config)
     if layout.stage == 0:
         flattened = min(parameters, _STAGE_0_BUCKET) * workload.wire_bytes
         return max(flattened, 4 * parameters * (workload.weight_bytes < 4))

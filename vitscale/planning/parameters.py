@@ -1,25 +1,36 @@
 """How many numbers a model learns."""
 
-from vitscale.config import ModelConfig
+from vitscale.config import Config, ModelConfig
+from vitscale.config.objective import COLOUR_LEVELS
+from vitscale.planning.resnet import parts_of
 
 
 def count_parameters(model: ModelConfig) -> int:
-    head = 2 * model.width + (model.width + 1) * (model.classes + model.pre_logits * model.width)
-    return _embeddings(model) + model.depth * block_parameters(model) + head
+    return sum(_by_layer(model))
 
 
-def trained_parameters(model: ModelConfig) -> int:
+def run_parameters(config: Config) -> int:
+    """With those that the objective adds."""
+    return count_parameters(config.objective.encoder_for(config.model)) + _of_objective(config)
+
+
+def trained_parameters(config: Config) -> int:
+    model = config.objective.encoder_for(config.model)
     if model.freeze == "all":
-        return (model.width + 1) * model.classes
-    frozen = _embeddings(model) + model.frozen_blocks * block_parameters(model)
-    return count_parameters(model) - frozen * (model.freeze is not None)
+        return (model.features + 1) * model.classes
+    counts = enumerate(_by_layer(model))
+    return sum(count for layer, count in counts if model.trains_layer(layer)) + _of_objective(
+        config
+    )
 
 
 def block_parameters(model: ModelConfig) -> int:
-    width = model.width
+    width, head_width = model.width, model.width // model.heads
     biases = 5 * width + model.mlp_width
-    norms = 4 * width + model.qk_norm * 4 * (width // model.heads)
-    return block_kernels(model) + biases + norms + bool(model.layer_scale) * 2 * width
+    norms = 4 * width + model.qk_norm * 4 * head_width
+    offsets = (2 * model.grid[0] - 1) * (2 * model.grid[1] - 1) + 1
+    relative = offsets * head_width * (model.positions == "relative")
+    return block_kernels(model) + biases + norms + relative + bool(model.layer_scale) * 2 * width
 
 
 def block_kernels(model: ModelConfig) -> int:
@@ -27,6 +38,34 @@ def block_kernels(model: ModelConfig) -> int:
     return (4 * model.width + 2 * model.mlp_width) * model.width
 
 
+def _by_layer(model: ModelConfig) -> list[int]:
+    if model.is_resnet:
+        counts = [0] * (1 + model.layers)
+    else:
+        counts = [_embeddings(model), *[block_parameters(model)] * model.depth]
+    for part in parts_of(model):
+        counts[part.layer] += part.kernels + 2 * part.norms
+    width = model.features
+    return [*counts, 2 * width + (width + 1) * (model.classes + model.pre_logits * width)]
+
+
 def _embeddings(model: ModelConfig) -> int:
-    positions = (model.patches + model.has_class_position) * (model.positions == "learned")
-    return (3 * model.patch_size**2 + 1 + positions + model.has_class_token) * model.width
+    (channels, side), width = model.embedded_patch, model.width
+    positions = {
+        "learned": (model.patches + model.has_class_position) * width,
+        "2d": sum(model.grid) * width // 2,
+    }
+    return (channels * side**2 + 1 + model.has_class_token) * width + positions.get(
+        model.positions, 0
+    )
+
+
+def _of_objective(config: Config) -> int:
+    model = config.model
+    if config.objective.name == "masked_patch":
+        return model.width + (model.width + 1) * COLOUR_LEVELS**3
+    if config.objective.name == "mae":
+        decoder = config.objective.decoder_for(model)
+        ends = (model.width + 4) * decoder.width + (decoder.width + 1) * 3 * model.patch_size**2
+        return ends + decoder.depth * block_parameters(decoder)
+    return 0

@@ -33,7 +33,16 @@ class Workload:
 
     @property
     def model(self) -> ModelConfig:
-        return self.config.model
+        """As the objective uses it."""
+        return self.config.objective.encoder_for(self.config.model)
+
+    @property
+    def decoder(self) -> Self | None:
+        """MAE's, as a workload of its own."""
+        if self.config.objective.name != "mae":
+            return None
+        model = self.config.objective.decoder_for(self.config.model)
+        return replace(self, config=Config().model_copy(update={"model": model}))
 
     @property
     def weight_bytes(self) -> int:

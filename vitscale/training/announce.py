@@ -14,15 +14,15 @@ log = logging.getLogger(__name__)
 def announce(plan: Plan, world: World) -> None:
     config, model, layout = plan.config, plan.fitted_config.model, plan.layout
     dtype = torch.float32 if layout.precision == "fp32" else torch.bfloat16
-    kernel = kernel_in_use(model, world.device, dtype)
+    kernel = None if model.is_resnet else kernel_in_use(model, world.device, dtype)
     log.info(
-        f"Model: depth {model.depth}, width {model.width}, {model.heads} heads, patch "
-        f"{model.patch_size}, {model.pixels}. Attention kernel: {kernel}. Recompute: "
-        f"{model.recomputation}. {'Compiled' if layout.compiles else 'Not compiled'}."
+        f"Model: {model.shape}, {model.pixels}. Attention kernel: {kernel or 'none'}. Recompute: "
+        f"{model.recomputation}. {'Compiled' if layout.compiles and kernel else 'Not compiled'}."
     )
+    learns = f"{model.classes:,} classes" if model.classes else f"for {config.objective.name}"
     log.info(
         f"Data: {len(plan.train):,} training and {len(plan.val or ()):,} validation samples, "
-        f"{model.classes:,} classes. {plan.schedule.total:,} steps, "
+        f"{learns}. {plan.schedule.total:,} steps, "
         f"{plan.schedule.steps_per_epoch:,} to an epoch."
     )
     log.info(
@@ -30,7 +30,12 @@ def announce(plan: Plan, world: World) -> None:
         f"{config.train.batch_size} = {world.ranks} ranks x {layout.accumulation} micro-steps x "
         f"{layout.micro_batch_size}."
     )
-    if kernel == "math" and model.attention != "math":
+    if model.positions == "relative" and model.attention == "auto":
+        log.warning(
+            "Relative positions need a trained bias, which the flash kernel refuses. Attention "
+            f"takes the {kernel} kernel, and stores tokens x tokens numbers for each head."
+        )
+    elif kernel == "math" and model.attention != "math":
         log.warning(
             "Attention falls back to the math kernel, which is slow and stores every attention "
             "map. The fused kernels need a head width that is a multiple of 8; flash needs bf16."

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 # Settings, and whole sections, that don't change what is learned. The data's fingerprints stand
 # for its paths and labels, and the model's sizes for its name.
 _FREE = {
-    *("output", "ds_config", "eval", "log", "checkpoint"),
+    *("output", "ds_config", "eval", "fewshot", "log", "checkpoint"),
     *("data.train", "data.val", "data.workers", "data.timeout", "data.retries"),
     *("data.labels", "data.val_labels", "data.label_column", "data.label_field", "data.classes"),
     *("data.image_field", "data.max_undecodable"),

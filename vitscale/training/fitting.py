@@ -21,7 +21,7 @@ from vitscale.weights.checkpoint import Checkpoint
 log = logging.getLogger(__name__)
 
 _BEAR_ON_MEMORY = (
-    *("model.", "optim.name", "optim.momentum", "optim.ema"),
+    *("model.", "objective.", "optim.name", "optim.momentum", "optim.ema"),
     *("train.batch_size", "train.micro_batch_size"),
 )
 

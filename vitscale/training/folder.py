@@ -18,6 +18,7 @@ class Extent(BaseModel):
     format_version: Literal[1] = 1
     total_steps: int
     batch_size: int
+    train_samples: int | None = None
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from vitscale.config import Config
 from vitscale.data.device import Batch
 from vitscale.data.order import keyed_seed
 from vitscale.model import DropKey
+from vitscale.objectives import Scores
 from vitscale.training.setup import Run, open_run
 from vitscale.training.validation import validate
 from vitscale.weights.model_folder import save_model
@@ -79,14 +80,25 @@ def _accumulate_gradients(run: Run, done: int, batches: Iterator[Batch]) -> Tens
     for micro_step in range(run.share.accumulation):
         batch = next(batches)
         run.bad_images.add(done + 1, batch.bad)
-        if done == micro_step == 0:
-            run.records.show_samples(batch.images, config.data)
         _seed_dropout(run.world.device, keyed_seed("dropout", seed, done, rank, micro_step))
-        scores = run.engine(batch, DropKey(seed, done, run.share.first_position(micro_step)))
+        key = DropKey(seed, done, run.share.first_position(micro_step))
+        scores = run.engine(batch, key)
+        if micro_step == 0 and run.world.is_first:
+            _show_pictures(run, batch, key, scores)
         loss = scores.losses.mean()
         run.engine.backward(loss)
         losses.append(loss.detach())
     return torch.stack(losses).mean()
+
+
+def _show_pictures(run: Run, batch: Batch, key: DropKey, scores: Scores) -> None:
+    config, step = run.plan.config, key.step + 1
+    if step == 1:
+        run.records.show("augmented_samples", 0, batch.images, config.data)
+    if step == 1 or run.plan.schedule.is_due(config.eval.every, step):
+        pictures = run.objective.illustrate(batch, key, scores)
+        if pictures is not None:
+            run.records.show("reconstructions", step, pictures, config.data)
 
 
 def _seed_dropout(device: torch.device, seed: int) -> None:

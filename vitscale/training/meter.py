@@ -13,7 +13,7 @@ from torch import Tensor
 from vitscale.data.loader import Loader
 from vitscale.engine.world import World
 from vitscale.errors import Failure
-from vitscale.planning.flops import executed_flops
+from vitscale.planning.flops import run_flops
 from vitscale.training.bad_images import BadImages
 from vitscale.training.devices import peak_flops, peak_memory
 from vitscale.training.plan import Plan
@@ -32,7 +32,7 @@ class Meter:
         self._records = records
         self._bad_images = bad_images
         peak = peak_flops(world.device, in_bf16=plan.layout.precision != "fp32")
-        self._images_per_s_at_peak = world.ranks * peak / executed_flops(plan.config.model)
+        self._images_per_s_at_peak = world.ranks * peak / run_flops(plan.config)
         self._steps: list[tuple[int, float]] = []  # each with its learning rate
         self._results: list[Tensor] = []
         self._skipped_in_a_row = 0

@@ -8,9 +8,9 @@ from typing import Any
 
 from vitscale.config import Config
 from vitscale.errors import UserError
-from vitscale.model import VisionTransformer
+from vitscale.objectives import Objective
 from vitscale.training.folder import RunFolder
-from vitscale.weights.adapting import adapt
+from vitscale.weights.adapting import adapt, adapt_objective
 from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import Checkpoint, DamagedCheckpoint, list_checkpoints
 from vitscale.weights.source import Source
@@ -37,37 +37,60 @@ def with_head(
     if _kept_rows(config, origin, class_names) is None:
         return config, class_names
     pre_logits = origin.model.pre_logits or config.model.pre_logits
-    model = config.model.model_copy(update={"pre_logits": pre_logits})
-    return config.model_copy(update={"model": model}), class_names or origin.class_names
+    if origin.class_names and not class_names and config.finetune.head == "auto":
+        log.warning(
+            "The data's classes have only numbers, and are taken for those of the head that is "
+            "kept, such as %r. If they are others, use --finetune.head new.",
+            origin.class_names[0],
+        )
+    return config.with_model(pre_logits=pre_logits), class_names or origin.class_names
 
 
-def load_origin(model: VisionTransformer, config: Config, class_names: list[str] | None) -> None:
+def load_origin(objective: Objective, config: Config, class_names: list[str] | None) -> None:
     """What the source lacks keeps its fresh value: for a head, zero."""
     assert config.init
     source = open_source(config.init, config.init_ema, config.model.model_dump())
     rows = _kept_rows(config, source.card, class_names)
-    model.load_state_dict(adapt(source, config.model, rows), strict=False)
+    objective.model.load_state_dict(adapt(source, config.model, rows), strict=False)
+    shapes = {n: p.shape for n, p in objective.named_parameters() if not n.startswith("model.")}
+    objective.load_state_dict(adapt_objective(source, shapes), strict=False)
 
 
 def _kept_rows(config: Config, origin: ModelCard, names: list[str] | None) -> list[int] | None:
     """The old head's row for each of the run's classes. None: the head is replaced."""
     old, new, choice = origin.model, config.model, config.finetune.head
-    numbers = {name: number for number, name in enumerate(origin.class_names or ())}
-    by_name = None
-    if names and len(names) == new.classes and numbers.keys() >= set(names):
-        by_name = [numbers[name] for name in names]
-    in_order = list(range(new.classes)) if old.classes == new.classes else None
-    if names == origin.class_names:  # which may hold a name twice
-        by_name = in_order
-
-    if choice == "keep":
-        if not (by_name or in_order):
-            raise UserError(
-                f"finetune.head is keep, but the head of {config.init} has {old.classes:,} classes "
-                f"and the run has {new.classes:,} others. Use --finetune.head new."
-            )
-        return by_name or in_order
-    same_features = (old.pool, old.fc_norm) == (new.pool, new.fc_norm)
-    if choice == "new" or old.pre_logits or new.pre_logits or not (same_features and in_order):
+    if choice == "new" or not new.classes:
         return None
-    return by_name if names and numbers else in_order
+    rows = _matching_rows(origin, names, new.classes)
+    if choice == "auto":
+        same_features = (old.pool, old.fc_norm) == (new.pool, new.fc_norm)
+        is_linear = not (old.pre_logits or new.pre_logits)
+        return rows if same_features and is_linear and old.classes == new.classes else None
+    # Wholly other names may be the same classes, as ImageNet's ids and its English labels are.
+    if (
+        rows is None
+        and old.classes == new.classes
+        and not set(names or ()) & set(origin.class_names or ())
+    ):
+        return list(range(new.classes))
+    if rows is None:
+        raise UserError(
+            f"finetune.head is keep, but the head of {config.init} has {old.classes:,} classes "
+            f"and the run has {new.classes:,} that are not all among them. Use --finetune.head new."
+        )
+    return rows
+
+
+def _matching_rows(origin: ModelCard, names: list[str] | None, classes: int) -> list[int] | None:
+    in_order = list(range(classes)) if origin.model.classes == classes else None
+    if (
+        not names or names == origin.class_names or len(names) != classes
+    ):  # a name may be there twice
+        return in_order
+    if not origin.class_names and not all(map(str.isdecimal, names)):
+        return in_order
+    # Folders that are named by numbers sort as 0, 1, 10, 11, 2.
+    old_names = origin.class_names or list(map(str, range(origin.model.classes)))
+    rows = {name: row for row, name in enumerate(old_names)}
+    wanted = names if origin.class_names else [str(int(name)) for name in names]
+    return [rows[name] for name in wanted] if rows.keys() >= set(wanted) else None

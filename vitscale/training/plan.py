@@ -10,7 +10,9 @@ from vitscale.data.classes import with_classes
 from vitscale.data.datasets import open_data, too_few
 from vitscale.data.problems import refuse
 from vitscale.data.samples import Samples
+from vitscale.data.subsets import training_subset
 from vitscale.engine.ds_config import resolve_layout
+from vitscale.evaluation.fewshot import Probe
 from vitscale.training.origin import open_origin, with_head
 from vitscale.training.schedule import Schedule
 
@@ -23,6 +25,7 @@ class Plan:
     train: Samples
     val: Samples | None
     class_names: list[str] | None
+    probe: Probe | None
     schedule: Schedule
     layout: Layout
     fit: Fit | None = None  # once the devices are known
@@ -41,8 +44,10 @@ class Plan:
 def make_plan(config: Config, ranks: int, on_gpu: bool) -> Plan:
     train, val = open_data(config.data)
     config = with_classes(config, train, val)
-    class_names = train.class_names
-    if config.init:
+    class_names = train.class_names if config.objective.needs_labels else None
+    probe = Probe.open(config, (train, val)) if config.fewshot.every else None
+    train = training_subset(train, config.data)
+    if config.init and config.objective.needs_labels:
         origin = open_origin(config.init, config.init_ema, config.output, config.model.model_dump())
         config, class_names = with_head(config, origin.card, class_names)
     _warn_of_slips(config)
@@ -53,13 +58,19 @@ def make_plan(config: Config, ranks: int, on_gpu: bool) -> Plan:
             "The warm-up of %d steps outlasts the run of %d.", schedule.warmup, schedule.total
         )
     layout = resolve_layout(config, ranks, on_gpu, schedule.warmup, schedule.total)
-    return Plan(config, train, val, class_names, schedule, layout)
+    return Plan(config, train, val, class_names, probe, schedule, layout)
 
 
 def _warn_of_slips(config: Config) -> None:
     if not config.init and (config.finetune.head != "auto" or config.model.freeze is not None):
         log.warning("These settings are for fine-tuning, but there is no --init to start from.")
-    is_zero = config.model.initialisation == "xavier" and config.finetune.head != "keep"
+    if not config.fewshot.every and (config.fewshot.train or config.fewshot.val):
+        log.warning("The few-shot probe has shards, but never runs. Set fewshot.every.")
+    is_zero = (
+        config.objective.needs_labels
+        and config.model.initialisation == "xavier"
+        and config.finetune.head != "keep"
+    )
     if config.optim.name == "lamb" and config.optim.weight_decay and is_zero:
         log.warning(
             "LAMB moves a tensor by a share of its own norm, so a new head, which starts at zero, "

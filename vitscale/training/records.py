@@ -81,13 +81,14 @@ class Records:
         if self._writes:
             self._board.flush()
 
-    def show_samples(self, images: Tensor, data: DataConfig) -> None:
-        """A grid of normalised images (batch, 3, size, size), as the model gets them."""
-        if self._writes:
-            mean, std = (torch.tensor(values)[:, None, None] for values in (data.mean, data.std))
-            pictures = (images[:_GRID_IMAGES].cpu() * std + mean).clamp(0, 1)
-            self._board.add_images("augmented_samples", F.pad(pictures, (1, 1, 1, 1), value=1), 0)
+    def show(self, title: str, step: int, images: Tensor, data: DataConfig) -> None:
+        """A grid of normalised images (batch, 3, height, width), on rank 0."""
+        mean, std = (torch.tensor(values)[:, None, None] for values in (data.mean, data.std))
+        pictures = (images[:_GRID_IMAGES].cpu() * std + mean).clamp(0, 1)
+        self._board.add_images(title, F.pad(pictures, (1, 1, 1, 1), value=1), step)
 
 
 def _text(metrics: dict[str, float], names: tuple[str, ...]) -> str:
-    return "  ".join(_SHOWN[name].format(metrics[name]) for name in names if name in metrics)
+    parts = [_SHOWN[name].format(metrics[name]) for name in names if name in metrics]
+    shots = (name.removeprefix("fewshot_") for name in metrics if name.startswith("fewshot_"))
+    return "  ".join([*parts, *(f"{n}-shot {metrics[f'fewshot_{n}']:.2f}%" for n in shots)])

@@ -34,7 +34,8 @@ class Start:
 
     @property
     def may_owe_evaluation(self) -> bool:
-        return self.checkpoint is not None and self.checkpoint.header.score is None
+        header = self.checkpoint.header if self.checkpoint else None
+        return header is not None and header.score is None and not header.evaluation
 
 
 def find_start(folder: RunFolder, plan: Plan, world: World) -> Start:

@@ -183,4 +183,4 @@ class Saver:
 
 def _score(evaluation: dict[str, float]) -> float | None:
     """Top-1: the EMA's, if that is higher."""
-    return max(evaluation["val_top1"], evaluation.get("ema_top1", 0)) if evaluation else None
+    return max((evaluation[n] for n in ("val_top1", "ema_top1") if n in evaluation), default=None)

@@ -11,14 +11,16 @@ import torch
 
 from vitscale.config import Config, to_yaml
 from vitscale.config.duration import to_seconds
-from vitscale.data.batches import EvalBatches, Share, TrainBatches
+from vitscale.data.batches import Share, TrainBatches
 from vitscale.data.loader import Loader
 from vitscale.engine.engine import Engine
 from vitscale.engine.world import World, device_type, join_world
 from vitscale.errors import UserError
+from vitscale.evaluation.standalone import open_loader
 from vitscale.files import write_text
 from vitscale.launcher import placement
-from vitscale.objectives import create_objective
+from vitscale.model.network import compile_blocks
+from vitscale.objectives import Objective, create_objective
 from vitscale.training.announce import announce
 from vitscale.training.bad_images import BadImages
 from vitscale.training.consensus import Consensus
@@ -45,11 +47,13 @@ class Run:
     world: World
     share: Share
     folder: RunFolder
+    objective: Objective
     engine: Engine
     start: Start
     last_step: int
     loader: Loader
     val_loader: Loader | None
+    probe_loaders: list[Loader]
     records: Records
     bad_images: BadImages
     meter: Meter
@@ -82,8 +86,12 @@ def open_run(config: Config) -> Iterator[Run]:
         last_step = min(total, config.train.stop_at or total)
 
         share = Share(world.rank, world.ranks, layout.micro_batch_size, layout.accumulation)
-        loader, val_loader = _open_loaders(plan, share, range(start.step, last_step), world, stack)
-        engine = enter(closing(_create_engine(plan, start, world)))
+        loader = enter(_train_loader(plan, share, range(start.step, last_step), world))
+        val_loader = enter(open_loader(plan.val, config, world, share)) if plan.val else None
+        probed = (plan.probe.examples, plan.probe.val) if plan.probe else ()
+        probe_loaders = [enter(open_loader(samples, config, world, share)) for samples in probed]
+        objective = _create_objective(plan, start)
+        engine = enter(closing(Engine(objective, config.optim, layout, world)))
         resume(start, folder, plan, engine.state, world)
         world.on_first(lambda: _record_settings(folder, plan))
         records = enter(Records(folder, start, total, world.is_first))
@@ -96,11 +104,13 @@ def open_run(config: Config) -> Iterator[Run]:
             world=world,
             share=share,
             folder=folder,
+            objective=objective,
             engine=engine,
             start=start,
             last_step=last_step,
             loader=loader,
             val_loader=val_loader,
+            probe_loaders=probe_loaders,
             records=records,
             bad_images=bad_images,
             meter=meter,
@@ -135,34 +145,32 @@ def _claim_folder(plan: Plan, world: World, stack: ExitStack) -> tuple[RunFolder
 
 
 def _record_settings(folder: RunFolder, plan: Plan) -> None:
-    extent = Extent(total_steps=plan.schedule.total, batch_size=plan.config.train.batch_size)
+    extent = Extent(
+        total_steps=plan.schedule.total,
+        batch_size=plan.config.train.batch_size,
+        train_samples=len(plan.train),
+    )
     write_text(folder.config, to_yaml(plan.config))
     write_text(folder.ds_config, json.dumps(plan.layout.deepspeed, indent=2))
     write_text(folder.extent, extent.model_dump_json(indent=2))
 
 
-def _create_engine(plan: Plan, start: Start, world: World) -> Engine:
+def _create_objective(plan: Plan, start: Start) -> Objective:
     # Built whole and on the CPU, so that the first weights depend on the seed alone.
     torch.manual_seed(plan.config.train.seed)
     objective = create_objective(plan.fitted_config)
     if start.checkpoint:
         load_frozen(start.checkpoint, objective)
     elif plan.config.init:
-        load_origin(objective.model, plan.config, plan.class_names)
+        load_origin(objective, plan.config, plan.class_names)
     if plan.layout.compiles:
-        objective.model.compile_blocks()
-    return Engine(objective, plan.config.optim, plan.layout, world)
+        compile_blocks(objective)
+    return objective
 
 
-def _open_loaders(
-    plan: Plan, share: Share, steps: range, world: World, stack: ExitStack
-) -> tuple[Loader, Loader | None]:
-    config = plan.config
+def _train_loader(plan: Plan, share: Share, steps: range, world: World) -> Loader:
     numbers = range(steps.start * share.accumulation, steps.stop * share.accumulation)
-    batches = TrainBatches(plan.train, config, share)
-    loader = stack.enter_context(Loader(batches, numbers, config.data, world.device))
+    batches = TrainBatches(plan.train, plan.config, share)
+    loader = Loader(batches, numbers, plan.config.data, world.device)
     log.info("Loader: %d workers for each rank.", loader.workers)
-    if plan.val is None:
-        return loader, None
-    val = EvalBatches(plan.val, config, share)
-    return loader, stack.enter_context(Loader(val, range(len(val)), config.data, world.device))
+    return loader

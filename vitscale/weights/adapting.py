@@ -1,17 +1,25 @@
 """A source's weights in a model with another input size, pooling or head."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from vitscale.config import ModelConfig
 from vitscale.config.model import ARCHITECTURE
 from vitscale.errors import UserError
-from vitscale.model.positions import resize_positions
-from vitscale.weights.source import Source, Tensors, shapes_of
+from vitscale.model.positions import (
+    join_axes,
+    resize_axis,
+    resize_offsets,
+    resize_positions,
+    sincos_positions,
+)
+from vitscale.weights.source import Source, Tensors, listed, shapes_of
 
 log = logging.getLogger(__name__)
+
+TABULAR_POSITIONS = ("sincos", "2d")  # a learned table can start as one of these
 
 
 def architecture_differences(old: ModelConfig, new: ModelConfig) -> list[str]:
@@ -21,7 +29,9 @@ def architecture_differences(old: ModelConfig, new: ModelConfig) -> list[str]:
         special = {"mlp_size": config.mlp_width, "layer_scale": bool(config.layer_scale)}
         return special.get(field, getattr(config, field))
 
-    return [field for field in ARCHITECTURE if effect(old, field) != effect(new, field)]
+    fields = [field for field in ARCHITECTURE if effect(old, field) != effect(new, field)]
+    becomes_a_table = old.positions in TABULAR_POSITIONS and new.positions == "learned"
+    return [field for field in fields if not (field == "positions" and becomes_a_table)]
 
 
 def check_architecture(source: Source, config: ModelConfig) -> None:
@@ -40,9 +50,7 @@ def adapt(source: Source, config: ModelConfig, head_rows: Sequence[int] | None) 
     """
     check_architecture(source, config)
     old, tensors, expected = source.card.model, source.tensors(), shapes_of(config)
-    changes = []
-    if config.positions == "learned":
-        changes += _fit_positions(tensors, old, config)
+    changes = [] if config.is_resnet else _fit_positions(tensors, old, config)
     if old.fc_norm != config.fc_norm:
         before, after = ("fc_norm", "norm") if old.fc_norm else ("norm", "fc_norm")
         for part in "weight", "bias":
@@ -68,15 +76,46 @@ def adapt(source: Source, config: ModelConfig, head_rows: Sequence[int] | None) 
     return tensors
 
 
+def adapt_objective(source: Source, expected: Mapping[str, torch.Size]) -> Tensors:
+    """A decoder, or the like, carries over whole or not at all."""
+    has_own = source.objective.get("name", "supervised") != "supervised"
+    tensors = source.read_objective() if has_own and expected else {}
+    if expected and {name: tensor.shape for name, tensor in tensors.items()} == expected:
+        log.info("  kept     the objective's %s", listed(expected, 3))
+        return tensors
+    if has_own and (tensors or not expected):
+        log.info("  dropped  all that only %s uses", source.objective["name"])
+    if expected:
+        log.info("  new      the objective's %s", listed(expected, 3))
+    return {}
+
+
 def _fit_positions(tensors: Tensors, old: ModelConfig, new: ModelConfig) -> list[str]:
-    table = tensors["pos_embed"]
-    of_class = table[:, :1] if old.has_class_position else torch.zeros_like(table[:, :1])
-    of_patches = resize_positions(table[:, -old.patches :], old.grid, new.grid)
-    tensors["pos_embed"] = torch.cat([of_class] * new.has_class_position + [of_patches], dim=1)
-    if (old.grid, old.has_class_position) == (new.grid, new.has_class_position):
-        return []
-    before, after = (
+    before = {name: tensor for name, tensor in tensors.items() if "pos" in name}
+    if new.positions == "learned":
+        tensors["pos_embed"] = _learned_table(tensors, old, new)
+    elif new.positions == "2d":
+        for name, length in zip(("pos_y", "pos_x"), new.grid, strict=True):
+            tensors[name] = resize_axis(tensors[name], length)
+    elif new.positions == "relative":
+        tensors |= {name: resize_offsets(t, old.grid, new.grid) for name, t in before.items()}
+
+    if old.positions != new.positions:
+        return [f"new      pos_embed, which starts as the {old.positions} positions"]
+    grids = [
         f"{c.grid[0]}x{c.grid[1]}{' and the class token' * c.has_class_position}"
         for c in (old, new)
-    )
-    return [f"resized  pos_embed: from {before} to {after}"]
+    ]
+    return [f"resized  {n}: from {grids[0]} to {grids[1]}" for n in before if grids[0] != grids[1]]
+
+
+def _learned_table(tensors: Tensors, old: ModelConfig, new: ModelConfig) -> torch.Tensor:
+    if old.positions == "sincos":
+        table = sincos_positions(old.grid, old.width)
+    elif old.positions == "2d":
+        table = join_axes(tensors["pos_y"], tensors["pos_x"])
+    else:
+        table = tensors["pos_embed"]
+    of_class = table[:, :1] if old.has_class_position else torch.zeros_like(table[:, :1])
+    of_patches = resize_positions(table[:, -old.patches :], old.grid, new.grid)
+    return torch.cat([of_class] * new.has_class_position + [of_patches], dim=1)

@@ -7,29 +7,54 @@ from typing import Any
 from vitscale.config import Config, ModelConfig
 from vitscale.config.loading import Layer, last_values, merge_layers
 from vitscale.config.model import ARCHITECTURE
-from vitscale.weights.adapting import architecture_differences, check_architecture
+from vitscale.config.names import sizes_of
+from vitscale.errors import UserError
+from vitscale.weights.adapting import (
+    TABULAR_POSITIONS,
+    architecture_differences,
+    check_architecture,
+)
 from vitscale.weights.source import Source
 
 log = logging.getLogger(__name__)
+
+_OF_MASKING = ("mask_", "normalise_", "decoder_")
+_POOLING = ("pool", "class_token", "fc_norm")
+_HEAD = (*_POOLING, "num_classes", "pre_logits")
 
 
 def inherit(layers: Sequence[Layer], source: Source, with_head: bool, demo: bool) -> Config:
     """The source's input size, pooling and preprocessing lie under all of `layers`.
 
-    Its architecture wins over a recipe's, so that one recipe serves any model. A flag, which is
-    the last layer, must agree with it.
+    Its architecture wins over a recipe's, so that one recipe serves any model, and `with_head` so
+    do its pooling and its head. A flag, which is the last layer, must agree with it.
     """
-    card, origin = source.card, f"the weights of {source.name}"
+    card, origin, (*recipes, flags) = source.card, f"the weights of {source.name}", layers
+    of_recipes = last_values(recipes, "model")
     model = card.model.model_dump() | {"class_token": card.model.has_class_token or None}
-    head = ("num_classes", "pre_logits") if with_head else ()
-    defaults = {f"model.{f}": model[f] for f in ("image_size", "pool", "class_token", "fc_norm")}
+    defaults = {f"model.{field}": model[field] for field in ("image_size", *_POOLING)}
     defaults |= {f"data.{field}": value for field, value in card.preprocessing}
-    fixed = {f"model.{field}": model[field] for field in ("name", *ARCHITECTURE, *head)}
+    fixed = {f"model.{f}": model[f] for f in ("name", *ARCHITECTURE, *_HEAD * with_head)}
+    if with_head:
+        fixed |= {"objective.name": "supervised"}
+        defaults |= {"objective.loss": source.objective.get("loss", "cross_entropy")}
+    elif source.objective.get("name") == last_values(layers, "objective").get("name"):
+        defaults |= {
+            f"objective.{f}": v for f, v in source.objective.items() if f.startswith(_OF_MASKING)
+        }
+    if (
+        not with_head
+        and model["positions"] in TABULAR_POSITIONS
+        and of_recipes.get("positions") == "learned"
+    ):
+        del fixed["model.positions"]
 
-    *recipes, flags = layers
     config = merge_layers([(origin, defaults), *recipes, (origin, fixed), flags], demo)
     check_architecture(source, config.model)
-    if overruled := _overruled(last_values(recipes, "model"), card.model):
+    for field in _HEAD * with_head:
+        if getattr(config.model, field) != getattr(card.model, field):
+            raise UserError(f"model.{field} comes with the head of {source.name}. Leave it unset.")
+    if overruled := _overruled(of_recipes, card.model):
         log.warning("The recipe's %s give way to those of %s.", ", ".join(overruled), source.name)
     return config
 
@@ -37,5 +62,5 @@ def inherit(layers: Sequence[Layer], source: Source, with_head: bool, demo: bool
 def _overruled(of_recipes: dict[str, Any], model: ModelConfig) -> list[str]:
     asked = {field: of_recipes[field] for field in ("name", *ARCHITECTURE) if field in of_recipes}
     if "name" in asked:
-        asked = {"mlp_size": None} | ModelConfig.sizes_of(asked.pop("name")) | asked
+        asked = {"mlp_size": None, "resnet_stages": ()} | sizes_of(asked.pop("name")) | asked
     return [f"model.{f}" for f in architecture_differences(model, model.model_copy(update=asked))]

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from vitscale.config import ModelConfig
-from vitscale.config.model import SET_BY_NAME
+from vitscale.config.names import SET_BY_NAME
 from vitscale.errors import UserError
-from vitscale.model import VisionTransformer
+from vitscale.model import Network, new_network
 from vitscale.weights.adapting import adapt
 from vitscale.weights.source import Source
 from vitscale.weights.sources import open_source
@@ -16,7 +16,7 @@ from vitscale.weights.sources import open_source
 
 def load_model(
     source: str | os.PathLike[str], *, ema: bool = False, **model_fields: Any
-) -> VisionTransformer:
+) -> Network:
     """The model of a run, checkpoint, folder, weights file or Hugging Face id, in eval mode.
 
     The fields are those of the `--model.` flags. Another `image_size` resizes the positions, and
@@ -31,14 +31,15 @@ def load_model(
     return build_model(opened, config)
 
 
-def build_model(source: Source, config: ModelConfig) -> VisionTransformer:
+def build_model(source: Source, config: ModelConfig) -> Network:
     old = source.card.model
     keeps_head = (config.classes, config.pre_logits) == (old.classes, old.pre_logits)
     tensors = adapt(source, config, range(old.classes) if keeps_head else None)
     with torch.device("meta"):
-        model = VisionTransformer(config)
+        model = new_network(config)
     if new := model.state_dict().keys() - tensors.keys():  # none of them lies in a block
-        fresh = VisionTransformer(config.model_copy(update={"depth": 1})).state_dict()
+        shallow = {"depth": min(config.depth, 1), "resnet_stages": (1,) * len(config.resnet_stages)}
+        fresh = new_network(config.model_copy(update=shallow)).state_dict()
         tensors |= {name: fresh[name] for name in new}
     model.load_state_dict(tensors, assign=True)
     names = source.card.class_names if keeps_head else None

@@ -1,14 +1,15 @@
 """Weights from anywhere, under our names, with their card."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vitscale.config import ModelConfig
 from vitscale.errors import UserError
-from vitscale.model import VisionTransformer
+from vitscale.model import new_network
 from vitscale.weights.card import ModelCard
 
 Tensors = dict[str, Tensor]
@@ -20,6 +21,9 @@ class Source:
     card: ModelCard
     read: Callable[[], Tensors]  # late, since a run needs the card long before the weights
     assumptions: str = ""  # what the files don't say
+    # A self-supervised objective's settings, and its own tensors, such as a decoder's.
+    objective: Mapping[str, Any] = field(default_factory=dict)
+    read_objective: Callable[[], Tensors] = dict
 
     def tensors(self) -> Tensors:
         """In fp32. They are exactly those of the card's model."""
@@ -38,7 +42,7 @@ class Source:
 
 def shapes_of(config: ModelConfig) -> dict[str, torch.Size]:
     with torch.device("meta"):
-        return {name: p.shape for name, p in VisionTransformer(config).named_parameters()}
+        return {name: p.shape for name, p in new_network(config).named_parameters()}
 
 
 def model_part(tensors: Tensors) -> Tensors:

@@ -1,17 +1,19 @@
 """Telling what the user points at: a run, a checkpoint, a folder, a file or a Hugging Face id."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vitscale.config.recipe_files import to_sections
 from vitscale.errors import UserError
+from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import HEADER, Checkpoint, list_checkpoints
 from vitscale.weights.checkpoint_tensors import read_checked
 from vitscale.weights.importing import hub, import_weights
 from vitscale.weights.model_folder import CARD, WEIGHTS, read_card, read_weights
-from vitscale.weights.source import Source, Tensors, model_part
+from vitscale.weights.source import Source, Tensors
 
 
 def open_source(name: str, ema: bool = False, hints: Mapping[str, Any] | None = None) -> Source:
@@ -31,12 +33,20 @@ def checkpoint_source(checkpoint: Checkpoint, ema: bool = False) -> Source:
     if ema and kind not in checkpoint.kinds:
         raise UserError(f"{checkpoint.path} has no averaged weights: its run had no optim.ema.")
 
-    def read() -> Tensors:
+    def read(of_model: bool) -> Tensors:
+        names = (name for name in checkpoint.header.shapes if name.startswith("model.") == of_model)
         # Copied out of their files, which a live run may prune.
-        names = checkpoint.header.shapes
-        return model_part({name: read_checked(checkpoint, kind, name).clone() for name in names})
+        return {n.removeprefix("model."): read_checked(checkpoint, kind, n).clone() for n in names}
 
-    return Source(str(checkpoint.path), checkpoint.header.card_of(kind), read)
+    card = checkpoint.header.card_of(kind)
+    return _own_source(checkpoint.path, card, partial(read, True), partial(read, False))
+
+
+def _own_source(
+    path: Path, card: ModelCard, read: Callable[[], Tensors], read_objective: Callable[[], Tensors]
+) -> Source:
+    objective = to_sections(card.training.settings).get("objective", {}) if card.training else {}
+    return Source(str(path), card, read, objective=objective, read_objective=read_objective)
 
 
 def _open_own(path: Path, ema: bool) -> Source | None:
@@ -44,6 +54,6 @@ def _open_own(path: Path, ema: bool) -> Source | None:
     finals = [path / "model_ema"] if ema else [path / "model", path]
     for folder in [path.parent] if path.name == WEIGHTS and not ema else finals:
         if (folder / WEIGHTS).is_file() and (folder / CARD).is_file():
-            return Source(str(folder), read_card(folder), partial(read_weights, folder))
+            return _own_source(folder, read_card(folder), partial(read_weights, folder), dict)
     found = [path] if (path / HEADER).is_file() else list_checkpoints(path / "checkpoints")
     return checkpoint_source(Checkpoint.open(found[-1]), ema) if found else None

@@ -17,7 +17,7 @@ _IN_A_BLOCK = {
     "mlp.fc2": ["output.dense"],
 }
 # transformers 5 has other names in memory, and they reach a file that save_pretrained didn't write.
-IN_MEMORY = {
+_IN_MEMORY = {
     "layers.": "encoder.layer.",
     ".q_proj": ".attention.query",
     ".k_proj": ".attention.key",
@@ -26,6 +26,14 @@ IN_MEMORY = {
     ".mlp.fc1": ".intermediate.dense",
     ".mlp.fc2": ".output.dense",
 }
+
+
+def saved_name(key: str) -> str:
+    """As `their_names` gives it."""
+    key = key.removeprefix("vit.")
+    for in_memory, saved in _IN_MEMORY.items():
+        key = key.replace(in_memory, saved)
+    return key
 
 
 def their_names(ours: str) -> list[str]:

@@ -11,6 +11,7 @@ from vitscale.data.checking.pictures import Pictures, survey_pictures
 from vitscale.data.classes import settle_classes
 from vitscale.data.problems import Problem
 from vitscale.data.samples import Samples
+from vitscale.data.subsets import training_subset
 
 IMAGES_TRIED = 1000
 
@@ -48,7 +49,12 @@ def check(
         classes, of_labels = settle_classes(train, val, config.model.num_classes)
         problems += of_labels
     if len(train) and "batch_size" in config.train.model_fields_set:
-        problems += datasets.too_few(len(train), config.train.batch_size)
+        subset = (
+            train
+            if any(p.stops_training for p in problems)
+            else training_subset(train, config.data)
+        )
+        problems += datasets.too_few(len(subset), config.train.batch_size)
     problems += datasets.doubts(train, val)
 
     limit = None if decode_all else IMAGES_TRIED

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Literal
 
-from vitscale.config import Config
+from vitscale.config import Config, ModelConfig
 from vitscale.errors import UserError
 from vitscale.files import staged
 from vitscale.weights.card import ModelCard, describe_model
@@ -30,7 +30,7 @@ def export(
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists. Give a new or an empty folder.")
     card = _card(source, config, library, headless)
-    if card.model.pre_logits and (library == "timm" or card.model.classes):
+    if card.model.pre_logits and (card.model.classes or not _has_pooler(card.model, library)):
         raise UserError(
             f"{library}'s classifier has no pre-logits layer (model.pre_logits), but this one has. "
             "Fine-tune it, which gives it a linear head, or add --headless for its features."
@@ -55,7 +55,14 @@ def _card(source: Source, config: Config, library: str, headless: bool) -> Model
     training = old.training
     if training and (card.preprocessing, card.model.grid) != (old.preprocessing, old.model.grid):
         training = training.model_copy(update={"evaluation": {}})  # it was measured otherwise
-    # transformers' ViTModel has the pre-logits layer, as its pooler.
-    bare = {"num_classes": 0, "pre_logits": card.model.pre_logits and library == "transformers"}
+    bare = {
+        "num_classes": 0,
+        "pre_logits": card.model.pre_logits and _has_pooler(card.model, library),
+    }
     model = card.model.model_copy(update=bare if headless else {})
     return card.model_copy(update={"model": model, "training": training})
+
+
+def _has_pooler(model: ModelConfig, library: str) -> bool:
+    """transformers' ViTModel has the pre-logits layer under that name."""
+    return library == "transformers" and not to_transformers.beyond_their_vit(model)

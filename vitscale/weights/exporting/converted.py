@@ -2,6 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
+from vitscale.errors import UserError
+from vitscale.model import Network, VisionTransformer
 from vitscale.weights.card import ModelCard
 from vitscale.weights.source import Tensors
 
@@ -10,6 +14,20 @@ class Converted(NamedTuple):
     tensors: Tensors
     configs: dict[str, dict[str, Any]]  # by file name
     remarks: list[str]  # on what had to change
+
+
+def with_position_table(model: Network) -> Tensors:
+    """Both libraries have one table, whether it is learned, joined from two, fixed or empty."""
+    config, tensors = model.config, model.state_dict()
+    if not isinstance(model, VisionTransformer) or config.positions == "learned":
+        return tensors
+    if config.positions == "relative":
+        raise UserError(
+            "Neither library's ViT has these relative positions. Use vitscale.load_model."
+        )
+    table = model.positions_on(config.grid)
+    table = torch.zeros(1, config.patches, config.width) if table is None else table.detach()
+    return {name: t for name, t in tensors.items() if "pos" not in name} | {"pos_embed": table}
 
 
 def label_names(card: ModelCard) -> list[str]:

@@ -44,12 +44,12 @@ def write_readme(
     task = "image-classification" if model.classes else "image-feature-extraction"
     auto = "AutoModelForImageClassification" if model.classes else "AutoModel"
     head = f"{model.classes:,} classes" if model.classes else "no head"
+    kind = "ResNet" if model.is_resnet else "Vision Transformer"
     sections = [
         f"---\nlibrary_name: {library}\npipeline_tag: {task}\ntags: [vit, vitscale]\n---",
         f"# {_as_text(title)}",
-        f"A Vision Transformer of {count_parameters(model):,} parameters: depth {model.depth}, "
-        f"width {model.width}, patch {model.patch_size}, {model.pixels}, {head}. "
-        f"Exported by vitscale {__version__}.",
+        f"A {kind} of {count_parameters(model):,} parameters: {model.shape}, {model.pixels}, "
+        f"{head}. Exported by vitscale {__version__}.",
         *converted.remarks,
         f"## Use\n\n```python\n{_USE[library].format(auto=auto)}```",
         f"Images are resized ({data.interpolation}, {data.resize}), cut to their central "
@@ -62,7 +62,7 @@ def write_readme(
 
 def _accuracy(card: ModelCard) -> str:
     training = card.training
-    if not training or not training.evaluation or not card.model.classes:
+    if not training or training.evaluation.get("val_top1") is None or not card.model.classes:
         return "None was measured for these weights with these settings."
     metrics, prefix = training.evaluation, "ema" if training.is_ema else "val"
     top1, top5 = metrics[f"{prefix}_top1"], metrics[f"{prefix}_top5"]

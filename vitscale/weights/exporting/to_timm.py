@@ -1,21 +1,77 @@
 """For timm.create_model("local-dir:FOLDER", pretrained=True)."""
 
+from typing import Any
+
 import torch
 
-from vitscale.model import VisionTransformer
+from vitscale.config import ModelConfig
+from vitscale.config.names import sizes_of
+from vitscale.errors import UserError
+from vitscale.model import Network, new_network
 from vitscale.weights.card import ModelCard
-from vitscale.weights.exporting.converted import Converted, label_names, timm_preprocessing
+from vitscale.weights.exporting.converted import (
+    Converted,
+    label_names,
+    timm_preprocessing,
+    with_position_table,
+)
 
 # A config.json can't set LayerNorm's epsilon, so it comes with the architecture's name.
 _ARCHITECTURES = {1e-6: "vit_base_patch16_224", 1e-5: "vit_base_patch16_clip_224"}
+_HYBRIDS = {
+    (3, 4, 9): "vit_base_r50_s16_224",
+    (3, 4, 6, 3): "vit_large_r50_s32_224",
+    (2, 2, 2, 2): "vit_small_r26_s32_224",
+}
 
 
-def convert(model: VisionTransformer, card: ModelCard) -> Converted:
+def convert(model: Network, card: ModelCard) -> Converted:
     config = card.model
     eps = min(_ARCHITECTURES, key=lambda eps: abs(eps - config.norm_eps))
-    arguments = {
+    architecture, eps = (
+        (_with_resnet(config), 1e-6) if config.resnet_stages else (_ARCHITECTURES[eps], eps)
+    )
+    root = "patch_embed.backbone.stem.conv" if config.resnet_stages else "patch_embed.proj"
+    about = {
+        "num_classes": config.classes,
+        "first_conv": "stem.conv" if config.is_resnet else root,
+        "classifier": "head.fc" if config.is_resnet else "head",
+        "fixed_input_size": not config.is_resnet,
+    }
+    content = {
+        "architecture": architecture,
+        "num_classes": config.classes,
+        "num_features": config.features,
+        "label_names": label_names(card),
+        "model_args": {} if config.is_resnet else _arguments(config),
+        "pretrained_cfg": timm_preprocessing(card) | about,
+    }
+    remarks = [] if eps == config.norm_eps else [_effect_of_eps(model, eps)]
+    return Converted(with_position_table(model), {"config.json": content}, remarks)
+
+
+def _with_resnet(config: ModelConfig) -> str:
+    """The ResNet's shape comes with the architecture's name too."""
+    import timm
+
+    if config.is_resnet:
+        shape = {
+            "depth": 0,
+            "resnet_stages": config.resnet_stages,
+            "resnet_width": config.resnet_width,
+        }
+        name = next((n for n in timm.list_models("resnetv2_*_bit") if sizes_of(n) == shape), None)
+    else:
+        name = _HYBRIDS.get(config.resnet_stages) if config.resnet_width == 1 else None
+    if name is None:
+        raise UserError(f"timm has no architecture for {config.shape}, so it can't be exported.")
+    return name
+
+
+def _arguments(config: ModelConfig) -> dict[str, Any]:
+    return {
         "img_size": config.input_size,
-        "patch_size": config.patch_size,
+        "patch_size": config.embedded_patch[1],
         "embed_dim": config.width,
         "depth": config.depth,
         "num_heads": config.heads,
@@ -29,18 +85,6 @@ def convert(model: VisionTransformer, card: ModelCard) -> Converted:
         "fc_norm": config.fc_norm,
         "pre_norm": False,
     }
-    about = {"num_classes": config.classes, "first_conv": "patch_embed.proj", "classifier": "head"}
-    content = {
-        "architecture": _ARCHITECTURES[eps],
-        "num_classes": config.classes,
-        "num_features": config.width,
-        "label_names": label_names(card),
-        "model_args": arguments,
-        "pretrained_cfg": timm_preprocessing(card) | about,
-    }
-    remarks = [] if eps == config.norm_eps else [_effect_of_eps(model, eps)]
-    tensors = model.state_dict() | {"pos_embed": model.pos_embed.detach()}
-    return Converted(tensors, {"config.json": content}, remarks)
 
 
 def _mlp_ratio(hidden: int, width: int) -> float:
@@ -49,10 +93,10 @@ def _mlp_ratio(hidden: int, width: int) -> float:
 
 
 @torch.no_grad()
-def _effect_of_eps(model: VisionTransformer, eps: float) -> str:
+def _effect_of_eps(model: Network, eps: float) -> str:
     config = model.config
     with torch.device("meta"):
-        theirs = VisionTransformer(config.model_copy(update={"norm_eps": eps})).eval()
+        theirs = new_network(config.model_copy(update={"norm_eps": eps})).eval()
     theirs.load_state_dict(model.state_dict(), assign=True)
     images = torch.randn(2, 3, *config.input_size, generator=torch.Generator().manual_seed(0))
     return (

@@ -4,25 +4,46 @@ from typing import Any
 
 import torch
 
-from vitscale.errors import UserError
-from vitscale.model import VisionTransformer
+from vitscale.config import ModelConfig
+from vitscale.model import Network
 from vitscale.weights.card import ModelCard
 from vitscale.weights.exporting import to_timm
-from vitscale.weights.exporting.converted import Converted, label_names, timm_preprocessing
+from vitscale.weights.exporting.converted import (
+    Converted,
+    label_names,
+    timm_preprocessing,
+    with_position_table,
+)
 from vitscale.weights.source import Tensors
 from vitscale.weights.transformers_names import their_names
 
 _PILLOWS_FILTERS = {"bilinear": 2, "bicubic": 3}
 
 
-def convert(model: VisionTransformer, card: ModelCard) -> Converted:
+def beyond_their_vit(config: ModelConfig) -> str:
+    """What the model has that only transformers' wrapper of timm can hold."""
+    has = {
+        "mean pooling": config.pool == "mean",
+        "QK-norm": config.qk_norm,
+        "ResNet stages": config.resnet_stages,
+    }
+    return " or ".join(feature for feature, is_used in has.items() if is_used)
+
+
+def convert(model: Network, card: ModelCard) -> Converted:
     config = card.model
-    lacks = {"mean pooling": config.pool == "mean", "QK-norm": config.qk_norm}
-    if features := " or ".join(feature for feature, is_used in lacks.items() if is_used):
-        return _wrapped(model, card, features)
+    if features := beyond_their_vit(config):
+        tensors, configs, remarks = to_timm.convert(model, card)
+        remark = f"transformers' ViT has no {features}, so this is a timm model in its wrapper."
+        return Converted(tensors, configs, [remark, *remarks])
 
     ours, remarks = _plain(model)
-    tensors: Tensors = {}
+    if not (config.classes or config.pre_logits):
+        remarks.append(
+            "It has no pooler, so ViTModel's pooler_output is random. Pass "
+            "add_pooling_layer=False, and take last_hidden_state[:, 0]."
+        )
+    tensors = {}
     for name, tensor in ours.items():
         prefix = "vit." if config.classes and not name.startswith("head.") else ""
         parts = zip(their_names(name), tensor.chunk(len(their_names(name))), strict=True)
@@ -49,18 +70,12 @@ def convert(model: VisionTransformer, card: ModelCard) -> Converted:
     return Converted(tensors, configs, remarks)
 
 
-def _wrapped(model: VisionTransformer, card: ModelCard, features: str) -> Converted:
-    if card.model.pre_logits:
-        raise UserError(f"transformers has no ViT with a pre-logits layer and {features}.")
-    tensors, configs, remarks = to_timm.convert(model, card)
-    remark = f"transformers' ViT has no {features}, so this is a timm model in its wrapper."
-    return Converted(tensors, configs, [remark, *remarks])
-
-
-def _plain(model: VisionTransformer) -> tuple[Tensors, list[str]]:
+def _plain(model: Network) -> tuple[Tensors, list[str]]:
     """The same function, from the tensors that the paper's ViT has."""
-    tensors = {name.replace("fc_norm.", "norm."): t for name, t in model.state_dict().items()}
-    tensors["pos_embed"], remarks = model.pos_embed.detach(), []
+    tensors = {
+        name.replace("fc_norm.", "norm."): t for name, t in with_position_table(model).items()
+    }
+    remarks = []
     if not model.config.has_class_position:
         tensors["pos_embed"] = torch.nn.functional.pad(tensors["pos_embed"], (0, 0, 1, 0))
         remarks.append("The class token is given a position of zeros, which changes no output.")
@@ -75,7 +90,7 @@ def _plain(model: VisionTransformer) -> tuple[Tensors, list[str]]:
 
 
 def _nearest_processor(card: ModelCard) -> dict[str, Any]:
-    """For those without timm. It is right to within rounding and a pixel's shift."""
+    """For those without timm. For a square, it is right to within rounding and a pixel's shift."""
     data, (height, width) = card.preprocessing, card.model.input_size
     size = {"height": int(height / data.center_crop), "width": int(width / data.center_crop)}
     keeps_aspect = data.resize == "crop" and height == width

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vitscale.config import DataConfig, ModelConfig
-from vitscale.config.model import SIZES
+from vitscale.config.names import name_for
 from vitscale.errors import UserError
 from vitscale.weights.card import ModelCard, Preprocessing
 
@@ -15,18 +15,13 @@ def refuse(name: str, features: Mapping[str, object]) -> None:
         raise UserError(f"{name} can't be represented in vitscale. It has {'; '.join(found)}.")
 
 
-def size_name(depth: int, width: int) -> str | None:
-    return next((n for n, s in SIZES.items() if (s["depth"], s["width"]) == (depth, width)), None)
-
-
 def make_card(
     name: str, model: dict[str, Any], data: dict[str, Any], class_names: Sequence[str] | None
 ) -> ModelCard:
-    size = size_name(model["depth"], model["width"]) or "B"
-    if model["mlp_size"] == 4 * model["width"]:
+    if model["depth"] and model["mlp_size"] == 4 * model["width"]:
         model = model | {"mlp_size": None}
     try:
-        fields = {"name": f"{size}/{model['patch_size']}", "recompute": "none", **model}
+        fields = {"name": name_for(model), "recompute": "none", **model}
         config = ModelConfig.parse(fields, section="model")
         preprocessing = DataConfig.parse(data, section="data")
     except UserError as error:

@@ -4,6 +4,7 @@ import math
 import re
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -21,6 +22,8 @@ _ENDS = {
     "Transformer/encoder_norm": "norm",
     "pre_logits": "pre_logits.fc",
     "head": "head",
+    "conv_root": "patch_embed.backbone.stem.conv",
+    "gn_root": "patch_embed.backbone.stem.norm",
 }
 _WHOLE = {
     "cls": "cls_token",
@@ -47,7 +50,6 @@ def open_npz(name: str, file: Path) -> Source:
     unknown = [
         key for key in stored if not _our_name(key) and not key.startswith(("opt/", "chrono/"))
     ]
-    refuse(name, {"a ResNet stem": any("conv_root" in key for key in stored)})
     refuse(name, {f"unexpected tensors: {listed(unknown)}": unknown})
     keys = {ours: key for short, key in stored.items() if (ours := _our_name(short))}
 
@@ -55,6 +57,10 @@ def open_npz(name: str, file: Path) -> Source:
         return _array(file, keys[ours]).shape
 
     patch, _, _, width = shape("patch_embed.proj.weight")
+    units = Counter(key.split(".")[3] for key in keys if key.endswith(".conv1.weight"))
+    stages = [units[stage] for stage in sorted(units)]
+    refuse(name, {"a ResNet root with no stages": "conv_root/kernel" in stored and not stages})
+    patch *= 2 << len(stages) if stages else 1
     has_token, is_learned = "cls_token" in keys, "pos_embed" in keys
     side = math.isqrt(shape("pos_embed")[1]) if is_learned else _SIDE_WITHOUT_POSITIONS // patch
     rows = shape("pos_embed")[1] if is_learned else 0
@@ -63,6 +69,8 @@ def open_npz(name: str, file: Path) -> Source:
         "patch_size": patch,
         "depth": len({key.split(".")[1] for key in keys if key.startswith("blocks.")}),
         "width": width,
+        "resnet_stages": stages,
+        "resnet_width": shape("patch_embed.backbone.stem.conv.weight")[-1] / 64 if stages else 1,
         "heads": shape("blocks.0.attn.q.weight")[1],
         "mlp_size": shape("blocks.0.mlp.fc1.bias")[0],
         "num_classes": shape("head.bias")[0] if "head.bias" in keys else 0,
@@ -83,6 +91,11 @@ def _our_name(key: str) -> str | None:
         return _WHOLE.get(key)
     if module in _ENDS:
         return f"{_ENDS[module]}.{_PARTS[part]}"
+    if unit := re.fullmatch(r"block(\d)/unit(\d+)/(conv|gn)([123]|_proj)", module):
+        kind = "conv" if unit[3] == "conv" else "norm"
+        layer = f"downsample.{kind}" if unit[4] == "_proj" else kind + unit[4]
+        place = f"stages.{int(unit[1]) - 1}.blocks.{int(unit[2]) - 1}"
+        return f"patch_embed.backbone.{place}.{layer}.{_PARTS[part]}"
     for theirs, ours in _IN_A_BLOCK.items():
         if match := re.fullmatch(rf"Transformer/encoderblock_(\d+)/{theirs}", module):
             return f"blocks.{match[1]}.{ours}.{_PARTS[part]}"
@@ -94,11 +107,11 @@ def _read(file: Path, keys: dict[str, str]) -> Tensors:
     tensors = {}
     for name, key in keys.items():
         tensor = torch.from_numpy(_array(file, key))
-        if name == "patch_embed.proj.weight":
+        if name.startswith("patch_embed.") and key.endswith("kernel"):
             tensor = tensor.permute(3, 2, 0, 1)
         elif key.endswith("kernel"):
             tensor = (tensor.flatten(0, -2) if "attn.proj" in name else tensor.flatten(1)).T
-        elif key.endswith("bias"):
+        elif key.endswith(("bias", "scale")):
             tensor = tensor.flatten()
         tensors[name] = tensor
     for name in [name for name in tensors if ".attn.q." in name]:

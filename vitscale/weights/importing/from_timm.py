@@ -1,4 +1,4 @@
-"""timm's ViTs. Their tensors already have our names."""
+"""timm's ViTs, hybrids and BiT ResNets. Their tensors already have our names."""
 
 import math
 import re
@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from vitscale.config.model import SIZES
+from vitscale.config.names import SIZES, size_name, sizes_of
 from vitscale.errors import UserError
 from vitscale.model.positions import sincos_positions
-from vitscale.weights.importing.cards import make_card, refuse, size_name
+from vitscale.weights.importing.cards import make_card, refuse
 from vitscale.weights.importing.files import read_tensors
 from vitscale.weights.source import Source, Tensors, listed
 
@@ -44,10 +44,15 @@ def open_described(name: str, config: dict[str, Any], file: Path) -> Source:
     if about.get("input_size") and about.get("fixed_input_size"):
         arguments.setdefault("img_size", tuple(about["input_size"][1:]))
     arguments["num_classes"] = config.get("num_classes", about.get("num_classes", 1000))
-    is_vit = timm.models.model_entrypoint(architecture).__module__.endswith(("transformer", "deit"))
-    refuse(name, {f"the architecture {architecture}": not is_vit})
-    with torch.device("meta"):
-        model = _describe(f"{name} ({architecture})", timm.create_model(architecture, **arguments))
+    family = timm.models.model_entrypoint(architecture).__module__
+    if architecture.endswith("_bit") and arguments.keys() == {"num_classes"}:
+        model = sizes_of(architecture) | arguments | {"image_size": about["input_size"][1:]}
+    else:
+        is_vit = family.endswith(("transformer", "deit", "hybrid"))
+        refuse(name, {f"the architecture {architecture}": not is_vit})
+        with torch.device("meta"):
+            theirs = timm.create_model(architecture, **arguments)
+        model = _describe(f"{name} ({architecture})", theirs)
 
     tensors = {n.removeprefix("timm_model."): t for n, t in read_tensors(file).items()}
     names = config.get("label_names") or about.get("labels") or _imagenet_names(config, about)
@@ -114,12 +119,12 @@ def open_bare(name: str, tensors: Tensors, hints: Mapping[str, Any]) -> Source:
 
 
 def _describe(name: str, model: Any) -> dict[str, Any]:
-    from timm.layers import Attention, Mlp, PatchEmbed
+    from timm.layers import Attention, Mlp
     from timm.models.vision_transformer import Block, VisionTransformer
 
     refuse(name, {f"the class {type(model).__name__}": type(model) is not VisionTransformer})
     stem, block = model.patch_embed, model.blocks[0]
-    refuse(name, {f"the stem {type(stem).__name__}": type(stem) is not PatchEmbed})
+    patches = _describe_stem(name, stem)
     refuse(name, {f"blocks of the kind {type(block).__name__}": type(block) is not Block})
     parts = {type(block.attn): Attention, type(block.mlp): Mlp}
     refuse(name, {f"a {kind.__name__}": kind is not usual for kind, usual in parts.items()})
@@ -138,12 +143,11 @@ def _describe(name: str, model: Any) -> dict[str, Any]:
             "no positions": model.pos_embed is None,
             "no qkv bias": block.attn.qkv.bias is None,
             "patches that are not square": len(set(stem.patch_size)) > 1,
-            f"{stem.proj.in_channels} input channels": stem.proj.in_channels != 3,
         },
     )
     return {
         "image_size": tuple(stem.img_size),
-        "patch_size": stem.patch_size[0],
+        **patches,
         "depth": len(model.blocks),
         "width": model.embed_dim,
         "heads": block.attn.num_heads,
@@ -160,6 +164,19 @@ def _describe(name: str, model: Any) -> dict[str, Any]:
         if hasattr(block.ls1, "gamma")
         else None,
     }
+
+
+def _describe_stem(name: str, stem: Any) -> dict[str, Any]:
+    from timm.layers import HybridEmbed, PatchEmbed
+    from timm.models.resnetv2 import ResNetV2
+
+    body = stem.backbone if type(stem) is HybridEmbed else stem
+    refuse(name, {f"the stem {type(body).__name__}": type(body) not in (PatchEmbed, ResNetV2)})
+    channels = next(stem.parameters()).shape[1]
+    refuse(name, {f"{channels} input channels": channels != 3})
+    stages = [len(stage.blocks) for stage in getattr(body, "stages", ())]
+    stride = 2 << len(stages) if stages else 1
+    return {"patch_size": stride * stem.patch_size[0], "resnet_stages": stages}
 
 
 _GELUS = {"none": "exact", "GELU": "exact", "tanh": "tanh", "GELUTanh": "tanh"}

@@ -1,4 +1,4 @@
-"""transformers' ViTForImageClassification and ViTModel. transformers itself isn't needed."""
+"""transformers' ViT and ViTMAE models. transformers itself isn't needed."""
 
 from functools import partial
 from pathlib import Path
@@ -11,8 +11,9 @@ from vitscale.errors import UserError
 from vitscale.weights.importing.cards import make_card, refuse
 from vitscale.weights.importing.files import PREPROCESSOR, read_json, read_tensors
 from vitscale.weights.importing.from_timm import preprocessing_of
+from vitscale.weights.importing.mae_decoder import decoder_settings, decoder_tensors
 from vitscale.weights.source import Source, Tensors, listed, shapes_of
-from vitscale.weights.transformers_names import IN_MEMORY, their_names
+from vitscale.weights.transformers_names import saved_name, their_names
 
 # ViTConfig's, since a saved config may leave out what has its default.
 _DEFAULTS: dict[str, Any] = {
@@ -33,9 +34,11 @@ _FILTERS = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 
 
 def open_folder(name: str, config: dict[str, Any], file: Path) -> Source:
-    refuse(name, {f"the model type {config['model_type']}": config["model_type"] != "vit"})
-    config = _DEFAULTS | config
-    tensors = {_saved_name(key): tensor for key, tensor in read_tensors(file).items()}
+    kind = config["model_type"]
+    refuse(name, {f"the model type {kind}": kind not in ("vit", "vit_mae")})
+    config, stored = _DEFAULTS | config, read_tensors(file)
+    decoder = {k: t for k, t in stored.items() if kind == "vit_mae" and k.startswith("decoder.")}
+    tensors = {saved_name(key): tensor for key, tensor in stored.items() if key not in decoder}
     patch_sides = set(torch.tensor(config["patch_size"]).view(-1).tolist())
     has_pooler = "pooler.dense.weight" in tensors
     refuse(
@@ -73,14 +76,12 @@ def open_folder(name: str, config: dict[str, Any], file: Path) -> Source:
                 f"{name} has no {PREPROCESSOR}, so ViTImageProcessor's defaults are taken."
             )
     card = make_card(name, model, data, [labels[number] for number in sorted(labels, key=int)])
-    return Source(name, card, partial(_under_our_names, name, tensors, card.model), assumptions)
-
-
-def _saved_name(key: str) -> str:
-    key = key.removeprefix("vit.")
-    for in_memory, saved in IN_MEMORY.items():
-        key = key.replace(in_memory, saved)
-    return key
+    read = partial(_under_our_names, name, tensors, card.model)
+    if not decoder:
+        return Source(name, card, read, assumptions)
+    objective = decoder_settings(config)
+    decoder = decoder_tensors(name, decoder, card.model, objective["decoder_depth"])
+    return Source(name, card, read, assumptions, objective, decoder.copy)
 
 
 def _under_our_names(name: str, tensors: Tensors, model: ModelConfig) -> Tensors:

@@ -1,0 +1,45 @@
+"""vitscale fewshot"""
+
+import json
+import statistics
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from vitscale.cli.parser import Parser
+from vitscale.cli.results import make_folders, save_results
+from vitscale.cli.sources import run_config_and_source
+from vitscale.launcher import placement
+
+
+def run(parser: Parser, args: Sequence[str]) -> None:
+    add = parser.add_argument
+    add("--features", type=Path, metavar="FILE", help="Save the features, as safetensors.")
+    add("--json", action="store_true", help="Print one JSON object, with every draw.")
+    parser.add_run_settings()
+    parser.usage = "%(prog)s --init SOURCE --data.train SHARDS --data.val SHARDS [--output DIR]"
+    flags = parser.parse(args)
+    features, as_json = flags.pop("features"), flags.pop("json")
+
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        config, source = run_config_and_source(flags, may_resume=False)
+        make_folders(config, features)
+
+        from vitscale.engine.world import leave_world
+        from vitscale.evaluation.fewshot import as_metrics
+        from vitscale.evaluation.probing import probe_source
+
+        accuracies = probe_source(config, source, features)
+        leave_world()
+    if placement().rank:
+        return
+    metrics = as_metrics(accuracies)
+    report = json.dumps({**metrics, "draws": accuracies})
+    save_results(config, source, "fewshot.json", report, metrics)
+    lines = (
+        f"{shots:>4}-shot  top-1 {statistics.mean(draws):.2f}%  "
+        f"({min(draws):.2f} to {max(draws):.2f} in {len(draws)} draws)"
+        for shots, draws in accuracies.items()
+    )
+    print(report if as_json else "\n".join(lines))

@@ -1,0 +1,40 @@
+"""The --output of the commands that measure a model."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vitscale.config import Config
+from vitscale.errors import UserError
+from vitscale.files import write_text
+
+if TYPE_CHECKING:
+    from vitscale.weights.source import Source
+
+
+def make_folders(config: Config, file: Path | None) -> None:
+    """Before the work, so that a wrong path loses none of it."""
+    if config.output:
+        make_folder(Path(config.output).expanduser())
+    if file:
+        make_folder(file.parent)
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Can't make the folder {folder}: {error.strerror}.") from error
+
+
+def save_results(
+    config: Config, source: "Source | None", name: str, report: str, metrics: Mapping[str, object]
+) -> None:
+    if not config.output:
+        return
+    output = Path(config.output).expanduser()
+    write_text(output / name, report + "\n")
+    if not (output / "config.yaml").exists():  # a run's own metrics stay as they are
+        step = source.card.training.step if source and source.card.training else 0
+        write_text(output / "metrics.jsonl", json.dumps({"step": step, **metrics}) + "\n")

@@ -1,0 +1,66 @@
+"""Accuracy against compute and against data, as in the ViT paper's figures 3 to 5."""
+
+import statistics
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from matplotlib.figure import Figure
+
+from vitscale.comparison.runs import Experiment, differences
+from vitscale.config.names import SET_BY_NAME
+
+_SEEDS = ("train.seed", "data.subset_seed")
+_DATA = ("data.train", "data.subset", "data.images_per_class")
+
+Points = Callable[[Experiment], dict[float, float]]
+
+
+def against_compute(runs: Sequence[Experiment], metric: str) -> Figure:
+    def points(run: Experiment) -> dict[float, float]:
+        return {step * run.flops_per_step: y for step, y in run.curves[metric].items()}
+
+    return _plot(runs, points, _SEEDS, "Training FLOPs", metric)
+
+
+def against_data(runs: Sequence[Experiment], metric: str) -> Figure:
+    def points(run: Experiment) -> dict[float, float]:
+        return {run.samples: run.last[metric]} if run.samples else {}
+
+    return _plot(runs, points, (*_SEEDS, *_DATA), "Training images", metric)
+
+
+def _plot(
+    runs: Sequence[Experiment], points: Points, pooled: Sequence[str], x_label: str, metric: str
+) -> Figure:
+    """Runs that differ only in the `pooled` settings share a line, through their mean."""
+    runs = [run for run in runs if metric in run.curves]
+    telling = [name for name in differences(runs) if name not in pooled]
+    lines: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for run, label in zip(runs, _labels(runs, telling), strict=True):
+        for x, y in points(run).items():
+            lines[label][x].append(y)
+
+    figure = Figure((8, 4.5), layout="constrained")
+    axes = figure.add_subplot(xlabel=x_label, ylabel=metric, xscale="log")
+    for label, line in lines.items():
+        xs = sorted(line)
+        (drawn,) = axes.plot(xs, [statistics.mean(line[x]) for x in xs], "o-", label=label or "all")
+        lows, highs = ([end(line[x]) for x in xs] for end in (min, max))
+        axes.vlines(xs, lows, highs, color=drawn.get_color())
+    for text in figure.legend(loc="outside right upper", fontsize="small").get_texts():
+        text.set_parse_math(False)  # a path may hold dollar signs
+    return figure
+
+
+def _labels(runs: Sequence[Experiment], settings: list[str]) -> list[str]:
+    """From as few of the settings as tell the runs apart."""
+
+    def kinds(names: list[str]) -> int:
+        return len({str([run.settings[name] for name in names]) for run in runs})
+
+    for name in sorted(settings, key=lambda name: name.removeprefix("model.") not in SET_BY_NAME):
+        if kinds(others := [other for other in settings if other != name]) == kinds(settings):
+            settings = others
+    pairs = (", ".join(f"{name} {run.settings[name]}" for name in settings) for run in runs)
+    return [textwrap.fill(text, 40) for text in pairs]

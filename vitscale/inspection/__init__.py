@@ -1,0 +1,1 @@
+"""The ViT paper's figures of what a model has learned."""

@@ -1,0 +1,96 @@
+"""timm's ResNets with standardised convolutions and GroupNorm: a hybrid's stem, and BiT."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from timm.layers import GroupNormAct, StdConv2d, StdConv2dSame
+from timm.models.resnetv2 import Bottleneck, PreActBottleneck, ResNetStage, create_resnetv2_stem
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from vitscale.config import ModelConfig
+from vitscale.model.draws import DropKey
+from vitscale.model.network import Network, Output, Unit
+
+_NORM = partial(GroupNormAct, num_groups=32)
+
+
+class _Recomputable(Unit):
+    def __init__(self, *sizes: int, recompute: bool, **options: Any) -> None:
+        super().__init__(*sizes, **options)
+        self.recompute = recompute
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.recompute and torch.is_grad_enabled()):
+            return super().forward(x)
+        return checkpoint(super().forward, x, use_reentrant=False, preserve_rng_state=False)
+
+
+class _NormAfter(_Recomputable, Bottleneck):
+    pass
+
+
+class _NormBefore(_Recomputable, PreActBottleneck):
+    pass
+
+
+def create_body(config: ModelConfig) -> nn.Sequential:
+    """(batch, 3, height, width) -> (batch, channels, height / stride, width / stride)"""
+    conv = partial(StdConv2d if config.is_resnet else StdConv2dSame, eps=1e-8)
+    layers = {"conv_layer": conv, "norm_layer": _NORM}
+    unit = partial(
+        _NormBefore if config.is_resnet else _NormAfter,
+        recompute=config.recompute not in ("none", "auto"),
+    )
+    channels = config.resnet_channels
+    stem_type = "fixed" if config.is_resnet else "same"
+    stem = create_resnetv2_stem(3, channels[0], stem_type, preact=config.is_resnet, **layers)
+    stages = (
+        ResNetStage(*channels[i : i + 2], 2 if i else 1, 1, units, block_fn=unit, **layers)
+        for i, units in enumerate(config.resnet_stages)
+    )
+    body = nn.Sequential(OrderedDict(stem=stem, stages=nn.Sequential(*stages)))
+    for module in body.modules():
+        if isinstance(module, nn.Conv2d):
+            nn.init.kaiming_normal_(module.weight, mode="fan_out")
+    return body
+
+
+class ResNet(Network):
+    """The paper's baseline (Kolesnikov et al., arXiv 1912.11370): timm's `resnetv2_*_bit`."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.stem, self.stages = create_body(config)
+        self.norm = _NORM(config.features)
+        self.head = nn.Sequential()
+        if config.classes:
+            self.head.add_module("fc", nn.Conv2d(config.features, config.classes, 1))
+            nn.init.normal_(self.classifier.weight, std=0.01 * (config.initialisation == "normal"))
+            nn.init.zeros_(self.classifier.bias)
+        self._freeze()
+
+    @property
+    def classifier(self) -> Any:
+        return self.head.fc
+
+    def forward(
+        self, images: Tensor, drop_key: DropKey | None = None, *, output: Output = "logits"
+    ) -> Tensor:
+        """Normalised images (batch, 3, height, width) -> logits (batch, classes)"""
+        self._check_size(images)
+        maps = self.norm(self.stages(self.stem(images)))
+        if output == "tokens":
+            return maps.flatten(2).transpose(1, 2)
+        pooled = maps.mean(dim=(2, 3), keepdim=True)
+        return (self.head(pooled) if output == "logits" else pooled).flatten(1)
+
+    def feature_maps(self, images: Tensor, blocks: Sequence[int] = (-1,)) -> list[Tensor]:
+        """Normalised images of any size -> each stage's output (batch, channels, rows, columns)"""
+        wanted, maps = self._layers_among(blocks), [self.stem(images)]
+        for stage in list(self.stages.children())[: max(wanted) + 1]:
+            maps.append(stage(maps[-1]))
+        return [maps[1 + stage] for stage in wanted]
