@@ -12,6 +12,8 @@ from vitscale.data.samples import Samples
         ("https://me:SECRET@host/0.tar", "https://***@host/0.tar"),
         ("https://SECRET@host:8/0.tar", "https://***@host:8/0.tar"),
         ("https://me:SE@CRET@host/0.tar", "https://***@host/0.tar"),
+        ("https:/me:SECRET@host/0.tar", "https:/***@host/0.tar"),
+        ("me:SECRET@host:8/0.tar", "***@host:8/0.tar"),
         ("s3://KEY:SEC/RET@bucket/{0..9}.tar", "s3://***@bucket/{0..9}.tar"),
         ("http://h/0.tar?sig=SECRET&download=1&SECRET", "http://h/0.tar?sig=***&download=1&***"),
         ("No http://h/0.tar?t=SECRET. Mend it.", "No http://h/0.tar?t=***. Mend it."),
@@ -35,6 +37,7 @@ def test_credentials_are_masked(text, expected):
     "text",
     [
         "/data/me@work/a?b=c.tar",
+        "pipe:ssh me@host cat a:b/0.tar",
         "s3://bucket/train-00?.tar",
         "http://host:8000/me@work/0.tar",
         "hf://datasets/org/name@v2/0.tar",
@@ -50,3 +53,10 @@ def test_a_saved_recipe_says_that_its_credentials_are_gone(tmp_path):
     (tmp_path / "saved.yaml").write_text(to_yaml(load_config([], {"data.train": url})))
     with pytest.raises(UserError, match=r"credentials of http://\*\*\*@127.* were left out"):
         Samples(load_config([str(tmp_path / "saved.yaml")]).data.train)
+
+
+def test_a_broken_recipe_is_not_quoted(tmp_path):
+    (tmp_path / "r.yaml").write_text("data:\n  train: https://someone:SECRET@h/0.tar: x\n")
+    with pytest.raises(UserError, match="line 2") as error:
+        load_config([str(tmp_path / "r.yaml")])
+    assert "SECRET" not in str(error.value)

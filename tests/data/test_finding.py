@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -90,6 +91,7 @@ def test_a_fifo_is_refused_instead_of_waited_for(tmp_path):
         ("Train_0.tar", "VAL_0.tar", []),
         ("cocoTrain2017.tar", "cocoTest2017.tar", []),
         ("train/0.tar", "test/0.tar", []),
+        ("training_set/0.tar", "test_set/0.tar", []),
         ("train2017/0.tar", "val2017/0.tar", ["test2017/0.tar"]),
     ],
 )
@@ -117,3 +119,49 @@ def test_several_splits_are_never_read_as_one(names, source, tmp_path):
 def test_splits_that_the_user_spells_out_are_joined(tmp_path):
     touch(tmp_path, "train-0.tar", "val-0.tar", "test-0.tar")
     assert len(found(tmp_path / "{train,val}-*.tar")) == 2
+
+
+@pytest.mark.parametrize("pattern", ["**/*.tar", "**"])
+def test_two_stars_reach_every_depth(pattern, tmp_path):
+    names = ["0.tar", "a/1.tar", "a/b/c/2.tar"]
+    touch(tmp_path, *names, ".cache/3.tar")
+    assert found(tmp_path / pattern) == [str(tmp_path / name) for name in names]
+
+
+def test_two_folders_of_one_split_must_be_named(tmp_path):
+    with pytest.raises(UserError, match="holds both train_1/ and train_2/"):
+        found(touch(tmp_path, "train_1/0.tar", "train_2/0.tar", "val/0.tar"))
+
+
+def test_of_several_wids_lists_each_role_takes_its_own(tmp_path):
+    touch(tmp_path, "0.tar", "1.tar")
+    for name, url in ("train", "1.tar"), ("test", "0.tar"):
+        content = {"wids_version": 1, "shardlist": [{"url": url}]}
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    assert found(tmp_path) + found(tmp_path, role="val") == [f"{tmp_path}/{n}.tar" for n in (1, 0)]
+    (tmp_path / "test.json").rename(tmp_path / "other.json")
+    with pytest.raises(UserError, match="several lists of shards"):
+        found(tmp_path)
+
+
+def missing(folder, role="train"):
+    return [problem.shard for problem in find_shards([str(folder)], role, Patience(1, 0)).problems]
+
+
+def test_a_download_of_validation_alone_is_not_trained_on(tmp_path):
+    splits = {name: {"filenames": [f"{name}-0.tar"]} for name in ("train", "validation")}
+    (touch(tmp_path, "validation-0.tar") / "_info.json").write_text(json.dumps({"splits": splits}))
+    assert (missing(tmp_path), missing(tmp_path, "val")) == ([f"{tmp_path}/train-0.tar"], [])
+
+
+def test_statistics_whose_shard_is_missing(tmp_path):
+    for number in range(2):
+        (tmp_path / f"{number}_stats.json").write_text('{"successes": 1}')
+    assert missing(touch(tmp_path, "0.tar")) == [f"{tmp_path}/1.tar"]
+
+
+def test_a_web_page_in_place_of_a_side_file_is_none(tmp_path):
+    for name in "vitscale.json", "classnames.txt", "sizes.json":
+        (tmp_path / name).write_text("<!DOCTYPE html><title>Not found</title>")
+    result = find_shards([str(touch(tmp_path, "0.tar"))], "train", Patience(1, 0))
+    assert (result.class_names, result.problems) == (None, [])

@@ -158,3 +158,35 @@ def test_folders_named_by_numbers_are_never_taken_for_places(tmp_path):
     (tmp_path / "list").write_text("1\n2\n10\n")
     train, val, _ = open_labelled(folders, numbered, classes=tmp_path / "list")
     assert (numbers(train), numbers(val)) == ([2, 1, 0], [1, 2])
+
+
+@pytest.mark.parametrize(("train", "expected"), [("0123", [1, 2, 3]), ("1234", [0, 1, 2])])
+def test_training_decides_whether_numbers_are_names_in_the_class_list(train, expected, tmp_path):
+    (tmp_path / "classes.txt").write_text("1\n2\n3\n4\n")
+    _, val, _ = open_labelled(
+        with_labels(tmp_path / "a.tar", *train),
+        with_labels(tmp_path / "b.tar", *"123"),
+        classes=tmp_path / "classes.txt",
+    )
+    assert numbers(val) == expected
+
+
+@pytest.mark.parametrize("odd", ["set/.thumbs", "set/cat/young", "other/cat"])
+def test_folders_that_are_not_side_by_side_are_classes_only_if_the_user_says(odd, tmp_path):
+    shard = in_folders(tmp_path / "0.tar", "set/cat", "set/dog", odd)
+    with pytest.raises(UserError, match=f"{odd}/2.png in .* not beside"):
+        open_labelled(shard)
+    train, _, _ = open_labelled(shard, label_field="folder")
+    assert named_contents(train)[2][1] == odd.rpartition("/")[2]
+
+
+@pytest.mark.parametrize("splits", [("train", "val"), ("seg_train", "seg_test")])
+def test_a_labelled_tar_of_several_splits_is_refused(splits, tmp_path):
+    members = [(f"{split}/0.{field}", b"1") for split in splits for field in ("png", "cls")]
+    with pytest.raises(UserError, match="holds several splits"):
+        open_labelled(write_tar(tmp_path / "0.tar", members))
+
+
+def test_classes_that_only_sound_like_splits(tmp_path):
+    shard = in_folders(tmp_path / "0.tar", "train", "train_station", "test_tube")
+    assert open_labelled(shard)[2] == 3

@@ -127,7 +127,7 @@ def test_imagenets_archives_are_packed_without_unpacking(tmp_path):
 def test_no_members_name_becomes_a_path(tmp_path):
     names = ["../../ant/out.png", f"{tmp_path}/bee/absolute.png", "bee/$(x) `y`\n.png"]
     archive = write_tar(tmp_path / "deep" / "er" / "0.tar", [(name, flat_png()) for name in names])
-    pack(archive, archive.parent / "shards", 10)
+    pack(archive, archive.parent / "shards", 10, data=DataConfig(label_field="folder"))
     written = {path.name for path in tmp_path.rglob("*")}
     assert written == {"deep", "er", "0.tar", "shards", "shard-000000.tar", "vitscale.json"}
     samples = open_samples(archive.parent / "shards")
@@ -177,3 +177,20 @@ def test_a_killed_pack_leaves_nothing_that_looks_whole(tree, tmp_path):
     for source in dest, dest.parent, dest.parent / "*" / "*.tar":
         with pytest.raises(UserError, match=r"No such file|No \.tar shards|No shard at"):
             open_samples(source)
+
+
+@pytest.mark.parametrize(
+    ("folders", "options", "message"),
+    [
+        (["train", "test"], {"unlabelled": True}, "several splits"),
+        (["seg_train/ant", "seg_test/ant"], {}, "several splits"),
+        (["ant", "bee"], {"data": DataConfig(label_field="json.label")}, "holds loose files"),
+        (["ant", os.fsdecode(b"ch\xe8vre")], {}, "is not UTF-8"),
+    ],
+)
+def test_a_folder_that_would_be_misread_is_refused(folders, options, message, tmp_path):
+    for folder in folders:
+        (tmp_path / "in" / folder).mkdir(parents=True)
+        (tmp_path / "in" / folder / "0.png").write_bytes(flat_png())
+    with pytest.raises(UserError, match=message):
+        pack(tmp_path / "in", tmp_path / "out", 10, **options)

@@ -164,7 +164,7 @@ def test_a_member_past_the_limit_is_refused_unread(tmp_path):
     [
         ([("a.png", b"."), ("a.jpg", b"."), ("a.cls", b"1")], "a.png in .* two images of one"),
         ([("a.png", b"."), ("./a.png", b".")], "a.png in .* is in the tar twice"),
-        ([("a.png", Link("/data/a.png"))], "a.png in .* is a link to .* not in the tar"),
+        ([("a.png", Link("/data/a.png"))], "a.png in .* is a link to .* no file in the tar"),
         ([("a.png", Link("b.png")), ("b.png", Link("a.png"))], "is a link"),
         ([("a.tar", tar_bytes([("b.png", b".")])[:1024])], "in its member 'a.tar', it is cut"),
         ([("a.npy", b".")], "hold no images. They hold such as 'a.npy'"),
@@ -174,3 +174,24 @@ def test_a_member_past_the_limit_is_refused_unread(tmp_path):
 def test_bad_members_are_named(members, message, tmp_path):
     with pytest.raises(UserError, match=message):
         open_samples(write_tar(tmp_path / "0.tar", members))
+
+
+def test_a_link_to_a_folder_outside_is_not_passed_over(tmp_path):
+    shard = write_tar(tmp_path / "0.tar", [("ant/0.png", b"."), ("bee", Link("/data/bee"))])
+    with pytest.raises(UserError, match=r"bee in .* is a link to"):
+        open_samples(shard)
+
+
+def test_a_hard_link_to_an_image_without_a_suffix_is_a_sample(tmp_path):
+    members = [("a", flat_png()), ("b", Link("a", tarfile.LNKTYPE))]
+    assert len(open_samples(write_tar(tmp_path / "0.tar", members))) == 2
+
+
+def test_masks_beside_unlabelled_images_are_no_samples(tmp_path):
+    members = [(f"{n}.{field}", field.encode()) for n in range(3) for field in ("png", "seg.png")]
+    shard = write_tar(tmp_path / "0.tar", members)
+    with pytest.raises(UserError, match=r"0\.seg\.png in .* second image"):
+        open_samples(shard)
+    for field in "png", "seg.png":
+        images = [image for image, _ in contents(open_samples(shard, image_field=field))]
+        assert images == [field.encode()] * 3

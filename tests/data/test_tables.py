@@ -177,3 +177,25 @@ def test_imagenets_validation_labels(name, table, flag, tmp_path):
         train, write_tar(tmp_path / "b.tar", images), **{flag: tmp_path / name}
     )
     assert ([val.label(0), val.label(1)], classes) == ([2, 0], 3)
+
+
+NUMBERED = ["0000.jpg", "0001.jpg", "0002.jpg"]
+
+
+@pytest.mark.parametrize("header", ["id,shot,label", "index,photo_id,label"])
+def test_row_numbers_are_not_taken_for_numbered_images(header, tmp_path):
+    table = f"{header}\n0,0002,owl\n1,0000,elk\n2,0001,ant\n"
+    with pytest.raises(UserError, match=r"not clear which column of .*data\.key_column"):
+        labels_by(table, tmp_path, NUMBERED)
+    for column in header.split(",")[1], 2:
+        assert labels_by(table, tmp_path, NUMBERED, key_column=column) == ["elk", "ant", "owl"]
+
+
+def test_an_index_beside_named_images_needs_no_setting(tmp_path):
+    table = "index,shot,label\n0,b,owl\n1,a,elk\n"
+    assert labels_by(table, tmp_path, ["a.jpg", "b.jpg"]) == ["elk", "owl"]
+
+
+def test_a_table_without_keys(tmp_path):
+    with pytest.raises(UserError, match="should name the images, is empty"):
+        labels_by("file,note,label\n,a,1\n,b,2\n", tmp_path)

@@ -8,7 +8,7 @@ from pathlib import Path
 from vitscale.cli.parser import Parser, positive, take_section
 from vitscale.config import DataConfig
 
-_DATA_SETTINGS = ("labels", "label_column", "label_field", "image_field", "classes")
+_DATA_SETTINGS = ("labels", "key_column", "label_column", "label_field", "image_field", "classes")
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:

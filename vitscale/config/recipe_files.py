@@ -25,7 +25,8 @@ class Recipe(NamedTuple):
 def read_recipe(name_or_path: str, extended_by: int = 0) -> Recipe:
     path = _find_file(name_or_path, RECIPES, ".yaml", "recipe")
     try:
-        content = yaml.load(path.read_bytes(), _RecipeLoader) or {}
+        with path.open("rb") as file:  # given the text, errors would quote it, passwords and all
+            content = yaml.load(file, _RecipeLoader) or {}
         if not isinstance(content, dict):
             raise ValueError("it must hold sections such as model: and train:")
         about, base = dict(content.pop("about", None) or {}), content.pop("extends", None)

@@ -30,6 +30,7 @@ def _as_several(value: Any) -> Any:
 
 Address = Annotated[str, PlainSerializer(redact)]  # so that nothing that is saved has credentials
 Shards = Annotated[tuple[Address, ...], BeforeValidator(_as_several)]
+Column = Annotated[str, Field(coerce_numbers_to_str=True)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
@@ -43,8 +44,10 @@ class DataConfig(Section):
     """A table of images and their labels: CSV, TSV or space-separated."""
     val_labels: Address | None = None
     """A table for the validation shards alone. Unset: data.labels."""
-    label_column: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
+    label_column: Column | None = None
     """The table's column of labels, by title or by number from 1. Unset: the obvious one."""
+    key_column: Column | None = None
+    """Its column of images, likewise."""
     label_field: str | None = None
     """Where shards hold the label: a suffix, json.NAME or folder. Unset: cls, or else folder."""
     image_field: str | None = None

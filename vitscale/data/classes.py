@@ -44,6 +44,7 @@ def settle_classes(
         problems += _out_of_range(train.classes, classes, source)
     if val is None:
         return classes, problems
+    val.classes.read_like(train.classes)
     if train.data.labels and not (train.table or val.table):
         problems.append(Problem(f"The table {redact(train.data.labels)} names none of the images."))
     if not problems and not val.label_problems:

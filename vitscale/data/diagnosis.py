@@ -43,8 +43,10 @@ def label_problems(
     if summary.labels:
         return problems
     if summary.source == TABLE:
-        example = f"Its rows have keys such as {summary.first_row!r}. {problems[0]}"
-        return [Problem(f"The table labels no image at {_listed(sources)}. {example}")]
+        example = f"Its rows have keys such as {summary.first_row!r} (data.key_column)."
+        return [
+            Problem(f"The table labels no image at {_listed(sources)}. {example} {problems[0]}")
+        ]
     fields = sorted(summary.fields, key=lambda name: (name.count("."), name))[:_FIELDS_SHOWN]
     wanted = data.label_field or "cls"
     could_label = [name for name in summary.fields if f".{name}" not in IMAGE_SUFFIXES]

@@ -18,6 +18,7 @@ from vitscale.data.indexing.joining import FOLDER, TABLE, LabelSource, names_of_
 from vitscale.data.indexing.scan import Fields
 from vitscale.data.indexing.shard_cache import cache_shards
 from vitscale.data.labelling.class_list import given_class_list
+from vitscale.data.labelling.columns import Asked
 from vitscale.data.labelling.labels import Labels
 from vitscale.data.problems import Problem, refuse
 from vitscale.data.reading import Reader
@@ -146,7 +147,7 @@ class Samples:
         data, own_labels = self.data, LabelSource(self.data.label_field)
         if table is None:
             return build_index(self._cached, own_labels), None
-        index = build_index(self._cached, LabelSource(None, table, data.label_column))
+        index = build_index(self._cached, LabelSource(None, table, Asked.of(data)))
         # With two sets and one table, it may be for either, as ImageNet's is for validation.
         if data.val and not data.val_labels and not index.rows_used.any():
             without = build_index(self._cached, own_labels)

@@ -16,7 +16,7 @@ _FREE = {
     *("output", "ds_config", "eval", "fewshot", "log", "checkpoint"),
     *("data.train", "data.val", "data.workers", "data.timeout", "data.retries"),
     *("data.labels", "data.val_labels", "data.label_column", "data.label_field", "data.classes"),
-    *("data.image_field", "data.max_undecodable"),
+    *("data.key_column", "data.image_field", "data.max_undecodable"),
     *("model.name", "model.attention", "model.recompute", "model.recompute_blocks"),
     *("train.micro_batch_size", "train.compile", "train.deterministic"),
     *("train.stop_at", "train.max_skipped", "train.stall_timeout"),

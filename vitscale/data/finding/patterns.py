@@ -39,6 +39,9 @@ def glob(pattern: Place) -> dict[str, Place] | None:
         return None
     matches: dict[str, Place] = {}
     for path, folder in ({"": pattern.parent} if above is None else above).items():
+        if pattern.name == "**":
+            matches |= _folders_from(path, folder)
+            continue
         names = [name.rstrip("/") for name in folder.entries()]
         if pattern.name in names:  # a real name is never read as a pattern
             names = [pattern.name]
@@ -46,6 +49,15 @@ def glob(pattern: Place) -> dict[str, Place] | None:
             names = [n for n in fnmatch.filter(names, pattern.name) if not n.startswith(".")]
         matches |= {f"{path}/{n}".lstrip("/"): folder.child(n) for n in in_natural_order(names)}
     return matches
+
+
+def _folders_from(path: str, folder: Place) -> dict[str, Place]:
+    """It, and all the visible ones below it."""
+    folders = {path: folder}
+    for name in in_natural_order(folder.entries()):
+        if name.endswith("/") and not name.startswith("."):
+            folders |= _folders_from(f"{path}/{name}".strip("/"), folder.child(name.rstrip("/")))
+    return folders
 
 
 def in_natural_order(names: Iterable[str]) -> list[str]:

@@ -84,6 +84,8 @@ class _Search:
         return Found(shards, _class_names(sides), problems, self.notes)
 
     def _matching(self, pattern: Source) -> list[Source]:
+        if isinstance(pattern, Place) and pattern.name == "**":
+            pattern = pattern.child("*.tar")
         if not isinstance(pattern, Place) or (matches := patterns.glob(pattern)) is None:
             return self._at(pattern)
         # in1k/* also matches the side files.
@@ -116,10 +118,13 @@ class _Search:
         side, entries = self.side_files(folder), patterns.in_natural_order(folder.entries())
         names = list(filter(is_shard_name, entries or patterns.in_natural_order(side.claims)))
         names = names or [f"{n}.tar" for n in range(0 if entries else side.shard_count or 0)]
-        if shard_list := _shard_list_in(folder, entries):
-            if not names:
-                return self._from_list(shard_list)
-            self.listed.update(read_shard_list(shard_list, self.patience))
+        lists = _shard_lists_in(folder, entries)
+        if len(lists) > 1:
+            return self._from_list(self._choose_list(folder, lists))
+        if lists and not names:
+            return self._from_list(lists[0])
+        if lists:
+            self.listed.update(read_shard_list(lists[0], self.patience))
         if not names:
             return self._in_subfolder(folder, [e for e in entries if e.endswith("/")])
 
@@ -128,23 +133,45 @@ class _Search:
             split = splits.choose_split(examples, self.role, folder)
             names = [name for name in names if side.split(name) == split]
             self.notes.append(f"{folder} holds several splits. Only {names[0]}'s is read.")
-        self._check_complete(side, names)
+        self._check_complete(side, names, entries)
         return [folder.child(name) for name in names]
 
+    def _choose_list(self, folder: Place, lists: list[Place]) -> Place:
+        names = [place.name for place in lists]
+        by_split = {splits.split_in(name): name for name in names}
+        if None in by_split or len(by_split) < len(names):
+            raise UserError(
+                f"{folder} holds several lists of shards: {', '.join(names)}. Name one."
+            )
+        name = by_split[splits.choose_split(by_split, self.role, folder)]
+        self.notes.append(f"Of the lists in {folder}, only {name} is read.")
+        return folder.child(name)
+
     def _in_subfolder(self, folder: Place, names: list[str]) -> list[Source]:
-        examples = {splits.split_of_folder(name): name for name in splits.splits_among(names)}
-        if not examples:
+        if not (by_split := splits.splits_among(names)):
             raise Missing(
                 f"No .tar shards are found in the folder {folder}. Check the path, or name them "
                 "with a pattern. `vitscale pack` makes them from images."
             )
-        name = examples[splits.choose_split(examples, self.role, folder)]
+        examples: dict[str | None, str] = {split: names[0] for split, names in by_split.items()}
+        name, *others = by_split[splits.choose_split(examples, self.role, folder)]
+        if others:
+            raise UserError(
+                f"{folder} holds both {name} and {others[0]}. Name the folders that are meant."
+            )
         self.notes.append(f"Of the splits in {folder}, only {name} is read.")
         return self._in_folder(folder.child(name.rstrip("/")))
 
-    def _check_complete(self, side: SideFiles, names: list[str]) -> None:
+    def _check_complete(self, side: SideFiles, names: list[str], entries: list[str]) -> None:
         claims = {s.name: c for s, c in self.listed.items() if s == side.folder.child(s.name)}
+        stats = {
+            name.partition("_stats.json")[0]: name for name in entries if "_stats.json" in name
+        }
+        for stem in sorted(stats.keys() - {name.partition(".")[0] for name in names}):
+            claims[f"{stem}.tar"] = Claim(stats[stem])
         present, own_splits = set(names), set(map(side.split, names))
+        if self.role == "train":  # or a download of the validation split alone would be trained on
+            own_splits.add("train")
         mend = "Copy what is missing, or name the shards that you have with a glob."
         for name, claim in (claims | side.claims).items():
             if name not in present and side.split(name) in own_splits:
@@ -167,13 +194,11 @@ class _Search:
         return Shard(source, status, needs_staging, claim)
 
 
-def _shard_list_in(folder: Place, entries: list[str]) -> Place | None:
+def _shard_lists_in(folder: Place, entries: list[str]) -> list[Place]:
     names = [n for n in entries if n.lower().endswith(".json") and not n.endswith("_stats.json")]
-    for place in map(folder.child, names[:_MAX_LISTS_TRIED]):
-        # The folder may hold gigabytes of annotations too.
-        if (place.status().size or 0) < 2**26 and is_shard_list(place):
-            return place
-    return None
+    places = map(folder.child, names[:_MAX_LISTS_TRIED])
+    # The folder may hold gigabytes of annotations too.
+    return [p for p in places if (p.status().size or 0) < 2**26 and is_shard_list(p)]
 
 
 def _refuse_repeats(shards: list[Shard]) -> None:

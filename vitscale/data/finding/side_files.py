@@ -2,6 +2,8 @@
 
 import json
 import posixpath
+import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -15,7 +17,6 @@ from vitscale.data.finding.splits import split_in, split_of_folder
 from vitscale.data.labelling.class_list import read_class_list
 from vitscale.data.problems import Problem
 from vitscale.data.storage import Missing, Place
-from vitscale.data.text import read_text
 from vitscale.errors import Unreachable, UserError
 
 _COUNT = TypeAdapter(int)
@@ -71,7 +72,8 @@ class SideFiles:
         is_a_split = self.shard_count is not None or split_of_folder(self.folder.name)
         for folder in (self.folder, self.folder.parent) if is_a_split else (self.folder,):
             with suppress(Missing):
-                return read_class_list(folder.child("classnames.txt"))
+                _content(place := folder.child("classnames.txt"))
+                return read_class_list(place)
         return None
 
     def _claim(self, path: str, side_file: str, samples: Any, split: str | None = None) -> None:
@@ -90,7 +92,7 @@ class SideFiles:
     def _read_manifest(self) -> manifest.Manifest | None:
         place = self.folder.child(manifest.FILE_NAME)
         try:
-            return manifest.Manifest.model_validate_json(read_text(place))
+            return manifest.Manifest.model_validate_json(_content(place).removeprefix(BOM_UTF8))
         except Missing:
             return None
         except ValidationError as error:
@@ -101,7 +103,7 @@ class SideFiles:
         """Its JSON, or None. Another tool's file is only a check, so a bad one stops nothing."""
         place, content = self.folder.child(name), None
         with self._warning_of(place), suppress(Missing):
-            content = json.loads(place.content())
+            content = json.loads(_content(place))
         with self._warning_of(place):
             yield content
 
@@ -115,3 +117,11 @@ class SideFiles:
             reason = str(error).partition("\n")[0]
             message = f"The side file {place} can't be understood ({reason}), so it is not used."
             self.problems.append(Problem(message, stops_training=False))
+
+
+def _content(place: Place) -> bytes:
+    """Some servers answer any name that they lack with a web page."""
+    content = place.content()
+    if re.match(rb"\s*<(!doctype html|html)", content, re.IGNORECASE):
+        raise Missing(f"{place} is a web page.")
+    return content

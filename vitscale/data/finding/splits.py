@@ -1,6 +1,7 @@
 """Telling training from validation data by name."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Literal
 
@@ -19,8 +20,7 @@ _SUITED: dict[Role, tuple[str, ...]] = {"train": ("train",), "val": ("val", "tes
 
 def split_in(name: str) -> str | None:
     """The last word that names one, as in imagenet1k-validation-00.tar or coco/Train2017/0.tar."""
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-    return next((_SPLITS[w.lower()] for w in reversed(words) if w.lower() in _SPLITS), None)
+    return next((_SPLITS[word] for word in reversed(_words(name)) if word in _SPLITS), None)
 
 
 def split_of_folder(name: str) -> str | None:
@@ -28,10 +28,23 @@ def split_of_folder(name: str) -> str | None:
     return _SPLITS.get(name.lower().rstrip("0123456789-_/"))
 
 
-def splits_among(folders: Iterable[str]) -> list[str]:
-    """A folder for each split. A class may be called train, but then none is called val or test."""
-    splits = {split_of_folder(folder): folder for folder in sorted(folders)}
-    return [folder for split, folder in splits.items() if split]
+def splits_among(folders: Iterable[str]) -> dict[str, list[str]]:
+    """Each split's folders: train and val, or those that differ in no other word, as seg_train and
+    seg_test do. A class may be called train, but then none is called val or test.
+    """
+    kinds = defaultdict[tuple[str, ...], dict[str, list[str]]](dict)
+    for folder in sorted(folders):
+        if split := split_in(folder):
+            other_words = tuple(word for word in _words(folder) if word not in _SPLITS)
+            kinds[other_words].setdefault(split, []).append(folder)
+    return next((splits for splits in kinds.values() if len(splits) > 1), kinds.get((), {}))
+
+
+def mixed_splits(paths: Iterable[str]) -> str:
+    """A list of the splits that these files lie in, or nothing if there is only one."""
+    parents = {path.rpartition("/")[0] for path in paths}
+    splits = splits_among({part for parent in parents for part in parent.split("/")})
+    return ", ".join(folders[0] for folders in splits.values()) if len(splits) > 1 else ""
 
 
 def are_several(splits: Collection[str | None]) -> bool:
@@ -52,3 +65,7 @@ def several_splits(examples: dict[str | None, str], where: object) -> UserError:
         f"{where} holds several splits: {', '.join(examples.values())}. "
         "Name the shards of one, with a pattern such as 'FOLDER/*train*.tar'."
     )
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]

@@ -14,11 +14,11 @@ ROW = np.dtype([("offset", "<i8"), ("size", "<u4"), ("label", "<i4"), ("shard", 
 
 @dataclass
 class Findings:
-    """A problem is a member's name, and a message that goes on from it."""
+    """A problem is a member's name (None for the shard), and a message that goes on from it."""
 
     labels: list[str] = field(default_factory=list)  # each distinct one, as it is written
     fields: dict[str, int] = field(default_factory=dict)  # samples with each
-    problems: list[tuple[str, str]] = field(default_factory=list)
+    problems: list[tuple[str | None, str]] = field(default_factory=list)
     label_problems: list[tuple[str, str]] = field(default_factory=list)
     strays: int = 0  # members that belong to no image
     first_stray: str | None = None

@@ -1,5 +1,6 @@
 """The shards' contents into one table, with the labels taken from where the user has them."""
 
+import posixpath
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from vitscale.data.finding.splits import splits_among
+from vitscale.data.image_files import is_visible
 from vitscale.data.indexing.contents import (
     NO_LABEL,
     Findings,
@@ -19,6 +20,7 @@ from vitscale.data.indexing.contents import (
 )
 from vitscale.data.indexing.scan import folder_of
 from vitscale.data.indexing.shard_cache import CachedShard
+from vitscale.data.labelling.columns import Asked
 from vitscale.data.labelling.lookup import Lookup, NoLabel
 from vitscale.data.labelling.numbering import MAX_CLASSES, as_number
 from vitscale.data.labelling.table import read_table
@@ -35,11 +37,11 @@ ShardProblem = tuple[int, str | None, str]  # the shard's number, a key and a me
 class LabelSource(NamedTuple):
     field: str | None = None  # None: cls, or else the folder
     table: Place | None = None
-    column: str | None = None
+    columns: Asked = Asked()
 
     @property
     def identity(self) -> str:
-        return f"{self.table.status().identity} {self.column}" if self.table else f"{self.field}"
+        return f"{self.table.status().identity} {self.columns}" if self.table else f"{self.field}"
 
 
 @dataclass
@@ -107,7 +109,7 @@ def _usual_field(shards: Sequence[CachedShard]) -> str:
 class _Joiner:
     def __init__(self, source: LabelSource, label_field: str) -> None:
         table = source.table
-        self.lookup = Lookup(read_table(table, source.column), str(table)) if table else None
+        self.lookup = Lookup(read_table(table, source.columns), str(table)) if table else None
         self.summary = Summary(TABLE if table else label_field)
         self.is_chosen = source.field is not None
         self.places: dict[str, int] = {}  # of each label in the summary's lists
@@ -148,8 +150,8 @@ class _Joiner:
 
     def _by_name(self, number: int, shard: CachedShard) -> tuple[list[str], list[int]]:
         names, stem = load_names(shard.contents), shard.shard.stem
-        if not self.lookup:
-            self._refuse_splits(number, names)
+        if not (self.lookup or self.is_chosen):
+            self._doubt_folders(number, names)
         places: dict[str, int] = {}
         found = []
         for name in names:
@@ -167,13 +169,18 @@ class _Joiner:
             return folder
         raise NoLabel("is in no class folder.")
 
-    def _refuse_splits(self, number: int, names: list[str]) -> None:
-        folders = {
-            part for path in {n.rpartition("/")[0] for n in names} for part in path.split("/")
-        }
-        if len(splits := splits_among(folders)) > 1:
-            message = f"holds several splits: {', '.join(splits)}. Make a tar of each."
-            self.summary.problems.append((number, None, message))
+    def _doubt_folders(self, number: int, names: list[str]) -> None:
+        """Unless the user has said so, only the visible folders of one parent are classes."""
+        examples = {posixpath.dirname(name): name for name in reversed(names) if "/" in name}
+        usual = Counter(map(posixpath.dirname, examples)).most_common(1)
+        for folder, name in examples.items():
+            if posixpath.dirname(folder) != usual[0][0] or not is_visible(folder_of(name)):
+                message = (
+                    "is in a folder that is hidden, or not beside the other classes' folders. If "
+                    "each image's own folder is its class, set data.label_field to folder. "
+                    "Otherwise unpack the tar: `vitscale pack` takes top-level folders as classes."
+                )
+                _extend(self.summary.label_problems, number, [(name, message)])
 
     def _count(self, labels: list[str], shards_places: np.ndarray) -> np.ndarray:
         """From places in a shard's labels to places in the set's."""
@@ -195,7 +202,9 @@ class _Joiner:
         return places[shards_places]
 
 
-def _extend(problems: list[ShardProblem], shard: int, found: Sequence[tuple[str, str]]) -> None:
+def _extend(
+    problems: list[ShardProblem], shard: int, found: Sequence[tuple[str | None, str]]
+) -> None:
     problems += [(shard, key, text) for key, text in found[: max(0, MAX_PROBLEMS - len(problems))]]
 
 

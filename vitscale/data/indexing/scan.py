@@ -7,6 +7,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from vitscale.data.finding.splits import mixed_splits
 from vitscale.data.image_files import (
     IMAGE_SUFFIXES,
     MAX_FILE_BYTES,
@@ -70,10 +71,12 @@ class _Scan:
 
     def contents(self) -> Contents:
         samples: defaultdict[str, list[tuple[str, Member]]] = defaultdict(list)
-        self.unnamed_images -= {member.target for member in self.members.values()}
+        self._follow_unnamed_links()
         for name, member in self.members.items():
             key, suffix = self._split(name)
             samples[key].append((suffix, member))
+
+        self._set_aside_companions(samples)
 
         images, counts = [], Counter[str]()
         for members in samples.values():
@@ -87,10 +90,45 @@ class _Scan:
             for m, label in images
         ]
         names = [member.name for member, _ in images]
+        if splits := mixed_splits(names):
+            message = f"holds several splits: {splits}. Make a tar of each."
+            self.findings.problems.append((None, message))
         self.findings.labels = list(numbers)
         self.findings.fields = dict(counts) | dict.fromkeys(self.json_fields, counts["json"])
         self.findings.folders = list(dict.fromkeys(map(folder_of, names)))[:2]
         return Contents(np.array(rows, dtype=ROW), names, self.findings)
+
+    def _follow_unnamed_links(self) -> None:
+        """A file that a named image links to, as in a store of blobs, is no sample of its own."""
+        links = [member for member in self.members.values() if member.target]
+        for link in links:
+            # With no suffix it may stand for a whole folder, so it must lead somewhere.
+            is_unnamed = not self._split(link.name)[1]
+            if is_unnamed and self._file(link) and link.target in self.unnamed_images:
+                self.unnamed_images.add(link.name)
+        named = [link for link in links if self._is_image(self._split(link.name)[1])]
+        self.unnamed_images -= {link.target for link in named}
+
+    def _set_aside_companions(self, samples: dict[str, list[tuple[str, Member]]]) -> None:
+        """One 0.v2.png beside 0.jpg is a sample, but a 0.seg.png beside each is its mask."""
+        images = {key for key, members in samples.items() if self._is_any_image(members)}
+        companions = sorted(
+            key for key in images if len(samples[key]) == 1 and key.rpartition(".")[0] in images
+        )
+        if len(companions) < 2 or 3 * len(companions) < len(images):
+            return
+        members = [samples.pop(key)[0][1] for key in companions]
+        self._count_strays(members)
+        if not self.fields.image:
+            message = "is a second image of a sample. Choose one with data.image_field."
+            self._problem(members[0], message)
+
+    def _is_any_image(self, members: list[tuple[str, Member]]) -> bool:
+        return any(self._is_image(suffix) for suffix, _ in members)
+
+    def _count_strays(self, members: list[Member]) -> None:
+        self.findings.strays += len(members)
+        self.findings.first_stray = self.findings.first_stray or members[0].name
 
     def _labelled_images(
         self, members: list[tuple[str, Member]], counts: Counter[str]
@@ -103,8 +141,7 @@ class _Scan:
             if label:
                 message = "is a label but no image has its key. Is data.image_field needed?"
                 self._label_problem(members[0][1], message)
-            self.findings.strays += len(members)
-            self.findings.first_stray = self.findings.first_stray or members[0][1].name
+            self._count_strays([member for _, member in members])
             return []
         if len(images) > 1 and (label or any(suffix in _NOTES for suffix, _ in members)):
             message = f"and {images[1].name!r} are two images of one sample."
@@ -124,7 +161,7 @@ class _Scan:
         if not (file := follow(member, self.members)):
             self._problem(
                 member,
-                f"is a link to {member.target!r}, which is not in the tar. "
+                f"is a link to {member.target!r}, which is no file in the tar. "
                 "Make the tar with --dereference.",
             )
         elif not file.is_plain:

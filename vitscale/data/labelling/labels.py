@@ -4,11 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vitscale.data.labelling.numbering import Blame, Numbering, by_name, number_labels
+from vitscale.data.labelling.numbering import Blame, Numbering, as_number, by_name, number_labels
+from vitscale.data.problems import Problem
 
 
 class Labels:
     """A sample's row points to one of the set's distinct labels, and that to a class."""
+
+    numbers: np.ndarray
+    problems: list[Problem]
+    _numbering: Numbering
 
     def __init__(
         self,
@@ -21,12 +26,10 @@ class Labels:
         """`own_list` came with the shards, and `given_list` is data.classes."""
         self.written = written
         self.blame = blame
-        if given_list and not own_list:
-            are_names = are_names or set(written) <= set(given_list)
-        self._numbering = number_labels(written, are_names, own_list or given_list, blame)
-        self.problems = list(self._numbering.problems)
-        self.own_numbers = _with_no_label(self._numbering)
-        self.numbers = self.own_numbers
+        self._class_list = own_list or given_list
+        # If data.classes holds numbers, a label could be a class's name or its place in the list.
+        self._is_guess = bool(given_list and not own_list and not are_names)
+        self._read(are_names or (self._is_guess and set(written) <= set(given_list or ())))
         if own_list and given_list:
             self.renumber(given_list, "data.classes")
             self.own_numbers = self.numbers
@@ -37,6 +40,12 @@ class Labels:
 
     def name(self, number: int) -> str:
         return self.class_names[number] if self.class_names else str(number)
+
+    def read_like(self, other: "Labels") -> None:
+        """So that the same number doesn't mean two classes in two sets."""
+        are_numbers = all(as_number(label) is not None for label in (*self.written, *other.written))
+        if self._is_guess and other._is_guess and are_numbers:
+            self._read(other._are_names)
 
     def renumber(self, class_names: list[str], source: str) -> None:
         """Match the classes to `class_names` by name."""
@@ -52,6 +61,12 @@ class Labels:
         numbers = np.array(list(map(int, self.class_names or ())))[self._numbering.numbers]
         self._numbering = Numbering(numbers, None)
         self.numbers = _with_no_label(self._numbering)
+
+    def _read(self, are_names: bool) -> None:
+        self._are_names = are_names
+        self._numbering = number_labels(self.written, are_names, self._class_list, self.blame)
+        self.problems = list(self._numbering.problems)
+        self.numbers = self.own_numbers = _with_no_label(self._numbering)
 
 
 def _with_no_label(numbering: Numbering) -> np.ndarray:

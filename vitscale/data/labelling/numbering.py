@@ -41,7 +41,7 @@ def number_labels(
         return _as_indices(labels, class_list, blame)
     if class_list:
         return by_name(labels, class_list, "the class list", blame)
-    problems = [] if are_names else _doubts(labels, values, blame)
+    problems = _unprintable(labels, blame) or ([] if are_names else _doubts(labels, values, blame))
     numbering = by_name(labels, sorted(labels), "", blame)
     return Numbering(numbering.numbers, numbering.class_names, problems)
 
@@ -77,6 +77,15 @@ def _as_indices(labels: Sequence[str], class_list: list[str] | None, blame: Blam
     return Numbering(numbers, class_list, problems)
 
 
+def _unprintable(labels: Sequence[str], blame: Blame) -> list[Problem]:
+    reason = "which holds a control character or is not UTF-8. Rename it."
+    return [
+        blame(place, f"has the label {label!r}, {reason}")
+        for place, label in enumerate(labels)
+        if not is_plain(label)
+    ]
+
+
 def _doubts(labels: Sequence[str], values: list[float | None], blame: Blame) -> list[Problem]:
     """A slip in a label must not become a class of its own, and shift the others."""
     names = [place for place, value in enumerate(values) if value is None]
@@ -91,8 +100,6 @@ def _doubts(labels: Sequence[str], values: list[float | None], blame: Blame) -> 
         folded = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
         if folded in _GAPS:
             doubt = "which stands for a missing value"
-        elif not is_plain(label):
-            doubt = "which holds a control character"
         elif (first := spellings.setdefault(folded, label)) != label:
             doubt = f"which may be a slip for {first!r}"
         else:

@@ -11,7 +11,7 @@ import numpy as np
 from vitscale.config import DataConfig
 from vitscale.data.classes import settle_classes
 from vitscale.data.finding.shards import is_shard_name
-from vitscale.data.finding.splits import splits_among
+from vitscale.data.finding.splits import mixed_splits
 from vitscale.data.image_files import (
     SIGNATURE_BYTES,
     files_under,
@@ -21,7 +21,9 @@ from vitscale.data.image_files import (
     read_image_file,
 )
 from vitscale.data.indexing.contents import NO_LABEL
+from vitscale.data.indexing.joining import FOLDER
 from vitscale.data.labelling.class_list import given_class_list
+from vitscale.data.labelling.columns import Asked
 from vitscale.data.labelling.labels import Labels
 from vitscale.data.labelling.lookup import Lookup, NoLabel
 from vitscale.data.labelling.table import read_table
@@ -54,6 +56,13 @@ def find_originals(source: str, data: DataConfig, labelled: bool) -> Originals:
         return _in_shards(source, data, labelled)
     if not images:
         raise UserError(f"{folder} holds no images. Lay them out as {folder}/CLASS/IMAGE.")
+    if splits := mixed_splits(images):
+        raise UserError(f"{folder} holds several splits: {splits}. Pack each by itself.")
+    if data.image_field or data.label_field not in (None, FOLDER):
+        raise UserError(
+            f"Fields are the members of a tar, but {folder} holds loose files. Make one, as "
+            "`tar cf all.tar FOLDER` does, and pack that with the same flags."
+        )
     if others:
         log.warning(
             "Left out %d files that are not images, such as %s.", len(others), folder / others[0]
@@ -112,14 +121,12 @@ def _from_folders(folder: Path, names: list[str]) -> tuple[list[str], list[str]]
             "give a table as --data.labels, or add --unlabelled."
         )
     classes = [composed(e.name) for e in folder.iterdir() if e.is_dir() and is_visible(e.name)]
-    if len(splits := splits_among(classes)) > 1:
-        raise UserError(f"{folder} holds several splits: {', '.join(splits)}. Pack each by itself.")
     return [composed(name.partition("/")[0]) for name in names], classes
 
 
 def _from_table(folder: Path, names: list[str], table_name: str, data: DataConfig) -> list[str]:
     table = locate_file(table_name, Patience.of(data))
-    lookup = Lookup(read_table(table, data.label_column), str(table))
+    lookup = Lookup(read_table(table, Asked.of(data)), str(table))
     labels, problems = [], []
     for name in names:
         try:
