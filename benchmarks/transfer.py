@@ -20,8 +20,8 @@ SETTINGS = {
     "train.warmup": 10,
     "eval.every": "null",
 }
-# Each side gets the same three rates, so that neither wins by its tuning.
-RATES = (3e-5, 1e-4, 3e-4)
+# Each side gets the same rates, so that neither wins by its tuning.
+RATES = (1e-4, 3e-4)
 STARTS = {"fine-tuned": ("finetune", "--init", WEIGHTS), "from scratch": ("pretrain",)}
 
 

@@ -12,7 +12,8 @@ from vitscale import UserError, create_model
 )
 @torch.no_grad()
 def test_with_shared_weights_it_equals_timms(name, architecture):
-    ours, theirs = create_model(name).eval(), timm.create_model(architecture).eval()
+    ours = create_model(name).eval()
+    theirs = timm.create_model(architecture, num_classes=1000).eval()
     ours.load_state_dict(theirs.state_dict())
     torch.testing.assert_close(ours(images(1, 224)), theirs(images(1, 224)), atol=1e-4, rtol=0)
 

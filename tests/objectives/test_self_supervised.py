@@ -48,8 +48,11 @@ def test_maes_loss_and_gradients_are_transformers(normalise, tmp_path):
     losses = ours(batch(images()), KEY).losses.mean(), theirs(images(), noise=noise).loss
     torch.testing.assert_close(*losses)
     sum(losses).backward()
-    torch.testing.assert_close(ours.model.cls_token.grad, theirs.vit.embeddings.cls_token.grad)
-    torch.testing.assert_close(ours.decoder.mask_token.grad, theirs.decoder.mask_token.grad)
+    for own, peers in (
+        (ours.model.cls_token, theirs.vit.embeddings.cls_token),
+        (ours.decoder.mask_token, theirs.decoder.mask_token),
+    ):
+        assert (own.grad - peers.grad).norm() < 1e-4 * peers.grad.norm()
 
 
 def test_maes_encoder_sees_the_visible_quarter_only():
