@@ -13,14 +13,14 @@ from cases import fashion_mnist
 from harness import RESULTS, ROOT, TOOLS, as_flags, record, run
 
 SEEDS = 0, 1, 2
-VAL_IMAGES = 4000
+VAL_IMAGES = 2000
 PATCH_SIZE = 8
 SETTINGS = {
     "recipe": "fashion_mnist",
     "model.image_size": 32,
     "data.workers": 0,
     "train.batch_size": 64,
-    "train.duration": 400,
+    "train.duration": 300,
     "eval.every": "null",
 }
 _NETWORKS = {
@@ -28,7 +28,7 @@ _NETWORKS = {
     "hybrid": {"model.resnet_stages": "1,1", "model.resnet_width": 0.5, "model.depth": 2},
     "ResNet": {"model.resnet_stages": "1,1,1", "model.resnet_width": 0.5, "model.name": "R26x1"},
 }
-_PROBED = {"model.pool": "mean", "fewshot.every": "100%", "train.duration": 1000}
+_PROBED = {"model.pool": "mean", "fewshot.every": "100%", "train.duration": 800}
 STUDIES = {
     "positions": {
         "learned": {},
