@@ -82,10 +82,11 @@ def test_bf16_on_flash_compiles_once_and_stays_close_to_the_cpus_fp32(
         ("zero3_offload", {"optim.name": "lamb"}),
         ("zero0", {"optim.layer_decay": 0.7}),
         ("zero3", {"optim.layer_decay": 0.7, "optim.name": "sgd", "model.freeze": 1}),
+        ("zero3", {"model.resnet_stages": "1", "model.resnet_width": 0.5, "optim.name": "sgd"}),
     ],
     ids=str,
 )
-def test_lamb_layer_decay_and_frozen_blocks_stay_close_to_the_cpus(
+def test_optimisers_frozen_blocks_and_hybrids_stay_close_to_the_cpus(
     ds_config, flags, train_in_bf16, train_shards, tmp_path
 ):
     train_in_bf16("bf16", ds_config, flags | {"train.compile": False})
@@ -93,13 +94,38 @@ def test_lamb_layer_decay_and_frozen_blocks_stay_close_to_the_cpus(
     assert column(tmp_path / "bf16", "loss") == pytest.approx(column(on_cpu, "loss"), rel=0.05)
 
 
-def test_evaluate_and_predict_give_the_cpus_results(device, few_val_shards, photograph, tmp_path):
+@pytest.mark.parametrize(
+    ("ds_config", "flags"),
+    [
+        ("zero2", {"model.positions": "relative"}),
+        ("zero3", {"objective.name": "mae", "model.positions": "sincos"}),
+        ("zero2_bf16", {"objective.name": "masked_patch"}),
+    ],
+    ids=str,
+)
+def test_the_studies_stay_close_to_the_cpus_with_deterministic_fused_kernels(
+    ds_config, flags, train_in_bf16, device, train_shards, few_val_shards, tmp_path
+):
+    flags = flags | {"model.patch_dropout": 0, "data.val": str(few_val_shards), "eval.every": 4}
+    flags |= {"fewshot.every": "100%", "fewshot.shots": "2", "train.deterministic": True}
+    log, _, _ = train_in_bf16("bf16", ds_config, flags)
+    assert device == "cpu" or "kernel: math" not in log
+    on_cpu = train(1, tiny_config(train_shards, tmp_path / "cpu", FLAGS | flags))
+    for name in "loss", "val_loss":
+        assert column(tmp_path / "bf16", name) == pytest.approx(column(on_cpu, name), rel=0.05)
+    assert len(column(tmp_path / "bf16", "fewshot_2")) == 1
+
+
+def test_evaluate_predict_and_inspect_give_the_cpus_results(device, few_val_shards, photograph, tmp_path):
     save_small_model(tmp_path, None, num_classes=7, positions="sincos")
 
     def results():
         report = succeed("evaluate", "--init", tmp_path, "--data.val", few_val_shards, "--json")
         best = json.loads(succeed("predict", tmp_path, photograph, "--json"))["top"][0]
-        return json.loads(report)["val_loss"], best["probability"]
+        succeed("inspect", tmp_path, photograph, "--output", tmp_path / "figures")
+        measured = json.loads((tmp_path / "figures" / "inspection.json").read_text())
+        distance = measured["attention_distance"][0][0]
+        return json.loads(report)["val_loss"], best["probability"], distance
 
     def without_a_gpu():
         torch.cuda.is_available = lambda: False

@@ -46,11 +46,11 @@ def draw_distances(distances: np.ndarray, images: int) -> Figure:
 
 
 def draw_rollout(pixels: Sequence[np.ndarray], rollout: np.ndarray) -> Figure:
-    """Each image, and under it the same, lit by its share of the attention."""
+    """Each image, and under it the same, lit from its least attended patch to its most."""
     columns, rows = min(len(pixels), _IMAGES_IN_A_ROW), math.ceil(len(pixels) / _IMAGES_IN_A_ROW)
     figure = _figure("Attention rollout", max(3, 1.6 * columns), 3.2 * rows + 0.4)
     for number, (image, shares) in enumerate(zip(pixels, rollout, strict=True)):
-        light = Image.fromarray(shares / shares.max())
+        light = Image.fromarray((shares - shares.min()) / (np.ptp(shares) or 1))
         light = light.resize(image.shape[1::-1], Image.Resampling.BILINEAR)
         axes = figure.add_subplot(rows, columns, number + 1)
         axes.imshow(np.vstack([image, image * np.asarray(light)[..., None]]).astype(np.uint8))
