@@ -42,3 +42,9 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing if no known word is close."""
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.75)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def missing_extra(what: str, extra: str, package: str) -> UserError:
+    return UserError(
+        f"{what} needs {package}, from vitscale's extra [{extra}]. Run: pip install {package}"
+    )

@@ -2,6 +2,7 @@ import gzip
 import json
 import random
 import shutil
+import sys
 import threading
 import time
 
@@ -17,6 +18,7 @@ from vitscale.data.batches import Share, TrainBatches
 from vitscale.data.loader import Loader
 from vitscale.data.samples import Samples
 from vitscale.data.storage import retries
+from vitscale.data.storage.filesystems import filesystem
 from vitscale.errors import Fault
 
 
@@ -198,3 +200,10 @@ def test_google_storage_and_the_hub_through_their_own_clients(make, variable, ur
     with Server(make(site)) as server:
         assert report(url, {variable: server.url}) == report(site / "my set")
     assert server.sent < 2 * sum(path.stat().st_size for path in site.glob("*/*"))
+
+
+@pytest.mark.parametrize(("scheme", "module"), [("https", "aiohttp"), ("gs", "gcsfs.core")])
+def test_a_missing_extra_says_what_to_install(scheme, module, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UserError, match=f"pip install {module.partition('.')[0]}"):
+        filesystem(scheme, "", 1.234)

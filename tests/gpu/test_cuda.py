@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import vitscale
-from tests.support.commands import succeed
+from tests.support.commands import call, succeed
 from tests.support.models import images, save_small_model, small_model
 from tests.support.ranks import run_ranks
 from tests.support.runs import (
@@ -116,7 +116,9 @@ def test_the_studies_stay_close_to_the_cpus_with_deterministic_fused_kernels(
     assert len(column(tmp_path / "bf16", "fewshot_2")) == 1
 
 
-def test_evaluate_predict_and_inspect_give_the_cpus_results(device, few_val_shards, photograph, tmp_path):
+def test_evaluate_predict_and_inspect_give_the_cpus_results(
+    device, few_val_shards, photograph, tmp_path
+):
     save_small_model(tmp_path, None, num_classes=7, positions="sincos")
 
     def results():
@@ -133,6 +135,14 @@ def test_evaluate_predict_and_inspect_give_the_cpus_results(device, few_val_shar
 
     expected = run_ranks(1, without_a_gpu)[0]
     assert run_ranks(1, results, accelerator=device)[0] == pytest.approx(expected, rel=0.03)
+
+
+def test_the_doctor_finds_a_fused_kernel_on_the_device(device):
+    (facts,) = json.loads(run_ranks(1, call, "doctor", "--json", accelerator=device)[0].out)[
+        "ranks"
+    ]
+    assert facts["on_gpu"] == ("nccl" in facts["versions"]) == (device == "cuda")
+    assert facts["kernel"] in ("flash", "cudnn")
 
 
 def test_a_full_sized_block_compiles_once_and_has_the_eager_gradients(device):

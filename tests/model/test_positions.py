@@ -52,9 +52,9 @@ def test_relative_attention_equals_a_plain_one(pool):
 
 def test_the_flash_kernel_refuses_relative_positions():
     config, cpu = small_model(positions="relative").config, torch.device("cpu")
-    assert kernel_in_use(config, cpu, torch.float32) == "math"
+    assert kernel_in_use(config, cpu, "fp32") == "math"
     with pytest.raises(UserError, match="relative positions' bias"):
-        kernel_in_use(config.model_copy(update={"attention": "flash"}), cpu, torch.float32)
+        kernel_in_use(config.model_copy(update={"attention": "flash"}), cpu, "fp32")
 
 
 @pytest.mark.parametrize("positions", KINDS)

@@ -132,14 +132,14 @@ def test_only_the_math_kernel_saves_a_tokens_by_tokens_tensor(kernel, saves_maps
     model = small_model(attention=kernel)
     shapes = [tensor.shape[-2:] for tensor in saved_activations(model, images())]
     assert ((26, 26) in shapes) == saves_maps
-    in_use = kernel_in_use(model.config, torch.device("cpu"), torch.float32)
+    in_use = kernel_in_use(model.config, torch.device("cpu"), "fp32")
     assert in_use == ("math" if saves_maps else "flash")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_kernel_that_cannot_run_is_refused():
     with pytest.raises(UserError, match="cudnn attention kernel can't run"):
-        kernel_in_use(small_model(attention="cudnn").config, torch.device("cpu"), torch.float32)
+        kernel_in_use(small_model(attention="cudnn").config, torch.device("cpu"), "fp32")
 
 
 def test_mistakes_are_named():

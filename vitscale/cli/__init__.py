@@ -11,13 +11,14 @@ from vitscale.cli.parser import Parser
 from vitscale.console import exit_with, show_log
 from vitscale.errors import Failure
 
-_COMMANDS = {
+COMMANDS = {
     "pretrain": "Train a ViT from scratch. With no data, run the demo.",
     "finetune": "Train on from pre-trained weights, at any size and on any classes.",
     "evaluate": "Measure a model's exact top-1, top-5 and per-class accuracy.",
     "fewshot": "Judge a model by a linear probe on a few images of each class.",
     "submit": "Queue a run on Slurm. It survives pre-emption, time limits and crashes.",
     "status": "Show a run's state, step, speed and time left.",
+    "doctor": "Report on this machine, or a job's, and name what would stop or slow a run.",
     "plan": "Predict what fits a cluster, and what a run costs. It needs no GPU.",
     "pack": "Turn folders or archives of images into shuffled shards.",
     "check": "Report what shards hold, and all that is wrong with them.",
@@ -39,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     command = None
     try:
         command = _parser().parse_args(args[:1]).command
-        parser = Parser(prog=f"vitscale {command}", description=_COMMANDS[command])
+        parser = Parser(prog=f"vitscale {command}", description=COMMANDS[command])
         import_module(f"vitscale.cli.{command}").run(parser, args[1:])
     except Failure as failure:
         exit_with(failure)
@@ -52,11 +53,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _parser() -> Parser:
-    listing = "\n".join(f"  {name:10}{summary}" for name, summary in _COMMANDS.items())
+    listing = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
     parser = Parser(
         prog="vitscale",
         description=f"Train Vision Transformers at scale.\n\ncommands:\n{listing}",
     )
-    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see COMMAND --help")
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see COMMAND --help")
     parser.add_argument("--version", action="version", version=__version__)
     return parser

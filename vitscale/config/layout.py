@@ -79,7 +79,7 @@ def derive_layout(config: Config, ranks: int, on_gpu: bool) -> Layout:
         micro_batch_is_open=micro_batch_size is None,
         stage=zero["stage"],
         precision=precision,
-        compiles=on_gpu if config.train.compile is None else config.train.compile,
+        compiles=config.train.compiles(on_gpu),
         sections=deepspeed,
     )
 

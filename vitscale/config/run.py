@@ -181,6 +181,9 @@ class TrainConfig(Section):
     stall_timeout: Time = "15min"
     """End the job, with each rank's stacks, when a step takes this long."""
 
+    def compiles(self, on_gpu: bool) -> bool:
+        return on_gpu if self.compile is None else self.compile
+
 
 class FinetuneConfig(Section):
     head: Literal["auto", "new", "keep"] = "auto"

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vitscale.config import ModelConfig
+from vitscale.config.layout import Precision
 from vitscale.config.model import Size
 from vitscale.errors import UserError
 from vitscale.model.positions import offset_grid, offset_rows, resize_offsets
@@ -77,8 +78,9 @@ class Attention(nn.Module):
         return torch.einsum("bhqd,qkd->bhqk", q, F.embedding(rows, table))
 
 
-def kernel_in_use(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> str:
+def kernel_in_use(config: ModelConfig, device: torch.device, precision: Precision) -> str:
     """The name of the kernel that torch picks for training this model."""
+    dtype = torch.float32 if precision == "fp32" else torch.bfloat16
 
     def trained(last: int) -> Tensor:
         shape = 2, config.heads, config.tokens, last

@@ -2,8 +2,6 @@
 
 import logging
 
-import torch
-
 from vitscale.engine.world import World
 from vitscale.model.attention import kernel_in_use
 from vitscale.training.plan import Plan
@@ -13,8 +11,7 @@ log = logging.getLogger(__name__)
 
 def announce(plan: Plan, world: World) -> None:
     config, model, layout = plan.config, plan.fitted_config.model, plan.layout
-    dtype = torch.float32 if layout.precision == "fp32" else torch.bfloat16
-    kernel = None if model.is_resnet else kernel_in_use(model, world.device, dtype)
+    kernel = None if model.is_resnet else kernel_in_use(model, world.device, layout.precision)
     log.info(
         f"Model: {model.shape}, {model.pixels}. Attention kernel: {kernel or 'none'}. Recompute: "
         f"{model.recomputation}. {'Compiled' if layout.compiles and kernel else 'Not compiled'}."

@@ -4,7 +4,7 @@ import io
 import tarfile
 
 from vitscale.data.storage import Place
-from vitscale.errors import UserError
+from vitscale.errors import UserError, missing_extra
 
 
 def read_devkit(place: Place) -> tuple[list[str], list[str]]:
@@ -12,7 +12,7 @@ def read_devkit(place: Place) -> tuple[list[str], list[str]]:
     try:
         from scipy.io import loadmat
     except ImportError as error:
-        raise UserError(f"Reading {place} needs SciPy. Run: pip install scipy") from error
+        raise missing_extra(f"Reading {place}", "devkit", "scipy") from error
 
     archive = io.BytesIO(place.content())
     try:

@@ -6,11 +6,15 @@ from threading import Lock
 from typing import Any
 from urllib.parse import unquote
 
-from vitscale.errors import UserError
+from vitscale.errors import missing_extra
 
 CONCURRENT_REQUESTS = 32
-_EXTRAS = {"http": "http", "https": "http", "s3": "s3", "gs": "gs", "gcs": "gs", "hf": None}
-SCHEMES = tuple(_EXTRAS)
+_EXTRAS = {
+    **dict.fromkeys(("http", "https"), ("http", "aiohttp")),
+    **dict.fromkeys(("gs", "gcs"), ("gs", "gcsfs")),
+    "s3": ("s3", "s3fs"),
+}
+SCHEMES = (*_EXTRAS, "hf")
 
 _creating = {os.getpid(): Lock()}
 
@@ -40,10 +44,7 @@ def _filesystem(process: int, scheme: str, user_info: str, seconds: float) -> An
             options = _http_options(configured, seconds)
         return fsspec.filesystem(scheme, skip_instance_cache=True, **options)
     except ImportError as error:
-        raise UserError(
-            f"{scheme}:// needs a package that is missing ({error}). "
-            f"In vitscale's folder, run: pip install '.[{_EXTRAS[scheme]}]'"
-        ) from error
+        raise missing_extra(f"{scheme}://", *_EXTRAS[scheme]) from error
 
 
 def _http_options(configured: dict[str, Any], seconds: float) -> dict[str, Any]:

@@ -1,0 +1,69 @@
+"""vitscale doctor"""
+
+import json
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from vitscale.cli.parser import Parser
+from vitscale.cli.sources import run_config
+from vitscale.errors import Failure
+from vitscale.planning.memory import GIB
+
+if TYPE_CHECKING:
+    from vitscale.doctor.facts import Facts
+    from vitscale.doctor.findings import Finding
+
+
+def run(parser: Parser, args: Sequence[str]) -> None:
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_run_settings()
+    flags = parser.parse(args)
+    as_json = flags.pop("json")
+    config = run_config(flags, demo=False)
+
+    try:
+        from vitscale.engine.world import join_world, leave_world
+    except Exception as error:
+        raise Failure(f"torch or DeepSpeed can't be imported: {error!r}") from error
+    from vitscale.doctor.facts import gather_facts
+    from vitscale.doctor.findings import diagnose
+    from vitscale.doctor.network import all_reduce_speed
+
+    world = join_world()
+    ranks, speed = world.on_all(lambda: gather_facts(config, world.device)), all_reduce_speed(world)
+    leave_world()
+    if not world.is_first:
+        return
+    findings = diagnose(config, ranks, speed)
+    report = {
+        "ranks": list(map(asdict, ranks)),
+        "all_reduce_bytes_per_s": speed,
+        "findings": [finding._asdict() for finding in findings],
+    }
+    print(json.dumps(report) if as_json else "\n".join(_lines(ranks, speed, findings)), flush=True)
+    if any(finding.effect == "stops" for finding in findings):
+        raise Failure("A run would stop here.")
+
+
+def _lines(ranks: list["Facts"], speed: float | None, findings: list["Finding"]) -> Iterator[str]:
+    first, hosts = ranks[0], {facts.host for facts in ranks}
+    devices = Counter(f"{facts.device}, {facts.memory_bytes / GIB:.0f} GiB" for facts in ranks)
+    shared = min(facts.free_shared_bytes for facts in ranks) / GIB
+    rows = [
+        ("versions", ", ".join(f"{name} {version}" for name, version in first.versions.items())),
+        ("ranks", f"{len(ranks)} on {len(hosts)} host{'s' * (len(hosts) > 1)}"),
+        ("devices", "; ".join(f"{count} x {device}" for device, count in devices.items())),
+        ("attention", f"{first.kernel or 'none'}, in {first.precision}"),
+        ("loader", f"{first.cpus} CPUs and {first.workers} workers for each rank"),
+        ("shared memory", f"{shared:.1f} GiB free"),
+        ("all-reduce", f"{speed / 1e9:.2f} GB/s" if speed else "not measured: use a launcher"),
+    ]
+    for effect, message, where in findings:
+        named = f" On {textwrap.shorten(', '.join(where), 80)}." if set(where) != hosts else ""
+        rows.append((f"{effect} a run", message + named))
+    yield from (f"{name:15}{text}" for name, text in rows)
+    if not findings:
+        yield "Nothing was found that would stop or slow a run."
