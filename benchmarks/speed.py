@@ -1,6 +1,7 @@
 """Measure speed and memory beside timm, one factor at a time. report.py then draws the results."""
 
 import argparse
+import json
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from cases import index_memory, loading, passes, steps
@@ -69,7 +71,7 @@ class Suite:
     def drop_path(self, model: Model, variants: Sequence[Variant] = ()) -> None:
         # On a CPU all of them are in memory at once, and four of H/14 would need 24 GiB.
         is_crowded = model.name == "H/14" and not self.on_gpu
-        variants = variants or (*PAIR, *EAGER_PAIR)[is_crowded:]
+        variants = variants or (*(PAIR[1:] if is_crowded else PAIR), *EAGER_PAIR)
         work = self.work(model, drop_path=True)
         rows = passes.compare(work, variants, self.sizes.slow_rounds, self.scratch)
         self.results.add("drop_path", model.name, rows)
@@ -93,18 +95,16 @@ class Suite:
         cases += [("zero2", 2**power) for power in range((most - 1).bit_length())]
         rows = []
         # On a CPU each rank has one core, so that more ranks are more hardware.
-        with _environment({} if self.on_gpu else {"OMP_NUM_THREADS": "1"}):
+        with patch.dict(os.environ, {} if self.on_gpu else {"OMP_NUM_THREADS": "1"}):
             for ds_config, ranks in cases:
                 rows.append(self._steps(model, ds_config, ranks))
                 self.results.add("layouts", model.name, rows)
 
     def precision(self, model: Model) -> None:
-        files = {"fp32": "{}", "autocast": '{"enabled": true}'}
-        configs = []
-        for name, autocast in files.items():
-            configs.append(self.scratch / f"{name}.json")
-            zero = '{"stage": 2, "overlap_comm": true}'
-            configs[-1].write_text(f'{{"torch_autocast": {autocast}, "zero_optimization": {zero}}}')
+        zero = {"zero_optimization": {"stage": 2, "overlap_comm": True}}
+        configs = self.scratch / "fp32.json", self.scratch / "autocast.json"
+        for config, autocast in zip(configs, (False, True), strict=True):
+            config.write_text(json.dumps(zero | {"torch_autocast": {"enabled": autocast}}))
         rows = [self._steps(model, str(config), 1) for config in (*configs, "zero2_bf16")]
         self.results.add("precision", model.name, [row | {"ds_config": "zero2"} for row in rows])
 
@@ -132,17 +132,6 @@ class Suite:
         }
         repeats = self.sizes.slow_rounds
         return steps.measure(settings, ranks, self.on_gpu, repeats, self.scratch, script)
-
-
-@contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    before = dict(os.environ)
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -94,7 +95,7 @@ def main() -> None:
     record(f"studies-{options.study}", {"settings": SETTINGS, "seeds": SEEDS, "arms": results})
     if options.study == "architectures":
         run("vitscale", "compare", *(path for arm in arms for path in runs[arm]), "--output", work)
-        (RESULTS / "studies-architectures.png").write_bytes((work / "data.png").read_bytes())
+        shutil.copyfile(work / "data.png", RESULTS / "studies-architectures.png")
 
 
 if __name__ == "__main__":

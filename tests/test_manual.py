@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.support.commands import succeed
-from tests.support.runs import REPOSITORY
+from tests.support.processes import REPOSITORY
 from vitscale.cli import COMMANDS
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]

@@ -24,6 +24,14 @@ def cache_folder(name: str) -> Path:
     return folder
 
 
+def new_folder(path: Path) -> Path:
+    """The resolved path, if writing a folder there would lose nothing."""
+    path = path.resolve()
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UserError(f"{path} already exists. Give a new or an empty folder.")
+    return path
+
+
 @contextmanager
 def staged(target: Path, replace: bool = True) -> Iterator[Path]:
     """Yield a hidden path to make a file or folder at. On success it becomes `target`.

@@ -39,7 +39,10 @@ def targets(ratios: list[Ratio]) -> str:
         "Each ratio is vitscale's figure over its peer's, which is timm unless another is named.",
         ["Ratio", "Of", "Measured", "Target", "Met"],
         # A miss gets a digit more, or it could round to its target.
-        ([r.what, r.subject, with_spread(r.values, 3 - r.is_met), *verdict(r)] for r in ratios),
+        (
+            [r.what, r.subject, with_spread(r.values, 2 if r.is_met else 3), *verdict(r)]
+            for r in ratios
+        ),
     )
 
 

@@ -8,7 +8,7 @@ import textwrap
 import pytest
 import torch
 
-from tests.support.runs import REPOSITORY, command
+from tests.support.processes import REPOSITORY, command
 
 BENCHMARKS = REPOSITORY / "benchmarks"
 

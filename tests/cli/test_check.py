@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from tests.support.commands import call
-from tests.support.runs import command
+from tests.support.processes import command
 from tests.support.shards import encode, flat_png, write_labelled, write_tar
 
 

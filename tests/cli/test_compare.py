@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -36,12 +37,19 @@ def test_the_table_has_what_differs_and_what_was_reached(runs, train_shards, tmp
 def test_seeds_are_averaged_and_sizes_of_data_share_a_line(runs):
     experiments, top1 = list(map(Experiment.read, runs)), [column(r, "val_top1")[-1] for r in runs]
     lines = against_data(experiments, "val_top1").axes[0].lines
-    assert {line.get_label(): line.get_xydata().tolist() for line in lines} == {
-        "model.depth 2": [[30, top1[0]], [100, pytest.approx((top1[1] + top1[2]) / 2)]],
-        "model.depth 1": [[100, top1[3]]],
-    }
+    assert [line.get_xydata().tolist() for line in lines] == [
+        [[30, top1[0]], [100, pytest.approx((top1[1] + top1[2]) / 2)]]
+    ]
     lines = against_compute(experiments, "val_top1").axes[0].lines
     assert [len(line.get_xdata()) for line in lines] == [2, 2, 1]
+
+
+def test_a_line_is_named_by_its_model_and_not_by_its_layout(runs):
+    run = Experiment.read(runs[0])
+    changes = {}, {"ds_config": "zero3"}, {"model.name": "S/16", "model.width": 8, "optim.lr": 1}
+    variants = [replace(run, settings=run.settings | change) for change in changes]
+    lines = against_data(variants, "val_top1").axes[0].lines
+    assert [line.get_label() for line in lines] == ["model.name B/16", "model.name S/16"]
 
 
 def test_mistakes_are_named(runs, tmp_path):

@@ -10,8 +10,9 @@ from timm.data import create_transform
 from tests.support.commands import call, refusal
 from tests.support.models import save_small_model
 from tests.support.peers import plain_evaluation, timm_twin
+from tests.support.processes import REPOSITORY, command
 from tests.support.ranks import free_port, run_ranks
-from tests.support.runs import REPOSITORY, column, command, tiny_config, train
+from tests.support.runs import column, tiny_config, train
 from tests.support.shards import CLASSES, flat_png, read_with_tarfile, write_tar
 
 

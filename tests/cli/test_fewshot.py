@@ -16,7 +16,9 @@ from tests.support.models import save_small_model
 from tests.support.peers import timm_twin
 from tests.support.ranks import run_ranks
 from tests.support.runs import column, tiny_config, train
-from tests.support.shards import CLASSES, flat_png, read_with_tarfile, write_tar
+from tests.support.shards import CLASSES, flat_png, read_with_tarfile, write_labelled, write_tar
+from vitscale.config import load_config
+from vitscale.evaluation.fewshot import Probe
 from vitscale.evaluation.ridge import fit_ridge
 
 
@@ -95,3 +97,16 @@ def test_it_needs_labels_and_a_set_to_score(train_shards, tmp_path):
     assert "data.val or fewshot.val" in refusal("fewshot", "--data.train", train_shards)
     shard = write_tar(tmp_path / "a.tar", [("1.png", flat_png())])
     assert "needs labelled" in refusal("fewshot", "--data.train", shard, "--data.val", train_shards)
+    assert "examples too" in refusal("fewshot", "--fewshot.val", train_shards)
+    probed = "--objective.name", "mae", "--fewshot.every", 1, "--data.val", train_shards
+    assert "needs labelled" in call("check", shard, *probed).out
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"), [("fewshot.train", [1, 0]), ("fewshot.val", [0, 1])]
+)
+def test_validations_table_labels_validation_alone(setting, expected, tmp_path):
+    a, b, c = (str(write_labelled(tmp_path / f"{name}.tar", [0, 1])) for name in "abc")
+    (table := tmp_path / "val.csv").write_text("0.png,1\n1.png,0\n")
+    flags = {"data.train": a, "data.val": b, "data.val_labels": str(table), setting: c}
+    assert Probe.open(load_config([], flags)).val.labels(np.arange(2)).tolist() == expected

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support.runs import REPOSITORY, command
+from tests.support.processes import REPOSITORY, command
 from vitscale.cli import main
 
 H14 = "--model.name H/14 --train.batch_size 4096 --train.duration 90ep"

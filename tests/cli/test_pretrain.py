@@ -8,8 +8,9 @@ import sys
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests.support.processes import REPOSITORY, SCRIPT, TOOLS, command
 from tests.support.ranks import free_port
-from tests.support.runs import REPOSITORY, SCRIPT, TOOLS, as_arguments, command, metrics, tiny_flags
+from tests.support.runs import as_arguments, metrics, tiny_flags
 from tests.support.shards import flat_png
 from vitscale import load_model
 from vitscale.cli.parser import Parser

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from tests.support.runs import as_arguments, command, saved_steps, tiny_config, tiny_flags
+from tests.support.processes import command
+from tests.support.runs import as_arguments, saved_steps, tiny_config, tiny_flags
 from vitscale import UserError
 from vitscale.cluster import after_attempt
 from vitscale.cluster.slurm import job_state

@@ -26,7 +26,7 @@ def test_later_recipes_win_and_flags_win_over_all(recipe):
 
 def test_the_demo_lies_under_a_run_without_data():
     assert load_config() == load_config(["demo"])
-    assert load_config().is_demo
+    assert not load_config().data.train
     assert all(load_config().train.batch_size % ranks == 0 for ranks in (1, 2, 3, 4, 8))
     assert load_config([], DATA).model.width == 768
 

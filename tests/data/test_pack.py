@@ -8,7 +8,7 @@ import pytest
 import webdataset
 from PIL import ExifTags, Image
 
-from tests.support.runs import command, start, wait_for
+from tests.support.processes import command, start, wait_for
 from tests.support.shards import (
     contents,
     encode,

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from tests.support import servers
-from tests.support.runs import EVERYTHING_RANDOM, command, tiny_config
+from tests.support.processes import command
+from tests.support.runs import EVERYTHING_RANDOM, tiny_config
 from tests.support.servers import Server, web
 from tests.support.shards import contents, open_samples, read_with_tarfile, write_labelled
 from vitscale import UserError

@@ -10,13 +10,12 @@ from safetensors.torch import save_file
 from tests.support.commands import call, refusal, succeed
 from tests.support.models import save_small_model
 from tests.support.peers import assert_follows_plain_torch, timm_twin
+from tests.support.processes import REPOSITORY, command
 from tests.support.ranks import free_port, run_ranks
 from tests.support.runs import (
-    REPOSITORY,
     TINY,
     as_arguments,
     assert_same_run,
-    command,
     final_weights,
     metrics,
     shipped_with,

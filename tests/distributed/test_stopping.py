@@ -7,23 +7,19 @@ import uuid
 import psutil
 import pytest
 
+from tests.support.processes import SCRIPT, processes_with, rank_process, start, wait_for
 from tests.support.ranks import free_port, run_ranks
 from tests.support.runs import (
-    SCRIPT,
     as_arguments,
     assert_same_run,
     at_step,
     column,
     last_step,
     metrics,
-    processes_with,
-    rank_process,
     saved_steps,
-    start,
     tiny_config,
     tiny_flags,
     train,
-    wait_for,
 )
 from vitscale.objectives import Objective
 from vitscale.training.loop import pretrain

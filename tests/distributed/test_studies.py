@@ -69,7 +69,7 @@ def test_a_chain_through_the_stages_follows_one_plain_rank(variant, config_of, t
 
 @pytest.mark.parametrize(
     ("variant", "stage"),
-    [("hybrid", "zero2_bf16"), ("mae", "zero3"), ("masked_patch", "zero2_bf16")],
+    [("hybrid", "zero2_bf16"), ("mae", "zero2_bf16"), ("masked_patch", "zero3")],
 )
 def test_it_resumes_bit_for_bit(variant, stage, config_of, tmp_path):
     flags = {"ds_config": shipped_with(stage, tmp_path), "model.recompute": "cheap"}
@@ -89,16 +89,16 @@ def test_a_self_supervised_checkpoint_is_a_source(variant, config_of, train_shar
     pixels = torch.randn(2, 3, 16, 16)
     torch.testing.assert_close(load_model(tmp_path / "out")(pixels), load_model(run)(pixels))
 
-    def go_on(name, *flags):
+    def go_on(name, source, *flags):
         flags += "--data.train", train_shards, "--train.batch_size", 12, "--train.duration", 1
-        words = "finetune", "--init", checkpoint, "--output", tmp_path / name, *flags
+        words = "finetune", "--init", source, "--output", tmp_path / name, *flags
         status, out, err = run_ranks(1, call, *words)[0]
         assert status == 0, err
         return out
 
     recipe = "--recipe", "mae/b16_finetune", "--model.image_size", 24
-    assert f"dropped  all that only {variant} uses" in go_on("tuned", *recipe)
+    assert f"dropped  all that only {variant} uses" in go_on("tuned", checkpoint, *recipe)
     tuned = load_model(tmp_path / "tuned").config
     assert (tuned.classes, tuned.pool, tuned.has_class_token) == (7, "mean", True)
     assert tuned.positions == ("learned" if variant == "mae" else "none")
-    assert "kept     the objective's" in go_on("more", "--objective.name", variant)
+    assert "kept     the objective's" in go_on("more", run, "--objective.name", variant)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.processes import wait_for
 from tests.support.ranks import free_port
-from tests.support.runs import wait_for
 
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "mungekey")
 

@@ -8,22 +8,24 @@ import sys
 
 import pytest
 
-from tests.support.runs import (
-    EVERYTHING_RANDOM,
+from tests.support.processes import (
     REPOSITORY,
     SCRIPT,
+    command,
+    processes_with,
+    rank_process,
+    wait_for,
+)
+from tests.support.runs import (
+    EVERYTHING_RANDOM,
     TINY,
     as_arguments,
     assert_same_run,
-    command,
     last_step,
-    processes_with,
-    rank_process,
     saved_steps,
     tiny_config,
     tiny_flags,
     train,
-    wait_for,
 )
 from tests.support.servers import Server, web
 

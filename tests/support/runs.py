@@ -2,15 +2,11 @@
 
 import json
 import os
-import subprocess
-import sys
-import time
-from pathlib import Path
 
-import psutil
 import torch
 from safetensors.torch import load_file
 
+from tests.support.processes import REPOSITORY
 from tests.support.ranks import run_ranks
 from tests.support.shards import CLASSES
 from vitscale.config import load_config
@@ -19,10 +15,6 @@ from vitscale.objectives import Objective, create_objective
 from vitscale.training import setup
 from vitscale.training.loop import pretrain
 from vitscale.training.metrics_file import newest_first
-
-REPOSITORY = Path(__file__).parents[2]
-SCRIPT = REPOSITORY / "launch" / "pretrain.py"
-TOOLS = Path(sys.executable).parent
 
 # No size here divides by 2 and by 3, so partitions are uneven.
 TINY = {
@@ -161,30 +153,8 @@ def assert_same_run(folder, expected):
     torch.testing.assert_close(final_weights(folder), final_weights(expected), rtol=0, atol=0)
 
 
-def wait_for(condition, seconds=150):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"Waited {seconds} s in vain."
-        time.sleep(0.1)
-    return result
-
-
 def last_step(folder):
     return next((line["step"] for _, line in newest_first(folder / "metrics.jsonl")), 0)
-
-
-def processes_with(variable, value):
-    """The live processes whose environment has it."""
-    found = psutil.process_iter(["environ"])
-    return [p for p in found if (p.info["environ"] or {}).get(variable) == value]
-
-
-def rank_process(processes, rank):
-    """Loader workers have their rank's environment, but are younger."""
-    ranks = [
-        p for p in processes if str(rank) in map(p.info["environ"].get, ("RANK", "SLURM_PROCID"))
-    ]
-    return min((p for p in ranks if "python" in p.name()), key=lambda p: p.create_time())
 
 
 def metrics(folder, name):
@@ -198,28 +168,3 @@ def column(folder, name):
 
 def final_weights(folder):
     return load_file(folder / "model" / "model.safetensors")
-
-
-def start(*words, log, env=None):
-    """Start one of the environment's commands in a process group of its own."""
-    with log.open("a") as output:
-        return subprocess.Popen(
-            [TOOLS / words[0], *map(str, words[1:])],
-            env=os.environ | (env or {}),
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-
-
-def command(*words, cwd=None, env=None, timeout=300):
-    """Run one of the environment's commands. stderr is merged into stdout."""
-    return subprocess.run(
-        [TOOLS / words[0], *map(str, words[1:])],
-        cwd=cwd,
-        env=os.environ | (env or {}),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=timeout,
-    )

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 
+from tests.support.processes import wait_for
 from tests.support.runs import (
     assert_same_run,
     at_step,
@@ -21,7 +22,6 @@ from tests.support.runs import (
     saved_tensors,
     tiny_config,
     train,
-    wait_for,
 )
 from tests.support.shards import write_random_shards
 from vitscale import UserError, load_model

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.models import images, save_small_model
-from tests.support.runs import command
+from tests.support.processes import command
 from vitscale import UserError, load_model
 
 

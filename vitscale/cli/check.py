@@ -17,7 +17,6 @@ from vitscale.errors import UserError
 if TYPE_CHECKING:
     from vitscale.data.checking.report import Report, SetReport
 
-_OWN_FLAGS = ("shards", "json", "decode", "unlabelled", "contact_sheet")
 _PROBLEMS_SHOWN = 200
 
 
@@ -28,20 +27,18 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("--contact_sheet", type=Path, metavar="FILE", help="Draw 48 labelled samples into it.")
     add("--unlabelled", action="store_true", help="Don't ask for labels.")
     add("--json", action="store_true", help="Print one JSON object.")
-    parser.add_run_settings()
     parser.usage = "%(prog)s SHARDS [--data.labels FILE] [--json] [the flags of pretrain]"
-    flags = parser.parse(args)
-    own = {name: flags.pop(name) for name in _OWN_FLAGS}
-    if own["shards"]:
-        flags["data.train"] = own["shards"] + flags.get("data.train", [])
+    own, flags = parser.parse_with_run(args)
+    if own.shards:
+        flags["data.train"] = own.shards + flags.get("data.train", [])
     config = run_config(flags, demo=False)
-    if config.is_demo:
+    if not config.data.train:
         parser.error("give the shards to check")
 
     with redirect_stdout(sys.stderr):  # progress is no part of the report
-        labelled = config.objective.needs_labels and not own["unlabelled"]
-        report = _check(config, own["decode"], labelled, own["contact_sheet"])
-    if own["json"]:
+        labelled = config.objective.needs_labels and not own.unlabelled
+        report = _check(config, own.decode, labelled, own.contact_sheet)
+    if own.json:
         print(json.dumps(_as_json(report)))
     else:
         _show(report)
@@ -60,6 +57,13 @@ def _check(config: Config, decode_all: bool, labelled: bool, sheet: Path | None)
         report = check(config, train, val, decode_all, labelled)
     except UserError as error:
         return Report(problems=[Problem(str(error))])
+    if config.fewshot.every and report.training_would_start:
+        from vitscale.evaluation.fewshot import Probe
+
+        try:
+            Probe.open(config, (train, val))
+        except UserError as error:
+            report.problems.append(Problem(str(error)))
     if sheet and len(train):
         write_contact_sheet(train, sheet)
     return report

@@ -61,6 +61,10 @@ def _plot(runs: list[Experiment], metric: str | None, folder: Path) -> None:
     from vitscale.comparison.plots import against_compute, against_data
 
     make_folder(folder)
+    if unfinished := [run.path for run in runs if not run.is_finished]:
+        print(
+            f"data.png leaves out what has not finished: {', '.join(unfinished)}", file=sys.stderr
+        )
     for name, plot in ("compute.png", against_compute), ("data.png", against_data):
         plot(runs, metric).savefig(folder / name, dpi=110)
         print(f"Wrote {folder / name}", file=sys.stderr)

@@ -19,9 +19,7 @@ if TYPE_CHECKING:
 
 def run(parser: Parser, args: Sequence[str]) -> None:
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    parser.add_run_settings()
-    flags = parser.parse(args)
-    as_json = flags.pop("json")
+    own, flags = parser.parse_with_run(args)
     config = run_config(flags, demo=False)
 
     try:
@@ -43,7 +41,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         "all_reduce_bytes_per_s": speed,
         "findings": [finding._asdict() for finding in findings],
     }
-    print(json.dumps(report) if as_json else "\n".join(_lines(ranks, speed, findings)), flush=True)
+    print(json.dumps(report) if own.json else "\n".join(_lines(ranks, speed, findings)), flush=True)
     if any(finding.effect == "stops" for finding in findings):
         raise Failure("A run would stop here.")
 

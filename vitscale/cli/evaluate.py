@@ -1,7 +1,6 @@
 """vitscale evaluate"""
 
 import json
-import math
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -13,6 +12,7 @@ from vitscale.cli.parser import Parser
 from vitscale.cli.results import make_folders, save_results
 from vitscale.cli.sources import source_config
 from vitscale.launcher import placement
+from vitscale.training.metrics_file import without_nan
 
 if TYPE_CHECKING:
     from vitscale.evaluation.scoring import Evaluation
@@ -24,29 +24,26 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
     add("--predictions", type=Path, metavar="FILE", help="Write each sample's top 5, as CSV.")
     add("--json", action="store_true", help="Print one JSON object, with every class.")
-    parser.add_run_settings()
     parser.usage = "%(prog)s --init SOURCE --data.val SHARDS [--predictions FILE] [--output DIR]"
-    flags = parser.parse(args)
-    predictions, as_json = flags.pop("predictions"), flags.pop("json")
+    own, flags = parser.parse_with_run(args)
 
-    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+    with redirect_stdout(sys.stderr if own.json else sys.stdout):
         config, source = source_config(flags)
         if not config.data.val:
             parser.error("give the shards to evaluate on, as --data.val")
-        make_folders(config, predictions)
+        make_folders(config, own.predictions)
 
         from vitscale.engine.world import leave_world
         from vitscale.evaluation.scoring import score
 
-        evaluation = score(config, source, predictions)
+        evaluation = score(config, source, own.predictions)
         leave_world()
     if placement().rank:
         return
-    # JSON has no NaN.
-    metrics = {name: v if math.isfinite(v) else None for name, v in evaluation.metrics.items()}
+    metrics = without_nan(evaluation.metrics)
     report = json.dumps({**metrics, "classes": list(map(asdict, evaluation.classes))})
     save_results(config, source, "evaluation.json", report, metrics)
-    print(report if as_json else _in_words(evaluation))
+    print(report if own.json else _in_words(evaluation))
 
 
 def _in_words(evaluation: "Evaluation") -> str:

@@ -17,20 +17,20 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
     add("--features", type=Path, metavar="FILE", help="Save the features, as safetensors.")
     add("--json", action="store_true", help="Print one JSON object, with every draw.")
-    parser.add_run_settings()
     parser.usage = "%(prog)s --init SOURCE --data.train SHARDS --data.val SHARDS [--output DIR]"
-    flags = parser.parse(args)
-    features, as_json = flags.pop("features"), flags.pop("json")
+    own, flags = parser.parse_with_run(args)
 
-    with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        config, source = run_config_and_source(flags, may_resume=False)
-        make_folders(config, features)
+    with redirect_stdout(sys.stderr if own.json else sys.stdout):
+        config, source = run_config_and_source(flags, demo=False, may_resume=False)
+        if not (config.data.train or config.fewshot.train):
+            config, source = run_config_and_source(flags, demo=True, may_resume=False)
+        make_folders(config, own.features)
 
         from vitscale.engine.world import leave_world
         from vitscale.evaluation.fewshot import as_metrics
         from vitscale.evaluation.probing import probe_source
 
-        accuracies = probe_source(config, source, features)
+        accuracies = probe_source(config, source, own.features)
         leave_world()
     if placement().rank:
         return
@@ -42,4 +42,4 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         f"({min(draws):.2f} to {max(draws):.2f} in {len(draws)} draws)"
         for shots, draws in accuracies.items()
     )
-    print(report if as_json else "\n".join(lines))
+    print(report if own.json else "\n".join(lines))

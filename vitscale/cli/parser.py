@@ -43,8 +43,15 @@ class Parser(argparse.ArgumentParser):
                 groups[section] = self.add_argument_group(section)
             groups[section].add_argument(f"--{name}", default=argparse.SUPPRESS, **_options(field))
 
+    def parse_with_run(self, args: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
+        """The values of the arguments so far, and apart from them the flags of a run."""
+        own = [action.dest for action in self._actions if action.dest != "help"]
+        self.add_run_settings()
+        flags = self.parse(args)
+        return argparse.Namespace(**{name: flags.pop(name) for name in own}), flags
+
     def add_run_settings(self) -> None:
-        self.usage = "%(prog)s [--recipe NAME|FILE] [--SECTION.SETTING VALUE] ..."
+        self.usage = self.usage or "%(prog)s [--recipe NAME|FILE] [--SECTION.SETTING VALUE] ..."
         self.add_argument(
             "--recipe",
             action="append",

@@ -20,8 +20,6 @@ from vitscale.planning.forecast import IMAGENET, DataSet, Forecast, Option, fore
 from vitscale.planning.hardware import GPUS, Gpu
 from vitscale.planning.memory import GIB
 
-_OWN_FLAGS = ("gpus", "gpu", "gpu_memory_gib", "gpu_tflops", "utilisation", "samples", "json")
-
 
 def run(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
@@ -32,10 +30,8 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("--utilisation", type=_amount, default=0.4, metavar="SHARE", help="Default: 0.4.")
     add("--samples", type=positive, metavar="N", help="Default: data.train's, or ImageNet-1k's.")
     add("--json", action="store_true", help="Print one JSON object.")
-    parser.add_run_settings()
     parser.usage = "%(prog)s [--recipe NAME|FILE] [--gpus N] [--gpu NAME] [the flags of pretrain]"
-    flags = parser.parse(args)
-    own = argparse.Namespace(**{name: flags.pop(name) for name in _OWN_FLAGS})
+    own, flags = parser.parse_with_run(args)
     if own.utilisation > 1:
         raise UserError("--utilisation is a share of the peak, such as 0.4.")
 
@@ -61,7 +57,7 @@ def _amount(text: str) -> float:
 
 
 def _with_data(config: Config, samples: int | None) -> tuple[Config, DataSet]:
-    if samples or config.is_demo:
+    if samples or not config.data.train:
         whole, data = samples or IMAGENET.samples, config.data
         of_classes = (data.images_per_class or whole) * config.model.classes
         part = min(of_classes or whole, round(whole * (data.subset or 1)))

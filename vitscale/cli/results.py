@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from vitscale.config import Config
 from vitscale.errors import UserError
 from vitscale.files import write_text
+from vitscale.training.folder import RunFolder
 
 if TYPE_CHECKING:
     from vitscale.weights.source import Source
@@ -33,8 +34,9 @@ def save_results(
 ) -> None:
     if not config.output:
         return
-    output = Path(config.output).expanduser()
-    write_text(output / name, report + "\n")
-    if not (output / "config.yaml").exists():  # a run's own metrics stay as they are
+    output = RunFolder(Path(config.output).expanduser())
+    write_text(output.path / name, report + "\n")
+    if not output.config.exists():  # a run's own metrics stay as they are
         step = source.card.training.step if source and source.card.training else 0
-        write_text(output / "metrics.jsonl", json.dumps({"step": step, **metrics}) + "\n")
+        with output.metrics.open("a") as lines:
+            lines.write(json.dumps({"step": step, **metrics}) + "\n")

@@ -8,9 +8,12 @@ from collections.abc import Callable, Sequence
 from matplotlib.figure import Figure
 
 from vitscale.comparison.runs import Experiment, differences
+from vitscale.config.free import is_free
 from vitscale.config.names import SET_BY_NAME
 
 _SEEDS = ("train.seed", "data.subset_seed")
+# A resumed run may change these, but between runs they tell results apart.
+_NAMES = ("model.name", "data.train", "data.val", "fewshot.train", "fewshot.val", "fewshot.ridge")
 _DATA = ("data.train", "data.subset", "data.images_per_class")
 
 Points = Callable[[Experiment], dict[float, float]]
@@ -27,6 +30,7 @@ def against_data(runs: Sequence[Experiment], metric: str) -> Figure:
     def points(run: Experiment) -> dict[float, float]:
         return {run.samples: run.last[metric]} if run.samples else {}
 
+    runs = [run for run in runs if run.is_finished]
     return _plot(runs, points, (*_SEEDS, *_DATA), "Training images", metric)
 
 
@@ -35,7 +39,7 @@ def _plot(
 ) -> Figure:
     """Runs that differ only in the `pooled` settings share a line, through their mean."""
     runs = [run for run in runs if metric in run.curves]
-    telling = [name for name in differences(runs) if name not in pooled]
+    telling = [n for n in differences(runs) if n not in pooled and (n in _NAMES or not is_free(n))]
     lines: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
     for run, label in zip(runs, _labels(runs, telling), strict=True):
         for x, y in points(run).items():
@@ -59,7 +63,11 @@ def _labels(runs: Sequence[Experiment], settings: list[str]) -> list[str]:
     def kinds(names: list[str]) -> int:
         return len({str([run.settings[name] for name in names]) for run in runs})
 
-    for name in sorted(settings, key=lambda name: name.removeprefix("model.") not in SET_BY_NAME):
+    def merit(name: str) -> tuple[bool, bool]:
+        is_a_size = name.removeprefix("model.") in SET_BY_NAME
+        return name.endswith(".name"), name.startswith("model.") and not is_a_size
+
+    for name in sorted(settings[::-1], key=merit):
         if kinds(others := [other for other in settings if other != name]) == kinds(settings):
             settings = others
     pairs = (", ".join(f"{name} {run.settings[name]}" for name in settings) for run in runs)

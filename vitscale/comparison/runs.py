@@ -50,13 +50,17 @@ class Experiment:
         )
 
     @property
+    def is_finished(self) -> bool:
+        return self.step >= self.total_steps
+
+    @property
     def last(self) -> dict[str, float]:
         return {name: curve[max(curve)] for name, curve in self.curves.items()}
 
 
 def differences(runs: Sequence[Experiment]) -> list[str]:
     """The settings that not all share."""
-    first = runs[0].settings
+    first = runs[0].settings if runs else {}
     return [name for name in first if any(run.settings[name] != first[name] for run in runs)]
 
 

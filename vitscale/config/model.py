@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from vitscale.config.names import SET_BY_NAME, sizes_of
+from vitscale.config.names import SET_BY_NAME, sizes_of, stride_of
 from vitscale.config.section import Counts, Rate, Section
 
 Recompute = Literal["none", "cheap", "mlp", "full"]
@@ -126,9 +126,12 @@ class ModelConfig(Section):
         if len(self.resnet_stages) not in range(self.is_resnet, 5):
             raise ValueError(f"resnet_stages takes 1 to 4 stages, not {len(self.resnet_stages)}.")
         if self.is_resnet:
-            for field, info in ModelConfig.model_fields.items():
-                if field not in _OF_A_RESNET and getattr(self, field) != info.default:
-                    raise ValueError(f"A ResNet has no {field}. Set it to {info.default}.")
+            if mends := [
+                f"{field} to {info.default}"
+                for field, info in ModelConfig.model_fields.items()
+                if field not in _OF_A_RESNET and getattr(self, field) != info.default
+            ]:
+                raise ValueError(f"A ResNet has no settings of a ViT. Set {', '.join(mends)}.")
         elif self.resnet_stages and self.patch_size % self.resnet_stride:
             raise ValueError(
                 f"patch_size {self.patch_size} must be a multiple of {self.resnet_stride}, the "
@@ -180,7 +183,7 @@ class ModelConfig(Section):
 
     @property
     def resnet_stride(self) -> int:
-        return 2 << len(self.resnet_stages)
+        return stride_of(self.resnet_stages)
 
     @property
     def embedded_patch(self) -> tuple[int, int]:
@@ -194,7 +197,9 @@ class ModelConfig(Section):
         """In words."""
         resnet = f"ResNet stages {self.resnet_stages} x{self.resnet_width:g}"
         vit = f"depth {self.depth}, width {self.width}, {self.heads} heads, patch {self.patch_size}"
-        return ", ".join([resnet] * bool(self.resnet_stages) + [vit] * bool(self.depth))
+        if self.is_resnet:
+            return resnet
+        return f"{resnet}, {vit}" if self.resnet_stages else vit
 
     @property
     def input_size(self) -> Size:
@@ -246,6 +251,10 @@ class ModelConfig(Section):
     @property
     def classes(self) -> int:
         return 1000 if self.num_classes is None else self.num_classes
+
+    @property
+    def recomputes(self) -> bool:
+        return self.recompute not in ("none", "auto")
 
     @property
     def recomputation(self) -> str:

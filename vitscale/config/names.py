@@ -1,6 +1,7 @@
 """What a model's name stands for."""
 
 import re
+from collections.abc import Sized
 from typing import Any
 
 from vitscale.errors import UserError
@@ -49,7 +50,12 @@ def name_for(sizes: dict[str, Any]) -> str:
     if not sizes["depth"]:
         return f"{resnet}x{min(9, max(1, round(sizes['resnet_width'])))}"
     size = size_name(sizes["depth"], sizes["width"]) or "B"
-    return f"{resnet}+" * bool(units) + f"{size}/{sizes['patch_size']}"
+    return (f"{resnet}+" if units else "") + f"{size}/{sizes['patch_size']}"
+
+
+def stride_of(resnet_stages: Sized) -> int:
+    """The root takes a quarter of each side, and each stage but the first a half."""
+    return 2 ** (1 + len(resnet_stages)) if resnet_stages else 1
 
 
 def size_name(depth: int, width: int) -> str | None:

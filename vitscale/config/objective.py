@@ -78,5 +78,5 @@ class ObjectiveConfig(Section):
             f"a decoder width of {decoder.width}, which 4 and its {decoder.heads} heads must "
             "divide": is_mae and (decoder.width % 4 or decoder.width % decoder.heads),
         }
-        for obstacle in filter(obstacles.__getitem__, obstacles):
-            raise ValueError(f"The objective {self.name} doesn't go with {obstacle}.")
+        if found := [obstacle for obstacle, is_there in obstacles.items() if is_there]:
+            raise ValueError(f"The objective {self.name} doesn't go with {found[0]}.")

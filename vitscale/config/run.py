@@ -31,7 +31,7 @@ def _as_several(value: Any) -> Any:
 Address = Annotated[str, PlainSerializer(redact)]  # so that nothing that is saved has credentials
 Shards = Annotated[tuple[Address, ...], BeforeValidator(_as_several)]
 Column = Annotated[str, Field(coerce_numbers_to_str=True)]
-Share = Annotated[float, Field(gt=0, le=1)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
@@ -54,7 +54,7 @@ class DataConfig(Section):
     """The image's suffix, such as jpg or left.png, if a sample has several. Unset: any."""
     classes: Address | None = None
     """A file with a class's name on each line. Unset: the shards' list, or the sorted names."""
-    subset: Share | None = None
+    subset: Fraction | None = None
     """Train on this share of the samples, drawn by data.subset_seed. Unset: on all."""
     images_per_class: PositiveInt | None = None
     """Or on this many of each class."""
@@ -76,7 +76,7 @@ class DataConfig(Section):
     """Divides each channel, after the mean is subtracted."""
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     """The resizing filter, always antialiased."""
-    center_crop: Share = 0.875
+    center_crop: Fraction = 0.875
     """Share of the image's short side that evaluation keeps."""
     resize: Literal["crop", "squash"] = "crop"
     """Whether evaluation keeps the image's aspect and crops, or squashes it to the input's."""
@@ -89,7 +89,7 @@ class DataConfig(Section):
 
 
 class AugmentConfig(Section):
-    crop_scale: Annotated[tuple[Share, Share], Commas] | None = (0.08, 1.0)
+    crop_scale: Annotated[tuple[Fraction, Fraction], Commas] | None = (0.08, 1.0)
     """Range of the random crop's share of the area. null: evaluation's centre crop."""
     crop_ratio: Annotated[tuple[PositiveFloat, PositiveFloat], Commas] = (0.75, 4 / 3)
     """Range of the random crop's width over its height, as a multiple of the input's."""
@@ -145,7 +145,7 @@ class OptimConfig(Section):
     """How the rate falls after the warm-up."""
     weight_decay: NonNegativeFloat = 0.1
     """In PyTorch's units. Biases, norms, LayerScale, positions and the class token get none."""
-    layer_decay: Share = 1.0
+    layer_decay: Fraction = 1.0
     """Each block's rate as a share of the next one's. The head has the whole rate."""
     betas: Annotated[tuple[Rate, Rate], Commas] = (0.9, 0.999)
     """AdamW's and LAMB's betas."""
@@ -253,10 +253,6 @@ class Config(Section):
     def _check_objective(self) -> Self:
         self.objective.check(self.model)
         return self
-
-    @property
-    def is_demo(self) -> bool:
-        return not self.data.train
 
     def with_model(self, **fields: Any) -> Self:
         return self.model_copy(update={"model": self.model.model_copy(update=fields)})

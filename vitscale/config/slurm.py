@@ -1,5 +1,6 @@
 """What a job asks of Slurm."""
 
+import operator
 import re
 from typing import Annotated, Self
 
@@ -114,7 +115,7 @@ class SlurmConfig(Section):
         fields = [int(field) for field in match[2].split(":")]
         # Without days, sbatch reads one or two fields as minutes and seconds.
         units = (3600, 60, 1) if match[1] or len(fields) == 3 else (60, 1)
-        seconds = 86400 * int(match[1] or 0) + sum(map(int.__mul__, fields, units))
+        seconds = 86400 * int(match[1] or 0) + sum(map(operator.mul, fields, units))
         return -(-seconds // 60)
 
 

@@ -1,6 +1,6 @@
 """The last of a sample's way: copied ahead of the step, then mixed and normalised there."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -22,18 +22,23 @@ class Batch:
     first: int = 0  # in evaluation, the number of its first sample
 
 
+def normaliser(config: DataConfig, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Floats up to 255 (batch, height, width, 3) -> (batch, 3, height, width), in place"""
+    mean, std = (255 * torch.tensor(values, device=device) for values in (config.mean, config.std))
+    return lambda pixels: pixels.sub_(mean).div_(std).permute(0, 3, 1, 2)
+
+
 def device_batches(
     batches: Iterator[HostBatch], config: DataConfig, device: torch.device
 ) -> Iterator[Batch]:
-    mean, std = (255 * torch.tensor(values, device=device) for values in (config.mean, config.std))
+    normalise = normaliser(config, device)
     for pixels, labels, counted, mixes, bad, first in _copy(batches, device):
         if mixes is None:
             images, partner_labels, own_share = pixels.float(), None, None
         else:
             images, own_share = apply_mixes(pixels, mixes)
             labels, partner_labels = labels[:counted], labels[mixes.partner]
-        images = images.sub_(mean).div_(std).permute(0, 3, 1, 2)
-        yield Batch(images, labels, counted, partner_labels, own_share, bad, first)
+        yield Batch(normalise(images), labels, counted, partner_labels, own_share, bad, first)
 
 
 def _copy(batches: Iterator[HostBatch], device: torch.device) -> Iterator[HostBatch]:

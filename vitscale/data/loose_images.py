@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vitscale.config import Config, DataConfig
 from vitscale.data.decoding import Undecodable, decode
+from vitscale.data.device import normaliser
 from vitscale.data.image_files import files_under, has_image_suffix, read_image_file
 from vitscale.data.images import evaluation_pixels
 from vitscale.errors import UserError
@@ -41,5 +42,4 @@ def load_pixels(path: Path, config: Config) -> np.ndarray | str:
 
 def normalised(pixels: Sequence[np.ndarray], data: DataConfig, device: torch.device) -> Tensor:
     """(batch, 3, height, width)"""
-    mean, std = (255 * torch.tensor(values, device=device) for values in (data.mean, data.std))
-    return ((torch.from_numpy(np.stack(pixels)).to(device) - mean) / std).permute(0, 3, 1, 2)
+    return normaliser(data, device)(torch.from_numpy(np.stack(pixels)).to(device).float())

@@ -32,9 +32,8 @@ def map_with_progress(
     fork = multiprocessing.get_context("fork")
     with ProcessPoolExecutor(workers, fork, _start, (os.getpid(), work, jobs)) as pool:
         try:
-            futures = [
-                pool.submit(_do, n) for n in range(len(jobs))
-            ]  # forks before the bar's thread
+            # This forks, so it comes before the bar's thread.
+            futures = [pool.submit(_do, n) for n in range(len(jobs))]
             with progress_bar() as bar:
                 finished = bar.track(as_completed(futures), len(jobs), description=description)
                 told = -float("inf")

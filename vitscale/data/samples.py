@@ -126,9 +126,8 @@ class Samples:
         """The image's name in its shard."""
         shard = int(self.rows["shard"][sample])
         first = bisect_left(self.index.rows["shard"], shard)
-        return names_of_samples(self._cached[shard], may_skip=self.index.summary.skipped > 0)[
-            self._numbers[sample] - first
-        ]
+        names = names_of_samples(self._cached[shard], may_skip=self.index.summary.skipped > 0)
+        return names[self._numbers[sample] - first]
 
     def problem(self, sample: int, message: str, stops_training: bool = True) -> Problem:
         shard = self.shards[self.rows["shard"][sample]]

@@ -48,9 +48,8 @@ class TrainingState:
         self._ema = {m: m.detach().clone() for m in self._masters} if optim.ema else {}
         self._trained = list(internals.fragments(engine))
         self._fragments = {fragment.name: fragment for fragment in self._trained + frozen}
-        self._holders = self._find_holders(
-            frozen + self._trained * bool(engine.zero_optimization_stage())
-        )
+        sharded = self._trained if engine.zero_optimization_stage() else []
+        self._holders = self._find_holders(frozen + sharded)
 
     @property
     def kinds(self) -> list[str]:

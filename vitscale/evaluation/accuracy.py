@@ -14,6 +14,7 @@ from vitscale.model import DropKey
 from vitscale.objectives import Scores
 
 TOP = 5
+_TOP1, _TOP5, _LOSS, _DECODED, _SAMPLES = _SUMS = range(5)
 
 
 class Tally:
@@ -23,20 +24,20 @@ class Tally:
         """With no classes, it counts the loss alone."""
         self.classes = classes
         self.bad: list[BadImage] = []  # this rank's
-        self._sums = torch.zeros(classes or 1, 5, dtype=torch.float64, device=device)
+        self._sums = torch.zeros(classes or 1, len(_SUMS), dtype=torch.float64, device=device)
 
     def add(self, batch: Batch, scores: Scores) -> None:
         losses, logits = scores
         labels = batch.labels if self.classes else torch.zeros_like(batch.labels)
-        per_sample = torch.ones(len(losses), 5, device=losses.device)
-        per_sample[:, 2] = losses
+        per_sample = torch.ones(len(losses), len(_SUMS), device=losses.device)
+        per_sample[:, _LOSS] = losses
         if self.classes:
             best = logits.topk(min(TOP, self.classes)).indices
             # topk ranks NaN highest, which would let a broken model score.
             hits = (best == labels[:, None]) & ~logits.isnan().any(dim=1, keepdim=True)
-            per_sample[:, 0], per_sample[:, 1] = hits[:, 0], hits.any(dim=1)
+            per_sample[:, _TOP1], per_sample[:, _TOP5] = hits[:, 0], hits.any(dim=1)
         if batch.bad:
-            per_sample[[image.row for image in batch.bad], :-1] = 0
+            per_sample[[image.row for image in batch.bad], :_SAMPLES] = 0
             self.bad += batch.bad
         counted = slice(batch.counted)
         self._sums.index_add_(0, labels[counted], per_sample[counted].double())
@@ -58,7 +59,7 @@ class Tally:
     @property
     def by_class(self) -> Tensor:
         """(classes, 2): top-1 hits, and samples"""
-        return self._sums[:, [0, -1]].long()
+        return self._sums[:, [_TOP1, _SAMPLES]].long()
 
 
 def evaluation_key(batch: Batch) -> DropKey:

@@ -56,16 +56,10 @@ class Probe:
     @classmethod
     def open(cls, config: Config, sets: tuple[Samples, Samples | None] | None = None) -> Self:
         """`sets` are those of `config.data`, if they are open already."""
-        fewshot, data = config.fewshot, config.data
-        if fewshot.train:  # the labelling settings are for other shards
-            access = data.model_dump(include={"timeout", "retries"})
-            data, sets = DataConfig(train=fewshot.train, val=data.val, **access), None
-        if fewshot.val:
-            data, sets = data.model_copy(update={"val": fewshot.val}), None
-        train, val = sets or open_data(data)
-        if val is None:
-            raise UserError("The few-shot probe is scored on data.val or fewshot.val. Give one.")
-        classes, problems = settle_classes(train, val, None)
+        fewshot = config.fewshot
+        train, val = _open_sets(config, sets)
+        given = None if fewshot.train else config.model.num_classes
+        classes, problems = settle_classes(train, val, given or None)
         try:
             refuse(problems)
         except UserError as error:
@@ -100,6 +94,26 @@ class Probe:
         )
         hits = (torch.cat(guesses) == val.labels) & torch.cat(scores).isfinite()
         return 100 * _total(hits.sum()).item() / len(self.val)
+
+
+def _open_sets(
+    config: Config, opened: tuple[Samples, Samples | None] | None
+) -> tuple[Samples, Samples]:
+    """A table labels the shards of `data` alone: other shards may use the same keys."""
+    fewshot, data = config.fewshot, config.data
+    if fewshot.train:
+        own = DataConfig(timeout=data.timeout, retries=data.retries)
+        train, val = Samples(fewshot.train, own), None
+    elif fewshot.val and not data.train:
+        raise UserError("Give the probe's examples too, as fewshot.train or data.train.")
+    else:
+        own = data.model_copy(update={"labels": None, "val_labels": None})
+        train, val = opened or open_data(data)
+    if fewshot.val:
+        return train, Samples(fewshot.val, own, "val")
+    if not (val or data.val):
+        raise UserError("The few-shot probe is scored on data.val or fewshot.val. Give one.")
+    return train, val or Samples(data.val, data, "val")
 
 
 def as_metrics(accuracies: dict[int, list[float]]) -> dict[str, float]:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from vitscale.config import Config
 from vitscale.data.loose_images import load_pixels, normalised
-from vitscale.errors import UserError
 from vitscale.launcher import cpus_per_rank
 from vitscale.weights.loading import build_model
 from vitscale.weights.source import Source
@@ -35,32 +35,22 @@ class Prediction:
 @torch.no_grad()
 def predict(config: Config, source: Source, images: list[Path], top: int) -> Iterator[Prediction]:
     """In fp32, on a GPU if there is one."""
-    classes = source.card.model.classes
-    if not classes:
-        raise UserError(f"{source.name} has no head, so it can't classify. Fine-tune it first.")
+    source.require_head()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model = build_model(source, config.model).to(device)
-    names = source.card.class_names or list(map(str, range(classes)))
+    model, names = build_model(source, config.model).to(device), source.card.labels
+
+    def classify(pixels: list[np.ndarray]) -> Iterator[list[Guess]]:
+        best = model(normalised(pixels, config.data, device)).softmax(1).topk(min(top, len(names)))
+        for indices, shares in zip(best.indices.tolist(), best.values.tolist(), strict=True):
+            yield [Guess(i, names[i], share) for i, share in zip(indices, shares, strict=True)]
 
     with ThreadPoolExecutor(cpus_per_rank()) as pool:
         for start in range(0, len(images), _BATCH_SIZE):
             paths = images[start : start + _BATCH_SIZE]
             loaded = list(pool.map(partial(load_pixels, config=config), paths))
-            guesses: Iterator[list[Guess]] = iter(())
-            if pixels := [each for each in loaded if not isinstance(each, str)]:
-                best = (
-                    model(normalised(pixels, config.data, device))
-                    .softmax(dim=1)
-                    .topk(min(top, classes))
-                )
-                guesses = (
-                    [Guess(index, names[index], p) for index, p in zip(*row, strict=True)]
-                    for row in zip(best.indices.tolist(), best.values.tolist(), strict=True)
-                )
+            guesses = classify([each for each in loaded if not isinstance(each, str)])
             for path, each in zip(paths, loaded, strict=True):
-                is_error = isinstance(each, str)
-                yield (
-                    Prediction(str(path), [], str(each))
-                    if is_error
-                    else Prediction(str(path), next(guesses))
-                )
+                if isinstance(each, str):
+                    yield Prediction(str(path), [], error=each)
+                else:
+                    yield Prediction(str(path), next(guesses))

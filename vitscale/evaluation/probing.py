@@ -12,7 +12,7 @@ from vitscale.data.samples import Samples
 from vitscale.engine.world import World, join_world
 from vitscale.errors import UserError
 from vitscale.evaluation.fewshot import Features, Probe, extract
-from vitscale.evaluation.standalone import inference, open_loader
+from vitscale.evaluation.standalone import evaluation_loader, inference
 from vitscale.files import staged
 from vitscale.model import Network, new_network
 from vitscale.objectives import Objective
@@ -30,8 +30,8 @@ def probe_source(
     probe, world = Probe.open(config), join_world()
     sets = {"train": probe.examples, "val": probe.val}
     with (
-        open_loader(probe.examples, config, world) as examples,
-        open_loader(probe.val, config, world) as val,
+        evaluation_loader(probe.examples, config, world) as examples,
+        evaluation_loader(probe.val, config, world) as val,
     ):
         encoder = Objective(_encoder(config, source)).to(world.device).eval()
         with inference(config, world) as precision:
@@ -44,8 +44,9 @@ def probe_source(
 
 def _encoder(config: Config, source: Source | None) -> Network:
     if source:
-        headless = config.with_model(num_classes=0, pre_logits=source.card.model.pre_logits)
-        return build_model(source, headless.model)
+        is_declined = "pre_logits" in config.model.model_fields_set and not config.model.pre_logits
+        pre_logits = source.card.model.pre_logits and not is_declined
+        return build_model(source, config.with_model(num_classes=0, pre_logits=pre_logits).model)
     log.warning("There is no --init, so these are random weights, from train.seed.")
     torch.manual_seed(config.train.seed)
     return new_network(config.with_model(num_classes=0).model)

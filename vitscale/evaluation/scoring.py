@@ -16,7 +16,7 @@ from vitscale.data.samples import Samples
 from vitscale.engine.world import World, join_world
 from vitscale.errors import UserError
 from vitscale.evaluation.accuracy import TOP, Tally, evaluation_key
-from vitscale.evaluation.standalone import inference, open_loader
+from vitscale.evaluation.standalone import evaluation_loader, inference
 from vitscale.files import staged
 from vitscale.objectives.supervised import Supervised
 from vitscale.weights.loading import build_model
@@ -43,8 +43,7 @@ class Evaluation:
 def score(config: Config, source: Source, predictions: Path | None) -> Evaluation:
     """All ranks call it together, and get the same result."""
     card = source.card
-    if not card.model.classes:
-        raise UserError(f"{source.name} has no head, so it can't classify. Fine-tune it first.")
+    source.require_head()
     samples = open_evaluation_data(config.data)
     names = match_to_model(samples, card.class_names, card.model.classes)
     world = join_world()
@@ -67,7 +66,7 @@ def score(config: Config, source: Source, predictions: Path | None) -> Evaluatio
 
 def _run(config: Config, source: Source, samples: Samples, world: World) -> tuple[Tally, Ranking]:
     tally, ranked = Tally(config.model.classes, world.device), []
-    with open_loader(samples, config, world) as loader:
+    with evaluation_loader(samples, config, world) as loader:
         objective = Supervised(build_model(source, config.model), config).to(world.device).eval()
         with inference(config, world) as precision:
             log.info("Evaluating %s images in %s.", f"{len(samples):,}", precision)

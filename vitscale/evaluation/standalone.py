@@ -1,4 +1,4 @@
-"""Forward passes outside a run: each rank has the whole model, and no training engine."""
+"""The loader and the precision of forward passes that train nothing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from vitscale.engine.world import World
 _MICRO_BATCH_SIZE = 64
 
 
-def open_loader(
+def evaluation_loader(
     samples: Samples, config: Config, world: World, share: Share | None = None
 ) -> Loader:
     """Over this rank's slice of `samples`."""

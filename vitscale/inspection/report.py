@@ -26,6 +26,7 @@ from vitscale.weights.source import Source
 
 log = logging.getLogger(__name__)
 
+_FIGURES = {"filters", "positions", "attention_distance", "rollout"}
 _COMPONENTS, _IMAGES_MEASURED, _IMAGES_SHOWN = 28, 128, 24  # the first two are the paper's
 
 
@@ -59,6 +60,8 @@ def inspect(config: Config, source: Source, paths: list[Path], folder: Path) -> 
         )
 
     try:
+        for name in _FIGURES - drawn.keys():  # or another model's would pass for this one's
+            (folder / f"{name}.png").unlink(missing_ok=True)
         for name, figure in drawn.items():
             figure.savefig(folder / f"{name}.png", dpi=110)
             yield folder / f"{name}.png"

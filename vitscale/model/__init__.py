@@ -14,10 +14,15 @@ __all__ = ["Block", "DropKey", "Network", "VisionTransformer", "create_model", "
 
 def create_model(name: str, **model_fields: Any) -> Network:
     """A newly initialised model, such as "B/16". The fields are those of the `--model.` flags."""
-    config = ModelConfig.parse({"name": name, "recompute": "none", **model_fields})
+    return new_network(plain_config({"name": name, "recompute": "none", **model_fields}))
+
+
+def plain_config(fields: dict[str, Any]) -> ModelConfig:
+    """Of a model outside a run."""
+    config = ModelConfig.parse(fields)
     if config.recompute == "auto":
         raise UserError("recompute: auto needs a run's batch. Choose none, cheap, mlp or full.")
-    return new_network(config)
+    return config
 
 
 def new_network(config: ModelConfig) -> Network:

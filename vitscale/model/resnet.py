@@ -43,7 +43,7 @@ def create_body(config: ModelConfig) -> nn.Sequential:
     layers = {"conv_layer": conv, "norm_layer": _NORM}
     unit = partial(
         _NormBefore if config.is_resnet else _NormAfter,
-        recompute=config.recompute not in ("none", "auto"),
+        recompute=config.recomputes,
     )
     channels = config.resnet_channels
     stem_type = "fixed" if config.is_resnet else "same"

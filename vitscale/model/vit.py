@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from vitscale.config import ModelConfig
 from vitscale.config.model import Size
 from vitscale.errors import UserError
-from vitscale.model.block import Block, initialise_layers
+from vitscale.model.block import Block
 from vitscale.model.draws import DropKey, fresh_key, upload
 from vitscale.model.drop_path import Kept, choose_kept
+from vitscale.model.initialising import initialise_layers
 from vitscale.model.network import Network, Output
 from vitscale.model.patches import PatchEmbedding, choose_visible
 from vitscale.model.positions import join_axes, resize_axis, resize_positions, sincos_positions
@@ -121,6 +122,7 @@ class VisionTransformer(Network):
         # Under autocast the products are in bf16, but the stream stays as precise as the weights.
         x = (corrupt(x) if corrupt else x).to(self.patch_embed.proj.weight.dtype)
         if (positions := self.positions_on(grid)) is not None:
+            positions = positions.to(x.dtype)  # DeepSpeed's bf16 section casts no buffer
             x = x + (positions if visible is None else F.embedding(visible, positions[0]))
         if self.cls_token is not None:
             class_token: Tensor = self.cls_token

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from vitscale.config import Config, ModelConfig
 from vitscale.data.device import Batch
 from vitscale.model import Block, DropKey, Network
-from vitscale.model.block import initialise_layers
 from vitscale.model.draws import upload
+from vitscale.model.initialising import initialise_layers
 from vitscale.model.patches import cut_patches, shuffle_patches
 from vitscale.model.positions import sincos_positions
 from vitscale.objectives.base import Objective, Scores
@@ -35,11 +35,10 @@ class Decoder(nn.Module):
 
     def forward(self, encoded: Tensor, visible: Tensor, masked: Tensor) -> Tensor:
         """The encoder's tokens -> the masked patches' pixels (batch, masked, size * size * 3)"""
+        table = self.pos_embed.to(self.mask_token.dtype)
+        seen = self.embed(encoded) + F.pad(table[visible], (0, 0, int(self.has_class_token), 0))
         # Attention knows no order. With the masked tokens first, the last block computes only them.
-        positions = F.pad(self.pos_embed[visible], (0, 0, int(self.has_class_token), 0))
-        x = torch.cat(
-            [self.mask_token + self.pos_embed[masked], self.embed(encoded) + positions], 1
-        )
+        x = torch.cat([self.mask_token + table[masked], seen], dim=1)
         for block in self.blocks:
             x = block(x, queries=masked.shape[1] if block is self.blocks[-1] else None)
         return self.pred(self.norm(x))

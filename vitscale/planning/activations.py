@@ -103,10 +103,9 @@ def _saved_by_resnet(workload: Workload) -> float:
     model, samples = workload.model, workload.layout.micro_batch_size
     # A hybrid's stream leaves a norm, which CUDA's autocast computes in fp32.
     stream = 4 if _norms_in_fp32(workload) and not model.is_resnet else workload.product_bytes
-    recomputes = model.recompute not in ("none", "auto")
     return sum(
         samples * part.inputs * stream
-        if recomputes and part.is_unit
+        if model.recomputes and part.is_unit
         else saved_by_part(workload, part)
         for part in trained_parts(model)
     )

@@ -18,10 +18,8 @@ def trained_parameters(config: Config) -> int:
     model = config.objective.encoder_for(config.model)
     if model.freeze == "all":
         return (model.features + 1) * model.classes
-    counts = enumerate(_by_layer(model))
-    return sum(count for layer, count in counts if model.trains_layer(layer)) + _of_objective(
-        config
-    )
+    trained = (count for layer, count in enumerate(_by_layer(model)) if model.trains_layer(layer))
+    return sum(trained) + _of_objective(config)
 
 
 def block_parameters(model: ModelConfig) -> int:
@@ -55,9 +53,8 @@ def _embeddings(model: ModelConfig) -> int:
         "learned": (model.patches + model.has_class_position) * width,
         "2d": sum(model.grid) * width // 2,
     }
-    return (channels * side**2 + 1 + model.has_class_token) * width + positions.get(
-        model.positions, 0
-    )
+    rows = channels * side**2 + 1 + model.has_class_token
+    return rows * width + positions.get(model.positions, 0)
 
 
 def _of_objective(config: Config) -> int:

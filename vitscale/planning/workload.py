@@ -92,11 +92,8 @@ class Workload:
         layout = self.layout
         words = [f"stage {layout.stage}", layout.precision, f"{self.gradient_bytes}-byte gradients"]
         words += [f"{what} offloaded" for what in ("optimizer", "param") if self.offloads(what)]
-        words += [
-            f"bucket {self.bucket}",
-            f"gathers {self.most_gathered}",
-            *["overlapping"] * self.overlaps,
-        ]
+        words += [f"bucket {self.bucket}", f"gathers {self.most_gathered}"]
+        words += ["overlapping"] if self.overlaps else []
         return ", ".join([*words, "compiled" if layout.compiles else "eager"])
 
     def _zero_size(self, key: str, default: float) -> int:

@@ -4,23 +4,12 @@ import logging
 from typing import Any
 
 from vitscale.config import Config, dotted_settings
+from vitscale.config.free import is_free
 from vitscale.errors import UserError
 from vitscale.training.plan import Plan
 from vitscale.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
-
-# Settings, and whole sections, that don't change what is learned. The data's fingerprints stand
-# for its paths and labels, and the model's sizes for its name.
-_FREE = {
-    *("output", "ds_config", "eval", "fewshot", "log", "checkpoint"),
-    *("data.train", "data.val", "data.workers", "data.timeout", "data.retries"),
-    *("data.labels", "data.val_labels", "data.label_column", "data.label_field", "data.classes"),
-    *("data.key_column", "data.image_field", "data.max_undecodable"),
-    *("model.name", "model.attention", "model.recompute", "model.recompute_blocks"),
-    *("train.micro_batch_size", "train.compile", "train.deterministic"),
-    *("train.stop_at", "train.max_skipped", "train.stall_timeout"),
-}
 
 
 def changed_settings(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any]]:
@@ -35,7 +24,7 @@ def check_changes(checkpoint: Checkpoint, plan: Plan) -> None:
     changes = [
         f"  {name}: {then} -> {now}"
         for name, (then, now) in changed_settings(checkpoint, plan.config).items()
-        if not _FREE & {name, name.partition(".")[0]}
+        if not is_free(name)
     ]
     changes += [
         f"  data.{split}: {header.data[split]} -> {fingerprint}"

@@ -110,14 +110,14 @@ def _seed_dropout(device: torch.device, seed: int) -> None:
 
 
 def _report_stop(run: Run, step: int) -> Outcome:
-    folder, cause = run.folder, "train.stop_at"
-    if run.consensus.asked_to_stop:
+    folder, consensus = run.folder, run.consensus
+    is_interrupted = consensus.signalled and not consensus.asked_to_stop
+    cause = "a signal" if is_interrupted else "train.stop_at"
+    if consensus.asked_to_stop:
         cause = f"the file {folder.stop_file.name}"
         run.world.on_first(lambda: folder.stop_file.unlink(missing_ok=True))
-    elif run.consensus.signalled:
-        cause = "a signal"
     log.info("Stopped after step %d by %s. --output %s resumes it.", step, cause, folder.path)
-    return Outcome(folder.path, "interrupted" if cause == "a signal" else "stopped")
+    return Outcome(folder.path, "interrupted" if is_interrupted else "stopped")
 
 
 def _save_final_models(run: Run) -> None:

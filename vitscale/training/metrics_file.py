@@ -1,12 +1,18 @@
 """Reading metrics.jsonl from its end, at a cost that doesn't grow with the run."""
 
 import json
+import math
 import mmap
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+
+def without_nan(metrics: dict[str, float]) -> dict[str, float | None]:
+    """JSON has none."""
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
 def newest_first(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -83,14 +83,12 @@ def _kept_rows(config: Config, origin: ModelCard, names: list[str] | None) -> li
 
 def _matching_rows(origin: ModelCard, names: list[str] | None, classes: int) -> list[int] | None:
     in_order = list(range(classes)) if origin.model.classes == classes else None
-    if (
-        not names or names == origin.class_names or len(names) != classes
-    ):  # a name may be there twice
+    # Equal lists are not looked up, since a name may be there twice.
+    if not names or names == origin.class_names or len(names) != classes:
         return in_order
     if not origin.class_names and not all(map(str.isdecimal, names)):
         return in_order
     # Folders that are named by numbers sort as 0, 1, 10, 11, 2.
-    old_names = origin.class_names or list(map(str, range(origin.model.classes)))
-    rows = {name: row for row, name in enumerate(old_names)}
+    rows = {name: row for row, name in enumerate(origin.labels)}
     wanted = names if origin.class_names else [str(int(name)) for name in names]
     return [rows[name] for name in wanted] if rows.keys() >= set(wanted) else None

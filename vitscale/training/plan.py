@@ -66,6 +66,8 @@ def _warn_of_slips(config: Config) -> None:
         log.warning("These settings are for fine-tuning, but there is no --init to start from.")
     if not config.fewshot.every and (config.fewshot.train or config.fewshot.val):
         log.warning("The few-shot probe has shards, but never runs. Set fewshot.every.")
+    if config.objective.needs_labels and config.objective.mask_ratio:
+        log.warning("A supervised run ignores objective.mask_ratio. See model.patch_dropout.")
     is_zero = (
         config.objective.needs_labels
         and config.model.initialisation == "xavier"

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 from contextlib import ExitStack
 from typing import Self
 
@@ -14,7 +13,7 @@ from torch.utils.tensorboard import SummaryWriter
 from vitscale.config import DataConfig
 from vitscale.console import progress_bar
 from vitscale.training.folder import RunFolder
-from vitscale.training.metrics_file import rewind
+from vitscale.training.metrics_file import rewind, without_nan
 from vitscale.training.resuming import Start
 
 log = logging.getLogger(__name__)
@@ -65,9 +64,7 @@ class Records:
     def write(self, step: int, metrics: dict[str, float]) -> None:
         if not self._writes:
             return
-        # JSON has no NaN.
-        line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        self._lines.write(json.dumps({"step": step, **line}) + "\n")
+        self._lines.write(json.dumps({"step": step, **without_nan(metrics)}) + "\n")
         for name, value in metrics.items():
             self._board.add_scalar(name, float(value), step)
 

@@ -115,12 +115,11 @@ def _candidates(folder: RunFolder, plan: Plan) -> list[Path]:
                 f"No checkpoint at {origin}. Give one like RUN/checkpoints/step-00001000."
             )
         return [origin]
-    for _, line in newest_first(folder.metrics):
+    if last := next((line for _, line in newest_first(folder.metrics)), None):
         log.warning(
             "An earlier run here reached step %d but left no checkpoint. Starting from step 0.",
-            line["step"],
+            last["step"],
         )
-        break
     return []
 
 

@@ -16,7 +16,7 @@ from vitscale.data.loader import Loader
 from vitscale.engine.engine import Engine
 from vitscale.engine.world import World, device_type, join_world
 from vitscale.errors import UserError
-from vitscale.evaluation.standalone import open_loader
+from vitscale.evaluation.standalone import evaluation_loader
 from vitscale.files import write_text
 from vitscale.launcher import placement
 from vitscale.model.network import compile_blocks
@@ -87,9 +87,11 @@ def open_run(config: Config) -> Iterator[Run]:
 
         share = Share(world.rank, world.ranks, layout.micro_batch_size, layout.accumulation)
         loader = enter(_train_loader(plan, share, range(start.step, last_step), world))
-        val_loader = enter(open_loader(plan.val, config, world, share)) if plan.val else None
+        val_loader = enter(evaluation_loader(plan.val, config, world, share)) if plan.val else None
         probed = (plan.probe.examples, plan.probe.val) if plan.probe else ()
-        probe_loaders = [enter(open_loader(samples, config, world, share)) for samples in probed]
+        probe_loaders = [
+            enter(evaluation_loader(samples, config, world, share)) for samples in probed
+        ]
         objective = _create_objective(plan, start)
         engine = enter(closing(Engine(objective, config.optim, layout, world)))
         resume(start, folder, plan, engine.state, world)

@@ -36,7 +36,7 @@ def architecture_differences(old: ModelConfig, new: ModelConfig) -> list[str]:
 
 def check_architecture(source: Source, config: ModelConfig) -> None:
     old = source.card.model
-    for field in architecture_differences(old, config):
+    if field := next(iter(architecture_differences(old, config)), None):
         raise UserError(
             f"model.{field} is {getattr(config, field)}, but the weights of {source.name} were "
             f"made with {getattr(old, field)}. Leave it unset: it comes with the weights."
@@ -102,11 +102,15 @@ def _fit_positions(tensors: Tensors, old: ModelConfig, new: ModelConfig) -> list
 
     if old.positions != new.positions:
         return [f"new      pos_embed, which starts as the {old.positions} positions"]
-    grids = [
-        f"{c.grid[0]}x{c.grid[1]}{' and the class token' * c.has_class_position}"
-        for c in (old, new)
-    ]
-    return [f"resized  {n}: from {grids[0]} to {grids[1]}" for n in before if grids[0] != grids[1]]
+    if _grid_in_words(old) == _grid_in_words(new):
+        return []
+    names = ["the sincos positions"] if new.positions == "sincos" else before
+    return [f"resized  {n}: from {_grid_in_words(old)} to {_grid_in_words(new)}" for n in names]
+
+
+def _grid_in_words(config: ModelConfig) -> str:
+    rows, columns = config.grid
+    return f"{rows}x{columns}" + (" and the class token" if config.has_class_position else "")
 
 
 def _learned_table(tensors: Tensors, old: ModelConfig, new: ModelConfig) -> torch.Tensor:
@@ -118,4 +122,4 @@ def _learned_table(tensors: Tensors, old: ModelConfig, new: ModelConfig) -> torc
         table = tensors["pos_embed"]
     of_class = table[:, :1] if old.has_class_position else torch.zeros_like(table[:, :1])
     of_patches = resize_positions(table[:, -old.patches :], old.grid, new.grid)
-    return torch.cat([of_class] * new.has_class_position + [of_patches], dim=1)
+    return torch.cat([of_class, of_patches], dim=1) if new.has_class_position else of_patches

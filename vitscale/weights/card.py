@@ -34,6 +34,11 @@ class ModelCard(BaseModel):
     class_names: list[str] | None
     training: Training | None = None
 
+    @property
+    def labels(self) -> list[str]:
+        """The classes' names, or else their numbers."""
+        return self.class_names or list(map(str, range(self.model.classes)))
+
 
 def describe_model(config: Config, class_names: list[str] | None) -> ModelCard:
     return ModelCard(

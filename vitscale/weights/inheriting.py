@@ -34,7 +34,8 @@ def inherit(layers: Sequence[Layer], source: Source, with_head: bool, demo: bool
     model = card.model.model_dump() | {"class_token": card.model.has_class_token or None}
     defaults = {f"model.{field}": model[field] for field in ("image_size", *_POOLING)}
     defaults |= {f"data.{field}": value for field, value in card.preprocessing}
-    fixed = {f"model.{f}": model[f] for f in ("name", *ARCHITECTURE, *_HEAD * with_head)}
+    head = _HEAD if with_head else ()
+    fixed = {f"model.{field}": model[field] for field in ("name", *ARCHITECTURE, *head)}
     if with_head:
         fixed |= {"objective.name": "supervised"}
         defaults |= {"objective.loss": source.objective.get("loss", "cross_entropy")}
@@ -51,7 +52,7 @@ def inherit(layers: Sequence[Layer], source: Source, with_head: bool, demo: bool
 
     config = merge_layers([(origin, defaults), *recipes, (origin, fixed), flags], demo)
     check_architecture(source, config.model)
-    for field in _HEAD * with_head:
+    for field in head:
         if getattr(config.model, field) != getattr(card.model, field):
             raise UserError(f"model.{field} comes with the head of {source.name}. Leave it unset.")
     if overruled := _overruled(of_recipes, card.model):

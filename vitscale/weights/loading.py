@@ -7,8 +7,7 @@ import torch
 
 from vitscale.config import ModelConfig
 from vitscale.config.names import SET_BY_NAME
-from vitscale.errors import UserError
-from vitscale.model import Network, new_network
+from vitscale.model import Network, new_network, plain_config
 from vitscale.weights.adapting import adapt
 from vitscale.weights.source import Source
 from vitscale.weights.sources import open_source
@@ -25,9 +24,7 @@ def load_model(
     opened = open_source(os.fspath(source), ema, model_fields)
     own = opened.card.model
     kept = own.model_dump(exclude=set(SET_BY_NAME) if "name" in model_fields else None)
-    config = ModelConfig.parse(kept | {"class_token": own.has_class_token or None} | model_fields)
-    if config.recompute == "auto":
-        raise UserError("recompute: auto needs a run's batch. Choose none, cheap, mlp or full.")
+    config = plain_config(kept | {"class_token": own.has_class_token or None} | model_fields)
     return build_model(opened, config)
 
 

@@ -25,6 +25,10 @@ class Source:
     objective: Mapping[str, Any] = field(default_factory=dict)
     read_objective: Callable[[], Tensors] = dict
 
+    def require_head(self) -> None:
+        if not self.card.model.classes:
+            raise UserError(f"{self.name} has no head, so it can't classify. Fine-tune it first.")
+
     def tensors(self) -> Tensors:
         """In fp32. They are exactly those of the card's model."""
         tensors, expected = self.read(), shapes_of(self.card.model)

@@ -9,14 +9,14 @@ from typing import Any
 from vitscale.config.recipe_files import to_sections
 from vitscale.errors import UserError
 from vitscale.weights.card import ModelCard
-from vitscale.weights.checkpoint import HEADER, Checkpoint, list_checkpoints
+from vitscale.weights.checkpoint import HEADER, Checkpoint, checkpoint_path, list_checkpoints
 from vitscale.weights.checkpoint_tensors import read_checked
 from vitscale.weights.importing import hub, import_weights
 from vitscale.weights.model_folder import CARD, WEIGHTS, read_card, read_weights
 from vitscale.weights.source import Source, Tensors
 
 
-def open_source(name: str, ema: bool = False, hints: Mapping[str, Any] | None = None) -> Source:
+def open_source(name: str, ema: bool, hints: Mapping[str, Any]) -> Source:
     """`hints` are the user's model settings, for what a bare weights file doesn't say."""
     path = Path(name).expanduser()
     if not name or not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a long name)
@@ -25,7 +25,7 @@ def open_source(name: str, ema: bool = False, hints: Mapping[str, Any] | None = 
         return own
     if ema:
         raise UserError(f"{name} has no averaged weights: only a run or a checkpoint can.")
-    return import_weights(name, path, hints or {})
+    return import_weights(name, path, hints)
 
 
 def checkpoint_source(checkpoint: Checkpoint, ema: bool = False) -> Source:
@@ -54,6 +54,18 @@ def _open_own(path: Path, ema: bool) -> Source | None:
     finals = [path / "model_ema"] if ema else [path / "model", path]
     for folder in [path.parent] if path.name == WEIGHTS and not ema else finals:
         if (folder / WEIGHTS).is_file() and (folder / CARD).is_file():
-            return _own_source(folder, read_card(folder), partial(read_weights, folder), dict)
+            card = read_card(folder)
+            of_objective = partial(_objective_beside, folder, card)
+            return _own_source(folder, card, partial(read_weights, folder), of_objective)
     found = [path] if (path / HEADER).is_file() else list_checkpoints(path / "checkpoints")
     return checkpoint_source(Checkpoint.open(found[-1]), ema) if found else None
+
+
+def _objective_beside(folder: Path, card: ModelCard) -> Tensors:
+    """A run's final model has no decoder, but its last checkpoint does."""
+    if card.training is None:
+        return {}
+    path = checkpoint_path(folder.parent / "checkpoints", card.training.step)
+    if not (path / HEADER).is_file():
+        return {}
+    return checkpoint_source(Checkpoint.open(path), card.training.is_ema).read_objective()

@@ -49,11 +49,8 @@ def check(
         classes, of_labels = settle_classes(train, val, config.model.num_classes)
         problems += of_labels
     if len(train) and "batch_size" in config.train.model_fields_set:
-        subset = (
-            train
-            if any(p.stops_training for p in problems)
-            else training_subset(train, config.data)
-        )
+        is_sound = not any(problem.stops_training for problem in problems)
+        subset = training_subset(train, config.data) if is_sound else train
         problems += datasets.too_few(len(subset), config.train.batch_size)
     problems += datasets.doubts(train, val)
 

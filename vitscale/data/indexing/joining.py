@@ -73,8 +73,7 @@ def join(
     if not summary.labels and not lookup:
         summary.source = None
     if lookup:
-        summary.unused_rows = int((~lookup.used).sum())
-        summary.first_row = lookup.table.keys[int(lookup.used.argmin())]
+        summary.unused_rows, summary.first_row = lookup.unused()
     return summary, lookup.used if lookup else np.zeros(0, bool)
 
 

@@ -18,7 +18,7 @@ class Member(NamedTuple):
     offset: int  # of its bytes, in the outermost tar
     size: int
     target: str | None = None  # a link's
-    is_plain: bool = True  # not a sparse file or a device
+    is_regular: bool = True  # not a sparse file or a device
 
 
 def read_members(file: BinaryIO, size: int) -> Iterator[Member]:

@@ -66,7 +66,7 @@ class _Scan:
         if member.name in self.members:
             self._problem(member, "is in the tar twice. Keys must differ within a shard.")
         self.members[member.name] = member
-        if member.target is None and member.is_plain:
+        if member.target is None and member.is_regular:
             self._look_into(member)
 
     def contents(self) -> Contents:
@@ -164,7 +164,7 @@ class _Scan:
                 f"is a link to {member.target!r}, which is no file in the tar. "
                 "Make the tar with --dereference.",
             )
-        elif not file.is_plain:
+        elif not file.is_regular:
             self._problem(member, "is a sparse file or a device. Make the tar without --sparse.")
         elif file.size > MAX_FILE_BYTES:
             self._problem(member, f"is over the limit of {MAX_FILE_BYTES >> 20} MiB.")

@@ -37,10 +37,10 @@ class Asked(NamedTuple):
 
 def is_header(cells: list[str], asked: Asked) -> bool:
     """A header that isn't known for one does no harm: it is a row that names no image."""
-    titles = set(map(plain, cells))
+    titles = set(map(folded, cells))
     if len(cells) < 2 or cells[0] == "#" or any(map(has_image_suffix, cells)):
         return False
-    if named := {plain(column) for column in asked if column and not column.isdecimal()}:
+    if named := {folded(column) for column in asked if column and not column.isdecimal()}:
         return bool(named & titles)
     is_prose = len(titles) > 2 and len(titles & _TITLES) < 2
     has_number = any(title.isdecimal() for title in titles)
@@ -66,7 +66,7 @@ def choose_columns(body: list[list[str]], titles: list[str], asked: Asked) -> tu
     return key, label
 
 
-def plain(title: str) -> str:
+def folded(title: str) -> str:
     return re.sub(r"[\W_]", "", title.casefold())
 
 
@@ -103,8 +103,8 @@ def _as_numbered(cells: tuple[str, ...]) -> list[int]:
 def _asked_column(asked: str | None, titles: list[str], width: int, setting: str) -> int | None:
     if asked is None:
         return None
-    if plain(asked) in titles:
-        return titles.index(plain(asked))
+    if folded(asked) in titles:
+        return titles.index(folded(asked))
     if asked.isdecimal() and 1 <= int(asked) <= width:
         return int(asked) - 1
     raise Unclear(f"it has no column {asked!r} ({setting})")

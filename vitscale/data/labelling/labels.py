@@ -52,23 +52,18 @@ class Labels:
         own = self.class_names
         if own and own != class_names and not self.problems:
             names = [own[number] for number in self._numbering.numbers]
-            self._numbering = by_name(names, class_names, source, self.blame)
-            self.problems = list(self._numbering.problems)
-            self.numbers = _with_no_label(self._numbering)
+            self._use(by_name(names, class_names, source, self.blame))
 
     def number_by_name(self) -> None:
         """For classes that are named by their numbers, as in folders 0 to 10."""
         numbers = np.array(list(map(int, self.class_names or ())))[self._numbering.numbers]
-        self._numbering = Numbering(numbers, None)
-        self.numbers = _with_no_label(self._numbering)
+        self._use(Numbering(numbers, None))
 
     def _read(self, are_names: bool) -> None:
         self._are_names = are_names
-        self._numbering = number_labels(self.written, are_names, self._class_list, self.blame)
-        self.problems = list(self._numbering.problems)
-        self.numbers = self.own_numbers = _with_no_label(self._numbering)
+        self._use(number_labels(self.written, are_names, self._class_list, self.blame))
+        self.own_numbers = self.numbers
 
-
-def _with_no_label(numbering: Numbering) -> np.ndarray:
-    """So that NO_LABEL, which is -1, looks up itself."""
-    return np.append(numbering.numbers, -1).astype(np.int64)
+    def _use(self, numbering: Numbering) -> None:
+        self._numbering, self.problems = numbering, list(numbering.problems)
+        self.numbers = np.append(numbering.numbers, -1).astype(np.int64)  # NO_LABEL finds itself

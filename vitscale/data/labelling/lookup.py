@@ -47,6 +47,10 @@ class Lookup:
             raise NoLabel(f"has an empty label in {self.name}.")
         return self.table.labels[row]
 
+    def unused(self) -> tuple[int, str]:
+        """How many rows name no image so far, and the key of the first."""
+        return int((~self.used).sum()), self.table.keys[int(self.used.argmin())]
+
     def _find(self, image: str, container: str) -> int | None:
         qualified = f"{container}/{image}"
         for spelling in _SPELLINGS:

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from vitscale.data.labelling.cells import read_rows
-from vitscale.data.labelling.columns import Asked, Unclear, choose_columns, is_header, plain
+from vitscale.data.labelling.columns import Asked, Unclear, choose_columns, folded, is_header
 from vitscale.data.labelling.devkit import read_devkit
 from vitscale.data.storage import Place
 from vitscale.data.text import composed, read_text
@@ -44,7 +44,7 @@ def _parse(text: str, asked: Asked) -> Table:
         )
     width = max(widths, key=lambda width: (widths[width], -width))
     body = [row.cells for row in first if len(row.cells) == width]
-    titles = [plain(cell) for cell in header.cells] if header else []
+    titles = [folded(cell) for cell in header.cells] if header else []
     if header and len(titles) < width:
         raise Unclear(f"the header has {len(titles)} columns, but most rows have {width}")
     key, label = choose_columns(body, titles, asked)

@@ -134,8 +134,8 @@ def _from_table(folder: Path, names: list[str], table_name: str, data: DataConfi
         except NoLabel as reason:
             problems.append(Problem(str(reason), str(folder), name))
     refuse(problems)
-    if unused := int((~lookup.used).sum()):
-        example = lookup.table.keys[int(lookup.used.argmin())]
+    unused, example = lookup.unused()
+    if unused:
         log.warning("%d rows of %s, such as %r, name no image.", unused, table, example)
     return labels
 

@@ -19,7 +19,7 @@ from vitscale.data.packing.originals import Originals, find_originals
 from vitscale.data.packing.writing import Sample, write_shard
 from vitscale.data.parallel import map_with_progress
 from vitscale.errors import UserError
-from vitscale.files import staged
+from vitscale.files import new_folder, staged
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +41,7 @@ def pack(
     skip_unreadable: bool = False,
 ) -> dict[Path, Manifest]:
     """Returns each folder of shards: `dest`, or with a `val_share`, its train and val."""
-    dest = dest.resolve()
-    if dest.exists() and (not dest.is_dir() or any(dest.iterdir())):
-        raise UserError(f"{dest} already exists. Give a new or an empty folder.")
+    dest = new_folder(dest)
     try:
         originals = find_originals(str(source), data, labelled=not unlabelled)
         order = list(range(len(originals.names)))

@@ -7,7 +7,7 @@ from typing import Literal
 
 from vitscale.config import Config, ModelConfig
 from vitscale.errors import UserError
-from vitscale.files import staged
+from vitscale.files import new_folder, staged
 from vitscale.weights.card import ModelCard, describe_model
 from vitscale.weights.exporting import to_timm, to_transformers
 from vitscale.weights.exporting.readme import write_readme
@@ -26,9 +26,7 @@ def export(
     headless: bool = False,
 ) -> None:
     """With the input size and preprocessing of `config`. `folder` appears once it is whole."""
-    folder = folder.resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} already exists. Give a new or an empty folder.")
+    folder = new_folder(folder)
     card = _card(source, config, library, headless)
     if card.model.pre_logits and (card.model.classes or not _has_pooler(card.model, library)):
         raise UserError(

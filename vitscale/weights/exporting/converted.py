@@ -30,11 +30,6 @@ def with_position_table(model: Network) -> Tensors:
     return {name: t for name, t in tensors.items() if "pos" not in name} | {"pos_embed": table}
 
 
-def label_names(card: ModelCard) -> list[str]:
-    """Given none, both libraries would make some up, and take 1,000 classes for ImageNet's."""
-    return card.class_names or [str(number) for number in range(card.model.classes)]
-
-
 def timm_preprocessing(card: ModelCard) -> dict[str, Any]:
     """A `pretrained_cfg`."""
     data = card.preprocessing

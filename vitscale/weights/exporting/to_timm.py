@@ -11,7 +11,6 @@ from vitscale.model import Network, new_network
 from vitscale.weights.card import ModelCard
 from vitscale.weights.exporting.converted import (
     Converted,
-    label_names,
     timm_preprocessing,
     with_position_table,
 )
@@ -27,14 +26,15 @@ _HYBRIDS = {
 
 def convert(model: Network, card: ModelCard) -> Converted:
     config = card.model
-    eps = min(_ARCHITECTURES, key=lambda eps: abs(eps - config.norm_eps))
-    architecture, eps = (
-        (_with_resnet(config), 1e-6) if config.resnet_stages else (_ARCHITECTURES[eps], eps)
-    )
-    root = "patch_embed.backbone.stem.conv" if config.resnet_stages else "patch_embed.proj"
+    if config.resnet_stages:
+        architecture, eps = _with_resnet(config), 1e-6
+        first_conv = "stem.conv" if config.is_resnet else "patch_embed.backbone.stem.conv"
+    else:
+        eps = min(_ARCHITECTURES, key=lambda known: abs(known - config.norm_eps))
+        architecture, first_conv = _ARCHITECTURES[eps], "patch_embed.proj"
     about = {
         "num_classes": config.classes,
-        "first_conv": "stem.conv" if config.is_resnet else root,
+        "first_conv": first_conv,
         "classifier": "head.fc" if config.is_resnet else "head",
         "fixed_input_size": not config.is_resnet,
     }
@@ -42,7 +42,7 @@ def convert(model: Network, card: ModelCard) -> Converted:
         "architecture": architecture,
         "num_classes": config.classes,
         "num_features": config.features,
-        "label_names": label_names(card),
+        "label_names": card.labels,  # given none, timm would take 1,000 for ImageNet's
         "model_args": {} if config.is_resnet else _arguments(config),
         "pretrained_cfg": timm_preprocessing(card) | about,
     }

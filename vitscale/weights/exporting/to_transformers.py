@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from PIL import Image
 
 from vitscale.config import ModelConfig
 from vitscale.model import Network
@@ -10,14 +11,11 @@ from vitscale.weights.card import ModelCard
 from vitscale.weights.exporting import to_timm
 from vitscale.weights.exporting.converted import (
     Converted,
-    label_names,
     timm_preprocessing,
     with_position_table,
 )
 from vitscale.weights.source import Tensors
 from vitscale.weights.transformers_names import their_names
-
-_PILLOWS_FILTERS = {"bilinear": 2, "bicubic": 3}
 
 
 def beyond_their_vit(config: ModelConfig) -> str:
@@ -48,7 +46,7 @@ def convert(model: Network, card: ModelCard) -> Converted:
         prefix = "vit." if config.classes and not name.startswith("head.") else ""
         parts = zip(their_names(name), tensor.chunk(len(their_names(name))), strict=True)
         tensors |= {prefix + theirs: part.clone() for theirs, part in parts}
-    names = label_names(card)
+    names = card.labels
     content = {
         "model_type": "vit",
         "architectures": ["ViTForImageClassification" if config.classes else "ViTModel"],
@@ -99,7 +97,7 @@ def _nearest_processor(card: ModelCard) -> dict[str, Any]:
         "size": {"shortest_edge": size["height"]} if keeps_aspect else size,
         "do_center_crop": True,
         "crop_size": {"height": height, "width": width},
-        "resample": _PILLOWS_FILTERS[data.interpolation],
+        "resample": Image.Resampling[data.interpolation.upper()].value,
         "do_convert_rgb": True,
         "image_mean": data.mean,
         "image_std": data.std,

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from vitscale.config.names import stride_of
 from vitscale.errors import UserError
 from vitscale.weights.importing.cards import make_card, refuse
 from vitscale.weights.source import Source, Tensors, listed
@@ -60,7 +61,7 @@ def open_npz(name: str, file: Path) -> Source:
     units = Counter(key.split(".")[3] for key in keys if key.endswith(".conv1.weight"))
     stages = [units[stage] for stage in sorted(units)]
     refuse(name, {"a ResNet root with no stages": "conv_root/kernel" in stored and not stages})
-    patch *= 2 << len(stages) if stages else 1
+    patch *= stride_of(stages)
     has_token, is_learned = "cls_token" in keys, "pos_embed" in keys
     side = math.isqrt(shape("pos_embed")[1]) if is_learned else _SIDE_WITHOUT_POSITIONS // patch
     rows = shape("pos_embed")[1] if is_learned else 0

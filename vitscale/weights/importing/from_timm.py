@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vitscale.config.names import SIZES, size_name, sizes_of
+from vitscale.config.names import SIZES, size_name, sizes_of, stride_of
 from vitscale.errors import UserError
 from vitscale.model.positions import sincos_positions
 from vitscale.weights.importing.cards import make_card, refuse
@@ -175,8 +175,7 @@ def _describe_stem(name: str, stem: Any) -> dict[str, Any]:
     channels = next(stem.parameters()).shape[1]
     refuse(name, {f"{channels} input channels": channels != 3})
     stages = [len(stage.blocks) for stage in getattr(body, "stages", ())]
-    stride = 2 << len(stages) if stages else 1
-    return {"patch_size": stride * stem.patch_size[0], "resnet_stages": stages}
+    return {"patch_size": stride_of(stages) * stem.patch_size[0], "resnet_stages": stages}
 
 
 _GELUS = {"none": "exact", "GELU": "exact", "tanh": "tanh", "GELUTanh": "tanh"}
