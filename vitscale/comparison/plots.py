@@ -63,11 +63,15 @@ def _labels(runs: Sequence[Experiment], settings: list[str]) -> list[str]:
     def kinds(names: list[str]) -> int:
         return len({str([run.settings[name] for name in names]) for run in runs})
 
-    def merit(name: str) -> tuple[bool, bool]:
+    def merit(name: str) -> tuple[bool, bool, int]:
         is_a_size = name.removeprefix("model.") in SET_BY_NAME
-        return name.endswith(".name"), name.startswith("model.") and not is_a_size
+        return (
+            name.endswith(".name"),
+            name.startswith("model.") and not is_a_size,
+            -settings.index(name),
+        )
 
-    for name in sorted(settings[::-1], key=merit):
+    for name in sorted(settings, key=merit):
         if kinds(others := [other for other in settings if other != name]) == kinds(settings):
             settings = others
     pairs = (", ".join(f"{name} {run.settings[name]}" for name in settings) for run in runs)
