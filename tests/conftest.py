@@ -8,7 +8,7 @@ from PIL import Image
 from tests.support.servers import ISOLATED
 from tests.support.shards import write_random_shards
 
-# Only tests/gpu, which starts processes of its own, may see a GPU.
+# Only tests/gpu, which starts processes of its own, may train on a GPU.
 os.environ["DS_ACCELERATOR"] = "cpu"
 os.environ.update(ISOLATED)
 

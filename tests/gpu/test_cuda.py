@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import vitscale
 from tests.support.commands import call, succeed
@@ -20,12 +21,16 @@ from tests.support.runs import (
     assert_same_run,
     at_step,
     column,
+    metrics,
+    poison,
     randomise_heads,
     shipped_with,
     tiny_config,
     train,
 )
 from vitscale.console import show_log
+from vitscale.engine.world import leave_world
+from vitscale.errors import Failure
 from vitscale.model import DropKey
 from vitscale.training.loop import pretrain
 
@@ -43,9 +48,10 @@ def device(request):
 def train_in_bf16(device, train_shards, tmp_path):
     """Gives the log, the number of compiled graphs, and what `prepare` returned."""
 
-    def run(name, ds_config, flags, prepare=lambda: None):
-        if device == "cpu" and "bf16" not in ds_config:
-            ds_config = shipped_with(ds_config, tmp_path, torch_autocast={"enabled": True})
+    def run(name, ds_config, flags, prepare=lambda: None, ranks=1):
+        is_emulated = device == "cpu" and "bf16" not in ds_config
+        autocast = {"torch_autocast": {"enabled": True}} if is_emulated else {}
+        ds_config = shipped_with(ds_config, tmp_path, **autocast)
         config = tiny_config(
             train_shards, tmp_path / name, FLAGS | flags | {"ds_config": ds_config}
         )
@@ -56,9 +62,10 @@ def train_in_bf16(device, train_shards, tmp_path):
             prepared = prepare()
             with contextlib.redirect_stdout(io.StringIO()) as log:
                 pretrain(config)
+            leave_world()
             return log.getvalue(), torch._dynamo.utils.counters["stats"]["unique_graphs"], prepared
 
-        return run_ranks(1, rank, accelerator=device)[0]
+        return run_ranks(ranks, rank, accelerator=device)[0]
 
     return run
 
@@ -116,7 +123,7 @@ def test_the_studies_stay_close_to_the_cpus_with_deterministic_fused_kernels(
     assert len(column(tmp_path / "bf16", "fewshot_2")) == 1
 
 
-def test_evaluate_predict_and_inspect_give_the_cpus_results(
+def test_the_commands_that_measure_give_the_cpus_results(
     device, few_val_shards, photograph, tmp_path
 ):
     save_small_model(tmp_path, None, num_classes=7, positions="sincos")
@@ -126,15 +133,37 @@ def test_evaluate_predict_and_inspect_give_the_cpus_results(
         best = json.loads(succeed("predict", tmp_path, photograph, "--json"))["top"][0]
         succeed("inspect", tmp_path, photograph, "--output", tmp_path / "figures")
         measured = json.loads((tmp_path / "figures" / "inspection.json").read_text())
+        sets = "--data.train", few_val_shards, "--data.val", few_val_shards
+        succeed("fewshot", "--init", tmp_path, *sets, "--features", tmp_path / "features")
+        size = load_file(tmp_path / "features")["val_features"].norm().item()
         distance = measured["attention_distance"][0][0]
-        return json.loads(report)["val_loss"], best["probability"], distance
+        return json.loads(report)["val_loss"], best["probability"], distance, size
 
-    def without_a_gpu():
-        torch.cuda.is_available = lambda: False
-        return results()
-
-    expected = run_ranks(1, without_a_gpu)[0]
+    expected = run_ranks(1, results)[0]
     assert run_ranks(1, results, accelerator=device)[0] == pytest.approx(expected, rel=0.03)
+
+
+def test_a_rough_run_on_two_gpus_if_there_are_two_stays_close_to_the_cpus(
+    train_in_bf16, device, train_shards, few_val_shards, tmp_path
+):
+    """It accumulates, skips a step, is profiled, and resumes in other stages, with an EMA."""
+    ranks = 2 if device == "cpu" else min(2, torch.cuda.device_count())
+    flags = {"train.micro_batch_size": 3, "train.compile": False, "train.duration": 6}
+    flags |= {"data.val": str(few_val_shards), "eval.every": 2, "data.workers": 0}
+    for ds_config, stop_at in ("zero1", 2), ("zero3_offload", 4), ("zero2", None):
+        leg = {"train.stop_at": stop_at, "log.profile": "5"}
+        train_in_bf16("bf16", ds_config, flags | leg, poison([3]), ranks)
+    on_cpu = train(1, tiny_config(train_shards, tmp_path / "cpu", FLAGS | flags), poison([3]))
+    assert [line["step"] for line in metrics(tmp_path / "bf16", "skipped")] == [3]
+    for name in "val_loss", "ema_loss":
+        assert column(tmp_path / "bf16", name) == pytest.approx(column(on_cpu, name), rel=0.05)
+    assert any((tmp_path / "bf16" / "profiles").iterdir())
+
+
+def test_running_out_of_memory_says_what_to_change(train_in_bf16, device):
+    greedy = at_step(1, lambda: torch.empty(2**50, dtype=torch.uint8, device=device))
+    with pytest.raises(Failure, match=r"Out of memory on .*\n.*--train\.micro_batch_size"):
+        train_in_bf16("run", "zero0", {"data.workers": 0}, greedy)
 
 
 def test_the_doctor_finds_a_fused_kernel_on_the_device(device):
@@ -194,7 +223,7 @@ def test_no_code_of_ours_waits_for_the_gpu_in_an_ordinary_step(ds_config, train_
         waits = []
 
         def note(message, *_):
-            if "synchronizing" in str(message):
+            if "called a synchronizing" in str(message):
                 frames = traceback.extract_stack()[:-1]
                 skipped = (warnings.__file__, str(Path(torch.__file__).parent))
                 waits.append(next(f for f in frames[::-1] if not f.filename.startswith(skipped)))

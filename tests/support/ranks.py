@@ -36,6 +36,7 @@ def run_ranks(ranks, function, *args, accelerator="cpu"):
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
     }
+    env |= {"CUDA_VISIBLE_DEVICES": ""} if accelerator == "cpu" else {}
     call = cloudpickle.dumps((function, args))
     processes, waiting, results = [], {}, [None] * ranks
     try:

@@ -22,6 +22,11 @@ class Batch:
     first: int = 0  # in evaluation, the number of its first sample
 
 
+def lone_device() -> torch.device:
+    """For a command that has no ranks."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def normaliser(config: DataConfig, device: torch.device) -> Callable[[Tensor], Tensor]:
     """Floats up to 255 (batch, height, width, 3) -> (batch, 3, height, width), in place"""
     mean, std = (255 * torch.tensor(values, device=device) for values in (config.mean, config.std))

@@ -76,7 +76,7 @@ def _of_loader(
     images = neighbours * facts.workers * _BATCHES_IN_FLIGHT * micro_batch
     if (needed := images * 3 * math.prod(config.model.input_size)) > facts.free_shared_bytes:
         message = (
-            f"The loaders need about {needed / GIB:.1f} GiB of /dev/shm. Raise it, as Docker's "
+            f"The loaders need up to {needed / GIB:.1f} GiB of /dev/shm. Raise it, as Docker's "
             "--shm-size does, or lower data.workers."
         )
         yield "stops", message

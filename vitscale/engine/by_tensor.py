@@ -21,7 +21,7 @@ Group = dict[str, Any]
 class ByTensor(Optimizer, ABC):
     """Each tensor has its own share of the rate. A group for each would cost two collectives."""
 
-    found_inf: Tensor | None = None  # the Engine sets these two, as for torch's fused optimisers
+    found_inf: Tensor | None = None  # the Engine sets these two, and here the host waits for them
     grad_scale: Tensor | None = None
 
     def __init__(self, groups: list[Group], rate_shares: dict[str, float], **defaults: Any) -> None:

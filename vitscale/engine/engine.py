@@ -15,6 +15,7 @@ from vitscale.engine.by_tensor import ByTensor
 from vitscale.engine.optimizers import create_optimizer
 from vitscale.engine.state import TrainingState, share_of_frozen
 from vitscale.engine.world import World
+from vitscale.launcher import cpus_per_rank
 from vitscale.model.network import Unit
 
 
@@ -37,6 +38,8 @@ class Engine:
             model=module, optimizer=self.optimizer, config=copy.deepcopy(layout.deepspeed)
         )
         self.state = TrainingState(self._engine, shapes, frozen, optim, world)
+        if world.device.type == "cuda" and internals.masters(self._engine)[0].is_cpu:
+            torch.set_num_threads(cpus_per_rank())  # torchrun leaves an offloaded step only one
         if isinstance(self.optimizer, ByTensor):
             self.optimizer.bind(internals.fragments(self._engine), world if layout.stage else None)
         if exact:
@@ -74,7 +77,7 @@ class Engine:
         """In stage 0 with fp32 weights, DeepSpeed reports no norm and applies a NaN."""
         gradients = [p.grad for p in self.module.parameters() if p.grad is not None]
         norm = nn.utils.get_total_norm(gradients)
-        # A fused optimiser reads these two on the device, so the host never waits for the norm.
+        # A fused optimiser reads these two on the device, so the host doesn't wait for the norm.
         self.optimizer.found_inf = (~norm.isfinite()).float()
         if self._clip:
             self.optimizer.grad_scale = ((norm + 1e-6) / self._clip).clamp(min=1)

@@ -16,7 +16,7 @@ from vitscale.launcher import cpus_per_rank, export_placement, placement
 
 T = TypeVar("T")
 
-_TIMEOUT = timedelta(minutes=60)  # ranks can be far apart after indexing or compiling
+TIMEOUT = timedelta(minutes=60)  # ranks can be far apart after indexing, loading or compiling
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,10 @@ def join_world() -> World:
         store=dist.HashStore() if here.ranks == 1 else None,  # needs no free port
         rank=here.rank,
         world_size=here.ranks,
-        timeout=_TIMEOUT,
+        timeout=TIMEOUT,
         device_id=device if on_gpu else None,
     )
-    host_group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+    host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
     return World(here.rank, here.ranks, device, host_group)
 
 

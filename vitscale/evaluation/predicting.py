@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from vitscale.config import Config
+from vitscale.data.device import lone_device
 from vitscale.data.loose_images import load_pixels, normalised
 from vitscale.launcher import cpus_per_rank
 from vitscale.weights.loading import build_model
@@ -36,7 +37,7 @@ class Prediction:
 def predict(config: Config, source: Source, images: list[Path], top: int) -> Iterator[Prediction]:
     """In fp32, on a GPU if there is one."""
     source.require_head()
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = lone_device()
     model, names = build_model(source, config.model).to(device), source.card.labels
 
     def classify(pixels: list[np.ndarray]) -> Iterator[list[Guess]]:

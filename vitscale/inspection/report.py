@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from vitscale.config import Config
+from vitscale.data.device import lone_device
 from vitscale.data.loose_images import load_pixels, normalised
 from vitscale.errors import UserError
 from vitscale.files import write_text
@@ -37,7 +38,7 @@ def inspect(config: Config, source: Source, paths: list[Path], folder: Path) -> 
         log.info("Of %s images, %d are taken at even strides.", f"{len(paths):,}", _IMAGES_MEASURED)
         paths = [paths[i * len(paths) // _IMAGES_MEASURED] for i in range(_IMAGES_MEASURED)]
     pixels = [_pixels(path, config) for path in paths]
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = lone_device()
     model = build_model(source, config.model).to(device)
     if not all(parameter.isfinite().all() for parameter in model.parameters()):
         raise UserError(f"{source.name} has weights that are not finite.")

@@ -5,8 +5,9 @@ import os
 import threading
 from typing import Self
 
+from vitscale.engine.world import TIMEOUT
+
 _TICK_SECONDS = 0.5
-_START_UP_SECONDS = 1800  # loading and compiling come before the first step ends
 _STDERR = 2
 
 
@@ -14,7 +15,7 @@ class Watchdog:
     def __init__(self, rank: int, seconds: float) -> None:
         self._rank = rank
         self._seconds = seconds
-        self._allowed = max(seconds, _START_UP_SECONDS)
+        self._allowed = max(seconds, TIMEOUT.total_seconds())  # until the first step ends
         self._idle = 0.0
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
