@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import shutil
 import statistics
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ from itertools import product
 from pathlib import Path
 
 from cases import fashion_mnist
-from harness import RESULTS, ROOT, TOOLS, as_flags, record, run
+from harness import ROOT, TOOLS, as_flags, record
 
 SEEDS = 0, 1, 2
 VAL_IMAGES = 2000
@@ -93,9 +92,6 @@ def main() -> None:
     runs = {arm: [job.result() for job in jobs[arm]] for arm in arms}
     results = {arm: {"flags": arms[arm], **summarise(runs[arm])} for arm in arms}
     record(f"studies-{options.study}", {"settings": SETTINGS, "seeds": SEEDS, "arms": results})
-    if options.study == "architectures":
-        run("vitscale", "compare", *(path for arm in arms for path in runs[arm]), "--output", work)
-        shutil.copyfile(work / "data.png", RESULTS / "studies-architectures.png")
 
 
 if __name__ == "__main__":
