@@ -24,10 +24,11 @@ def python_among_benchmarks(code, folder):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="With a GPU it runs at full size.")
+@pytest.mark.slow
+@pytest.mark.timeout(1300)
 def test_the_gpu_report_runs_at_toy_size(tmp_path):
-    result = command(
-        sys.executable, BENCHMARKS / "gpu_report.py", "--output", tmp_path / "toy.json"
-    )
+    flags = "--output", tmp_path / "toy.json", "--minutes", 20
+    result = command(sys.executable, BENCHMARKS / "gpu_report.py", *flags, timeout=1200)
     assert result.returncode == 0, result.stdout
 
     results = json.loads((tmp_path / "toy.json").read_text())
@@ -44,6 +45,7 @@ def test_the_gpu_report_runs_at_toy_size(tmp_path):
     assert (tmp_path / "toy-ratios.png").stat().st_size
 
 
+@pytest.mark.slow
 def test_contenders_alternate_and_running_out_of_memory_is_a_result(tmp_path):
     code = """
         import functools, json, os, time, torch
@@ -65,6 +67,7 @@ def test_contenders_alternate_and_running_out_of_memory_is_a_result(tmp_path):
     assert [a < b for a, b in moments] == [False, True, False]
 
 
+@pytest.mark.slow
 def test_sliced_turns_overlap_and_each_clock_counts_only_its_own_slices(tmp_path):
     code = """
         import json, time

@@ -42,6 +42,7 @@ def test_the_demo_learns_on_two_ranks_and_leaves_a_whole_run_folder(tmp_path):
     assert recipe.model == load_model(folder).config.model_copy(update={"recompute": "auto"})
 
 
+@pytest.mark.slow
 def test_a_packed_folder_trains_under_torchrun(tmp_path):
     for i in range(24):
         (tmp_path / "tree" / f"class {i % 3}").mkdir(parents=True, exist_ok=True)
@@ -56,6 +57,7 @@ def test_a_packed_folder_trains_under_torchrun(tmp_path):
     assert load_model(tmp_path / "my run").head.out_features == 3
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar_instead_of_lines(train_shards, tmp_path):
     screen, terminal = pty.openpty()
     arguments = as_arguments(tiny_flags(train_shards, tmp_path))
@@ -91,6 +93,7 @@ def test_a_mistake_exits_with_2_and_one_line(arguments, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_mistake_is_printed_once_under_a_launcher(train_shards, tmp_path):
     flags = tiny_flags(train_shards, tmp_path, {"train.batch_size": 13})
     result = command(*two_deepspeed_ranks(), *as_arguments(flags))

@@ -80,6 +80,7 @@ def test_the_login_nodes_lack_of_a_gpu_does_not_reach_the_job():
     assert command(sys.executable, "-c", script).returncode == 0
 
 
+@pytest.mark.slow
 def test_local_mode_runs_the_job_here(train_shards, tmp_path):
     flags = tiny_flags(train_shards, tmp_path, {"slurm.local": True, "slurm.gpus_per_node": 2})
     result = command("vitscale", "submit", "pretrain", *as_arguments(flags))

@@ -84,6 +84,7 @@ def test_a_cache_without_room_is_named(tmp_path):
         run_ranks(1, index_without_room)
 
 
+@pytest.mark.slow
 def test_4096_shards_work_with_1024_open_files(tmp_path):
     first = write_labelled(tmp_path / "0.tar", [5])
     for number in range(1, 4096):

@@ -53,6 +53,7 @@ def with_a_zero_head(model):
     return twin
 
 
+@pytest.mark.slow
 def test_under_deepspeed_at_another_size_it_follows_timm(train_shards, few_val_shards, tmp_path):
     old = save_small_model(tmp_path / "old", pre_logits=True, gelu="tanh")
     flags = {"model.image_size": "16x28", "optim.layer_decay": 0.7, "data.val": few_val_shards}

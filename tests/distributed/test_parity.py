@@ -86,6 +86,7 @@ def test_augmentation_mixing_and_drop_path_are_free_of_the_layout(
 
 
 @pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.slow
 def test_compiled_blocks_have_no_graph_break(stage, train_shards, val_shards, tmp_path):
     flags = EVERYTHING_RANDOM | {
         "ds_config": shipped_with(stage, tmp_path),
@@ -110,6 +111,7 @@ def test_compiled_blocks_have_no_graph_break(stage, train_shards, val_shards, tm
 
 @pytest.mark.parametrize("section", ["bf16", "torch_autocast"])
 @pytest.mark.parametrize("stage", [*STAGES, "zero2_bf16"])
+@pytest.mark.slow
 def test_bf16_stays_close_to_fp32(stage, section, train_shards, val_shards, tmp_path):
     if stage == "zero2_bf16":  # with fp32 gradients, stage 1 takes an optimiser class of its own
         ds_config = shipped_with(

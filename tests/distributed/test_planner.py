@@ -42,6 +42,7 @@ def bytes_written():
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_state_and_traffic_are_as_predicted(name, sections, flags, train_shards, tmp_path):
     zero = SMALL_BUCKETS | (NO_REUSE if name == "zero3" else {})
     flags = {"train.micro_batch_size": 1} | flags

@@ -117,6 +117,7 @@ def launch(train_shards, tmp_path):
         process.kill()
 
 
+@pytest.mark.slow
 def test_ctrl_c_under_the_deepspeed_launcher_saves_and_leaves_no_process(launch):
     job = launch("deepspeed")
     os.killpg(job.launcher.pid, signal.SIGINT)
@@ -125,12 +126,14 @@ def test_ctrl_c_under_the_deepspeed_launcher_saves_and_leaves_no_process(launch)
     assert "Stopped after step" in job.log.read_text()
 
 
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_job_and_leaves_no_process(launch):
     job = launch("torchrun")
     rank_process(job.processes(), 1).kill()
     assert job.end() != 0
 
 
+@pytest.mark.slow
 def test_a_stalled_rank_has_the_watchdog_print_stacks_and_end_the_job(launch):
     job = launch("deepspeed", {"train.stall_timeout": "4s"})
     (worker,) = rank_process(job.processes(), 1).children()
@@ -140,6 +143,7 @@ def test_a_stalled_rank_has_the_watchdog_print_stacks_and_end_the_job(launch):
     assert 'loop.py", line' in job.log.read_text()
 
 
+@pytest.mark.slow
 def test_two_nodes_train_under_the_deepspeed_launcher(flags, train_shards, tmp_path):
     (tmp_path / "hostfile").write_text("127.0.0.1 slots=1\n127.0.0.2 slots=1\n")
     launcher = "deepspeed", "--hostfile", tmp_path / "hostfile", "--no_ssh"

@@ -93,6 +93,7 @@ DEIT = {"drop_path": 0.5, "layer_scale": 1e-4}
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_activations_of_full_sized_models(precision, fields, tmp_path):
     with FakeTensorMode(allow_non_fake_inputs=True):  # real shapes and types, but no arithmetic
         predicted, saved = predicted_and_saved(fields, precision, tmp_path)

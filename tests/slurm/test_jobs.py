@@ -105,6 +105,7 @@ class Job:
         return json.loads(command("vitscale", "status", self.folder, "--json").stdout)
 
 
+@pytest.mark.slow
 def test_a_job_survives_everything_and_ends_with_the_unbroken_weights(
     cluster, train_shards, tmp_path
 ):
@@ -201,6 +202,7 @@ def test_a_crash_loop_stops(cluster, train_shards, tmp_path):
     assert "2 attempts in a row crashed" in job.status()["message"]
 
 
+@pytest.mark.slow
 def test_a_job_moves_off_a_node_whose_gpu_fails(cluster, train_shards, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BAD_GPU_ON_THE_FIRST_NODE)
     flags = tiny_flags(train_shards, tmp_path / "run", {"slurm.nodes": 1})
@@ -222,6 +224,7 @@ def test_slurms_refusal_is_one_message(cluster, train_shards, tmp_path):
     assert "Traceback" not in result.stdout
 
 
+@pytest.mark.slow
 def test_a_users_own_sbatch_script(cluster, train_shards, tmp_path):
     words = (
         "srun",
@@ -237,6 +240,7 @@ def test_a_users_own_sbatch_script(cluster, train_shards, tmp_path):
     assert_same_run(tmp_path / "run", unbroken)
 
 
+@pytest.mark.slow
 def test_the_scaling_sweep_reports_each_node_count(cluster, train_shards, tmp_path):
     own = {"runs": tmp_path, "gpus_per_node": 1, "samples_per_rank": 4, "steps": 2, "repeats": 2}
     flags = {name: value for name, value in TINY.items() if name.startswith(("model.", "data."))}

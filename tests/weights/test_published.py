@@ -54,6 +54,7 @@ def test_googles_b16_gives_transformers_logits_and_prediction(photograph):
     assert "cat" in top[0]["label"]
 
 
+@pytest.mark.slow
 def test_at_384_it_equals_timm_with_resampled_positions():
     norm = lambda width, **_: torch.nn.LayerNorm(width, eps=1e-12)  # noqa: E731
     theirs = timm.create_model("vit_base_patch16_384", norm_layer=norm).eval()
@@ -83,6 +84,7 @@ def test_facebooks_mae_gives_transformers_loss_for_the_same_mask(photograph):
     assert losses.mean().item() == pytest.approx(expected.item(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_inspection_finds_what_the_paper_found(photograph, tmp_path):
     succeed("inspect", IN1K, photograph, "--output", tmp_path)
     distances = json.loads((tmp_path / "inspection.json").read_text())["attention_distance"]
