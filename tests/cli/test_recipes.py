@@ -42,11 +42,12 @@ def test_the_settings_are_the_papers(family):
 
 def test_each_states_its_source_and_that_it_was_not_reproduced():
     listed = {about["name"]: about for about in json.loads(succeed("recipes", "--json"))}
+    table = succeed("recipes")
     for name in PUBLISHED:
         assert "arXiv" in listed[name]["source"]
         assert listed[name]["published"]
         assert "not been reproduced" in listed[name]["note"]
-        assert name in succeed("recipes")
+        assert name in table
 
 
 def test_a_printed_recipe_is_the_same_recipe(tmp_path):

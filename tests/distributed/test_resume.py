@@ -28,6 +28,14 @@ from vitscale.data.batches import TrainBatches
 BF16 = {"bf16": {"enabled": True}}
 AUTOCAST = {"torch_autocast": {"enabled": True}}
 SGD = {"optim.name": "sgd", "optim.lr": 0.05}
+RARER_LAYOUTS = [
+    ("zero3_offload", {}, {}),
+    ("zero3", {}, SGD),
+    ("zero3", AUTOCAST | {"zero_optimization": {"stage3_param_persistence_threshold": 100}}, {}),
+    ("zero0", BF16, {}),
+    ("zero2_bf16", {"zero_optimization": {"stage": 1}}, {}),
+    ("zero2", {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}, {}),
+]
 
 
 @pytest.mark.parametrize(
@@ -36,16 +44,7 @@ SGD = {"optim.name": "sgd", "optim.lr": 0.05}
         # The shipped files as they are: in stage 3, small tensors then stay gathered.
         *((name, None, {}) for name in ("zero0", "zero1", "zero2", "zero3")),
         ("zero2_bf16", None, {}),
-        ("zero3_offload", {}, {}),
-        ("zero3", {}, SGD),
-        (
-            "zero3",
-            AUTOCAST | {"zero_optimization": {"stage3_param_persistence_threshold": 100}},
-            {},
-        ),
-        ("zero0", BF16, {}),
-        ("zero2_bf16", {"zero_optimization": {"stage": 1}}, {}),
-        ("zero2", {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}, {}),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in RARER_LAYOUTS),
     ],
     ids=str,
 )
