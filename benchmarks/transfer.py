@@ -21,9 +21,10 @@ SETTINGS = {
     "train.warmup": 10,
     "eval.every": "null",
 }
+# Training from scratch gets two rates to fine-tuning's one, so that it doesn't lose by its tuning.
 STARTS = {
-    "fine-tuned": (("finetune", "--init", WEIGHTS), 2e-4),
-    "from scratch": (("pretrain",), 1e-4),
+    "fine-tuned": (("finetune", "--init", WEIGHTS), [2e-4]),
+    "from scratch": (("pretrain",), [1e-4, 3e-4]),
 }
 
 
@@ -36,11 +37,13 @@ def main() -> None:
         for split, count in ("train", 2000), ("t10k", 1000):
             fashion_mnist.pack(source, split, work / split, count)
         paths = {"data.train": work / "train", "data.val": work / "t10k", "output": work / "run"}
-        for start, (command, lr) in STARTS.items():
-            run("vitscale", *command, *as_flags(SETTINGS | paths | {"optim.lr": lr}))
-            (last,) = read_metrics(work / "run", "val_top1")
-            results.append({"start": start, "lr": lr, "val_top1": last["val_top1"]})
-            shutil.rmtree(work / "run")
+        for start, (command, rates) in STARTS.items():
+            for lr in rates:
+                run("vitscale", *command, *as_flags(SETTINGS | paths | {"optim.lr": lr}))
+                results.append(
+                    {"start": start, "lr": lr, **read_metrics(work / "run", "val_top1")[0]}
+                )
+                shutil.rmtree(work / "run")
     record("transfer", {"settings": SETTINGS, "runs": results})
 
 
