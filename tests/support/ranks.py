@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import traceback
+from contextlib import ExitStack
 from multiprocessing.connection import wait
 
 import cloudpickle
@@ -18,10 +19,15 @@ _CONTEXT.set_forkserver_preload(
 )
 
 
+def free_ports(count):
+    """All are held at once: a port that has been let go can be handed out again."""
+    with ExitStack() as held:
+        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return free_ports(1)[0]
 
 
 def run_ranks(ranks, function, *args, accelerator="cpu"):
