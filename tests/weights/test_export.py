@@ -17,7 +17,7 @@ from vitscale import create_model, load_model
 from vitscale.config import Config, DataConfig
 from vitscale.data.decoding import decode
 from vitscale.data.images import evaluation_pixels
-from vitscale.weights.card import describe_model
+from vitscale.weights.card import Training, describe_model
 from vitscale.weights.model_folder import save_model
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "interpolation": "bicubic"}
@@ -108,6 +108,29 @@ def test_another_size_is_exported_without_the_accuracy_of_the_old_one(run, photo
     expected = our_logits(load_model(run, image_size=24), photograph)
     torch.testing.assert_close(their_logits("timm", tmp_path / "out", photograph)[0], expected)
     assert "None was measured" in (tmp_path / "out" / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("init", "shown"),
+    [
+        ("google/vit-base-patch16-224", "google/vit-base-patch16-224"),
+        ("/home/private/h14", "h14"),
+        ("~/private/h14", "h14"),
+        ("private/h14", "h14"),
+    ],
+)
+def test_the_readme_names_the_starting_weights_without_their_folders(
+    init, shown, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "private").mkdir()
+    save_small_model(tmp_path / "model")
+    model = load_model(tmp_path / "model")
+    training = Training(settings={"init": init}, step=5, is_ema=False, evaluation={})
+    card = model.card.model_copy(update={"training": training})
+    save_model(tmp_path / "tuned", model.state_dict(), card)
+    succeed("export", tmp_path / "tuned", tmp_path / "out", "--format", "timm")
+    assert f"after 5 steps from {shown}.\n" in (tmp_path / "out" / "README.md").read_text()
 
 
 def test_a_pre_logits_layer_goes_only_where_it_has_a_place(tmp_path):

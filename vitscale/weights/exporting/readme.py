@@ -10,6 +10,7 @@ from vitscale import __version__
 from vitscale.planning.parameters import count_parameters
 from vitscale.weights.card import ModelCard, Training
 from vitscale.weights.exporting.converted import Converted
+from vitscale.weights.importing.hub import match_id
 
 _SECTIONS = ("model", "objective", "augment", "optim", "finetune")
 # The others are paths, which are not for publishing, or say nothing of what was learned.
@@ -81,10 +82,14 @@ def _recipe(training: Training | None) -> str:
         if section in _SECTIONS or name in _SETTINGS:
             recipe.setdefault(section, {})[field] = value
     init = training.settings.get("init")
-    start = f"from {_as_text('/'.join(Path(init).parts[-2:]))}" if init else "from scratch"
+    start = f"from {_as_text(_without_folders(init))}" if init else "from scratch"
     weights = "The averaged weights" if training.is_ema else "The weights"
     text = yaml.safe_dump(recipe, sort_keys=False)
     return f"{weights} after {training.step:,} steps {start}.\n\n```yaml\n{text}```"
+
+
+def _without_folders(source: str) -> str:
+    return source if match_id(source) else Path(source).name
 
 
 def _as_text(text: str) -> str:

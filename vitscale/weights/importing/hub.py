@@ -10,11 +10,16 @@ from vitscale.weights.importing.files import CONFIG, PREPROCESSOR, WEIGHT_FILES,
 _ID = re.compile(r"(?:hf[-_]hub:|hf://)?(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)
 
 
-def download(name: str) -> Path:
-    """The folder that holds them. `name` is ORG/MODEL, or ORG/MODEL@REVISION."""
+def match_id(name: str) -> re.Match[str] | None:
+    """ORG/MODEL, or ORG/MODEL@REVISION. A mistyped runs/name must not be taken for one."""
     match = _ID.fullmatch(name)
-    # A mistyped runs/name must not be sent to the Hub.
-    if not match or Path(name).parent.is_dir():
+    return match if match and not Path(name).parent.is_dir() else None
+
+
+def download(name: str) -> Path:
+    """The folder that holds them."""
+    match = match_id(name)
+    if not match:
         raise Unreachable(f"No model at {name}: there is no such file or folder.")
 
     from huggingface_hub import errors, hf_hub_download
