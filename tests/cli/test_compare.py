@@ -9,6 +9,8 @@ from vitscale.comparison.plots import against_compute, against_data
 from vitscale.comparison.runs import Experiment
 from vitscale.planning.flops import executed_flops
 
+pytestmark = pytest.mark.xdist_group("compare")  # so that the runs are trained once
+
 
 @pytest.fixture(scope="module")
 def runs(train_shards, val_shards, tmp_path_factory):

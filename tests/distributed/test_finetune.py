@@ -8,6 +8,7 @@ import yaml
 from safetensors.torch import save_file
 
 from tests.support.commands import call, refusal, succeed
+from tests.support.marks import slow
 from tests.support.models import save_small_model
 from tests.support.peers import assert_follows_plain_torch, timm_twin
 from tests.support.processes import REPOSITORY, command
@@ -73,7 +74,14 @@ def test_under_deepspeed_at_another_size_it_follows_timm(train_shards, few_val_s
 
 @pytest.mark.parametrize(
     ("stage", "freeze"),
-    [("zero0", 0), ("zero1", "all"), ("zero2", 2), ("zero3", 1), ("zero3", 0), ("zero3", "all")],
+    [
+        ("zero2", 2),
+        ("zero3", 1),
+        slow("zero0", 0),
+        slow("zero1", "all"),
+        slow("zero3", 0),
+        slow("zero3", "all"),
+    ],
 )
 def test_frozen_layers_stay_as_they_are(stage, freeze, train_shards, tmp_path):
     twin = with_a_zero_head(save_small_model(tmp_path / "old", pre_logits=True))
@@ -85,7 +93,7 @@ def test_frozen_layers_stay_as_they_are(stage, freeze, train_shards, tmp_path):
     assert_follows_plain_torch(tmp_path / "run", config_of(tmp_path / "run"), model=twin)
 
 
-@pytest.mark.parametrize("stage", ["zero2_bf16", "zero3"])
+@pytest.mark.parametrize("stage", ["zero2_bf16", slow("zero3")])
 def test_it_resumes_exactly_once_its_source_is_gone(stage, train_shards, few_val_shards, tmp_path):
     old = save_small_model(init := tmp_path / "old")
     flags = {"model.freeze": 1, "optim.ema": 0.9, "data.val": few_val_shards, "eval.every": 4}

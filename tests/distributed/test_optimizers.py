@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.marks import slow
 from tests.support.peers import assert_follows_plain_torch, plain_run
 from tests.support.runs import (
     assert_same_run,
@@ -21,9 +22,9 @@ DEIT = {"model.layer_scale": 0.5, "model.class_position": False, "model.drop_pat
     ("stage", "zero", "ranks"),
     [
         *((f"zero{stage}", {}, 2) for stage in range(4)),
-        ("zero3_offload", {}, 2),
-        ("zero2", {"offload_optimizer": {"device": "cpu"}, "round_robin_gradients": True}, 2),
-        ("zero3", {"sub_group_size": 1000}, 4),
+        slow("zero3_offload", {}, 2),
+        slow("zero2", {"offload_optimizer": {"device": "cpu"}, "round_robin_gradients": True}, 2),
+        slow("zero3", {"sub_group_size": 1000}, 4),
     ],
     ids=str,
 )
@@ -74,7 +75,7 @@ def test_lamb_takes_its_norms_in_one_collective_a_step(train_shards, tmp_path):
 
 @pytest.mark.parametrize(
     ("stage", "optimizer"),
-    [("zero0", "sgd"), ("zero1", "lamb"), ("zero2", "adamw"), ("zero3", "sgd")],
+    [slow("zero0", "sgd"), slow("zero1", "lamb"), ("zero2", "adamw"), ("zero3", "sgd")],
 )
 def test_layer_decay_follows_timms(stage, optimizer, train_shards, tmp_path):
     flags = {"optim.name": optimizer, "optim.layer_decay": 0.6, "optim.lr": 0.01}

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.marks import slow
 from tests.support.peers import assert_follows_plain_torch, plain_run
 from tests.support.ranks import run_ranks
 from tests.support.runs import (
@@ -35,7 +36,7 @@ SGD = {"optim.name": "sgd", "optim.lr": 0.05, "optim.weight_decay": 0.01}
         ),
     ],
 )
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [slow(1), 2])
 @pytest.mark.parametrize("stage", STAGES)
 def test_stages(stage, ranks, flags, train_shards, tmp_path):
     flags = flags | {"ds_config": shipped_with(stage, tmp_path)}
@@ -44,7 +45,7 @@ def test_stages(stage, ranks, flags, train_shards, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "micro", "flags"), [(1, 12, {}), (2, 3, {}), (2, 2, SGD)], ids=str
+    ("ranks", "micro", "flags"), [slow(1, 12, {}), (2, 3, {}), slow(2, 2, SGD)], ids=str
 )
 @pytest.mark.parametrize("stage", ["zero1", "zero2", "zero3_offload"])
 def test_offload(stage, ranks, micro, flags, train_shards, tmp_path):
@@ -62,12 +63,12 @@ def test_offload(stage, ranks, micro, flags, train_shards, tmp_path):
     ("stage", "ranks", "micro", "workers", "recompute"),
     [
         ("zero0", 1, 18, 0, "none"),
-        ("zero2", 1, 9, 3, "cheap"),
-        ("zero1", 2, 9, 1, "mlp"),
+        slow("zero2", 1, 9, 3, "cheap"),
+        slow("zero1", 2, 9, 1, "mlp"),
         ("zero2", 2, 1, 0, "none"),  # often a branch keeps nothing on one rank only
         ("zero3", 3, 3, 2, "full"),
-        ("zero3", 2, 1, 0, "cheap"),
-        ("zero2", 3, 2, 0, "none"),
+        slow("zero3", 2, 1, 0, "cheap"),
+        slow("zero2", 3, 2, 0, "none"),
     ],
 )
 def test_augmentation_mixing_and_drop_path_are_free_of_the_layout(
@@ -134,7 +135,7 @@ def test_bf16_stays_close_to_fp32(stage, section, train_shards, val_shards, tmp_
 
 @pytest.mark.parametrize(
     ("stage", "flags"),
-    [*((stage, {}) for stage in [*STAGES, "zero3_offload"]), ("zero0", SGD)],
+    [*((stage, {}) for stage in STAGES), slow("zero3_offload", {}), slow("zero0", SGD)],
     ids=str,
 )
 def test_a_non_finite_step_is_skipped_on_all_ranks(stage, flags, train_shards, tmp_path):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests.support.marks import slow
 from tests.support.peers import plain_evaluation, plain_run
 from tests.support.runs import (
     EVERYTHING_RANDOM,
@@ -44,7 +45,7 @@ RARER_LAYOUTS = [
         # The shipped files as they are: in stage 3, small tensors then stay gathered.
         *((name, None, {}) for name in ("zero0", "zero1", "zero2", "zero3")),
         ("zero2_bf16", None, {}),
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in RARER_LAYOUTS),
+        *(slow(*case) for case in RARER_LAYOUTS),
     ],
     ids=str,
 )
@@ -93,8 +94,8 @@ def test_a_chain_of_layouts_follows_the_unbroken_run(train_shards, tmp_path):
     [
         ("zero0", {}),
         ("zero2", {}),
-        ("zero2", {"round_robin_gradients": True}),
-        ("zero1", {"round_robin_gradients": True, "parameter_alignment": True}),
+        slow("zero2", {"round_robin_gradients": True}),
+        slow("zero1", {"round_robin_gradients": True, "parameter_alignment": True}),
         ("zero3", {"sub_group_size": 1000}),
     ],
     ids=str,

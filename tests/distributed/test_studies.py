@@ -71,6 +71,7 @@ def test_a_chain_through_the_stages_follows_one_plain_rank(variant, config_of, t
     ("variant", "stage"),
     [("hybrid", "zero2_bf16"), ("mae", "zero2_bf16"), ("masked_patch", "zero3")],
 )
+@pytest.mark.slow
 def test_it_resumes_bit_for_bit(variant, stage, config_of, tmp_path):
     flags = {"ds_config": shipped_with(stage, tmp_path), "model.recompute": "cheap"}
     unbroken = train(2, config_of(variant, "unbroken", flags))

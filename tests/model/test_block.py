@@ -5,6 +5,7 @@ import torch
 from torch._dynamo.utils import counters
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.support.marks import slow
 from tests.support.models import images, logits_and_gradients, saved_activations, small_model
 from vitscale.model import DropKey
 
@@ -53,7 +54,7 @@ def test_layer_scale_saves_no_activations():
     assert saved_widths(layer_scale=0.5, recompute="full") == 1
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("compiled", [False, slow(True)], ids=["eager", "compiled"])
 @pytest.mark.parametrize(("level", "squares"), [("cheap", 0), ("mlp", 4), ("full", 8)])
 def test_no_more_is_recomputed_than_the_level_says(level, squares, compiled):
     """In units of width x width products: qkv has 3, proj 1, fc1 and fc2 4 each."""
@@ -77,10 +78,10 @@ def test_no_more_is_recomputed_than_the_level_says(level, squares, compiled):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"recompute": "none", "attention": "flash"},
+        slow({"recompute": "none", "attention": "flash"}),
         {"recompute": "cheap", "dropout": 0.1},
-        {"recompute": "mlp", "qk_norm": True},
-        {"recompute": "full", "dropout": 0.1, "layer_scale": 0.5},
+        slow({"recompute": "mlp", "qk_norm": True}),
+        slow({"recompute": "full", "dropout": 0.1, "layer_scale": 0.5}),
     ],
     ids=str,
 )

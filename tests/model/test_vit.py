@@ -5,6 +5,7 @@ import timm
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tests.support.marks import slow
 from tests.support.models import images, logits_and_gradients, saved_activations, small_model
 from tests.support.peers import timm_twin
 from vitscale import UserError, create_model
@@ -112,7 +113,7 @@ def test_dropout_follows_the_positions_and_every_dense_layer_but_qkv():
 
 
 @pytest.mark.parametrize(
-    "fields", [{}, {"qk_norm": True, "dropout": 0.1, "drop_path": 0.2}], ids=str
+    "fields", [{}, slow({"qk_norm": True, "dropout": 0.1, "drop_path": 0.2})], ids=str
 )
 def test_it_trains_with_only_the_flash_kernel_allowed(fields):
     model, labels = small_model(**fields), torch.arange(6) % 5

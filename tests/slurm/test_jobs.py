@@ -190,6 +190,7 @@ def test_a_job_saves_when_pre_empted_without_grace_and_when_cancelled(
     assert not any(b"hunter2" in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
 
 
+@pytest.mark.slow
 def test_a_crash_loop_stops(cluster, train_shards, tmp_path):
     crashing = {
         "slurm.setup": "export DS_ACCELERATOR=broken",

@@ -11,6 +11,7 @@ from PIL import Image
 from transformers import AutoImageProcessor, AutoModel, AutoModelForImageClassification, pipeline
 
 from tests.support.commands import refusal, succeed
+from tests.support.marks import slow
 from tests.support.models import images, save_small_model
 from tests.support.runs import metrics, tiny_config, train
 from vitscale import create_model, load_model
@@ -77,7 +78,7 @@ def test_a_trained_model_gives_our_logits_and_comes_back_unchanged(
         ({"pool": "mean", "class_token": True, "fc_norm": True}, {"resize": "squash"}),
         ({"positions": "2d", "image_size": (12, 20)}, {}),
         ({"positions": "none"}, {}),
-        ({"name": "R50+B/16", "patch_size": 16, "image_size": 32}, {}),
+        slow({"name": "R50+B/16", "patch_size": 16, "image_size": 32}, {}),
         ({"qk_norm": True, "mlp_size": 59, "norm_eps": 1e-5}, {}),
         ({"image_size": (12, 24), "positions": "sincos", "fc_norm": True}, {}),
     ],

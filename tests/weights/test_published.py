@@ -71,6 +71,7 @@ def test_the_21k_model_loads_with_its_pre_logits_layer(photograph):
     assert "has no head" in refusal("predict", IN21K, photograph)
 
 
+@pytest.mark.slow
 def test_facebooks_mae_gives_transformers_loss_for_the_same_mask(photograph):
     config = run_config({"init": MAE, "objective.name": "mae"}, demo=False).with_model(
         num_classes=0
