@@ -8,6 +8,7 @@ import sys
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests.support.marks import slow
 from tests.support.processes import REPOSITORY, SCRIPT, TOOLS, command
 from tests.support.ranks import free_port
 from tests.support.runs import as_arguments, metrics, tiny_flags
@@ -22,16 +23,25 @@ def two_deepspeed_ranks():
     return "deepspeed", "--num_gpus", 2, "--master_port", free_port(), SCRIPT
 
 
-def test_the_demo_learns_on_two_ranks_and_leaves_a_whole_run_folder(tmp_path):
+@pytest.mark.parametrize(
+    ("flags", "steps", "top1"), [(["--train.duration", 80], 80, 75), slow([], 300, 90)]
+)
+def test_the_demo_learns_on_two_ranks_and_leaves_a_whole_run_folder(flags, steps, top1, tmp_path):
     ds_config = REPOSITORY / "ds_configs" / "zero2.json"
-    result = command(*two_deepspeed_ranks(), "--ds_config", ds_config, cwd=tmp_path)
+    result = command(*two_deepspeed_ranks(), "--ds_config", ds_config, *flags, cwd=tmp_path)
     assert result.returncode == 0, result.stdout
-    for once in "this is the demo", "kernel: flash", "stage 2, fp32", "step 50/300", "Finished":
+    for once in (
+        "this is the demo",
+        "kernel: flash",
+        "stage 2, fp32",
+        f"step 50/{steps}",
+        "Finished",
+    ):
         assert result.stdout.count(once) == 1
     assert "\x1b" not in result.stdout
 
     (folder,) = (tmp_path / "runs").iterdir()
-    assert metrics(folder, "val_top1")[-1]["val_top1"] >= 90
+    assert metrics(folder, "val_top1")[-1]["val_top1"] >= top1
     assert metrics(folder, "val_top1")[-1]["val_samples"] == 1000
     names = {"loss", "lr", "grad_norm", "images_per_s", "mfu", "data_wait", "peak_memory_gib"}
     assert set(metrics(folder, "loss")[0]) == names | {"step"}

@@ -27,7 +27,7 @@ SGD = {"optim.name": "sgd", "optim.lr": 0.05, "optim.weight_decay": 0.01}
 @pytest.mark.parametrize(
     "flags",
     [
-        pytest.param({}, id="adamw"),
+        pytest.param({}, id="adamw", marks=pytest.mark.slow),
         pytest.param({"train.micro_batch_size": 2, "model.recompute": "full"}, id="accumulating"),
         # Adam hides a wrongly scaled gradient, and so does clipping.
         pytest.param(

@@ -43,7 +43,8 @@ RARER_LAYOUTS = [
     ("ds_config", "sections", "flags"),
     [
         # The shipped files as they are: in stage 3, small tensors then stay gathered.
-        *((name, None, {}) for name in ("zero0", "zero1", "zero2", "zero3")),
+        *((name, None, {}) for name in ("zero2", "zero3")),
+        *(slow(name, None, {}) for name in ("zero0", "zero1")),
         ("zero2_bf16", None, {}),
         *(slow(*case) for case in RARER_LAYOUTS),
     ],
