@@ -49,9 +49,9 @@ def test_only_the_first_blocks_recompute():
 
 
 def test_layer_scale_saves_no_activations():
-    folded_kernels = 5 * 32 / (8 * 25)
-    assert saved_widths(layer_scale=0.5) == pytest.approx(saved_widths() + folded_kernels)
-    assert saved_widths(layer_scale=0.5, recompute="full") == 1
+    gamma = 1 / (8 * 25)
+    assert saved_widths(layer_scale=0.5) == pytest.approx(saved_widths() + 2 * gamma)
+    assert saved_widths(layer_scale=0.5, recompute="full") == pytest.approx(1 + gamma)
 
 
 @pytest.mark.parametrize("compiled", [False, slow(True)], ids=["eager", "compiled"])

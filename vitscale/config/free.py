@@ -9,6 +9,7 @@ _FREE = {
     *("data.key_column", "data.image_field", "data.max_undecodable"),
     *("model.name", "model.attention", "model.recompute", "model.recompute_blocks"),
     *("train.micro_batch_size", "train.compile", "train.deterministic"),
+    *("train.cuda_graphs", "train.fp8"),
     *("train.stop_at", "train.max_skipped", "train.stall_timeout"),
 }
 

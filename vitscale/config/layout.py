@@ -9,6 +9,12 @@ from vitscale.config.run import Config
 from vitscale.errors import UserError
 
 Precision = Literal["fp32", "bf16 autocast", "bf16"]
+NumberType = Literal["fp32", "bf16"]
+
+# ZeRO++, which DeepSpeed implements inside its own reduction and step.
+_ZERO_PLUS_PLUS = (
+    *("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients"),
+)
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,8 @@ class Layout:
     stage: int
     precision: Precision
     compiles: bool
+    cuda_graphs: bool
+    fp8: bool
     sections: dict[str, Any]  # DeepSpeed's settings, but for the micro-batch
 
     @property
@@ -31,10 +39,70 @@ class Layout:
     @property
     def deepspeed(self) -> dict[str, Any]:
         """What deepspeed.initialize is given."""
-        return self.sections | {
+        # Given a type for its sums, stage 1 would take an optimiser class that can't scatter.
+        given = {k: v for k, v in self.sections.items() if k != "data_types" or not self.scatters}
+        return given | {
             "train_micro_batch_size_per_gpu": self.micro_batch_size,
             "gradient_accumulation_steps": self.accumulation,
         }
+
+    @property
+    def zero(self) -> dict[str, Any]:
+        return self.sections["zero_optimization"]
+
+    @property
+    def scatters(self) -> bool:
+        """Whether gradients are reduce-scattered, and the step is made with no host sync.
+
+        Otherwise DeepSpeed reduces in its own way, which some of its settings need.
+        """
+        zero = self.zero
+        needs_deepspeeds = (
+            self.offloads("optimizer")
+            or self.offloads("param")
+            or any(zero.get(key) for key in _ZERO_PLUS_PLUS)
+            or zero.get("zero_hpz_partition_size", 1) != 1
+            or self.sections.get("prescale_gradients")
+            or self.sections.get("gradient_predivide_factor", 1) != 1
+        )
+        return self.stage > 0 and bool(zero.get("reduce_scatter", True)) and not needs_deepspeeds
+
+    @property
+    def has_bf16_linears(self) -> bool:
+        """Whether, under autocast, Linear layers are held and gathered as the matmuls use them."""
+        return self.scatters and self.precision == "bf16 autocast"
+
+    @property
+    def static_shapes(self) -> bool:
+        return self.cuda_graphs or self.fp8
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether collectives run during the forward and backward passes."""
+        return self.stage > 0 and bool(self.zero.get("overlap_comm", self.stage == 3))
+
+    @property
+    def bucket(self) -> int:
+        """The gradients that are reduced at a time."""
+        return int(float(self.zero["reduce_bucket_size"]))
+
+    @property
+    def gradient_type(self) -> NumberType:
+        """In which a rank sums its micro-batches' gradients."""
+        return self.sections.get("data_types", {}).get("grad_accum_dtype", self._weight_type)
+
+    @property
+    def wire_type(self) -> NumberType:
+        """In which ranks sum their gradients."""
+        return self.sections.get("communication_data_type", self._weight_type)
+
+    @property
+    def _weight_type(self) -> NumberType:
+        return "bf16" if self.precision == "bf16" else "fp32"
+
+    def offloads(self, what: str) -> bool:
+        """Whether the `optimizer` or each `param` is kept in host memory."""
+        return (self.zero.get(f"offload_{what}") or {}).get("device") == "cpu"
 
     def with_micro_batch(self, size: int) -> Self:
         return replace(self, micro_batch_size=size)
@@ -72,6 +140,9 @@ def derive_layout(config: Config, ranks: int, on_gpu: bool) -> Layout:
     }
     if precision == "bf16":
         deepspeed["bf16"] = given.get("bf16", {}) | deepspeed["bf16"]
+    if precision == "bf16 autocast" and deepspeed["torch_autocast"]["lower_precision_safe_modules"]:
+        deepspeed.setdefault("communication_data_type", "bf16")  # a flat has many kinds of layer
+    _check_levers(config, file, zero["stage"])
     return Layout(
         ranks=ranks,
         share=share,
@@ -80,6 +151,8 @@ def derive_layout(config: Config, ranks: int, on_gpu: bool) -> Layout:
         stage=zero["stage"],
         precision=precision,
         compiles=config.train.compiles(on_gpu),
+        cuda_graphs=config.train.cuda_graphs,
+        fp8=config.train.fp8,
         sections=deepspeed,
     )
 
@@ -88,6 +161,22 @@ def precision_of(ds_config: str, on_gpu: bool) -> Precision:
     file = read_ds_file(ds_config)
     check_sections(file)
     return _precision(file, on_gpu, _zero_section(file, on_gpu)["stage"])
+
+
+def _check_levers(config: Config, file: DsFile, stage: int) -> None:
+    train, model = config.train, config.model
+    for name in ("cuda_graphs", "fp8"):
+        if getattr(train, name) and model.is_resnet:
+            raise UserError(f"train.{name} is for a ViT's blocks, and {model.name} has none.")
+    if train.cuda_graphs and stage == 3:
+        raise UserError(
+            f"train.cuda_graphs needs weights that stay in place, but {file.name} is of stage 3, "
+            "which gathers them anew in each pass. Use --ds_config zero2, or no graphs."
+        )
+    decoder = config.objective.decoder_for(model) if config.objective.name == "mae" else model
+    widths = [size for part in (model, decoder) for size in (part.width, part.mlp_width)]
+    if train.fp8 and (odd := [size for size in widths if size % 16]):
+        raise UserError(f"train.fp8 needs widths that 16 divides, not {odd[0]}.")
 
 
 def _share(batch: int, ranks: int) -> int:
@@ -127,6 +216,9 @@ def _zero_section(file: DsFile, on_gpu: bool) -> dict[str, Any]:
     zero["stage"] = int(zero.get("stage", 0))
     # DeepSpeed's default of 5e8 is most of a model, which leaves nothing to overlap.
     zero.setdefault("reduce_bucket_size", 50_000_000)
+    for key in "reduce_bucket_size", "stage3_max_live_parameters", "stage3_prefetch_bucket_size":
+        if not _is_size(zero.get(key, 0)):
+            raise UserError(f"{key} in {file.name} must be a number, and not below 0.")
     if zero["stage"] == 3:
         # It would replace F.linear in the whole process with one that recomputation must redo.
         zero.setdefault("memory_efficient_linear", False)
@@ -134,6 +226,13 @@ def _zero_section(file: DsFile, on_gpu: bool) -> dict[str, Any]:
         if zero.get(offload):
             zero[offload].setdefault("pin_memory", on_gpu)
     return zero
+
+
+def _is_size(value: Any) -> bool:
+    try:
+        return int(float(value)) >= 0
+    except (TypeError, ValueError, OverflowError):
+        return False
 
 
 def _precision(file: DsFile, on_gpu: bool, stage: int) -> Precision:

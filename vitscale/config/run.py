@@ -172,6 +172,10 @@ class TrainConfig(Section):
     """Decides the initial weights, the data order and all augmentation."""
     compile: bool | None = None
     """Compile each block with torch.compile. Unset: on CUDA only."""
+    cuda_graphs: bool = False
+    """Replay the blocks from CUDA graphs, for a run that the host's Python limits."""
+    fp8: bool = False
+    """Do the blocks' matmuls in FP8, through torchao. It trades precision for speed."""
     max_skipped: PositiveInt = 20
     """Stop when this many updates in a row have non-finite gradients."""
     deterministic: bool = False

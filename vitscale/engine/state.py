@@ -13,10 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from vitscale.config import OptimConfig
 from vitscale.engine import internals
 from vitscale.engine.internals import Fragment
-from vitscale.engine.optimizers import initial_state
 from vitscale.engine.world import World
 
 
@@ -32,21 +30,20 @@ class TrainingState:
         self,
         engine: Any,
         shapes: dict[str, tuple[int, ...]],
+        trained: list[Fragment],
         frozen: list[Fragment],
-        optim: OptimConfig,
+        ema: float | None,
         world: World,
     ) -> None:
         self.shapes = shapes
         self.frozen = [n for n, p in engine.module.named_parameters() if not p.requires_grad]
         self._engine = engine
         self._world = world
-        self._ema_decay = optim.ema
+        self._ema_decay = ema
         self._masters = internals.masters(engine)
         self._optimizer_state = engine.basic_optimizer.state
-        for master in self._masters:
-            self._optimizer_state[master] = initial_state(master, optim)
-        self._ema = {m: m.detach().clone() for m in self._masters} if optim.ema else {}
-        self._trained = list(internals.fragments(engine))
+        self._ema = {m: m.detach().clone() for m in self._masters} if ema else {}
+        self._trained = trained
         self._fragments = {fragment.name: fragment for fragment in self._trained + frozen}
         sharded = self._trained if engine.zero_optimization_stage() else []
         self._holders = self._find_holders(frozen + sharded)

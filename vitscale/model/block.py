@@ -13,13 +13,17 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from vitscale.config import ModelConfig
 from vitscale.config.model import Recompute, Size
 from vitscale.model.attention import Attention
-from vitscale.model.drop_path import Kept, add_back, select
+from vitscale.model.drop_path import Kept, select, select_sum, spread, weigh
 from vitscale.model.network import Unit
 
 T = TypeVar("T")
 
+_LEAST_SCALE = 1e-12  # stands in for a LayerScale of 0, which `_ScaleGradient` would divide by
+
 
 class LayerScale(nn.Module):
+    """It follows a Linear, whose output it need not keep: see `_ScaleGradient`."""
+
     def __init__(self, width: int, value: float) -> None:
         super().__init__()
         self.gamma = nn.Parameter(torch.full((width,), value))
@@ -57,9 +61,13 @@ class Block(Unit):
         grid: Size | None = None,  # of the patches, if it isn't the model's own
     ) -> Tensor:
         """(batch, tokens, width) -> the same, or only the first `queries` tokens"""
+        return self.run(x, attn_kept=attn_kept, mlp_kept=mlp_kept, queries=queries, grid=grid)
+
+    def run(self, x: Tensor, **options: Any) -> Tensor:
+        """What CUDA graphs record, and then stand in for."""
         # Evaluation stays eager: its last batch has a new size, and it is a small part of a run.
         run = _compiled_run() if self.compiled and self.training else Block._run
-        return run(self, x, attn_kept, mlp_kept, queries, grid)
+        return run(self, x, **options)
 
     # Each recomputed region ends in a Linear. Recomputation stops once that Linear's input is
     # back, so its multiplication is not repeated.
@@ -73,26 +81,30 @@ class Block(Unit):
         grid: Size | None,
     ) -> Tensor:
         def branches(x: Tensor) -> tuple[Tensor, Tensor]:
-            update = self.drop(self._attention_branch(select(x, attn_kept), queries, grid))
-            x = add_back(x[:, :queries] if queries else x, update, attn_kept)
-            update = self._recomputed_at(("mlp",), self._mlp_branch, select(x, mlp_kept))
-            return x, self.drop(update)
+            attended = self._attention_branch(select(x, attn_kept), queries, grid)
+            attended = _scaled(self.drop(attended), self.attn.proj, self.ls1)
+            attended = weigh(attended, attn_kept, x.dtype)
+            between = select_sum(x[:, :queries], attended, attn_kept, mlp_kept)
+            return attended, self.drop(self._recomputed_at(("mlp",), self._mlp_branch, between))
 
-        return add_back(*self._recomputed_at(("full",), branches, x), mlp_kept)
+        attended, update = self._recomputed_at(("full",), branches, x)
+        update = weigh(_scaled(update, self.mlp.fc2, self.ls2), mlp_kept, x.dtype)
+        # Compiled, this is the block's only pass over the whole residual stream.
+        return x[:, :queries] + spread(attended, attn_kept) + spread(update, mlp_kept)
 
     def _attention_branch(self, x: Tensor, queries: int | None, grid: Size | None) -> Tensor:
         def project(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             return self.attn.project(self.norm1(x), queries)
 
         q, k, v = self._recomputed_at(("cheap", "mlp"), project, x, keep_products=True)
-        return _scaled_linear(self.attn(q, k, v, grid), self.attn.proj, self.ls1)
+        return _linear_before(self.ls1, self.attn.proj, self.attn(q, k, v, grid))
 
     def _mlp_branch(self, x: Tensor) -> Tensor:
         def expand(x: Tensor) -> Tensor:
             return self.mlp.fc1(self.norm2(x))
 
         def contract(hidden: Tensor) -> Tensor:
-            return _scaled_linear(self.mlp.drop(self.mlp.act(hidden)), self.mlp.fc2, self.ls2)
+            return _linear_before(self.ls2, self.mlp.fc2, self.mlp.drop(self.mlp.act(hidden)))
 
         hidden = self._recomputed_at(("cheap",), expand, x, keep_products=True)
         return self._recomputed_at(("cheap",), contract, hidden)
@@ -121,11 +133,40 @@ def _keep_products() -> tuple[Any, Any]:
     )
 
 
-def _scaled_linear(x: Tensor, linear: nn.Linear, scale: LayerScale | None) -> Tensor:
-    """LayerScale goes into the weights: on the output, its gradient would need that output kept."""
-    if scale is None:
+def _linear_before(scale: LayerScale | None, linear: nn.Linear, x: Tensor) -> Tensor:
+    if scale is None or type(linear) is not nn.Linear or not torch.is_grad_enabled():
         return linear(x)
-    return F.linear(x, scale.gamma[:, None] * linear.weight, scale.gamma * linear.bias)
+    return F.linear(x, *_ScaleGradient.apply(linear.weight, linear.bias, scale.gamma))
+
+
+def _scaled(output: Tensor, linear: nn.Linear, scale: LayerScale | None) -> Tensor:
+    """LayerScale, on the output of `_linear_before`."""
+    if scale is None:
+        return output
+    return output * (_nonzero(scale.gamma.detach()) if type(linear) is nn.Linear else scale.gamma)
+
+
+def _nonzero(gamma: Tensor) -> Tensor:
+    return torch.where(gamma.abs() < _LEAST_SCALE, _LEAST_SCALE, gamma)
+
+
+class _ScaleGradient(torch.autograd.Function):
+    """Passes a Linear's parameters on, and derives LayerScale's gradient from theirs.
+
+    Scaling an output channel is the same as scaling its row of weights and its bias. So the
+    gradient needs neither the output kept, nor a scaled copy of the weights in each micro-batch.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, bias: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(weight, bias, gamma)
+        return weight.view_as(weight), bias.view_as(bias)
+
+    @staticmethod
+    def backward(ctx: Any, of_weight: Tensor, of_bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        weight, bias, gamma = ctx.saved_tensors
+        rows = (of_weight.float() * weight).sum(dim=1) + of_bias.float() * bias
+        return of_weight, of_bias, (rows / _nonzero(gamma)).to(gamma.dtype)
 
 
 @cache

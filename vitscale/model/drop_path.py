@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vitscale.config.drop_path import GROUP, most_kept, padded_rows
 from vitscale.model.draws import DROP_PATH_STREAM, DropKey, uniform, upload
-
-_GROUP = 8
 
 
 class Kept(NamedTuple):
@@ -26,28 +25,32 @@ def keep_mask(key: DropKey, count: int, keep: np.ndarray) -> np.ndarray:
     Systematic sampling over positions shuffled in small groups: each sample is kept with exactly
     that probability, and any run of positions, so any rank, keeps nearly the same number.
     """
-    branches, (first_group, skip) = len(keep), divmod(key.first, _GROUP)
-    groups = np.arange(first_group, first_group + -(-(skip + count) // _GROUP))
+    branches, (first_group, skip) = len(keep), divmod(key.first, GROUP)
+    groups = np.arange(first_group, first_group + -(-(skip + count) // GROUP))
 
     offset = uniform(DROP_PATH_STREAM, key, 0, (branches, 1))
-    drawn_before = branches * (1 + first_group * _GROUP)
-    draws = uniform(DROP_PATH_STREAM, key, drawn_before, (len(groups), branches, _GROUP))
+    drawn_before = branches * (1 + first_group * GROUP)
+    draws = uniform(DROP_PATH_STREAM, key, drawn_before, (len(groups), branches, GROUP))
 
-    shuffled = (groups[:, None, None] * _GROUP + draws.argsort()).transpose(1, 0, 2)
+    shuffled = (groups[:, None, None] * GROUP + draws.argsort()).transpose(1, 0, 2)
     q = shuffled.reshape(branches, -1)[:, skip : skip + count]
     return np.floor(offset + (q + 1) * keep[:, None]) > np.floor(offset + q * keep[:, None])
 
 
 def choose_kept(
-    rates: Sequence[float], count: int, key: DropKey, device: torch.device, compiled: bool
+    rates: Sequence[float],
+    count: int,
+    key: DropKey,
+    device: torch.device,
+    compiled: bool,
+    static: bool = False,  # every call must give the same shapes, whatever the padding costs
 ) -> list[Kept | None]:
     """For each branch, which of `count` samples it computes; None where its rate is 0."""
     keep = 1 - np.asarray(rates)
     mask = keep_mask(key, count, keep)
     kept_counts = mask.sum(axis=1)
-    # A branch that keeps nothing still runs, since under ZeRO every rank must produce every
-    # gradient. The compiler would build another graph for a single row.
-    sizes = np.maximum(kept_counts, 2 if compiled else 1)
+    least = {k: padded_rows(count, k, compiled, static) for k in set(keep.tolist())}
+    sizes = np.maximum(kept_counts, [least[k] for k in keep.tolist()])
     places = np.arange(sizes.max())
     used = places < sizes[:, None]
 
@@ -59,7 +62,8 @@ def choose_kept(
     weights = ((places < kept_counts[:, None]) / keep[:, None]).astype(np.float32)
     rows, scales = (split(values[used], sizes.tolist()) for values in (kept_first, weights))
     slots = split(np.where(mask, mask.cumsum(axis=1) - 1, -1).ravel(), [count] * len(rates))
-    if compiled:
+    # Rates that rise with depth share one graph too, though each block's size may be fixed.
+    if compiled and (len(least) > 1 or any(n < most_kept(count, k) for k, n in least.items())):
         # With the first step's count as the hint, a resumed run could sum in another order.
         usual = max(2, round(count * float(keep.mean())))
         for tensor in *rows, *scales:
@@ -73,15 +77,26 @@ def select(x: Tensor, kept: Kept | None) -> Tensor:
     return x if kept is None else _Select.apply(x, kept.rows, kept.slots)
 
 
-def add_back(x: Tensor, update: Tensor, kept: Kept | None) -> Tensor:
-    """Add a branch's `update` to the rows of `x` that it was computed from."""
-    if kept is None:
-        return x + update
-    update = (update * kept.scale[:, None, None]).to(x.dtype)
-    return x + _Spread.apply(update, kept.rows, kept.slots)
+def weigh(update: Tensor, kept: Kept | None, dtype: torch.dtype) -> Tensor:
+    """A branch's output, as it is added to the residual stream."""
+    return (update if kept is None else update * kept.scale[:, None, None]).to(dtype)
 
 
-# Each of these is the other's gradient, and both only gather. Autograd's own gradients scatter,
+def spread(update: Tensor, kept: Kept | None) -> Tensor:
+    """(kept, tokens, width) -> (batch, tokens, width), with zeros in the dropped rows"""
+    return update if kept is None else _Spread.apply(update, kept.rows, kept.slots)
+
+
+def select_sum(x: Tensor, update: Tensor, earlier: Kept | None, kept: Kept | None) -> Tensor:
+    """`select(x + spread(update, earlier), kept)`, without a pass over the whole batch."""
+    if earlier is None or kept is None:
+        return select(x + spread(update, earlier), kept)
+    return select(x, kept) + _Match.apply(
+        update, earlier.slots[kept.rows], kept.slots[earlier.rows]
+    )
+
+
+# These only gather, in both directions. Autograd's own gradients would scatter,
 # which takes atomic adds and a copy of the whole batch, and which the compiler can't fuse.
 
 
@@ -107,7 +122,20 @@ class _Spread(torch.autograd.Function):
         return gradient.index_select(0, *ctx.saved_tensors), None, None
 
 
+class _Match(torch.autograd.Function):
+    """From one branch's rows to another's. Padding rows don't match, as they are weighted 0."""
+
+    @staticmethod
+    def forward(ctx: Any, update: Tensor, there: Tensor, back: Tensor) -> Tensor:
+        ctx.save_for_backward(back)
+        return _spread(update, there)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _spread(gradient, *ctx.saved_tensors), None, None
+
+
 def _spread(kept: Tensor, slots: Tensor) -> Tensor:
-    """(kept, tokens, width) -> (batch, tokens, width), with zeros in the dropped rows"""
+    """Row i is `kept[slots[i]]`, or zeros where the slot is -1."""
     # Not in place: compiled by torch 2.11, a Function that ends in such a step has no gradient.
     return kept.index_select(0, slots.clamp(min=0)) * (slots[:, None, None] >= 0)

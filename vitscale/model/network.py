@@ -16,6 +16,7 @@ class Unit(nn.Module):
     """A residual block: ZeRO-3 gathers one at a time, and recomputation stays inside it."""
 
     compiled = False
+    static_shapes = False  # its arguments must have the same shapes in every step
 
 
 def compile_blocks(module: nn.Module) -> None:

@@ -149,8 +149,8 @@ class VisionTransformer(Network):
         rates = [self.config.drop_path_rate(i // 2) for i in range(2 * len(self.blocks))]
         if not (self.training and any(rates)):
             return [None] * len(rates)
-        compiled = bool(self.blocks[0].compiled)
-        return choose_kept(rates, len(x), key or fresh_key(), x.device, compiled)
+        compiled, static = bool(self.blocks[0].compiled), bool(self.blocks[0].static_shapes)
+        return choose_kept(rates, len(x), key or fresh_key(), x.device, compiled, static)
 
     def _add_positions(self) -> None:
         """Relative ones lie in each block."""

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from vitscale.data.device import Batch
@@ -20,8 +21,9 @@ class Objective(nn.Module):
 
     def forward(self, batch: Batch, key: DropKey | None = None) -> Scores | Tensor:
         """With no key, the features alone: ZeRO-3 gathers weights only for a call of the whole."""
-        # The weights are bf16 under DeepSpeed's bf16 section.
-        images = batch.images.to(next(self.parameters()).dtype)
+        images = batch.images
+        if not torch.is_autocast_enabled(images.device.type):
+            images = images.to(next(self.parameters()).dtype)  # bf16, under that DeepSpeed section
         return self.score(images, batch, key) if key else self.model(images, output="features")
 
     def score(self, images: Tensor, batch: Batch, key: DropKey) -> Scores:

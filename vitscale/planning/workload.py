@@ -1,13 +1,11 @@
 """A run as the planner sees it: sizes, and how DeepSpeed holds them."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
 from vitscale.config import Config, ModelConfig
 from vitscale.config.fit import Fit
 from vitscale.config.layout import Layout, derive_layout
-from vitscale.errors import UserError
 
 _BYTES = {"fp32": 4, "bf16": 2}
 
@@ -56,35 +54,30 @@ class Workload:
 
     @property
     def gradient_bytes(self) -> int:
-        dtype = self.layout.sections.get("data_types", {}).get("grad_accum_dtype")
-        return _BYTES.get(dtype, self.weight_bytes)
+        return _BYTES[self.layout.gradient_type]
 
     @property
     def wire_bytes(self) -> int:
         """Of each gradient on its way between ranks."""
-        dtype = self.layout.sections.get("communication_data_type", "")
-        return _BYTES.get(dtype, self.weight_bytes)
+        return _BYTES[self.layout.wire_type]
 
     @property
     def bucket(self) -> int:
-        """The gradients that are reduced at a time."""
-        return self._zero_size("reduce_bucket_size", 0)
+        return self.layout.bucket
 
     @property
     def most_gathered(self) -> int:
         """The weights that stage 3 may hold whole at a time. The defaults are DeepSpeed's."""
-        live = self._zero_size("stage3_max_live_parameters", 1e9)
-        return live + self._zero_size("stage3_prefetch_bucket_size", 5e7)
+        sizes = {"stage3_max_live_parameters": 1e9, "stage3_prefetch_bucket_size": 5e7}
+        return sum(int(float(self.layout.zero.get(key, size))) for key, size in sizes.items())
 
     @property
     def overlaps(self) -> bool:
-        """Whether stages 1 and 2 reduce gradients during the backward pass."""
-        return bool(self.layout.sections["zero_optimization"].get("overlap_comm"))
+        return self.layout.overlaps
 
     def offloads(self, what: str) -> bool:
         """Whether the `optimizer` or each `param` lies off the device."""
-        section = self.layout.sections["zero_optimization"].get(f"offload_{what}") or {}
-        return self.on_gpu and section.get("device") == "cpu"
+        return self.on_gpu and self.layout.offloads(what)
 
     @property
     def sharding(self) -> str:
@@ -95,10 +88,3 @@ class Workload:
         words += [f"bucket {self.bucket}", f"gathers {self.most_gathered}"]
         words += ["overlapping"] if self.overlaps else []
         return ", ".join([*words, "compiled" if layout.compiles else "eager"])
-
-    def _zero_size(self, key: str, default: float) -> int:
-        value = self.layout.sections["zero_optimization"].get(key, default)
-        with suppress(TypeError, ValueError, OverflowError):
-            if (size := int(float(value))) >= 0:
-                return size
-        raise UserError(f"{key} in {self.config.ds_config} must be a number, and not below 0.")

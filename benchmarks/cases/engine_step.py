@@ -1,0 +1,88 @@
+"""The engine's step on ready batches, or timm's. It runs on a GPU, the null GPU or a CPU.
+
+It also serves an older commit's vitscale, so it uses no name that is newer than the engine.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from vitscale.config import Config, load_config
+from vitscale.config.layout import derive_layout
+from vitscale.data.device import Batch
+from vitscale.engine.engine import Engine
+from vitscale.engine.world import World
+from vitscale.model import DropKey
+from vitscale.model.network import compile_blocks
+from vitscale.objectives import create_objective
+
+Step = Callable[[int], None]
+
+
+def configure(recipe: str, settings: dict[str, Any]) -> Config:
+    config = load_config([recipe], {"model.recompute": "none"} | settings, demo=False)
+    classes = config.model.classes if config.objective.needs_labels else 0
+    return config.with_model(num_classes=classes)
+
+
+def vitscale_step(config: Config, world: World) -> Step:
+    layout = derive_layout(config, world.ranks, on_gpu=world.device.type == "cuda")
+    with world.device:
+        objective = create_objective(config)
+    if layout.compiles:
+        compile_blocks(objective)
+    engine = Engine(objective, config.optim, layout, world)
+    batch = _batch(config, layout.micro_batch_size, world.device)
+
+    def step(number: int) -> None:
+        for micro_step in range(layout.accumulation):
+            key = DropKey(0, number, micro_step * layout.micro_batch_size)
+            engine.backward(engine(batch, key).losses.mean())
+        engine.update(1e-4)
+
+    return step
+
+
+def timm_step(config: Config, world: World) -> Step:
+    """Compiled blocks, autocast, clipping and fused AdamW. It pays nothing for DDP."""
+    from timm.layers import DropPath
+    from timm.models.vision_transformer import VisionTransformer
+
+    model, on_gpu = config.model, world.device.type == "cuda"
+    with world.device:
+        network = VisionTransformer(
+            img_size=model.input_size,
+            patch_size=model.patch_size,
+            embed_dim=model.width,
+            depth=model.depth,
+            num_heads=model.heads,
+            init_values=model.layer_scale,
+            no_embed_class=not model.class_position,
+        )
+    for block in network.blocks:
+        block.drop_path1, block.drop_path2 = DropPath(model.drop_path), DropPath(model.drop_path)
+        if config.train.compiles(on_gpu):
+            block.compile(dynamic=False)
+    optimizer = torch.optim.AdamW(network.parameters(), lr=1e-4, fused=True)
+    batch = _batch(config, config.train.batch_size // world.ranks, world.device)
+
+    def step(_: int) -> None:
+        with torch.autocast(world.device.type, torch.bfloat16, enabled=on_gpu):
+            loss = F.cross_entropy(network(batch.images), batch.labels)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+STEPS = {"vitscale": vitscale_step, "timm": timm_step}
+
+
+def _batch(config: Config, size: int, device: torch.device) -> Batch:
+    images = torch.randn(size, *config.model.input_size, 3, device=device).permute(0, 3, 1, 2)
+    labels = torch.zeros(size, dtype=torch.int64, device=device)
+    return Batch(images, labels, size, labels, torch.ones(size, device=device))

@@ -1,0 +1,59 @@
+"""The null GPU: the real CUDA path, as rank 0 of many, on a driver whose kernels do nothing."""
+
+import os
+import re
+import subprocess
+import sysconfig
+from importlib.metadata import version
+from pathlib import Path
+
+from filelock import FileLock
+
+HERE = Path(__file__).resolve().parent
+
+_SITE = Path(sysconfig.get_path("purelib"))
+_HEADERS = _SITE / "nvidia/cu13/include", _SITE / "triton/backends/nvidia/include"
+_LIBRARIES = "c10_cuda", "torch_cuda", "torch_python", "caffe2_nvrtc"
+_CUDA_NAME = r"\b(?:cuda(?!GetError)[A-Z]|cublas|cu[A-Z]|__cuda(?:Register|Unreg|GetK|Init))\w+"
+
+
+def is_available() -> bool:
+    """It needs a build of torch for CUDA 13, and gcc."""
+    return all(folder.is_dir() for folder in _HEADERS)
+
+
+def environment(ranks: int, tree: Path = HERE.parents[1]) -> dict[str, str]:
+    """The variables under which a Python process runs on it, with the vitscale in `tree`."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    folder = cache / "vitscale" / f"null-gpu-{version('torch')}"
+    return {
+        "LD_PRELOAD": str(_build(folder)),
+        "PYTHONPATH": os.pathsep.join(map(str, [HERE / "site", tree, HERE.parent])),
+        "NULL_GPU_RANKS": str(ranks),
+        "DS_ACCELERATOR": "cuda",
+        "CUDA_VISIBLE_DEVICES": "0",
+        "OMP_NUM_THREADS": "1",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "TRITON_LIBCUDA_PATH": str(folder),
+        # Never a real GPU's caches: autotuning here takes the first candidate.
+        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
+        "TRITON_CACHE_DIR": str(folder / "triton"),
+    }
+
+
+def _build(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    source, library = HERE / "driver.c", folder / "libcuda.so.1"
+    with FileLock(folder / "lock"):
+        if library.exists() and library.stat().st_mtime > source.stat().st_mtime:
+            return library
+        importers = [_SITE / "torch" / "lib" / f"lib{name}.so" for name in _LIBRARIES]
+        imported = subprocess.check_output(["nm", "-Du", *importers], text=True)
+        imported += (_SITE / "triton/backends/nvidia/driver.c").read_text()
+        names = sorted(set(re.findall(_CUDA_NAME, imported)))
+        rest = folder / "rest.c"
+        rest.write_text("".join(f"__attribute__((weak)) long {n}() {{ return 0; }}\n" for n in names))
+        flags = ["-O2", "-w", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
+        includes = [f"-I{headers}" for headers in _HEADERS]
+        subprocess.run(["gcc", *flags, *includes, source, rest, "-o", library], check=True)
+    return library

@@ -1,0 +1,104 @@
+"""One measurement on the null GPU. `measure` starts the process, and this file is its script."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+_RESULT = "null GPU result: "
+
+
+def measure(kind: str, ranks: int, tree: Path | None = None, **arguments: Any) -> dict[str, Any]:
+    """What `of_engine` or `of_run` gives, by `kind`. `tree` holds another vitscale to measure."""
+    from . import environment
+
+    done = subprocess.run(
+        [sys.executable, "-P", __file__, kind, json.dumps(arguments)],
+        env=os.environ | (environment(ranks, tree) if tree else environment(ranks)),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    log, found, result = done.stdout.rpartition(_RESULT)
+    if not found:
+        raise RuntimeError(f"The measurement ended with status {done.returncode}:\n{done.stdout}")
+    return json.loads(result.splitlines()[0]) | {"log": log}
+
+
+def of_engine(
+    recipe: str, settings: dict[str, Any], library: str = "vitscale", steps: int = 20
+) -> None:
+    """Host time, counts and the roofline of a step on ready batches."""
+    import torch
+    from cases.engine_step import STEPS, configure
+    from null_gpu import fakes, roofline
+
+    from vitscale.engine.world import join_world
+    from vitscale.planning.parameters import run_parameters
+
+    config = configure(recipe, settings)
+    step = STEPS[library](config, join_world())
+    torch.autograd.set_multithreading_enabled(False)  # so that one thread's clock sees it all
+    for number in range(4):
+        step(number)
+    torch.cuda.reset_peak_memory_stats()
+    before, seconds = fakes.counts(), []
+    for number in range(4, 4 + steps):
+        began = time.thread_time()
+        step(number)
+        seconds.append(time.thread_time() - began)
+    result = _per_step(before, fakes.counts(), steps) | {
+        "host_ms": 1e3 * statistics.median(seconds),
+        "peak_bytes": torch.cuda.max_memory_allocated(),
+        "parameters": run_parameters(config),
+    }
+    if not result["replays"]:  # a replay hides its kernels
+        with roofline.recording() as kernels:
+            step(4 + steps)
+        by_kind: Counter[str] = Counter()
+        by_name: Counter[str] = Counter()
+        for kernel in kernels:
+            by_kind[kernel.kind] += 1e3 * kernel.seconds
+            by_name[kernel.name] += 1e3 * kernel.seconds
+        result |= {"roofline_ms": by_kind.total(), "kinds_ms": by_kind, "kernels_ms": by_name}
+    _finish(result)
+
+
+def of_run(flags: list[str], first: int = 20, last: int = 60) -> None:
+    """The CPU time of all threads of `vitscale pretrain`, and its counts, between two updates."""
+    from null_gpu import fakes
+
+    from vitscale.cli import main
+    from vitscale.engine.engine import Engine
+
+    update, marks = Engine.update, []
+
+    def marking(engine: Engine, lr: float) -> Any:
+        marks.append((time.process_time(), fakes.counts() if len(marks) + 1 == first else None))
+        if len(marks) == last:
+            (began, before), steps = marks[first - 1], last - first
+            host = {"host_ms": 1e3 * (marks[-1][0] - began) / steps}
+            _finish(_per_step(before, fakes.counts(), steps) | host)
+        return update(engine, lr)
+
+    Engine.update = marking
+    main(["pretrain", *flags, "--train.duration", "1000", "--eval.every", "null"])
+
+
+def _per_step(before: Counter[str], after: Counter[str], steps: int) -> dict[str, Any]:
+    in_all = {f"{name}_in_all": after[name] for name in ("compiled_graphs", "captured", "escaped")}
+    return {name: (after[name] - before[name]) / steps for name in after} | in_all
+
+
+def _finish(result: dict[str, Any]) -> None:
+    print(f"\n{_RESULT}{json.dumps(result)}", flush=True)
+    os._exit(0)  # a run would first save a checkpoint, with ranks that aren't there
+
+
+if __name__ == "__main__":
+    {"engine": of_engine, "run": of_run}[sys.argv[1]](**json.loads(sys.argv[2]))

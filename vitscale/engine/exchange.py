@@ -1,0 +1,108 @@
+"""What ranks send each other in stages 1 to 3, without making the host wait for it.
+
+Each flat is sharded over all ranks. Its gradient is reduce-scattered during the backward pass. In
+stages 1 and 2 its updated weights are gathered during the next forward pass.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from deepspeed import comm
+from torch import Tensor
+
+from vitscale.config.layout import Layout
+from vitscale.engine.flat import Flat
+from vitscale.engine.world import World
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+class Exchange:
+    def __init__(
+        self, flats: list[Flat], masters: list[Tensor], layout: Layout, world: World
+    ) -> None:
+        self.masters = masters
+        self.is_timed = False
+        self._flats = flats
+        self._master_of = {flat.parameter: m for flat, m in zip(flats, masters, strict=True)}
+        self._world = world
+        self._wire = DTYPES[layout.wire_type]
+        self._overlaps = layout.overlaps
+        self._in_flight: deque[tuple[Any, Tensor, Tensor, Tensor]] = deque()
+        self._waits: list[Callable[[], float]] = []
+        sums_locally = layout.stage == 1 and layout.accumulation > 1
+        for flat in flats:
+            flat.parameter.grad_dtype = DTYPES[layout.gradient_type] if sums_locally else self._wire
+
+    def reduce(self, parameter: Tensor) -> None:
+        """Start adding a flat's gradient to its masters' on all ranks, and drop it here."""
+        if parameter.grad is None:
+            return
+        gradient, parameter.grad = parameter.grad.to(self._wire), None
+        shard, work = gradient, None
+        if (ranks := self._world.ranks) > 1:
+            shard = gradient.new_empty(len(gradient) // ranks)
+            work = comm.reduce_scatter_tensor(shard, gradient, async_op=True)
+        # The gradient is held until the GPU has sent it. Two in flight keep the network busy.
+        self._in_flight.append((work, gradient, shard, self._master_of[parameter]))
+        self._receive(leave=2 * self._overlaps)
+
+    def reduce_rest(self) -> None:
+        for flat in self._flats[::-1]:
+            self.reduce(flat.parameter)
+
+    def finish_reducing(self) -> None:
+        """The masters' gradients are then the sums over all ranks and micro-batches."""
+        self._receive(leave=0)
+
+    @torch.no_grad()
+    def gather(self) -> None:
+        """In stages 1 and 2: start sending the masters to every rank, in their flats' types."""
+        self.finish_gathering()
+        rank, ranks = self._world.rank, self._world.ranks
+        wholes = [flat.parameter.data for flat in self._flats]
+        shards = [whole.view(ranks, -1)[rank] for whole in wholes]
+        for flat, whole, shard, master in zip(
+            self._flats, wholes, shards, self.masters, strict=True
+        ):
+            shard.copy_(master)
+            if ranks > 1:
+                work = comm.all_gather_into_tensor(whole, shard, async_op=True)
+                flat.await_weights = partial(self._wait, work)
+        if not self._overlaps:
+            self.finish_gathering()
+
+    def finish_gathering(self) -> None:
+        for flat in self._flats:
+            flat.settle()
+
+    def seconds_waited(self) -> float:
+        """How long the device stood still for the network while `is_timed`, since the last call."""
+        waits, self._waits = self._waits, []
+        return sum(wait() for wait in waits)
+
+    def _receive(self, leave: int) -> None:
+        while len(self._in_flight) > leave:
+            work, _, shard, master = self._in_flight.popleft()
+            if work:
+                self._wait(work)
+            master.grad = shard.float() if master.grad is None else master.grad.add_(shard)
+
+    def _wait(self, work: Any) -> None:
+        """On a GPU it is the stream that waits, not the host."""
+        if not self.is_timed:
+            work.wait()
+        elif self._world.device.type == "cuda":
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            work.wait()
+            end.record()
+            self._waits.append(lambda: start.elapsed_time(end) / 1000)
+        else:
+            began = time.perf_counter()
+            work.wait()
+            self._waits.append(partial(float, time.perf_counter() - began))

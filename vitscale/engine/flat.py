@@ -1,0 +1,225 @@
+"""Flat parameters: DeepSpeed is given a few long tensors, and the layers get views of them.
+
+DeepSpeed's Python runs for each parameter that it sees, several times a step. With 456 of them,
+that takes longer than H/14's kernels.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vitscale.config.layout import Layout
+from vitscale.model.network import Unit
+
+_ALIGNMENT = 64  # elements. Matmuls and compiled kernels are slower on an unaligned address.
+_UNBOUND = torch.empty(0)  # not None, which a layer would take for having no such parameter
+
+
+@dataclass(frozen=True)
+class Member:
+    """One of the model's own parameters, and where it is stored in its flat."""
+
+    name: str
+    layer: nn.Module
+    attribute: str
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + math.prod(self.shape)
+
+
+class Flat:
+    """It takes the place of `named`, which leave their layers' `parameters()`."""
+
+    def __init__(self, root: nn.Module, named: list[str], dtype: torch.dtype, ranks: int) -> None:
+        self.members: list[Member] = []
+        for name in named:
+            path, _, attribute = name.rpartition(".")
+            offset = _round_up(self.members[-1].end, _ALIGNMENT) if self.members else 0
+            shape = tuple(root.get_parameter(name).shape)
+            self.members.append(Member(name, root.get_submodule(path), attribute, shape, offset))
+        # Every rank's shard has the same length, so DeepSpeed adds no padding of its own.
+        self.length = _round_up(self.members[-1].end, _ALIGNMENT * ranks)
+        starts = [member.offset for member in self.members[1:]] + [self.length]
+        self._gaps = [
+            slice(m.end, n) for m, n in zip(self.members, starts, strict=True) if m.end < n
+        ]
+        self._geometry = [
+            (m.shape, torch.empty(m.shape, device="meta").stride(), m.offset) for m in self.members
+        ]
+
+        originals = [root.get_parameter(name).detach() for name in named]
+        self.parameter = nn.Parameter(self._join(originals, dtype))
+        for member in self.members:
+            delattr(member.layer, member.attribute)
+        self.unbind()
+        self.is_bound = False  # in this forward pass
+        self.await_weights: Callable[[], None] | None = None  # while they are being gathered
+        self.divert: Callable[[Tensor], None] | None = None  # takes the gradient from DeepSpeed
+
+    def bind(self) -> None:
+        """Give the layers their weights, with a gradient that leads back to the flat."""
+        self.settle()
+        for member, view in zip(self.members, _Split.apply(self.parameter, self), strict=True):
+            vars(member.layer)[member.attribute] = view
+        self.is_bound = True
+
+    def unbind(self) -> None:
+        for member in self.members:
+            vars(member.layer)[member.attribute] = _UNBOUND
+
+    def settle(self) -> None:
+        if self.await_weights:
+            self.await_weights()
+            self.await_weights = None
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        start = flat.storage_offset()
+        return [flat.as_strided(shape, stride, start + at) for shape, stride, at in self._geometry]
+
+    def gradient(self, of_members: Sequence[Tensor]) -> Tensor | None:
+        """One pass joins them and casts them to the type in which they are summed."""
+        joined = self._join(of_members, self.parameter.grad_dtype)
+        return self.divert(joined) if self.divert else joined
+
+    def _join(self, tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Tensor:
+        flat = tensors[0].new_empty(self.length, dtype=dtype)
+        torch._foreach_copy_(self.split(flat), list(tensors))
+        if self._gaps:
+            torch._foreach_zero_([flat[gap] for gap in self._gaps])
+        return flat
+
+
+class _Split(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, flat: Flat) -> tuple[Tensor, ...]:
+        ctx.flat = flat
+        # Not views in autograd's eyes, which would track each of them.
+        return tuple(view.data for view in flat.split(parameter.data))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None]:
+        return ctx.flat.gradient(gradients), None
+
+
+def flatten(root: nn.Module, layout: Layout) -> list[Flat]:
+    """Replace the trained parameters of `root` with flats, in the order of their first use.
+
+    A flat has the kernels of one unit, or in stages 0 to 2 of as many as fill a bucket. The norms,
+    the embeddings and the head belong to `root` itself.
+    """
+    units = {name: unit for name, unit in root.named_modules() if isinstance(unit, Unit)}
+    contents = _contents(root, units, layout)
+    flats = []
+    users: dict[str, list[Flat]] = defaultdict(list)
+    for owners, dtype, names in contents:
+        flats.append(flat := Flat(root, names, dtype, layout.ranks))
+        root.get_submodule(owners[0]).register_parameter(f"flat{len(flats)}", flat.parameter)
+        for owner in owners:
+            users[owner].append(flat)
+
+    # Inside `forward`, not in a hook: a flat's gradient must be whole before stage 3's hooks run.
+    run = _with_gathered_weights if layout.stage == 3 else _with_weights
+    for name, unit in units.items():
+        if users[name]:
+            vars(unit)["forward"] = partial(run, users[name], unit.forward)
+    vars(root)["forward"] = partial(_from_root, flats, users[""], root.forward)
+    return flats
+
+
+def _contents(
+    root: nn.Module, units: dict[str, Unit], layout: Layout
+) -> Iterator[tuple[list[str], torch.dtype, list[str]]]:
+    """For each flat: the modules that use it, its type, and its members' names."""
+    unit_of = {layer: name for name, unit in units.items() for layer in unit.modules()}
+    owned: dict[tuple[str, torch.dtype], list[tuple[str, int]]] = defaultdict(list)
+    for path, layer in root.named_modules():
+        is_linear = isinstance(layer, nn.Linear)
+        # Autocast would round these to bf16 in every micro-batch. The rest it uses in fp32.
+        dtype = torch.bfloat16 if is_linear and layout.has_bf16_linears else torch.float32
+        for name, parameter in layer.named_parameters(path, recurse=False):
+            if not parameter.requires_grad:
+                parameter.data = parameter.data.to(dtype)
+                continue
+            owner = unit_of.get(layer, "") if is_linear or parameter.ndim > 1 else ""
+            owned[owner, dtype].append((name, parameter.numel()))
+
+    bucket = 0 if layout.stage == 3 else layout.bucket
+    flats: list[tuple[list[str], torch.dtype, list[tuple[str, int]]]] = []
+    for (owner, dtype), members in sorted(owned.items(), key=lambda item: bool(item[0][0])):
+        last = next((f for f in flats[::-1] if f[1] == dtype and f[0] != [""]), None)
+        if owner and last and sum(size for _, size in last[2] + members) <= bucket:
+            last[0].append(owner)
+            last[2].extend(members)
+        else:
+            flats.append(([owner], dtype, members))
+    for owners, dtype, members in flats:
+        yield owners, dtype, [name for name, _ in members]
+
+
+def _from_root(
+    flats: list[Flat], own: list[Flat], forward: Callable[..., Any], *inputs: Any
+) -> Any:
+    for flat in flats:
+        flat.is_bound = False
+    return _with_weights(own, forward, *inputs)
+
+
+def _with_weights(flats: list[Flat], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    for flat in flats:
+        if not flat.is_bound:
+            flat.bind()
+    return forward(*args, **kwargs)
+
+
+def _with_gathered_weights(
+    flats: list[Flat], forward: Callable[..., Tensor], *args: Any, **kwargs: Any
+) -> Tensor:
+    """Stage 3 frees a flat after each pass, so no view of it may outlive the pass."""
+
+    def bind(_: object = None) -> None:
+        with torch.set_grad_enabled(trains):
+            for flat in flats:
+                flat.bind()
+
+    def unbind(*_: object) -> None:
+        for flat in flats:
+            flat.unbind()
+
+    def pack(tensor: Tensor) -> Any:
+        address = tensor.data_ptr()
+        for flat, start, end in extents:
+            if start <= address < end:
+                return flat, tensor.shape, tensor.stride(), (address - start) // tensor.itemsize
+        return tensor.detach()
+
+    def unpack(saved: Any) -> Tensor:
+        if isinstance(saved, Tensor):
+            return saved
+        flat, shape, stride, offset = saved
+        gathered = flat.parameter.data
+        return gathered.as_strided(shape, stride, gathered.storage_offset() + offset)
+
+    trains = torch.is_grad_enabled()
+    extents = [(f, (p := f.parameter).data_ptr(), p.data_ptr() + p.nbytes) for f in flats]
+    bind()
+    split = getattr((first := flats[0].members[0]).layer, first.attribute).grad_fn
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        output = forward(*args, **kwargs)
+    unbind()
+    if output.requires_grad:  # eager recomputation runs the layers again
+        output.register_hook(bind)
+        split.register_hook(unbind)
+    return output
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

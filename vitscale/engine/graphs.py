@@ -1,0 +1,254 @@
+"""CUDA graphs: each block's kernels are recorded once, and replayed in one launch a pass.
+
+A graph reads and writes fixed addresses. So a block's arguments are copied into static buffers,
+and its weights must stay in place, as they do in stages 0 to 2. No collective is recorded.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from vitscale.engine.flat import Flat, Member
+from vitscale.engine.world import World
+from vitscale.errors import Failure
+from vitscale.model import Block
+from vitscale.model.drop_path import Kept
+
+_TOLERANCE = 0.02  # attention's backward pass adds in no fixed order, in bf16
+_SAMPLE_STRIDE = 61  # of the gradients that the check compares
+_THE_FIX = "Set --train.cuda_graphs false."
+
+
+class Graph:
+    """A CPU has no graphs. There, `work` runs again, through the same static buffers."""
+
+    def __init__(self, work: Callable[[], Sequence[Tensor]], pool: Any) -> None:
+        self._work = work
+        self._graph = torch.cuda.CUDAGraph() if pool else None
+        if self._graph is None:
+            self.outputs = [output.clone() for output in work()]
+            return
+        # Other threads go on calling CUDA: the loader pins memory, and NCCL polls its events.
+        with torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
+            self.outputs = list(work())
+
+    def replay(self) -> None:
+        if self._graph is None:
+            torch._foreach_copy_(self.outputs, list(self._work()))
+        else:
+            self._graph.replay()
+
+
+class BlockCall:
+    """One call of a block in the forward pass, with its static buffers and its two graphs."""
+
+    forward_graph: Graph
+    backward_graph: Graph
+    output_gradient: Tensor
+
+    def __init__(
+        self,
+        forward: Callable[..., Tensor],
+        members: list[Member],
+        x: Tensor,
+        options: dict[str, Any],
+        follows: bool,  # its input is the output of the call before it
+    ) -> None:
+        self.follows = follows
+        self.signature = _signature(forward, x, options)
+        self.x = x.new_empty(0) if follows else x.detach().clone()
+        self.indices = _indices(options)
+        self._needs_gradient = x.requires_grad
+        self._forward = partial(forward, **options)
+        self._members = members
+        self._inputs: list[Tensor] = []
+        self._output = x.new_empty(0)
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [vars(member.layer)[member.attribute] for member in self._members]
+
+    @property
+    def trains(self) -> bool:
+        return self._needs_gradient or bool(self._members)
+
+    def run_forward(self) -> list[Tensor]:
+        """From leaves of its own, so that the backward pass stops at this block."""
+        bound = self.weights
+        x = self.x.detach().requires_grad_(self._needs_gradient)
+        self._bind(leaves := [weight.detach().requires_grad_() for weight in bound])
+        with torch.enable_grad():
+            self._output = self._forward(x)
+        self._bind(bound)
+        torch.clear_autocast_cache()  # or a cast would outlive the graph that it belongs to
+        self._inputs = [x] * self._needs_gradient + leaves
+        return [self._output.detach()]
+
+    def run_backward(self) -> Sequence[Tensor]:
+        return torch.autograd.grad(self._output, self._inputs, self.output_gradient)
+
+    def _bind(self, weights: list[Tensor]) -> None:
+        for member, weight in zip(self._members, weights, strict=True):
+            vars(member.layer)[member.attribute] = weight
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: BlockCall, x: Tensor, *_weights: Tensor) -> Tensor:
+        ctx.call = call
+        _fill(call.x, x)
+        call.forward_graph.replay()
+        return call.forward_graph.outputs[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        _fill(ctx.call.output_gradient, gradient)
+        ctx.call.backward_graph.replay()
+        of_others = [None] if ctx.needs_input_grad[1] else [None, None]
+        return *of_others, *ctx.call.backward_graph.outputs
+
+
+class BlockGraphs:
+    def __init__(self, root: nn.Module, flats: list[Flat], world: World) -> None:
+        self.calls: list[BlockCall] = []
+        self._root = root
+        self._flats = flats
+        self._world = world
+        self._mode: Literal["record", "replay"] = "record"
+        self._position = 0
+        self._latest: Tensor | None = None  # the last block's output, while it is being checked
+        self._is_checking = False
+        members = [member for flat in flats for member in flat.members]
+        for block in (inner for inner in root.modules() if isinstance(inner, Block)):
+            layers = set(block.modules())
+            own = [member for member in members if member.layer in layers]
+            vars(block)["run"] = partial(self._run, block, block.run, own)
+
+    def rewind(self) -> None:
+        """Before each forward pass."""
+        self._position = 0
+
+    def capture(self, inputs: tuple[Any, ...], autocast: Callable[[], Any]) -> None:
+        """Record the graphs, and hold one replayed pass against an ordinary one."""
+        ordinary = self._probe(inputs, autocast)  # it compiles and tunes the kernels too
+        try:
+            with self._same_draws():
+                self._capture(autocast)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise Failure(f"The blocks can't be captured: {error}\n{_THE_FIX}") from error
+        for call in self.calls:  # so that an input that isn't copied in shows
+            torch._foreach_zero_([call.x, *call.indices])
+        self._mode = "replay"
+        replayed = self._probe(inputs, autocast)
+        self._world.on_all(lambda: _compare(ordinary, replayed))
+
+    def _run(
+        self,
+        block: Block,
+        forward: Callable[..., Tensor],
+        members: list[Member],
+        x: Tensor,
+        **options: Any,
+    ) -> Tensor:
+        if not (block.training and torch.is_grad_enabled()):
+            return forward(x, **options)
+        if self._mode == "record":
+            self.calls.append(BlockCall(forward, members, x, options, x is self._latest))
+            output = forward(x, **options)
+        else:
+            output = self._replay(forward, x, options)
+        self._latest = output if self._is_checking else None
+        return output
+
+    def _replay(self, forward: Callable[..., Tensor], x: Tensor, options: dict[str, Any]) -> Tensor:
+        call = self.calls[self._position] if self._position < len(self.calls) else None
+        self._position += 1
+        if call is None or call.signature != _signature(forward, x, options):
+            return forward(x, **options)
+        if call.indices:
+            for static, given in zip(call.indices, _indices(options), strict=True):
+                static.copy_(given)
+        return _Replay.apply(call, x, *call.weights)
+
+    def _capture(self, autocast: Callable[[], Any]) -> None:
+        """In the order of the replays, so that all graphs can share one pool of memory."""
+        pool = torch.cuda.graph_pool_handle() if self._world.device.type == "cuda" else None
+        with autocast():
+            for number, call in enumerate(self.calls):
+                if call.follows:
+                    call.x = self.calls[number - 1].forward_graph.outputs[0]
+                call.forward_graph = Graph(call.run_forward, pool)
+        later = None
+        for call in filter(lambda call: call.trains, self.calls[::-1]):
+            if later and later.follows:
+                call.output_gradient = later.backward_graph.outputs[0]
+            else:
+                call.output_gradient = torch.zeros_like(call.forward_graph.outputs[0])
+            call.backward_graph, later = Graph(call.run_backward, pool), call
+
+    def _probe(self, inputs: tuple[Any, ...], autocast: Callable[[], Any]) -> dict[str, Tensor]:
+        """The last block's output, and the gradients of a projection of it.
+
+        The loss wouldn't do: under a head that starts at zero, the blocks' gradients are zero.
+        """
+        found = {}
+
+        def note(flat: Flat, gradient: Tensor) -> None:
+            found[f"the gradient of {flat.members[0].name}"] = gradient[::_SAMPLE_STRIDE].clone()
+
+        with self._same_draws(), self._checking(note):
+            with autocast():
+                self._root(*inputs)
+            assert self._latest is not None
+            output = self._latest
+            found["the last block's output"] = output.detach().clone()
+            if output.requires_grad:
+                parameters = [flat.parameter for flat in self._flats]
+                torch.autograd.grad(output, parameters, torch.randn_like(output), allow_unused=True)
+        return found
+
+    @contextmanager
+    def _checking(self, note: Callable[[Flat, Tensor], None]) -> Iterator[None]:
+        self.rewind()
+        self._is_checking = True
+        for flat in self._flats:
+            flat.divert = partial(note, flat)
+        yield
+        self._is_checking, self._latest = False, None
+        for flat in self._flats:
+            flat.divert = None
+
+    def _same_draws(self) -> AbstractContextManager[None]:
+        device = self._world.device
+        return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
+def _compare(ordinary: dict[str, Tensor], replayed: dict[str, Tensor]) -> None:
+    for name, expected in ordinary.items():
+        size = expected.float().norm()
+        error = (replayed[name].float() - expected).norm() / size.clamp(min=1e-30)
+        if size.isfinite() and not error.item() <= _TOLERANCE:
+            raise Failure(
+                f"A step replayed from CUDA graphs differs from an ordinary one, by {error:.1%} in "
+                f"{name}. {_THE_FIX}"
+            )
+
+
+def _indices(options: dict[str, Any]) -> list[Tensor]:
+    return [tensor for kept in options.values() if isinstance(kept, Kept) for tensor in kept]
+
+
+def _signature(forward: Callable[..., Tensor], x: Tensor, options: dict[str, Any]) -> object:
+    sizes = [kept.rows.shape if isinstance(kept, Kept) else kept for kept in options.values()]
+    return forward, x.shape, x.requires_grad, sizes
+
+
+def _fill(static: Tensor, given: Tensor) -> None:
+    if given.data_ptr() != static.data_ptr():
+        static.copy_(given)
