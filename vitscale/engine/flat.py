@@ -39,7 +39,7 @@ class Member:
 class Flat:
     """It takes the place of `named`, which leave their layers' `parameters()`."""
 
-    def __init__(self, root: nn.Module, named: list[str], dtype: torch.dtype, ranks: int) -> None:
+    def __init__(self, root: nn.Module, named: list[str], dtype: torch.dtype, layout: Layout) -> None:
         self.members: list[Member] = []
         for name in named:
             path, _, attribute = name.rpartition(".")
@@ -47,7 +47,7 @@ class Flat:
             shape = tuple(root.get_parameter(name).shape)
             self.members.append(Member(name, root.get_submodule(path), attribute, shape, offset))
         # Every rank's shard has the same length, so DeepSpeed adds no padding of its own.
-        self.length = _round_up(self.members[-1].end, _ALIGNMENT * ranks)
+        self.length = _round_up(self.members[-1].end, _ALIGNMENT * layout.ranks)
         starts = [member.offset for member in self.members[1:]] + [self.length]
         self._gaps = [
             slice(m.end, n) for m, n in zip(self.members, starts, strict=True) if m.end < n
@@ -61,6 +61,8 @@ class Flat:
         for member in self.members:
             delattr(member.layer, member.attribute)
         self.unbind()
+        self._stays_in_place = layout.stage < 3  # stage 3 gathers it anew for each pass
+        self._views: list[Tensor] = []
         self.is_bound = False  # in this forward pass
         self.await_weights: Callable[[], None] | None = None  # while they are being gathered
         self.divert: Callable[[Tensor], None] | None = None  # takes the gradient from DeepSpeed
@@ -81,7 +83,12 @@ class Flat:
             self.await_weights()
             self.await_weights = None
 
-    def split(self, flat: Tensor) -> list[Tensor]:
+    def views(self) -> list[Tensor]:
+        views = self._views or self._split(self.parameter.data)
+        self._views = views if self._stays_in_place else []
+        return views
+
+    def _split(self, flat: Tensor) -> list[Tensor]:
         start = flat.storage_offset()
         return [flat.as_strided(shape, stride, start + at) for shape, stride, at in self._geometry]
 
@@ -92,7 +99,7 @@ class Flat:
 
     def _join(self, tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Tensor:
         flat = tensors[0].new_empty(self.length, dtype=dtype)
-        torch._foreach_copy_(self.split(flat), list(tensors))
+        torch._foreach_copy_(self._split(flat), list(tensors))
         if self._gaps:
             torch._foreach_zero_([flat[gap] for gap in self._gaps])
         return flat
@@ -103,7 +110,7 @@ class _Split(torch.autograd.Function):
     def forward(ctx: Any, parameter: Tensor, flat: Flat) -> tuple[Tensor, ...]:
         ctx.flat = flat
         # Not views in autograd's eyes, which would track each of them.
-        return tuple(view.data for view in flat.split(parameter.data))
+        return tuple(view.data for view in flat.views())
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None]:
@@ -121,8 +128,10 @@ def flatten(root: nn.Module, layout: Layout) -> list[Flat]:
     flats = []
     users: dict[str, list[Flat]] = defaultdict(list)
     for owners, dtype, names in contents:
-        flats.append(flat := Flat(root, names, dtype, layout.ranks))
-        root.get_submodule(owners[0]).register_parameter(f"flat{len(flats)}", flat.parameter)
+        flats.append(flat := Flat(root, names, dtype, layout))
+        # Under the same name in every block, or each would be compiled anew.
+        name = f"flat_{str(dtype).removeprefix('torch.')}"
+        root.get_submodule(owners[0]).register_parameter(name, flat.parameter)
         for owner in owners:
             users[owner].append(flat)
 

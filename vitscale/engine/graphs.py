@@ -7,6 +7,7 @@ and its weights must stay in place, as they do in stages 0 to 2. No collective i
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any, Literal
 
 import torch
@@ -143,7 +144,7 @@ class BlockGraphs:
         except RuntimeError as error:
             raise Failure(f"The blocks can't be captured: {error}\n{_THE_FIX}") from error
         for call in self.calls:  # so that an input that isn't copied in shows
-            torch._foreach_zero_([call.x, *call.indices])
+            torch._foreach_zero_([call.x, *chain(*call.indices)])
         self._mode = "replay"
         replayed = self._probe(inputs, autocast)
         self._world.on_all(lambda: _compare(ordinary, replayed))
@@ -171,9 +172,8 @@ class BlockGraphs:
         self._position += 1
         if call is None or call.signature != _signature(forward, x, options):
             return forward(x, **options)
-        if call.indices:
-            for static, given in zip(call.indices, _indices(options), strict=True):
-                static.copy_(given)
+        for static, given in zip(call.indices, _indices(options), strict=True):
+            torch._foreach_copy_(static, given)
         return _Replay.apply(call, x, *call.weights)
 
     def _capture(self, autocast: Callable[[], Any]) -> None:
@@ -240,8 +240,10 @@ def _compare(ordinary: dict[str, Tensor], replayed: dict[str, Tensor]) -> None:
             )
 
 
-def _indices(options: dict[str, Any]) -> list[Tensor]:
-    return [tensor for kept in options.values() if isinstance(kept, Kept) for tensor in kept]
+def _indices(options: dict[str, Any]) -> list[list[Tensor]]:
+    """Drop path's tensors, in a list for each type, which one kernel can copy."""
+    kept = [value for value in options.values() if isinstance(value, Kept)]
+    return [[t for k in kept for t in (k.rows, k.slots)], [k.scale for k in kept]] if kept else []
 
 
 def _signature(forward: Callable[..., Tensor], x: Tensor, options: dict[str, Any]) -> object:
