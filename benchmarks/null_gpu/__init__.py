@@ -52,7 +52,9 @@ def _build(folder: Path) -> Path:
         imported += (_SITE / "triton/backends/nvidia/driver.c").read_text()
         names = sorted(set(re.findall(_CUDA_NAME, imported)))
         rest = folder / "rest.c"
-        rest.write_text("".join(f"__attribute__((weak)) long {n}() {{ return 0; }}\n" for n in names))
+        rest.write_text(
+            "".join(f"__attribute__((weak)) long {n}() {{ return 0; }}\n" for n in names)
+        )
         flags = ["-O2", "-w", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
         includes = [f"-I{headers}" for headers in _HEADERS]
         subprocess.run(["gcc", *flags, *includes, source, rest, "-o", library], check=True)

@@ -36,8 +36,8 @@ def of_engine(
     """Host time, counts and the roofline of a step on ready batches."""
     import torch
     from cases.engine_step import STEPS, configure
-    from null_gpu import fakes, roofline
 
+    from null_gpu import fakes, roofline
     from vitscale.engine.world import join_world
     from vitscale.planning.parameters import run_parameters
 
@@ -72,7 +72,6 @@ def of_engine(
 def of_run(flags: list[str], first: int = 20, last: int = 60) -> None:
     """The CPU time of all threads of `vitscale pretrain`, and its counts, between two updates."""
     from null_gpu import fakes
-
     from vitscale.cli import main
     from vitscale.engine.engine import Engine
 

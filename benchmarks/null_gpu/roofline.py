@@ -56,6 +56,8 @@ def _of_triton(kernel: CachingAutotuner, args: tuple[Any, ...]) -> Kernel:
 
 
 class _Aten(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, kernels: list[Kernel]) -> None:
         super().__init__()
         self._kernels = kernels
@@ -65,7 +67,10 @@ class _Aten(TorchDispatchMode):
         return True  # or the blocks would be left eager
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        out, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
+        out = op(*args, **(kwargs or {}))
+        if not isinstance(op, torch._ops.OpOverload):  # one that draws dropout's seeds
+            return out
+        name = op.overloadpacket.__name__
         given = {key: value for key, value in (kwargs or {}).items() if key != "out"}
         read, written = (args, given), args[0] if name.endswith("_") else out
         if name.endswith(("copy_", "zero_", "fill_")) or "_like" in name or "new_" in name:

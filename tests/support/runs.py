@@ -140,7 +140,10 @@ def saved_tensors(folder, step):
 def learning(folder):
     """metrics.jsonl without what depends on the clock."""
     timed = {"images_per_s", "mfu", "data_wait", "peak_memory_gib"}
-    return [{k: v for k, v in line.items() if k not in timed} for line in metrics(folder, "step")]
+    return [
+        {name: value for name, value in line.items() if name not in timed and name[-3:] != "_ms"}
+        for line in metrics(folder, "step")
+    ]
 
 
 def assert_same_run(folder, expected):

@@ -17,8 +17,17 @@ from vitscale.config import Config
 from vitscale.errors import UserError
 from vitscale.planning.fitting import efficient_micro_batch
 from vitscale.planning.forecast import IMAGENET, DataSet, Forecast, Option, forecast
-from vitscale.planning.hardware import GPUS, Gpu
+from vitscale.planning.hardware import GPUS, Cluster, Gpu
 from vitscale.planning.memory import GIB
+
+_TIMES = {
+    "kernels": "kernels, ms",
+    "network": "network, ms",
+    "exposed": "  not overlapped",
+    "host": "host, ms",
+    "loader": "loader, ms",
+    "step": "step, ms",
+}
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
@@ -27,20 +36,29 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("--gpu", type=str.lower, choices=GPUS, default="h100", help="Default: h100.")
     add("--gpu_memory_gib", type=_amount, metavar="GIB", help="For a GPU that isn't listed.")
     add("--gpu_tflops", type=_amount, metavar="TFLOPS", help="Likewise: its dense bf16 peak.")
-    add("--utilisation", type=_amount, default=0.4, metavar="SHARE", help="Default: 0.4.")
+    add("--gpus_per_node", type=positive, default=8, metavar="N", help="Default: 8.")
+    add("--cpus_per_gpu", type=positive, default=10, metavar="N", help="Default: 10.")
+    add("--network_gbps", type=_amount, default=3200, help="A node's, in all. Default: 3200.")
+    add(
+        "--utilisation",
+        type=_amount,
+        metavar="FRACTION",
+        help="Of the peak, in place of the roofline.",
+    )
     add("--samples", type=positive, metavar="N", help="Default: data.train's, or ImageNet-1k's.")
     add("--json", action="store_true", help="Print one JSON object.")
     parser.usage = "%(prog)s [--recipe NAME|FILE] [--gpus N] [--gpu NAME] [the flags of pretrain]"
     own, flags = parser.parse_with_run(args)
-    if own.utilisation > 1:
+    if (own.utilisation or 0) > 1:
         raise UserError("--utilisation is a share of the peak, such as 0.4.")
 
     with redirect_stdout(sys.stderr):  # the log is no part of the JSON
         config, data = _with_data(run_config(flags, demo=False), own.samples)
     listed = GPUS[own.gpu]
     peak = 1e12 * own.gpu_tflops if own.gpu_tflops else listed.bf16_peak
-    gpu = Gpu(own.gpu_memory_gib or listed.memory_gib, peak)
-    result = forecast(config, own.gpus, gpu, data, own.utilisation)
+    gpu = listed._replace(memory_gib=own.gpu_memory_gib or listed.memory_gib, bf16_peak=peak)
+    cluster = Cluster(gpu, own.gpus_per_node, own.cpus_per_gpu, own.network_gbps, own.utilisation)
+    result = forecast(config, own.gpus, cluster, data)
     if own.json:
         print(json.dumps({"gpus": own.gpus, "gpu": gpu._asdict(), **asdict(result)}))
     else:
@@ -83,13 +101,19 @@ def _show(result: Forecast, config: Config, gpus: int, gpu: Gpu) -> None:
     Console(markup=False, highlight=False, width=200).print(_table(result.options))
     print(f"\nRecommended: {_flags(best)}" if best else "\nNothing fits. Use more or larger GPUs.")
     print(
-        f"At {result.utilisation:.0%} of {gpu.bf16_peak / 1e12:g} TFLOP/s: "
-        f"{result.images_per_s:,.0f} images/s.\n"
+        f"{result.images_per_s:,.0f} images/s, limited by the {result.limit}. Kernels run at "
+        f"{result.utilisation:.0%} of {gpu.bf16_peak / 1e12:g} TFLOP/s.\n"
         f"  {result.steps:,} steps over {result.samples:,} samples take {result.hours:,.1f} hours, "
         f"or {result.gpu_hours:,.0f} GPU-hours.\n"
         f"  Loader cores for each GPU, on ImageNet-like JPEGs: {result.loader_cores_per_gpu}.\n"
-        f"  Storage must deliver {result.storage_bytes_per_s / 1e6:,.0f} MB/s in all."
+        f"  Storage must deliver {result.storage_bytes_per_s / 1e6:,.0f} MB/s in all.\n"
+        f"{result.advice}"
     )
+    for way in result.alternatives:
+        print(
+            f"  {way.flags}: {way.images_per_s:,.0f} images/s, {way.hours:,.1f} hours, "
+            f"{way.gpu_hours:,.0f} GPU-hours, limited by the {way.limit}."
+        )
     if any(option.precision == "fp32" for option in result.options):
         print(f"The times are for bf16. {config.ds_config} trains in fp32, many times slower.")
     if best and best.micro_batch_size < (
@@ -109,6 +133,9 @@ def _table(options: list[Option]) -> Table:
         rows[f"{part}, GiB"] = [f"{o.memory_bytes[part] / GIB:.1f}" for o in options]
     rows["fits"] = ["yes" if o.fits else "no" for o in options]
     rows["sent a step, GiB"] = [f"{o.exchanged_bytes / GIB:.1f}" for o in options]
+    for part, title in _TIMES.items():
+        rows[title] = [f"{o.milliseconds[part]:,.0f}" for o in options]
+    rows["limited by"] = [o.limit for o in options]
 
     table = Table("For each GPU", box=None, pad_edge=False)
     for option in options:

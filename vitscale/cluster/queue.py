@@ -87,4 +87,7 @@ def _parameters(submission: Submission, slurm: SlurmConfig) -> dict[str, Any]:
         del parameters["mem"]
     if extra.keys() & {"gres", "gpus"}:
         del parameters["gpus_per_node"]
-    return parameters | {"additional_parameters": {"requeue": True, **extra}}
+    # Rank i takes GPU i. By default Slurm deals the ranks to the sockets in turn, which would put
+    # half of them far from their GPUs.
+    defaults = {"requeue": True, "distribution": "block:block"}
+    return parameters | {"additional_parameters": defaults | extra}

@@ -222,8 +222,6 @@ def _zero_section(file: DsFile, on_gpu: bool) -> dict[str, Any]:
     if zero["stage"] == 3:
         # It would replace F.linear in the whole process with one that recomputation must redo.
         zero.setdefault("memory_efficient_linear", False)
-        # A flat is large enough to be gathered alone. Gathered with others, it is copied twice.
-        zero.setdefault("stage3_allgather_sequential", True)
     for offload in ("offload_optimizer", "offload_param"):
         if zero.get(offload):
             zero[offload].setdefault("pin_memory", on_gpu)

@@ -260,3 +260,6 @@ class Config(Section):
 
     def with_model(self, **fields: Any) -> Self:
         return self.model_copy(update={"model": self.model.model_copy(update=fields)})
+
+    def with_train(self, **fields: Any) -> Self:
+        return self.model_copy(update={"train": self.train.model_copy(update=fields)})

@@ -28,7 +28,7 @@ class Exchange:
         self.masters = masters
         self.is_timed = False
         self._flats = flats
-        self._master_of = {flat.parameter: m for flat, m in zip(flats, masters, strict=True)}
+        self._master_of: dict[Tensor, Tensor] = {flat.parameter: m for flat, m in zip(flats, masters, strict=True)}
         self._world = world
         self._wire = DTYPES[layout.wire_type]
         self._overlaps = layout.overlaps
@@ -80,10 +80,10 @@ class Exchange:
         for flat in self._flats:
             flat.settle()
 
-    def seconds_waited(self) -> float:
-        """How long the device stood still for the network while `is_timed`, since the last call."""
+    def seconds_waited(self) -> float | None:
+        """How long the device stood still while `is_timed`, since the last call."""
         waits, self._waits = self._waits, []
-        return sum(wait() for wait in waits)
+        return sum(wait() for wait in waits) if waits else None
 
     def _receive(self, leave: int) -> None:
         while len(self._in_flight) > leave:

@@ -39,7 +39,9 @@ class Member:
 class Flat:
     """It takes the place of `named`, which leave their layers' `parameters()`."""
 
-    def __init__(self, root: nn.Module, named: list[str], dtype: torch.dtype, layout: Layout) -> None:
+    def __init__(
+        self, root: nn.Module, named: list[str], dtype: torch.dtype, layout: Layout
+    ) -> None:
         self.members: list[Member] = []
         for name in named:
             path, _, attribute = name.rpartition(".")

@@ -1,6 +1,7 @@
 """FP8 matmuls in the blocks, through torchao. Weights, sums and evaluation keep their types."""
 
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,7 @@ def use_fp8(root: nn.Module, device: torch.device) -> None:
     """A CPU rounds to FP8 and multiplies in fp32, which shows the precision but not the speed."""
     try:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+        from torchao.float8.float8_linear import Float8Linear
     except ImportError:
         raise missing_extra("train.fp8", "fp8", "torchao") from None
     on_gpu = device.type == "cuda"
@@ -26,14 +28,14 @@ def use_fp8(root: nn.Module, device: torch.device) -> None:
     for block in (inner for inner in root.modules() if isinstance(inner, Block)):
         convert_to_float8_training(block, config=config)
         for layer in (inner for inner in block.modules() if isinstance(inner, nn.Linear)):
-            layer.__class__ = _only_in_training(type(layer))
+            layer.__class__ = _only_in_training(Float8Linear)
 
 
 @cache
-def _only_in_training(float8_linear: type[nn.Linear]) -> type[nn.Linear]:
+def _only_in_training(float8_linear: Any) -> type[nn.Linear]:
     """So that a run's scores are those of the model that it saves."""
 
-    class Float8InTraining(float8_linear):  # type: ignore[valid-type, misc]
+    class Float8InTraining(float8_linear):
         def forward(self, x: Tensor) -> Tensor:
             return super().forward(x) if self.training else F.linear(x, self.weight, self.bias)
 

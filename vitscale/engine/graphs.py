@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from vitscale.engine.flat import Flat, Member
 from vitscale.engine.world import World
-from vitscale.errors import Failure
+from vitscale.errors import Failure, UserError
 from vitscale.model import Block
 from vitscale.model.drop_path import Kept
 
@@ -125,6 +125,11 @@ class BlockGraphs:
         self._is_checking = False
         members = [member for flat in flats for member in flat.members]
         for block in (inner for inner in root.modules() if isinstance(inner, Block)):
+            if block.drop.p and block.recompute != "none":
+                raise UserError(
+                    "A CUDA graph can't draw dropout's masks again for recomputation. Set "
+                    f"--model.recompute none, with a smaller micro-batch if need be. Or: {_THE_FIX}"
+                )
             layers = set(block.modules())
             own = [member for member in members if member.layer in layers]
             vars(block)["run"] = partial(self._run, block, block.run, own)

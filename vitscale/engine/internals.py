@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.zero.partition_parameters import MultipleAllGatherHandles
 from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
 from deepspeed.utils import groups
 from torch import Tensor
@@ -118,6 +119,9 @@ def route_through(exchange: Exchange, engine: Any, update: Callable[[list[Tensor
 
     _override(optimizer, step=step, independent_gradient_partition_epilogue=exchange.reduce_rest)
     if stage == 3:
+        for parameter in engine.module.parameters():
+            if parameter.requires_grad:
+                _gather_singly(parameter)
         _override(
             optimizer,
             reduce_ready_partitions_and_remove_grads=on_gradient,
@@ -135,6 +139,17 @@ def route_through(exchange: Exchange, engine: Any, update: Callable[[list[Tensor
             update_lp_params=exchange.gather,
             use_grad_accum_attribute=False,
         )
+
+
+def _gather_singly(parameter: Any) -> None:
+    """Gathered together, flats are copied twice. DeepSpeed's own switch ends prefetching."""
+    gather = parameter.all_gather_coalesced
+
+    def singly(parameters: list[Any], **options: Any) -> MultipleAllGatherHandles:
+        in_order = sorted(parameters, key=lambda each: each.ds_id)  # the same on all ranks
+        return MultipleAllGatherHandles([gather([each], **options) for each in in_order])
+
+    parameter.all_gather_coalesced = singly
 
 
 def _override(target: object, **attributes: Any) -> None:

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch
+import torch._functorch.config
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -174,6 +175,8 @@ def _compiled_run() -> Callable[..., Tensor]:
     """One compiled function for all blocks. It lies inside `forward`, clear of ZeRO-3's hooks."""
     # It warns of in-place operations in any region with a policy. Ours have none.
     logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
+    # Or on a GPU, recomputed dropout would draw from a generator of its own, which no seed resets.
+    torch._functorch.config.graphsafe_rng_functionalization = False
     # Or a GPU's kernels would be chosen by thresholds on the size, which drop path's counts cross.
     options: Any = {"triton.mix_order_reduction_non_strict_mode": True}
     return torch.compile(Block._run, fullgraph=True, dynamic=False, options=options)

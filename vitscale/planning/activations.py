@@ -1,5 +1,6 @@
 """The bytes that a forward pass leaves for the backward pass. It mirrors model/block.py."""
 
+from vitscale.config.drop_path import padded_rows
 from vitscale.config.model import Recompute
 from vitscale.config.objective import COLOUR_LEVELS
 from vitscale.planning.parameters import block_kernels
@@ -30,7 +31,9 @@ def saved_by_block(workload: Workload, block: int, level: Recompute) -> float:
     if level == "full":
         return whole_input
 
-    if layout.compiles:  # it keeps the input and the first update, and adds them up again
+    if layout.compiles and not model.drop_path_rate(
+        block
+    ):  # it keeps the input and the first update, and adds them up again
         norm_inputs = whole_input + kept * queries * width * product
     else:
         norm_inputs = kept * (tokens + queries) * width * workload.weight_bytes
@@ -57,21 +60,22 @@ def saved_by_block(workload: Workload, block: int, level: Recompute) -> float:
 
 
 def kept_samples(workload: Workload, block: int) -> float:
-    """The mean number that drop path leaves to a branch."""
-    samples, rate = workload.layout.micro_batch_size, workload.model.drop_path_rate(block)
-    return max(samples * (1 - rate), 2 if workload.layout.compiles else 1) if rate else samples
+    """The mean number of rows that drop path leaves to a branch, padding included."""
+    layout, keep = workload.layout, 1 - workload.model.drop_path_rate(block)
+    samples = layout.micro_batch_size
+    padded = padded_rows(samples, keep, layout.compiles, layout.static_shapes)
+    return max(samples * keep, padded) if keep < 1 else samples
 
 
 def _weight_copies(workload: Workload, level: Recompute) -> int:
-    """Weights that are cast, gathered or scaled for the forward pass stay until the backward."""
+    """Weights that autocast casts for the forward pass stay until the backward."""
     model, layout = workload.model, workload.layout
-    gathered = layout.stage == 3 and (layout.ranks > 1 or workload.offloads("param"))
-    all_copied = gathered or layout.precision == "bf16 autocast"
-    if not (all_copied or model.layer_scale):
+    if layout.fp8:  # a byte each
+        return block_kernels(model) // 2
+    if layout.precision != "bf16 autocast" or layout.has_bf16_linears:
         return 0
-    if level != "none":
-        return model.width**2  # only attention's last Linear lies outside the recomputed regions
-    return block_kernels(model) if all_copied else model.width * (model.width + model.mlp_width)
+    # Only attention's last Linear lies outside the recomputed regions.
+    return block_kernels(model) if level == "none" else model.width**2
 
 
 def _saved_by_ends(workload: Workload) -> float:
@@ -81,8 +85,9 @@ def _saved_by_ends(workload: Workload) -> float:
         channels, side = model.embedded_patch
         each += model.visible_patches * channels * side**2 * product * (model.freeze is None)
         each += model.queries(model.depth - 1) * model.width * workload.weight_bytes
-    casts = model.classes * model.features * 2 * (workload.layout.precision == "bf16 autocast")
-    return workload.layout.micro_batch_size * each + casts
+    layout = workload.layout
+    is_cast = layout.precision == "bf16 autocast" and not layout.has_bf16_linears
+    return layout.micro_batch_size * each + is_cast * 2 * model.classes * model.features
 
 
 def _saved_by_objective(workload: Workload) -> float:

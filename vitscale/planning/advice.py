@@ -1,6 +1,7 @@
-"""What to change when a run doesn't fit."""
+"""What to change when a run doesn't fit, or when its GPUs wait."""
 
 from vitscale.config.fit import Fit
+from vitscale.config.layout import Layout
 from vitscale.planning.fitting import LEVELS, divisors
 from vitscale.planning.memory import GIB, predict_memory
 from vitscale.planning.workload import Workload
@@ -43,3 +44,25 @@ def ways_to_save_memory(workload: Workload) -> str:
         f"{model.recomputation}, is predicted to need {needed / GIB:.1f} GiB. "
         + ("Each of these needs less:" + "".join(lines) if lines else "Use more or larger GPUs.")
     )
+
+
+def way_to_lift(limit: str, layout: Layout) -> str:
+    """What would make a step with this limit shorter, or cheaper."""
+    fewer = "fewer GPUs, each with a larger micro-batch"
+    if limit == "loader":
+        return (
+            "Give each GPU more CPU cores, pack smaller images, or on slow storage set "
+            "data.run_length."
+        )
+    if limit == "network":
+        once = ["--ds_config zero1, which reduces once a step"] * (
+            layout.stage == 0 or (layout.stage > 1 and layout.accumulation > 1)
+        )
+        in_bf16 = ['"communication_data_type": "bf16"'] * (layout.wire_type == "fp32")
+        return f"Use {', or '.join([*once, fewer, *in_bf16])}."
+    if limit == "host":
+        ways = ["--ds_config zero2, if it fits"] * (layout.stage == 3)
+        ways += ["--train.compile true"] * (not layout.compiles)
+        ways += ["--train.cuda_graphs true"] * (layout.stage < 3 and not layout.cuda_graphs)
+        return f"Use {', or '.join([*ways, fewer])}."
+    return "The GPUs are kept busy. More of them would shorten the run."

@@ -19,7 +19,7 @@ from vitscale.planning.workload import Workload
 
 GIB = 2**30
 _STAGE_0_BUCKET = 500_000_000  # DeepSpeed's; no setting changes it
-_BUCKETS_IN_FLIGHT = 3  # one filling, one being reduced, and the copy that is sent
+_BUCKETS_IN_FLIGHT = 3  # one being filled, and two being reduced
 
 
 @dataclass(frozen=True)
@@ -41,25 +41,28 @@ def predict_memory(workload: Workload) -> Memory:
     activations = activation_bytes(workload)
     state = _state(workload)
     extra = max(map(_backward_extra, filter(None, [workload, workload.decoder])))
-    in_backward = activations + extra + _communication(workload)
+    in_backward = activations + extra + _communication(workload) + _static_buffers(workload)
     in_step = max(in_backward + _second_gradients(workload), _update_extra(workload))
     # DeepSpeed moves the whole model to the device before it shards anything.
-    at_start = workload.weight_bytes * run_parameters(workload.config) - sum(state)
+    at_start = workload.bytes_of_weights(run_parameters(workload.config)) - sum(state)
     peak = max(in_step + _input(workload), at_start)
     return Memory(*state, activations, round(peak) - activations)
 
 
 def _state(workload: Workload) -> tuple[int, int, int]:
     """Stage 1 shards the optimiser's state, stage 2 the gradients too, stage 3 the weights too."""
-    optim, stage = workload.config.optim, workload.layout.stage
+    optim, layout, stage = workload.config.optim, workload.layout, workload.layout.stage
     moments = bool(optim.momentum) if optim.name == "sgd" else 2
     # In stages 0 and 3, fp32 weights are their own masters, if both are in the same place.
-    has_master = workload.weight_bytes < 4 or stage in (1, 2) or workload.offloads("param")
+    is_rounded = workload.weight_bytes < 4 or layout.has_bf16_linears
+    has_master = is_rounded or stage in (1, 2) or workload.offloads("param")
     optimizer = 4 * (moments + has_master + bool(optim.ema)) * _held(workload, from_stage=1)
-    # With overlap, stage 1 shards the gradients as they come, but only in the last micro-step.
-    as_they_come = workload.overlaps and workload.layout.accumulation == 1
+    # Stage 1 shards the gradients as they come, but only in the last micro-step.
+    as_they_come = (layout.overlaps or layout.scatters) and layout.accumulation == 1
     gradients = workload.gradient_bytes * _held(workload, from_stage=1 if as_they_come else 2)
-    weights = workload.weight_bytes * _held(workload, from_stage=3, with_frozen=True)
+    if layout.scatters:  # a shard is summed in fp32
+        gradients = max(gradients, 4 * workload.held_parameters)
+    weights = workload.bytes_of_weights(_held(workload, from_stage=3, with_frozen=True))
     if workload.offloads("optimizer"):
         optimizer, gradients = 0, gradients if stage == 1 else 0
     return 0 if workload.offloads("param") else weights, gradients, optimizer
@@ -86,15 +89,17 @@ def _backward_extra(workload: Workload) -> float:
     hidden = 2 * kept_samples(workload, 0) * model.mlp_width * workload.product_bytes
     in_block = recomputed + model.training_tokens * (stream + hidden) + 4 * block_parameters(model)
     # Eager autocast keeps every cast weight until the forward pass ends, recomputed or not.
-    caches = layout.precision == "bf16 autocast" and not layout.compiles
+    caches = layout.precision == "bf16 autocast" and not (
+        layout.compiles or layout.has_bf16_linears
+    )
     recomputing = sum(model.recompute_level(i) != "none" for i in range(model.depth))
     return max(in_unit, in_block, caches * 2 * recomputing * block_kernels(model))
 
 
 def _second_gradients(workload: Workload) -> int:
-    """Stages 1 and 2 reduce a later micro-step into a new shard, and only then add it up."""
+    """DeepSpeed's own stages 1 and 2 reduce a later micro-step into a new shard, then add it."""
     layout = workload.layout
-    accumulates = layout.stage in (1, 2) and layout.accumulation > 1
+    accumulates = layout.stage in (1, 2) and layout.accumulation > 1 and not layout.scatters
     on_device = not workload.offloads("optimizer")
     return accumulates * on_device * workload.weight_bytes * _held(workload, from_stage=1)
 
@@ -103,20 +108,38 @@ def _communication(workload: Workload) -> int:
     layout, parameters = workload.layout, run_parameters(workload.config)
     if layout.stage == 0:
         return 0  # it reduces after the backward pass
-    buckets = _BUCKETS_IN_FLIGHT * workload.bucket * max(workload.weight_bytes, workload.wire_bytes)
+    if layout.scatters:  # and the layers' gradients, before they are joined
+        buckets = workload.flat_size * (_BUCKETS_IN_FLIGHT * workload.wire_bytes + 2)
+    else:
+        size = max(workload.weight_bytes, workload.wire_bytes)
+        buckets = (_BUCKETS_IN_FLIGHT * layout.bucket + workload.flat_size) * size
     if layout.stage == 3:
-        return buckets + min(parameters, workload.most_gathered) * workload.weight_bytes
+        return buckets + workload.bytes_of_weights(min(parameters, workload.most_gathered))
     return buckets
 
 
+def _static_buffers(workload: Workload) -> int:
+    """CUDA graphs keep each block's output, and the gradients of its input and its weights."""
+    layout = workload.layout
+    models = [part.model for part in (workload, workload.decoder) if part]
+    streams = sum(2 * model.depth * model.training_tokens * model.width for model in models)
+    gradients = workload.bytes_of_weights(trained_parameters(workload.config))
+    return layout.cuda_graphs * (
+        layout.micro_batch_size * streams * workload.weight_bytes + gradients
+    )
+
+
 def _update_extra(workload: Workload) -> int:
-    """Gradients are flattened to be reduced, or to be stepped on in fp32."""
+    """DeepSpeed flattens gradients to reduce them, or to step in fp32. LAMB holds its updates."""
     layout, parameters = workload.layout, trained_parameters(workload.config)
+    shard = 4 * workload.held_parameters * (not workload.offloads("optimizer"))
+    updates = shard * (workload.config.optim.name == "lamb")
+    if layout.scatters:
+        return updates
     if layout.stage == 0:
         flattened = min(parameters, _STAGE_0_BUCKET) * workload.wire_bytes
-        return max(flattened, 4 * parameters * (workload.weight_bytes < 4))
-    on_device = not workload.offloads("optimizer")
-    return on_device * 4 * _held(workload, from_stage=1) + _communication(workload)
+        return max(flattened, updates + shard * (workload.weight_bytes < 4))
+    return updates + shard + _communication(workload)
 
 
 def _input(workload: Workload) -> int:

@@ -22,6 +22,14 @@ def trained_parameters(config: Config) -> int:
     return sum(trained) + _of_objective(config)
 
 
+def linear_parameters(config: Config) -> int:
+    """Nearly: the kernels of the blocks and of a ViT's head."""
+    model, objective = config.objective.encoder_for(config.model), config.objective
+    decoder = objective.decoder_for(config.model) if objective.name == "mae" else None
+    in_blocks = sum(part.depth * block_kernels(part) for part in (model, decoder) if part)
+    return in_blocks + (not model.is_resnet) * model.width * model.classes
+
+
 def block_parameters(model: ModelConfig) -> int:
     width, head_width = model.width, model.width // model.heads
     biases = 5 * width + model.mlp_width

@@ -6,6 +6,12 @@ from typing import Self
 from vitscale.config import Config, ModelConfig
 from vitscale.config.fit import Fit
 from vitscale.config.layout import Layout, derive_layout
+from vitscale.planning.parameters import (
+    block_kernels,
+    linear_parameters,
+    run_parameters,
+    trained_parameters,
+)
 
 _BYTES = {"fp32": 4, "bf16": 2}
 
@@ -27,6 +33,8 @@ class Workload:
     def under(self, ds_config: str) -> Self:
         """The same recipe and ranks, with another DeepSpeed JSON."""
         config = self.config.model_copy(update={"ds_config": ds_config})
+        if ds_config.startswith("zero3"):  # it has no graphs
+            config = config.with_train(cuda_graphs=False)
         return self.of(config, self.layout.ranks, self.on_gpu)
 
     @property
@@ -44,8 +52,26 @@ class Workload:
 
     @property
     def weight_bytes(self) -> int:
-        """Of each number in the weights that the model computes with, and in its stream."""
+        """Of each number in the residual stream, and in the weights but for bf16 Linears."""
         return 2 if self.layout.precision == "bf16" else 4
+
+    def bytes_of_weights(self, count: float) -> int:
+        """Of so many of the parameters that the model computes with."""
+        in_bf16 = self.layout.has_bf16_linears * linear_parameters(self.config)
+        return round(count * (self.weight_bytes - 2 * in_bf16 / run_parameters(self.config)))
+
+    @property
+    def held_parameters(self) -> int:
+        """Those that a rank's optimiser updates."""
+        shards = self.layout.ranks if self.layout.stage else 1
+        return -(-trained_parameters(self.config) // shards)
+
+    @property
+    def flat_size(self) -> int:
+        """The parameters in one flat: a block's, or in stages 0 to 2 a bucket of whole blocks."""
+        block = block_kernels(self.model)
+        blocks = 1 if self.layout.stage == 3 else max(1, self.layout.bucket // block)
+        return min(blocks * block, trained_parameters(self.config))
 
     @property
     def product_bytes(self) -> int:
@@ -62,18 +88,10 @@ class Workload:
         return _BYTES[self.layout.wire_type]
 
     @property
-    def bucket(self) -> int:
-        return self.layout.bucket
-
-    @property
     def most_gathered(self) -> int:
         """The weights that stage 3 may hold whole at a time. The defaults are DeepSpeed's."""
         sizes = {"stage3_max_live_parameters": 1e9, "stage3_prefetch_bucket_size": 5e7}
         return sum(int(float(self.layout.zero.get(key, size))) for key, size in sizes.items())
-
-    @property
-    def overlaps(self) -> bool:
-        return self.layout.overlaps
 
     def offloads(self, what: str) -> bool:
         """Whether the `optimizer` or each `param` lies off the device."""
@@ -85,6 +103,7 @@ class Workload:
         layout = self.layout
         words = [f"stage {layout.stage}", layout.precision, f"{self.gradient_bytes}-byte gradients"]
         words += [f"{what} offloaded" for what in ("optimizer", "param") if self.offloads(what)]
-        words += [f"bucket {self.bucket}", f"gathers {self.most_gathered}"]
-        words += ["overlapping"] if self.overlaps else []
+        words += [f"bucket {layout.bucket}", f"gathers {self.most_gathered}"]
+        words += ["overlapping"] if layout.zero.get("overlap_comm") else []
+        words += ["CUDA graphs"] * layout.cuda_graphs + ["FP8"] * layout.fp8
         return ", ".join([*words, "compiled" if layout.compiles else "eager"])

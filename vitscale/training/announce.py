@@ -3,7 +3,12 @@
 import logging
 
 from vitscale.engine.world import World
+from vitscale.launcher import cpus_per_rank, placement
 from vitscale.model.attention import kernel_in_use
+from vitscale.planning.hardware import Cluster, listed_gpu
+from vitscale.planning.speed import predict_step
+from vitscale.planning.workload import Workload
+from vitscale.training.devices import device_name
 from vitscale.training.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -22,11 +27,25 @@ def announce(plan: Plan, world: World) -> None:
         f"{learns}. {plan.schedule.total:,} steps, "
         f"{plan.schedule.steps_per_epoch:,} to an epoch."
     )
+    levers = ", FP8 matmuls" * layout.fp8 + ", CUDA graphs" * layout.cuda_graphs
+    levers += ", gradients reduced in bf16" * (layout.wire_type == "bf16")
     log.info(
-        f"Layout: ZeRO stage {layout.stage}, {layout.precision}, on {world.device.type}. Batch "
-        f"{config.train.batch_size} = {world.ranks} ranks x {layout.accumulation} micro-steps x "
-        f"{layout.micro_batch_size}."
+        f"Layout: ZeRO stage {layout.stage}, {layout.precision}{levers}, on {world.device.type}. "
+        f"Batch {config.train.batch_size} = {world.ranks} ranks x {layout.accumulation} "
+        f"micro-steps x {layout.micro_batch_size}."
     )
+    if layout.cuda_graphs and world.device.type != "cuda":
+        log.warning("A CPU has no CUDA graphs. The blocks use static buffers, and run as usual.")
+    if layout.fp8 and world.device.type != "cuda":
+        log.warning(
+            "A CPU has no FP8 matmuls. It rounds their inputs to FP8, and is slower for it."
+        )
+    if gpu := listed_gpu(device_name(world.device)):
+        workload = Workload(plan.fitted_config, layout, on_gpu=True)
+        cluster = Cluster(gpu, placement().local_ranks, cpus_per_rank())
+        log.info(
+            "Predicted, on ImageNet-like JPEGs: a step of %s.", predict_step(workload, cluster)
+        )
     if model.positions == "relative" and model.attention == "auto":
         log.warning(
             "Relative positions need a trained bias, which the flash kernel refuses. Attention "

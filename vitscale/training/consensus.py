@@ -1,19 +1,28 @@
 """What a rank learns alone, agreed by all in one collective before any of them acts on it."""
 
 import time
+from collections import deque
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from vitscale.engine.world import World
 from vitscale.training.saving import Saver
 from vitscale.training.signals import stop_signalled
 
+_SLOW_STEP_SECONDS = 1
+
+
+def reads_votes_late(world: World) -> bool:
+    """The ring takes two network hops for each rank, and a GPU's step is too short for that."""
+    return world.device.type == "cuda"
+
 
 class Consensus:
-    """It needs no GPU, and runs in the background between `propose` and `agree`."""
+    """It needs no GPU, and runs in the background from `propose` until its votes are read."""
 
     def __init__(
         self, world: World, stop_file: Path, saver: Saver, save_seconds: float | None
@@ -23,30 +32,49 @@ class Consensus:
         self._stop_file = stop_file
         self._saver = saver
         self._save_seconds = save_seconds
-        self._votes = torch.zeros(4, dtype=torch.int32)
-        self._exchange: Any = None
+        self._ballots: deque[tuple[Any, Tensor, float]] = deque()
+        self._is_late = reads_votes_late(world)
+        self._proposed_at = time.monotonic()
 
     @property
     def stopping(self) -> bool:
         return self.signalled or self.asked_to_stop
 
     def propose(self) -> None:
-        since_save = time.monotonic() - self._saver.last_began
+        now, last_save = time.monotonic(), self._saver.last_began
         votes = [
             stop_signalled(),
             self._world.is_first and self._stop_file.exists(),  # one rank, to spare the file server
-            self._save_seconds is not None and since_save >= self._save_seconds,
+            self._save_seconds is not None and now - last_save >= self._save_seconds,
             self._saver.is_writing,
+            now - self._proposed_at >= _SLOW_STEP_SECONDS,
         ]
-        self._votes = torch.tensor(votes, dtype=torch.int32)
+        self._proposed_at, counted = now, torch.tensor(votes, dtype=torch.int32)
         group = self._world.host_group
-        self._exchange = dist.all_reduce(self._votes, dist.ReduceOp.MAX, group, async_op=True)
+        exchange = dist.all_reduce(counted, dist.ReduceOp.MAX, group, async_op=True)
+        self._ballots.append((exchange, counted, last_save))
 
     def agree(self) -> None:
-        """Learn the votes, and commit a checkpoint that every rank has finished writing."""
-        self._exchange.wait()
-        self.signalled, self.asked_to_stop, overdue, writing = map(bool, self._votes.tolist())
-        # On slow storage, training goes on instead of queueing one save behind another.
-        self.time_to_save = overdue and not writing
-        if not writing:
-            self._saver.finish()
+        """Learn the votes, and commit a checkpoint that every rank has finished writing.
+
+        On GPUs they are the step before's, unless steps are so slow that a stop can't wait.
+        """
+        self.time_to_save = False
+        while len(self._ballots) > self._is_late:
+            exchange, counted, last_save = self._ballots.popleft()
+            exchange.wait()
+            signalled, asked_to_stop, overdue, writing, is_slow = map(bool, counted.tolist())
+            self.signalled |= signalled
+            self.asked_to_stop |= asked_to_stop
+            self._is_late = reads_votes_late(self._world) and not is_slow
+            if last_save != self._saver.last_began:
+                continue  # the votes are about an earlier save
+            # On slow storage, training goes on instead of queueing one save behind another.
+            self.time_to_save = overdue and not writing
+            if not writing:
+                self._saver.finish()
+
+    def close(self) -> None:
+        """After the last step, whose votes may be unread."""
+        while self._ballots:
+            self._ballots.popleft()[0].wait()

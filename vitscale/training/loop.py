@@ -50,8 +50,8 @@ def train(run: Run) -> int:
 
     batches = iter(run.loader)
     while step < run.last_step and not consensus.stopping:
-        lr = schedule.lr(step)
-        with run.profiler.watching(step + 1):
+        lr, reports = schedule.lr(step), schedule.is_due(config.log.every, step + 1)
+        with run.profiler.watching(step + 1), run.meter.split.step(is_reported=reports):
             loss = _accumulate_gradients(run, step, batches)
             consensus.propose()
             grad_norm = run.engine.update(lr)
@@ -60,7 +60,7 @@ def train(run: Run) -> int:
         step += 1
 
         run.meter.add(step, lr, loss, grad_norm)
-        if schedule.is_due(config.log.every, step):
+        if reports:
             run.meter.report()
         evaluation = validate(run, step)
         is_last = step == run.last_step or consensus.stopping
@@ -69,6 +69,7 @@ def train(run: Run) -> int:
             run.meter.report(only_skipped=True)
             run.records.flush()
             saver.begin(step, evaluation)
+    consensus.close()
     saver.finish()
     return step
 
@@ -88,6 +89,7 @@ def _accumulate_gradients(run: Run, done: int, batches: Iterator[Batch]) -> Tens
         loss = scores.losses.mean()
         run.engine.backward(loss)
         losses.append(loss.detach())
+        run.meter.split.end_micro_step()
     return torch.stack(losses).mean()
 
 

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vitscale.data.loader import Loader
 from vitscale.engine.world import World
 from vitscale.errors import Failure
 from vitscale.planning.flops import run_flops
@@ -18,17 +17,18 @@ from vitscale.training.bad_images import BadImages
 from vitscale.training.devices import peak_flops, peak_memory
 from vitscale.training.plan import Plan
 from vitscale.training.records import Records
+from vitscale.training.time_split import TimeSplit
 
 log = logging.getLogger(__name__)
 
 
 class Meter:
     def __init__(
-        self, plan: Plan, world: World, loader: Loader, records: Records, bad_images: BadImages
+        self, plan: Plan, world: World, split: TimeSplit, records: Records, bad_images: BadImages
     ) -> None:
         self._config = plan.config
         self._world = world
-        self._loader = loader
+        self.split = split
         self._records = records
         self._bad_images = bad_images
         peak = peak_flops(world.device, in_bf16=plan.layout.precision != "fp32")
@@ -86,13 +86,20 @@ class Meter:
     def _pace(self, steps: int) -> dict[str, float]:
         now = time.perf_counter()
         seconds, self._since = now - self._since, now
-        waited, self._loader.seconds_waited = self._loader.seconds_waited, 0.0
-        worst = torch.tensor([waited / seconds, peak_memory(self._world.device) / 2**30])
-        dist.all_reduce(worst, dist.ReduceOp.MAX, group=self._world.host_group)
+        step_ms = 1e3 * seconds / steps
+        own = self.split.take(steps) | {"peak_memory_gib": peak_memory(self._world.device) / 2**30}
+        highest = torch.tensor(list(own.values()), dtype=torch.float64)
+        dist.all_reduce(highest, dist.ReduceOp.MAX, group=self._world.host_group)
+        worst = dict(zip(own, highest.tolist(), strict=True))
+        waited = worst["loader_wait_ms"] + worst.get("network_wait_ms", 0)
         images_per_s = steps * self._config.train.batch_size / seconds
-        return {
+        pace = {
             "images_per_s": images_per_s,
             "mfu": images_per_s / self._images_per_s_at_peak,
-            "data_wait": worst[0].item(),
-            "peak_memory_gib": worst[1].item(),
+            "data_wait": worst["loader_wait_ms"] / step_ms,
+            "step_ms": step_ms,
+            "kernels_ms": max(0, step_ms - waited),
+            **worst,
         }
+        self.split.warn_of_limit(pace, steps)
+        return pace

@@ -36,6 +36,7 @@ from vitscale.training.records import Records
 from vitscale.training.resuming import Start, find_start, load_frozen, resume
 from vitscale.training.saving import Saver
 from vitscale.training.signals import listening
+from vitscale.training.time_split import TimeSplit
 from vitscale.training.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -100,7 +101,7 @@ def open_run(config: Config) -> Iterator[Run]:
         saver = enter(Saver(folder, plan, engine.state, start, world, lock))
         consensus = Consensus(world, folder.stop_file, saver, to_seconds(config.checkpoint.every))
         bad_images = BadImages(folder.undecodable, plan, world, start.step)
-        meter = Meter(plan, world, loader, records, bad_images)
+        meter = Meter(plan, world, TimeSplit(engine, loader), records, bad_images)
         yield Run(
             plan=plan,
             world=world,
