@@ -1,4 +1,4 @@
-"""The GPU tests, then one-GPU benchmarks beside compiled timm, the most telling first.
+"""The GPU tests, then each lever and the other one-GPU benchmarks, beside compiled timm.
 
 Each result is saved as it comes, and the time limit ends the rest. With no GPU, all of it runs at
 toy size on the CPU.
@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 import psutil
-from cases import passes
+from cases import levers, passes
 from cases.passes import Variant, Work
 from cases.turns import PROCESSES
 from harness import ROOT, kill_tree
@@ -59,6 +59,9 @@ def test_and_compile(suite: Suite, seconds: float) -> bool:
             stderr=subprocess.STDOUT,
         )
     compiling = [PROCESSES.Process(target=_compile, args=case) for case in _compiled_cases(suite)]
+    for size, names in levers.ON_ONE_DEVICE.items() if suite.on_gpu else ():
+        cases = ((name, size, suite.scratch) for name in names)
+        compiling += [PROCESSES.Process(target=_compile_lever, args=case) for case in cases]
     try:
         with suppress(OutOfTime), within(seconds):
             for process in compiling:
@@ -94,6 +97,11 @@ def _compile(work: Work, variant: Variant) -> None:
     )
 
 
+def _compile_lever(name: str, size: int, scratch: Path) -> None:
+    settings = {"train.batch_size": size, "model.depth": 2}
+    levers.prepare(name, settings, 1, scratch)(time.perf_counter)
+
+
 def benchmarks(suite: Suite) -> dict[str, Callable[[], None]]:
     def beside_timm(models: Sequence[Model]) -> Iterator[tuple[str, Callable[[], None]]]:
         for model in models:
@@ -102,6 +110,7 @@ def benchmarks(suite: Suite) -> dict[str, Callable[[], None]]:
 
     first, rest = suite.sizes.models[:2], suite.sizes.models[2:]
     return {
+        **{f"levers at {size}": partial(suite.levers, size) for size in levers.ON_ONE_DEVICE},
         **dict(beside_timm(first)),
         f"whole steps of {first[-1].name}": partial(suite.overhead, first[-1], rounds=1),
         **dict(beside_timm(rest)),

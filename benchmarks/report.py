@@ -31,6 +31,7 @@ def write_report(source: Path) -> Path:
         f"# Speed and memory\n\n{_setting(results, source)}",
         sections.targets(measured),
         picture("ratios", measured, partial(plots.plot_ratios, measured)),
+        sections.levers(results, json.loads((RESULTS / "null-gpu.json").read_bytes())["groups"]),
         sections.passes(results, "passes", "Forward and backward"),
         picture("memory", any(groups(results, "passes")), partial(plots.plot_trade_off, results)),
         sections.passes(results, "drop_path", "Forward and backward, with drop path"),

@@ -31,6 +31,7 @@ class Sizes:
     index_shards: tuple[int, ...] = (1, 700, 7000)
     index_batches: int = 150
     compiler: str = "inductor"
+    of_levers: dict[str, object] = field(default_factory=dict)  # over their recipe
 
 
 _TOY = {"model.image_size": 32, "model.patch_size": 8, "model.depth": 2}
@@ -61,6 +62,7 @@ SIZES = {
         index_shard_size=300,
         index_shards=(1, 10),
         index_batches=1,
+        of_levers=TOY_MODEL.overrides,
         compiler="aot_eager_decomp_partition",  # it traces and partitions, but builds no kernels
     ),
 }

@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from cases import index_memory, loading, passes, steps
+from cases import index_memory, levers, loading, passes, steps
 from cases.passes import Variant, Work
 from cases.photographs import pack_photographs
 from results_file import ResultsFile
@@ -75,6 +75,11 @@ class Suite:
         work = self.work(model, drop_path=True)
         rows = passes.compare(work, variants, self.sizes.slow_rounds, self.scratch)
         self.results.add("drop_path", model.name, rows)
+
+    def levers(self, size: int) -> None:
+        sizes = self.sizes
+        amounts = sizes.slow_rounds, sizes.steps_a_repeat // 2, self.scratch
+        self.results.add("levers", str(size), levers.compare(size, sizes.of_levers, *amounts))
 
     def overhead(self, model: Model, rounds: int = 2) -> None:
         """The product's run and a bare loop, started in turn."""

@@ -1,6 +1,6 @@
 """The least that trains our model on DeepSpeed: ready tensors, no schedule, metrics or checks.
 
-It takes pretrain's flags, and builds the same model, optimiser and DeepSpeed settings from them.
+It takes pretrain's flags, and builds the same model and DeepSpeed settings from them.
 """
 
 import json
@@ -15,7 +15,6 @@ from vitscale.cli.parser import Parser
 from vitscale.cli.sources import run_config
 from vitscale.config.layout import derive_layout
 from vitscale.engine.internals import disable_shared_memory_op
-from vitscale.engine.optimizers import create_optimizer
 from vitscale.engine.world import join_world
 from vitscale.model import VisionTransformer
 from vitscale.training.devices import peak_memory
@@ -31,9 +30,7 @@ def main() -> None:
     model = VisionTransformer(config.model)
     if layout.compiles:
         model.compile_blocks()
-    optimizer = create_optimizer(model, config.optim)
-    for group in optimizer.param_groups:
-        group["lr"] = 1e-6
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
     disable_shared_memory_op()
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=layout.deepspeed)
 

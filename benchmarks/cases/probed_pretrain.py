@@ -18,7 +18,7 @@ def state_bytes(engine: Engine) -> int:
         each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)
     ]
     tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
-    bucket = engine.layout.deepspeed["zero_optimization"]["reduce_bucket_size"]
+    bucket = engine.layout.bucket
     storages = {
         tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes()
         for tensor in tensors
@@ -39,7 +39,7 @@ def weigh_in_first_step(file: Path) -> None:
 
     def first_backward(engine: Engine, loss: torch.Tensor) -> None:
         Engine.backward, weighed = backward, []
-        last_to_learn = next(p for p in engine.module.parameters() if p.requires_grad)
+        last_to_learn = engine.flats[0].parameter
         hook = last_to_learn.register_hook(lambda _: weighed.append(state_bytes(engine)))
         backward(engine, loss)
         hook.remove()

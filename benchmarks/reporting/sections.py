@@ -1,6 +1,7 @@
 """The report's tables. Each function gives a section, or nothing if it has no results."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from reporting.rows import Row, groups, label, matching, rate, table, with_spread
 from reporting.targets import Ratio
@@ -42,6 +43,32 @@ def targets(ratios: list[Ratio]) -> str:
         (
             [r.what, r.subject, with_spread(r.values, 2 if r.is_met else 3), *verdict(r)]
             for r in ratios
+        ),
+    )
+
+
+def levers(results: Row, predictions: dict[str, list[Row]]) -> str:
+    def measured(row: Row, timm: list[Row]) -> list[object]:
+        predicted = {p["case"]: p for p in predictions[f"deit3/h14, 1 x {row['micro_batch_size']}"]}
+        host = predicted[row["lever"]]["host_ms"][0]
+        roofline = (predicted["defaults"] | predicted[row["lever"]])["roofline_ms"]
+        return [
+            f"{rate(row) / rate(timm[0]):.2f}" if timm else "",
+            f"{1e3 * row['micro_batch_size'] / rate(row):.1f}",
+            f"{row['host_ms']:.1f}" if "host_ms" in row else "",
+            *(f"{ms:.1f}" for ms in (max(host, roofline), host, roofline)),
+        ]
+
+    columns = "Over timm", "Step, ms", "Host, ms", "Predicted step", "Predicted host", "Roofline"
+    return _section(
+        "Levers",
+        "The engine's step of deit3/h14 on one device and ready images. The last three columns are "
+        "the null GPU's predictions for an H100, at full size; the step is the longer of the two.",
+        ["Micro-batch", "Case", "Images/s", *columns],
+        (
+            [size, row["lever"], *_cells(row, partial(measured, timm=matching(rows, lever="timm")))]
+            for size, rows in groups(results, "levers")
+            for row in rows
         ),
     )
 

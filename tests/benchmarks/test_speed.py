@@ -33,7 +33,7 @@ def test_the_gpu_report_runs_at_toy_size(tmp_path):
 
     results = json.loads((tmp_path / "toy.json").read_text())
     kinds = {group["kind"]: group["rows"] for group in results["groups"]}
-    assert set(kinds) == {"passes", "drop_path", "loader", "overhead"}
+    assert set(kinds) == {"levers", "passes", "drop_path", "loader", "overhead"}
     assert all(len(row["images_per_s"]) == 2 for rows in kinds.values() for row in rows)
     ours, timms = kinds["drop_path"]
     assert ours["activation_bytes"] < 0.6 * timms["activation_bytes"]
@@ -41,6 +41,7 @@ def test_the_gpu_report_runs_at_toy_size(tmp_path):
 
     report = (tmp_path / "toy.md").read_text()
     assert all(words in report for words in (" passed in", "toy sizes", "`mlp`", "bare loop"))
+    assert all(f"| {lever} |" in report for lever in ("CUDA graphs", "bf16 reduction", "FP8"))
     assert "Not reached" not in report
     assert (tmp_path / "toy-ratios.png").stat().st_size
 

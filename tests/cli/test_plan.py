@@ -36,11 +36,37 @@ def test_the_figures_for_h14(plan):
     assert zero2["gradients"] == zero3["weights"] == pytest.approx(whole / 64)
     assert zero0["total"] == sum(zero0.values()) / 2
 
-    assert result["images_per_s"] / 64 == pytest.approx(0.5 * 989e12 / 1003.8e9, rel=0.03)
+    kernels = result["recommended"]["milliseconds"]["kernels"]
+    assert 64_000 / kernels == pytest.approx(0.5 * 989e12 / 1003.8e9, rel=0.03)
+    assert result["images_per_s"] == pytest.approx(
+        4096e3 / result["recommended"]["milliseconds"]["step"]
+    )
     assert result["steps"] == 90 * (1_281_167 // 4096)
-    assert result["gpu_hours"] == pytest.approx(90 * 1_281_167 / 506 / 3600, rel=0.01)
+    assert result["gpu_hours"] == pytest.approx(
+        64 * 90 * 1_281_167 / result["images_per_s"] / 3600, rel=0.01
+    )
     assert result["storage_bytes_per_s"] == result["images_per_s"] * 110_000
-    assert result["recommended"] == result["options"][0]
+    assert result["recommended"] == result["options"][2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "limit", "lift"),
+    [
+        ("--gpus 8", "kernels", "More of them"),
+        ("--gpus 64", "host", "--train.cuda_graphs true"),
+        ("--gpus 64 --network_gbps 100", "network", "communication_data_type"),
+        ("--gpus 8 --cpus_per_gpu 3", "loader", "more CPU cores"),
+    ],
+)
+def test_a_step_takes_the_longest_of_its_parts_and_the_plan_says_what_lifts_it(
+    flags, limit, lift, plan
+):
+    result = plan(f"--recipe deit3/h14 {flags} --json")
+    times = result["recommended"]["milliseconds"]
+    assert result["limit"] == limit == max(("kernels", "host", "network", "loader"), key=times.get)
+    assert times[limit] <= times["step"] <= times[limit] + times["kernels"]
+    assert lift in result["advice"]
+    assert result["recommended"]["stage"] > 0 or limit in ("loader", "host")
 
 
 def test_a_smaller_gpu_needs_a_higher_stage_and_a_tiny_one_is_told_so(plan):

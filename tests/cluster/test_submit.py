@@ -33,6 +33,7 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(train_shards, tmp_path, 
         *("nodes=2", "ntasks-per-node=6", "gpus-per-node=6", "cpus-per-task=10", "mem=288G"),
         *("time=3600", "signal=USR2@300", "requeue", "job-name=run", "account='my lab'"),
         *("constraint='h100|h200'", "qos=high", "exclusive", "module load cuda"),
+        "distribution=block:block",
     }
     assert not list(tmp_path.iterdir())
 

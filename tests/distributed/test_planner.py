@@ -36,6 +36,7 @@ def bytes_written():
         ("zero1", {}, {"train.micro_batch_size": 2}),
         ("zero2", {}, {"optim.ema": 0.9}),
         ("zero2", {}, {"optim.name": "lamb", "model.freeze": 6}),
+        ("zero2", {"torch_autocast": {"enabled": True}}, {}),
         ("zero3", {}, {}),
         ("zero2_bf16", {}, {}),
         ("zero3", {"bf16": {"enabled": True}}, {}),
@@ -65,8 +66,11 @@ def test_state_and_traffic_are_as_predicted(name, sections, flags, train_shards,
     # A rank's share of the frozen weights is kept on the host too, which here is the device.
     state -= 4 * (run_parameters(config) - trained_parameters(config)) / 2
     assert memory.weights + memory.gradients + memory.optimizer == pytest.approx(state, rel=0.05)
-    # gloo's reduce-scatter is an all-reduce, so stage 3 takes four rounds where NCCL takes three.
-    on_gloo = exchanged_bytes(workload) * (4 / 3 if name == "zero3" else 1)
+    # gloo's reduce-scatter is an all-reduce, so it sends the gradients twice.
+    layout = workload.layout
+    reductions = layout.scatters * (layout.accumulation if layout.stage > 1 else 1)
+    twice = reductions * trained_parameters(config) * workload.wire_bytes / 2
+    on_gloo = exchanged_bytes(workload) + twice
     assert on_gloo == pytest.approx(marks[3] - marks[2], rel=0.05)
 
 

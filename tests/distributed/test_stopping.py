@@ -22,6 +22,7 @@ from tests.support.runs import (
     train,
 )
 from vitscale.objectives import Objective
+from vitscale.training import consensus
 from vitscale.training.loop import pretrain
 
 
@@ -53,6 +54,23 @@ def test_a_signal_to_one_rank_and_its_workers_stops_all(
 
     assert run_ranks(2, run) == [("interrupted", [])] * 2
     assert saved_steps(tmp_path) == [3]
+
+
+@pytest.mark.parametrize(("slow_from", "saved"), [(1e9, 4), (0, 3)], ids=["quick", "slow steps"])
+def test_gpus_read_the_votes_a_step_late_unless_steps_are_slow(
+    slow_from, saved, flags, unbroken, train_shards, tmp_path
+):
+    def as_on_gpus():
+        consensus.reads_votes_late = lambda _: True
+        consensus._SLOW_STEP_SECONDS = slow_from
+
+    def signalled():
+        as_on_gpus()
+        at_step(3, lambda: signal.raise_signal(signal.SIGTERM), rank=1)()
+
+    config = tiny_config(train_shards, tmp_path, flags)
+    assert saved_steps(train(2, config, signalled)) == [saved]
+    assert_same_run(train(2, config, as_on_gpus), unbroken)
 
 
 def test_the_stop_file_stops_once(flags, unbroken, train_shards, tmp_path):

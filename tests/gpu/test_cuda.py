@@ -12,7 +12,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-import vitscale
 from tests.support.commands import call, succeed
 from tests.support.models import images, save_small_model, small_model
 from tests.support.ranks import run_ranks
@@ -48,10 +47,10 @@ def device(request):
 def train_in_bf16(device, train_shards, tmp_path):
     """Gives the log, the number of compiled graphs, and what `prepare` returned."""
 
-    def run(name, ds_config, flags, prepare=lambda: None, ranks=1):
+    def run(name, ds_config, flags, prepare=lambda: None, ranks=1, **sections):
         is_emulated = device == "cpu" and "bf16" not in ds_config
         autocast = {"torch_autocast": {"enabled": True}} if is_emulated else {}
-        ds_config = shipped_with(ds_config, tmp_path, **autocast)
+        ds_config = shipped_with(ds_config, tmp_path, **autocast, **sections)
         config = tiny_config(
             train_shards, tmp_path / name, FLAGS | flags | {"ds_config": ds_config}
         )
@@ -80,6 +79,40 @@ def test_bf16_on_flash_compiles_once_and_stays_close_to_the_cpus_fp32(
     on_cpu = train(1, tiny_config(train_shards, tmp_path / "cpu", FLAGS))
     for name, tolerance in ("loss", 0.05), ("grad_norm", 0.1):
         assert column(tmp_path / "bf16", name) == pytest.approx(column(on_cpu, name), rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("ds_config", "flags"),
+    [
+        ("zero2", {"train.micro_batch_size": 6, "model.recompute": "cheap"}),
+        ("zero0", {}),
+        ("zero1", {"objective.name": "mae", "model.positions": "sincos", "model.patch_dropout": 0}),
+    ],
+    ids=str,
+)
+def test_cuda_graphs_follow_the_ordinary_run(
+    ds_config, flags, train_in_bf16, few_val_shards, tmp_path
+):
+    flags = flags | {"data.val": str(few_val_shards), "eval.every": 4}
+    train_in_bf16("ordinary", ds_config, flags)
+    log, _, _ = train_in_bf16("graphs", ds_config, flags | {"train.cuda_graphs": True})
+    assert "CUDA graphs" in log
+    for name in "loss", "grad_norm", "val_loss":
+        expected = column(tmp_path / "ordinary", name)
+        assert column(tmp_path / "graphs", name) == pytest.approx(expected, rel=0.03)
+
+
+@pytest.mark.parametrize("lever", ["FP8 matmuls", "reduced in bf16"])
+def test_what_trades_precision_stays_close_to_the_cpus_fp32(
+    lever, train_in_bf16, device, train_shards, tmp_path
+):
+    is_fp8 = "FP8" in lever
+    if is_fp8 and device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("This GPU has no FP8.")
+    wire = {} if is_fp8 else {"communication_data_type": "bf16"}
+    assert lever in train_in_bf16("run", "zero2", {"train.fp8": is_fp8}, **wire)[0]
+    on_cpu = train(1, tiny_config(train_shards, tmp_path / "cpu", FLAGS))
+    assert column(tmp_path / "run", "loss") == pytest.approx(column(on_cpu, "loss"), rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -217,8 +250,8 @@ def test_a_deterministic_run_resumes_bit_for_bit(
     assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize("ds_config", ["zero0", "zero2"])
-def test_no_code_of_ours_waits_for_the_gpu_in_an_ordinary_step(ds_config, train_in_bf16, device):
+@pytest.mark.parametrize("ds_config", ["zero0", "zero1", "zero2", "zero3"])
+def test_nothing_waits_for_the_gpu_in_an_ordinary_step(ds_config, train_in_bf16, device):
     def watch_steps_5_to_7():
         waits = []
 
@@ -243,5 +276,4 @@ def test_no_code_of_ours_waits_for_the_gpu_in_an_ordinary_step(ds_config, train_
 
     *_, waits = train_in_bf16("run", ds_config, {"log.every": 10}, watch_steps_5_to_7)
     assert waits[0].name == "begin"
-    ours = str(Path(vitscale.__file__).parent)
-    assert not [f"{f.filename}:{f.lineno}" for f in waits if f.filename.startswith(ours)]
+    assert not [f"{frame.filename}:{frame.lineno}" for frame in waits[1:]]

@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.marks import slow
 from tests.support.models import images, logits_and_gradients, saved_activations, small_model
+from tests.support.peers import timm_twin
 from vitscale.model import DropKey
 
 
@@ -52,6 +53,15 @@ def test_layer_scale_saves_no_activations():
     gamma = 1 / (8 * 25)
     assert saved_widths(layer_scale=0.5) == pytest.approx(saved_widths() + 2 * gamma)
     assert saved_widths(layer_scale=0.5, recompute="full") == pytest.approx(1 + gamma)
+
+
+@pytest.mark.parametrize("gamma", [0.0, 1e-6, -1e-20])
+def test_a_layer_scale_near_zero_has_timms_gradient(gamma):
+    model = small_model(layer_scale=0.5)
+    for block in model.blocks:
+        block.ls1.gamma.data[::2] = block.ls2.gamma.data[1::2] = gamma
+    expected = logits_and_gradients(timm_twin(model), images())
+    torch.testing.assert_close(logits_and_gradients(model, images()), expected)
 
 
 @pytest.mark.parametrize("compiled", [False, slow(True)], ids=["eager", "compiled"])

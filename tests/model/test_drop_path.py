@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from tests.support.models import images, logits_and_gradients, small_model
 from tests.support.peers import mask_branches, timm_twin
+from vitscale.config.drop_path import most_kept
 from vitscale.model import DropKey
-from vitscale.model.drop_path import keep_mask
+from vitscale.model.drop_path import choose_kept, keep_mask
 
 KEEP = np.array([0.05, 0.4, 0.55, 0.8, 1.0])
 
@@ -26,6 +27,24 @@ def test_every_rank_keeps_the_same_count_to_within_one(step, rank, groups):
     assert (np.abs(kept - count * KEEP) < 1).all()
 
 
+@given(st.integers(0, 10**7), st.integers(1, 70), st.floats(0.01, 1))
+def test_no_micro_batch_keeps_more_than_the_bound(step, count, keep):
+    whole = keep_mask(DropKey(0, step, 0), 16 * count, np.full(20, keep))
+    most, bound = whole.reshape(20, 16, count).sum(axis=2).max(), most_kept(count, keep)
+    assert most <= bound <= count
+    assert count % 8 or bound == np.ceil(count * keep - 1e-9)
+
+
+@given(st.integers(0, 10**7), st.integers(0, 20), st.integers(1, 40))
+def test_static_shapes_are_fixed_and_keep_the_same_samples(step, rank, count):
+    key, cpu = DropKey(0, step, rank * count), torch.device("cpu")
+    branches = choose_kept(1 - KEEP[:-1], count, key, cpu, compiled=False, static=True)
+    masks = keep_mask(key, count, 1 - (1 - KEEP[:-1]))
+    for kept, mask, keep in zip(branches, masks, KEEP, strict=False):
+        assert len(kept.rows) == most_kept(count, keep)
+        assert kept.rows[kept.scale > 0].tolist() == np.flatnonzero(mask).tolist()
+
+
 def test_each_position_is_kept_at_the_rate_and_branches_are_independent():
     masks = np.array([keep_mask(DropKey(0, step, 0), 11, KEEP) for step in range(4000)])
     assert np.abs(masks.mean(axis=0) - KEEP[:, None]).max() < 0.03
@@ -42,8 +61,11 @@ def test_each_position_is_kept_at_the_rate_and_branches_are_independent():
     ],
     ids=str,
 )
-def test_skipping_samples_equals_masking_them(fields, rates, count):
-    model, key = small_model(**fields), DropKey(3, 7, 5)
+@pytest.mark.parametrize("static", [False, True], ids=["kept only", "padded"])
+def test_skipping_samples_equals_masking_them(fields, rates, count, static):
+    model, key = small_model(**fields), DropKey(3, 7, 5 * count)
+    for block in model.blocks:
+        block.static_shapes = static
     twin = timm_twin(model)
     mask_branches(twin, rates, key, count)
     torch.testing.assert_close(

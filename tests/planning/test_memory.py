@@ -18,6 +18,7 @@ from vitscale.planning.parameters import count_parameters
 from vitscale.planning.workload import Workload
 
 SECTIONS = {"fp32": {}, "autocast": {"torch_autocast": {"enabled": True}}}
+SECTIONS["autocast, fp32 Linears"] = SECTIONS["autocast"] | {"zero_optimization": {"stage": 0}}
 SECTIONS["bf16"] = {"bf16": {"enabled": True}}
 
 
@@ -56,13 +57,17 @@ def predicted_and_saved(fields, precision, folder, compiled=False):
         model = create_objective(config)
     finally:
         torch.set_default_dtype(torch.float32)
+    workload = Workload.of(config, 1, on_gpu=False)
+    for linear in (layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)):
+        for name, weight in linear.named_parameters() if workload.layout.has_bf16_linears else ():
+            setattr(linear, name, torch.nn.Parameter(weight.bfloat16(), weight.requires_grad))
     if compiled:
         compile_blocks(model)
     with torch.autocast("cpu", enabled=precision == "autocast"):
         batch = Batch(torch.zeros(16, 3, size, size), torch.zeros(16, dtype=torch.long), 16)
         tensors = saved_activations(model, batch, DropKey(0, 0, 0))
     saved = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
-    return activation_bytes(Workload.of(config, 1, on_gpu=False)), saved
+    return activation_bytes(workload), saved
 
 
 DEIT = {"drop_path": 0.5, "layer_scale": 1e-4}
@@ -88,6 +93,7 @@ DEIT = {"drop_path": 0.5, "layer_scale": 1e-4}
         ("bf16", {"name": "L/16", "recompute": "none", **DEIT}),
         ("autocast", {"name": "B/16", "recompute": "none", "freeze": 8}),
         ("bf16", {"name": "B/16", "recompute": "mlp"}),
+        ("autocast, fp32 Linears", {"name": "L/16", "recompute": "none", **DEIT}),
         ("fp32", {"name": "B/16", "recompute": "none", "attention": "math"}),
         ("fp32", {"name": "B/16", "recompute": "cheap", **DEIT, "drop_path_by_depth": "linear"}),
     ],

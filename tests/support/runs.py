@@ -63,7 +63,7 @@ def shipped_with(name, folder, **sections):
     if content["zero_optimization"]["stage"] == 3:
         content["zero_optimization"]["stage3_param_persistence_threshold"] = 0
     for section, keys in sections.items():
-        content[section] = content.get(section, {}) | keys
+        content[section] = content.get(section, {}) | keys if isinstance(keys, dict) else keys
     path = folder / f"{name}.json"
     path.write_text(json.dumps(content))
     return str(path)

@@ -28,7 +28,9 @@ class Exchange:
         self.masters = masters
         self.is_timed = False
         self._flats = flats
-        self._master_of: dict[Tensor, Tensor] = {flat.parameter: m for flat, m in zip(flats, masters, strict=True)}
+        self._master_of: dict[Tensor, Tensor] = {
+            flat.parameter: m for flat, m in zip(flats, masters, strict=True)
+        }
         self._world = world
         self._wire = DTYPES[layout.wire_type]
         self._overlaps = layout.overlaps

@@ -17,7 +17,8 @@ _FP8_SPEEDUP = 1.85
 _REPEATED = {"none": 0, "cheap": 0, "mlp": 4, "full": 8}
 # Bytes moved for each number in a block's kept samples x tokens x width.
 _RECOMPUTED = {"none": 0, "cheap": 11, "mlp": 11, "full": 35}
-_ATTENTION, _NORMS_AND_SUMS, _MASKS, _FP8_CASTS, _UNFUSED = 24, 82, 12, 120, 120
+_ATTENTION, _NORMS_AND_SUMS, _MASKS, _FP8_CASTS, _UNFUSED = 24, 82, 12, 110, 120
+_FP8_PADDING = 47  # of rows that 16 doesn't divide
 _UPDATE = {"sgd": 28, "adamw": 36, "lamb": 64}  # bytes for each parameter, with clipping
 
 
@@ -48,7 +49,8 @@ def _block_bytes(workload: Workload, block: int) -> float:
     has_masks = bool(model.drop_path_rate(block) or model.dropout)
     each = _ATTENTION + _NORMS_AND_SUMS + 12 * model.mlp_width / model.width  # the last is GELU
     each += _MASKS * has_masks + _RECOMPUTED[model.recompute_level(block)]
-    each += _FP8_CASTS * layout.fp8 + _UNFUSED * (not layout.compiles)
+    is_ragged = kept_samples(workload, block) * model.training_tokens % 16 > 0
+    each += (_FP8_CASTS + _FP8_PADDING * is_ragged) * layout.fp8 + _UNFUSED * (not layout.compiles)
     # The stream is read and written once in each direction. Eager drop path takes 7 times that.
     passes = 28 if model.drop_path_rate(block) and not layout.compiles else 4
     stream = passes * workload.weight_bytes * layout.micro_batch_size

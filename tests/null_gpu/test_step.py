@@ -1,0 +1,122 @@
+"""The real CUDA path, compiled and in bf16, on a driver that counts. No value is computed here."""
+
+import re
+from functools import cache
+
+import pytest
+
+from benchmarks import null_gpu
+from benchmarks.cases.engine_step import configure
+from benchmarks.null_gpu.measure import measure
+from tests.support.marks import slow
+from tests.support.runs import as_arguments, shipped_with
+from vitscale.planning.hardware import GPUS
+from vitscale.planning.memory import predict_memory
+from vitscale.planning.parameters import block_kernels
+from vitscale.planning.roofline import roofline_seconds
+from vitscale.planning.traffic import exchanged_bytes
+from vitscale.planning.workload import Workload
+
+pytestmark = [
+    pytest.mark.skipif(not null_gpu.is_available(), reason="It needs torch for CUDA 13."),
+    pytest.mark.xdist_group("null GPU"),  # so that each kernel is compiled once
+]
+
+RANKS, DEPTH = 64, 8
+H14 = {"model.depth": DEPTH, "train.batch_size": 32 * RANKS}
+STAGES = ["zero0", "zero1", "zero2", "zero3"]
+
+
+@cache
+def step(recipe="deit3/h14", **settings):
+    """What the null GPU counts in a step, and the planner's view of the same work."""
+    workload = Workload.of(configure(recipe, H14 | settings), RANKS, on_gpu=True)
+    return measure("engine", RANKS, recipe=recipe, settings=H14 | settings, steps=8), workload
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_step_neither_waits_for_the_gpu_nor_compiles_again(stage):
+    counted, _ = step(ds_config=stage)
+    assert counted["syncs"] == counted["compiled_graphs"] == 0
+    assert counted["compiled_graphs_in_all"] == 2  # the last block, and all the others
+    assert any("flash_attention" in kernel for kernel in counted["kernels_ms"])
+
+
+@pytest.mark.parametrize(
+    ("stage", "each"), [("zero0", 8), ("zero1", 6), ("zero2", 6), ("zero3", 8)]
+)
+def test_gradients_go_to_their_owners_in_fp32_and_weights_come_back_in_bf16(stage, each):
+    counted, workload = step(ds_config=stage)
+    parameters = counted["parameters"]
+    reduction = "all_reduce" if stage == "zero0" else "reduce_scatter"
+    rounds = 2 if stage == "zero0" else 1
+    assert counted[f"{reduction} torch.float32"] / parameters == pytest.approx(4 * rounds, rel=0.01)
+    planned = exchanged_bytes(workload) * RANKS / (RANKS - 1)
+    assert planned / parameters == pytest.approx(each, rel=0.01)
+    # Stage 3 keeps a model this shallow gathered between its passes.
+    assert counted["sent"] / parameters == pytest.approx(min(each, 6 * rounds), rel=0.01)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_the_planner_knows_the_roofline_and_the_memory(stage):
+    counted, workload = step(ds_config=stage)
+    roofline = 1e3 * roofline_seconds(workload, GPUS["h100"])
+    assert roofline == pytest.approx(counted["roofline_ms"], rel=0.1)
+    assert 1 <= predict_memory(workload).total / counted["peak_bytes"] <= 1.5
+
+
+def test_cuda_graphs_replay_every_block_and_no_kernel_escapes_the_capture():
+    ordinary, graphed = step(ds_config="zero2")[0], step(**{"train.cuda_graphs": True})[0]
+    assert graphed["replays"] == 2 * DEPTH
+    assert graphed["captured_in_all"] > 20 * DEPTH
+    assert graphed["escaped_in_all"] == graphed["syncs"] == graphed["compiled_graphs"] == 0
+    assert graphed["launches"] < ordinary["launches"] - 20 * DEPTH
+    assert graphed["sent"] == ordinary["sent"]
+
+
+@pytest.mark.slow
+def test_stage_3_frees_each_blocks_weights_after_its_pass(tmp_path):
+    at_once = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
+    ds_config = shipped_with("zero3", tmp_path, zero_optimization=at_once)
+    (freed, workload), (kept, _) = step(ds_config=ds_config), step(ds_config="zero3")
+    block = 2 * block_kernels(workload.model)
+    assert kept["peak_bytes"] - freed["peak_bytes"] > (DEPTH - 4) * block
+    assert freed["sent"] / freed["parameters"] == pytest.approx(8, rel=0.02)
+
+
+@pytest.mark.slow
+def test_bf16_reduction_sends_four_bytes_a_parameter(tmp_path):
+    counted, _ = step(ds_config=shipped_with("zero2", tmp_path, communication_data_type="bf16"))
+    assert counted["sent"] / counted["parameters"] == pytest.approx(4, rel=0.01)
+    assert counted["syncs"] == 0
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "graphs"),
+    [
+        (
+            "deit3/h14",
+            {"train.micro_batch_size": 32, "train.batch_size": 4096, "optim.ema": 0.9},
+            2,
+        ),
+        slow("deit3/h14", {"model.drop_path_by_depth": "linear"}, 3),
+        slow("deit3/h14", {"train.fp8": True, "model.depth": 2}, 2),
+        slow("mae/l16", {"train.cuda_graphs": True, "model.depth": 2}, 3),
+    ],
+    ids=str,
+)
+def test_nor_do_other_recipes_and_levers(recipe, settings, graphs):
+    counted, _ = step(recipe, **settings)
+    assert counted["syncs"] == counted["compiled_graphs"] == counted["escaped_in_all"] == 0
+    assert counted["compiled_graphs_in_all"] == graphs
+    assert ("_scaled_mm" in counted.get("kernels_ms", ())) == ("train.fp8" in settings)
+
+
+def test_a_whole_run_waits_only_to_report_and_says_what_limits_it(train_shards, tmp_path):
+    """Here, with no kernels, that is the host or the loader."""
+    flags = {"recipe": "deit3/h14", "data.train": train_shards, "output": tmp_path}
+    flags |= {"model.depth": 3, "train.batch_size": 64, "data.workers": 1, "log.every": 15}
+    counted = measure("run", 2, flags=as_arguments(flags), first=46, last=60)
+    assert counted["syncs"] == counted["compiled_graphs"] == 0
+    assert "Predicted, on ImageNet-like JPEGs: a step of" in counted["log"]
+    assert re.search(r"The (host|loader) limits this run", counted["log"])
