@@ -12,7 +12,7 @@ from vitscale.engine.engine import Engine
 
 
 def state_bytes(engine: Engine) -> int:
-    """Every tensor on the device that Python can reach, but for DeepSpeed's buckets."""
+    """Every tensor on the device that Python can reach, but for buckets and what is being sent."""
     gc.collect()
     tensors = [
         each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)
@@ -26,6 +26,8 @@ def state_bytes(engine: Engine) -> int:
         and tensor.untyped_storage().nbytes() != bucket * tensor.element_size()
         and not _is_images(tensor)
     }
+    for _, gradient, shard, _ in engine.exchange._in_flight if engine.exchange else ():
+        storages |= {gradient.data_ptr(): 0, shard.data_ptr(): 0}
     return sum(storages.values())
 
 

@@ -26,8 +26,8 @@ def write_predictions(source: Path) -> Path:
         "## All cases",
         "Work is a recipe on ranks x micro-batch, in stage 2 unless another is named. "
         f"`{results['baseline']}` is that commit. timm has compiled blocks, autocast and fused "
-        "AdamW, and no DDP. A replayed graph counts as one launch, and hides its kernels from the "
-        "roofline.",
+        "AdamW, and no DDP. A replayed graph counts as one launch, and hides its kernels and its "
+        "memory. A whole run's one sync in 20 steps is its report.",
         table(
             ["Work", "Case", *columns],
             ([work, row["case"], *_cells(row)] for work, rows in groups.items() for row in rows),
@@ -49,7 +49,7 @@ def _cells(row: Row) -> list[str]:
         f"{row['launches']:,.0f}",
         f"{row['syncs']:g}",
         f"{row['sent'] / row['parameters']:.2f}" if is_step and row.get("sent", 0) > 1e6 else "",
-        f"{row['peak_bytes'] / 2**30:.1f}" if is_step else "",
+        f"{row['peak_bytes'] / 2**30:.1f}" if "roofline_ms" in row else "",
     ]
 
 

@@ -33,7 +33,8 @@ def test_the_figures_for_h14(plan):
     whole = 4 * 632_045_800
     assert (zero0["weights"], zero0["gradients"], zero0["optimizer"]) == (whole, whole, 2 * whole)
     assert zero1["optimizer"] == pytest.approx(3 * whole / 64)
-    assert zero2["gradients"] == zero3["weights"] == pytest.approx(whole / 64)
+    assert zero2["gradients"] == pytest.approx(whole / 64)
+    assert zero3["weights"] == pytest.approx(whole / 2 / 64, rel=0.01)  # nearly all are in bf16
     assert zero0["total"] == sum(zero0.values()) / 2
 
     kernels = result["recommended"]["milliseconds"]["kernels"]
@@ -102,7 +103,7 @@ def test_ones_own_deepspeed_config_and_data_are_planned_for(plan, train_shards):
     [
         ("--gpus 7", "doesn't divide among 7 ranks"),
         ("--gpu v100", "h100"),
-        ("--utilisation 40", "share of the peak"),
+        ("--utilisation 40", "fraction of the peak"),
         ("--gpu_tflops nan", "not a number from"),
         ("--gpu_memory_gib 1e308", "not a number from"),
         ("--samples 10", "fewer than train.batch_size"),

@@ -44,7 +44,8 @@ def test_the_demo_learns_on_two_ranks_and_leaves_a_whole_run_folder(flags, steps
     assert metrics(folder, "val_top1")[-1]["val_top1"] >= top1
     assert metrics(folder, "val_top1")[-1]["val_samples"] == 1000
     names = {"loss", "lr", "grad_norm", "images_per_s", "mfu", "data_wait", "peak_memory_gib"}
-    assert set(metrics(folder, "loss")[0]) == names | {"step"}
+    times = {"step_ms", "kernels_ms", "loader_wait_ms", "network_wait_ms"}
+    assert set(metrics(folder, "loss")[0]) == names | times | {"step"}
     board = EventAccumulator(str(folder / "tensorboard")).Reload()
     assert names | {"val_top1"} <= set(board.Tags()["scalars"])
     assert board.Tags()["images"] == ["augmented_samples"]

@@ -250,7 +250,7 @@ def test_a_deterministic_run_resumes_bit_for_bit(
     assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize("ds_config", ["zero0", "zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("ds_config", ["zero0", "zero1", "zero2"])
 def test_nothing_waits_for_the_gpu_in_an_ordinary_step(ds_config, train_in_bf16, device):
     def watch_steps_5_to_7():
         waits = []

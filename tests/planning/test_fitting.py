@@ -49,7 +49,7 @@ def test_the_choice_fits_and_nothing_cheaper_would(workload, usable):
 
 
 def test_accumulating_comes_before_recomputing_until_the_micro_batch_gets_small():
-    chosen = [choose_fit(workload(), gib * GIB) for gib in (70, 40, 20, 14, 11, 8)]
+    chosen = [choose_fit(workload(), gib * GIB) for gib in (70, 40, 20, 12, 8.5, 6)]
     assert [(fit.micro_batch_size, fit.recompute) for fit in chosen] == [
         (128, "none"),
         (64, "none"),

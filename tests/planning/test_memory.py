@@ -63,7 +63,7 @@ def predicted_and_saved(fields, precision, folder, compiled=False):
             setattr(linear, name, torch.nn.Parameter(weight.bfloat16(), weight.requires_grad))
     if compiled:
         compile_blocks(model)
-    with torch.autocast("cpu", enabled=precision == "autocast"):
+    with torch.autocast("cpu", enabled="autocast" in precision):
         batch = Batch(torch.zeros(16, 3, size, size), torch.zeros(16, dtype=torch.long), 16)
         tensors = saved_activations(model, batch, DropKey(0, 0, 0))
     saved = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
@@ -108,7 +108,12 @@ def test_activations_of_full_sized_models(precision, fields, tmp_path):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"recompute": "none"}, {"recompute": "cheap", **DEIT}, {"recompute": "mlp"}],
+    [
+        {"recompute": "none"},
+        {"recompute": "cheap", **DEIT},
+        {"recompute": "mlp"},
+        {"recompute": "none", "drop_path": 0.75},
+    ],
     ids=str,
 )
 def test_activations_that_the_compiler_chooses_to_keep(fields, tmp_path):

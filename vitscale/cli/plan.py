@@ -50,7 +50,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     parser.usage = "%(prog)s [--recipe NAME|FILE] [--gpus N] [--gpu NAME] [the flags of pretrain]"
     own, flags = parser.parse_with_run(args)
     if (own.utilisation or 0) > 1:
-        raise UserError("--utilisation is a share of the peak, such as 0.4.")
+        raise UserError("--utilisation is a fraction of the peak, such as 0.4.")
 
     with redirect_stdout(sys.stderr):  # the log is no part of the JSON
         config, data = _with_data(run_config(flags, demo=False), own.samples)

@@ -31,9 +31,8 @@ def saved_by_block(workload: Workload, block: int, level: Recompute) -> float:
     if level == "full":
         return whole_input
 
-    if layout.compiles and not model.drop_path_rate(
-        block
-    ):  # it keeps the input and the first update, and adds them up again
+    if layout.compiles and 2 * kept >= samples:
+        # It keeps the input and the first update, and adds them up again.
         norm_inputs = whole_input + kept * queries * width * product
     else:
         norm_inputs = kept * (tokens + queries) * width * workload.weight_bytes

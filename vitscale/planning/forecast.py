@@ -114,9 +114,7 @@ def _forecast(config: Config, gpus: int, cluster: Cluster, data: DataSet) -> For
     steps = to_steps(config.train.duration, data.samples // batch)
     images_per_s = 1e3 * batch / chosen.milliseconds["step"]
     hours = steps * batch / images_per_s / 3600
-    fed = (
-        max(_on_gpu(chosen), chosen.milliseconds["host"]) / 1e3
-    )  # a step that never waits for data
+    fed = max(_on_gpu(chosen), chosen.milliseconds["host"]) / 1e3  # with no wait for data
     layout = asked.under(chosen.ds_config).layout.with_micro_batch(chosen.micro_batch_size)
     kernels = chosen.milliseconds["kernels"] / 1e3
     return Forecast(
@@ -154,11 +152,8 @@ def _changes(
 
 def _option(workload: Workload, usable: int, cluster: Cluster) -> Option:
     workload = workload.fitted(choose_fit(workload, usable))
-    layout, memory, time = (
-        workload.layout,
-        predict_memory(workload),
-        predict_step(workload, cluster),
-    )
+    layout, memory = workload.layout, predict_memory(workload)
+    time = predict_step(workload, cluster)
     return Option(
         ds_config=workload.config.ds_config,
         stage=layout.stage,

@@ -12,9 +12,9 @@ from vitscale.planning.workload import Workload
 
 Limit = Literal["kernels", "host", "network", "loader"]
 
-# Measured on the null GPU, in ms of one core of a 2.6 GHz AMD EPYC.
-_HOST_PER_BLOCK = {"graphs": 0.45, "compiled": 1.15, "eager": 2.3}
-_HOST_PER_GATHERED_BLOCK = 3.2
+# Measured on the null GPU, in ms of one core of an AMD EPYC.
+_HOST_PER_BLOCK = {"graphs": 0.3, "compiled": 1.15, "eager": 2.3}
+_HOST_PER_GATHERED_BLOCK = 2.1
 _HOST_PER_MICRO_STEP, _HOST_PER_UPDATE = 3, 3  # the engine's
 _HOST_PER_BATCH = 7  # the loop's, with pinning, copying and mixing
 # For ImageNet-like JPEGs at 224 px, rounded from the loader's benchmark.
@@ -81,7 +81,7 @@ def engine_host_ms(workload: Workload) -> float:
     blocks = model.depth + (workload.decoder.model.depth if workload.decoder else 0)
     units = sum(model.resnet_stages)  # always eager
     micro_step = _HOST_PER_MICRO_STEP + units * _HOST_PER_BLOCK["eager"]
-    micro_step += blocks * _HOST_PER_BLOCK[mode] * (1.8 if layout.fp8 and mode != "graphs" else 1)
+    micro_step += blocks * _HOST_PER_BLOCK[mode] * (1.4 if layout.fp8 and mode != "graphs" else 1)
     micro_step += (blocks + units) * _HOST_PER_GATHERED_BLOCK * (layout.stage == 3)
     return layout.accumulation * micro_step + _HOST_PER_UPDATE
 
