@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR2, signal.SIGINT)
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @contextmanager
@@ -28,3 +29,9 @@ def die_with(parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
+
+
+def keep_freed_memory() -> None:
+    """Or malloc hands each image's pages back to the kernel, and the next image faults them in."""
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)

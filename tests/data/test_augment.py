@@ -1,6 +1,5 @@
 import io
 import random
-from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -14,9 +13,11 @@ from torchvision.transforms import ColorJitter, Pad, RandomResizedCrop
 
 from tests.support.shards import encode
 from vitscale.config import AugmentConfig, DataConfig
-from vitscale.data.augment import Augmentation, random_box
-from vitscale.data.decoding import Undecodable, decode
+from vitscale.data.augment import Augmentation
+from vitscale.data.crops import random_box, random_box_by_height
+from vitscale.data.decoding import Undecodable, decode, decode_boxes
 from vitscale.data.images import center_crop, resize
+from vitscale.data.photometric import apply_draws
 
 
 def noise(width, height):
@@ -25,7 +26,7 @@ def noise(width, height):
 
 
 def stored(image):
-    return partial(decode, encode(image, "PNG"))
+    return encode(image, "PNG")
 
 
 def jpeg(image, **options):
@@ -60,22 +61,40 @@ def test_decoding_a_box_gives_the_pixels_of_cropping_the_whole_picture(mode, opt
     encoded = jpeg(noise(50, 70).convert(mode), **options)
     whole = ImageOps.exif_transpose(Image.open(io.BytesIO(encoded))).convert("RGB")
     for bottom in range(1, whole.height + 1):
-        part = decode(encoded, lambda width, _, bottom=bottom: (3, bottom // 2, width, bottom))
-        expected = whole.crop((3, bottom // 2, whole.width, bottom))
-        np.testing.assert_array_equal(part, expected)
+        boxes = [(0, 0, 5, 1), (3, bottom // 2, whole.width, bottom)]
+        parts = decode_boxes(encoded, lambda *_, boxes=boxes: boxes)
+        for box, part in zip(boxes, parts, strict=True):
+            np.testing.assert_array_equal(part, whole.crop(box))
 
 
 def test_the_rows_below_a_box_are_not_decoded():
     encoded = jpeg(noise(64, 400))
-    with mock.patch.object(Image, "frombytes", wraps=Image.frombytes) as decoder:
-        decode(encoded, lambda *_: (0, 0, 64, 100))
-    assert decoder.call_args.args[1] == (64, 104)
+    (part,) = decode_boxes(encoded, lambda *_: [(0, 0, 64, 100)])
+    assert part.base.size <= 4 * 64 * 104
+
+
+@pytest.mark.parametrize(("least", "scale"), [(None, 1), (41, 1), (40, 2), (11, 4), (1, 8)])
+def test_a_jpeg_is_decoded_at_the_least_scale_that_keeps_its_short_side(least, scale, photograph):
+    encoded = jpeg(Image.open(photograph).resize((120, 80)), quality=98, exif=turned(6))
+    (whole,) = decode_boxes(encoded, lambda *size: [(0, 0, *size)], least)
+    np.testing.assert_array_equal(whole, decode(encoded, least))
+    assert np.abs(whole - np.array(decode(encoded).reduce(scale), float)).mean() < 3
+
+
+@given(st.sampled_from([{}, {"crop_padding": 2}, {"crop_scale": None}]), st.integers(0, 2**60))
+def test_a_view_is_the_same_whichever_others_share_its_decode(fields, seed):
+    augment = Augmentation(AugmentConfig(**fields, erase=0.5), DataConfig(), (16, 16))
+    encoded, seeds = jpeg(noise(40, 60)), [seed, seed + 1, seed + 2]
+    with mock.patch.object(Image, "open", wraps=Image.open) as opened:
+        together = [apply_draws(*view) for view in augment.views(encoded, seeds)]
+    assert opened.call_count == 1
+    np.testing.assert_array_equal(together, [augment(encoded, each) for each in seeds])
 
 
 def test_a_truncated_jpeg_fails_whatever_the_box():
     encoded = jpeg(noise(64, 400))
     with pytest.raises(Undecodable, match="truncated"):
-        decode(encoded[: len(encoded) // 2], lambda *_: (0, 0, 64, 100))
+        decode_boxes(encoded[: len(encoded) // 2], lambda *_: [(0, 0, 64, 100)])
 
 
 def test_a_flip_mirrors_left_and_right():
@@ -96,7 +115,7 @@ def test_the_centre_crop_is_timms(width, height, share):
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
 def test_the_resize_is_pillows_to_within_rounding(interpolation, box):
     expected = noise(99, 70).crop(box).resize((24, 24), Image.Resampling[interpolation.upper()])
-    actual = resize(noise(99, 70).crop(box), (24, 24), interpolation)
+    actual = resize(np.array(noise(99, 70).crop(box)), (24, 24), interpolation)
     assert np.abs(actual.astype(int) - np.asarray(expected)).max() <= 2
 
 
@@ -110,9 +129,20 @@ def test_random_crops_are_distributed_as_torchvisions():
     np.testing.assert_allclose(*quartiles, atol=10)
 
 
+def test_crops_by_height_have_tensorflows_mean_area():
+    rng = random.Random(0)
+    boxes = np.array(
+        [random_box_by_height(500, 375, (0.05, 1), (0.75, 1.33), rng) for _ in range(9000)]
+    )
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1) / (500 * 375)
+    assert areas.mean() == pytest.approx(0.34, abs=0.01)
+    assert areas.min() > 0.048
+    assert boxes.max(axis=0)[2:].tolist() == [500, 375]
+
+
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(0, 2**64))
 def test_any_shape_of_image_gives_a_square(width, height, seed):
-    config = AugmentConfig(rand_augment="rand-m9", erase=1)
+    config = AugmentConfig(rand_augment="rand-m9", erase=1, crop_by=("area", "height")[seed % 2])
     pixels = Augmentation(config, DataConfig(), (16, 16))(stored(noise(width, height)), seed)
     assert (pixels.shape, pixels.dtype) == ((16, 16, 3), np.uint8)
 

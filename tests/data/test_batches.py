@@ -18,7 +18,8 @@ def global_batches(config, ranks, micro, steps):
     with ExitStack() as stack:
         streams = []
         for rank in range(ranks):
-            batches = TrainBatches(samples, config, Share(rank, ranks, micro, accumulation))
+            share, on_device = Share(rank, ranks, micro, accumulation), config.data.augment_on
+            batches = TrainBatches(samples, config, share, on_device == "device")
             loader = Loader(batches, numbers, config.data, torch.device("cpu"))
             streams.append(iter(stack.enter_context(loader)))
         result = []
@@ -33,10 +34,26 @@ def global_batches(config, ranks, micro, steps):
     ("batch", "ranks", "micro", "workers"),
     [(30, 1, 5, 1), (30, 2, 15, 2), (30, 2, 3, 0), (30, 3, 10, 0), (30, 3, 1, 3), (21, 3, 7, 0)],
 )
-def test_batches_are_the_same_pixels_in_every_layout(batch, ranks, micro, workers, train_shards):
+@pytest.mark.parametrize(
+    "more",
+    [
+        {},
+        {
+            "data.augment_on": "device",
+            "augment.repeats": 3,
+            "augment.three_augment": True,
+            "augment.color_jitter": 0.3,
+            "data.decode_side": 10,
+        },
+    ],
+    ids=["in workers", "on the device"],
+)
+def test_batches_are_the_same_pixels_in_every_layout(
+    more, batch, ranks, micro, workers, train_shards
+):
     def config(workers):
         flags = EVERYTHING_RANDOM | {"train.batch_size": batch, "data.workers": workers}
-        return tiny_config(train_shards, flags=flags)
+        return tiny_config(train_shards, flags=flags | more)
 
     # Across the end of an epoch, and starting in the middle of one.
     expected = global_batches(config(0), 1, batch, range(5))[2:]
@@ -89,3 +106,13 @@ def test_runs_over_class_sorted_shards_are_warned_of(tmp_path, caplog):
     assert "sorted by class" not in caplog.text
     open_labelled(write_labelled(tmp_path / "1.tar", sorted([0, 1, 2] * 20)), run_length=8)
     assert "sorted by class" in caplog.text
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_batch_that_is_kept_is_not_written_over(workers, train_shards):
+    config = tiny_config(train_shards, flags={"data.workers": workers, "train.early_sizes": 8})
+    batches = TrainBatches(Samples(config.data.train), config, Share(0, 1, 3, 4))
+    with Loader(batches, range(40), config.data, torch.device("cpu")) as loader:
+        next(loader.host_batches())  # a pass that is given up, as an evaluation may be
+        kept = [batch.pixels for batch in loader.host_batches()]
+    torch.testing.assert_close(kept, [batches[n].pixels for n in range(40)], rtol=0, atol=0)

@@ -8,7 +8,7 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from tests.support.shards import encode, flat_png
-from vitscale.data.decoding import Undecodable, decode
+from vitscale.data.decoding import Undecodable, decode, decode_boxes
 from vitscale.data.images import center_crop
 
 ORANGE, GREY, WHITE = (255, 128, 0), (128, 128, 128), (255, 255, 255)
@@ -75,7 +75,7 @@ KINDS = {
 @pytest.mark.parametrize(("encoded", "colour"), KINDS.values(), ids=KINDS)
 def test_each_kind_gives_the_picture_that_a_viewer_shows(encoded, colour):
     np.testing.assert_allclose(decode(encoded), np.full((8, 16, 3), colour), atol=3)
-    part = decode(encoded, lambda *_: (1, 1, 5, 4))
+    (part,) = decode_boxes(encoded, lambda *_: [(1, 1, 5, 4)])
     np.testing.assert_allclose(part, np.full((3, 4, 3), colour), atol=3)
 
 
@@ -89,7 +89,7 @@ def test_exif_turns_the_picture_upright(orientation, kind):
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(encoded)))
     assert upright.size == ((16, 8) if orientation < 5 else (8, 16))
     np.testing.assert_array_equal(decode(encoded), upright)
-    np.testing.assert_array_equal(decode(encoded, lambda w, h: (0, 0, w, h)), upright)
+    np.testing.assert_array_equal(decode_boxes(encoded, lambda w, h: [(0, 0, w, h)])[0], upright)
 
 
 def cmyk_profile(paper, ink):

@@ -153,6 +153,22 @@ def test_only_images_over_the_cap_are_encoded_again(tmp_path):
     assert (kept, upright.size, dict(upright.getexif())) == (small, (16, 32), {})
 
 
+@pytest.mark.parametrize(
+    ("max_side", "sizes"),
+    [
+        (None, [(20, 50), (30, 24), (24, 96), (32, 24)]),
+        (48, [(19, 48), (30, 24), (12, 48), (32, 24)]),
+    ],
+)
+def test_the_short_side_is_bounded_too(max_side, sizes, tmp_path):
+    for label, size in enumerate([(20, 50), (30, 24), (50, 200), (500, 375)]):
+        (tmp_path / "images" / str(label)).mkdir(parents=True)
+        Image.new("RGB", size).save(tmp_path / "images" / str(label) / "a.jpg")
+    pack(tmp_path / "images", tmp_path / "shards", 10, short_side=24, max_side=max_side)
+    packed = sorted(contents(open_samples(tmp_path / "shards")), key=lambda sample: sample[1])
+    assert [Image.open(io.BytesIO(image)).size for image, _ in packed] == sizes
+
+
 def test_unreadable_images_are_left_out_only_on_request(tree, tmp_path):
     (tree / "ant" / "cut.png").write_bytes(flat_png()[:45])
     (tree / "ant" / "page.jpg").write_text("<html>")

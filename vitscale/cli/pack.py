@@ -17,6 +17,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("dest", type=Path, help="A new folder for the shards.")
     add("--val_share", type=_share, default=0, metavar="SHARE", help="Hold it out, in DEST/val.")
     add("--max_side", type=positive, metavar="PIXELS", help="Reduce images with a longer side.")
+    add("--short_side", type=positive, metavar="PIXELS", help="The same for the short side.")
     add("--unlabelled", action="store_true", help="Pack the images alone.")
     add("--skip_unreadable", action="store_true", help="Decode all, and leave out those that fail.")
     add("--samples_per_shard", type=positive, default=2000, metavar="N", help="Default: 2000.")

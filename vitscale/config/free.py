@@ -7,6 +7,7 @@ _FREE = {
     *("data.train", "data.val", "data.workers", "data.timeout", "data.retries"),
     *("data.labels", "data.val_labels", "data.label_column", "data.label_field", "data.classes"),
     *("data.key_column", "data.image_field", "data.max_undecodable"),
+    *("data.disk_cache", "data.disk_cache_gb", "data.augment_on"),
     *("model.name", "model.attention", "model.recompute", "model.recompute_blocks"),
     *("train.micro_batch_size", "train.compile", "train.deterministic"),
     *("train.cuda_graphs", "train.fp8"),

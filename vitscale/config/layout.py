@@ -30,6 +30,7 @@ class Layout:
     compiles: bool
     cuda_graphs: bool
     fp8: bool
+    augments_on_device: bool
     sections: dict[str, Any]  # DeepSpeed's settings, but for the micro-batch
 
     @property
@@ -153,6 +154,7 @@ def derive_layout(config: Config, ranks: int, on_gpu: bool) -> Layout:
         compiles=config.train.compiles(on_gpu),
         cuda_graphs=config.train.cuda_graphs,
         fp8=config.train.fp8,
+        augments_on_device=_augments_on_device(config, on_gpu),
         sections=deepspeed,
     )
 
@@ -161,6 +163,13 @@ def precision_of(ds_config: str, on_gpu: bool) -> Precision:
     file = read_ds_file(ds_config)
     check_sections(file)
     return _precision(file, on_gpu, _zero_section(file, on_gpu)["stage"])
+
+
+def _augments_on_device(config: Config, on_gpu: bool) -> bool:
+    """Uncompiled, it takes hundreds of launches. On a CPU, Pillow is faster."""
+    by_default = on_gpu and config.train.compiles(on_gpu)
+    is_asked = {"auto": by_default, "device": True, "workers": False}[config.data.augment_on]
+    return is_asked and config.augment.is_photometric
 
 
 def _check_levers(config: Config, file: DsFile, stage: int) -> None:

@@ -18,8 +18,10 @@ def load_config(
     return merge_layers(read_layers(recipes, flags or {}), demo)
 
 
-def read_layers(recipes: Sequence[str], flags: Mapping[str, Any]) -> list[Layer]:
-    of_recipes = [layer for recipe in recipes for layer in read_recipe(recipe).layers]
+def read_layers(
+    recipes: Sequence[str], flags: Mapping[str, Any], formerly: bool = False
+) -> list[Layer]:
+    of_recipes = [layer for recipe in recipes for layer in read_recipe(recipe, 0, formerly).layers]
     return [*of_recipes, ("the command line", flags)]
 
 

@@ -44,12 +44,13 @@ def _read_size(value: Any) -> Any:
     return sides[0] if sides[0] == sides[-1] else tuple(sides)
 
 
+ImageSize = Annotated[PositiveInt | tuple[PositiveInt, PositiveInt], BeforeValidator(_read_size)]
+
+
 class ModelConfig(Section):
     name: str = "B/16"
     """A size (Ti, S, B, L, H, g or G) and a patch, as in B/16; or R50+B/16; or R50x1."""
-    image_size: Annotated[
-        PositiveInt | tuple[PositiveInt, PositiveInt], BeforeValidator(_read_size)
-    ] = 224
+    image_size: ImageSize = 224
     """The input's side in pixels, or HEIGHTxWIDTH."""
     patch_size: PositiveInt = 16
     """Side of a patch, in pixels. The name sets it."""

@@ -12,6 +12,7 @@ from vitscale.errors import UserError, did_you_mean
 RECIPES = Path(__file__).parent / "recipes"
 DS_CONFIGS = Path(__file__).parent / "ds_configs"
 _LONGEST_CHAIN = 16
+_UNSET = "unset"
 _SECTIONS = {name.partition(".")[0] for name, _ in Config.settings() if "." in name}
 
 Layer = tuple[str, Mapping[str, Any]]  # where it was written, and values by dotted name
@@ -22,7 +23,8 @@ class Recipe(NamedTuple):
     layers: list[Layer]  # those that it extends, and then its own
 
 
-def read_recipe(name_or_path: str, extended_by: int = 0) -> Recipe:
+def read_recipe(name_or_path: str, extended_by: int = 0, formerly: bool = False) -> Recipe:
+    """With `formerly`, as it was before the corrections that it lists under that key."""
     path = _find_file(name_or_path, RECIPES, ".yaml", "recipe")
     try:
         with path.open("rb") as file:  # given the text, errors would quote it, passwords and all
@@ -30,7 +32,11 @@ def read_recipe(name_or_path: str, extended_by: int = 0) -> Recipe:
         if not isinstance(content, dict):
             raise ValueError("it must hold sections such as model: and train:")
         about, base = dict(content.pop("about", None) or {}), content.pop("extends", None)
-        own = f"the recipe {name_or_path}", without_repeats(list(dotted(content)))
+        former = dict(dotted(dict(content.pop("formerly", None) or {})))
+        values = without_repeats(list(dotted(content)))
+        if formerly:
+            values = {name: v for name, v in (values | former).items() if v != _UNSET}
+        own = f"the recipe {name_or_path}", values
         if extended_by > _LONGEST_CHAIN:
             raise ValueError("it extends itself, through others or directly")
     except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
@@ -38,7 +44,7 @@ def read_recipe(name_or_path: str, extended_by: int = 0) -> Recipe:
     if base is None:
         return Recipe(about, [own])
     beside = path.parent / str(base)
-    below = read_recipe(str(beside if beside.is_file() else base), extended_by + 1)
+    below = read_recipe(str(beside if beside.is_file() else base), extended_by + 1, formerly)
     return Recipe(below.about | about, [*below.layers, own])
 
 

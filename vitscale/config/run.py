@@ -16,9 +16,9 @@ from pydantic import (
 )
 
 from vitscale.config.duration import Interval, Length, Period, StepRange, Time, Warmup
-from vitscale.config.model import ModelConfig
+from vitscale.config.model import ImageSize, ModelConfig
 from vitscale.config.objective import ObjectiveConfig
-from vitscale.config.section import Commas, Counts, Probability, Rate, Section
+from vitscale.config.section import Commas, Counts, Probability, Rate, Section, Words
 from vitscale.credentials import redact
 
 
@@ -28,10 +28,16 @@ def _as_several(value: Any) -> Any:
     return (value,) if isinstance(value, str) else value
 
 
+def _size_as_text(size: int | tuple[int, int]) -> int | str:
+    return size if isinstance(size, int) else f"{size[0]}x{size[1]}"
+
+
 Address = Annotated[str, PlainSerializer(redact)]  # so that nothing that is saved has credentials
 Shards = Annotated[tuple[Address, ...], BeforeValidator(_as_several)]
 Column = Annotated[str, Field(coerce_numbers_to_str=True)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
+# A pair is saved as text, since in a list it would read as two sizes.
+ListedSize = Annotated[ImageSize, PlainSerializer(_size_as_text)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
@@ -68,6 +74,14 @@ class DataConfig(Section):
     """How long a request to remote storage may take, or a pipe: stay silent."""
     retries: Annotated[int, Field(ge=0, le=100)] = 10
     """How often a failed request is sent again."""
+    disk_cache: str | None = None
+    """A folder on each node's own disk, for copies of remote shards. $NAME is filled in there."""
+    disk_cache_gb: PositiveFloat = 200
+    """The most that this folder may hold."""
+    decode_side: PositiveInt | None = None
+    """In training, decode JPEGs at 1/2, 1/4 or 1/8 scale, down to this short side."""
+    augment_on: Literal["auto", "device", "workers"] = "auto"
+    """Where photometric augmentation runs. auto: on a GPU, if the run is compiled."""
     workers: NonNegativeInt | None = None
     """Loader processes for each rank. Unset: from the CPUs that the rank may use."""
     mean: Annotated[tuple[float, float, float], Commas] = (0.5, 0.5, 0.5)
@@ -93,6 +107,8 @@ class AugmentConfig(Section):
     """Range of the random crop's share of the area. null: evaluation's centre crop."""
     crop_ratio: Annotated[tuple[PositiveFloat, PositiveFloat], Commas] = (0.75, 4 / 3)
     """Range of the random crop's width over its height, as a multiple of the input's."""
+    crop_by: Literal["area", "height"] = "area"
+    """What is uniform: the crop's area, as in torchvision, or its height, as in TensorFlow."""
     crop_padding: Annotated[int, Field(ge=0, le=256)] | None = None
     """In place of that crop: resize the short side, mirror this many pixels out, and crop."""
     flip: Probability = 0.5
@@ -113,6 +129,10 @@ class AugmentConfig(Section):
     """Probability that a pair of samples is mixed at all."""
     repeats: Annotated[int, Field(ge=1, le=64)] = 1
     """Repeated augmentation: how often each sample stands in its batch."""
+
+    @property
+    def is_photometric(self) -> bool:
+        return bool(self.rand_augment or self.three_augment or self.color_jitter or self.erase)
 
     @field_validator("crop_scale", "crop_ratio")
     @classmethod
@@ -140,9 +160,11 @@ class OptimConfig(Section):
     lr: NonNegativeFloat = 1e-3
     """Peak learning rate. It is not scaled by the batch size."""
     final_lr: NonNegativeFloat = 0.0
-    """The rate that the decay ends at."""
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    """How the rate falls after the warm-up."""
+    """The learning rate that the decay, or the cool-down, ends at."""
+    schedule: Literal["cosine", "linear", "constant", "rsqrt"] = "cosine"
+    """How the learning rate falls after the warm-up."""
+    timescale: Length | None = None
+    """rsqrt halves the square of the learning rate in this long. Unset: the warm-up, or 10000."""
     weight_decay: NonNegativeFloat = 0.1
     """In PyTorch's units. Biases, norms, LayerScale, positions and the class token get none."""
     layer_decay: Fraction = 1.0
@@ -158,6 +180,11 @@ class OptimConfig(Section):
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Decay of a moving average of the weights, which is evaluated and saved too. Unset: none."""
 
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether, until the cool-down, the learning rate is free of the run's length."""
+        return self.schedule in ("constant", "rsqrt")
+
 
 class TrainConfig(Section):
     batch_size: PositiveInt = 1024
@@ -168,6 +195,14 @@ class TrainConfig(Section):
     """Length of the run: 1000 (steps) or 90ep."""
     warmup: Warmup = "5%"
     """Length of the linear warm-up: 1000, 5ep or 5%."""
+    cooldown: Warmup = 0
+    """A length at the end, over which the schedule is brought linearly to optim.final_lr."""
+    early_sizes: Annotated[tuple[ListedSize, ...], Words, Field(max_length=4)] = ()
+    """Progressive resolution: the image sizes to train at before model.image_size."""
+    early_sizes_until: Annotated[tuple[Interval, ...], Words] = ()
+    """Where each of them ends: 1000, 30ep or 40%. Unset: all sizes take equally long."""
+    patch_dropout_until: Interval | None = None
+    """Where model.patch_dropout ends: 1000, 80ep or 90%. Unset: it lasts."""
     seed: Seed = 0
     """Decides the initial weights, the data order and all augmentation."""
     compile: bool | None = None
@@ -192,6 +227,8 @@ class TrainConfig(Section):
 class FinetuneConfig(Section):
     head: Literal["auto", "new", "keep"] = "auto"
     """auto keeps a linear head whose classes are the data's, and replaces any other."""
+    final_norm: Literal["keep", "new"] = "keep"
+    """Whether the norm before the head carries over. MAE's fine-tuning starts a new one."""
 
 
 class CheckpointConfig(Section):
@@ -199,6 +236,8 @@ class CheckpointConfig(Section):
     """How often to save: 1000, 1ep, 5% or 30min."""
     keep: PositiveInt = 2
     """How many of the newest checkpoints to keep, besides the best."""
+    milestones: Annotated[tuple[Interval, ...], Words] = ()
+    """Save here too, and keep those for good, to branch from: 100000, 30ep or 25%."""
     allow_changes: bool = False
     """Resume although the recipe or the data differs from the checkpoint's."""
     branch_from: str | None = None
@@ -256,6 +295,29 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_objective(self) -> Self:
         self.objective.check(self.model)
+        return self
+
+    @model_validator(mode="after")
+    def _check_phases(self) -> Self:
+        train, model = self.train, self.model
+        if train.patch_dropout_until and not model.patch_dropout:
+            raise ValueError("train.patch_dropout_until needs a model.patch_dropout above 0.")
+        if len(train.early_sizes_until) not in (0, len(train.early_sizes)):
+            raise ValueError("Give train.early_sizes_until an end for each of train.early_sizes.")
+        for size in train.early_sizes:
+            early = model.model_copy(update={"image_size": size})
+            sides = list(zip(early.input_size, model.input_size, strict=True))
+            if any(side > final for side, final in sides):
+                raise ValueError(
+                    f"train.early_sizes has {early.pixels}, which exceeds the final size, "
+                    f"model.image_size, of {model.pixels}."
+                )
+            if not model.is_resnet and any(side % model.patch_size for side, _ in sides):
+                raise ValueError(
+                    f"train.early_sizes has {early.pixels}, which is no multiple of the patch, "
+                    f"{model.patch_size}."
+                )
+            self.objective.check(early)
         return self
 
     def with_model(self, **fields: Any) -> Self:

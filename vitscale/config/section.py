@@ -24,14 +24,16 @@ def _split_commas(value: Any) -> Any:
     return value.strip("[]() ").split(",") if isinstance(value, str) else value
 
 
-def _as_numbers(value: Any) -> Any:
+def _as_words(value: Any) -> Any:
     """A flag gives them as `1 5 10` or `1,5,10`."""
     parts = value if isinstance(value, list | tuple) else [value]
-    return [word for part in parts for word in re.findall(r"[^\s,\[\]()]+", str(part))]
+    words = (word for part in parts for word in re.findall(r"[^\s,\[\]()]+", str(part)))
+    return [word for word in words if word.lower() not in ("null", "none")]
 
 
 Commas = BeforeValidator(_split_commas)
-Counts = Annotated[tuple[PositiveInt, ...], BeforeValidator(_as_numbers)]
+Words = BeforeValidator(_as_words)
+Counts = Annotated[tuple[PositiveInt, ...], Words]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 

@@ -1,6 +1,7 @@
 """Micro-batches by number, as uint8 on the host. This is the loader workers' job."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,11 +13,14 @@ import torch
 from torch import Tensor
 
 from vitscale.config import Config
-from vitscale.data.augment import Augmentation
+from vitscale.config.phases import phase_at, phases_of
+from vitscale.data.augment import Augmentation, View
 from vitscale.data.decoding import Undecodable, decode
+from vitscale.data.effects import Effects, Stages, split_draws
 from vitscale.data.images import evaluation_pixels
 from vitscale.data.mixing import Mixes, PairMix, choose_mix
 from vitscale.data.order import Order, keyed_seed
+from vitscale.data.photometric import apply_draws
 from vitscale.data.reading import Pending
 from vitscale.data.samples import Samples
 from vitscale.errors import UserError
@@ -53,9 +57,12 @@ class HostBatch(NamedTuple):
     mixes: Mixes | None = None
     bad: tuple[BadImage, ...] = ()  # in training another sample has its row; in evaluation, black
     first: int = 0  # in evaluation, the number of its first sample
+    effects: Effects | None = None  # what the device is to do to the pixels
 
 
 class HostBatches(ABC):
+    stages: Stages | None = None  # of the effects, if there are any
+
     def __init__(self, samples: Samples, share: Share) -> None:
         self.samples = samples
         self.share = share
@@ -71,18 +78,24 @@ class HostBatches(ABC):
 class TrainBatches(HostBatches):
     """One rank's micro-batches. Number n is micro-step n % accumulation of its step."""
 
-    def __init__(self, samples: Samples, config: Config, share: Share) -> None:
+    def __init__(
+        self, samples: Samples, config: Config, share: Share, on_device: bool = False
+    ) -> None:
+        """With `on_device`, photometric augmentation is left to the device."""
         super().__init__(samples, share)
-        train = config.train
+        train, augment = config.train, config.augment
         self.order = Order(
             len(samples),
             train.batch_size,
             train.seed,
             config.data.run_length,
-            config.augment.repeats,
+            augment.repeats,
         )
-        self.augment = Augmentation(config.augment, config.data, config.model.input_size)
-        self.mixing = bool(config.augment.mixup or config.augment.cutmix)
+        self.mixing = bool(augment.mixup or augment.cutmix)
+        self.stages = Stages.of(config) if on_device and augment.is_photometric else None
+        self._phases = phases_of(config, self.order.steps_per_epoch)
+        sizes = {phase.config.model.input_size for phase in self._phases}
+        self._augmentations = {size: Augmentation(augment, config.data, size) for size in sizes}
 
     def begin(self, number: int) -> Callable[[], HostBatch]:
         step, micro_step = divmod(number, self.share.accumulation)
@@ -93,36 +106,56 @@ class TrainBatches(HostBatches):
 
         positions = batch_start + np.array(own + outside)
         samples = self.order.samples_at(epoch, positions)
+        seeds = [keyed_seed("augment", self.order.seed, epoch, p) for p in positions.tolist()]
         pending = self.samples.reader.request(samples.tolist())
-        return partial(self._make, epoch, positions, samples, pending, mixes)
+        return partial(self._make, self._augmentation(step), seeds, samples, pending, mixes)
+
+    def _augmentation(self, step: int) -> Augmentation:
+        return self._augmentations[phase_at(self._phases, step).config.model.input_size]
 
     def _make(
         self,
-        epoch: int,
-        positions: np.ndarray,
+        augment: Augmentation,
+        seeds: list[int],
         samples: np.ndarray,
         pending: list[Pending],
         mixes: Mixes | None,
     ) -> HostBatch:
-        counted, pixels, bad = self.share.micro_batch_size, [], []
-        for row, (position, encoded) in enumerate(zip(positions, pending, strict=True)):
-            seed = keyed_seed("augment", self.order.seed, epoch, position)
+        rows_of = defaultdict(list)  # a repeated sample is decoded once
+        for row, sample in enumerate(samples.tolist()):
+            rows_of[sample].append(row)
+        views: dict[int, View] = {}
+        counted, bad = self.share.micro_batch_size, []
+        for sample, rows in rows_of.items():
             try:
-                pixels.append(self.augment(partial(decode, encoded()), seed))
+                made = augment.views(pending[rows[0]](), [seeds[row] for row in rows])
+                views.update(zip(rows, made, strict=True))
             except Undecodable as reason:
-                image = BadImage(row, int(samples[row]), str(reason))
-                if row < counted:  # a partner from outside is counted where it belongs
-                    bad.append(image)
-                samples[row], replacement = self._replace(image, seed)
-                pixels.append(replacement)
-        return _host_batch(pixels, self.samples.labels(samples), counted, mixes, bad)
+                bad += [BadImage(row, sample, str(reason)) for row in rows]
+        for image in bad:
+            samples[image.row], views[image.row] = self._replace(augment, image, seeds[image.row])
 
-    def _replace(self, bad: BadImage, seed: int) -> tuple[int, np.ndarray]:
+        pixels, effects = self._finish(augment, [views[row] for row in range(len(seeds))])
+        # A partner from outside is counted where it belongs.
+        own_bad = sorted(image for image in bad if image.row < counted)
+        batch = _host_batch(pixels, self.samples.labels(samples), counted, mixes, own_bad)
+        return batch._replace(effects=effects)
+
+    def _finish(
+        self, augment: Augmentation, views: list[View]
+    ) -> tuple[list[np.ndarray], Effects | None]:
+        if self.stages is None:
+            return [apply_draws(*view) for view in views], None
+        here, there = zip(*(split_draws(view.draws) for view in views), strict=True)
+        pixels = [apply_draws(view.pixels, draws) for view, draws in zip(views, here, strict=True)]
+        return pixels, Effects.of(there, augment.size, erases=bool(augment.config.erase))
+
+    def _replace(self, augment: Augmentation, bad: BadImage, seed: int) -> tuple[int, View]:
         """A sample drawn by the position's seed, and so the same in every layout."""
         for attempt in range(_REPLACEMENTS_TRIED):
             sample = keyed_seed("replacement", seed, attempt) % len(self.samples)
             with suppress(Undecodable):
-                return sample, self.augment(partial(decode, self.samples.read(sample)), seed)
+                return sample, augment.views(self.samples.read(sample), [seed])[0]
         raise UserError(
             f"{self.samples.undecodable(bad.sample, bad.reason)} Nor can {_REPLACEMENTS_TRIED} "
             "others that were drawn to replace it. `vitscale check --decode` lists them all."
@@ -134,8 +167,9 @@ class TrainBatches(HostBatches):
         partners = [p ^ 1 if p ^ 1 < self.order.batch_size else p for p in own]
         outside = [p for p in partners if not own[0] <= p <= own[-1]]
         row = {position: row for row, position in enumerate(own + outside)}
+        of_pair = {pair: self._mix(step, pair) for pair in {p // 2 for p in own}}
         chosen = [
-            self._mix(step, p // 2) if p != partner else PairMix()
+            of_pair[p // 2] if p != partner else PairMix()
             for p, partner in zip(own, partners, strict=True)
         ]
         return outside, Mixes(
@@ -145,8 +179,8 @@ class TrainBatches(HostBatches):
         )
 
     def _mix(self, step: int, pair: int) -> PairMix:
-        seed = keyed_seed("mix", self.order.seed, step, pair)
-        return choose_mix(self.augment.config, self.augment.size, seed)
+        seed, augment = keyed_seed("mix", self.order.seed, step, pair), self._augmentation(step)
+        return choose_mix(augment.config, augment.size, seed)
 
 
 class EvalBatches(HostBatches):

@@ -8,12 +8,13 @@ from contextlib import contextmanager, suppress
 from functools import cache
 
 import numpy as np
+import simplejpeg
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from vitscale.data.image_files import MAX_PIXELS
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
-ChooseBox = Callable[[int, int], Box]  # from the width and height
+ChooseBoxes = Callable[[int, int], list[Box]]  # from the width and height
 
 _BASELINE_FRAME = b"\xff\xc0\x00\x11\x08"  # three 8-bit channels; the height and width follow
 _END_OF_IMAGE = b"\xff\xd9"
@@ -41,24 +42,50 @@ def open_image(encoded: bytes) -> Image.Image:
         return _open(io.BytesIO(encoded))
 
 
-def decode(encoded: bytes, choose_box: ChooseBox | None = None) -> Image.Image:
-    """The upright RGB picture, or the part of it that `choose_box` asks for."""
+def decode(encoded: bytes, least_side: int | None = None) -> Image.Image:
+    """The upright RGB picture.
+
+    A JPEG is decoded at 1/2, 1/4 or 1/8 scale, as far as its short side keeps `least_side`.
+    """
+    with _decoding():
+        return _picture(_open(io.BytesIO(encoded)), least_side)
+
+
+def decode_boxes(
+    encoded: bytes, choose_boxes: ChooseBoxes, least_side: int | None = None
+) -> list[np.ndarray]:
+    """Those parts of what `decode` gives, each uint8 (height, width, 3). They share memory."""
     file = io.BytesIO(encoded)
     with _decoding():
         image = _open(file)
-        if choose_box and (frame := _baseline_frame(image, encoded, header_end=file.tell())):
-            box = choose_box(*image.size)
-            # A JPEG is decoded from the top, so a lower height in its frame spares the rows below.
-            rows = min(image.height, box[3] + _CHROMA_REACH)
-            shorter = encoded[:frame] + struct.pack(">H", rows) + encoded[frame + 2 :]
-            with suppress(ValueError):  # then Pillow's own reading decides
-                image = Image.frombytes("RGB", (image.width, rows), shorter, "jpeg", "RGB", "")
-            return image.crop(box)
-        image.load()
-        turn = _turn(image)
-        image = _as_rgb(image)
-        image = image if turn is None else image.transpose(turn)
-        return image.crop(choose_box(*image.size)) if choose_box else image
+        is_reduced = least_side and min(image.size) >= 2 * least_side
+        if is_reduced or not (frame := _baseline_frame(image, encoded, header_end=file.tell())):
+            pixels = np.array(_picture(image, least_side))
+            boxes = choose_boxes(pixels.shape[1], pixels.shape[0])
+        else:
+            boxes = choose_boxes(*image.size)
+            rows = min(image.height, max(box[3] for box in boxes) + _CHROMA_REACH)
+            pixels = _top_rows(image, encoded, frame, rows)
+    return [pixels[top:bottom, left:right] for left, top, right, bottom in boxes]
+
+
+def _picture(image: Image.Image, least_side: int | None) -> Image.Image:
+    if least_side:
+        image.draft(None, (least_side, least_side))
+    image.load()
+    turn = _turn(image)
+    image = _as_rgb(image)
+    return image if turn is None else image.transpose(turn)
+
+
+def _top_rows(image: Image.Image, encoded: bytes, frame: int, rows: int) -> np.ndarray:
+    """A JPEG is decoded from the top, so a lower height in its frame spares the rows below."""
+    shorter = encoded[:frame] + struct.pack(">H", rows) + encoded[frame + 2 :]
+    try:
+        # The same libjpeg-turbo as Pillow's, but it writes straight into an array.
+        return simplejpeg.decode_jpeg(shorter, strict=False)
+    except ValueError:  # then Pillow's own reading decides
+        return np.array(image)
 
 
 @contextmanager

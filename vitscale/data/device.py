@@ -1,13 +1,15 @@
-"""The last of a sample's way: copied ahead of the step, then mixed and normalised there."""
+"""The last of a sample's way: copied ahead of the step, then augmented and normalised there."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from vitscale.config import DataConfig
 from vitscale.data.batches import BadImage, HostBatch
+from vitscale.data.effects import Effects, Stages, apply_effects
 from vitscale.data.mixing import Mixes, apply_mixes
 
 
@@ -34,16 +36,31 @@ def normaliser(config: DataConfig, device: torch.device) -> Callable[[Tensor], T
 
 
 def device_batches(
-    batches: Iterator[HostBatch], config: DataConfig, device: torch.device
+    batches: Iterator[HostBatch],
+    config: DataConfig,
+    device: torch.device,
+    stages: Stages | None = None,
+    compiles: bool = False,
 ) -> Iterator[Batch]:
     normalise = normaliser(config, device)
-    for pixels, labels, counted, mixes, bad, first in _copy(batches, device):
+
+    def finish(
+        pixels: Tensor, labels: Tensor, mixes: Mixes | None, effects: Effects | None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        if effects and stages:
+            pixels = apply_effects(pixels, effects, stages)
         if mixes is None:
-            images, partner_labels, own_share = pixels.float(), None, None
-        else:
-            images, own_share = apply_mixes(pixels, mixes)
-            labels, partner_labels = labels[:counted], labels[mixes.partner]
-        yield Batch(normalise(images), labels, counted, partner_labels, own_share, bad, first)
+            return normalise(pixels.float()), None, None
+        images, own_share = apply_mixes(pixels, mixes)
+        return normalise(images), labels[mixes.partner], own_share
+
+    run = torch.compile(finish, dynamic=False) if stages and compiles else finish
+    for pixels, labels, counted, mixes, bad, first, effects in _copy(batches, device):
+        if compiles and effects and effects.noise is not None:
+            torch._dynamo.mark_dynamic(effects.noise, 0)
+        images, partner_labels, own_share = run(pixels, labels, mixes, effects)
+        labels = labels if mixes is None else labels[:counted]
+        yield Batch(images, labels, counted, partner_labels, own_share, bad, first)
 
 
 def _copy(batches: Iterator[HostBatch], device: torch.device) -> Iterator[HostBatch]:
@@ -53,16 +70,14 @@ def _copy(batches: Iterator[HostBatch], device: torch.device) -> Iterator[HostBa
         return
     copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
 
+    def copy(tensor: Tensor) -> Tensor:
+        copied = tensor.to(device, non_blocking=True)
+        copied.record_stream(computing)  # or the allocator could reuse it while it is read
+        return copied
+
     def send(batch: HostBatch) -> tuple[HostBatch, torch.cuda.Event]:
-        pixels, labels, mixes = batch.pixels, batch.labels, batch.mixes
         with torch.cuda.stream(copying):
-            copies = [t.to(device, non_blocking=True) for t in (pixels, labels, *(mixes or ()))]
-        for copy in copies:
-            copy.record_stream(computing)  # or the allocator could reuse it while it is read
-        sent = batch._replace(
-            pixels=copies[0], labels=copies[1], mixes=mixes and Mixes(*copies[2:])
-        )
-        return sent, copying.record_event()
+            return tree_map_only(Tensor, copy, batch), copying.record_event()
 
     sending = map(send, batches)
     upcoming = next(sending, None)

@@ -11,11 +11,13 @@ from vitscale.config.model import Size
 _LONGEST_ASPECT = 64
 
 
-def resize(image: Image.Image, size: Size, interpolation: str) -> np.ndarray:
+def resize(pixels: np.ndarray, size: Size, interpolation: str) -> np.ndarray:
     """torch's vectorised uint8 resize: Pillow's picture to within rounding, and faster."""
-    pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
-    resized = F.interpolate(pixels, size, mode=interpolation, antialias=True)
-    return resized[0].permute(1, 2, 0).numpy()
+    # With these strides, and not those of a new axis, the result stays channels-last too.
+    batch = np.ascontiguousarray(pixels).reshape(1, *pixels.shape)
+    planes = torch.from_numpy(batch.transpose(0, 3, 1, 2))
+    resized = F.interpolate(planes, size, mode=interpolation, antialias=True)
+    return resized.numpy()[0].transpose(1, 2, 0)
 
 
 def flip(pixels: np.ndarray) -> np.ndarray:

@@ -2,21 +2,25 @@
 
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from vitscale.config import DataConfig
 from vitscale.data.batches import HostBatch, HostBatches
 from vitscale.data.device import Batch, device_batches
 from vitscale.errors import Failure
 from vitscale.launcher import cpus_per_rank
-from vitscale.processes import die_with, forking_workers
+from vitscale.processes import die_with, forking_workers, keep_freed_memory
 
 _MAX_DEFAULT_WORKERS = 16
-_SAMPLES_AHEAD = 256  # for each worker
+_BATCHES_AHEAD, _SAMPLES_AHEAD = 2, 256  # for each worker: made, and asked of remote storage
+_MOST_PICKLED_BYTES = 2**16
 
 
 def default_workers(device: torch.device) -> int:
@@ -29,13 +33,20 @@ class Loader:
     """Yields the micro-batches `numbers`, in order, each time it is iterated."""
 
     def __init__(
-        self, batches: HostBatches, numbers: range, config: DataConfig, device: torch.device
+        self,
+        batches: HostBatches,
+        numbers: range,
+        config: DataConfig,
+        device: torch.device,
+        compiles: bool = False,  # the augmentation that is left to the device
     ) -> None:
         self.config = config
         self.device = device
         self.workers = default_workers(device) if config.workers is None else config.workers
         self.seconds_waited = 0.0
         self._reader = batches.samples.reader
+        self._stages = batches.stages
+        self._compiles = compiles
         self._first_pass: Any = None
         rank_process = os.getpid()
         self._loader = DataLoader(
@@ -43,15 +54,17 @@ class Loader:
             batch_size=None,
             sampler=numbers,
             num_workers=self.workers,
+            prefetch_factor=_BATCHES_AHEAD if self.workers else None,
             persistent_workers=self.workers > 0,
             # Forked, they share the mapped index and start with everything imported.
             multiprocessing_context="fork" if self.workers else None,
-            worker_init_fn=lambda _: die_with(rank_process),
+            worker_init_fn=lambda _: _begin_work(rank_process),
             pin_memory=device.type == "cuda",
         )
 
     def __iter__(self) -> Iterator[Batch]:
-        return device_batches(self.host_batches(), self.config, self.device)
+        batches = self.host_batches()
+        return device_batches(batches, self.config, self.device, self._stages, self._compiles)
 
     def __enter__(self) -> Self:
         """Start the workers. Do it early: each keeps alive the memory that it was forked with."""
@@ -76,7 +89,9 @@ class Loader:
             self.seconds_waited += time.perf_counter() - asked
             if isinstance(batch, Failure):
                 raise batch
-            yield batch
+            # The worker will write there again. For a GPU, pinning has copied them already.
+            is_shared = self.workers and not self._loader.pin_memory
+            yield batch._replace(pixels=batch.pixels.clone()) if is_shared else batch
             asked = time.perf_counter()
 
 
@@ -90,11 +105,43 @@ class _ReadingAhead(Dataset[HostBatch | Failure]):
         is_remote = batches.samples.reader.is_remote
         self._ahead = -(-_SAMPLES_AHEAD // batches.share.micro_batch_size) if is_remote else 0
         self._begun: dict[int, Callable[[], HostBatch]] = {}
+        # One more than a worker is asked for: the rank copies a batch after it asks for the next.
+        self._buffers = deque([torch.empty(0, dtype=torch.uint8)] * (_BATCHES_AHEAD + 1))
 
     def __getitem__(self, number: int) -> HostBatch | Failure:
         wanted = self._numbers[self._numbers.index(number) :: self._stride][: 1 + self._ahead]
         try:
             self._begun = {n: self._begun.get(n) or self._batches.begin(n) for n in wanted}
-            return self._begun.pop(number)()
+            batch = self._begun.pop(number)()
         except Failure as failure:  # DataLoader would wrap its message in a traceback
             return failure
+        if get_worker_info() is None:
+            return batch
+        small = tree_map_only(Tensor, _for_the_queue, batch)
+        return small._replace(pixels=self._in_shared_memory(batch.pixels))
+
+    def _in_shared_memory(self, pixels: Tensor) -> Tensor:
+        """Buffers take turns, as new pages would cost a seventh of a small image's time."""
+        self._buffers.rotate()
+        if len(self._buffers[0]) < pixels.numel():
+            self._buffers[0] = pixels.new_empty(pixels.numel()).share_memory_()
+        return self._buffers[0][: pixels.numel()].view_as(pixels).copy_(pixels)
+
+
+def _begin_work(rank_process: int) -> None:
+    die_with(rank_process)
+    keep_freed_memory()
+
+
+def _for_the_queue(tensor: Tensor) -> object:
+    return _Pickled(tensor) if tensor.nbytes <= _MOST_PICKLED_BYTES else tensor
+
+
+class _Pickled:
+    """It arrives as a tensor. torch would make a file in shared memory for each, however small."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._array = tensor.numpy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.from_numpy, (self._array,)

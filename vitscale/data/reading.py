@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vitscale.data.storage import LocalPlace, Place, Status
+from vitscale.data.storage.disk_cache import DiskCache
 from vitscale.data.storage.filesystems import CONCURRENT_REQUESTS
 from vitscale.data.storage.ranges import REQUEST_BYTES
 from vitscale.data.storage.remote import RemotePlace
@@ -30,8 +31,11 @@ class _Span(NamedTuple):
 
 
 class Reader:
-    def __init__(self, files: Sequence[tuple[Place, Status]], rows: np.ndarray) -> None:
-        self._files = files
+    def __init__(
+        self, files: Sequence[tuple[Place, Status]], rows: np.ndarray, cache: DiskCache | None
+    ) -> None:
+        self.files = files
+        self._cache = cache
         self._rows = rows
         self._open_files: OrderedDict[int, io.FileIO] = OrderedDict()
         self._pools: dict[int, ThreadPoolExecutor] = {}  # by process: threads don't survive a fork
@@ -43,12 +47,13 @@ class Reader:
 
     def read(self, sample: int) -> bytes:
         offset, size, _, shard = self._rows[sample].item()
-        place, _ = self._files[shard]
-        if isinstance(place, RemotePlace):
-            return place.read(offset, size)
+        place, _ = self.files[shard]
         try:
+            if (file := self._open(shard)) is None:
+                assert isinstance(place, RemotePlace)
+                return place.read(offset, size)
             # pread, because forked workers share an inherited file's position.
-            content = os.pread(self._open(shard).fileno(), size, offset)
+            content = os.pread(file.fileno(), size, offset)
         except OSError as error:
             raise Fault(f"Can't read the shard {place}: {error}.") from error
         if len(content) < size:
@@ -59,8 +64,8 @@ class Reader:
         """Start fetching those that are remote."""
         pending: dict[int, Pending] = {}
         for run in self._runs(samples) if self.is_remote else ():
-            place, _ = self._files[run[0].shard]
-            if isinstance(place, RemotePlace):
+            place, _ = self.files[run[0].shard]
+            if isinstance(place, RemotePlace) and self._open(run[0].shard) is None:
                 start = run[0].start
                 answer = self._pool().submit(place.read, start, run[-1].stop - start)
                 for span in run:
@@ -89,22 +94,32 @@ class Reader:
             self._pools[os.getpid()] = ThreadPoolExecutor(CONCURRENT_REQUESTS, "read-ahead")
         return self._pools[os.getpid()]
 
-    def _open(self, shard: int) -> io.FileIO:
+    def _open(self, shard: int) -> io.FileIO | None:
+        """None for a remote shard that has no copy here."""
         if shard in self._open_files:
             self._open_files.move_to_end(shard)
             return self._open_files[shard]
+        place, status = self.files[shard]
+        if isinstance(place, LocalPlace):
+            file = _open_unchanged(place, status)
+        elif self._cache and (copy := self._cache.open(status)):
+            file = copy
+        else:
+            return None
         # A quarter of the limit leaves room for validation shards, sockets and shared memory.
         if len(self._open_files) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
             self._open_files.popitem(last=False)[1].close()
-        place, status = self._files[shard]
-        assert isinstance(place, LocalPlace)
-        file = io.FileIO(place.path)
-        # Not by its time, which those who fight a scratch purge keep touching.
-        if os.fstat(file.fileno()).st_size != status.size:
-            file.close()
-            raise _changed(place)
         self._open_files[shard] = file
         return file
+
+
+def _open_unchanged(place: LocalPlace, status: Status) -> io.FileIO:
+    file = io.FileIO(place.path)
+    # Not by its time, which those who fight a scratch purge keep touching.
+    if os.fstat(file.fileno()).st_size != status.size:
+        file.close()
+        raise _changed(place)
+    return file
 
 
 def _continues(run: list[_Span], span: _Span) -> bool:

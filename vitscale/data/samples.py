@@ -23,6 +23,7 @@ from vitscale.data.labelling.labels import Labels
 from vitscale.data.problems import Problem, refuse
 from vitscale.data.reading import Reader
 from vitscale.data.storage import Patience, Place
+from vitscale.data.storage.disk_cache import DiskCache
 from vitscale.data.text import locate_file
 
 _FINGERPRINTED_IMAGES = 64
@@ -57,7 +58,7 @@ class Samples:
         self.index, self.table = self._labelled_index(table)
         self.rows = self.index.rows
         self._numbers: Any = range(len(self.rows))  # each sample's, in the whole set
-        self.reader = Reader([cached.file for cached in self._cached], self.rows)
+        self.reader = Reader([each.file for each in self._cached], self.rows, DiskCache.of(data))
 
         summary = self.index.summary
         own_list = found.class_names if summary.source not in (TABLE, FOLDER, None) else None
@@ -77,7 +78,7 @@ class Samples:
         """Of a whole set, with all of its classes. `samples` ascend."""
         part = copy.copy(self)
         part.rows, part._numbers = self.rows[samples], samples
-        part.reader = Reader([cached.file for cached in self._cached], part.rows)
+        part.reader = Reader(self.reader.files, part.rows, DiskCache.of(self.data))
         vars(part).pop("fingerprint", None)
         return part
 

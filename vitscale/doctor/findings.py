@@ -73,7 +73,8 @@ def _of_loader(
 ) -> Iterator[tuple[Effect, str]]:
     train = config.train
     micro_batch = train.micro_batch_size or min(_USUAL_MICRO_BATCH, -(-train.batch_size // ranks))
-    images = neighbours * facts.workers * _BATCHES_IN_FLIGHT * micro_batch
+    workers = facts.workers * (1 + bool(config.data.val))  # validation has as many again
+    images = neighbours * workers * _BATCHES_IN_FLIGHT * micro_batch
     if (needed := images * 3 * math.prod(config.model.input_size)) > facts.free_shared_bytes:
         message = (
             f"The loaders need up to {needed / GIB:.1f} GiB of /dev/shm. Raise it, as Docker's "

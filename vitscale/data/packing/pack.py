@@ -38,6 +38,7 @@ def pack(
     unlabelled: bool = False,
     val_share: float = 0.0,
     max_side: int | None = None,
+    short_side: int | None = None,
     skip_unreadable: bool = False,
 ) -> dict[Path, Manifest]:
     """Returns each folder of shards: `dest`, or with a `val_share`, its train and val."""
@@ -47,7 +48,8 @@ def pack(
         order = list(range(len(originals.names)))
         random.Random(seed).shuffle(order)
         splits = _hold_out(order, originals, val_share) if val_share else {"": order}
-        packer = _Packer(originals, samples_per_shard, workers, max_side, skip_unreadable)
+        sides = max_side, short_side
+        packer = _Packer(originals, samples_per_shard, workers, *sides, skip_unreadable)
         with staged(dest) as draft:
             return {dest / name: packer.write(draft / name, part) for name, part in splits.items()}
     except OSError as error:
@@ -75,6 +77,7 @@ class _Packer:
     samples_per_shard: int
     workers: int | None
     max_side: int | None
+    short_side: int | None
     skip_unreadable: bool
 
     def write(self, folder: Path, images: list[int]) -> Manifest:
@@ -109,9 +112,9 @@ class _Packer:
         header = open_image(encoded)
         kind = (header.format or "png").lower()
         suffix = name.suffix.lower()[1:] if has_image_suffix(name.suffix) else kind
-        if self.max_side and max(header.size) > self.max_side:
+        if (longest := self._longest_side(header.size)) < max(header.size):
             suffix = "png" if kind in ("png", "gif", "bmp") else "jpeg"
-            encoded = _reduced(decode(encoded), self.max_side, suffix)
+            encoded = _reduced(decode(encoded), longest, suffix)
         elif self.skip_unreadable:
             decode(encoded)
         # webdataset ends a key at its first dot, and a plain tar header holds 100 bytes of name.
@@ -119,6 +122,12 @@ class _Packer:
         return Sample(
             key, suffix.replace("jpeg", "jpg"), encoded, int(self.originals.labels[image])
         )
+
+    def _longest_side(self, size: tuple[int, int]) -> int:
+        """That the image may keep under both bounds."""
+        short, long = sorted(size)
+        by_short = round(long * self.short_side / short) if self.short_side else long
+        return min(long, by_short, self.max_side or long)
 
 
 def _reduced(picture: Image.Image, max_side: int, kind: str) -> bytes:
