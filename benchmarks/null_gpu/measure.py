@@ -1,5 +1,6 @@
 """One measurement on the null GPU. `measure` starts the process, and this file is its script."""
 
+import itertools
 import json
 import os
 import statistics
@@ -14,7 +15,7 @@ _RESULT = "null GPU result: "
 
 
 def measure(kind: str, ranks: int, tree: Path | None = None, **arguments: Any) -> dict[str, Any]:
-    """What `of_engine` or `of_run` gives, by `kind`. `tree` holds another vitscale to measure."""
+    """What `of_KIND` gives. `tree` holds another vitscale to measure."""
     from . import environment
 
     done = subprocess.run(
@@ -89,6 +90,34 @@ def of_run(flags: list[str], first: int = 20, last: int = 60) -> None:
     main(["pretrain", *flags, "--train.duration", "1000", "--eval.every", "null"])
 
 
+def of_input(recipe: str, settings: dict[str, Any], steps: int = 20) -> None:
+    """The same figures for a micro-batch's way from a worker to the model's input."""
+    import torch
+    from cases.engine_step import configure
+    from torch.utils.data._utils.pin_memory import pin_memory
+
+    from null_gpu import fakes, roofline
+    from vitscale.config.layout import derive_layout
+    from vitscale.data.batches import Share, TrainBatches
+    from vitscale.data.device import device_batches
+    from vitscale.data.samples import Samples
+
+    config = configure(recipe, settings)
+    layout, share = derive_layout(config, 1, on_gpu=True), Share(0, 1, config.train.batch_size, 1)
+    batches = TrainBatches(Samples(config.data.train), config, share, layout.augments_on_device)
+    made = itertools.cycle([pin_memory(batches[number]) for number in range(4)])
+    inputs = device_batches(made, config.data, torch.device("cuda"), batches.stages, True)
+    next(inputs)
+    before, began = fakes.counts(), time.thread_time()
+    for _ in range(steps):
+        next(inputs)
+    result = {"host_ms": 1e3 * (time.thread_time() - began) / steps}
+    result |= _per_step(before, fakes.counts(), steps)
+    with roofline.recording() as kernels:
+        next(inputs)
+    _finish(result | {"roofline_ms": 1e3 * sum(kernel.seconds for kernel in kernels)})
+
+
 def _per_step(before: Counter[str], after: Counter[str], steps: int) -> dict[str, Any]:
     in_all = {f"{name}_in_all": after[name] for name in ("compiled_graphs", "captured", "escaped")}
     return {name: (after[name] - before[name]) / steps for name in after} | in_all
@@ -100,4 +129,4 @@ def _finish(result: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    {"engine": of_engine, "run": of_run}[sys.argv[1]](**json.loads(sys.argv[2]))
+    {"engine": of_engine, "run": of_run, "input": of_input}[sys.argv[1]](**json.loads(sys.argv[2]))

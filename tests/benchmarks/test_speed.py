@@ -33,7 +33,7 @@ def test_the_gpu_report_runs_at_toy_size(tmp_path):
 
     results = json.loads((tmp_path / "toy.json").read_text())
     kinds = {group["kind"]: group["rows"] for group in results["groups"]}
-    assert set(kinds) == {"levers", "passes", "drop_path", "loader", "overhead"}
+    assert set(kinds) == {"levers", "passes", "drop_path", "overhead"}
     assert all(len(row["images_per_s"]) == 2 for rows in kinds.values() for row in rows)
     ours, timms = kinds["drop_path"]
     assert ours["activation_bytes"] < 0.6 * timms["activation_bytes"]

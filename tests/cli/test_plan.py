@@ -56,7 +56,7 @@ def test_the_figures_for_h14(plan):
         ("--gpus 8", "kernels", "More of them"),
         ("--gpus 64", "host", "--train.cuda_graphs true"),
         ("--gpus 64 --network_gbps 100", "network", "communication_data_type"),
-        ("--gpus 8 --cpus_per_gpu 3", "loader", "more CPU cores"),
+        ("--gpus 8 --cpus_per_gpu 2", "loader", "more CPU cores"),
     ],
 )
 def test_a_step_takes_the_longest_of_its_parts_and_the_plan_says_what_lifts_it(
@@ -68,6 +68,24 @@ def test_a_step_takes_the_longest_of_its_parts_and_the_plan_says_what_lifts_it(
     assert times[limit] <= times["step"] <= times[limit] + times["kernels"]
     assert lift in result["advice"]
     assert result["recommended"]["stage"] > 0 or limit in ("loader", "host")
+
+
+def test_phases_are_timed_each_on_its_own_and_fitted_to_the_last(plan):
+    run = "--recipe deit3/l16 --gpus 8 --train.micro_batch_size 128 --model.recompute none --json"
+    small, large = plan(f"{run} --model.image_size 128 --model.patch_dropout 0.5"), plan(run)
+    early = "--train.early_sizes 128 --train.early_sizes_until 75%"
+    both = plan(f"{run} {early} --model.patch_dropout 0.5 --train.patch_dropout_until 75%")
+    for name in "hours", "flops_per_image":
+        assert both[name] == pytest.approx(0.75 * small[name] + 0.25 * large[name], rel=0.002)
+    assert both["recommended"]["memory_bytes"] == large["recommended"]["memory_bytes"]
+    assert [phase["steps"] for phase in both["recommended"]["phases"]] == [375_000, 125_000]
+
+
+def test_the_loader_is_cheaper_with_repeats_small_files_and_the_devices_help(plan):
+    flags = "", "--augment.repeats 1", "--data.augment_on workers", "--image_kb 25"
+    results = (plan(f"--recipe deit3/h14 {each} --json") for each in flags)
+    usual, *slower, packed = (each["recommended"]["milliseconds"]["loader"] for each in results)
+    assert 1.5 * packed < usual < min(slower) / 1.5
 
 
 def test_a_smaller_gpu_needs_a_higher_stage_and_a_tiny_one_is_told_so(plan):

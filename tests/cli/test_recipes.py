@@ -8,7 +8,7 @@ from tests.support.commands import call, succeed
 from tests.support.models import save_small_model
 from tests.support.ranks import run_ranks
 from tests.support.runs import TINY, as_arguments, column
-from vitscale.config import load_config
+from vitscale.config import dotted_settings, load_config
 from vitscale.config.recipe_files import shipped_recipes
 
 PUBLISHED = [name for name in shipped_recipes() if "/" in name]
@@ -40,13 +40,30 @@ def test_the_settings_are_the_papers(family):
         assert [train.duration, model.image_size, model.drop_path] == own
 
 
+@pytest.mark.parametrize("size", ["b16", "l16", "h14"])
+def test_what_the_papers_leave_to_their_code(size):
+    def settings(family, *names):
+        values = dotted_settings(load_config([family.format(size)], demo=False))
+        return [values[name] for name in names]
+
+    for family in "vit/{}", "vit/{}_21k", "vit/{}_jft", "vit/{}_finetune", "big_vision/s16":
+        assert settings(family, "augment.crop_scale", "augment.crop_by") == [[0.05, 1], "height"]
+    assert settings("vit/{}", "objective.loss", "optim.final_lr") == ["sigmoid", 0]
+    assert settings("vit/{}_21k", "objective.loss", "optim.final_lr") == ["sigmoid", 1e-5]
+    assert settings("vit/{}_finetune", "objective.loss") == ["cross_entropy"]
+    assert settings("deit3/{}_finetune", "optim.clip") == [0]
+    assert settings("deit3/{}_21k_finetune", "optim.clip") == [1]
+    assert settings("mae/{}_finetune", "optim.final_lr", "finetune.final_norm") == [1e-6, "new"]
+
+
 def test_each_states_its_source_and_that_it_was_not_reproduced():
     listed = {about["name"]: about for about in json.loads(succeed("recipes", "--json"))}
     table = succeed("recipes")
     for name in PUBLISHED:
         assert "arXiv" in listed[name]["source"]
         assert listed[name]["published"]
-        assert "not been reproduced" in listed[name]["note"]
+        caveat = "accuracy is unknown" if name.endswith("_fast") else "not been reproduced"
+        assert caveat in listed[name]["note"]
         assert name in table
 
 

@@ -185,3 +185,14 @@ def test_it_can_be_submitted_and_planned(train_shards, tmp_path):
     )
     assert "#SBATCH" in script
     assert "at 20 px" in succeed("plan", "--gpus", 2, *arguments)
+
+
+def test_a_new_final_norm_starts_at_gain_1_and_bias_0(train_shards, tmp_path):
+    old = save_small_model(tmp_path / "old", None, num_classes=CLASSES)
+    flags = {"finetune.final_norm": "new", "model.pool": "mean", "model.fc_norm": True}
+    log = finetune(1, tmp_path / "old", train_shards, tmp_path / "run", flags | {"optim.lr": 0})
+    weights = final_weights(tmp_path / "run")
+    assert weights["fc_norm.weight"].eq(1).all()
+    assert not weights["fc_norm.bias"].any()
+    assert torch.equal(weights["blocks.0.norm1.weight"], old.blocks[0].norm1.weight)
+    assert "dropped  norm.weight" in log

@@ -28,6 +28,9 @@ from tests.support.runs import (
     train,
 )
 from vitscale.console import show_log
+from vitscale.data.batches import Share, TrainBatches
+from vitscale.data.device import device_batches
+from vitscale.data.samples import Samples
 from vitscale.engine.world import leave_world
 from vitscale.errors import Failure
 from vitscale.model import DropKey
@@ -85,7 +88,7 @@ def test_bf16_on_flash_compiles_once_and_stays_close_to_the_cpus_fp32(
     ("ds_config", "flags"),
     [
         ("zero2", {"train.micro_batch_size": 6, "model.recompute": "cheap"}),
-        ("zero0", {}),
+        ("zero0", {"train.early_sizes": "8", "train.deterministic": True}),
         ("zero1", {"objective.name": "mae", "model.positions": "sincos", "model.patch_dropout": 0}),
     ],
     ids=str,
@@ -191,6 +194,21 @@ def test_a_rough_run_on_two_gpus_if_there_are_two_stays_close_to_the_cpus(
     for name in "val_loss", "ema_loss":
         assert column(tmp_path / "bf16", name) == pytest.approx(column(on_cpu, name), rel=0.05)
     assert any((tmp_path / "bf16" / "profiles").iterdir())
+
+
+def test_the_devices_augmentation_gives_the_workers_pixels(device, train_shards):
+    flags = FLAGS | {"augment.three_augment": True, "augment.color_jitter": 0.3}
+    config = tiny_config(train_shards, flags=flags | {"model.image_size": 64})
+
+    def images(on_device, place):
+        batches = TrainBatches(Samples(config.data.train), config, Share(0, 1, 12, 1), on_device)
+        made = (batches[number] for number in range(8))
+        finished = device_batches(made, config.data, torch.device(place), batches.stages, True)
+        return 127.5 * torch.cat([batch.images.cpu() for batch in finished])
+
+    errors = (images(True, device) - images(False, "cpu")).abs()
+    assert errors.max() < 5
+    assert (errors > 0.01).float().mean() < 0.02
 
 
 def test_running_out_of_memory_says_what_to_change(train_in_bf16, device):

@@ -118,5 +118,25 @@ def test_a_whole_run_waits_only_to_report_and_says_what_limits_it(train_shards, 
     flags |= {"model.depth": 3, "train.batch_size": 64, "data.workers": 1, "log.every": 15}
     counted = measure("run", 2, flags=as_arguments(flags), first=46, last=60)
     assert counted["syncs"] == counted["compiled_graphs"] == 0
-    assert "Predicted, on ImageNet-like JPEGs: a step of" in counted["log"]
+    assert counted["compiled_graphs_in_all"] == 3  # two for the blocks, and the augmentation
+    assert "Predicted at 154 px: a step of" in counted["log"]
     assert re.search(r"The (host|loader) limits this run", counted["log"])
+
+
+@pytest.mark.slow
+def test_a_new_resolution_is_compiled_and_captured_once(train_shards, tmp_path):
+    flags = {"recipe": "deit3/h14", "data.train": train_shards, "output": tmp_path}
+    flags |= {"model.depth": 3, "train.batch_size": 64, "data.workers": 1, "log.every": 100}
+    flags |= {"train.early_sizes": "84 112", "train.early_sizes_until": "4 500"}
+    flags |= {"train.cuda_graphs": True}
+    counted = measure("run", 2, flags=as_arguments(flags), first=8, last=16)
+    assert counted["syncs"] == counted["compiled_graphs"] == counted["escaped_in_all"] == 0
+    assert (counted["compiled_graphs_in_all"], counted["replays"]) == (2 * 3, 2 * 3)
+
+
+@pytest.mark.slow
+def test_warps_and_erasing_take_few_launches_and_compile_once(train_shards):
+    settings = {"data.train": str(train_shards), "train.batch_size": 32}
+    counted = measure("input", 1, recipe="mae/h14_finetune", settings=settings)
+    assert (counted["syncs"], counted["compiled_graphs_in_all"]) == (0, 1)
+    assert counted["launches"] < 20

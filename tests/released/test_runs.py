@@ -12,7 +12,12 @@ from pathlib import Path
 import pytest
 
 from tests.support.runs import column, train
-from vitscale.config import load_config
+from vitscale.cli.sources import run_config
+from vitscale.config import dotted_settings, load_config
+
+RELEASED = Path(__file__).with_name("a84cd1c")
+RECIPES = json.loads((RELEASED / "recipes.json").read_text())  # each as it differs from `defaults`
+DEFAULTS = RECIPES.pop("defaults")
 
 
 @pytest.mark.parametrize(
@@ -25,7 +30,7 @@ from vitscale.config import load_config
     ids=str,
 )
 def test_a_run_of_a84cd1c_resumes(name, ranks, flags, tmp_path, monkeypatch):
-    folder = shutil.copytree(Path(__file__).with_name("a84cd1c"), tmp_path / "copy")
+    folder = shutil.copytree(RELEASED, tmp_path / "copy")
     monkeypatch.chdir(folder)
     config = load_config([f"{name}.yaml"], flags | {"output": name})
     train(ranks, config, lambda: os.chdir(folder), random_head=False)
@@ -35,3 +40,34 @@ def test_a_run_of_a84cd1c_resumes(name, ranks, flags, tmp_path, monkeypatch):
     for metric in "loss", "grad_norm", "lr":
         expected = [line[metric] for line in lines]
         assert column(folder / name, metric) == pytest.approx(expected, rel=1e-5)
+
+
+def begun_with(settings, folder):
+    checkpoint = folder / "checkpoints" / "step-00000005"
+    checkpoint.mkdir(parents=True)
+    header = json.loads(next(RELEASED.glob("lamb/checkpoints/*/checkpoint.json")).read_text())
+    (checkpoint / "checkpoint.json").write_text(json.dumps(header | {"settings": settings}))
+    return checkpoint
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_run_keeps_the_values_that_its_recipe_had_in_a84cd1c(name, tmp_path):
+    then = DEFAULTS | RECIPES[name] | {"output": str(tmp_path)}
+    checkpoint = begun_with(then, tmp_path)
+    expected = dotted_settings(load_config(demo=False)) | then
+    flags = {"recipe": [name], "output": str(tmp_path)}
+    assert dotted_settings(run_config(flags, demo=False)) == expected
+
+    branching = {"output": str(tmp_path / "new"), "checkpoint.branch_from": str(checkpoint)}
+    assert dotted_settings(run_config(flags | branching, demo=False)) == expected | branching
+
+
+def test_a_flag_still_wins_and_a_new_run_gets_the_corrected_values(tmp_path):
+    begun_with(DEFAULTS | RECIPES["vit/l16"], tmp_path / "old")
+    flags = {"recipe": ["vit/l16"], "output": str(tmp_path / "old"), "objective.loss": "bce"}
+    config = run_config(flags, demo=False)
+    assert (config.objective.loss, config.augment.crop_scale) == ("bce", (0.08, 1))
+
+    corrected = load_config(["vit/l16"], {"output": str(tmp_path / "new")}, demo=False)
+    begun_with(dotted_settings(corrected), tmp_path / "new")
+    assert run_config({"recipe": ["vit/l16"], "output": corrected.output}, demo=False) == corrected

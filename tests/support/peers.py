@@ -97,7 +97,11 @@ def plain_run(config, skip=(), after_step=None, model=None):
         images, targets = plain_batch(batches[step], config.model.classes)
         drop_rates = [config.model.drop_path] * config.model.depth
         mask_branches(model, drop_rates, DropKey(config.train.seed, step, 0), size)
-        drop_patches(model, config.model, DropKey(config.train.seed, step, 0), size)
+        is_dropping = step < (config.train.patch_dropout_until or steps)
+        now = {"image_size": images.shape[2:]} | ({} if is_dropping else {"patch_dropout": 0})
+        drop_patches(
+            model, config.with_model(**now).model, DropKey(config.train.seed, step, 0), size
+        )
         loss = F.cross_entropy(model(images), targets, label_smoothing=config.objective.smoothing)
         optimizer.zero_grad()
         loss.backward()

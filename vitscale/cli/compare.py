@@ -6,53 +6,57 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-
 from vitscale.cli.parser import Parser
-from vitscale.cli.results import make_folder
-from vitscale.comparison.runs import Experiment, choose_metric, differences
+from vitscale.cli.results import best_first, make_folder, show_table
+from vitscale.cluster.status import read_status
+from vitscale.comparison.runs import Experiment, choose_metric, differences, is_loss
 from vitscale.errors import UserError
+from vitscale.training.folder import RunFolder
+from vitscale.training.group import with_members
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
-    add("runs", type=Path, nargs="+", metavar="RUN", help="Run folders, finished or not.")
+    add("runs", type=Path, nargs="+", metavar="RUN", help="Runs, finished or not, or a sweep.")
     add("--output", type=Path, metavar="DIR", help="Plot into compute.png and data.png there.")
-    add("--metric", help="What to plot. Default: val_top1, or the probe's accuracy.")
+    add("--metric", help="What to plot and rank by. Default: val_top1, or the probe's accuracy.")
     add("--json", action="store_true", help="Print a JSON list, with an object for each run.")
     options = parser.parse(args)
-    runs = list(map(Experiment.read, options["runs"]))
-    metric, settings = choose_metric(runs, options["metric"]), differences(runs)
-    rows = [
-        {
-            "run": run.path,
-            **{name: run.settings[name] for name in settings},
-            "samples": run.samples,
-            "step": run.step,
-            "total_steps": run.total_steps,
-            "flops": run.step * run.flops_per_step,
-            **run.last,
-        }
-        for run in runs
-    ]
+    paths = with_members(options["runs"])
+    # A run of a sweep may have failed, or be waiting, with nothing to read.
+    begun = (
+        path for path, swept in paths.items() if swept is None or RunFolder(path).extent.exists()
+    )
+    runs = {path: Experiment.read(path) for path in begun}
+    metric = choose_metric(list(runs.values()), options["metric"])
+    settings = differences(list(runs.values()))
+    rows = []
+    for path, swept in paths.items():
+        row: dict[str, Any] = {"run": str(path)}
+        if swept is not None:
+            row |= {"state": read_status(path).state, **swept}
+        rows.append(row | (_figures(runs[path], settings, metric) if path in runs else {}))
+    if metric and any(swept is not None for swept in paths.values()):
+        rows = best_first(rows, lambda row: row.get(f"best_{metric}"), is_loss(metric))
+
     if options["json"]:
         print(json.dumps(rows))
     else:
-        _show(rows)
+        show_table(rows)
     if options["output"]:
-        _plot(runs, metric, options["output"])
+        _plot(list(runs.values()), metric, options["output"])
 
 
-def _show(rows: list[dict[str, Any]]) -> None:
-    def cell(value: Any) -> str:
-        return f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value)
-
-    titles = list(dict.fromkeys(title for row in rows for title in row))
-    table = Table(*titles, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(cell(row.get(title)) for title in titles))
-    Console(markup=False, highlight=False, emoji=False, width=10_000).print(table)
+def _figures(run: Experiment, settings: list[str], metric: str | None) -> dict[str, Any]:
+    return {
+        **{name: run.settings[name] for name in settings},
+        "samples": run.samples,
+        "step": run.step,
+        "total_steps": run.extent.total_steps,
+        "flops": run.extent.flops_until(run.step),
+        **run.last,
+        **({f"best_{metric}": run.best(metric)} if metric in run.curves else {}),
+    }
 
 
 def _plot(runs: list[Experiment], metric: str | None, folder: Path) -> None:

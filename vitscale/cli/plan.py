@@ -46,6 +46,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         help="Of the peak, in place of the roofline.",
     )
     add("--samples", type=positive, metavar="N", help="Default: data.train's, or ImageNet-1k's.")
+    add("--image_kb", type=_amount, metavar="KB", help="Likewise: an image's mean size.")
     add("--json", action="store_true", help="Print one JSON object.")
     parser.usage = "%(prog)s [--recipe NAME|FILE] [--gpus N] [--gpu NAME] [the flags of pretrain]"
     own, flags = parser.parse_with_run(args)
@@ -54,6 +55,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
 
     with redirect_stdout(sys.stderr):  # the log is no part of the JSON
         config, data = _with_data(run_config(flags, demo=False), own.samples)
+    data = data._replace(mean_bytes=1e3 * own.image_kb) if own.image_kb else data
     listed = GPUS[own.gpu]
     peak = 1e12 * own.gpu_tflops if own.gpu_tflops else listed.bf16_peak
     gpu = listed._replace(memory_gib=own.gpu_memory_gib or listed.memory_gib, bf16_peak=peak)
@@ -100,12 +102,17 @@ def _show(result: Forecast, config: Config, gpus: int, gpu: Gpu) -> None:
     )
     Console(markup=False, highlight=False, width=200).print(_table(result.options))
     print(f"\nRecommended: {_flags(best)}" if best else "\nNothing fits. Use more or larger GPUs.")
+    for phase in best.phases if best and len(best.phases) > 1 else ():
+        print(
+            f"  {phase.steps:,} steps at {phase.inputs}: {phase.images_per_s:,.0f} images/s, "
+            f"limited by the {phase.limit}."
+        )
     print(
         f"{result.images_per_s:,.0f} images/s, limited by the {result.limit}. Kernels run at "
         f"{result.utilisation:.0%} of {gpu.bf16_peak / 1e12:g} TFLOP/s.\n"
         f"  {result.steps:,} steps over {result.samples:,} samples take {result.hours:,.1f} hours, "
         f"or {result.gpu_hours:,.0f} GPU-hours.\n"
-        f"  Loader cores for each GPU, on ImageNet-like JPEGs: {result.loader_cores_per_gpu}.\n"
+        f"  Loader cores for each GPU: {result.loader_cores_per_gpu}.\n"
         f"  Storage must deliver {result.storage_bytes_per_s / 1e6:,.0f} MB/s in all.\n"
         f"{result.advice}"
     )

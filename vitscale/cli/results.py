@@ -1,9 +1,13 @@
-"""The --output of the commands that measure a model."""
+"""How commands give their results: in an --output, or as a table."""
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from rich.console import Console
+from rich.table import Table
 
 from vitscale.config import Config
 from vitscale.errors import UserError
@@ -12,6 +16,8 @@ from vitscale.training.folder import RunFolder
 
 if TYPE_CHECKING:
     from vitscale.weights.source import Source
+
+T = TypeVar("T")
 
 
 def make_folders(config: Config, file: Path | None) -> None:
@@ -40,3 +46,22 @@ def save_results(
         step = source.card.training.step if source and source.card.training else 0
         with output.metrics.open("a") as lines:
             lines.write(json.dumps({"step": step, **metrics}) + "\n")
+
+
+def show_table(rows: list[dict[str, Any]]) -> None:
+    def cell(value: Any) -> str:
+        return f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value)
+
+    titles = list(dict.fromkeys(title for row in rows for title in row))
+    table = Table(*titles, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(cell(row.get(title)) for title in titles))
+    Console(markup=False, highlight=False, emoji=False, width=10_000).print(table)
+
+
+def best_first(
+    runs: Iterable[T], score: Callable[[T], float | None], lower_is_better: bool = False
+) -> list[T]:
+    """Those without a score come last."""
+    sign = 1 if lower_is_better else -1
+    return sorted(runs, key=lambda run: math.inf if (own := score(run)) is None else sign * own)

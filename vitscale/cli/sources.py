@@ -6,12 +6,16 @@ from vitscale.cli.parser import Parser
 from vitscale.config import Config, DataConfig, ModelConfig
 from vitscale.config.loading import Layer, last_values, merge_layers, read_layers
 from vitscale.errors import UserError
+from vitscale.training.corrections import as_begun
 
 if TYPE_CHECKING:
+    from vitscale.training.plan import Plan
+    from vitscale.weights.card import ModelCard
     from vitscale.weights.source import Source
 
 _MODEL_FLAGS = ("image_size", "heads", "gelu", "norm_eps")
 _DATA_FLAGS = ("mean", "std", "interpolation", "center_crop", "resize")
+_OF_ANY_DATA = ("workers", "timeout", "retries", "disk_cache", "disk_cache_gb", "augment_on")
 
 
 def run_config(flags: dict[str, Any], demo: bool = True, needs_init: bool = False) -> Config:
@@ -24,7 +28,7 @@ def run_config(flags: dict[str, Any], demo: bool = True, needs_init: bool = Fals
 def run_config_and_source(
     flags: dict[str, Any], demo: bool = True, may_resume: bool = True
 ) -> tuple[Config, "Source | None"]:
-    layers = _layers(flags)
+    layers = _layers_as_begun(flags) if may_resume else _layers(flags)
     start = _start(layers)
     if not start.init:
         return merge_layers(layers, demo), None
@@ -35,6 +39,31 @@ def run_config_and_source(
     output = start.output if may_resume else None
     source = open_origin(start.init, start.init_ema, output, _hints(layers))
     return inherit(layers, source, with_head=False, demo=demo), source
+
+
+def config_after(flags: dict[str, Any], earlier: "Plan") -> tuple[Config, "ModelCard"]:
+    """For a run that starts from the weights which `earlier` has yet to train, and their card.
+
+    It takes that run's seed and DeepSpeed JSON, and its data unless it names its own.
+    """
+    from vitscale.weights.card import describe_model
+    from vitscale.weights.inheriting import inherit
+    from vitscale.weights.source import Source
+
+    before, layers = earlier.config, _layers_as_begun(flags | {"init": earlier.config.output})
+    if _start(layers).init_ema and not before.optim.ema:
+        raise UserError("init_ema needs an optim.ema in the run before it.")
+    of_its_data = DataConfig.model_fields.keys() - {*_DATA_FLAGS, "decode_side"}
+    fields = _OF_ANY_DATA if last_values(layers, "data").get("train") else of_its_data
+    taken = {f"data.{field}": getattr(before.data, field) for field in fields}
+    taken |= {"ds_config": before.ds_config, "train.seed": before.train.seed}
+    card = describe_model(before, earlier.class_names)
+    source = Source(str(before.output), card, dict, objective=before.objective.model_dump())
+    return inherit([("the run before it", taken), *layers], source, False, demo=True), card
+
+
+def output_of(flags: dict[str, Any]) -> str | None:
+    return _start(_layers(flags)).output
 
 
 def add_source_flags(parser: Parser) -> None:
@@ -58,9 +87,15 @@ def source_config(flags: dict[str, Any]) -> tuple[Config, "Source"]:
     return inherit(layers, source, with_head=True, demo=False), source
 
 
-def _layers(flags: dict[str, Any]) -> list[Layer]:
+def _layers(flags: dict[str, Any], formerly: bool = False) -> list[Layer]:
     settings = {name: value for name, value in flags.items() if name != "recipe"}
-    return read_layers(flags.get("recipe", ()), settings)
+    return read_layers(flags.get("recipe", ()), settings, formerly)
+
+
+def _layers_as_begun(flags: dict[str, Any]) -> list[Layer]:
+    *recipes, own = layers = _layers(flags)
+    kept = as_begun(layers, _layers(flags, formerly=True))
+    return [*recipes, ("the run's checkpoint", kept), own]
 
 
 def _hints(layers: list[Layer]) -> dict[str, Any]:

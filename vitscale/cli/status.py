@@ -7,15 +7,30 @@ from datetime import timedelta
 from pathlib import Path
 
 from vitscale.cli.parser import Parser
+from vitscale.cli.results import best_first, show_table
 from vitscale.cluster.status import Status, read_status
+from vitscale.training.group import with_members
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
-    parser.add_argument("run", type=Path, help="A run folder.")
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_argument("run", type=Path, nargs="+", help="A run's folder, a sweep's, or several.")
+    parser.add_argument("--json", action="store_true", help="A JSON object; for several, a list.")
     options = parser.parse(args)
-    status = read_status(options["run"])
+    statuses = {path: read_status(path) for path in with_members(options["run"])}
+    if list(statuses) == options["run"][:1]:
+        _show_one(statuses[options["run"][0]], options["json"])
+        return
+    ranked = best_first(statuses, lambda path: statuses[path].best_top1)
     if options["json"]:
+        print(json.dumps([{"run": str(path), **asdict(statuses[path])} for path in ranked]))
+    else:
+        shown = "best", "step", "time left", "job", "state"
+        lines = ((path, _lines(statuses[path])) for path in ranked)
+        show_table([{"run": path} | {name: own.get(name) for name in shown} for path, own in lines])
+
+
+def _show_one(status: Status, as_json: bool) -> None:
+    if as_json:
         print(json.dumps(asdict(status)))
     else:
         print("\n".join(f"{name:12}{text}" for name, text in _lines(status).items()))
@@ -33,6 +48,8 @@ def _lines(status: Status) -> dict[str, str]:
         lines["time left"] = f"{timedelta(seconds=round(status.seconds_left))} at that speed"
     if status.checkpoint_step:
         lines["checkpoint"] = f"step {status.checkpoint_step:,}"
+    if status.milestones:
+        lines["milestones"] = ", ".join(f"step {step:,}" for step in status.milestones)
     if status.best_step:
         lines["best"] = f"step {status.best_step:,}, top-1 {status.best_top1:.2f}%"
     return lines

@@ -1,20 +1,75 @@
 """vitscale submit"""
 
-from collections.abc import Sequence
+import argparse
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vitscale.cli.parser import Parser, take_section
-from vitscale.cli.sources import run_config
+from vitscale.cli.sources import config_after, output_of, run_config
 from vitscale.config.slurm import SlurmConfig
+from vitscale.credentials import redact
+from vitscale.errors import UserError
+from vitscale.training.folder import RunFolder
+
+if TYPE_CHECKING:
+    from vitscale.cluster.submit import Member
+    from vitscale.training.plan import Plan
+
+_MOST_RUNS = 1000
+_LONGEST_NAME = 200
+
+
+class Variant(NamedTuple):
+    """One part of the command, at one point of its sweep."""
+
+    flags: dict[str, Any]
+    swept: dict[str, str]
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
-    parser.add_argument(
-        "job", choices=["pretrain", "finetune"], help="The command that the job runs."
+    add = parser.add_argument
+    add("job", choices=["pretrain", "finetune"], help="The command that the job runs.")
+    add(
+        "--sweep",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("SETTING", "VALUE"),
+        help="A run for each value. Repeat it for a grid.",
+    )
+    add(
+        "--then",
+        action="store_true",
+        default=argparse.SUPPRESS,
+        help="What follows is another job and its flags. It starts from this one's final weights.",
     )
     parser.add_settings(SlurmConfig, prefix="slurm.")
     parser.add_run_settings()
-    parser.usage = "%(prog)s pretrain|finetune [--slurm.SETTING VALUE] ... [its flags]"
-    flags = parser.parse(args)
+    parser.usage = (
+        "%(prog)s pretrain|finetune [--slurm.SETTING VALUE] ... [its flags] "
+        "[--sweep SETTING VALUE ...] [--then finetune ...]"
+    )
+    parts: list[list[str]] = [[]]
+    for word in args:
+        if word == "--then":
+            parts.append([])
+        else:
+            parts[-1].append(word)
+    grids = [_grid(parser, part) for part in parts]
+    if (count := math.prod(len(v) for grid in grids for v in grid.values())) > _MOST_RUNS:
+        raise UserError(f"The sweep has {count:,} runs. The limit is {_MOST_RUNS:,}.")
+    variants = [list(_variants(parser, *each)) for each in zip(parts, grids, strict=True)]
+    if len(parts) == 1 and not grids[0]:
+        _submit_one(variants[0][0].flags)
+    else:
+        _submit_group(variants)
+
+
+def _submit_one(flags: dict[str, Any]) -> None:
     needs_init = flags.pop("job") == "finetune"
     slurm = SlurmConfig.parse(take_section(flags, "slurm"), section="slurm")
     config = run_config(flags, needs_init=needs_init)
@@ -22,3 +77,68 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     from vitscale.cluster.submit import submit
 
     submit(config, slurm)
+
+
+def _grid(parser: Parser, part: list[str]) -> dict[str, list[str]]:
+    flags, grid = parser.parse(part), {}
+    for name, *values in flags["sweep"]:
+        if not values:
+            raise UserError(f"Give --sweep {name} its values, as in --sweep optim.lr 1e-3 3e-3.")
+        if name in ("output", "sweep", "then"):
+            raise UserError(f"{name} can't be swept.")
+        if name in grid or (name in flags and name != "recipe"):
+            raise UserError(f"{name} is given twice. Give all its values to one --sweep.")
+        grid[name] = values
+    return grid
+
+
+def _variants(parser: Parser, part: list[str], grid: dict[str, list[str]]) -> Iterator[Variant]:
+    for values in itertools.product(*grid.values()):
+        swept = dict(zip(grid, values, strict=True))
+        flags = parser.parse([*part, *(f"--{name}={value}" for name, value in swept.items())])
+        del flags["sweep"]
+        yield Variant(flags, {name: redact(value) for name, value in swept.items()})
+
+
+def _submit_group(parts: list[list[Variant]]) -> None:
+    if not (output := output_of(parts[0][0].flags)):
+        raise UserError("Give --output, the folder that is to hold the runs.")
+    for name in "output", "init":
+        if any(name in part[0].flags for part in parts[1:]):
+            raise UserError(f"--{name} belongs before the first --then. A later part's follows.")
+    folder, names = Path(output).expanduser().absolute(), set()
+
+    from vitscale.cluster.submit import Member, check, submit_group
+
+    def members(number: int, earlier: "tuple[Member, Plan] | None") -> "Iterator[Member]":
+        for variant in parts[number] if number < len(parts) else ():
+            swept = (earlier[0].swept if earlier else {}) | variant.swept
+            run = RunFolder(folder / _name(number + 1 if len(parts) > 1 else None, swept))
+            if run.path.name in names:
+                raise UserError(f"Two runs would share {run.path}. Sweep values that differ more.")
+            names.add(run.path.name)
+
+            flags = variant.flags | {"output": str(run.path)}
+            needs_init, slurm = flags.pop("job") == "finetune", take_section(flags, "slurm")
+            slurm = (earlier[0].slurm.model_dump() if earlier else {}) | slurm
+            try:
+                settings = SlurmConfig.parse(slurm, section="slurm")
+                if earlier:
+                    config, origin = config_after(flags, earlier[1])
+                else:
+                    config, origin = run_config(flags, needs_init=needs_init), None
+                plan = check(config, settings, run, origin)
+            except UserError as error:
+                raise UserError(f"In the run {run.path.name}: {error}") from error
+            member = Member(run, config, settings, swept, plan.schedule.total)
+            member.followers.extend(members(number + 1, (member, plan)))
+            yield member
+
+    submit_group(folder, list(members(0, None)))
+
+
+def _name(part: int | None, swept: dict[str, str]) -> str:
+    """Such as optim.lr=1e-3,train.seed=0; in a chain, after the part's number."""
+    values = ",".join(f"{name}={value}" for name, value in swept.items())
+    name = "-".join(filter(None, [str(part or ""), values]))
+    return re.sub(r"[^\w.,=+-]", "_", name, flags=re.ASCII)[:_LONGEST_NAME]

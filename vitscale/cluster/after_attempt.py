@@ -15,6 +15,8 @@ from vitscale.weights.checkpoint import newest_step
 def after_attempt(submission: Submission, job_id: str, status: int) -> int:
     """Returns the batch script's exit status."""
     report = submission.report
+    if report and report.ending == "finished":
+        _queue_followers(submission)
     if report and report.ending != "interrupted":
         return status if report.ending == "failed" else 0
     # It was cancelled, or Slurm is requeueing it already. To requeue a cancelled job revives it.
@@ -35,6 +37,19 @@ def after_attempt(submission: Submission, job_id: str, status: int) -> int:
         print(f"Requeueing job {job_id}.", flush=True)
         requeue(job_id)
     return status
+
+
+def _queue_followers(submission: Submission) -> None:
+    """Slurm's dependencies won't do: a stopped job exits with 0, and a moved one has a new id."""
+    for follower in submission.followers:
+        if follower.job_id:  # this job was pre-empted just as it ended, and has run again
+            continue
+        try:
+            job_id = enqueue(follower, follower.job.slurm)
+            print(f"Submitted job {job_id} for {follower.run.path}.", flush=True)
+        except UserError as refusal:
+            follower.record_refusal(refusal)
+            print(f"{follower.run.path} can't start. {refusal}", flush=True)
 
 
 def _move_off_bad_node(submission: Submission, job_id: str) -> bool:

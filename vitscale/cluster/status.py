@@ -8,12 +8,12 @@ from vitscale.errors import UserError
 from vitscale.training.folder import Extent, RunFolder
 from vitscale.training.lock import live_owner
 from vitscale.training.metrics_file import newest_first
-from vitscale.weights.checkpoint import newest_step, read_scores
+from vitscale.weights.checkpoint import newest_step, read_milestones, read_scores
 
 
 @dataclass(frozen=True)
 class Status:
-    state: str  # Slurm's while it has the job; otherwise RUNNING, FINISHED, FAILED or STOPPED
+    state: str  # Slurm's while it has the job, or WAITING, RUNNING, FINISHED, FAILED or STOPPED
     message: str | None
     job_id: str | None
     step: int
@@ -23,11 +23,12 @@ class Status:
     checkpoint_step: int | None
     best_step: int | None
     best_top1: float | None
+    milestones: list[int]
 
 
 def read_status(path: Path) -> Status:
     run = RunFolder(path)
-    submission = Submission.latest_queued(run)
+    submission = Submission.latest(run)
     if not (submission or run.lock.is_dir()):
         raise UserError(f"{path} is not a run folder. Give the --output of a run.")
     extent = Extent.model_validate_json(run.extent.read_bytes()) if run.extent.exists() else None
@@ -46,12 +47,13 @@ def read_status(path: Path) -> Status:
         step=step,
         total_steps=extent.total_steps if extent else None,
         images_per_s=speed,
-        seconds_left=(extent.total_steps - step) * extent.batch_size / speed
+        seconds_left=extent.steps_left_like(step) * extent.batch_size / speed
         if extent and speed
         else None,
         checkpoint_step=saved,
         best_step=best,
         best_top1=None if best is None else scores[best],
+        milestones=read_milestones(run.checkpoints),
     )
 
 
@@ -65,4 +67,6 @@ def _state(run: RunFolder, submission: Submission | None, finished: bool) -> tup
     report = submission.report if submission else None
     if report and report.ending == "failed":
         return "FAILED", report.message
+    if submission and not (submission.job_id or report) and (earlier := submission.job.after):
+        return "WAITING", f"for {earlier} to finish"
     return "STOPPED", None

@@ -5,7 +5,7 @@ import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -28,6 +28,8 @@ class Job(BaseModel):
     format_version: Literal[1] = 1
     config: Config
     slurm: SlurmConfig
+    after: str | None = None  # in a chain, the run that must finish first
+    followers: list[str] = []  # the submissions that wait for this one
 
 
 class Report(BaseModel):
@@ -47,15 +49,19 @@ class Submission:
     path: Path
 
     @classmethod
-    def create(cls, run: RunFolder, config: Config, slurm: SlurmConfig) -> "Submission":
-        """Copy all that the job reads from the checkout, which may change while it is queued."""
-        _pass_on_credentials(config)
+    def create(
+        cls, run: RunFolder, config: Config, slurm: SlurmConfig, code: Path | None = None
+    ) -> "Submission":
+        """Copy all that the job reads from the checkout, which may change while it is queued.
+
+        `code` is a copy of the package that several jobs share.
+        """
         submission = cls(fresh_folder(run.slurm))
-        shutil.copytree(
-            Path(vitscale.__file__).parent,
-            submission.code / "vitscale",
-            ignore=shutil.ignore_patterns("__pycache__"),
-        )
+        _pass_on_credentials(submission, config)
+        if code:
+            submission.code.symlink_to(os.path.relpath(code, submission.path))
+        else:
+            freeze_code(submission.code)
         ds_config = shutil.copyfile(
             find_ds_config(config.ds_config), submission.path / "ds_config.json"
         )
@@ -68,6 +74,12 @@ class Submission:
         ids = sorted(run.slurm.glob("*/job_id"), key=lambda path: path.parent.name)
         return cls(ids[-1].parent) if ids else None
 
+    @classmethod
+    def latest(cls, run: RunFolder) -> "Submission | None":
+        """One of a sweep or a chain may not be queued yet."""
+        paths = [job.parent for job in run.slurm.glob("*/job.json")]
+        return cls(max(paths, key=lambda path: path.name)) if paths else None
+
     @property
     def run(self) -> RunFolder:
         return RunFolder(self.path.parents[1])
@@ -79,7 +91,7 @@ class Submission:
     @property
     def job(self) -> Job:
         content = json.loads((self.path / "job.json").read_bytes())
-        for section, settings in json.loads(os.environ.get(_CREDENTIALS, "{}")).items():
+        for section, settings in _credentials().get(str(self.path), {}).items():
             content["config"][section] |= settings
         return Job.model_validate(content)
 
@@ -87,15 +99,27 @@ class Submission:
         write_text(self.path / "job.json", job.model_dump_json(indent=2))
 
     @property
-    def job_id(self) -> str:
-        return (self.path / "job_id").read_text()
+    def job_id(self) -> str | None:
+        file = self.path / "job_id"
+        return file.read_text() if file.exists() else None
 
     def state_in_queue(self) -> str | None:
         """None once the job has left the queue, and on a machine without Slurm."""
-        return job_state(self.job_id) if shutil.which("squeue") else None
+        return job_state(self.job_id) if self.job_id and shutil.which("squeue") else None
 
     def record_job_id(self, job_id: str) -> None:
         write_text(self.path / "job_id", job_id)
+
+    @property
+    def followers(self) -> list["Submission"]:
+        """They are queued when this run has finished."""
+        return [Submission(Path(path)) for path in self.job.followers]
+
+    def record_followers(self, followers: list["Submission"]) -> None:
+        paths = [str(follower.path) for follower in followers]
+        self.record_job(self.job.model_copy(update={"followers": paths}))
+        for follower in followers:
+            follower.record_job(follower.job.model_copy(update={"after": self.run.path.name}))
 
     @property
     def bad_node_file(self) -> Path:
@@ -114,6 +138,9 @@ class Submission:
     def record_report(self, report: Report) -> None:
         write_text(self.report_file, report.model_dump_json())
 
+    def record_refusal(self, refusal: UserError) -> None:
+        self.record_report(Report(ending="failed", message=str(refusal)))
+
     def count_crash(self, checkpoint_step: int) -> int:
         """Returns the crashes in a row since the checkpoints last advanced."""
         file = self.path / "crashes.json"
@@ -125,13 +152,26 @@ class Submission:
         return in_a_row
 
 
-def _pass_on_credentials(config: Config) -> None:
+def freeze_code(folder: Path) -> Path:
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(vitscale.__file__).parent, folder / "vitscale", ignore=ignore)
+    return folder
+
+
+def _credentials() -> dict[str, Any]:
+    """By submission, the settings that are masked in its job.json."""
+    return json.loads(os.environ.get(_CREDENTIALS, "{}"))
+
+
+def _pass_on_credentials(submission: Submission, config: Config) -> None:
     def masked(section: Section) -> dict[str, object]:
         saved = section.model_dump()
         return {name: value for name, value in section if value != saved[name]}
 
-    settings = json.dumps({"data": masked(config.data), "fewshot": masked(config.fewshot)})
+    own = {name: found for name in ("data", "fewshot") if (found := masked(getattr(config, name)))}
+    settings = json.dumps(_credentials() | ({str(submission.path): own} if own else {}))
     if len(settings) > _MAX_VARIABLE_BYTES:
+        shutil.rmtree(submission.path)
         raise UserError(
             "The URLs with credentials are too many for the job's environment. "
             "Use a brace pattern, or list them in a wids file."

@@ -21,7 +21,7 @@ Points = Callable[[Experiment], dict[float, float]]
 
 def against_compute(runs: Sequence[Experiment], metric: str) -> Figure:
     def points(run: Experiment) -> dict[float, float]:
-        return {step * run.flops_per_step: y for step, y in run.curves[metric].items()}
+        return {run.extent.flops_until(step): y for step, y in run.curves[metric].items()}
 
     return _plot(runs, points, _SEEDS, "Training FLOPs", metric)
 

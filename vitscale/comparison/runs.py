@@ -21,8 +21,7 @@ class Experiment:
     settings: dict[str, Any]
     samples: int | None  # in its training set
     step: int
-    total_steps: int
-    flops_per_step: float
+    extent: Extent
     curves: dict[str, dict[int, float]]  # by metric, and then by step
 
     @classmethod
@@ -33,6 +32,7 @@ class Experiment:
         except (OSError, ValueError) as error:
             raise UserError(f"{path} is no run folder: its run.json can't be read.") from error
         config = load_config([str(run.config)], demo=False)
+        extent.flops_per_image = extent.flops_per_image or {0: run_flops(config)}
         lines = [line for _, line in newest_first(run.metrics)][::-1]
         curves: dict[str, dict[int, float]] = {}
         for line in lines:
@@ -44,18 +44,24 @@ class Experiment:
             settings=dotted_settings(config),
             samples=extent.train_samples,
             step=lines[-1]["step"] if lines else 0,
-            total_steps=extent.total_steps,
-            flops_per_step=run_flops(config) * extent.batch_size,
+            extent=extent,
             curves=curves,
         )
 
     @property
     def is_finished(self) -> bool:
-        return self.step >= self.total_steps
+        return self.step >= self.extent.total_steps
 
     @property
     def last(self) -> dict[str, float]:
         return {name: curve[max(curve)] for name, curve in self.curves.items()}
+
+    def best(self, metric: str) -> float:
+        return (min if is_loss(metric) else max)(self.curves[metric].values())
+
+
+def is_loss(metric: str) -> bool:
+    return metric.endswith("loss")
 
 
 def differences(runs: Sequence[Experiment]) -> list[str]:
@@ -72,6 +78,6 @@ def choose_metric(runs: Sequence[Experiment], asked: str | None) -> str | None:
 
     def merit(name: str) -> tuple[bool, int, bool, int]:
         shots = int(name.removeprefix("fewshot_")) if name.startswith("fewshot_") else 0
-        return not name.endswith("loss"), names.count(name), name == "val_top1", shots
+        return not is_loss(name), names.count(name), name == "val_top1", shots
 
     return asked or max(names, key=merit, default=None)

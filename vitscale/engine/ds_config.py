@@ -11,7 +11,7 @@ from vitscale.config.ds_file import DsFile, read_ds_file
 from vitscale.config.ds_sections import only_keys
 from vitscale.config.layout import Layout, derive_layout
 
-_SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
 
 
 def resolve_layout(
@@ -44,8 +44,9 @@ def _check_recipe_settings(
     optim = config.optim
     file.must_agree("gradient_clipping", optim.clip, "optim.clip")
     file.must_agree("optimizer.type", optim.name, "optim.name")
-    scheduler = next(name for name, shape in _SCHEDULES.items() if shape == optim.schedule)
-    file.must_agree("scheduler.type", scheduler, f"optim.schedule {optim.schedule}")
+    scheduler = None if config.train.cooldown else _SCHEDULERS.get(optim.schedule)
+    owner = f"optim.schedule {optim.schedule}" + " with a cool-down" * bool(config.train.cooldown)
+    file.must_agree("scheduler.type", scheduler or "one that DeepSpeed lacks", owner)
 
     optimizer_params = ("lr", "betas", "eps", "weight_decay", "momentum")
     owners: dict[str, dict[str, tuple[Any, str]]] = {

@@ -138,6 +138,10 @@ class BlockGraphs:
         """Before each forward pass."""
         self._position = 0
 
+    def discard(self) -> None:
+        """When the shapes change. The next forward pass records new graphs."""
+        self.calls, self._mode = [], "record"
+
     def capture(self, inputs: tuple[Any, ...], autocast: Callable[[], Any]) -> None:
         """Record the graphs, and hold one replayed pass against an ordinary one."""
         ordinary = self._probe(inputs, autocast)  # it compiles and tunes the kernels too

@@ -177,6 +177,8 @@ def _compiled_run() -> Callable[..., Tensor]:
     logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
     # Or on a GPU, recomputed dropout would draw from a generator of its own, which no seed resets.
     torch._functorch.config.graphsafe_rng_functionalization = False
+    # Each resolution has up to four graphs, and the compiler would fail at the ninth.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     # Or a GPU's kernels would be chosen by thresholds on the size, which drop path's counts cross.
     options: Any = {"triton.mix_order_reduction_non_strict_mode": True}
     return torch.compile(Block._run, fullgraph=True, dynamic=False, options=options)

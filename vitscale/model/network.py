@@ -37,6 +37,7 @@ class Network(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
+        self.patch_dropout = config.patch_dropout  # a run may end it early
 
     @property
     def classifier(self) -> Any:
@@ -50,9 +51,15 @@ class Network(nn.Module):
         for name, parameter in self.named_parameters():
             parameter.requires_grad = not self.config.is_frozen(name)
 
-    def _check_size(self, images: Tensor) -> None:
-        if images.shape[1:] != (expected := (3, *self.config.input_size)):
-            raise UserError(f"Expected (batch, {str(expected)[1:]}, got {tuple(images.shape)}.")
+    def config_for(self, images: Tensor) -> ModelConfig:
+        """At these images' size, and with the patch dropout that is in force."""
+        shape, patch = tuple(images.shape), 1 if self.config.is_resnet else self.config.patch_size
+        if len(shape) != 4 or shape[1] != 3 or shape[2] % patch or shape[3] % patch:
+            raise UserError(f"Expected (batch, 3, {patch}m, {patch}n), got {shape}.")
+        if (shape[2:], self.patch_dropout) == (self.config.input_size, self.config.patch_dropout):
+            return self.config
+        now = {"image_size": shape[2:], "patch_dropout": self.patch_dropout}
+        return self.config.model_copy(update=now)
 
     def _layers_among(self, numbers: Sequence[int]) -> list[int]:
         count = self.config.layers

@@ -1,11 +1,14 @@
 """Position embeddings: fixed ones, relative ones, and learned ones on another grid."""
 
+from functools import lru_cache
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from vitscale.config.model import Size
+from vitscale.model.draws import upload
 
 
 def sincos_positions(grid: Size, width: int, endpoint: bool = True) -> Tensor:
@@ -13,10 +16,20 @@ def sincos_positions(grid: Size, width: int, endpoint: bool = True) -> Tensor:
 
     big_vision's frequencies end at 1 / 10,000. MAE's stop one step short of that `endpoint`.
     """
+    return torch.from_numpy(_sincos(grid, width, endpoint).copy())
+
+
+def sincos_on(grid: Size, width: int, device: torch.device, endpoint: bool = True) -> Tensor:
+    """The same for a forward pass, which must neither compute them again nor wait for a copy."""
+    return upload(_sincos(grid, width, endpoint), device)
+
+
+@lru_cache(maxsize=8)
+def _sincos(grid: Size, width: int, endpoint: bool) -> np.ndarray:
     frequencies = 10_000.0 ** -np.linspace(0, 1, width // 4, endpoint=endpoint)
     rows, columns = (place.reshape(-1, 1) * frequencies for place in np.indices(grid))
     table = np.hstack([np.sin(columns), np.cos(columns), np.sin(rows), np.cos(rows)])
-    return torch.from_numpy(table).float()[None]
+    return table.astype(np.float32)[None]
 
 
 def join_axes(rows: Tensor, columns: Tensor) -> Tensor:
@@ -29,9 +42,23 @@ def resize_positions(table: Tensor, grid: Size, new_grid: Size) -> Tensor:
     """(1, patches, width) on `grid` -> on `new_grid`. Bicubic and antialiased, as in timm."""
     if grid == new_grid:
         return table
+    if table.requires_grad and torch.is_grad_enabled():
+        # As matmuls: on a GPU, interpolate's backward pass is slow and not deterministic.
+        rows, columns = (
+            _resizing(*sides, table.device) for sides in zip(grid, new_grid, strict=True)
+        )
+        with torch.autocast(table.device.type, enabled=False):
+            narrower = columns @ table.float().view(*grid, -1)
+            return (rows @ narrower.flatten(1)).view(1, -1, table.shape[2]).to(table.dtype)
     planes = table.float().unflatten(1, grid).permute(0, 3, 1, 2)
     resized = F.interpolate(planes, new_grid, mode="bicubic", antialias=True)
     return resized.flatten(2).transpose(1, 2).to(table.dtype)
+
+
+def _resizing(length: int, new_length: int, device: torch.device) -> Tensor:
+    """(new_length, length): the matrix that resizes one axis"""
+    identity = torch.eye(length, dtype=torch.float32, device=device)[None, None]
+    return F.interpolate(identity, (length, new_length), mode="bicubic", antialias=True)[0, 0].T
 
 
 def resize_axis(table: Tensor, length: int) -> Tensor:

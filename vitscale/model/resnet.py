@@ -81,7 +81,7 @@ class ResNet(Network):
         self, images: Tensor, drop_key: DropKey | None = None, *, output: Output = "logits"
     ) -> Tensor:
         """Normalised images (batch, 3, height, width) -> logits (batch, classes)"""
-        self._check_size(images)
+        self.config_for(images)  # it checks their shape
         maps = self.norm(self.stages(self.stem(images)))
         if output == "tokens":
             return maps.flatten(2).transpose(1, 2)

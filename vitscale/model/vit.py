@@ -9,14 +9,19 @@ from torch import Tensor, nn
 
 from vitscale.config import ModelConfig
 from vitscale.config.model import Size
-from vitscale.errors import UserError
 from vitscale.model.block import Block
 from vitscale.model.draws import DropKey, fresh_key, upload
 from vitscale.model.drop_path import Kept, choose_kept
 from vitscale.model.initialising import initialise_layers
 from vitscale.model.network import Network, Output
 from vitscale.model.patches import PatchEmbedding, choose_visible
-from vitscale.model.positions import join_axes, resize_axis, resize_positions, sincos_positions
+from vitscale.model.positions import (
+    join_axes,
+    resize_axis,
+    resize_positions,
+    sincos_on,
+    sincos_positions,
+)
 
 
 class VisionTransformer(Network):
@@ -52,16 +57,19 @@ class VisionTransformer(Network):
         corrupt: Callable[[Tensor], Tensor] | None = None,  # alters the patches' embeddings
     ) -> Tensor:
         """Normalised images (batch, 3, height, width) -> logits (batch, classes)"""
-        self._check_size(images)
-        if visible is None:
-            visible = self._choose_visible(images, drop_key)
-        x = self._embed(images, self.config.grid, visible, corrupt)
+        config = self.config_for(images)
+        if visible is None and self.training and config.patch_dropout:
+            sizes = len(images), config.patches, config.visible_patches
+            visible = upload(choose_visible(drop_key or fresh_key(), *sizes), images.device)
+        x = self._embed(images, grid := config.grid, visible, corrupt)
 
         class_token_only = self.config.pool == "token" and output != "tokens"
         kept = self._choose_kept(x, drop_key)
         for i, block in enumerate(self.blocks):
             queries = 1 if class_token_only and block is self.blocks[-1] else None
-            x = block(x, attn_kept=kept[2 * i], mlp_kept=kept[2 * i + 1], queries=queries)
+            x = block(
+                x, attn_kept=kept[2 * i], mlp_kept=kept[2 * i + 1], queries=queries, grid=grid
+            )
         x = self.norm(x)
         if output == "tokens":
             return x
@@ -78,7 +86,7 @@ class VisionTransformer(Network):
         self, images: Tensor, blocks: Sequence[int] = (-1,), norm: bool = False
     ) -> list[Tensor]:
         """Normalised images of any size -> each block's patches (batch, width, rows, columns)"""
-        wanted, grid, maps = self._layers_among(blocks), self._grid_of(images), {}
+        wanted, grid, maps = self._layers_among(blocks), self.config_for(images).grid, {}
         x = self._embed(images, grid)
         kept = self._choose_kept(x, None)
         for i in range(max(wanted) + 1):
@@ -90,7 +98,7 @@ class VisionTransformer(Network):
 
     def attention_maps(self, images: Tensor) -> Iterator[Tensor]:
         """Each block's weights (batch, heads, queries, keys), which training never forms."""
-        grid = self._grid_of(images)
+        grid = self.config_for(images).grid
         x = self._embed(images, grid)
         for block in self.blocks:
             assert isinstance(block, Block)
@@ -108,7 +116,7 @@ class VisionTransformer(Network):
         if config.positions == "2d":
             return join_axes(resize_axis(self.pos_y, grid[0]), resize_axis(self.pos_x, grid[1]))
         if config.positions == "sincos" and grid != config.grid:
-            return sincos_positions(grid, config.width).to(self.pos_embed)
+            return sincos_on(grid, config.width, self.pos_embed.device)
         return self.pos_embed if config.positions == "sincos" else None
 
     def _embed(
@@ -130,19 +138,6 @@ class VisionTransformer(Network):
                 class_token = class_token + self.pos_embed[:, :1]
             x = torch.cat([class_token.expand(len(x), -1, -1), x], dim=1)
         return self.pos_drop(x)
-
-    def _grid_of(self, images: Tensor) -> Size:
-        patch, shape = self.config.patch_size, tuple(images.shape)
-        if len(shape) != 4 or shape[1] != 3 or shape[2] % patch or shape[3] % patch:
-            raise UserError(f"Expected (batch, 3, {patch}m, {patch}n), got {shape}.")
-        return shape[2] // patch, shape[3] // patch
-
-    def _choose_visible(self, images: Tensor, key: DropKey | None) -> Tensor | None:
-        config = self.config
-        if not (self.training and config.patch_dropout):
-            return None
-        sizes = len(images), config.patches, config.visible_patches
-        return upload(choose_visible(key or fresh_key(), *sizes), images.device)
 
     def _choose_kept(self, x: Tensor, key: DropKey | None) -> list[Kept | None]:
         """One entry for each residual branch."""

@@ -5,12 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscale.config import Config, ModelConfig
+from vitscale.config.model import Size
 from vitscale.data.device import Batch
 from vitscale.model import Block, DropKey, Network
 from vitscale.model.draws import upload
 from vitscale.model.initialising import initialise_layers
 from vitscale.model.patches import cut_patches, shuffle_patches
-from vitscale.model.positions import sincos_positions
+from vitscale.model.positions import sincos_on, sincos_positions
 from vitscale.objectives.base import Objective, Scores
 
 _ILLUSTRATED = 8
@@ -21,7 +22,7 @@ class Decoder(nn.Module):
 
     def __init__(self, config: ModelConfig, encoder_width: int) -> None:
         super().__init__()
-        self.has_class_token = config.has_class_token
+        self.has_class_token, self.grid = config.has_class_token, config.grid
         self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, config.width))
         positions = sincos_positions(config.grid, config.width, endpoint=False)[0]
         self.register_buffer("pos_embed", positions, persistent=False)
@@ -33,9 +34,12 @@ class Decoder(nn.Module):
         self.pred = nn.Linear(config.width, 3 * config.patch_size**2)
         initialise_layers(self, is_xavier=True)
 
-    def forward(self, encoded: Tensor, visible: Tensor, masked: Tensor) -> Tensor:
+    def forward(self, encoded: Tensor, visible: Tensor, masked: Tensor, grid: Size) -> Tensor:
         """The encoder's tokens -> the masked patches' pixels (batch, masked, size * size * 3)"""
-        table = self.pos_embed.to(self.mask_token.dtype)
+        table = self.pos_embed
+        if grid != self.grid:
+            table = sincos_on(grid, table.shape[1], table.device, endpoint=False)[0]
+        table = table.to(self.mask_token.dtype)
         seen = self.embed(encoded) + F.pad(table[visible], (0, 0, int(self.has_class_token), 0))
         # Attention knows no order. With the masked tokens first, the last block computes only them.
         x = torch.cat([self.mask_token + table[masked], seen], dim=1)
@@ -47,14 +51,15 @@ class Decoder(nn.Module):
 class MaskedAutoencoder(Objective):
     def __init__(self, model: Network, config: Config) -> None:
         super().__init__(model)
-        self.masked = config.objective.masked_patches(config.model)
-        self.normalises = config.objective.normalise_pixels
+        self.config = config.objective
         self.decoder = Decoder(config.objective.decoder_for(config.model), config.model.width)
 
     def score(self, images: Tensor, batch: Batch, key: DropKey) -> Scores:
         visible, masked = self._split(images, key)
         encoded = self.model(images, key, output="tokens", visible=visible)
-        predicted = self.decoder(encoded, visible, masked).float()
+        predicted = self.decoder(
+            encoded, visible, masked, self.model.config_for(images).grid
+        ).float()
         pixels = self._patches(batch.images).take_along_dim(masked[..., None], dim=1)
         mean, deviation = self._scale_of(pixels)
         losses = (predicted - (pixels - mean) / deviation).square().mean(dim=(1, 2))
@@ -62,7 +67,7 @@ class MaskedAutoencoder(Objective):
 
     def illustrate(self, batch: Batch, key: DropKey, scores: Scores) -> Tensor:
         """Side by side: what the encoder saw, that with the predictions, and the whole image."""
-        config, images = self.model.config, batch.images[:_ILLUSTRATED]
+        config, images = self.model.config_for(batch.images), batch.images[:_ILLUSTRATED]
         patches, (_, masked) = self._patches(images), self._split(images, key)
         places = masked[..., None].expand(-1, -1, patches.shape[2])
         mean, deviation = self._scale_of(patches.gather(1, places))
@@ -74,15 +79,17 @@ class MaskedAutoencoder(Objective):
 
     def _split(self, images: Tensor, key: DropKey) -> tuple[Tensor, Tensor]:
         """The numbers of each image's visible patches, and of its masked ones."""
-        order = upload(shuffle_patches(key, len(images), self.model.config.patches), images.device)
-        return order[:, : -self.masked], order[:, -self.masked :]
+        model = self.model.config_for(images)
+        order = upload(shuffle_patches(key, len(images), model.patches), images.device)
+        masked = self.config.masked_patches(model)
+        return order[:, :-masked], order[:, -masked:]
 
     def _patches(self, images: Tensor) -> Tensor:
         """(batch, patches, size * size * 3)"""
         return cut_patches(images, self.model.config.patch_size).movedim(2, -1).flatten(2)
 
     def _scale_of(self, pixels: Tensor) -> tuple[Tensor | float, Tensor | float]:
-        if not self.normalises:
+        if not self.config.normalise_pixels:
             return 0.0, 1.0
         variance, mean = torch.var_mean(pixels, dim=-1, keepdim=True)
         return mean, (variance + 1e-6).sqrt()

@@ -36,14 +36,15 @@ def choose_corruption(
 class MaskedPatch(Objective):
     def __init__(self, model: Network, config: Config) -> None:
         super().__init__(model)
-        self.corrupted = config.objective.masked_patches(config.model)
+        self.config = config.objective
         self.data = config.data
         self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, config.model.width))
         self.colour_head = nn.Linear(config.model.width, COLOUR_LEVELS**3)
 
     def score(self, images: Tensor, batch: Batch, key: DropKey) -> Scores:
-        config = self.model.config
-        drawn = choose_corruption(key, len(images), config.patches, self.corrupted)
+        config = self.model.config_for(images)
+        corrupted = self.config.masked_patches(config)
+        drawn = choose_corruption(key, len(images), config.patches, corrupted)
         chosen, stand_ins = (upload(each, images.device) for each in drawn)
 
         def corrupt(patches: Tensor) -> Tensor:

@@ -51,8 +51,8 @@ def way_to_lift(limit: str, layout: Layout) -> str:
     fewer = "fewer GPUs, each with a larger micro-batch"
     if limit == "loader":
         return (
-            "Give each GPU more CPU cores, pack smaller images, or on slow storage set "
-            "data.run_length."
+            "Give each GPU more CPU cores, pack with --short_side, or on remote storage set "
+            "data.disk_cache."
         )
     if limit == "network":
         once = ["--ds_config zero1, which reduces once a step"] * (

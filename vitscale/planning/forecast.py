@@ -3,18 +3,20 @@
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from vitscale.config import Config
-from vitscale.config.duration import to_steps
+from vitscale.config.phases import Phase, last_phase, phases_of
 from vitscale.errors import UserError
 from vitscale.planning.advice import way_to_lift
 from vitscale.planning.fitting import choose_fit, usable_memory
 from vitscale.planning.flops import run_flops
 from vitscale.planning.hardware import Cluster
+from vitscale.planning.loader import IMAGENET_BYTES, images_per_core
 from vitscale.planning.memory import GIB, predict_memory
 from vitscale.planning.parameters import run_parameters
-from vitscale.planning.speed import Limit, images_per_core, predict_step
+from vitscale.planning.speed import Limit, StepTime, predict_step
 from vitscale.planning.traffic import exchanged_bytes
 from vitscale.planning.workload import Workload
 
@@ -27,7 +29,16 @@ class DataSet(NamedTuple):
     mean_bytes: float
 
 
-IMAGENET = DataSet(1_281_167, 110_000)
+IMAGENET = DataSet(1_281_167, IMAGENET_BYTES)
+
+
+@dataclass(frozen=True)
+class PhaseSpeed:
+    inputs: str  # the size and the patch dropout, in words
+    steps: int
+    images_per_s: float
+    limit: Limit
+    loader_cores_per_gpu: int  # that would keep up with all else
 
 
 @dataclass(frozen=True)
@@ -44,8 +55,9 @@ class Option:
     recompute_blocks: int | None
     memory_bytes: dict[str, int]
     exchanged_bytes: int
-    milliseconds: dict[str, float]  # of a step, and of each thing that may limit it
-    limit: Limit
+    milliseconds: dict[str, float]  # of a mean step, and of each thing that may limit it
+    limit: Limit  # in the phase that takes longest
+    phases: list[PhaseSpeed]
 
 
 @dataclass(frozen=True)
@@ -99,22 +111,22 @@ def _forecast(config: Config, gpus: int, cluster: Cluster, data: DataSet) -> For
     if data.samples < batch:
         raise UserError(f"{data.samples:,} samples are fewer than train.batch_size {batch:,}.")
     usable = usable_memory(int(cluster.gpu.memory_gib * GIB), on_gpu=True)
-    asked = Workload.of(config, gpus, on_gpu=True)
-    own = _option(asked, usable, cluster)
-    options = [_option(asked.under(name), usable, cluster) for name in _SHIPPED]
-    if own not in (replace(option, ds_config=own.ds_config) for option in options):
+    asked = Workload.of(last_phase(config), gpus, on_gpu=True)
+    phases = phases_of(config, data.samples // batch)
+    option = partial(_option, phases=phases, usable=usable, cluster=cluster, data=data)
+    own, options = option(asked), [option(asked.under(name)) for name in _SHIPPED]
+    if own not in (replace(each, ds_config=own.ds_config) for each in options):
         options.append(own)
-    if not any(option.fits for option in options) and config.ds_config != "zero3_offload":
-        options.append(_option(asked.under("zero3_offload"), usable, cluster))
+    if not any(each.fits for each in options) and config.ds_config != "zero3_offload":
+        options.append(option(asked.under("zero3_offload")))
     # The times are for bf16, so a JSON that trains in fp32 would only seem as fast.
-    fitting = [option for option in options if option.fits]
+    fitting = [each for each in options if each.fits]
     best = min(fitting, key=lambda o: (o.precision == "fp32", *_cost(o)), default=None)
 
-    chosen, flops = best or own, run_flops(config)
-    steps = to_steps(config.train.duration, data.samples // batch)
+    chosen, steps = best or own, phases[-1].steps.stop
+    flops = _mean(phases, [run_flops(phase.config) for phase in phases])
     images_per_s = 1e3 * batch / chosen.milliseconds["step"]
     hours = steps * batch / images_per_s / 3600
-    fed = max(_on_gpu(chosen), chosen.milliseconds["host"]) / 1e3  # with no wait for data
     layout = asked.under(chosen.ds_config).layout.with_micro_batch(chosen.micro_batch_size)
     kernels = chosen.milliseconds["kernels"] / 1e3
     return Forecast(
@@ -129,7 +141,7 @@ def _forecast(config: Config, gpus: int, cluster: Cluster, data: DataSet) -> For
         images_per_s=images_per_s,
         hours=hours,
         gpu_hours=gpus * hours,
-        loader_cores_per_gpu=math.ceil(layout.share / fed / images_per_core(asked)),
+        loader_cores_per_gpu=max(phase.loader_cores_per_gpu for phase in chosen.phases),
         storage_bytes_per_s=images_per_s * data.mean_bytes,
         limit=chosen.limit,
         advice=way_to_lift(chosen.limit, layout),
@@ -150,10 +162,13 @@ def _changes(
             yield f"--gpus {fewer}", (config, fewer, cluster)
 
 
-def _option(workload: Workload, usable: int, cluster: Cluster) -> Option:
+def _option(
+    workload: Workload, phases: list[Phase], usable: int, cluster: Cluster, data: DataSet
+) -> Option:
     workload = workload.fitted(choose_fit(workload, usable))
     layout, memory = workload.layout, predict_memory(workload)
-    time = predict_step(workload, cluster)
+    times, speeds = zip(*(_in_phase(workload, p, cluster, data) for p in phases), strict=True)
+    parts = [*asdict(times[0]), "step"]
     return Option(
         ds_config=workload.config.ds_config,
         stage=layout.stage,
@@ -165,9 +180,32 @@ def _option(workload: Workload, usable: int, cluster: Cluster) -> Option:
         recompute_blocks=workload.model.recompute_blocks,
         memory_bytes=asdict(memory) | {"total": memory.total},
         exchanged_bytes=exchanged_bytes(workload),
-        milliseconds=asdict(time) | {"step": time.step},
-        limit=time.limit,
+        milliseconds={part: _mean(phases, [getattr(t, part) for t in times]) for part in parts},
+        limit=max(speeds, key=lambda speed: speed.steps / speed.images_per_s).limit,
+        phases=list(speeds),
     )
+
+
+def _in_phase(
+    workload: Workload, phase: Phase, cluster: Cluster, data: DataSet
+) -> tuple[StepTime, PhaseSpeed]:
+    model = phase.config.model
+    config = workload.config.with_model(
+        image_size=model.image_size, patch_dropout=model.patch_dropout
+    )
+    workload = replace(workload, config=config)
+    time = predict_step(workload, cluster, data.mean_bytes)
+    wanted = 1e3 * workload.layout.share / max(time.on_gpu, time.host)
+    cores = math.ceil(wanted / images_per_core(workload, data.mean_bytes))
+    images_per_s = 1e3 * config.train.batch_size / time.step
+    return time, PhaseSpeed(phase.words, len(phase.steps), images_per_s, time.limit, cores)
+
+
+def _mean(phases: list[Phase], values: list[float]) -> float:
+    weighted = (
+        len(p.steps) / phases[-1].steps.stop * v for p, v in zip(phases, values, strict=True)
+    )
+    return sum(weighted)
 
 
 def _on_gpu(option: Option) -> float:

@@ -5,6 +5,7 @@ from typing import Literal, get_args
 
 from vitscale.planning.flops import run_flops
 from vitscale.planning.hardware import Cluster
+from vitscale.planning.loader import images_per_core
 from vitscale.planning.parameters import trained_parameters
 from vitscale.planning.roofline import roofline_seconds
 from vitscale.planning.traffic import collectives, exchanged_bytes
@@ -17,8 +18,6 @@ _HOST_PER_BLOCK = {"graphs": 0.3, "compiled": 1.15, "eager": 2.3}
 _HOST_PER_GATHERED_BLOCK = 2.1
 _HOST_PER_MICRO_STEP, _HOST_PER_UPDATE = 3, 3  # the engine's
 _HOST_PER_BATCH = 7  # the loop's, with pinning, copying and mixing
-# For ImageNet-like JPEGs at 224 px, rounded from the loader's benchmark.
-_IMAGES_PER_CORE_SECOND, _WITH_RAND_AUGMENT = 400, 250
 
 # Estimates, which no GPU has confirmed.
 _OF_THE_ROOFLINE = 0.8
@@ -56,7 +55,7 @@ class StepTime:
         return f"{self.step:,.0f} ms, limited by the {self.limit} ({parts})"
 
 
-def predict_step(workload: Workload, cluster: Cluster) -> StepTime:
+def predict_step(workload: Workload, cluster: Cluster, image_bytes: float) -> StepTime:
     layout, gpu = workload.layout, cluster.gpu
     if cluster.utilisation:
         kernels = layout.share * run_flops(workload.config) / gpu.bf16_peak / cluster.utilisation
@@ -70,7 +69,7 @@ def predict_step(workload: Workload, cluster: Cluster) -> StepTime:
         host = max(host, kernels + exposed) + offloaded
     workers = max(1, cluster.cpus_per_gpu - 1)  # one core drives the GPU
     workers = min(workers, workload.config.data.workers or workers)
-    loader = layout.share / workers / images_per_core(workload)
+    loader = layout.share / workers / images_per_core(workload, image_bytes)
     return StepTime(*(1e3 * seconds for seconds in (kernels, host, network, loader, exposed)))
 
 
@@ -84,12 +83,6 @@ def engine_host_ms(workload: Workload) -> float:
     micro_step += blocks * _HOST_PER_BLOCK[mode] * (1.4 if layout.fp8 and mode != "graphs" else 1)
     micro_step += (blocks + units) * _HOST_PER_GATHERED_BLOCK * (layout.stage == 3)
     return layout.accumulation * micro_step + _HOST_PER_UPDATE
-
-
-def images_per_core(workload: Workload) -> int:
-    augment = workload.config.augment
-    is_heavy = augment.rand_augment or augment.three_augment
-    return _WITH_RAND_AUGMENT if is_heavy else _IMAGES_PER_CORE_SECOND
 
 
 def _network_seconds(workload: Workload, cluster: Cluster) -> float:

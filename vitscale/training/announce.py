@@ -13,6 +13,8 @@ from vitscale.training.plan import Plan
 
 log = logging.getLogger(__name__)
 
+_SAMPLES_WEIGHED = 100_000
+
 
 def announce(plan: Plan, world: World) -> None:
     config, model, layout = plan.config, plan.fitted_config.model, plan.layout
@@ -41,11 +43,12 @@ def announce(plan: Plan, world: World) -> None:
             "A CPU has no FP8 matmuls. It rounds their inputs to FP8, and is slower for it."
         )
     if gpu := listed_gpu(device_name(world.device)):
-        workload = Workload(plan.fitted_config, layout, on_gpu=True)
         cluster = Cluster(gpu, placement().local_ranks, cpus_per_rank())
-        log.info(
-            "Predicted, on ImageNet-like JPEGs: a step of %s.", predict_step(workload, cluster)
-        )
+        image_bytes = float(plan.train.rows["size"][:_SAMPLES_WEIGHED].mean())
+        for phase in plan.schedule.phases:
+            fitted = plan.fit.applied_to(phase.config) if plan.fit else phase.config
+            step = predict_step(Workload(fitted, layout, on_gpu=True), cluster, image_bytes)
+            log.info("Predicted at %s: a step of %s.", phase.words, step)
     if model.positions == "relative" and model.attention == "auto":
         log.warning(
             "Relative positions need a trained bias, which the flash kernel refuses. Attention "

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from vitscale.config.fit import Fit
+from vitscale.config.phases import last_phase
 from vitscale.engine.world import World
 from vitscale.errors import Failure
 from vitscale.planning.advice import ways_to_save_memory
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _BEAR_ON_MEMORY = (
     *("model.", "objective.", "optim.name", "optim.momentum", "optim.ema"),
-    *("train.batch_size", "train.micro_batch_size"),
+    *("train.batch_size", "train.micro_batch_size", "train.patch_dropout_until"),
 )
 
 
@@ -31,7 +32,8 @@ def fit_to_devices(plan: Plan, world: World, checkpoint: Checkpoint | None) -> P
     device = world.device
     memory, name = min(world.on_all(lambda: (total_memory(device), device_name(device))))
     on_gpu = device.type == "cuda"
-    usable, workload = usable_memory(memory, on_gpu), Workload(plan.config, plan.layout, on_gpu)
+    usable = usable_memory(memory, on_gpu)
+    workload = Workload(last_phase(plan.config), plan.layout, on_gpu)
     devices = f"{world.ranks} x {name}, {memory / GIB:.0f} GiB, {workload.sharding}"
     fit = _recorded_fit(checkpoint, plan, devices) or choose_fit(workload, usable)
 
@@ -62,7 +64,9 @@ def explaining_memory(plan: Plan, world: World) -> Iterator[None]:
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        workload = Workload(plan.fitted_config, plan.layout, world.device.type == "cuda")
+        workload = Workload(
+            last_phase(plan.fitted_config), plan.layout, world.device.type == "cuda"
+        )
         raise Failure(
             f"Out of memory on a {device_name(world.device)} with "
             f"{total_memory(world.device) / GIB:.1f} GiB. {ways_to_save_memory(workload)}\n"

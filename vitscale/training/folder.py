@@ -19,6 +19,19 @@ class Extent(BaseModel):
     total_steps: int
     batch_size: int
     train_samples: int | None = None
+    flops_per_image: dict[int, float] = {}  # by the steps done when each phase begins
+
+    def flops_until(self, step: int) -> float:
+        ends = [*self.flops_per_image, self.total_steps][1:]
+        phases = zip(self.flops_per_image.items(), ends, strict=True)
+        return self.batch_size * sum(max(0, min(step, end) - at) * f for (at, f), end in phases)
+
+    def steps_left_like(self, step: int) -> float:
+        """The work that is left, in steps that cost what this one did."""
+        if len(self.flops_per_image) < 2:
+            return self.total_steps - step
+        done = self.flops_until(step)
+        return (self.flops_until(self.total_steps) - done) / (done - self.flops_until(step - 1))
 
 
 @dataclass(frozen=True)

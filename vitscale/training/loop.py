@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from vitscale.config import Config
+from vitscale.config.phases import Phase
 from vitscale.data.device import Batch
 from vitscale.data.order import keyed_seed
 from vitscale.model import DropKey
@@ -50,7 +51,10 @@ def train(run: Run) -> int:
 
     batches = iter(run.loader)
     while step < run.last_step and not consensus.stopping:
-        lr, reports = schedule.lr(step), schedule.is_due(config.log.every, step + 1)
+        lr, phase = schedule.lr(step), schedule.phase(step)
+        if step in (run.start.step, phase.steps.start) and len(schedule.phases) > 1:
+            _enter(run, phase)
+        reports = schedule.is_due(config.log.every, step + 1) or step == phase.steps[-1]
         with run.profiler.watching(step + 1), run.meter.split.step(is_reported=reports):
             loss = _accumulate_gradients(run, step, batches)
             consensus.propose()
@@ -65,13 +69,22 @@ def train(run: Run) -> int:
         evaluation = validate(run, step)
         is_last = step == run.last_step or consensus.stopping
         is_due = consensus.time_to_save or schedule.is_due(config.checkpoint.every, step)
-        if is_last or is_due or saver.is_best(evaluation):
+        if is_last or is_due or step in schedule.milestones or saver.is_best(evaluation):
             run.meter.report(only_skipped=True)
             run.records.flush()
             saver.begin(step, evaluation)
     consensus.close()
     saver.finish()
     return step
+
+
+def _enter(run: Run, phase: Phase) -> None:
+    """The loader knows the image size by the step, and the model by the images."""
+    log.info("Steps %d to %d: %s.", phase.steps.start + 1, phase.steps.stop, phase.words)
+    run.objective.model.patch_dropout = phase.config.model.patch_dropout
+    run.watchdog.expect_a_slow_step()
+    if run.engine.graphs:
+        run.engine.graphs.discard()
 
 
 def _accumulate_gradients(run: Run, done: int, batches: Iterator[Batch]) -> Tensor:

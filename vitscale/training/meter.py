@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from vitscale.config.phases import Phase
 from vitscale.engine.world import World
 from vitscale.errors import Failure
 from vitscale.planning.flops import run_flops
@@ -32,7 +33,8 @@ class Meter:
         self._records = records
         self._bad_images = bad_images
         peak = peak_flops(world.device, in_bf16=plan.layout.precision != "fp32")
-        self._images_per_s_at_peak = world.ranks * peak / run_flops(plan.config)
+        self._peak_flops = world.ranks * peak
+        self._schedule = plan.schedule
         self._steps: list[tuple[int, float]] = []  # each with its learning rate
         self._results: list[Tensor] = []
         self._skipped_in_a_row = 0
@@ -51,7 +53,7 @@ class Meter:
         dist.all_reduce(results)
         means = (results / self._world.ranks).tolist()  # the host waits for the device here
         steps, self._steps, self._results = self._steps, [], []
-        pace = self._pace(len(steps))
+        pace = self._pace(len(steps), self._schedule.phase(steps[-1][0] - 1))
         replaced = self._bad_images.report(steps[-1][0])
 
         for (step, lr), (loss, grad_norm) in zip(steps, means, strict=True):
@@ -83,7 +85,8 @@ class Meter:
                 "lower optim.lr, or start again with a longer train.warmup."
             )
 
-    def _pace(self, steps: int) -> dict[str, float]:
+    def _pace(self, steps: int, phase: Phase) -> dict[str, float]:
+        """Each phase ends with a report, so all of these steps lie in one."""
         now = time.perf_counter()
         seconds, self._since = now - self._since, now
         step_ms = 1e3 * seconds / steps
@@ -95,7 +98,7 @@ class Meter:
         images_per_s = steps * self._config.train.batch_size / seconds
         pace = {
             "images_per_s": images_per_s,
-            "mfu": images_per_s / self._images_per_s_at_peak,
+            "mfu": images_per_s * run_flops(phase.config) / self._peak_flops,
             "data_wait": worst["loader_wait_ms"] / step_ms,
             "step_ms": step_ms,
             "kernels_ms": max(0, step_ms - waited),

@@ -51,7 +51,8 @@ def load_origin(objective: Objective, config: Config, class_names: list[str] | N
     assert config.init
     source = open_source(config.init, config.init_ema, config.model.model_dump())
     rows = _kept_rows(config, source.card, class_names)
-    objective.model.load_state_dict(adapt(source, config.model, rows), strict=False)
+    tensors = adapt(source, config.model, rows, config.finetune.final_norm == "keep")
+    objective.model.load_state_dict(tensors, strict=False)
     shapes = {n: p.shape for n, p in objective.named_parameters() if not n.startswith("model.")}
     objective.load_state_dict(adapt_objective(source, shapes), strict=False)
 
@@ -64,6 +65,7 @@ def _kept_rows(config: Config, origin: ModelCard, names: list[str] | None) -> li
     rows = _matching_rows(origin, names, new.classes)
     if choice == "auto":
         same_features = (old.pool, old.fc_norm) == (new.pool, new.fc_norm)
+        same_features &= config.finetune.final_norm == "keep"
         is_linear = not (old.pre_logits or new.pre_logits)
         return rows if same_features and is_linear and old.classes == new.classes else None
     # Wholly other names may be the same classes, as ImageNet's ids and its English labels are.

@@ -12,9 +12,11 @@ from vitscale.data.problems import refuse
 from vitscale.data.samples import Samples
 from vitscale.data.subsets import training_subset
 from vitscale.engine.ds_config import resolve_layout
+from vitscale.errors import UserError
 from vitscale.evaluation.fewshot import Probe
 from vitscale.training.origin import open_origin, with_head
 from vitscale.training.schedule import Schedule
+from vitscale.weights.card import ModelCard
 
 log = logging.getLogger(__name__)
 
@@ -41,21 +43,28 @@ class Plan:
         return {split: samples.fingerprint for split, samples in splits.items() if samples}
 
 
-def make_plan(config: Config, ranks: int, on_gpu: bool) -> Plan:
+def make_plan(config: Config, ranks: int, on_gpu: bool, origin: ModelCard | None = None) -> Plan:
+    """`origin` stands for the weights of `init`, if they don't exist yet."""
     train, val = open_data(config.data)
     config = with_classes(config, train, val)
     class_names = train.class_names if config.objective.needs_labels else None
     probe = Probe.open(config, (train, val)) if config.fewshot.every else None
     train = training_subset(train, config.data)
     if config.init and config.objective.needs_labels:
-        origin = open_origin(config.init, config.init_ema, config.output, config.model.model_dump())
-        config, class_names = with_head(config, origin.card, class_names)
+        hints = config.model.model_dump()
+        origin = origin or open_origin(config.init, config.init_ema, config.output, hints).card
+        config, class_names = with_head(config, origin, class_names)
     _warn_of_slips(config)
     refuse(too_few(len(train), config.train.batch_size))
     schedule = Schedule.of(config, len(train) // config.train.batch_size)
     if schedule.warmup > schedule.total:
         log.warning(
             "The warm-up of %d steps outlasts the run of %d.", schedule.warmup, schedule.total
+        )
+    if schedule.cooldown and schedule.cooldown_start < schedule.warmup:
+        raise UserError(
+            f"The warm-up of {schedule.warmup:,} steps and the cool-down of {schedule.cooldown:,} "
+            f"don't both fit in the run's {schedule.total:,}. Shorten train.cooldown."
         )
     layout = resolve_layout(config, ranks, on_gpu, schedule.warmup, schedule.total)
     return Plan(config, train, val, class_names, probe, schedule, layout)
@@ -64,6 +73,10 @@ def make_plan(config: Config, ranks: int, on_gpu: bool) -> Plan:
 def _warn_of_slips(config: Config) -> None:
     if not config.init and (config.finetune.head != "auto" or config.model.freeze is not None):
         log.warning("These settings are for fine-tuning, but there is no --init to start from.")
+    if config.optim.timescale and config.optim.schedule != "rsqrt":
+        log.warning("optim.timescale is for the rsqrt schedule, and this run ignores it.")
+    if config.optim.final_lr and config.optim.schedule == "rsqrt" and not config.train.cooldown:
+        log.warning("Without a train.cooldown, rsqrt doesn't end at optim.final_lr.")
     if not config.fewshot.every and (config.fewshot.train or config.fewshot.val):
         log.warning("The few-shot probe has shards, but never runs. Set fewshot.every.")
     if config.objective.needs_labels and config.objective.mask_ratio:

@@ -25,6 +25,7 @@ from vitscale.weights.checkpoint import (
     checkpoint_path,
     commit,
     list_checkpoints,
+    read_milestones,
     read_scores,
     step_of,
 )
@@ -60,6 +61,8 @@ class Saver:
         self._blocked_seconds = 0.0
         self._attempt = world.on_first(time.time_ns)
         self._scores = world.on_first(self._tidy_up)
+        kept = world.on_first(lambda: read_milestones(self._folder))
+        self._milestones = plan.schedule.milestones.union(kept)
         evaluation = start.checkpoint.header.evaluation if start.checkpoint else {}
         self.header = Header(  # the newest checkpoint's, but for its tensors
             step=start.step,
@@ -71,6 +74,7 @@ class Saver:
             evaluation=evaluation,
             branched_from=start.branched_from,
             fit=plan.fit,
+            warmup=plan.schedule.warmup,
             shapes=state.shapes,
             frozen=state.frozen,
         )
@@ -96,6 +100,7 @@ class Saver:
         tensors = {kind: self._state.collect(kind, self._writers) for kind in self._state.kinds}
         self._note(step, evaluation)
         now = {"optimizer_steps": self._state.optimizer_steps, "tensors": {}}
+        now["is_milestone"] = step in self._milestones
         # The name is this run's own, in case one that was taken for dead still writes.
         path = self._folder / f".step-{step}.{self._attempt}{_UNWANTED}"
         draft = Checkpoint(path, self.header.model_copy(update=now))
@@ -166,7 +171,7 @@ class Saver:
         scored = [path for path in existing if step_of(path) in self._scores]
         best = max(scored, key=lambda path: self._scores[step_of(path)], default=None)
         for path in existing[: -self._keep]:
-            if path != best:
+            if path != best and step_of(path) not in self._milestones:
                 # Renamed first, so that a crash leaves no half-deleted checkpoint.
                 unwanted = path.rename(path.with_name(f".{path.name}{_UNWANTED}"))
                 self._thread.submit(shutil.rmtree, unwanted, ignore_errors=True)

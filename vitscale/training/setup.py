@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,6 +13,7 @@ from vitscale.config import Config, to_yaml
 from vitscale.config.duration import to_seconds
 from vitscale.data.batches import Share, TrainBatches
 from vitscale.data.loader import Loader
+from vitscale.data.storage.disk_cache import DiskCache
 from vitscale.engine.engine import Engine
 from vitscale.engine.world import World, device_type, join_world
 from vitscale.errors import UserError
@@ -21,8 +22,10 @@ from vitscale.files import write_text
 from vitscale.launcher import placement
 from vitscale.model.network import compile_blocks
 from vitscale.objectives import Objective, create_objective
+from vitscale.planning.flops import run_flops
 from vitscale.training.announce import announce
 from vitscale.training.bad_images import BadImages
+from vitscale.training.changes import continued_schedule
 from vitscale.training.consensus import Consensus
 from vitscale.training.failures import explaining_failures
 from vitscale.training.fitting import explaining_memory, fit_to_devices
@@ -80,12 +83,15 @@ def open_run(config: Config) -> Iterator[Run]:
         folder, lock = _claim_folder(plan, world, stack)
         world.on_first(lambda: plan.fingerprints)  # now, so that no save waits for remote shards
         start = find_start(folder, plan, world)
+        if start.checkpoint:
+            plan = replace(plan, schedule=continued_schedule(start.checkpoint, plan))
         plan = fit_to_devices(plan, world, start.checkpoint)
         enter(explaining_memory(plan, world))
         announce(plan, world)
         layout = plan.layout
         last_step = min(total, config.train.stop_at or total)
 
+        _fill_disk_cache(plan, world, stack)
         share = Share(world.rank, world.ranks, layout.micro_batch_size, layout.accumulation)
         loader = enter(_train_loader(plan, share, range(start.step, last_step), world))
         val_loader = enter(evaluation_loader(plan.val, config, world, share)) if plan.val else None
@@ -152,6 +158,7 @@ def _record_settings(folder: RunFolder, plan: Plan) -> None:
         total_steps=plan.schedule.total,
         batch_size=plan.config.train.batch_size,
         train_samples=len(plan.train),
+        flops_per_image={p.steps.start: run_flops(p.config) for p in plan.schedule.phases},
     )
     write_text(folder.config, to_yaml(plan.config))
     write_text(folder.ds_config, json.dumps(plan.layout.deepspeed, indent=2))
@@ -171,9 +178,18 @@ def _create_objective(plan: Plan, start: Start) -> Objective:
     return objective
 
 
+def _fill_disk_cache(plan: Plan, world: World, stack: ExitStack) -> None:
+    if cache := DiskCache.of(plan.config.data):
+        world.on_all(cache.create)
+        sets = filter(None, [plan.train, plan.val])
+        if placement().local_rank == 0:
+            stack.enter_context(cache.filling([f for each in sets for f in each.reader.files]))
+
+
 def _train_loader(plan: Plan, share: Share, steps: range, world: World) -> Loader:
     numbers = range(steps.start * share.accumulation, steps.stop * share.accumulation)
-    batches = TrainBatches(plan.train, plan.config, share)
-    loader = Loader(batches, numbers, plan.config.data, world.device)
-    log.info("Loader: %d workers for each rank.", loader.workers)
+    batches = TrainBatches(plan.train, plan.config, share, plan.layout.augments_on_device)
+    loader = Loader(batches, numbers, plan.config.data, world.device, plan.layout.compiles)
+    rest = " The device does the photometric augmentation." * plan.layout.augments_on_device
+    log.info("Loader: %d workers for each rank.%s", loader.workers, rest)
     return loader

@@ -15,7 +15,7 @@ class Watchdog:
     def __init__(self, rank: int, seconds: float) -> None:
         self._rank = rank
         self._seconds = seconds
-        self._allowed = max(seconds, TIMEOUT.total_seconds())  # until the first step ends
+        self.expect_a_slow_step()
         self._idle = 0.0
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -28,6 +28,10 @@ class Watchdog:
         self._closed.set()
         self._thread.join()
         faulthandler.cancel_dump_traceback_later()
+
+    def expect_a_slow_step(self) -> None:
+        """One that indexes, loads or compiles."""
+        self._allowed = max(self._seconds, TIMEOUT.total_seconds())
 
     def progress(self) -> None:
         self._idle, self._allowed = 0.0, self._seconds

@@ -43,7 +43,12 @@ def check_architecture(source: Source, config: ModelConfig) -> None:
         )
 
 
-def adapt(source: Source, config: ModelConfig, head_rows: Sequence[int] | None) -> Tensors:
+def adapt(
+    source: Source,
+    config: ModelConfig,
+    head_rows: Sequence[int] | None,
+    keeps_final_norm: bool = True,
+) -> Tensors:
     """The tensors that carry over. All that is dropped, resized or new is logged.
 
     `head_rows` are the classes of the old head to keep, in their new order.
@@ -51,7 +56,10 @@ def adapt(source: Source, config: ModelConfig, head_rows: Sequence[int] | None) 
     check_architecture(source, config)
     old, tensors, expected = source.card.model, source.tensors(), shapes_of(config)
     changes = [] if config.is_resnet else _fit_positions(tensors, old, config)
-    if old.fc_norm != config.fc_norm:
+    if not keeps_final_norm:
+        for name in [name for name in tensors if name.startswith(("norm.", "fc_norm."))]:
+            changes.append(f"dropped  {name} {tuple(tensors.pop(name).shape)}")
+    elif old.fc_norm != config.fc_norm:
         before, after = ("fc_norm", "norm") if old.fc_norm else ("norm", "fc_norm")
         for part in "weight", "bias":
             tensors[f"{after}.{part}"] = tensors.pop(f"{before}.{part}")

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from vitscale.config import Config, dotted_settings
 from vitscale.config.fit import Fit
 from vitscale.errors import UserError
 from vitscale.files import make_durable, write_text
@@ -47,9 +48,21 @@ class Header(BaseModel):
     evaluation: dict[str, float | None] = {}  # all its metrics
     branched_from: str | None
     fit: Fit | None = None  # the micro-batch and recomputation, for the same devices to reuse
+    warmup: int | None = None  # in steps, which a percentage keeps when the run is made longer
+    is_milestone: bool = False  # it is never pruned
     shapes: dict[str, tuple[int, ...]]  # by parameter name
     frozen: list[str] = []  # the parameters that have no optimiser state
     tensors: dict[str, Stored] = {}  # by "kind/parameter name"
+
+    @property
+    def all_settings(self) -> dict[str, Any]:
+        """Under today's names. A setting that was added since had its default."""
+        defaults = dotted_settings(Config())
+        return {name: self.settings.get(name, default) for name, default in defaults.items()}
+
+    @property
+    def train_samples(self) -> int:
+        return int(self.data["train"].split()[0].replace(",", ""))
 
     def card_of(self, kind: str) -> ModelCard:
         """For the `weights` or the `ema`, with how they were trained."""
@@ -102,12 +115,19 @@ def newest_step(folder: Path) -> int | None:
 
 def read_scores(folder: Path) -> dict[int, float]:
     """By step, for the checkpoints that have one."""
-    scores = {}
+    return {step: h.score for step, h in _headers(folder).items() if h.score is not None}
+
+
+def read_milestones(folder: Path) -> list[int]:
+    return [step for step, header in _headers(folder).items() if header.is_milestone]
+
+
+def _headers(folder: Path) -> dict[int, Header]:
+    headers = {}
     for path in list_checkpoints(folder):
         with suppress(DamagedCheckpoint):
-            if (score := Checkpoint.open(path).header.score) is not None:
-                scores[step_of(path)] = score
-    return scores
+            headers[step_of(path)] = Checkpoint.open(path).header
+    return headers
 
 
 def commit(draft: Checkpoint, path: Path) -> None:

@@ -10,6 +10,8 @@ model:
   pre_logits: true
   gelu: tanh
 augment:
+  crop_scale: [0.05, 1.0]
+  crop_by: height
   rand_augment: rand-m10-n2-p1.0  # timm's operations, which differ a little from big_vision's
   mixup: 0.2
 optim:
@@ -21,3 +23,5 @@ train:
   batch_size: 1024
   duration: 90ep
   warmup: 10000
+formerly:  # a run that began with these resumes with them
+  augment: {crop_scale: unset, crop_by: unset}

@@ -21,8 +21,10 @@ optim:
   lr: 1.0e-5
   final_lr: 1.0e-5
   weight_decay: 0.1
-  clip: 1.0
+  clip: 0
 train:
   batch_size: 512
   duration: 20ep
   warmup: 5ep
+formerly:  # a run that began with these resumes with them
+  optim: {clip: 1.0}

@@ -13,6 +13,8 @@ model:
   drop_path_by_depth: linear
 objective:
   smoothing: 0.1
+finetune:
+  final_norm: new  # and the head is zero, where the authors' has a deviation of 2e-5
 data:
   interpolation: bicubic
   center_crop: 0.875
@@ -25,6 +27,7 @@ augment:
 optim:
   name: adamw
   lr: 2.0e-3  # 5e-4 for each 256 of the batch
+  final_lr: 1.0e-6
   weight_decay: 0.05
   layer_decay: 0.65
   clip: 0
@@ -32,3 +35,6 @@ train:
   batch_size: 1024
   duration: 100ep
   warmup: 5ep
+formerly:  # a run that began with these resumes with them
+  finetune: {final_norm: unset}
+  optim: {final_lr: unset}

@@ -8,6 +8,11 @@ model:
   pre_logits: true
   gelu: tanh
   dropout: 0.1
+objective:
+  loss: sigmoid  # as in Google's later configs for ImageNet-1k
+augment:
+  crop_scale: [0.05, 1.0]
+  crop_by: height
 optim:
   name: adamw
   lr: 3.0e-3
@@ -18,3 +23,6 @@ train:
   batch_size: 4096
   duration: 300ep
   warmup: 10000
+formerly:  # a run that began with these resumes with them
+  objective: {loss: unset}
+  augment: {crop_scale: unset, crop_by: unset}

@@ -8,8 +8,11 @@ objective:
   loss: sigmoid
 optim:
   lr: 1.0e-3
+  final_lr: 1.0e-5
   schedule: linear
   weight_decay: 0.03
   clip: 0
 train:
   duration: 90ep
+formerly:  # a run that began with these resumes with them
+  optim: {final_lr: unset}

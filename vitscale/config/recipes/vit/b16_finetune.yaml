@@ -9,6 +9,9 @@ model:
   image_size: 384
 finetune:
   head: new
+augment:
+  crop_scale: [0.05, 1.0]
+  crop_by: height
 optim:
   name: sgd
   lr: 0.01  # the paper takes the best of 0.003 to 0.06
@@ -20,3 +23,5 @@ train:
   batch_size: 512
   duration: 20000
   warmup: 500
+formerly:  # a run that began with these resumes with them
+  augment: {crop_scale: unset, crop_by: unset}
