@@ -114,7 +114,6 @@ def benchmarks(suite: Suite) -> dict[str, Callable[[], None]]:
         **dict(beside_timm(first)),
         f"whole steps of {first[-1].name}": partial(suite.overhead, first[-1], rounds=1),
         **dict(beside_timm(rest)),
-        "the loader": partial(suite.loader, "crop and flip"),
         "recomputation": partial(suite.passes, first[0], [*PAIR, *recomputing(PAIR)]),
     }
 

@@ -19,22 +19,31 @@ from vitscale.config import load_config
 from vitscale.data.batches import Share, TrainBatches
 from vitscale.data.loader import Loader
 from vitscale.data.samples import Samples
+from vitscale.data.storage.disk_cache import DiskCache
 
 sys.path.append(str(ROOT))
 from tests.support import servers
 
 IMAGES, BATCH, WARM_UP_BATCHES = 2048, 64, 6
 LATENCY, FAILURES = 0.03, 0.05
-RUN_LENGTHS = 1, 16
+READING = {
+    "run length 1": {},
+    "run length 16": {"data.run_length": 16},
+    "run length 1, once the disk cache is full": {"data.disk_cache": "$VITSCALE_CACHE/disk"},
+}
 
 
-def images_per_s(source: str, run_length: int, warm_up: int, env: dict[str, str]) -> float:
+def images_per_s(source: str, reading: str, warm_up: int, env: dict[str, str]) -> float:
     """Over one epoch's worth, with one worker."""
     os.environ.update(env)
     torch.set_num_threads(1)
-    flags = {"data.train": source, "data.run_length": run_length, "data.workers": 1}
+    flags = {"data.train": source, "data.workers": 1} | READING[reading]
     config = load_config([], flags | {"train.batch_size": BATCH})
-    batches = TrainBatches(Samples([source]), config, Share(0, 1, BATCH, 1))
+    samples = Samples([source], config.data)
+    if cache := DiskCache.of(config.data):
+        cache.create()
+        cache.fill(samples.reader.files)
+    batches = TrainBatches(samples, config, Share(0, 1, BATCH, 1))
     # A timed pass goes on reading ahead to its end, as a run does.
     numbers = range(10**6 if warm_up else IMAGES // BATCH)
     with Loader(batches, numbers, config.data, torch.device("cpu")) as loader:
@@ -46,13 +55,13 @@ def images_per_s(source: str, run_length: int, warm_up: int, env: dict[str, str]
         return images / (time.perf_counter() - start)
 
 
-def in_a_fresh_process(source: str, run_length: int, server: servers.Server, warm_up: int) -> float:
+def in_a_fresh_process(source: str, reading: str, server: servers.Server, warm_up: int) -> float:
     env = servers.ISOLATED | {
         "AWS_ENDPOINT_URL": server.url,
         "VITSCALE_CACHE": os.environ["VITSCALE_CACHE"],
     }
     with ProcessPoolExecutor(1, PROCESSES) as fresh:
-        return fresh.submit(images_per_s, source, run_length, warm_up, env).result()
+        return fresh.submit(images_per_s, source, reading, warm_up, env).result()
 
 
 def main() -> None:
@@ -73,31 +82,31 @@ def main() -> None:
                 "http": f"{server.url}/{pattern}",
                 "s3": f"s3://{pattern}",
             }
-            cases = list(itertools.product(RUN_LENGTHS, sources))
+            cases = list(itertools.product(READING, sources))
             for source in sources.values():
-                in_a_fresh_process(source, 1, server, warm_up=0)  # builds the index
+                in_a_fresh_process(source, "run length 1", server, warm_up=0)  # builds the index
 
             fetched, server.failures = {}, FAILURES
-            for run_length, kind in cases:
+            for reading, kind in cases:
                 server.reset()
                 if kind != "local":
-                    in_a_fresh_process(sources[kind], run_length, server, warm_up=0)
-                    fetched[run_length, kind] = round(server.sent / shard_bytes, 3)
+                    in_a_fresh_process(sources[kind], reading, server, warm_up=0)
+                    fetched[reading, kind] = round(server.sent / shard_bytes, 3)
 
             server.latency, server.failures = LATENCY, 0
             rates: dict[tuple[int, str], list[float]] = {case: [] for case in cases}
-            for run_length, kind in options.rounds * cases:
-                rate = in_a_fresh_process(sources[kind], run_length, server, WARM_UP_BATCHES)
-                rates[run_length, kind].append(rate)
+            for reading, kind in options.rounds * cases:
+                rate = in_a_fresh_process(sources[kind], reading, server, WARM_UP_BATCHES)
+                rates[reading, kind].append(rate)
 
     rows = []
-    for (run_length, kind), share in fetched.items():
-        local = rates[run_length, "local"]
-        ratios = [round(a / b, 2) for a, b in zip(rates[run_length, kind], local, strict=True)]
+    for (reading, kind), share in fetched.items():
+        local = rates[reading, "local"]
+        ratios = [round(a / b, 2) for a, b in zip(rates[reading, kind], local, strict=True)]
         rows.append(
             {
                 "storage": kind,
-                "run_length": run_length,
+                "reading": reading,
                 "local_images_per_s": round(statistics.median(local)),
                 "share_of_local_rate": statistics.median(ratios),
                 "by_round": ratios,

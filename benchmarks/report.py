@@ -38,7 +38,6 @@ def write_report(source: Path) -> Path:
         sections.steps(results),
         sections.scaling(results),
         picture("scaling", has_scaling, partial(plots.plot_scaling, results)),
-        sections.loader(results),
         sections.index(results),
     ]
     report = source.with_suffix(".md")

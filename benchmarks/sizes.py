@@ -23,10 +23,6 @@ class Sizes:
     rounds: int
     slow_rounds: int  # for drop path's larger micro-batch, and for whole steps
     steps_a_repeat: int
-    loader_batch: int = 64
-    loader_batches: int = 8
-    loader_rounds: int = 15
-    photographs: int = 8192
     index_shard_size: int = 20_000
     index_shards: tuple[int, ...] = (1, 700, 7000)
     index_batches: int = 150
@@ -55,10 +51,6 @@ SIZES = {
         rounds=2,
         slow_rounds=2,
         steps_a_repeat=2,
-        loader_batch=8,
-        loader_batches=3,
-        loader_rounds=2,
-        photographs=16,
         index_shard_size=300,
         index_shards=(1, 10),
         index_batches=1,

@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from cases import index_memory, levers, loading, passes, steps
+from cases import index_memory, levers, passes, steps
 from cases.passes import Variant, Work
 from cases.photographs import pack_photographs
 from results_file import ResultsFile
@@ -22,7 +22,7 @@ from vitscale.training.devices import peak_flops
 
 PAIR = Variant("vitscale", "by block"), Variant("timm", "by block")
 EAGER_PAIR = Variant("vitscale"), Variant("timm")
-KINDS = ("passes", "drop_path", "overhead", "layouts", "precision", "loader", "index")
+KINDS = ("passes", "drop_path", "overhead", "layouts", "precision", "index")
 
 
 def recomputing(pair: Sequence[Variant]) -> list[Variant]:
@@ -38,12 +38,7 @@ class Suite:
     sizes: Sizes
     results: ResultsFile
     scratch: Path
-    own_shards: Sequence[str] = ()
     on_gpu = torch.cuda.is_available()
-
-    @cached_property
-    def shards(self) -> Sequence[str]:
-        return self.own_shards or [str(self._photographs)]
 
     @cached_property
     def _photographs(self) -> Path:
@@ -113,11 +108,6 @@ class Suite:
         rows = [self._steps(model, str(config), 1) for config in (*configs, "zero2_bf16")]
         self.results.add("precision", model.name, [row | {"ds_config": "zero2"} for row in rows])
 
-    def loader(self, pipeline: str) -> None:
-        sizes = self.sizes
-        amounts = sizes.loader_batch, sizes.loader_batches, sizes.loader_rounds
-        self.results.add("loader", pipeline, loading.compare(pipeline, self.shards, *amounts))
-
     def index(self) -> None:
         sizes = self.sizes
         amounts = sizes.index_shard_size, sizes.index_batches, self.scratch
@@ -140,13 +130,13 @@ class Suite:
 
 
 @contextmanager
-def open_suite(size: str, output: Path | None, shards: Sequence[str] = ()) -> Iterator[Suite]:
+def open_suite(size: str, output: Path | None) -> Iterator[Suite]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     peak = max(peak_flops(device, in_bf16=True) for _ in range(10 if size == "toy" else 200))
     results = ResultsFile(output, size, peak_flops=peak)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["VITSCALE_CACHE"] = str(Path(scratch, "cache"))
-        yield Suite(SIZES[size], results, Path(scratch), shards)
+        yield Suite(SIZES[size], results, Path(scratch))
 
 
 def main() -> None:
@@ -154,16 +144,14 @@ def main() -> None:
     parser.add_argument("--size", choices=SIZES, default="gpu" if Suite.on_gpu else "cpu")
     parser.add_argument("--only", nargs="+", choices=KINDS, default=KINDS, metavar="KIND")
     parser.add_argument("--models", nargs="+", choices=["B/16", "L/16", "H/14"], metavar="NAME")
-    parser.add_argument("--shards", nargs="+", default=(), help="Yours, for the loader's cases.")
     parser.add_argument("--output", type=Path, help="Default: results/speed-DEVICE.json.")
     options = parser.parse_args()
 
-    with open_suite(options.size, options.output, options.shards) as suite:
+    with open_suite(options.size, options.output) as suite:
         models = [m for m in suite.sizes.models if m.name in (options.models or [m.name])]
         subjects = {
             "overhead": [model for model in models if model.name in ("B/16", "toy")],
             "precision": models if suite.on_gpu else [TOY_MODEL],  # bf16 crawls on most CPUs
-            "loader": loading.PIPELINES,
         }
         for kind in options.only:
             if kind == "index":

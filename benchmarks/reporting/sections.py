@@ -133,19 +133,6 @@ def steps(results: Row) -> str:
     )
 
 
-def loader(results: Row) -> str:
-    return _section(
-        "Loader",
-        "From tar files to uint8 batches of 224 px in the main process, with one worker.",
-        ["Pipeline", "Library", "Images per CPU-second", "Mean file, kB"],
-        (
-            [name, row["library"], *_cells(row, lambda row: [f"{row['mean_bytes'] / 1e3:.0f}"])]
-            for name, rows in groups(results, "loader")
-            for row in rows
-        ),
-    )
-
-
 def index(results: Row) -> str:
     def growth(row: Row, smallest: Row) -> list[str]:
         pairs = zip(row["private_bytes_by_epoch"], smallest["private_bytes_by_epoch"], strict=True)

@@ -10,7 +10,6 @@ _NO_DROP_PATH = {"B/16": 1.05, "L/16": 1.02, "H/14": 1.02}
 _DROP_PATH = {"B/16": 1.2, "L/16": 1.6, "H/14": 2.0}
 # By level: timm's setting that it is held against, the most memory and the least speed.
 _RECOMPUTATION = {"cheap": ("none", 0.65, 0.97), "mlp": ("none", 0.4, 0.88), "full": ("full", 1, 1)}
-_LOADER = {"crop and flip": 1.5, "crop and flip, bicubic": 1.5, "RandAugment": 1.25}
 _BARE_LOOP = 0.95
 
 
@@ -53,13 +52,10 @@ def _all(results: Row) -> Iterator[Ratio]:
         for model, (ours, peers) in sides:
             yield Ratio(f"Speed, `{level}` against {peer}", model, speed_ratios(ours, peers), speed)
 
-    for kind, what, peer in (
-        ("loader", "Loader, images per CPU-second", "timm"),
-        ("overhead", "Whole step, against a bare DeepSpeed loop", "bare loop"),
-    ):
-        for subject, rows in groups(results, kind):
-            values = speed_ratios(matching(rows, library="vitscale"), matching(rows, library=peer))
-            yield Ratio(what, subject, values, _LOADER.get(subject, _BARE_LOOP))
+    for model, rows in groups(results, "overhead"):
+        ours, bare = (matching(rows, library=name) for name in ("vitscale", "bare loop"))
+        what = "Whole step, against a bare DeepSpeed loop"
+        yield Ratio(what, model, speed_ratios(ours, bare), _BARE_LOOP)
 
 
 def _sides(rows: list[Row], ours: str, timms: str) -> tuple[list[Row], list[Row]]:
