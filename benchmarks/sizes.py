@@ -23,6 +23,7 @@ class Sizes:
     rounds: int
     slow_rounds: int  # for drop path's larger micro-batch, and for whole steps
     steps_a_repeat: int
+    photographs: int = 8192
     index_shard_size: int = 20_000
     index_shards: tuple[int, ...] = (1, 700, 7000)
     index_batches: int = 150
@@ -51,6 +52,7 @@ SIZES = {
         rounds=2,
         slow_rounds=2,
         steps_a_repeat=2,
+        photographs=16,
         index_shard_size=300,
         index_shards=(1, 10),
         index_batches=1,

@@ -218,3 +218,31 @@ def test_deepspeeds_collectives_have_our_time_out(train_shards, tmp_path):
         return groups._get_data_parallel_group()._get_backend(torch.device("cpu")).options._timeout
 
     assert run_ranks(2, rank) == [timedelta(minutes=60)] * 2
+
+
+def test_stage_3_gathers_alike_in_whatever_order_a_rank_lists_its_parameters(
+    train_shards, tmp_path
+):
+    """DeepSpeed keeps them in a set, and has the first one gather them all."""
+
+    def in_opposite_orders():
+        from deepspeed.runtime.zero.partitioned_param_coordinator import (
+            PartitionedParameterCoordinator,
+        )
+
+        name = "_PartitionedParameterCoordinator__all_gather_params_"
+        gather, backwards = (
+            getattr(PartitionedParameterCoordinator, name),
+            os.environ["RANK"] == "1",
+        )
+
+        def ordered(self, parameters, *args, **options):
+            in_order = sorted(parameters, key=lambda p: p.requires_grad, reverse=backwards)
+            return gather(self, in_order, *args, **options)
+
+        setattr(PartitionedParameterCoordinator, name, ordered)
+
+    flags = {"ds_config": shipped_with("zero3", tmp_path), "model.freeze": 1}
+    alone = train(1, tiny_config(train_shards, tmp_path / "one", flags))
+    both = train(2, tiny_config(train_shards, tmp_path / "two", flags), in_opposite_orders)
+    assert column(both, "loss") == pytest.approx(column(alone, "loss"), abs=1e-5)

@@ -148,5 +148,5 @@ def test_mistakes_are_named():
         create_model("B/16", dept=2)
     with pytest.raises(UserError, match="Unknown name 'X/16'"):
         create_model("X/16")
-    with pytest.raises(ValueError, match=r"Expected \(batch, 3, 20, 20\)"):
+    with pytest.raises(ValueError, match=r"Expected \(batch, 3, 4m, 4n\)"):
         small_model()(images(size=21))

@@ -137,7 +137,8 @@ def test_changes_to_the_experiment_are_listed_and_refused(stopped, train_shards,
     settings = (stopped / "config.yaml").read_text()
     with pytest.raises(UserError) as refusal:
         train(2, tiny_config(other_data, stopped, {"optim.lr": 0.001, "train.duration": "2ep"}))
-    _, *changes, mend = str(refusal.value).splitlines()
+    _, *changes, jump, mend = str(refusal.value).splitlines()
+    assert jump.startswith("After step 6 the learning rate jumps from")
     assert changes[:2] == ["  optim.lr: 0.003 -> 0.001", "  train.duration: 10 -> 2ep"]
     assert [change[:25] for change in changes[2:]] == ["  data.train: 100 samples"]
     assert "--checkpoint.allow_changes" in mend

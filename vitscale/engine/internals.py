@@ -119,9 +119,9 @@ def route_through(exchange: Exchange, engine: Any, update: Callable[[list[Tensor
 
     _override(optimizer, step=step, independent_gradient_partition_epilogue=exchange.reduce_rest)
     if stage == 3:
+        # Frozen ones too: which parameter is asked to gather the others differs by rank.
         for parameter in engine.module.parameters():
-            if parameter.requires_grad:
-                _gather_singly(parameter)
+            _gather_singly(parameter)
         _override(
             optimizer,
             reduce_ready_partitions_and_remove_grads=on_gradient,
@@ -147,7 +147,9 @@ def _gather_singly(parameter: Any) -> None:
 
     def singly(parameters: list[Any], **options: Any) -> MultipleAllGatherHandles:
         in_order = sorted(parameters, key=lambda each: each.ds_id)  # the same on all ranks
-        return MultipleAllGatherHandles([gather([each], **options) for each in in_order])
+        frozen = [each for each in in_order if not each.requires_grad]  # many, and not flattened
+        calls = [[each] for each in in_order if each.requires_grad] + [frozen] * bool(frozen)
+        return MultipleAllGatherHandles([gather(call, **options) for call in calls])
 
     parameter.all_gather_coalesced = singly
 
