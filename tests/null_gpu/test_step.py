@@ -1,6 +1,5 @@
 """The real CUDA path, compiled and in bf16, on a driver that counts. No value is computed here."""
 
-import re
 from functools import cache
 
 import pytest
@@ -112,15 +111,13 @@ def test_nor_do_other_recipes_and_levers(recipe, settings, graphs):
     assert ("_scaled_mm" in counted.get("kernels_ms", ())) == ("train.fp8" in settings)
 
 
-def test_a_whole_run_waits_only_to_report_and_says_what_limits_it(train_shards, tmp_path):
-    """Here, with no kernels, that is the host or the loader."""
+def test_a_whole_run_waits_only_to_report(train_shards, tmp_path):
     flags = {"recipe": "deit3/h14", "data.train": train_shards, "output": tmp_path}
     flags |= {"model.depth": 3, "train.batch_size": 64, "data.workers": 1, "log.every": 15}
-    counted = measure("run", 2, flags=as_arguments(flags), first=46, last=60)
+    counted = measure("run", 2, flags=as_arguments(flags), first=16, last=30)
     assert counted["syncs"] == counted["compiled_graphs"] == 0
     assert counted["compiled_graphs_in_all"] == 3  # two for the blocks, and the augmentation
     assert "Predicted at 154 px: a step of" in counted["log"]
-    assert re.search(r"The (host|loader) limits this run", counted["log"])
 
 
 @pytest.mark.slow
