@@ -19,8 +19,7 @@ from reporting.rows import Row
 
 from vitscale.planning.hardware import GPUS
 from vitscale.planning.memory import predict_memory
-from vitscale.planning.roofline import roofline_seconds
-from vitscale.planning.speed import engine_host_ms
+from vitscale.planning.speed import engine_host_ms, roofline_seconds
 from vitscale.planning.workload import Workload
 
 FORMAT_VERSION = 1

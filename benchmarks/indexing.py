@@ -14,7 +14,7 @@ from pathlib import Path
 from harness import record
 
 from vitscale.config import DataConfig
-from vitscale.data.samples import Samples
+from vitscale.data.dataset import open_dataset
 
 COUNTS = 100_000, 1_000_000
 SHARD_SIZE = 10_000
@@ -36,7 +36,7 @@ def index(source: str, table: str | None, cache: Path) -> dict[str, float]:
 
     def seconds_to_open() -> float:
         start = time.perf_counter()
-        assert not Samples([source], DataConfig(labels=table)).label_problems
+        assert not open_dataset([source], DataConfig(labels=table)).label_problems
         return round(time.perf_counter() - start, 2)
 
     os.environ["VITSCALE_CACHE"] = str(cache)

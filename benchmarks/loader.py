@@ -23,13 +23,13 @@ from timm.data import create_transform
 from timm.data.loader import fast_collate
 
 from vitscale.config import Config, load_config
-from vitscale.data.batches import Share, TrainBatches
-from vitscale.data.crops import random_box, widest_box
-from vitscale.data.decoding import open_image
+from vitscale.data.batches import BatchShard, TrainBatches
+from vitscale.data.dataset import open_dataset
+from vitscale.data.images import open_image
 from vitscale.data.loader import Loader
-from vitscale.data.packing.pack import pack
-from vitscale.data.samples import Samples
-from vitscale.planning.loader import images_per_core
+from vitscale.data.pack import pack
+from vitscale.data.transforms import random_box, widest_box
+from vitscale.planning.speed import images_per_core
 from vitscale.planning.workload import Workload
 
 BATCH = 32  # deit3/h14's on each of 64 GPUs
@@ -69,14 +69,16 @@ INPUTS = {
 
 def our_batches(config: Config) -> Iterator[torch.Tensor]:
     on_device = Workload.of(config, 1, on_gpu=True).layout.augments_on_device
-    batches = TrainBatches(Samples(config.data.train), config, Share(0, 1, BATCH, 1), on_device)
+    batches = TrainBatches(
+        open_dataset(config.data.train), config, BatchShard(0, 1, BATCH, 1), on_device
+    )
     with Loader(batches, range(10**9), config.data, torch.device("cpu")) as loader:
         yield from (batch.pixels for batch in loader.host_batches())
 
 
 def timms_batches(config: Config) -> Iterator[torch.Tensor]:
     """Its fast path: workers give uint8, and the GPU normalises."""
-    samples, augment = Samples(config.data.train), config.augment
+    samples, augment = open_dataset(config.data.train), config.augment
     transform = create_transform(
         config.model.image_size,
         is_training=True,
@@ -151,7 +153,7 @@ def compare(name: str, shards: dict[int | None, Path], rounds: int, count: int) 
 
 def lost_resolution(originals: Path, short_side: int | None, size: int) -> Row:
     """Over default random crops: those that are enlarged, and the detail that the input keeps."""
-    samples, rng = Samples([str(originals)]), random.Random(0)
+    samples, rng = open_dataset([str(originals)]), random.Random(0)
     scale, ratio = (0.08, 1.0), (0.75, 4 / 3)
     enlarged, kept = [], []
     for sample in range(min(len(samples), 500)):
@@ -178,7 +180,7 @@ def on_the_null_gpu(recipe: str, size: int, shards: Path) -> Row:
 
 
 def _mean_bytes(shards: Path) -> float:
-    return float(Samples([str(shards)]).rows["size"].mean())
+    return float(open_dataset([str(shards)]).sizes.mean())
 
 
 def main() -> None:

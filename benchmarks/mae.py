@@ -13,7 +13,7 @@ from harness import record
 
 from vitscale.config import load_config
 from vitscale.data.device import Batch
-from vitscale.model import DropKey
+from vitscale.model import RandomKey
 from vitscale.objectives import create_objective
 
 LIBRARIES = "vitscale", "transformers"
@@ -42,7 +42,7 @@ def prepare(library: str, batch_size: int) -> Turn:
 def _ours(images: torch.Tensor) -> tuple[torch.nn.Module, Callable[[], torch.Tensor]]:
     model = create_objective(load_config(["mae/b16"], demo=False).with_model(num_classes=0))
     batch, steps = Batch(images, torch.zeros(len(images)), len(images)), count()
-    return model, lambda: model(batch, DropKey(0, next(steps), 0)).losses.mean()
+    return model, lambda: model(batch, RandomKey(0, next(steps), 0)).losses.mean()
 
 
 def _theirs(images: torch.Tensor) -> tuple[torch.nn.Module, Callable[[], torch.Tensor]]:

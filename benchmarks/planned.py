@@ -4,8 +4,7 @@ from reporting.rows import table
 
 from vitscale.config import load_config
 from vitscale.planning.forecast import IMAGENET, forecast
-from vitscale.planning.hardware import GPUS, Cluster
-from vitscale.planning.memory import GIB
+from vitscale.planning.hardware import GIB, GPUS, Cluster
 
 
 def line(name: str, gpus: int) -> list[str]:

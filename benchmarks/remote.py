@@ -16,10 +16,10 @@ from cases.turns import PROCESSES
 from harness import ROOT, record
 
 from vitscale.config import load_config
-from vitscale.data.batches import Share, TrainBatches
+from vitscale.data.batches import BatchShard, TrainBatches
+from vitscale.data.dataset import open_dataset
 from vitscale.data.loader import Loader
-from vitscale.data.samples import Samples
-from vitscale.data.storage.disk_cache import DiskCache
+from vitscale.data.reading import DiskCache
 
 sys.path.append(str(ROOT))
 from tests.support import servers
@@ -39,11 +39,11 @@ def images_per_s(source: str, reading: str, warm_up: int, env: dict[str, str]) -
     torch.set_num_threads(1)
     flags = {"data.train": source, "data.workers": 1} | READING[reading]
     config = load_config([], flags | {"train.batch_size": BATCH})
-    samples = Samples([source], config.data)
+    samples = open_dataset([source], config.data)
     if cache := DiskCache.of(config.data):
         cache.create()
-        cache.fill(samples.reader.files)
-    batches = TrainBatches(samples, config, Share(0, 1, BATCH, 1))
+        cache.fill(samples.source.reader.files)
+    batches = TrainBatches(samples, config, BatchShard(0, 1, BATCH, 1))
     # A timed pass goes on reading ahead to its end, as a run does.
     numbers = range(10**6 if warm_up else IMAGES // BATCH)
     with Loader(batches, numbers, config.data, torch.device("cpu")) as loader:

@@ -3,7 +3,7 @@ import pytest
 from vitscale import UserError
 from vitscale.config import load_config, to_yaml
 from vitscale.credentials import redact
-from vitscale.data.samples import Samples
+from vitscale.data.dataset import open_dataset
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ from vitscale.data.samples import Samples
         ("me:SECRET@host:8/0.tar", "***@host:8/0.tar"),
         ("s3://KEY:SEC/RET@bucket/{0..9}.tar", "s3://***@bucket/{0..9}.tar"),
         ("http://h/0.tar?sig=SECRET&download=1&SECRET", "http://h/0.tar?sig=***&download=1&***"),
-        ("No http://h/0.tar?t=SECRET. Mend it.", "No http://h/0.tar?t=***. Mend it."),
+        ("No http://h/0.tar?t=SECRET. Fix it.", "No http://h/0.tar?t=***. Fix it."),
         ("http://h/0.tar?t=SECRET::http://h/1.tar", "http://h/0.tar?t=***::http://h/1.tar"),
         ("pipe:curl 'https://h/0.tar?t=SECRET'", "pipe:curl 'https://h/0.tar?t=***'"),
         ("pipe:curl -u me:SECRET URL", "pipe:curl -u *** URL"),
@@ -52,7 +52,7 @@ def test_a_saved_recipe_says_that_its_credentials_are_gone(tmp_path):
     url = "http://me:SECRET@127.0.0.1:1/0.tar"
     (tmp_path / "saved.yaml").write_text(to_yaml(load_config([], {"data.train": url})))
     with pytest.raises(UserError, match=r"credentials of http://\*\*\*@127.* were left out"):
-        Samples(load_config([str(tmp_path / "saved.yaml")]).data.train)
+        open_dataset(load_config([str(tmp_path / "saved.yaml")]).data.train)
 
 
 def test_a_broken_recipe_is_not_quoted(tmp_path):

@@ -4,6 +4,8 @@ import io
 import logging
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 from rich import progress
@@ -31,6 +33,22 @@ def show_log() -> None:
     logger.handlers = [_LineHandler() if placement().rank == 0 else logging.NullHandler()]
     logger.setLevel(logging.INFO)
     logger.propagate = False
+
+
+@contextmanager
+def showing_log() -> Iterator[None]:
+    """For a call from Python, unless the caller has set up logging."""
+    logger = logging.getLogger("vitscale")
+    if logger.hasHandlers():
+        yield
+        return
+    level, propagates = logger.level, logger.propagate
+    show_log()
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = [], propagates
+        logger.setLevel(level)
 
 
 def progress_bar() -> progress.Progress:

@@ -8,7 +8,7 @@ from vitscale.credentials import redact
 
 
 class Failure(Exception):
-    """The command can't go on. The message names the cause and the mend."""
+    """The command can't go on. The message names the cause and the fix."""
 
     exit_status = 1
 
@@ -34,7 +34,7 @@ def storage_failure(what: str, error: OSError) -> Failure:
     needs_the_user = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES)
     return (Failure if needs_the_user else Fault)(
         f"{what}: {error}. Earlier checkpoints are untouched. "
-        "Make room or mend the storage, then run the same command again."
+        "Make room or fix the storage, then run the same command again."
     )
 
 

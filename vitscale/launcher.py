@@ -58,15 +58,15 @@ def _started_by_srun() -> bool:
 
 
 def cpus_per_rank() -> int:
-    """This rank's share of the CPUs that the process may use."""
+    """This rank's fraction of the CPUs that the process may use."""
     usable = _usable_cpus()
-    # Slurm may have bound each rank to its share already.
+    # Slurm may have bound each rank to its fraction already.
     on_node = int(os.environ.get("SLURM_CPUS_ON_NODE", usable))
     return max(1, min(usable, on_node // placement().local_ranks))
 
 
 def memory_per_rank() -> int:
-    """This rank's share of the bytes that its machine, or its container, has."""
+    """This rank's fraction of the bytes that its machine, or its container, has."""
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limit = Path("/sys/fs/cgroup/memory.max")
     if limit.exists() and (quota := limit.read_text().strip()) != "max":

@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 
 from vitscale.cli.parser import Parser
-from vitscale.cli.sources import run_config
 from vitscale.config.layout import derive_layout
 from vitscale.engine.internals import disable_shared_memory_op
 from vitscale.engine.world import join_world
 from vitscale.model import VisionTransformer
+from vitscale.training.configuration import run_config
 from vitscale.training.devices import peak_memory
 
 

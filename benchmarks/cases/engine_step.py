@@ -23,7 +23,7 @@ Step = Callable[[int], None]
 
 def configure(recipe: str, settings: dict[str, Any]) -> Config:
     config = load_config([recipe], {"model.recompute": "none"} | settings, demo=False)
-    classes = config.model.classes if config.objective.needs_labels else 0
+    classes = config.model.classes if config.objective.name == "supervised" else 0
     return config.with_model(num_classes=classes)
 
 

@@ -17,10 +17,10 @@ from PIL import Image
 
 from cases.turns import PROCESSES, Row
 from vitscale.config import load_config
-from vitscale.data.batches import Share, TrainBatches
-from vitscale.data.indexing.scan import Fields, scan_shard
+from vitscale.data.batches import BatchShard, TrainBatches
+from vitscale.data.dataset import open_dataset
 from vitscale.data.loader import Loader
-from vitscale.data.samples import Samples
+from vitscale.data.tar import Fields, scan_shard
 
 EPOCHS = 3
 _BATCH = 256
@@ -48,15 +48,15 @@ def _index(folder: Path, shards: int, shard_size: int) -> None:
         (folder / f"{number}.tar").hardlink_to(first)
     with first.open("rb") as file:
         contents = scan_shard(file, first.stat().st_size, Fields())
-    with mock.patch("vitscale.data.indexing.shard_cache.scan_shard", return_value=contents):
-        Samples([str(folder)])
+    with mock.patch("vitscale.data.index.scan_shard", return_value=contents):
+        open_dataset([str(folder)])
 
 
 def _watch_worker(folder: Path, batches_an_epoch: int) -> list[int]:
     os.environ["VITSCALE_CACHE"] = str(folder / "cache")
     flags = {"data.train": str(folder), "data.workers": 1, "train.batch_size": _BATCH}
     config = load_config([], flags | {"model.image_size": 16})
-    batches = TrainBatches(Samples(config.data.train), config, Share(0, 1, _BATCH, 1))
+    batches = TrainBatches(open_dataset(config.data.train), config, BatchShard(0, 1, _BATCH, 1))
     stride = -(-batches.order.steps_per_epoch // batches_an_epoch)
     by_epoch = []
     with Loader(batches, range(0, 10**12, stride), config.data, torch.device("cpu")) as loader:

@@ -17,13 +17,15 @@ from cases.memory import CpuMemory, GpuMemory
 from cases.turns import Clock, Row, Turn, alternate
 from vitscale.config import Config, ModelConfig, load_config
 from vitscale.files import staged
-from vitscale.model import DropKey, VisionTransformer
-from vitscale.planning.activations import activation_bytes
-from vitscale.planning.flops import executed_flops, nominal_flops
+from vitscale.model import RandomKey, VisionTransformer
+from vitscale.planning.memory import activation_bytes
+from vitscale.planning.trace import run_flops
 from vitscale.planning.workload import Workload
 from vitscale.training.devices import peak_memory
 
 _GPU_TURN_SECONDS = 0.5
+
+_EVERY_TOKEN = {"pool": "mean", "class_token": True, "drop_path": 0.0, "patch_dropout": 0.0}
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def _describe(work: Work, variant: Variant) -> Row:
         "micro_batch_size": work.micro_batch_size,
         "drop_path": config.model.drop_path,
         "precision": workload.layout.precision,
-        "flops": (executed_flops if is_ours else nominal_flops)(config.model),
+        "flops": run_flops(config if is_ours else config.with_model(**_EVERY_TOKEN)),
         "predicted_activation_bytes": activation_bytes(workload) if is_ours else None,
     }
 
@@ -99,7 +101,7 @@ def prepare(work: Work, variant: Variant, weights: Path | None) -> Turn:
     labels = torch.randint(config.classes, (samples,), device=device)
 
     def step() -> int:
-        keys = [DropKey(0, next(steps), 0)] if variant.library == "vitscale" else []
+        keys = [RandomKey(0, next(steps), 0)] if variant.library == "vitscale" else []
         before = memory.live_bytes()
         with torch.autocast(device.type, torch.bfloat16, enabled=work.on_gpu):
             loss = F.cross_entropy(model(images, *keys), labels)

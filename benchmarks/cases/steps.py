@@ -17,7 +17,6 @@ from harness import (
 
 from cases.turns import Row
 from vitscale.config import load_config
-from vitscale.planning.flops import executed_flops
 from vitscale.planning.memory import predict_memory
 from vitscale.planning.workload import Workload
 
@@ -66,7 +65,7 @@ def _describe(settings: dict[str, object], ranks: int, on_gpu: bool) -> Row:
         "micro_batch_size": layout.micro_batch_size,
         "precision": layout.precision,
         "compiled": layout.compiles,
-        "flops": executed_flops(workload.model),
+        "flops": workload.trace.flops,
         "predicted_state_bytes": memory.weights + memory.gradients + memory.optimizer,
         "predicted_peak_bytes": memory.total,
     }

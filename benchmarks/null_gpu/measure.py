@@ -40,9 +40,11 @@ def of_engine(
 
     from null_gpu import fakes, roofline
     from vitscale.engine.world import join_world
-    from vitscale.planning.parameters import run_parameters
+    from vitscale.objectives import create_objective
 
     config = configure(recipe, settings)
+    with torch.device("meta"):
+        parameters = sum(p.numel() for p in create_objective(config).parameters())
     step = STEPS[library](config, join_world())
     torch.autograd.set_multithreading_enabled(False)  # so that one thread's clock sees it all
     for number in range(4):
@@ -56,7 +58,7 @@ def of_engine(
     result = _per_step(before, fakes.counts(), steps) | {
         "host_ms": 1e3 * statistics.median(seconds),
         "peak_bytes": torch.cuda.max_memory_allocated(),
-        "parameters": run_parameters(config),
+        "parameters": parameters,
     }
     if not result["replays"]:  # a replay hides its kernels
         with roofline.recording() as kernels:
@@ -98,13 +100,14 @@ def of_input(recipe: str, settings: dict[str, Any], steps: int = 20) -> None:
 
     from null_gpu import fakes, roofline
     from vitscale.config.layout import derive_layout
-    from vitscale.data.batches import Share, TrainBatches
+    from vitscale.data.batches import BatchShard, TrainBatches
+    from vitscale.data.dataset import open_dataset
     from vitscale.data.device import device_batches
-    from vitscale.data.samples import Samples
 
     config = configure(recipe, settings)
-    layout, share = derive_layout(config, 1, on_gpu=True), Share(0, 1, config.train.batch_size, 1)
-    batches = TrainBatches(Samples(config.data.train), config, share, layout.augments_on_device)
+    on_device = derive_layout(config, 1, on_gpu=True).augments_on_device
+    whole = BatchShard(0, 1, config.train.batch_size, 1)
+    batches = TrainBatches(open_dataset(config.data.train), config, whole, on_device)
     made = itertools.cycle([pin_memory(batches[number]) for number in range(4)])
     inputs = device_batches(made, config.data, torch.device("cuda"), batches.stages, True)
     next(inputs)

@@ -5,9 +5,9 @@ import pytest
 
 from tests.support.commands import refusal, succeed
 from tests.support.runs import column, tiny_config, train
-from vitscale.comparison.plots import against_compute, against_data
-from vitscale.comparison.runs import Experiment
-from vitscale.planning.flops import executed_flops
+from vitscale.evaluation.comparison import Experiment
+from vitscale.evaluation.plots import against_compute, against_data
+from vitscale.planning.trace import run_flops
 
 pytestmark = pytest.mark.xdist_group("compare")  # so that the runs are trained once
 
@@ -31,7 +31,7 @@ def test_the_table_has_what_differs_and_what_was_reached(runs, train_shards, tmp
         (100, 2),
     ]
     assert [row["val_top1"] for row in rows] == [column(run, "val_top1")[-1] for run in runs]
-    assert rows[0]["flops"] == 4 * 12 * executed_flops(tiny_config(train_shards).model)
+    assert rows[0]["flops"] == 4 * 12 * run_flops(tiny_config(train_shards))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["compute.png", "data.png"]
     assert f"{rows[3]['val_top1']:.4g}" in succeed("compare", *runs).splitlines()[4]
 

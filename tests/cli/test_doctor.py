@@ -6,9 +6,8 @@ import torch
 
 from tests.support.commands import call
 from tests.support.ranks import run_ranks
+from vitscale.cluster.doctor import diagnose, gather_facts
 from vitscale.config import Config
-from vitscale.doctor.facts import gather_facts
-from vitscale.doctor.findings import diagnose
 
 GIB = 2**30
 

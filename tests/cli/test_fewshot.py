@@ -18,8 +18,7 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import column, tiny_config, train
 from tests.support.shards import CLASSES, flat_png, read_with_tarfile, write_labelled, write_tar
 from vitscale.config import load_config
-from vitscale.evaluation.fewshot import Probe
-from vitscale.evaluation.ridge import fit_ridge
+from vitscale.evaluation.fewshot import Probe, fit_ridge
 
 
 def scikit_learns_scores(x, labels, others, classes, penalty):

@@ -10,7 +10,7 @@ from sklearn.decomposition import PCA
 from tests.support.commands import refusal, succeed
 from tests.support.models import images, save_small_model, small_model
 from tests.support.peers import timm_twin
-from vitscale.inspection.measures import filter_components, follow_attention
+from vitscale.evaluation.inspection import filter_components, follow_attention
 
 
 @pytest.fixture(autouse=True)

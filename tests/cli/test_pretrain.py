@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -15,8 +16,8 @@ from tests.support.runs import as_arguments, metrics, tiny_flags
 from tests.support.shards import flat_png
 from vitscale import load_model
 from vitscale.cli.parser import Parser
-from vitscale.cli.sources import run_config
 from vitscale.config import load_config
+from vitscale.training.configuration import run_config
 
 
 def two_deepspeed_ranks():
@@ -113,10 +114,18 @@ def test_a_mistake_is_printed_once_under_a_launcher(train_shards, tmp_path):
     assert "Traceback" not in result.stdout
 
 
-def test_help_needs_no_torch():
-    result = command(sys.executable, "-X", "importtime", "-m", "vitscale", "pretrain", "--help")
-    assert "--model.recompute auto|none|cheap|mlp|full" in result.stdout
-    assert "| torch" not in result.stdout
+@pytest.mark.parametrize(
+    ("words", "answer"),
+    [
+        ("pretrain --help", "--model.recompute auto|none|cheap|mlp|full"),
+        ("plan --help", "--objective.decoder_depth"),
+        ("submit pretrain --optim.beta 1", "Did you mean --optim.betas?"),
+    ],
+)
+def test_help_and_a_mistyped_flag_need_no_torch(words, answer):
+    result = command(sys.executable, "-X", "importtime", "-m", "vitscale", *words.split())
+    assert answer in result.stdout
+    assert not re.search(r"\| +torch$", result.stdout, re.MULTILINE)
 
 
 def test_flags_of_every_kind():

@@ -1,17 +1,21 @@
 """The shipped recipes, against the papers' tables."""
 
 import json
+import re
 
 import pytest
 
 from tests.support.commands import call, succeed
+from tests.support.marks import slow
 from tests.support.models import save_small_model
 from tests.support.ranks import run_ranks
 from tests.support.runs import TINY, as_arguments, column
 from vitscale.config import dotted_settings, load_config
-from vitscale.config.recipe_files import shipped_recipes
+from vitscale.config.loading import shipped_recipes
 
 PUBLISHED = [name for name in shipped_recipes() if "/" in name]
+# A family's sizes differ only in numbers, which the tests below hold against the papers.
+ONE_OF_EACH = {re.sub(r"/\w\d\d", "", name): name for name in PUBLISHED[::-1]}.values()
 SIZES = {"s16": 384, "b16": 768, "l16": 1024, "h14": 1280}
 
 # Optimiser, rate, decay and batch; then epochs or steps, pixels and drop path for B, L and H.
@@ -72,14 +76,16 @@ def test_a_printed_recipe_is_the_same_recipe(tmp_path):
     assert load_config([str(tmp_path / "mine.yaml")]) == load_config(["deit3/h14_21k"])
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize(
+    "name", [name if name in ONE_OF_EACH else slow(name) for name in PUBLISHED]
+)
 def test_plan_accepts_it_at_full_size(name):
     plan = json.loads(succeed("plan", "--recipe", name, "--gpus", 32, "--json"))
     assert plan["recommended"]["fits"]
     assert load_config([name], demo=False).model.width == SIZES[name.split("/")[1][:3]]
 
 
-@pytest.mark.parametrize("name", shipped_recipes())
+@pytest.mark.parametrize("name", ["demo", *ONE_OF_EACH])
 def test_it_takes_steps_at_a_reduced_size(name, train_shards, few_val_shards, tmp_path):
     flags = {k: v for k, v in TINY.items() if not k.startswith("optim.")} | {"recipe": name}
     flags |= {"data.train": train_shards, "data.val": few_val_shards, "output": tmp_path / "run"}

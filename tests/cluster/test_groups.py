@@ -10,7 +10,7 @@ from vitscale import load_model
 from vitscale.cluster import after_attempt, submit
 from vitscale.cluster.submission import Report, Submission
 from vitscale.errors import UserError
-from vitscale.training.folder import RunFolder
+from vitscale.run_folder import RunFolder
 
 TUNING = "--then", "finetune", "--train.batch_size", 6, "--train.duration", 3
 
@@ -56,7 +56,7 @@ def test_a_later_part_takes_the_data_the_model_and_the_nodes(words, queued, val_
     before, after, last = one.job.config, two.job.config, three.job.config
     assert (after.init, last.init) == (before.output, after.output)
     assert (after.data, after.model.width, after.train.seed) == (before.data, 20, 2)
-    assert (after.optim.betas, after.optim.lr, last.optim.betas) == ((0.8, 0.9), 1e-3, (0.9, 0.999))
+    assert (after.optim.betas, after.optim.lr, last.optim.betas) == ([0.8, 0.9], 1e-3, [0.9, 0.999])
     assert (last.data.val, last.data.mean) == ((), (0.1, 0.2, 0.3))
     assert [(s.job.slurm.nodes, s.job.slurm.account) for s in (two, three)] == [
         (2, "lab"),

@@ -1,9 +1,11 @@
+import runpy
+
 import pytest
 
 from vitscale import UserError
 from vitscale.config import Config, load_config, to_yaml
 from vitscale.config.duration import to_steps
-from vitscale.config.recipe_files import RECIPES, shipped_recipes
+from vitscale.config.loading import RECIPES, shipped_recipes
 
 DATA = {"data.train": "shards"}
 
@@ -93,11 +95,10 @@ def test_durations_in_steps():
     assert [to_steps(length, 312, 2000) for length in lengths] == [1000, 28080, 156, 100, 1, 0]
 
 
-def test_every_setting_has_help_and_is_in_the_manual():
-    manual = (RECIPES.parents[2] / "docs" / "configuration.md").read_text()
-    for name, field in Config.settings():
-        assert field.description, name
-        assert f"`{name}`" in manual
+def test_the_manuals_settings_are_those_of_the_code():
+    generator = runpy.run_path(str(RECIPES.parents[2] / "docs" / "settings.py"))
+    assert generator["PAGE"].read_text() == generator["page"](), "Run python docs/settings.py"
+    assert all(field.description for _, field in Config.settings())
 
 
 def test_a_recipe_extends_another_beside_it_or_a_shipped_one(recipe):

@@ -13,11 +13,10 @@ from torchvision.transforms import ColorJitter, Pad, RandomResizedCrop
 
 from tests.support.shards import encode
 from vitscale.config import AugmentConfig, DataConfig
-from vitscale.data.augment import Augmentation
-from vitscale.data.crops import random_box, random_box_by_height
-from vitscale.data.decoding import Undecodable, decode, decode_boxes
-from vitscale.data.images import center_crop, resize
+from vitscale.data.images import Undecodable, decode, decode_boxes
 from vitscale.data.photometric import apply_draws
+from vitscale.data.transforms import center_crop, random_box, random_box_by_height, resize
+from vitscale.data.views import Augmentation, crops_of
 
 
 def noise(width, height):
@@ -86,7 +85,9 @@ def test_a_view_is_the_same_whichever_others_share_its_decode(fields, seed):
     augment = Augmentation(AugmentConfig(**fields, erase=0.5), DataConfig(), (16, 16))
     encoded, seeds = jpeg(noise(40, 60)), [seed, seed + 1, seed + 2]
     with mock.patch.object(Image, "open", wraps=Image.open) as opened:
-        together = [apply_draws(*view) for view in augment.views(encoded, seeds)]
+        together = [
+            apply_draws(*view) for view in crops_of(encoded, [(augment, seed) for seed in seeds])
+        ]
     assert opened.call_count == 1
     np.testing.assert_array_equal(together, [augment(encoded, each) for each in seeds])
 

@@ -6,19 +6,22 @@ import torch
 
 from tests.support.runs import EVERYTHING_RANDOM, tiny_config
 from tests.support.shards import open_labelled, write_labelled
-from vitscale.data.batches import Share, TrainBatches
+from vitscale.data.batches import BatchShard, TrainBatches
+from vitscale.data.dataset import open_dataset
 from vitscale.data.loader import Loader
-from vitscale.data.samples import Samples
 
 
 def global_batches(config, ranks, micro, steps):
     """Each step's tensors, joined over ranks and micro-batches in the order of position."""
-    samples, accumulation = Samples(config.data.train), config.train.batch_size // ranks // micro
+    samples, accumulation = (
+        open_dataset(config.data.train),
+        config.train.batch_size // ranks // micro,
+    )
     numbers = range(steps.start * accumulation, steps.stop * accumulation)
     with ExitStack() as stack:
         streams = []
         for rank in range(ranks):
-            share, on_device = Share(rank, ranks, micro, accumulation), config.data.augment_on
+            share, on_device = BatchShard(rank, ranks, micro, accumulation), config.data.augment_on
             batches = TrainBatches(samples, config, share, on_device == "device")
             loader = Loader(batches, numbers, config.data, torch.device("cpu"))
             streams.append(iter(stack.enter_context(loader)))
@@ -94,7 +97,7 @@ def test_a_mixed_image_holds_its_labels_in_the_shares_of_its_target(mix, tmp_pat
     write_labelled(tmp_path / "0.tar", range(0, 250, 5))
     config = tiny_config(tmp_path, flags={mix: 1.0, "train.batch_size": 50})
     (batch,) = global_batches(config, 2, 5, range(1))
-    own, grey = batch["own_share"], (batch["images"].mean(dim=(1, 2, 3)) + 1) * 127.5
+    own, grey = batch["mix_weight"], (batch["images"].mean(dim=(1, 2, 3)) + 1) * 127.5
     expected = own * batch["labels"] + (1 - own) * batch["partner_labels"]
     torch.testing.assert_close(grey, expected, atol=1e-3, rtol=0)
     assert torch.equal(batch["partner_labels"], batch["labels"].view(-1, 2).flip(1).flatten())
@@ -111,7 +114,7 @@ def test_runs_over_class_sorted_shards_are_warned_of(tmp_path, caplog):
 @pytest.mark.parametrize("workers", [1, 3])
 def test_a_batch_that_is_kept_is_not_written_over(workers, train_shards):
     config = tiny_config(train_shards, flags={"data.workers": workers, "train.early_sizes": 8})
-    batches = TrainBatches(Samples(config.data.train), config, Share(0, 1, 3, 4))
+    batches = TrainBatches(open_dataset(config.data.train), config, BatchShard(0, 1, 3, 4))
     with Loader(batches, range(40), config.data, torch.device("cpu")) as loader:
         next(loader.host_batches())  # a pass that is given up, as an evaluation may be
         kept = [batch.pixels for batch in loader.host_batches()]

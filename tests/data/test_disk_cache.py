@@ -9,7 +9,7 @@ from tests.support.runs import assert_same_run, at_step, tiny_config, train
 from tests.support.servers import Server, web
 from tests.support.shards import contents, open_samples, read_with_tarfile, write_random_shards
 from vitscale import UserError
-from vitscale.data.storage.disk_cache import DiskCache
+from vitscale.data.reading import DiskCache
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def cached(server, tmp_path):
         samples = open_samples(f"{server.url}/{name}", retries=0, **settings)
         cache = DiskCache.of(samples.data)
         cache.create()
-        cache.fill(samples.reader.files)
+        cache.fill(samples.source.reader.files)
         return samples
 
     return fill
@@ -40,8 +40,10 @@ def cached(server, tmp_path):
 
 def requests_for(samples, server):
     server.reset()
-    read = [pending() for pending in samples.reader.request(range(len(samples)))]
-    assert read == [image for image, _ in read_with_tarfile(server.site / samples.sources[0][-1])]
+    read = [pending() for pending in samples.request(range(len(samples)))]
+    assert read == [
+        image for image, _ in read_with_tarfile(server.site / samples.source.paths[0][-1])
+    ]
     return server.shard_requests
 
 
@@ -93,7 +95,7 @@ def test_a_replaced_shard_is_not_read_from_its_old_copy(cached, server, tmp_path
 def test_a_failure_leaves_the_shards_remote(cached, server, tmp_path, caplog):
     samples = cached("a", 0)
     server.failures = 1
-    DiskCache(DiskCache.of(samples.data).folder, 10**9).fill(samples.reader.files)
+    DiskCache(DiskCache.of(samples.data).folder, 10**9).fill(samples.source.reader.files)
     assert "no longer copied" in caplog.text
     assert [path.name for path in tmp_path.glob("disk/*/*")] in ([], ["lock"])
 

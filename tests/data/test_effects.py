@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 from tests.support.runs import tiny_config
-from vitscale.data.augment import Augmentation
-from vitscale.data.batches import Share, TrainBatches
+from vitscale.data.batches import BatchShard, TrainBatches
+from vitscale.data.dataset import open_dataset
 from vitscale.data.device import device_batches
 from vitscale.data.effects import Effects, Stages, apply_effects, split_draws
 from vitscale.data.photometric import apply_draws
-from vitscale.data.samples import Samples
+from vitscale.data.views import Augmentation, crops_of
 
 RELEASED = Path(__file__).parents[1] / "released" / "a84cd1c"
 CPU = torch.device("cpu")
@@ -29,11 +29,14 @@ def in_workers_and_on_the_device(encoded, fields, seeds, size="48x64", interpola
     flags |= {"model.image_size": size, "data.interpolation": interpolation}
     config = tiny_config("unused", flags=flags | {"data.mean": "0.2,0.4,0.6"})
     size = config.model.input_size
-    views = Augmentation(config.augment, config.data, size).views(encoded, seeds)
+    augment = Augmentation(config.augment, config.data, size)
+    views = crops_of(encoded, [(augment, seed) for seed in seeds])
     here, there = zip(*(split_draws(view.draws) for view in views), strict=True)
     begun = [apply_draws(view.pixels.copy(), d) for view, d in zip(views, here, strict=True)]
     effects = Effects.of(there, size, bool(config.augment.erase))
-    finished = apply_effects(torch.from_numpy(np.stack(begun)), effects, Stages.of(config))
+    finished = apply_effects(
+        torch.from_numpy(np.stack(begun)), effects, Stages.of(config.augment, config.data)
+    )
     return np.stack([apply_draws(*view) for view in views]), finished.numpy(), there
 
 
@@ -75,7 +78,9 @@ def test_the_batches_are_those_of_a84cd1c(on_device, compiles):
     cases = json.loads((RELEASED / "batches.json").read_text())
     for name in ["everything"] if compiles else cases:
         config = tiny_config(RELEASED / "shards", flags=cases[name])
-        batches = TrainBatches(Samples(config.data.train), config, Share(0, 1, 12, 1), on_device)
+        batches = TrainBatches(
+            open_dataset(config.data.train), config, BatchShard(0, 1, 12, 1), on_device
+        )
         made = (batches[number] for number in range(3))
         finished = device_batches(made, config.data, CPU, batches.stages, compiles)
         pixels = torch.cat([127.5 * (batch.images + 1) for batch in finished]).round().numpy()

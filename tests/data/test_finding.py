@@ -4,13 +4,13 @@ import os
 import pytest
 
 from vitscale import UserError
-from vitscale.data.finding.shards import find_shards
-from vitscale.data.storage import Patience
+from vitscale.data.discovery import find_shards
+from vitscale.data.remote import RetryPolicy
 
 
 def found(*sources, role="train"):
     return [
-        str(shard) for shard in find_shards(list(map(str, sources)), role, Patience(1, 0)).shards
+        str(shard) for shard in find_shards(list(map(str, sources)), role, RetryPolicy(1, 0)).shards
     ]
 
 
@@ -145,7 +145,9 @@ def test_of_several_wids_lists_each_role_takes_its_own(tmp_path):
 
 
 def missing(folder, role="train"):
-    return [problem.shard for problem in find_shards([str(folder)], role, Patience(1, 0)).problems]
+    return [
+        problem.shard for problem in find_shards([str(folder)], role, RetryPolicy(1, 0)).problems
+    ]
 
 
 def test_a_download_of_validation_alone_is_not_trained_on(tmp_path):
@@ -163,5 +165,5 @@ def test_statistics_whose_shard_is_missing(tmp_path):
 def test_a_web_page_in_place_of_a_side_file_is_none(tmp_path):
     for name in "vitscale.json", "classnames.txt", "sizes.json":
         (tmp_path / name).write_text("<!DOCTYPE html><title>Not found</title>")
-    result = find_shards([str(touch(tmp_path, "0.tar"))], "train", Patience(1, 0))
+    result = find_shards([str(touch(tmp_path, "0.tar"))], "train", RetryPolicy(1, 0))
     assert (result.class_names, result.problems) == (None, [])

@@ -10,8 +10,8 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import tiny_config
 from tests.support.shards import contents, open_samples, read_with_tarfile, write_labelled
 from vitscale import UserError
-from vitscale.data.batches import EvalBatches, Share
-from vitscale.data.indexing import shard_cache
+from vitscale.data import index as indexing
+from vitscale.data.batches import BatchShard, EvalBatches
 from vitscale.data.loader import Loader
 from vitscale.errors import Fault
 
@@ -25,7 +25,7 @@ def test_a_shard_is_indexed_again_only_when_it_changes(tmp_path, monkeypatch):
     assert len(open_samples(shard)) == 2
     write_labelled(shard, [1, 2, 3])
     assert len(open_samples(shard)) == 3
-    monkeypatch.setattr(shard_cache, "scan_shard", None)
+    monkeypatch.setattr(indexing, "scan_shard", None)
     assert len(open_samples(shard)) == 3
 
 
@@ -52,7 +52,7 @@ def test_ranks_and_jobs_share_the_indexing(as_one_job, tmp_path):
         write_labelled(tmp_path / "set" / f"{number}.tar", [number])
 
     def index():
-        process, scan = os.environ["RANK"], shard_cache.scan_shard
+        process, scan = os.environ["RANK"], indexing.scan_shard
         if not as_one_job:
             os.environ.update(RANK="0", WORLD_SIZE="1")
 
@@ -62,7 +62,7 @@ def test_ranks_and_jobs_share_the_indexing(as_one_job, tmp_path):
             time.sleep(0.1)
             return scan(*arguments)
 
-        shard_cache.scan_shard = slow_scan
+        indexing.scan_shard = slow_scan
         (tmp_path / f"ready-{process}").touch()
         while len(list(tmp_path.glob("ready-*"))) < 2:
             time.sleep(0.01)
@@ -93,7 +93,7 @@ def test_4096_shards_work_with_1024_open_files(tmp_path):
     def count_samples():
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
         config = tiny_config(tmp_path, flags={"data.workers": 1})
-        batches = EvalBatches(open_samples(tmp_path), config, Share(0, 1, 64, 1))
+        batches = EvalBatches(open_samples(tmp_path), config, BatchShard(0, 1, 64, 1))
         with Loader(batches, range(64), config.data, torch.device("cpu")) as loader:
             return sum(int((batch.labels == 5).sum()) for batch in loader)
 

@@ -21,8 +21,8 @@ from tests.support.shards import (
 )
 from vitscale import UserError
 from vitscale.config import DataConfig
-from vitscale.data.packing.pack import pack
-from vitscale.data.samples import Samples
+from vitscale.data.dataset import open_dataset
+from vitscale.data.pack import pack
 
 CLASSES = ["ant", "bee & wasp", "chèvre"]
 
@@ -49,7 +49,7 @@ def test_plain_webdataset_reads_every_image_with_its_label(tree, tmp_path, caplo
     assert sorted(read) == sorted((flat_png(grey), b"%d" % (grey // 20)) for grey in range(60))
     assert len({label for _, label in read[:10]}) == 3
 
-    samples = Samples([str(tmp_path / "shards")])
+    samples = open_dataset([str(tmp_path / "shards")])
     assert samples.class_names == CLASSES
     assert samples.labels(np.arange(60)).tolist() == [int(label) for _, label in read]
 
@@ -65,7 +65,7 @@ def test_a_missing_shard_of_a_packed_folder_is_named(tree, tmp_path):
     pack(tree, tmp_path / "shards", samples_per_shard=25)
     (tmp_path / "shards" / "shard-000002.tar").unlink()
     with pytest.raises(UserError, match=r"shard-000002\.tar is missing"):
-        Samples([str(tmp_path / "shards")])
+        open_dataset([str(tmp_path / "shards")])
 
 
 def test_a_failed_pack_leaves_nothing(tree, tmp_path):

@@ -15,17 +15,17 @@ from tests.support.runs import EVERYTHING_RANDOM, tiny_config
 from tests.support.servers import Server, web
 from tests.support.shards import contents, open_samples, read_with_tarfile, write_labelled
 from vitscale import UserError
-from vitscale.data.batches import Share, TrainBatches
+from vitscale.data import remote
+from vitscale.data.batches import BatchShard, TrainBatches
+from vitscale.data.dataset import open_dataset
 from vitscale.data.loader import Loader
-from vitscale.data.samples import Samples
-from vitscale.data.storage import retries
-from vitscale.data.storage.filesystems import filesystem
+from vitscale.data.remote import filesystem
 from vitscale.errors import Fault
 
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(remote, "_FIRST_PAUSE", 0.001)
 
 
 @pytest.fixture
@@ -37,7 +37,9 @@ def batches(source, steps=16, **settings):
     config = tiny_config(
         source, flags=EVERYTHING_RANDOM | {f"data.{k}": v for k, v in settings.items()}
     )
-    train = TrainBatches(Samples(config.data.train, config.data), config, Share(0, 1, 12, 1))
+    train = TrainBatches(
+        open_dataset(config.data.train, config.data), config, BatchShard(0, 1, 12, 1)
+    )
     with Loader(train, range(steps), config.data, torch.device("cpu")) as loader:
         return [(batch.pixels, batch.labels) for batch in loader.host_batches()]
 
@@ -179,7 +181,9 @@ def test_a_server_that_stops_answering_is_a_fault_and_no_undecodable_image(site)
         config = tiny_config(
             f"{server.url}/my set", flags={"data.timeout": "1s", "data.retries": 0}
         )
-        train = TrainBatches(Samples(config.data.train, config.data), config, Share(0, 1, 12, 1))
+        train = TrainBatches(
+            open_dataset(config.data.train, config.data), config, BatchShard(0, 1, 12, 1)
+        )
         stalled = True
         with pytest.raises(Fault, match=r"no answer within data\.timeout"):
             train[0]

@@ -17,15 +17,15 @@ from tests.support.shards import (
     write_tar,
 )
 from vitscale import UserError
-from vitscale.data.indexing.scan import Fields, scan_shard
+from vitscale.data.tar import Fields, scan_shard
 
 
 def scanned(archive):
     """(name, image bytes, label) for each sample. A problem counts as an error."""
     found = scan_shard(io.BytesIO(archive), len(archive), Fields())
-    if found.findings.problems or found.findings.label_problems:
+    if found.scanned.problems or found.scanned.label_problems:
         raise tarfile.ReadError
-    labels = [*found.findings.labels, None]
+    labels = [*found.scanned.labels, None]
     return [
         (name, archive[offset : offset + size], labels[label])
         for name, (offset, size, label, _) in zip(found.names, found.rows.tolist(), strict=True)

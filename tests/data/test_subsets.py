@@ -7,9 +7,9 @@ from tests.support.runs import tiny_config
 from tests.support.shards import contents, open_samples, read_with_tarfile
 from vitscale import UserError
 from vitscale.config import DataConfig
-from vitscale.data.batches import Share, TrainBatches
-from vitscale.data.subsets import training_subset
-from vitscale.training.plan import make_plan
+from vitscale.data.batches import BatchShard, TrainBatches
+from vitscale.data.splits import training_subset
+from vitscale.training.spec import make_spec
 
 
 @pytest.fixture(scope="module")
@@ -39,11 +39,11 @@ def test_so_many_of_each_class_or_all_that_it_has(seed, count, whole):
 def test_a_runs_epoch_is_its_subset_whatever_its_own_seed(train_shards):
     def plan(**flags):
         flags = {"data.subset": 0.36, "train.duration": "2ep", "model.num_classes": None} | flags
-        return make_plan(tiny_config(train_shards, flags=flags), 1, on_gpu=False)
+        return make_spec(tiny_config(train_shards, flags=flags), 1, on_gpu=False)
 
     first = plan()
     assert (first.schedule.total, first.config.model.classes) == (6, 7)
-    batches = TrainBatches(first.train, first.config, Share(0, 1, 12, 1))
+    batches = TrainBatches(first.train, first.config, BatchShard(0, 1, 12, 1))
     seen = [label for step in range(3) for label in batches[step].labels.tolist()]
     assert sorted(seen) == sorted(label for _, label in contents(first.train))
     assert plan(**{"train.seed": 1}).fingerprints == first.fingerprints

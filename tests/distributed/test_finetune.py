@@ -23,8 +23,8 @@ from tests.support.runs import (
 )
 from tests.support.shards import CLASSES, flat_png, write_tar
 from vitscale import create_model, load_model
-from vitscale.cli.sources import run_config
 from vitscale.config import load_config
+from vitscale.training.configuration import run_config
 
 TRAINING = {name: value for name, value in TINY.items() if not name.startswith("model.")}
 

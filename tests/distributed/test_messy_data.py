@@ -20,7 +20,7 @@ from tests.support.runs import (
 )
 from tests.support.shards import encode, flat_png, open_samples, write_tar
 from vitscale import UserError
-from vitscale.data.batches import Share, TrainBatches
+from vitscale.data.batches import BatchShard, TrainBatches
 
 
 def write_with_bad(folder, count, bad, label=None):
@@ -40,7 +40,7 @@ def test_a_replacement_is_a_real_sample_and_the_same_in_every_layout(tmp_path):
     config = tiny_config(write_with_bad(tmp_path, 24, bad={3, 10, 11}), flags={"augment.mixup": 1})
 
     def epoch(micro):
-        batches = TrainBatches(open_samples(tmp_path), config, Share(0, 1, micro, 12 // micro))
+        batches = TrainBatches(open_samples(tmp_path), config, BatchShard(0, 1, micro, 12 // micro))
         made = [batches[number] for number in range(24 // micro)]
         greys = torch.cat([batch.pixels[:micro, 0, 0, 0] for batch in made])
         assert torch.equal(torch.cat([batch.labels[:micro] for batch in made]), greys.long() % 7)

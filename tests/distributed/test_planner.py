@@ -11,13 +11,12 @@ import torch
 from benchmarks.cases.probed_pretrain import weigh_in_first_step
 from tests.support.ranks import run_ranks
 from tests.support.runs import assert_same_run, at_step, column, shipped_with, tiny_config, train
-from vitscale.config.fit import Fit
+from vitscale.config.layout import Fit
 from vitscale.errors import Failure
 from vitscale.planning.memory import predict_memory
-from vitscale.planning.parameters import run_parameters, trained_parameters
-from vitscale.planning.traffic import exchanged_bytes
+from vitscale.planning.speed import exchanged_bytes
 from vitscale.planning.workload import Workload
-from vitscale.training import fitting
+from vitscale.training import devices
 from vitscale.training.loop import pretrain
 
 SMALL_BUCKETS = {"reduce_bucket_size": 60_001}
@@ -63,13 +62,13 @@ def test_state_and_traffic_are_as_predicted(name, sections, flags, train_shards,
     marks = dict(run_ranks(2, rank)[0][::-1])  # each step's first micro-step
     workload = Workload.of(config, 2, on_gpu=False)
     memory, state = predict_memory(workload), json.loads((tmp_path / "state.json").read_text())
-    # A rank's share of the frozen weights is kept on the host too, which here is the device.
-    state -= 4 * (run_parameters(config) - trained_parameters(config)) / 2
+    # A rank's shard of the frozen weights is kept on the host too, which here is the device.
+    state -= 4 * (workload.trace.parameters - workload.trace.trained) / 2
     assert memory.weights + memory.gradients + memory.optimizer == pytest.approx(state, rel=0.05)
     # gloo's reduce-scatter is an all-reduce, so it sends the gradients twice.
     layout = workload.layout
     reductions = layout.scatters * (layout.accumulation if layout.stage > 1 else 1)
-    twice = reductions * trained_parameters(config) * workload.wire_bytes / 2
+    twice = reductions * workload.trace.trained * workload.wire_bytes / 2
     on_gloo = exchanged_bytes(workload) + twice
     assert on_gloo == pytest.approx(marks[3] - marks[2], rel=0.05)
 
@@ -79,8 +78,8 @@ def with_usable_memory(config, fit, margin=0):
     usable = predict_memory(Workload.of(config, 2, on_gpu=False).fitted(fit)).total + margin
 
     def prepare():
-        fitting.total_memory = lambda _: usable
-        fitting.usable_memory = lambda total, _: total
+        devices.total_memory = lambda _: usable
+        devices.usable_memory = lambda total, _: total
 
     return prepare
 
@@ -110,10 +109,10 @@ def test_an_unset_micro_batch_shrinks_to_fit_the_smallest_device(train_shards, t
     shrink = with_usable_memory(config, fit)
 
     def only_on_rank_1():
-        total_memory = fitting.total_memory
+        total_memory = devices.total_memory
         shrink()
         if os.environ["RANK"] == "0":
-            fitting.total_memory = total_memory
+            devices.total_memory = total_memory
 
     tight = train(2, config, only_on_rank_1)
     assert recorded_fit(tight) == (2, "none", None)
@@ -130,7 +129,7 @@ def test_the_same_devices_reuse_a_checkpoints_choice_and_others_choose_again(
         return recorded_fit(train(ranks, tiny_config(train_shards, tmp_path, flags), prepare))
 
     def as_an_earlier_release():
-        fitting.choose_fit = lambda *_: TIGHT.model_copy(update={"micro_batch_size": 2})
+        devices.choose_fit = lambda *_: TIGHT.model_copy(update={"micro_batch_size": 2})
 
     assert until(1, 2, as_an_earlier_release) == (2, "cheap", 4)
     assert until(2, 2) == (2, "cheap", 4)

@@ -25,8 +25,9 @@ from tests.support.runs import (
     tiny_flags,
     train,
 )
+from vitscale.config import Config
 from vitscale.errors import UserError
-from vitscale.planning.flops import executed_flops
+from vitscale.planning.trace import run_flops
 from vitscale.training.loop import pretrain
 
 RSQRT = {"optim.schedule": "rsqrt", "train.warmup": "30%", "checkpoint.keep": 1}
@@ -143,7 +144,9 @@ def test_the_phases_resume_and_their_flops_are_counted(train_shards, few_val_sha
     inputs = 3 * [(8, 0.25)] + 3 * [(12, 0.25)] + 2 * [(16, 0.25)] + 2 * [(16, 0)]
     models = (config.with_model(image_size=s, patch_dropout=d).model for s, d in inputs)
     (row,) = json.loads(succeed("compare", unbroken, "--json"))
-    assert row["flops"] == pytest.approx(12 * sum(map(executed_flops, models)))
+    assert row["flops"] == pytest.approx(
+        12 * sum(run_flops(Config(model=model)) for model in models)
+    )
 
 
 @pytest.mark.parametrize(

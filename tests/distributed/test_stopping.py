@@ -14,6 +14,7 @@ from tests.support.runs import (
     assert_same_run,
     at_step,
     column,
+    extend_objectives,
     last_step,
     metrics,
     saved_steps,
@@ -21,8 +22,7 @@ from tests.support.runs import (
     tiny_flags,
     train,
 )
-from vitscale.objectives import Objective
-from vitscale.training import consensus
+from vitscale.training import stopping
 from vitscale.training.loop import pretrain
 
 
@@ -61,8 +61,8 @@ def test_gpus_read_the_votes_a_step_late_unless_steps_are_slow(
     slow_from, saved, flags, unbroken, train_shards, tmp_path
 ):
     def as_on_gpus():
-        consensus.reads_votes_late = lambda _: True
-        consensus._SLOW_STEP_SECONDS = slow_from
+        stopping.reads_votes_late = lambda _: True
+        stopping._SLOW_STEP_SECONDS = slow_from
 
     def signalled():
         as_on_gpus()
@@ -85,18 +85,14 @@ def test_the_stop_file_stops_once(flags, unbroken, train_shards, tmp_path):
 def test_a_stop_cuts_an_evaluation_short_and_the_resumed_run_makes_it_up(
     flags, unbroken, train_shards, tmp_path
 ):
-    def signal_in_evaluation():
-        forward = Objective.forward
-
-        def signalled(self, *inputs):
+    class Signalled:
+        def score(self, *inputs):
             if not self.training and os.environ["RANK"] == "1":
                 signal.raise_signal(signal.SIGTERM)
-            return forward(self, *inputs)
-
-        Objective.forward = signalled
+            return super().score(*inputs)
 
     config = tiny_config(train_shards, tmp_path, flags)
-    train(2, config, signal_in_evaluation)
+    train(2, config, lambda: extend_objectives(Signalled))
     assert (saved_steps(tmp_path), metrics(tmp_path, "val_top1")) == ([5], [])
     train(2, config)
     assert_same_run(tmp_path, unbroken)

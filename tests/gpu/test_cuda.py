@@ -28,12 +28,12 @@ from tests.support.runs import (
     train,
 )
 from vitscale.console import show_log
-from vitscale.data.batches import Share, TrainBatches
+from vitscale.data.batches import BatchShard, TrainBatches
+from vitscale.data.dataset import open_dataset
 from vitscale.data.device import device_batches
-from vitscale.data.samples import Samples
 from vitscale.engine.world import leave_world
 from vitscale.errors import Failure
-from vitscale.model import DropKey
+from vitscale.model import RandomKey
 from vitscale.training.loop import pretrain
 
 FLAGS = EVERYTHING_RANDOM | {"model.width": 64, "data.workers": 2, "optim.ema": 0.9}
@@ -201,7 +201,9 @@ def test_the_devices_augmentation_gives_the_workers_pixels(device, train_shards)
     config = tiny_config(train_shards, flags=flags | {"model.image_size": 64})
 
     def images(on_device, place):
-        batches = TrainBatches(Samples(config.data.train), config, Share(0, 1, 12, 1), on_device)
+        batches = TrainBatches(
+            open_dataset(config.data.train), config, BatchShard(0, 1, 12, 1), on_device
+        )
         made = (batches[number] for number in range(8))
         finished = device_batches(made, config.data, torch.device(place), batches.stages, True)
         return 127.5 * torch.cat([batch.images.cpu() for batch in finished])
@@ -242,7 +244,7 @@ def test_a_full_sized_block_compiles_once_and_has_the_eager_gradients(device):
     batch = images(31, eager.config.image_size).to(device)
     for step in range(8):
         with torch.compiler.set_stance(force_backend=backend):
-            results = [bf16_gradients(m, batch, DropKey(0, step, 3)) for m in (compiled, eager)]
+            results = [bf16_gradients(m, batch, RandomKey(0, step, 3)) for m in (compiled, eager)]
         for name, expected in results[1].items():
             assert (results[0][name] - expected).norm() < 0.05 * expected.norm(), name
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.support.marks import slow
 from tests.support.models import images, logits_and_gradients, saved_activations, small_model
 from tests.support.peers import timm_twin
-from vitscale.model import DropKey
+from vitscale.model import RandomKey
 
 
 @pytest.mark.parametrize("blocks", [None, 2])
@@ -27,7 +27,7 @@ def saved_widths(**fields):
 
     def saved(depth):
         model = small_model(pool="mean", depth=depth, **fields)
-        tensors = saved_activations(model, images(8), DropKey(0, 0, 0))
+        tensors = saved_activations(model, images(8), RandomKey(0, 0, 0))
         return sum(t.untyped_storage().nbytes() for t in tensors) / (8 * 25 * 32 * 4)
 
     return saved(3) - saved(2)
@@ -74,7 +74,7 @@ def test_no_more_is_recomputed_than_the_level_says(level, squares, compiled):
     if compiled:
         model.compile_blocks()
     with torch.compiler.set_stance(force_backend="aot_eager_decomp_partition"):
-        loss = model(images(8), DropKey(0, 0, 0)).sum()
+        loss = model(images(8), RandomKey(0, 0, 0)).sum()
     with FlopCounterMode(display=False) as counter:
         loss.backward()
     counts = counter.get_flop_counts()["Global"]
@@ -104,7 +104,7 @@ def test_blocks_compile_once_whatever_drop_path_keeps(fields):
     compiled.compile_blocks()
 
     for step in range(12):  # from none to all of the 4 samples are kept
-        key = DropKey(0, step, 2)
+        key = RandomKey(0, step, 2)
         with torch.compiler.set_stance(force_backend="aot_eager"):
             logits, gradients = logits_and_gradients(compiled, images(4), key)
         if not eager.config.dropout:

@@ -42,9 +42,9 @@ def test_relative_attention_equals_a_plain_one(pool):
     places = [None] * (pool == "token") + list(itertools.product(range(2), range(3)))
     x = torch.randn(len(places), 32)
     weights, expected = plain_relative_attention(attn, x, places)
-    actual = attn(*attn.project(x[None], None))[0]
+    actual = attn.attend(*attn.project(x[None], None))[0]
     torch.testing.assert_close(actual, expected)
-    torch.testing.assert_close(attn(*attn.project(x[None], 1))[0], expected[:1])
+    torch.testing.assert_close(attn.attend(*attn.project(x[None], 1))[0], expected[:1])
     torch.testing.assert_close(attn.weights(x[None], (2, 3))[0], weights)
     gradients = (torch.autograd.grad(y.square().sum(), attn.rel_pos) for y in (actual, expected))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

@@ -11,9 +11,7 @@ from tests.support.marks import slow
 from tests.support.runs import as_arguments, shipped_with
 from vitscale.planning.hardware import GPUS
 from vitscale.planning.memory import predict_memory
-from vitscale.planning.parameters import block_kernels
-from vitscale.planning.roofline import roofline_seconds
-from vitscale.planning.traffic import exchanged_bytes
+from vitscale.planning.speed import exchanged_bytes, roofline_seconds
 from vitscale.planning.workload import Workload
 
 pytestmark = [
@@ -78,7 +76,7 @@ def test_stage_3_frees_each_blocks_weights_after_its_pass(tmp_path):
     at_once = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
     ds_config = shipped_with("zero3", tmp_path, zero_optimization=at_once)
     (freed, workload), (kept, _) = step(ds_config=ds_config), step(ds_config="zero3")
-    block = 2 * block_kernels(workload.model)
+    block = 2 * workload.trace.calls[0].kernels
     assert kept["peak_bytes"] - freed["peak_bytes"] > (DEPTH - 4) * block
     assert freed["sent"] / freed["parameters"] == pytest.approx(8, rel=0.02)
 

@@ -7,17 +7,17 @@ from transformers import ViTMAEConfig, ViTMAEForPreTraining
 from tests.support.models import SMALL, images
 from tests.support.peers import timm_twin
 from vitscale import UserError
-from vitscale.cli.sources import run_config
 from vitscale.config import Config, load_config
 from vitscale.data.device import Batch
-from vitscale.model import DropKey
+from vitscale.model import RandomKey
 from vitscale.model.patches import shuffle_patches
 from vitscale.model.positions import sincos_positions
 from vitscale.objectives import create_objective
 from vitscale.objectives.masked_patch import choose_corruption
-from vitscale.training.origin import load_origin
+from vitscale.training.configuration import run_config
+from vitscale.training.initial_weights import objective_from_init
 
-KEY = DropKey(3, 5, 0)
+KEY = RandomKey(3, 5, 0)
 
 
 def objective(name, **settings):
@@ -42,7 +42,7 @@ def test_maes_loss_and_gradients_are_transformers(normalise, tmp_path):
     theirs.decoder.decoder_pos_embed.data[:, 1:] = sincos_positions((5, 5), 16, endpoint=False)
     theirs.save_pretrained(tmp_path)
     config = run_config({"init": str(tmp_path), "objective.name": "mae"}, demo=False)
-    load_origin(ours := create_objective(config := config.with_model(num_classes=0)), config, None)
+    ours = objective_from_init(config.with_model(num_classes=0), None, 1)
 
     noise = torch.from_numpy(shuffle_patches(KEY, 6, 25).argsort()).float()
     losses = ours(batch(images()), KEY).losses.mean(), theirs(images(), noise=noise).loss

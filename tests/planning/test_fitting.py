@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vitscale.config import load_config
-from vitscale.planning.advice import ways_to_save_memory
-from vitscale.planning.fitting import LEVELS, choose_fit
-from vitscale.planning.memory import GIB, predict_memory
+from vitscale.planning.fitting import LEVELS, choose_fit, ways_to_save_memory
+from vitscale.planning.hardware import GIB
+from vitscale.planning.memory import predict_memory
 from vitscale.planning.workload import Workload
 
 
@@ -20,12 +20,15 @@ def need(workload, fit, **changes):
     return predict_memory(workload.fitted(fit.model_copy(update=changes))).total
 
 
+MODELS = [("B/16", 448, 0), ("H/14", 224, 0), ("H/14", 224, 0.5)]  # each takes seconds to trace
+
 workloads = st.builds(
-    workload,
+    lambda model, **flags: workload(
+        **dict(zip(["model__name", "model__image_size", "model__drop_path"], model, strict=True)),
+        **flags,
+    ),
+    model=st.sampled_from(MODELS),
     ranks=st.sampled_from([1, 4, 64]),
-    model__name=st.sampled_from(["B/16", "L/16", "H/14"]),
-    model__image_size=st.sampled_from([224, 448]),
-    model__drop_path=st.sampled_from([0, 0.5]),
     train__batch_size=st.sampled_from([64, 960, 4096]),
     ds_config=st.sampled_from(["zero0", "zero1", "zero2", "zero3", "zero2_bf16", "zero3_offload"]),
 )
@@ -33,13 +36,13 @@ workloads = st.builds(
 
 @given(workloads, st.integers(2 * GIB, 80 * GIB))
 def test_the_choice_fits_and_nothing_cheaper_would(workload, usable):
-    fit, share = choose_fit(workload, usable), workload.layout.share
+    fit, local_batch = choose_fit(workload, usable), workload.layout.local_batch
     size = fit.micro_batch_size
-    assert share % size == 0
+    assert local_batch % size == 0
     if need(workload, fit) > usable:
         assert (size, fit.recompute, fit.recompute_blocks) == (1, "full", None)
     elif fit.recompute == "none":
-        larger = [n for n in range(size + 1, share + 1) if share % n == 0]
+        larger = [n for n in range(size + 1, local_batch + 1) if local_batch % n == 0]
         assert all(need(workload, fit, micro_batch_size=n) > usable for n in larger)
     else:
         lower = LEVELS[LEVELS.index(fit.recompute) - 1]

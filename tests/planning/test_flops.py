@@ -3,13 +3,19 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.models import images, small_model
-from vitscale.config import ModelConfig, load_config
+from vitscale.config import Config, ModelConfig, load_config
+from vitscale.config.plugins import needs_labels
 from vitscale.data.device import Batch
-from vitscale.model import DropKey
+from vitscale.model import RandomKey
 from vitscale.objectives import create_objective
-from vitscale.planning.flops import executed_flops, nominal_flops, run_flops
 from vitscale.planning.hardware import bf16_peak
-from vitscale.planning.parameters import run_parameters, trained_parameters
+from vitscale.planning.trace import run_flops, trace_of
+
+
+def nominal_flops(model):
+    """The papers count every token in the last block, and a gradient for the pixels."""
+    pixels = 2 * 3 * 224**2 * model.width
+    return run_flops(Config(model=model).with_model(pool="mean", class_token=True)) + pixels
 
 
 @pytest.mark.parametrize(
@@ -47,7 +53,7 @@ def test_executed_flops_are_what_torch_counts(fields):
     model = small_model(attention="math", **fields)
     with FlopCounterMode(display=False) as counter:
         model(images(8)).sum().backward()
-    assert counter.get_total_flops() == 8 * executed_flops(model.config)
+    assert counter.get_total_flops() == 8 * run_flops(Config(model=model.config))
 
 
 def test_peaks_by_the_names_that_cuda_reports():
@@ -70,15 +76,13 @@ def test_peaks_by_the_names_that_cuda_reports():
 )
 def test_the_flops_and_parameters_of_objectives_and_resnets(flags):
     config = load_config([], flags | ({} if "model.name" in flags else {"model.attention": "math"}))
-    config = config.with_model(num_classes=5 * config.objective.needs_labels)
+    config = config.with_model(num_classes=5 * needs_labels(config))
     objective = create_objective(config)
     batch = Batch(torch.rand(2, 3, *config.model.input_size), torch.zeros(2).long(), 2)
     with FlopCounterMode(display=False) as counter:
-        objective(batch, DropKey(0, 0, 0)).losses.sum().backward()
-    # The first layer that is trained needs no gradient of its input.
-    slack = 0.03 * ("model.freeze" in flags)
-    assert counter.get_total_flops() == pytest.approx(2 * run_flops(config), rel=slack)
-    assert run_parameters(config) == sum(p.numel() for p in objective.parameters())
-    assert trained_parameters(config) == sum(
+        objective(batch, RandomKey(0, 0, 0)).losses.sum().backward()
+    assert counter.get_total_flops() == pytest.approx(2 * run_flops(config))
+    assert trace_of(config).parameters == sum(p.numel() for p in objective.parameters())
+    assert trace_of(config).trained == sum(
         p.numel() * p.requires_grad for p in objective.parameters()
     )

@@ -1,20 +1,20 @@
 """The planner's bytes, against the tensors that the product really holds."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
 from tests.support.models import saved_activations
 from tests.support.runs import shipped_with
-from vitscale.config import ModelConfig, load_config
+from vitscale.config import load_config
+from vitscale.config.plugins import needs_labels
 from vitscale.data.device import Batch
-from vitscale.model import DropKey, VisionTransformer
-from vitscale.model.network import compile_blocks
+from vitscale.model import RandomKey
+from vitscale.model.network import compile_blocks, networks_linears
 from vitscale.objectives import create_objective
-from vitscale.planning.activations import activation_bytes
-from vitscale.planning.parameters import count_parameters
+from vitscale.planning.memory import activation_bytes
 from vitscale.planning.workload import Workload
 
 SECTIONS = {"fp32": {}, "autocast": {"torch_autocast": {"enabled": True}}}
@@ -22,52 +22,37 @@ SECTIONS["autocast, fp32 Linears"] = SECTIONS["autocast"] | {"zero_optimization"
 SECTIONS["bf16"] = {"bf16": {"enabled": True}}
 
 
-@given(
-    st.fixed_dictionaries(
-        {
-            "pool": st.sampled_from(["token", "mean"]),
-            "pre_logits": st.booleans(),
-            "qk_norm": st.booleans(),
-            "layer_scale": st.sampled_from([None, 0.1]),
-            "mlp_size": st.sampled_from([None, 50]),
-            "num_classes": st.integers(1, 30),
-            "depth": st.integers(1, 3),
-            "positions": st.sampled_from(["learned", "sincos", "none", "2d", "relative"]),
-            "resnet_stages": st.sampled_from([(), (2,)]),
-            "class_position": st.booleans(),
-            "class_token": st.sampled_from([None, True]),
-        }
-    )
-)
-def test_parameters_are_counted_exactly(fields):
-    config = ModelConfig(name="B/4", image_size=12, width=24, heads=3, **fields)
-    assert count_parameters(config) == sum(map(torch.numel, VisionTransformer(config).parameters()))
-
-
-def predicted_and_saved(fields, precision, folder, compiled=False):
+def predicted_and_saved(fields, precision, folder, compiled=False, mode=None):
     flags = {name if "." in name else f"model.{name}": value for name, value in fields.items()}
     flags |= {"train.batch_size": 16, "train.compile": compiled}
     flags["ds_config"] = shipped_with("zero2", folder, **SECTIONS[precision])
     config = load_config([], flags, demo=False)
-    config = config if config.objective.needs_labels else config.with_model(num_classes=0)
+    config = config if needs_labels(config) else config.with_model(num_classes=0)
     dtype, size = torch.bfloat16 if precision == "bf16" else None, config.model.image_size
 
+    workload = Workload.of(config, 1, on_gpu=False)
+    with mode or nullcontext():
+        saved = really_saved(config, workload, dtype, size)
+    return activation_bytes(workload), saved
+
+
+def really_saved(config, workload, dtype, size):
+    """By the whole model, with every block, at the real batch size."""
+    compiled, autocasts = workload.layout.compiles, workload.layout.precision == "bf16 autocast"
     torch.set_default_dtype(dtype or torch.float32)
     try:
         model = create_objective(config)
     finally:
         torch.set_default_dtype(torch.float32)
-    workload = Workload.of(config, 1, on_gpu=False)
-    for linear in (layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)):
+    for linear in networks_linears(model):
         for name, weight in linear.named_parameters() if workload.layout.has_bf16_linears else ():
             setattr(linear, name, torch.nn.Parameter(weight.bfloat16(), weight.requires_grad))
     if compiled:
         compile_blocks(model)
-    with torch.autocast("cpu", enabled="autocast" in precision):
+    with torch.autocast("cpu", enabled=autocasts):
         batch = Batch(torch.zeros(16, 3, size, size), torch.zeros(16, dtype=torch.long), 16)
-        tensors = saved_activations(model, batch, DropKey(0, 0, 0))
-    saved = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
-    return activation_bytes(workload), saved
+        tensors = saved_activations(model, batch, RandomKey(0, 0, 0))
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
 
 DEIT = {"drop_path": 0.5, "layer_scale": 1e-4}
@@ -101,8 +86,8 @@ DEIT = {"drop_path": 0.5, "layer_scale": 1e-4}
 )
 @pytest.mark.slow
 def test_activations_of_full_sized_models(precision, fields, tmp_path):
-    with FakeTensorMode(allow_non_fake_inputs=True):  # real shapes and types, but no arithmetic
-        predicted, saved = predicted_and_saved(fields, precision, tmp_path)
+    fake = FakeTensorMode(allow_non_fake_inputs=True)  # real shapes and types, but no arithmetic
+    predicted, saved = predicted_and_saved(fields, precision, tmp_path, mode=fake)
     assert predicted == pytest.approx(saved, rel=0.05)
 
 

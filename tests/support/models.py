@@ -6,7 +6,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from vitscale import create_model
 from vitscale.config import Config, DataConfig
 from vitscale.weights.card import describe_model
-from vitscale.weights.model_folder import save_model
+from vitscale.weights.tensor_files import write_model
 
 SMALL = {"image_size": 20, "patch_size": 4, "depth": 3, "width": 32, "heads": 2, "num_classes": 5}
 
@@ -48,5 +48,5 @@ def save_small_model(folder, names=tuple("abcde"), data=None, **fields):
     """As a run leaves it. Returns the model."""
     model = small_model(**fields).eval()
     config = Config(model=model.config, data=DataConfig(**data or {}))
-    save_model(folder, model.state_dict(), describe_model(config, names and list(names)))
+    write_model(folder, model.state_dict(), describe_model(config, names and list(names)))
     return model

@@ -15,9 +15,9 @@ from timm.optim import Lamb, param_groups_layer_decay
 from tests.support.runs import final_weights, metrics, objective_with_random_head
 from tests.support.shards import read_with_tarfile
 from vitscale import load_model
-from vitscale.data.batches import Share, TrainBatches
-from vitscale.data.samples import Samples
-from vitscale.model import DropKey
+from vitscale.data.batches import BatchShard, TrainBatches
+from vitscale.data.dataset import open_dataset
+from vitscale.model import RandomKey
 from vitscale.model.drop_path import keep_mask
 from vitscale.model.patches import choose_visible
 
@@ -79,13 +79,13 @@ def drop_patches(twin, config, key, count):
     twin.patch_drop = Gathered(with_class_token if config.pool == "token" else visible)
 
 
-def plain_run(config, skip=(), after_step=None, model=None):
+def plain_run(config, skip=(), after_step=None, model=None, other=None):
     """Losses, gradient norms and final weights, with no DeepSpeed and no vitscale model."""
     optim, size, steps = config.optim, config.train.batch_size, config.train.duration
     torch.manual_seed(config.train.seed)
     model = model or timm_twin(objective_with_random_head(config).model)
-    optimizer = plain_optimizer(model, optim)
-    batches = TrainBatches(Samples(config.data.train), config, Share(0, 1, size, 1))
+    optimizer = plain_optimizer(model, optim, other)
+    batches = TrainBatches(open_dataset(config.data.train), config, BatchShard(0, 1, size, 1))
 
     warmup = config.train.warmup
     cosine = (1 + np.cos(np.pi * np.arange(steps - warmup) / (steps - warmup))) / 2
@@ -96,11 +96,11 @@ def plain_run(config, skip=(), after_step=None, model=None):
             continue
         images, targets = plain_batch(batches[step], config.model.classes)
         drop_rates = [config.model.drop_path] * config.model.depth
-        mask_branches(model, drop_rates, DropKey(config.train.seed, step, 0), size)
+        mask_branches(model, drop_rates, RandomKey(config.train.seed, step, 0), size)
         is_dropping = step < (config.train.patch_dropout_until or steps)
         now = {"image_size": images.shape[2:]} | ({} if is_dropping else {"patch_dropout": 0})
         drop_patches(
-            model, config.with_model(**now).model, DropKey(config.train.seed, step, 0), size
+            model, config.with_model(**now).model, RandomKey(config.train.seed, step, 0), size
         )
         loss = F.cross_entropy(model(images), targets, label_smoothing=config.objective.smoothing)
         optimizer.zero_grad()
@@ -115,13 +115,15 @@ def plain_run(config, skip=(), after_step=None, model=None):
     return losses, norms, model.state_dict()
 
 
-def plain_optimizer(model, optim):
+def plain_optimizer(model, optim, other=None):
     # The final norm goes with the head, as in BEiT and MAE. timm gives it the last block's rate.
     layers = {"stem": r"^cls_token|pos_embed|patch_embed", "blocks": r"^blocks\.(\d+)"}
     model.group_matcher = lambda coarse: layers
     groups = param_groups_layer_decay(
         model, optim.weight_decay, model.no_weight_decay(), layer_decay=optim.layer_decay
     )
+    if other:
+        return other(groups, {"lr": 0})
     if optim.name == "lamb":  # its own clipping would come on top of the loop's
         return Lamb(groups, eps=optim.eps, max_grad_norm=None)
     if optim.name == "adamw":
@@ -129,8 +131,8 @@ def plain_optimizer(model, optim):
     return torch.optim.SGD(groups, momentum=0.9)
 
 
-def assert_follows_plain_torch(folder, config, skip=(), model=None, atol=2e-5):
-    losses, norms, weights = plain_run(config, skip, model=model)
+def assert_follows_plain_torch(folder, config, skip=(), model=None, atol=2e-5, other=None):
+    losses, norms, weights = plain_run(config, skip, model=model, other=other)
     applied = [line for line in metrics(folder, "loss") if line["step"] not in skip]
     assert [line["loss"] for line in applied] == pytest.approx(losses, abs=atol)
     assert [line["grad_norm"] for line in applied] == pytest.approx(norms, rel=1e-4)

@@ -14,9 +14,7 @@ import torch
 from vitscale.errors import Failure
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["vitscale.training.loop", "deepspeed.runtime.zero.muon.muon_optimizer", "timm", "pytest"]
-)
+_CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
 
 
 def free_ports(count):

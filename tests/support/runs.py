@@ -5,16 +5,17 @@ import os
 
 import torch
 from safetensors.torch import load_file
+from torch._subclasses import FakeTensor
 
 from tests.support.processes import REPOSITORY
 from tests.support.ranks import run_ranks
 from tests.support.shards import CLASSES
 from vitscale.config import load_config
+from vitscale.config.plugins import BUILT_IN, find, registered
 from vitscale.console import show_log
-from vitscale.objectives import Objective, create_objective
-from vitscale.training import setup
+from vitscale.objectives import create_objective
+from vitscale.run_folder import newest_first
 from vitscale.training.loop import pretrain
-from vitscale.training.metrics_file import newest_first
 
 # No size here divides by 2 and by 3, so partitions are uneven.
 TINY = {
@@ -69,16 +70,33 @@ def shipped_with(name, folder, **sections):
     return str(path)
 
 
-def objective_with_random_head(config):
+def extend_objectives(mixin):
+    """In this process, each built-in objective's name stands for a subclass with `mixin`."""
+    for name in BUILT_IN["objective.name"]:
+        base = find("objective.name", name)
+        registered["objective.name"][name] = type(base.__name__, (mixin, base), {})
+
+
+class RandomHead:
     """With the paper's zero head, the body's first gradients are all 0."""
-    objective = create_objective(config)
-    if config.model.classes:
-        torch.nn.init.normal_(objective.model.classifier.weight, std=0.3)
-    return objective
+
+    @classmethod
+    def initialise(cls, model, config):
+        super().initialise(model, config)
+        _randomise_head(model)
+
+
+def _randomise_head(model):
+    if model.config.classes:
+        torch.nn.init.normal_(model.classifier.weight, std=0.3)
+
+
+def objective_with_random_head(config):
+    return create_objective(config, load=_randomise_head)
 
 
 def randomise_heads():
-    setup.create_objective = objective_with_random_head
+    extend_objectives(RandomHead)
 
 
 def train(ranks, config, prepare=None, random_head=True):
@@ -95,36 +113,36 @@ def train(ranks, config, prepare=None, random_head=True):
     return run_ranks(ranks, rank)[0]
 
 
+def in_training(action):
+    """A `prepare` that calls `action(images, key)` before each loss. The planner's is left out."""
+
+    class Watched:
+        def score(self, images, batch, key):
+            if self.training and not isinstance(images, FakeTensor):
+                action(images, key)
+            return super().score(images, batch, key)
+
+    return lambda: extend_objectives(Watched)
+
+
 def at_step(step, action, rank=0):
     """A `prepare` that has one rank call `action` in the forward pass of `step`."""
 
-    def prepare():
-        forward = Objective.forward
+    def if_due(_, key):
+        if key.step + 1 == step and os.environ["RANK"] == str(rank):
+            action()
 
-        def interrupted(self, batch, key=None):
-            if self.training and key.step + 1 == step and os.environ["RANK"] == str(rank):
-                action()
-            return forward(self, batch, key)
-
-        Objective.forward = interrupted
-
-    return prepare
+    return in_training(if_due)
 
 
 def poison(steps):
     """Makes the last rank's first micro-batch non-finite at `steps`."""
 
-    def prepare():
-        forward = Objective.forward
+    def action(images, key):
+        if key.step + 1 in steps and key.first == 6:
+            images[:] = torch.nan
 
-        def poisoned(self, batch, key=None):
-            if self.training and key.step + 1 in steps and key.first == 6:
-                batch.images[:] = torch.nan
-            return forward(self, batch, key)
-
-        Objective.forward = poisoned
-
-    return prepare
+    return in_training(action)
 
 
 def saved_steps(folder):

@@ -8,9 +8,8 @@ import numpy as np
 from PIL import Image
 
 from vitscale.config import DataConfig, load_config
-from vitscale.data.classes import with_classes
-from vitscale.data.datasets import open_data
-from vitscale.data.samples import Samples
+from vitscale.data.dataset import open_dataset
+from vitscale.data.splits import open_data, with_classes
 
 CLASSES = 7
 
@@ -54,7 +53,7 @@ def write_tar(path, members, format=tarfile.PAX_FORMAT):
 
 def open_samples(*sources, role="train", strict=True, **settings):
     data = DataConfig(**{name: str(value) for name, value in settings.items()})
-    return Samples(list(map(str, sources)), data, role, strict)
+    return open_dataset(list(map(str, sources)), data, role, strict)
 
 
 def open_labelled(train, val=None, **settings):

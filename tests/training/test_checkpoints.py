@@ -27,10 +27,10 @@ from tests.support.shards import write_random_shards
 from vitscale import UserError, load_model
 from vitscale.errors import Failure, Fault
 from vitscale.evaluation.accuracy import Tally
-from vitscale.training import saving
-from vitscale.training.folder import RunFolder
-from vitscale.training.plan import make_plan
-from vitscale.training.resuming import check_resumable
+from vitscale.run_folder import RunFolder
+from vitscale.training import checkpointing
+from vitscale.training.checkpointing import check_resumable
+from vitscale.training.spec import make_spec
 
 EVERY_3 = {"checkpoint.every": 3, "checkpoint.keep": 9}
 
@@ -129,7 +129,7 @@ def test_a_read_error_is_not_taken_for_damage(stopped, train_shards):
 
 
 def check(shards, folder, flags):
-    check_resumable(RunFolder(folder), make_plan(tiny_config(shards, folder, flags), 1, False))
+    check_resumable(RunFolder(folder), make_spec(tiny_config(shards, folder, flags), 1, False))
 
 
 def test_changes_to_the_experiment_are_listed_and_refused(stopped, train_shards, tmp_path):
@@ -171,7 +171,7 @@ def test_what_no_flag_can_allow(flags, message, stopped, train_shards):
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(stopped, train_shards):
-    (checkpoint(stopped, 6) / "checkpoint.json").write_text(json.dumps({"format_version": 2}))
+    (checkpoint(stopped, 6) / "checkpoint.json").write_text(json.dumps({"format_version": 3}))
     with pytest.raises(UserError, match="newer vitscale"):
         check(train_shards, stopped, {})
 
@@ -241,13 +241,13 @@ def test_a_full_disk_under_the_metrics_is_clear(train_shards, tmp_path):
 
 def test_training_goes_on_while_a_save_is_written(unbroken, train_shards, tmp_path):
     def write_slowly():
-        write = saving.write_tensors
+        write = checkpointing.write_tensors
 
         def slowly(*arguments):
             wait_for(lambda: last_step(tmp_path) >= 7, seconds=30)
             return write(*arguments)
 
-        saving.write_tensors = slowly
+        checkpointing.write_tensors = slowly
 
     train(2, tiny_config(train_shards, tmp_path, {"checkpoint.every": 6}), write_slowly)
     torch.testing.assert_close(

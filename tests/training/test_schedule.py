@@ -85,7 +85,7 @@ def test_phases(flags, phases):
         ({"train.early_sizes": 15}, "no multiple of the patch"),
         ({"train.early_sizes": "8 16", "train.early_sizes_until": 3}, "an end for each"),
         ({"train.early_sizes": "8 16", "train.early_sizes_until": "2ep 5"}, "They must rise"),
-        ({"train.early_sizes": 8, "train.early_sizes_until": "100%"}, "lie before"),
+        ({"train.early_sizes": 8, "train.early_sizes_until": "100%"}, "come before"),
         ({"train.patch_dropout_until": 3}, "needs a model.patch_dropout"),
     ],
     ids=str,

@@ -16,10 +16,10 @@ from tests.support.models import images, save_small_model
 from tests.support.runs import metrics, tiny_config, train
 from vitscale import create_model, load_model
 from vitscale.config import Config, DataConfig
-from vitscale.data.decoding import decode
-from vitscale.data.images import evaluation_pixels
+from vitscale.data.images import decode
+from vitscale.data.transforms import evaluation_pixels
 from vitscale.weights.card import Training, describe_model
-from vitscale.weights.model_folder import save_model
+from vitscale.weights.tensor_files import write_model
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "interpolation": "bicubic"}
 LIBRARIES = ["timm", "transformers"]
@@ -129,7 +129,7 @@ def test_the_readme_names_the_starting_weights_without_their_folders(
     model = load_model(tmp_path / "model")
     training = Training(settings={"init": init}, step=5, is_ema=False, evaluation={})
     card = model.card.model_copy(update={"training": training})
-    save_model(tmp_path / "tuned", model.state_dict(), card)
+    write_model(tmp_path / "tuned", model.state_dict(), card)
     succeed("export", tmp_path / "tuned", tmp_path / "out", "--format", "timm")
     assert f"after 5 steps from {shown}.\n" in (tmp_path / "out" / "README.md").read_text()
 
@@ -149,7 +149,7 @@ def test_a_pre_logits_layer_goes_only_where_it_has_a_place(tmp_path):
 
 def test_a_resnet_goes_to_timm_and_back(photograph, tmp_path):
     model = create_model("R50x1", num_classes=5, image_size=32, initialisation="normal")
-    save_model(
+    write_model(
         tmp_path / "model", model.state_dict(), describe_model(Config(model=model.config), None)
     )
     succeed("export", tmp_path, tmp_path / "out", "--format", "timm")

@@ -18,16 +18,15 @@ from transformers import (
 from tests.support.commands import refusal, succeed
 from tests.support.models import images
 from vitscale import load_model
-from vitscale.cli.sources import run_config
 from vitscale.data.device import Batch
-from vitscale.data.loose_images import load_pixels, normalised
-from vitscale.inspection.measures import position_similarity
-from vitscale.model import DropKey
+from vitscale.evaluation.inspection import position_similarity
+from vitscale.evaluation.predicting import load_pixels, normalised
+from vitscale.model import RandomKey
 from vitscale.model.patches import shuffle_patches
-from vitscale.objectives import create_objective
-from vitscale.training.origin import load_origin
+from vitscale.training.configuration import run_config
+from vitscale.training.initial_weights import objective_from_init
 
-pytestmark = pytest.mark.xdist_group("hub")  # so that each is downloaded once
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hub")]  # each is downloaded once
 
 MAE = "facebook/vit-mae-base"
 IN1K, IN21K = "google/vit-base-patch16-224", "google/vit-base-patch16-224-in21k"
@@ -76,8 +75,7 @@ def test_facebooks_mae_gives_transformers_loss_for_the_same_mask(photograph):
     config = run_config({"init": MAE, "objective.name": "mae"}, demo=False).with_model(
         num_classes=0
     )
-    ours, key = create_objective(config), DropKey(0, 0, 0)
-    load_origin(ours, config, None)
+    ours, key = objective_from_init(config, None, 1), RandomKey(0, 0, 0)
     pixels = normalised([load_pixels(photograph, config)] * 2, config.data, "cpu")
     noise = torch.from_numpy(shuffle_patches(key, 2, 196).argsort()).float()
     expected = ViTMAEForPreTraining.from_pretrained(MAE)(pixels, noise=noise).loss

@@ -28,6 +28,24 @@ COMMANDS = {
     "inspect": "Draw a model's filters, positions and attention.",
     "compare": "Tabulate and plot runs against each other.",
 }
+_EXAMPLES = {
+    "pretrain": (
+        "--output runs/demo",
+        "--recipe deit3/b16 --data.train shards/train --data.val shards/val --output runs/b16",
+        "--recipe mae/b16 --data.train shards/train --train.duration 400ep --output runs/mae",
+    ),
+    "finetune": (
+        "--init runs/b16 --data.train pets/train --data.val pets/val --output runs/pets",
+        "--init timm/vit_base_patch16_224.augreg_in21k --model.image_size 384 --data.train pets",
+    ),
+    "evaluate": ("--init runs/b16 --data.val shards/val",),
+    "submit": (
+        "pretrain --slurm.nodes 8 --recipe deit3/h14 --data.train shards --output runs/h14",
+    ),
+    "plan": ("--recipe deit3/h14 --gpus 64",),
+    "export": ("runs/b16 exported --format timm",),
+    "predict": ("runs/b16 photos/",),
+}
 _FILTERS = ("predict", "check", "compare", "recipes")  # their output is piped, as into `head`
 
 
@@ -40,7 +58,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     command = None
     try:
         command = _parser().parse_args(args[:1]).command
-        parser = Parser(prog=f"vitscale {command}", description=COMMANDS[command])
+        examples = "".join(f"\n  vitscale {command} {each}" for each in _EXAMPLES.get(command, ()))
+        description = COMMANDS[command] + f"\n\nexamples:{examples}" * bool(examples)
+        parser = Parser(args[1:], prog=f"vitscale {command}", description=description)
         import_module(f"vitscale.cli.{command}").run(parser, args[1:])
     except Failure as failure:
         exit_with(failure)

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vitscale.cli.parser import Parser
-from vitscale.cli.sources import run_config
 from vitscale.config import Config
+from vitscale.config.plugins import needs_labels
 from vitscale.credentials import redact
 from vitscale.errors import UserError
+from vitscale.training.configuration import run_config
 
 if TYPE_CHECKING:
-    from vitscale.data.checking.report import Report, SetReport
+    from vitscale.data.check import Report, SetReport
 
 _PROBLEMS_SHOWN = 200
 
@@ -36,7 +37,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         parser.error("give the shards to check")
 
     with redirect_stdout(sys.stderr):  # progress is no part of the report
-        labelled = config.objective.needs_labels and not own.unlabelled
+        labelled = needs_labels(config) and not own.unlabelled
         report = _check(config, own.decode, labelled, own.contact_sheet)
     if own.json:
         print(json.dumps(_as_json(report)))
@@ -47,10 +48,9 @@ def run(parser: Parser, args: Sequence[str]) -> None:
 
 
 def _check(config: Config, decode_all: bool, labelled: bool, sheet: Path | None) -> "Report":
-    from vitscale.data.checking.contact_sheet import write_contact_sheet
-    from vitscale.data.checking.report import Report, check
-    from vitscale.data.datasets import open_sets
+    from vitscale.data.check import Report, check, write_contact_sheet
     from vitscale.data.problems import Problem
+    from vitscale.data.splits import open_sets
 
     try:
         train, val = open_sets(config.data, strict=False)
@@ -104,9 +104,8 @@ def _show(report: "Report") -> None:
 
 
 def _show_set(title: str, found: "SetReport") -> None:
-    lines = {
-        title: f"{found.samples:,} in {found.shards:,} shards, {found.image_bytes / 1e6:,.1f} MB"
-    }
+    stored = f" in {found.shards:,} shards, {found.image_bytes / 1e6:,.1f} MB"
+    lines = {title: f"{found.samples:,}" + stored * bool(found.shards)}
     if counts := found.class_counts:
         rarest, commonest = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
         lines["  classes"] = f"{len(counts):,}, from the {found.labels_from}"
@@ -114,7 +113,8 @@ def _show_set(title: str, found: "SetReport") -> None:
             f"{counts[rarest]:,} samples (class {rarest}) to {counts[commonest]:,} "
             f"(class {commonest}), median {statistics.median_low(counts.values()):,}"
         )
-    lines["  fields"] = ", ".join(f"{name} {count:,}" for name, count in found.fields.items())
+    if found.fields:
+        lines["  fields"] = ", ".join(f"{name} {count:,}" for name, count in found.fields.items())
     if (pictures := found.pictures) and pictures.width and pictures.height:
         kinds = ", ".join(f"{kind} {count:,}" for kind, count in pictures.kinds.items())
         lines["  decoded"] = f"{pictures.tried:,} tried: {kinds}"

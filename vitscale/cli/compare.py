@@ -9,10 +9,9 @@ from typing import Any
 from vitscale.cli.parser import Parser
 from vitscale.cli.results import best_first, make_folder, show_table
 from vitscale.cluster.status import read_status
-from vitscale.comparison.runs import Experiment, choose_metric, differences, is_loss
 from vitscale.errors import UserError
-from vitscale.training.folder import RunFolder
-from vitscale.training.group import with_members
+from vitscale.evaluation.comparison import Experiment, choose_metric, differences
+from vitscale.run_folder import RunFolder, is_loss, with_members
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
@@ -49,7 +48,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
 
 def _figures(run: Experiment, settings: list[str], metric: str | None) -> dict[str, Any]:
     return {
-        **{name: run.settings[name] for name in settings},
+        **{name: run.settings.get(name) for name in settings},
         "samples": run.samples,
         "step": run.step,
         "total_steps": run.extent.total_steps,
@@ -62,7 +61,7 @@ def _figures(run: Experiment, settings: list[str], metric: str | None) -> dict[s
 def _plot(runs: list[Experiment], metric: str | None, folder: Path) -> None:
     if metric is None:
         raise UserError("No run has been evaluated yet, so there is nothing to plot.")
-    from vitscale.comparison.plots import against_compute, against_data
+    from vitscale.evaluation.plots import against_compute, against_data
 
     make_folder(folder)
     if unfinished := [run.path for run in runs if not run.is_finished]:

@@ -8,13 +8,12 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from vitscale.cli.parser import Parser
-from vitscale.cli.sources import run_config
 from vitscale.errors import Failure
-from vitscale.planning.memory import GIB
+from vitscale.planning.hardware import GIB
+from vitscale.training.configuration import run_config
 
 if TYPE_CHECKING:
-    from vitscale.doctor.facts import Facts
-    from vitscale.doctor.findings import Finding
+    from vitscale.cluster.doctor import Facts, Finding
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
@@ -26,9 +25,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         from vitscale.engine.world import join_world, leave_world
     except Exception as error:
         raise Failure(f"torch or DeepSpeed can't be imported: {error!r}") from error
-    from vitscale.doctor.facts import gather_facts
-    from vitscale.doctor.findings import diagnose
-    from vitscale.doctor.network import all_reduce_speed
+    from vitscale.cluster.doctor import all_reduce_speed, diagnose, gather_facts
 
     world = join_world()
     ranks, speed = world.on_all(lambda: gather_facts(config, world.device)), all_reduce_speed(world)

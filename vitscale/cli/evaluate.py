@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 from vitscale.cli.parser import Parser
 from vitscale.cli.results import make_folders, save_results
-from vitscale.cli.sources import source_config
 from vitscale.launcher import placement
-from vitscale.training.metrics_file import without_nan
+from vitscale.run_folder import without_nan
+from vitscale.training.configuration import source_config
 
 if TYPE_CHECKING:
-    from vitscale.evaluation.scoring import Evaluation
+    from vitscale.evaluation.accuracy import Evaluation
 
 _WORST_SHOWN = 10
 
@@ -34,7 +34,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         make_folders(config, own.predictions)
 
         from vitscale.engine.world import leave_world
-        from vitscale.evaluation.scoring import score
+        from vitscale.evaluation.accuracy import score
 
         evaluation = score(config, source, own.predictions)
         leave_world()

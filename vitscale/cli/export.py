@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vitscale.cli.parser import Parser
-from vitscale.cli.sources import add_source_flags, source_config
+from vitscale.training.configuration import source_config
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
-    add_source_flags(parser)
+    parser.add_source_flags()
     parser.add_argument("folder", type=Path, metavar="DIR", help="A new folder for the model.")
-    parser.add_argument("--format", required=True, choices=["timm", "transformers"])
+    parser.add_argument("--format", required=True, help="timm, transformers, or a plug-in's.")
     parser.add_argument("--headless", action="store_true", help="Leave the classifier out.")
     flags = parser.parse(args)
     folder, library, headless = (flags.pop(name) for name in ("folder", "format", "headless"))

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from vitscale.cli.parser import Parser
 from vitscale.cli.results import make_folders, save_results
-from vitscale.cli.sources import run_config_and_source
 from vitscale.launcher import placement
+from vitscale.training.configuration import run_config_and_source
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
@@ -27,8 +27,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         make_folders(config, own.features)
 
         from vitscale.engine.world import leave_world
-        from vitscale.evaluation.fewshot import as_metrics
-        from vitscale.evaluation.probing import probe_source
+        from vitscale.evaluation.fewshot import as_metrics, probe_source
 
         accuracies = probe_source(config, source, own.features)
         leave_world()

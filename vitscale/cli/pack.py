@@ -15,7 +15,13 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
     add("source", help="A folder of class folders, a flat folder, an archive, or shards.")
     add("dest", type=Path, help="A new folder for the shards.")
-    add("--val_share", type=_share, default=0, metavar="SHARE", help="Hold it out, in DEST/val.")
+    add(
+        "--val_share",
+        type=_fraction,
+        default=0,
+        metavar="FRACTION",
+        help="Hold it out, in DEST/val.",
+    )
     add("--max_side", type=positive, metavar="PIXELS", help="Reduce images with a longer side.")
     add("--short_side", type=positive, metavar="PIXELS", help="The same for the short side.")
     add("--unlabelled", action="store_true", help="Pack the images alone.")
@@ -23,11 +29,11 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("--samples_per_shard", type=positive, default=2000, metavar="N", help="Default: 2000.")
     add("--seed", type=int, default=0, help="Seed of the shuffle. Default: 0.")
     add("--workers", type=positive, metavar="N", help="Default: one for each CPU.")
-    parser.add_settings(DataConfig, prefix="data.", only=_DATA_SETTINGS)
+    parser.add_settings((f"data.{name}", DataConfig.model_fields[name]) for name in _DATA_SETTINGS)
     options = parser.parse(args)
     data = DataConfig.parse(take_section(options, "data"), section="data")
 
-    from vitscale.data.packing.pack import pack
+    from vitscale.data.pack import pack
 
     for folder, manifest in pack(**options, data=data).items():
         classes = f" of {len(manifest.classes):,} classes" if manifest.classes else ""
@@ -37,8 +43,8 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         )
 
 
-def _share(text: str) -> float:
+def _fraction(text: str) -> float:
     with suppress(ValueError):
         if 0 <= float(text) < 1:
             return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a share below 1, such as 0.05")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a fraction below 1, such as 0.05")

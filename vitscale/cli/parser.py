@@ -1,47 +1,58 @@
-"""An argument parser whose mistakes are UserErrors, and flags made from config sections."""
+"""An argument parser whose mistakes are UserErrors, and flags made from the settings."""
 
 import argparse
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from vitscale.config import Config
-from vitscale.config.section import Section
+from vitscale.config.loading import plugins_of, read_layers
+from vitscale.config.plugins import described_settings, import_plugins
+from vitscale.config.section import shown_default
+from vitscale.config.timm_flags import timm_advice
 from vitscale.errors import UserError, did_you_mean
+
+_MOST_NEEDED = (
+    *("data.train", "data.val", "output", "init", "model.name", "model.image_size"),
+    *("train.batch_size", "train.duration", "optim.lr", "ds_config"),
+)
+_OF_A_SOURCE = (
+    *("model.image_size", "model.heads", "model.gelu", "model.norm_eps", "plugins"),
+    *("data.mean", "data.std", "data.interpolation", "data.center_crop", "data.resize"),
+)
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, words: Sequence[str] = (), **options: Any) -> None:
+        """`words` are those that it will parse. The plug-ins that they name add flags."""
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(allow_abbrev=False, formatter_class=formatter, **options)
+        self._words = words
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
     def parse(self, args: Sequence[str]) -> dict[str, Any]:
-        known, unknown = self.parse_known_args(args)
+        known, unknown = self.parse_known_args(list(map(self._with_underscores, args)))
         if unknown:
-            word = unknown[0].partition("=")[0]
-            hint = did_you_mean(word, self._option_string_actions) or f" See `{self.prog} --help`."
-            raise UserError(
-                f"Unknown {'flag' if word.startswith('-') else 'argument'} {word}.{hint}"
-            )
+            flags = self._option_string_actions
+            # timm's train.py takes its data as the first argument, so a flag says more.
+            word = next((w for w in unknown if w.startswith("-")), unknown[0]).partition("=")[0]
+            is_flag = word.startswith("-")
+            hint = timm_advice(word) if is_flag and "--recipe" in flags else ""
+            hint = hint or did_you_mean(word, flags) or f" See `{self.prog} --help`."
+            raise UserError(f"Unknown {'flag' if is_flag else 'argument'} {word}.{hint}")
         return vars(known)
 
-    def add_settings(
-        self, schema: type[Section], prefix: str = "", only: Sequence[str] = ()
-    ) -> None:
-        """A flag for each setting. Values stay text until the schema reads them."""
-        groups: dict[str, Any] = {"": self}
-        for name, field in schema.settings():
-            if only and name not in only:
-                continue
-            name = prefix + name
-            section = name.rpartition(".")[0]
-            if section not in groups:
-                groups[section] = self.add_argument_group(section)
-            groups[section].add_argument(f"--{name}", default=argparse.SUPPRESS, **_options(field))
+    def add_settings(self, settings: Iterable[tuple[str, FieldInfo]], title: str = "") -> None:
+        """A flag for each. Values stay text until the schema reads them."""
+        groups: dict[str, Any] = {}
+        for name, field in settings:
+            if (group := title or name.rpartition(".")[0] or "run") not in groups:
+                groups[group] = self.add_argument_group(group)
+            groups[group].add_argument(f"--{name}", default=argparse.SUPPRESS, **_options(field))
 
     def parse_with_run(self, args: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
         """The values of the arguments so far, and apart from them the flags of a run."""
@@ -59,7 +70,30 @@ class Parser(argparse.ArgumentParser):
             metavar="NAME|FILE",
             help="Repeatable. A later recipe wins over an earlier one, and a flag over both.",
         )
-        self.add_settings(Config)
+        self._import_plugins()
+        settings = described_settings()
+        self.add_settings([(name, settings.pop(name)) for name in _MOST_NEEDED], "most needed")
+        self.add_settings(settings.items())
+
+    def add_source_flags(self) -> None:
+        """For a command that uses a model as it is."""
+        self.add_argument("init", metavar="SOURCE", help=Config.model_fields["init"].description)
+        self.add_argument(
+            "--ema", dest="init_ema", action="store_true", help="Its averaged weights."
+        )
+        self._import_plugins()
+        self.add_settings(each for each in Config.settings() if each[0] in _OF_A_SOURCE)
+
+    def _import_plugins(self) -> None:
+        first = Parser(prog=self.prog, add_help=False)
+        first.add_argument("--recipe", action="append", default=[])
+        first.add_argument("--plugins", nargs="+", action="extend", default=[])
+        found, _ = first.parse_known_args(self._words)
+        import_plugins(plugins_of(read_layers(found.recipe, {"plugins": found.plugins})))
+
+    def _with_underscores(self, word: str) -> str:
+        ours = re.sub(r"(?<=^--)[^=]+", lambda name: name[0].replace("-", "_"), word)
+        return ours if ours.partition("=")[0] in self._option_string_actions else word
 
 
 def take_section(flags: dict[str, Any], section: str) -> dict[str, Any]:
@@ -75,16 +109,15 @@ def positive(text: str) -> int:
 
 
 def _options(field: FieldInfo) -> dict[str, Any]:
-    kind, default = field.annotation, field.default
-    shown = ",".join(f"{x:.4g}" for x in default) if isinstance(default, tuple) else default
-    text = f"{field.description}" + ("" if shown in (None, "") else f" Default: {shown}.")
+    kind, shown = field.annotation, shown_default(field)
+    text = (field.description or "") + f" Default: {shown}." * bool(shown)
     options: dict[str, Any] = {"help": text.replace("%", "%%"), "metavar": "VALUE"}
-    if Ellipsis in get_args(kind):  # a tuple of any length
+    if Ellipsis in get_args(kind) or get_origin(kind) is list:  # any number of values
         return options | {"nargs": "+", "action": "extend"}
     if type(None) in get_args(kind):
         options["type"] = lambda text: None if text.lower() in ("null", "none") else text
     if bool in (kind, *get_args(kind)):
         options |= {"nargs": "?", "const": True, "metavar": "true|false"}
     if get_origin(kind) is Literal:
-        options["metavar"] = "|".join(get_args(kind))
+        options["metavar"] = "|".join(map(str, get_args(kind)))
     return options

@@ -7,18 +7,19 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.table import Table
 
 from vitscale.cli.parser import Parser, positive
-from vitscale.cli.sources import run_config
 from vitscale.config import Config
 from vitscale.errors import UserError
-from vitscale.planning.fitting import efficient_micro_batch
-from vitscale.planning.forecast import IMAGENET, DataSet, Forecast, Option, forecast
-from vitscale.planning.hardware import GPUS, Cluster, Gpu
-from vitscale.planning.memory import GIB
+from vitscale.planning.hardware import GIB, GPUS, Cluster, Gpu
+from vitscale.training.configuration import run_config
+
+if TYPE_CHECKING:
+    from vitscale.planning.forecast import DataSet, Forecast, Option
 
 _TIMES = {
     "kernels": "kernels, ms",
@@ -53,14 +54,17 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     if (own.utilisation or 0) > 1:
         raise UserError("--utilisation is a fraction of the peak, such as 0.4.")
 
-    with redirect_stdout(sys.stderr):  # the log is no part of the JSON
-        config, data = _with_data(run_config(flags, demo=False), own.samples)
-    data = data._replace(mean_bytes=1e3 * own.image_kb) if own.image_kb else data
     listed = GPUS[own.gpu]
     peak = 1e12 * own.gpu_tflops if own.gpu_tflops else listed.bf16_peak
     gpu = listed._replace(memory_gib=own.gpu_memory_gib or listed.memory_gib, bf16_peak=peak)
     cluster = Cluster(gpu, own.gpus_per_node, own.cpus_per_gpu, own.network_gbps, own.utilisation)
-    result = forecast(config, own.gpus, cluster, data)
+    with redirect_stdout(sys.stderr):  # the log is no part of the JSON
+        config, data = _with_data(run_config(flags, demo=False), own.samples)
+        data = data._replace(mean_bytes=1e3 * own.image_kb) if own.image_kb else data
+
+        from vitscale.planning.forecast import forecast
+
+        result = forecast(config, own.gpus, cluster, data)
     if own.json:
         print(json.dumps({"gpus": own.gpus, "gpu": gpu._asdict(), **asdict(result)}))
     else:
@@ -76,23 +80,24 @@ def _amount(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0.001 to 1,000,000")
 
 
-def _with_data(config: Config, samples: int | None) -> tuple[Config, DataSet]:
+def _with_data(config: Config, samples: int | None) -> tuple[Config, "DataSet"]:
+    from vitscale.data.dataset import open_dataset
+    from vitscale.data.splits import training_subset, with_classes
+    from vitscale.planning.forecast import IMAGENET, DataSet
+    from vitscale.planning.speed import mean_bytes
+
     if samples or not config.data.train:
         whole, data = samples or IMAGENET.samples, config.data
         of_classes = (data.images_per_class or whole) * config.model.classes
         part = min(of_classes or whole, round(whole * (data.subset or 1)))
         return config, IMAGENET._replace(samples=part)
 
-    from vitscale.data.classes import with_classes
-    from vitscale.data.samples import Samples
-    from vitscale.data.subsets import training_subset
-
-    train = Samples(config.data.train, config.data)
+    train = open_dataset(config.data.train, config.data)
     config, train = with_classes(config, train, None), training_subset(train, config.data)
-    return config, DataSet(len(train), float(train.rows["size"].mean()))
+    return config, DataSet(len(train), mean_bytes(train))
 
 
-def _show(result: Forecast, config: Config, gpus: int, gpu: Gpu) -> None:
+def _show(result: "Forecast", config: Config, gpus: int, gpu: Gpu) -> None:
     model, best = config.model, result.recommended
     print(
         f"{model.name} at {model.pixels}: {result.parameters:,} parameters, "
@@ -123,13 +128,11 @@ def _show(result: Forecast, config: Config, gpus: int, gpu: Gpu) -> None:
         )
     if any(option.precision == "fp32" for option in result.options):
         print(f"The times are for bf16. {config.ds_config} trains in fp32, many times slower.")
-    if best and best.micro_batch_size < (
-        efficient := efficient_micro_batch(config.objective.encoder_for(model))
-    ):
+    if best and best.micro_batch_size < (efficient := result.efficient_micro_batch):
         print(f"Expect a lower utilisation: a micro-batch under {efficient} won't fill a GPU.")
 
 
-def _table(options: list[Option]) -> Table:
+def _table(options: list["Option"]) -> Table:
     rows = {
         "micro-batch x steps": [f"{o.micro_batch_size} x {o.accumulation}" for o in options],
         "recompute": [o.recompute for o in options],
@@ -152,7 +155,7 @@ def _table(options: list[Option]) -> Table:
     return table
 
 
-def _flags(option: Option) -> str:
+def _flags(option: "Option") -> str:
     words = ["--ds_config", option.ds_config, "--train.micro_batch_size", option.micro_batch_size]
     words += ["--model.recompute", option.recompute]
     if option.recompute_blocks is not None:

@@ -8,20 +8,19 @@ from dataclasses import asdict
 from pathlib import Path
 
 from vitscale.cli.parser import Parser, positive
-from vitscale.cli.sources import add_source_flags, source_config
 from vitscale.errors import UserError
+from vitscale.training.configuration import source_config
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
-    add_source_flags(parser)
+    parser.add_source_flags()
     parser.add_argument("images", type=Path, nargs="+", metavar="IMAGE", help="Files or folders.")
     parser.add_argument("--top", type=positive, default=5, metavar="K", help="Default: 5.")
     parser.add_argument("--json", action="store_true", help="Print a JSON line for each image.")
     flags = parser.parse(args)
     paths, top, as_json = (flags.pop(name) for name in ("images", "top", "json"))
 
-    from vitscale.data.loose_images import find_images
-    from vitscale.evaluation.predicting import predict
+    from vitscale.evaluation.predicting import find_images, predict
 
     images, failures, out = find_images(paths), [], sys.stdout
     with redirect_stdout(sys.stderr):  # the log is no part of the results

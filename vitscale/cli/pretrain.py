@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vitscale.cli.parser import Parser
-from vitscale.cli.sources import run_config
+from vitscale.training.configuration import run_config
 
 
 def run(parser: Parser, args: Sequence[str], needs_init: bool = False) -> None:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from vitscale.cli.parser import Parser
-from vitscale.config.recipe_files import read_recipe, shipped_recipes, to_sections
+from vitscale.config.loading import read_recipe, shipped_recipes, to_sections
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:

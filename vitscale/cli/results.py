@@ -12,10 +12,10 @@ from rich.table import Table
 from vitscale.config import Config
 from vitscale.errors import UserError
 from vitscale.files import write_text
-from vitscale.training.folder import RunFolder
+from vitscale.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from vitscale.weights.source import Source
+    from vitscale.weights.sources import Source
 
 T = TypeVar("T")
 

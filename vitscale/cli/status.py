@@ -9,7 +9,7 @@ from pathlib import Path
 from vitscale.cli.parser import Parser
 from vitscale.cli.results import best_first, show_table
 from vitscale.cluster.status import Status, read_status
-from vitscale.training.group import with_members
+from vitscale.run_folder import merit, with_members
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
@@ -20,13 +20,17 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     if list(statuses) == options["run"][:1]:
         _show_one(statuses[options["run"][0]], options["json"])
         return
-    ranked = best_first(statuses, lambda path: statuses[path].best_top1)
+    ranked = best_first(statuses, lambda path: _merit(statuses[path]))
     if options["json"]:
         print(json.dumps([{"run": str(path), **asdict(statuses[path])} for path in ranked]))
     else:
         shown = "best", "step", "time left", "job", "state"
         lines = ((path, _lines(statuses[path])) for path in ranked)
         show_table([{"run": path} | {name: own.get(name) for name in shown} for path, own in lines])
+
+
+def _merit(status: Status) -> float | None:
+    return status.best_score and merit(str(status.best_metric), status.best_score)
 
 
 def _show_one(status: Status, as_json: bool) -> None:
@@ -50,6 +54,8 @@ def _lines(status: Status) -> dict[str, str]:
         lines["checkpoint"] = f"step {status.checkpoint_step:,}"
     if status.milestones:
         lines["milestones"] = ", ".join(f"step {step:,}" for step in status.milestones)
-    if status.best_step:
+    if status.best_top1 is not None:
         lines["best"] = f"step {status.best_step:,}, top-1 {status.best_top1:.2f}%"
+    elif status.best_step:
+        lines["best"] = f"step {status.best_step:,}, {status.best_metric} {status.best_score:.4g}"
     return lines

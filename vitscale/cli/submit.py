@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vitscale.cli.parser import Parser, take_section
-from vitscale.cli.sources import config_after, output_of, run_config
 from vitscale.config.slurm import SlurmConfig
 from vitscale.credentials import redact
 from vitscale.errors import UserError
-from vitscale.training.folder import RunFolder
+from vitscale.run_folder import RunFolder
+from vitscale.training.configuration import config_after, output_of, run_config
 
 if TYPE_CHECKING:
     from vitscale.cluster.submit import Member
-    from vitscale.training.plan import Plan
+    from vitscale.training.spec import RunSpec
 
 _MOST_RUNS = 1000
 _LONGEST_NAME = 200
@@ -47,8 +47,8 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         default=argparse.SUPPRESS,
         help="What follows is another job and its flags. It starts from this one's final weights.",
     )
-    parser.add_settings(SlurmConfig, prefix="slurm.")
     parser.add_run_settings()
+    parser.add_settings((f"slurm.{name}", field) for name, field in SlurmConfig.settings())
     parser.usage = (
         "%(prog)s pretrain|finetune [--slurm.SETTING VALUE] ... [its flags] "
         "[--sweep SETTING VALUE ...] [--then finetune ...]"
@@ -81,7 +81,8 @@ def _submit_one(flags: dict[str, Any]) -> None:
 
 def _grid(parser: Parser, part: list[str]) -> dict[str, list[str]]:
     flags, grid = parser.parse(part), {}
-    for name, *values in flags["sweep"]:
+    for written, *values in flags["sweep"]:
+        name = written.replace("-", "_")
         if not values:
             raise UserError(f"Give --sweep {name} its values, as in --sweep optim.lr 1e-3 3e-3.")
         if name in ("output", "sweep", "then"):
@@ -110,7 +111,7 @@ def _submit_group(parts: list[list[Variant]]) -> None:
 
     from vitscale.cluster.submit import Member, check, submit_group
 
-    def members(number: int, earlier: "tuple[Member, Plan] | None") -> "Iterator[Member]":
+    def members(number: int, earlier: "tuple[Member, RunSpec] | None") -> "Iterator[Member]":
         for variant in parts[number] if number < len(parts) else ():
             swept = (earlier[0].swept if earlier else {}) | variant.swept
             run = RunFolder(folder / _name(number + 1 if len(parts) > 1 else None, swept))
@@ -127,11 +128,11 @@ def _submit_group(parts: list[list[Variant]]) -> None:
                     config, origin = config_after(flags, earlier[1])
                 else:
                     config, origin = run_config(flags, needs_init=needs_init), None
-                plan = check(config, settings, run, origin)
+                spec = check(config, settings, run, origin)
             except UserError as error:
                 raise UserError(f"In the run {run.path.name}: {error}") from error
-            member = Member(run, config, settings, swept, plan.schedule.total)
-            member.followers.extend(members(number + 1, (member, plan)))
+            member = Member(run, config, settings, swept, spec.schedule.total)
+            member.followers.extend(members(number + 1, (member, spec)))
             yield member
 
     submit_group(folder, list(members(0, None)))

@@ -29,7 +29,7 @@ def after_attempt(submission: Submission, job_id: str, status: int) -> int:
         if crashes >= submission.job.slurm.max_crashes:
             message = (
                 f"{crashes} attempts in a row crashed with no new checkpoint. "
-                f"Mend what the logs in {submission.path} show, then submit again."
+                f"Fix what the logs in {submission.path} show, then submit again."
             )
             submission.record_report(Report(ending="failed", message=message))
             raise Failure(message)

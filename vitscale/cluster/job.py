@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from vitscale.cluster.submission import Report, Submission
+from vitscale.config.plugins import complete, import_copies_from
 from vitscale.console import exit_with, show_log
 from vitscale.errors import Failure, Fault
 from vitscale.files import staged
 from vitscale.launcher import placement
-from vitscale.training.signals import listening
+from vitscale.processes import listening
 
 log = logging.getLogger("vitscale")
 
@@ -56,7 +57,8 @@ def _train(submission: Submission) -> None:
         if any(Path("/dev").glob("nvidia*")) and "DS_ACCELERATOR" not in os.environ:
             raise Fault("No CUDA device works on this node, though it has GPUs. See nvidia-smi.")
         log.warning("The job asked for GPUs, but torch sees none. It runs on CPUs.")
-    outcome = pretrain(job.config)
+    import_copies_from(submission.plugins)
+    outcome = pretrain(complete(job.config))
     if placement().rank == 0:
         submission.record_report(Report(ending=outcome.ending))
     leave_world()
@@ -93,7 +95,7 @@ def _exit_ahead_of_the_time_limit(warning_seconds: int) -> None:
 
 
 def _keep_compile_caches_on_the_node() -> None:
-    """Their defaults can lie in a shared home or TMPDIR, where many nodes would race to write."""
+    """Their defaults can be in a shared home or TMPDIR, where many nodes would race to write."""
     root = Path(os.environ.get("SLURM_TMPDIR", "/tmp"), f"vitscale-{os.getuid()}")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(root / "inductor")
     os.environ["TRITON_CACHE_DIR"] = str(root / "triton")

@@ -35,7 +35,7 @@ def enqueue(submission: Submission, slurm: SlurmConfig) -> str:
     try:
         job_id = executor.submit(run_job, str(submission.path)).job_id
     except (FailedJobError, FailedSubmissionError) as error:
-        raise UserError(f"Slurm refused the job: {error}\nMend the --slurm flags.") from error
+        raise UserError(f"Slurm refused the job: {error}\nFix the --slurm flags.") from error
     submission.record_job_id(job_id)
     return job_id
 

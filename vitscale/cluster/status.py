@@ -5,10 +5,9 @@ from pathlib import Path
 
 from vitscale.cluster.submission import Submission
 from vitscale.errors import UserError
-from vitscale.training.folder import Extent, RunFolder
+from vitscale.run_folder import Extent, RunFolder, newest_first
 from vitscale.training.lock import live_owner
-from vitscale.training.metrics_file import newest_first
-from vitscale.weights.checkpoint import newest_step, read_milestones, read_scores
+from vitscale.weights.checkpoint import newest_step, read_best, read_milestones
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,8 @@ class Status:
     checkpoint_step: int | None
     best_step: int | None
     best_top1: float | None
+    best_metric: str | None  # the objective's choice, which is top1 for a classifier
+    best_score: float | None
     milestones: list[int]
 
 
@@ -34,8 +35,7 @@ def read_status(path: Path) -> Status:
     extent = Extent.model_validate_json(run.extent.read_bytes()) if run.extent.exists() else None
     latest = next((line for _, line in newest_first(run.metrics) if "loss" in line), {})
     saved = newest_step(run.checkpoints)
-    scores = read_scores(run.checkpoints)
-    best = max(scores, key=scores.__getitem__, default=None)
+    best = read_best(run.checkpoints)
 
     step, speed = max(latest.get("step", 0), saved or 0), latest.get("images_per_s")
     finished = extent is not None and step == extent.total_steps and run.model.exists()
@@ -51,8 +51,10 @@ def read_status(path: Path) -> Status:
         if extent and speed
         else None,
         checkpoint_step=saved,
-        best_step=best,
-        best_top1=None if best is None else scores[best],
+        best_step=best.step if best else None,
+        best_top1=best.score if best and best.score_name == "top1" else None,
+        best_metric=best.score_name if best else None,
+        best_score=best.score if best else None,
         milestones=read_milestones(run.checkpoints),
     )
 

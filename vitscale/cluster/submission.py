@@ -3,6 +3,9 @@
 import json
 import os
 import shutil
+import site
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -12,16 +15,19 @@ from pydantic import BaseModel
 import vitscale
 from vitscale.cluster.slurm import job_state
 from vitscale.config import Config
-from vitscale.config.recipe_files import find_ds_config
+from vitscale.config.loading import find_ds_config
+from vitscale.config.plugins import module_name
 from vitscale.config.section import Section
 from vitscale.config.slurm import SlurmConfig
+from vitscale.credentials import MASK
 from vitscale.errors import UserError
 from vitscale.files import write_text
-from vitscale.training.folder import RunFolder, fresh_folder
+from vitscale.run_folder import RunFolder, fresh_folder
 
 # job.json holds no credentials. They reach the job in its environment, which Slurm keeps private.
 _CREDENTIALS = "VITSCALE_JOB_CREDENTIALS"
 _MAX_VARIABLE_BYTES = 120_000  # Linux allows 128 KiB
+_LARGEST_PLUGIN_FILE = 2**24
 
 
 class Job(BaseModel):
@@ -62,6 +68,7 @@ class Submission:
             submission.code.symlink_to(os.path.relpath(code, submission.path))
         else:
             freeze_code(submission.code)
+        _freeze_plugins(config.plugins, submission.plugins)
         ds_config = shutil.copyfile(
             find_ds_config(config.ds_config), submission.path / "ds_config.json"
         )
@@ -87,6 +94,10 @@ class Submission:
     @property
     def code(self) -> Path:
         return self.path / "code"
+
+    @property
+    def plugins(self) -> Path:
+        return self.path / "plugins"
 
     @property
     def job(self) -> Job:
@@ -158,6 +169,33 @@ def freeze_code(folder: Path) -> Path:
     return folder
 
 
+def _freeze_plugins(entries: Sequence[str], folder: Path) -> None:
+    """With the modules beside them that they have imported. Installed packages stay in place."""
+    files = (Path(sys.modules[module_name(entry)].__file__ or "") for entry in entries)
+    depths = (module_name(entry).count(".") for entry in entries)
+    roots = {f.parents[d + (f.stem == "__init__")] for f, d in zip(files, depths, strict=True)}
+    installed = {*site.getsitepackages(), site.getusersitepackages()}
+    for root in (root for root in roots if str(root) not in installed):
+        folder.mkdir(exist_ok=True)
+        for name in {name.partition(".")[0] for name in sys.modules} - {"vitscale"}:
+            module = sys.modules.get(name)
+            if getattr(module, "__file__", None) == str(root / f"{name}.py"):
+                shutil.copy(root / f"{name}.py", folder)
+            elif (root / name).is_dir() and str(root / name) in getattr(module, "__path__", ()):
+                shutil.copytree(root / name, folder / name, ignore=_all_but_code)
+
+
+def _all_but_code(folder: str, names: list[str]) -> list[str]:
+    """A package may have data or runs in it."""
+
+    def is_code(path: Path) -> bool:
+        if path.is_dir():
+            return any(path.glob("*.py"))
+        return path.is_file() and path.stat().st_size <= _LARGEST_PLUGIN_FILE
+
+    return [name for name in names if not is_code(Path(folder, name))]
+
+
 def _credentials() -> dict[str, Any]:
     """By submission, the settings that are masked in its job.json."""
     return json.loads(os.environ.get(_CREDENTIALS, "{}"))
@@ -166,9 +204,14 @@ def _credentials() -> dict[str, Any]:
 def _pass_on_credentials(submission: Submission, config: Config) -> None:
     def masked(section: Section) -> dict[str, object]:
         saved = section.model_dump()
-        return {name: value for name, value in section if value != saved[name]}
+        return {
+            name: value
+            for name, value in section
+            if MASK in str(saved[name]) and value != saved[name]
+        }
 
-    own = {name: found for name in ("data", "fewshot") if (found := masked(getattr(config, name)))}
+    sections = {name: section for name, section in config if isinstance(section, Section)}
+    own = {name: found for name, section in sections.items() if (found := masked(section))}
     settings = json.dumps(_credentials() | ({str(submission.path): own} if own else {}))
     if len(settings) > _MAX_VARIABLE_BYTES:
         shutil.rmtree(submission.path)

@@ -15,11 +15,10 @@ from vitscale.cluster.submission import Submission, freeze_code
 from vitscale.config import Config
 from vitscale.config.slurm import SlurmConfig
 from vitscale.errors import Failure, UserError
-from vitscale.training.folder import RunFolder, fresh_folder
-from vitscale.training.group import Group
+from vitscale.run_folder import Group, RunFolder, fresh_folder
+from vitscale.training.checkpointing import check_resumable
 from vitscale.training.lock import refuse_if_held
-from vitscale.training.plan import Plan, make_plan
-from vitscale.training.resuming import check_resumable
+from vitscale.training.spec import RunSpec, make_spec
 from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import newest_step
 
@@ -73,7 +72,7 @@ def submit(config: Config, slurm: SlurmConfig) -> None:
 
 def check(
     config: Config, slurm: SlurmConfig, run: RunFolder, origin: ModelCard | None = None
-) -> Plan:
+) -> RunSpec:
     """`origin` stands for the weights of `init`, where an earlier job has yet to train them."""
     if not (slurm.local or slurm.dry_run or shutil.which("sbatch")):
         raise UserError("There is no sbatch here. Submit from a login node, or use --slurm.local.")
@@ -81,9 +80,9 @@ def check(
         raise UserError(
             f"Slurm can't log to {str(run.path)!r}. Give --output no %, backslash or line break."
         )
-    plan = make_plan(config, slurm.nodes * slurm.ranks_per_node, slurm.gpus_per_node > 0, origin)
-    check_resumable(run, plan)
-    return plan
+    spec = make_spec(config, slurm.nodes * slurm.ranks_per_node, slurm.gpus_per_node > 0, origin)
+    check_resumable(run, spec)
+    return spec
 
 
 def submit_group(folder: Path, firsts: list[Member]) -> None:

@@ -2,11 +2,11 @@
 
 from vitscale.config.loading import dotted_settings, load_config, to_yaml
 from vitscale.config.model import ModelConfig
-from vitscale.config.objective import ObjectiveConfig
 from vitscale.config.run import (
     AugmentConfig,
     Config,
     DataConfig,
+    ObjectiveConfig,
     OptimConfig,
 )
 

@@ -1,13 +1,17 @@
 """Which settings may change without changing what is learned."""
 
+from vitscale.config.loading import dotted_settings
+from vitscale.config.plugins import SEAMS_WITH_SETTINGS, chosen
+from vitscale.config.run import Config
+
 # Settings, and whole sections, that don't change what is learned. The data's fingerprints stand
 # for its paths and labels, and the model's sizes for its name.
 _FREE = {
-    *("output", "ds_config", "eval", "fewshot", "log", "checkpoint"),
+    *("output", "ds_config", "plugins", "eval", "fewshot", "log", "checkpoint"),
     *("data.train", "data.val", "data.workers", "data.timeout", "data.retries"),
     *("data.labels", "data.val_labels", "data.label_column", "data.label_field", "data.classes"),
     *("data.key_column", "data.image_field", "data.max_undecodable"),
-    *("data.disk_cache", "data.disk_cache_gb", "data.augment_on"),
+    *("data.source", "data.disk_cache", "data.disk_cache_gb", "data.augment_on"),
     *("model.name", "model.attention", "model.recompute", "model.recompute_blocks"),
     *("train.micro_batch_size", "train.compile", "train.deterministic"),
     *("train.cuda_graphs", "train.fp8"),
@@ -15,5 +19,15 @@ _FREE = {
 }
 
 
-def is_free(setting: str) -> bool:
-    return bool(_FREE & {setting, setting.partition(".")[0]})
+def is_free(name: str) -> bool:
+    return bool(_FREE & {name, name.partition(".")[0]})
+
+
+def free_settings(config: Config) -> set[str]:
+    """With those that the run's plug-ins declare as `Settings.free`."""
+    return set(filter(is_free, dotted_settings(config))) | {
+        f"{seam.partition('.')[0]}.{name}"
+        for seam in SEAMS_WITH_SETTINGS
+        for plugin in chosen(config, seam).values()
+        for name in plugin.Settings.free
+    }

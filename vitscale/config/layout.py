@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
-from vitscale.config.ds_file import DsFile, read_ds_file
-from vitscale.config.ds_sections import check_sections
+from pydantic import BaseModel
+
+from vitscale.config.deepspeed_json import DsFile, check_sections, read_ds_file
+from vitscale.config.model import Recompute
 from vitscale.config.run import Config
 from vitscale.errors import UserError
 
@@ -22,9 +24,9 @@ class Layout:
     """How a run is computed. None of it changes what is learned."""
 
     ranks: int
-    share: int  # each rank's samples of a global batch
+    local_batch: int  # each rank's samples of a global batch
     micro_batch_size: int
-    micro_batch_is_open: bool  # nobody has set it, so it is the whole share until it is fitted
+    micro_batch_is_open: bool  # nobody has set it, so it is the whole local batch until fitted
     stage: int
     precision: Precision
     compiles: bool
@@ -35,7 +37,7 @@ class Layout:
 
     @property
     def accumulation(self) -> int:
-        return self.share // self.micro_batch_size
+        return self.local_batch // self.micro_batch_size
 
     @property
     def deepspeed(self) -> dict[str, Any]:
@@ -112,7 +114,7 @@ class Layout:
 def derive_layout(config: Config, ranks: int, on_gpu: bool) -> Layout:
     file = read_ds_file(config.ds_config)
     check_sections(file)
-    share = _share(config.train.batch_size, ranks)
+    local_batch = _local_batch(config.train.batch_size, ranks)
     micro_batch_size = _given_micro_batch(file, config, ranks)
     zero = _zero_section(file, on_gpu)
     precision = _precision(file, on_gpu, zero["stage"])
@@ -146,8 +148,8 @@ def derive_layout(config: Config, ranks: int, on_gpu: bool) -> Layout:
     _check_levers(config, file, zero["stage"])
     return Layout(
         ranks=ranks,
-        share=share,
-        micro_batch_size=micro_batch_size or share,
+        local_batch=local_batch,
+        micro_batch_size=micro_batch_size or local_batch,
         micro_batch_is_open=micro_batch_size is None,
         stage=zero["stage"],
         precision=precision,
@@ -168,8 +170,7 @@ def precision_of(ds_config: str, on_gpu: bool) -> Precision:
 def _augments_on_device(config: Config, on_gpu: bool) -> bool:
     """Uncompiled, it takes hundreds of launches. On a CPU, Pillow is faster."""
     by_default = on_gpu and config.train.compiles(on_gpu)
-    is_asked = {"auto": by_default, "device": True, "workers": False}[config.data.augment_on]
-    return is_asked and config.augment.is_photometric
+    return {"auto": by_default, "device": True, "workers": False}[config.data.augment_on]
 
 
 def _check_levers(config: Config, file: DsFile, stage: int) -> None:
@@ -182,13 +183,11 @@ def _check_levers(config: Config, file: DsFile, stage: int) -> None:
             f"train.cuda_graphs needs weights that stay in place, but {file.name} is of stage 3, "
             "which gathers them anew in each pass. Use --ds_config zero2, or no graphs."
         )
-    decoder = config.objective.decoder_for(model) if config.objective.name == "mae" else model
-    widths = [size for part in (model, decoder) for size in (part.width, part.mlp_width)]
-    if train.fp8 and (odd := [size for size in widths if size % 16]):
+    if train.fp8 and (odd := [size for size in (model.width, model.mlp_width) if size % 16]):
         raise UserError(f"train.fp8 needs widths that 16 divides, not {odd[0]}.")
 
 
-def _share(batch: int, ranks: int) -> int:
+def _local_batch(batch: int, ranks: int) -> int:
     if batch % ranks:
         raise UserError(
             f"train.batch_size {batch} doesn't divide among {ranks} ranks. "
@@ -255,3 +254,16 @@ def _precision(file: DsFile, on_gpu: bool, stage: int) -> Precision:
     if autocast is True or (on_gpu and "auto" in (bf16, autocast)):
         return "bf16 autocast"
     return "fp32"
+
+
+# The settings that a run may leave open, once they are chosen.
+
+
+class Fit(BaseModel, frozen=True):
+    micro_batch_size: int
+    recompute: Recompute
+    recompute_blocks: int | None
+    chosen_for: str = ""  # the devices, and how DeepSpeed shards the state among them
+
+    def applied_to(self, config: Config) -> Config:
+        return config.with_model(recompute=self.recompute, recompute_blocks=self.recompute_blocks)

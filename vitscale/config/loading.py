@@ -1,14 +1,120 @@
 """Recipes and flags, laid one over another into a Config."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import yaml
 
-from vitscale.config.names import SET_BY_NAME
-from vitscale.config.recipe_files import Layer, dotted, read_recipe, to_sections
+from vitscale.config.names import SET_BY_NAME, fields_of_timm_name
+from vitscale.config.plugins import complete, declared_settings, import_plugins, objective_class
 from vitscale.config.run import Config
+from vitscale.config.timm_flags import timm_advice
 from vitscale.errors import UserError, did_you_mean
+
+RECIPES = Path(__file__).parent / "recipes"
+DS_CONFIGS = Path(__file__).parent / "ds_configs"
+_LONGEST_CHAIN = 16
+_UNSET = "unset"
+_SECTIONS = {name.partition(".")[0] for name, _ in Config.settings() if "." in name}
+
+Layer = tuple[str, Mapping[str, Any]]  # where it was written, and values by dotted name
+
+
+class Recipe(NamedTuple):
+    about: dict[str, Any]
+    layers: list[Layer]  # those that it extends, and then its own
+
+
+def read_recipe(name_or_path: str, extended_by: int = 0, formerly: bool = False) -> Recipe:
+    """With `formerly`, as it was before the corrections that it lists under that key."""
+    path = _find_file(name_or_path, RECIPES, ".yaml", "recipe")
+    try:
+        with path.open("rb") as file:  # given the text, errors would quote it, passwords and all
+            content = yaml.load(file, _RecipeLoader) or {}
+        if not isinstance(content, dict):
+            raise ValueError("it must hold sections such as model: and train:")
+        about, base = dict(content.pop("about", None) or {}), content.pop("extends", None)
+        former = dict(dotted(dict(content.pop("formerly", None) or {})))
+        values = without_repeats(list(dotted(content)))
+        if formerly:
+            values = {name: v for name, v in (values | former).items() if v != _UNSET}
+        if "plugins" in values:
+            listed = Config.parse({"plugins": values["plugins"]}).plugins
+            values["plugins"] = [_beside(path, entry) for entry in listed]
+        own = f"the recipe {name_or_path}", values
+        if extended_by > _LONGEST_CHAIN:
+            raise ValueError("it extends itself, through others or directly")
+    except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
+        raise UserError(f"Can't read the recipe {name_or_path}: {error}") from error
+    if base is None:
+        return Recipe(about, [own])
+    below = read_recipe(_beside(path, str(base)), extended_by + 1, formerly)
+    return Recipe(below.about | about, [*below.layers, own])
+
+
+def _beside(recipe: Path, name: str) -> str:
+    return str(recipe.parent / name) if (recipe.parent / name).is_file() else name
+
+
+def shipped_recipes() -> list[str]:
+    return list(_shipped(RECIPES, ".yaml"))
+
+
+def find_ds_config(name_or_path: str) -> Path:
+    return _find_file(name_or_path, DS_CONFIGS, ".json", "DeepSpeed config")
+
+
+def without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    """YAML and JSON parsers let the last of two equal keys win without a word."""
+    keys = [key for key, _ in pairs]
+    for key in keys:
+        if keys.count(key) > 1:
+            raise ValueError(f"{key} is given twice")
+    return dict(pairs)
+
+
+def dotted(content: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in content.items():
+        if isinstance(value, dict):
+            yield from ((f"{key}.{field}", inner) for field, inner in value.items())
+        elif value is not None or key not in _SECTIONS:  # a section may be empty
+            yield str(key), value
+
+
+def to_sections(settings: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for name, value in settings.items():
+        section, _, field = name.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[field] = value
+    return nested
+
+
+def _shipped(folder: Path, suffix: str) -> dict[str, Path]:
+    paths = {
+        str(path.relative_to(folder).with_suffix("")): path for path in folder.rglob(f"*{suffix}")
+    }
+    return dict(sorted(paths.items()))
+
+
+def _find_file(name_or_path: str, shipped: Path, suffix: str, kind: str) -> Path:
+    """The user's file, or else the shipped one of that name."""
+    if Path(name_or_path).is_file():
+        return Path(name_or_path)
+    names = _shipped(shipped, suffix)
+    if name_or_path not in names:
+        raise UserError(
+            f"No {kind} {name_or_path}: it is neither a file nor one of {', '.join(names)}."
+            f"{did_you_mean(name_or_path, names)}"
+        )
+    return names[name_or_path]
+
+
+class _RecipeLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        without_repeats([(key.value, value) for key, value in node.value])
+        return super().construct_mapping(node, deep)
 
 
 def load_config(
@@ -22,7 +128,24 @@ def read_layers(
     recipes: Sequence[str], flags: Mapping[str, Any], formerly: bool = False
 ) -> list[Layer]:
     of_recipes = [layer for recipe in recipes for layer in read_recipe(recipe, 0, formerly).layers]
-    return [*of_recipes, ("the command line", flags)]
+    layers = [*of_recipes, ("the command line", flags)]
+    return [(origin, _with_timm_name_expanded(values)) for origin, values in layers]
+
+
+def _with_timm_name_expanded(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    implied = fields_of_timm_name(values.get("model.name"))
+    explicit = {name: v for name, v in values.items() if name != "model.name" or not implied}
+    return {f"model.{field}": value for field, value in implied.items()} | explicit
+
+
+def plugins_of(layers: Sequence[Layer]) -> list[str]:
+    """Those of all layers, since a recipe may need its own whatever else is given."""
+    listed = (Config.parse({"plugins": values.get("plugins")}).plugins for _, values in layers)
+    entries = (
+        str(Path(entry).expanduser().resolve()) if entry.endswith(".py") else entry
+        for entry in chain(*listed)
+    )
+    return list(dict.fromkeys(entries))
 
 
 def last_values(layers: Sequence[Layer], section: str) -> dict[str, Any]:
@@ -34,7 +157,7 @@ def last_values(layers: Sequence[Layer], section: str) -> dict[str, Any]:
 
 
 def merge_layers(layers: Sequence[Layer], demo: bool) -> Config:
-    """With no training data anywhere, the demo recipe lies underneath, if `demo` allows it."""
+    """With no training data anywhere, the demo recipe is underneath, if `demo` allows it."""
     if demo and not (data := last_values(layers, "data")).get("train"):
         if data.get("val"):
             raise UserError("data.val is set but data.train is not. Give the training shards too.")
@@ -49,13 +172,23 @@ def merge_layers(layers: Sequence[Layer], demo: bool) -> Config:
         merged |= values
         origins |= dict.fromkeys(values, origin)
 
-    known = dict(Config.settings())
+    merged["plugins"] = plugins_of(layers)
+    import_plugins(merged["plugins"])
+    known = [*dict(Config.settings()), *declared_settings()]
     for name in merged:
         if name not in known:
-            raise UserError(
-                f"Unknown setting {name} in {origins[name]}.{did_you_mean(name, known)}"
-            )
-    return Config.parse(to_sections(merged), origins)
+            hint = timm_advice(name) or did_you_mean(name, known)
+            raise UserError(f"Unknown setting {name} in {origins[name]}.{hint}")
+    config = complete(Config.parse(to_sections(merged), origins), origins)
+    for size in config.model.image_size, *config.train.early_sizes:
+        objective_class(config).check(config.with_model(image_size=size))
+    return config
+
+
+def read_saved_config(path: Path) -> Config:
+    """A run's config.yaml, to look at. No plug-in is imported."""
+    ((origin, values),) = read_recipe(str(path)).layers
+    return Config.parse(to_sections(values), dict.fromkeys(values, origin))
 
 
 def to_yaml(config: Config) -> str:
@@ -71,4 +204,5 @@ def to_yaml(config: Config) -> str:
 
 
 def dotted_settings(config: Config) -> dict[str, Any]:
-    return dict(dotted(config.model_dump(mode="json")))
+    """As checkpoints and model folders store them, so without the names of modules."""
+    return dict(dotted(config.model_dump(mode="json", exclude={"plugins"})))

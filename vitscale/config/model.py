@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from vitscale.config.names import SET_BY_NAME, sizes_of, stride_of
+from vitscale.config.names import SET_BY_NAME, sizes_of, stride_of, with_timm_name_expanded
 from vitscale.config.section import Counts, Rate, Section
 
 Recompute = Literal["none", "cheap", "mlp", "full"]
@@ -49,7 +49,7 @@ ImageSize = Annotated[PositiveInt | tuple[PositiveInt, PositiveInt], BeforeValid
 
 class ModelConfig(Section):
     name: str = "B/16"
-    """A size (Ti, S, B, L, H, g or G) and a patch, as in B/16; or R50+B/16; or R50x1."""
+    """A size (Ti, S, B, L, H, g or G) and a patch, as in B/16; R50+B/16; R50x1; or timm's name."""
     image_size: ImageSize = 224
     """The input's side in pixels, or HEIGHTxWIDTH."""
     patch_size: PositiveInt = 16
@@ -95,11 +95,11 @@ class ModelConfig(Section):
     dropout: Rate = 0.0
     """Dropout after the position add and every dense layer but qkv."""
     drop_path: Rate = 0.0
-    """Share of samples that skip each residual branch."""
+    """Fraction of samples that skip each residual branch."""
     drop_path_by_depth: Literal["constant", "linear"] = "constant"
     """One rate in all blocks (DeiT III), or rising from 0 to drop_path (timm, MAE)."""
     patch_dropout: Rate = 0.0
-    """Share of each image's patches that training leaves out."""
+    """Fraction of each image's patches that training leaves out."""
     attention: AttentionKernel = "auto"
     """The scaled_dot_product_attention kernel. auto leaves the choice to torch."""
     recompute: Literal["auto", Recompute] = "auto"
@@ -112,6 +112,7 @@ class ModelConfig(Section):
     def _fill_from_name(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
+        values = with_timm_name_expanded(values)
         return sizes_of(values.get("name", cls.model_fields["name"].default)) | values
 
     @field_validator("class_token")
@@ -127,12 +128,12 @@ class ModelConfig(Section):
         if len(self.resnet_stages) not in range(self.is_resnet, 5):
             raise ValueError(f"resnet_stages takes 1 to 4 stages, not {len(self.resnet_stages)}.")
         if self.is_resnet:
-            if mends := [
+            if fixes := [
                 f"{field} to {info.default}"
                 for field, info in ModelConfig.model_fields.items()
                 if field not in _OF_A_RESNET and getattr(self, field) != info.default
             ]:
-                raise ValueError(f"A ResNet has no settings of a ViT. Set {', '.join(mends)}.")
+                raise ValueError(f"A ResNet has no settings of a ViT. Set {', '.join(fixes)}.")
         elif self.resnet_stages and self.patch_size % self.resnet_stride:
             raise ValueError(
                 f"patch_size {self.patch_size} must be a multiple of {self.resnet_stride}, the "
@@ -238,8 +239,8 @@ class ModelConfig(Section):
         """Those that patch dropout leaves."""
         return self.patches_left_by(self.patch_dropout)
 
-    def patches_left_by(self, dropped_share: float) -> int:
-        return max(1, int(self.patches * (1 - dropped_share) + 1e-9))
+    def patches_left_by(self, dropped: float) -> int:
+        return max(1, int(self.patches * (1 - dropped) + 1e-9))
 
     @property
     def training_tokens(self) -> int:
@@ -262,24 +263,6 @@ class ModelConfig(Section):
         """In words."""
         in_all = self.recompute_blocks is None or self.recompute == "none"
         return self.recompute if in_all else f"{self.recompute} in {self.recompute_blocks} blocks"
-
-    def layer_of(self, parameter: str) -> int:
-        """0 for the embeddings, 1 to depth for the blocks, and one more for what follows them."""
-        module, _, rest = parameter.partition(".")
-        if module in ("blocks", "stages"):
-            return 1 + int(rest.partition(".")[0])
-        return 0 if module.startswith(("cls_", "pos_", "patch_", "stem")) else self.layers + 1
-
-    def trains_layer(self, layer: int) -> bool:
-        return self.freeze is None or (self.freeze != "all" and layer > self.freeze)
-
-    def is_frozen(self, parameter: str) -> bool:
-        return not (parameter.startswith("head.") or self.trains_layer(self.layer_of(parameter)))
-
-    def queries(self, block: int) -> int:
-        """The tokens that a block puts out in training."""
-        is_last = block == self.depth - 1
-        return 1 if is_last and self.pool == "token" else self.training_tokens
 
     def drop_path_rate(self, block: int) -> float:
         if self.drop_path_by_depth == "linear":

@@ -23,6 +23,30 @@ RESNETS = {
     "R200": (3, 24, 36, 3),
 }
 SET_BY_NAME = ("patch_size", "depth", "width", "heads", "mlp_size", "resnet_stages", "resnet_width")
+_TIMM_SIZES = {
+    **{"tiny": "Ti", "small": "S", "base": "B", "large": "L", "huge": "H"},
+    **{"giant": "g", "gigantic": "G"},
+}
+_TIMM_NAME = re.compile(
+    rf"(vit|deit|deit3)_({'|'.join(_TIMM_SIZES)})_(?:patch|r(26|50)_s)(\d+)_(\d+)(\.\w+)?"
+)
+
+
+def fields_of_timm_name(name: object) -> dict[str, Any]:
+    """Our name for one such as vit_large_patch16_224, and what else it sets. Others give none."""
+    if not (match := _TIMM_NAME.fullmatch(str(name))):
+        return {}
+    family, size, resnet, patch, side, tag = match.groups()
+    if tag:
+        raise UserError(f"{name} names pre-trained weights. Give them as --init timm/{name}.")
+    ours = f"R{resnet}+" * bool(resnet) + f"{_TIMM_SIZES[size]}/{patch}"
+    of_family = {"layer_scale": 1e-6, "class_position": False} if family == "deit3" else {}
+    return {"name": ours, "image_size": int(side), **of_family}
+
+
+def with_timm_name_expanded(fields: dict[str, Any]) -> dict[str, Any]:
+    implied = fields_of_timm_name(fields.get("name"))
+    return implied | fields | {"name": implied["name"]} if implied else fields
 
 
 def sizes_of(name: object) -> dict[str, Any]:
@@ -34,7 +58,7 @@ def sizes_of(name: object) -> dict[str, Any]:
     if not vit or vit[2] not in SIZES or vit[1] not in (None, *RESNETS):
         raise UserError(
             f"Unknown name {name!r}. Give a size ({', '.join(SIZES)}) and a patch, as in B/16; "
-            "a hybrid, as in R50+B/16; or a ResNet, as in R50x1."
+            "a hybrid, as in R50+B/16; a ResNet, as in R50x1; or timm's name for one of these."
         )
     sizes: dict[str, Any] = {**SIZES[vit[2]], "patch_size": int(vit[3])}
     if vit[1]:  # for a finer grid, the paper moves the last stage's units into the third

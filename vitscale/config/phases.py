@@ -26,7 +26,7 @@ def phases_of(config: Config, steps_per_epoch: int) -> list[Phase]:
     ends = [to_steps(end, steps_per_epoch, total) for end in train.early_sizes_until]
     if any(a >= b for a, b in pairwise([*ends, total])):
         raise UserError(
-            f"train.early_sizes_until comes to the steps {ends}. They must rise, and lie before "
+            f"train.early_sizes_until comes to the steps {ends}. They must rise, and come before "
             f"the run's {total:,}."
         )
     ends = ends or [total * number // stages for number in range(1, stages)]

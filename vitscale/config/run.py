@@ -17,8 +17,7 @@ from pydantic import (
 
 from vitscale.config.duration import Interval, Length, Period, StepRange, Time, Warmup
 from vitscale.config.model import ImageSize, ModelConfig
-from vitscale.config.objective import ObjectiveConfig
-from vitscale.config.section import Commas, Counts, Probability, Rate, Section, Words
+from vitscale.config.section import Commas, Counts, OpenSection, Probability, Section, Words
 from vitscale.credentials import redact
 
 
@@ -41,7 +40,14 @@ ListedSize = Annotated[ImageSize, PlainSerializer(_size_as_text)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
-class DataConfig(Section):
+class ObjectiveConfig(OpenSection):
+    name: str = "supervised"
+    """What the model learns from."""
+
+
+class DataConfig(OpenSection):
+    source: str = "shards"
+    """What reads data.train and data.val."""
     train: Shards = ()
     """Training shards: folders, files, globs, brace patterns or URLs. Unset: the demo set."""
     val: Shards = ()
@@ -61,15 +67,15 @@ class DataConfig(Section):
     classes: Address | None = None
     """A file with a class's name on each line. Unset: the shards' list, or the sorted names."""
     subset: Fraction | None = None
-    """Train on this share of the samples, drawn by data.subset_seed. Unset: on all."""
+    """Train on this fraction of the samples, drawn by data.subset_seed. Unset: on all."""
     images_per_class: PositiveInt | None = None
     """Or on this many of each class."""
     subset_seed: Seed = 0
-    """With the same seed, a smaller subset lies within a larger one."""
+    """With the same seed, a smaller subset is part of a larger one."""
     run_length: Annotated[int, Field(ge=1, le=4096)] = 1
     """Shuffle runs of this many neighbouring samples, so that one request serves many."""
     max_undecodable: Probability | None = None
-    """Stop when over this share of an epoch is replaced. Unset: 0.01, or 10 samples if more."""
+    """Stop when over this fraction of an epoch is replaced. Unset: 0.01, or 10 samples if more."""
     timeout: Time = "60s"
     """How long a request to remote storage may take, or a pipe: stay silent."""
     retries: Annotated[int, Field(ge=0, le=100)] = 10
@@ -91,7 +97,7 @@ class DataConfig(Section):
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     """The resizing filter, always antialiased."""
     center_crop: Fraction = 0.875
-    """Share of the image's short side that evaluation keeps."""
+    """Fraction of the image's short side that evaluation keeps."""
     resize: Literal["crop", "squash"] = "crop"
     """Whether evaluation keeps the image's aspect and crops, or squashes it to the input's."""
 
@@ -104,7 +110,7 @@ class DataConfig(Section):
 
 class AugmentConfig(Section):
     crop_scale: Annotated[tuple[Fraction, Fraction], Commas] | None = (0.08, 1.0)
-    """Range of the random crop's share of the area. null: evaluation's centre crop."""
+    """Range of the random crop's fraction of the area. null: evaluation's centre crop."""
     crop_ratio: Annotated[tuple[PositiveFloat, PositiveFloat], Commas] = (0.75, 4 / 3)
     """Range of the random crop's width over its height, as a multiple of the input's."""
     crop_by: Literal["area", "height"] = "area"
@@ -128,11 +134,14 @@ class AugmentConfig(Section):
     mix_probability: Probability = 1.0
     """Probability that a pair of samples is mixed at all."""
     repeats: Annotated[int, Field(ge=1, le=64)] = 1
-    """Repeated augmentation: how often each sample stands in its batch."""
+    """Repeated augmentation: how often each sample appears in its batch."""
+    transform: str | None = None
+    """A plug-in's transform, in place of the crop, the flip and the photometric augmentation."""
 
     @property
     def is_photometric(self) -> bool:
-        return bool(self.rand_augment or self.three_augment or self.color_jitter or self.erase)
+        any_of = self.rand_augment or self.three_augment or self.color_jitter or self.erase
+        return bool(any_of) and not self.transform
 
     @field_validator("crop_scale", "crop_ratio")
     @classmethod
@@ -154,8 +163,8 @@ class AugmentConfig(Section):
         return policy
 
 
-class OptimConfig(Section):
-    name: Literal["adamw", "sgd", "lamb"] = "adamw"
+class OptimConfig(OpenSection):
+    name: str = "adamw"
     """The optimiser."""
     lr: NonNegativeFloat = 1e-3
     """Peak learning rate. It is not scaled by the batch size."""
@@ -168,13 +177,7 @@ class OptimConfig(Section):
     weight_decay: NonNegativeFloat = 0.1
     """In PyTorch's units. Biases, norms, LayerScale, positions and the class token get none."""
     layer_decay: Fraction = 1.0
-    """Each block's rate as a share of the next one's. The head has the whole rate."""
-    betas: Annotated[tuple[Rate, Rate], Commas] = (0.9, 0.999)
-    """AdamW's and LAMB's betas."""
-    eps: PositiveFloat = 1e-8
-    """Their epsilon."""
-    momentum: Rate = 0.9
-    """SGD's momentum."""
+    """Each block's learning rate as a fraction of the next one's. The head has all of it."""
     clip: NonNegativeFloat = 1.0
     """Largest global gradient norm. 0 turns clipping off."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -264,11 +267,13 @@ class FewshotConfig(Section):
     """The weight of the regression's L2 penalty."""
 
 
-class LogConfig(Section):
+class LogConfig(OpenSection):
     every: Interval = 50
     """How often to record the metrics: 50, 1ep or 1%."""
     profile: StepRange | None = None
     """Record a torch.profiler trace of these steps on rank 0: 20 or 20-22."""
+    sinks: Annotated[tuple[str, ...], Words] = ("tensorboard",)
+    """Where the metrics go, besides metrics.jsonl and the screen."""
 
 
 class Config(Section):
@@ -280,6 +285,8 @@ class Config(Section):
     """The weights to start from: a run, checkpoint, model folder, file or Hugging Face id."""
     init_ema: bool = False
     """Take that run's or checkpoint's averaged weights."""
+    plugins: Annotated[tuple[str, ...], BeforeValidator(_as_several)] = ()
+    """Python files or modules to import, for the plug-ins that they register."""
     model: ModelConfig = ModelConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     data: DataConfig = DataConfig()
@@ -291,11 +298,6 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     fewshot: FewshotConfig = FewshotConfig()
     log: LogConfig = LogConfig()
-
-    @model_validator(mode="after")
-    def _check_objective(self) -> Self:
-        self.objective.check(self.model)
-        return self
 
     @model_validator(mode="after")
     def _check_phases(self) -> Self:
@@ -317,7 +319,6 @@ class Config(Section):
                     f"train.early_sizes has {early.pixels}, which is no multiple of the patch, "
                     f"{model.patch_size}."
                 )
-            self.objective.check(early)
         return self
 
     def with_model(self, **fields: Any) -> Self:

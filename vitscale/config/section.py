@@ -1,8 +1,8 @@
 """What all config sections share: strictness, field types and error messages."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Self, get_args
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Self, get_args, get_origin
 
 from pydantic import (
     BaseModel,
@@ -13,9 +13,12 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_serializer,
 )
 from pydantic.fields import FieldInfo
+from pydantic_core import PydanticUndefined
 
+from vitscale.credentials import redact
 from vitscale.errors import UserError, did_you_mean
 
 
@@ -38,10 +41,23 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 
 
+def shown_default(field: FieldInfo) -> str:
+    """As a flag would give it. Nothing if it is unset."""
+    parts = field.default if isinstance(field.default, tuple | list) else [field.default]
+    given = (part for part in parts if part is not None and part is not PydanticUndefined)
+    return ",".join(
+        f"{x:.4g}" if isinstance(x, float) else str(x).lower() if isinstance(x, bool) else str(x)
+        for x in given
+    )
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+    free: ClassVar[tuple[str, ...]] = ()  # a plug-in's settings that don't change what is learned
+    inherited: ClassVar[tuple[str, ...]] = ()  # an objective's that come with the weights of `init`
 
     @field_validator("*", mode="before")
     @classmethod
@@ -51,6 +67,13 @@ class Section(BaseModel):
         if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
             raise ValueError(f"It takes a number or a name, not {str(value).lower()}.")
         return value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _split_a_pair(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        is_pair = get_origin(kind) is tuple and Ellipsis not in get_args(kind)
+        return _split_commas(value) if is_pair else value
 
     @classmethod
     def settings(cls) -> Iterator[tuple[str, FieldInfo]]:
@@ -78,6 +101,27 @@ class Section(BaseModel):
                 raise UserError(f"Unknown setting {place}.{hint}") from None
             if problem["type"] == "value_error":
                 cause = str(problem["ctx"]["error"])
+            elif problem["type"] == "missing":
+                cause = "It has no default, so give it a value."
             else:
                 cause = f"{problem['msg']}, not {problem['input']!r}."
             raise UserError(f"{place}: {cause}" if place else cause) from None
+
+
+class OpenSection(Section):
+    """It also holds the settings of the plug-ins that it names, which `plugins.complete` checks."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @model_serializer(mode="wrap")
+    def _without_credentials(self, serialise: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        return {
+            name: redact(value)
+            if name in self.plugin_settings and isinstance(value, str)
+            else value
+            for name, value in serialise(self).items()
+        }
+
+    @property
+    def plugin_settings(self) -> dict[str, Any]:
+        return self.model_extra or {}

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,22 +14,21 @@ from torch import Tensor
 
 from vitscale.config import Config
 from vitscale.config.phases import phase_at, phases_of
-from vitscale.data.augment import Augmentation, View
-from vitscale.data.decoding import Undecodable, decode
+from vitscale.data.dataset import Dataset, Pending
 from vitscale.data.effects import Effects, Stages, split_draws
-from vitscale.data.images import evaluation_pixels
+from vitscale.data.images import Picture, Undecodable, decode
 from vitscale.data.mixing import Mixes, PairMix, choose_mix
 from vitscale.data.order import Order, keyed_seed
 from vitscale.data.photometric import apply_draws
-from vitscale.data.reading import Pending
-from vitscale.data.samples import Samples
+from vitscale.data.transforms import evaluation_pixels
+from vitscale.data.views import Augmentation, Crop, crops_of, views_of
 from vitscale.errors import UserError
 
 _REPLACEMENTS_TRIED = 32
 
 
 @dataclass(frozen=True)
-class Share:
+class BatchShard:
     """The part of each global batch that one rank takes."""
 
     rank: int
@@ -58,14 +57,15 @@ class HostBatch(NamedTuple):
     bad: tuple[BadImage, ...] = ()  # in training another sample has its row; in evaluation, black
     first: int = 0  # in evaluation, the number of its first sample
     effects: Effects | None = None  # what the device is to do to the pixels
+    other_views: tuple[tuple[Tensor, Effects | None], ...] = ()  # the pixels and effects of each
 
 
 class HostBatches(ABC):
-    stages: Stages | None = None  # of the effects, if there are any
+    stages: Sequence[Stages | None] = ()  # of each view's effects
 
-    def __init__(self, samples: Samples, share: Share) -> None:
+    def __init__(self, samples: Dataset, batch_shard: BatchShard) -> None:
         self.samples = samples
-        self.share = share
+        self.batch_shard = batch_shard
 
     def __getitem__(self, number: int) -> HostBatch:
         return self.begin(number)()
@@ -79,10 +79,10 @@ class TrainBatches(HostBatches):
     """One rank's micro-batches. Number n is micro-step n % accumulation of its step."""
 
     def __init__(
-        self, samples: Samples, config: Config, share: Share, on_device: bool = False
+        self, samples: Dataset, config: Config, batch_shard: BatchShard, on_device: bool = False
     ) -> None:
         """With `on_device`, photometric augmentation is left to the device."""
-        super().__init__(samples, share)
+        super().__init__(samples, batch_shard)
         train, augment = config.train, config.augment
         self.order = Order(
             len(samples),
@@ -92,30 +92,37 @@ class TrainBatches(HostBatches):
             augment.repeats,
         )
         self.mixing = bool(augment.mixup or augment.cutmix)
-        self.stages = Stages.of(config) if on_device and augment.is_photometric else None
         self._phases = phases_of(config, self.order.steps_per_epoch)
-        sizes = {phase.config.model.input_size for phase in self._phases}
-        self._augmentations = {size: Augmentation(augment, config.data, size) for size in sizes}
+        self._augmentations = {
+            phase.steps: [
+                Augmentation(v.augment, config.data, v.size) for v in views_of(phase.config)
+            ]
+            for phase in self._phases
+        }
+        self.stages = [
+            Stages.of(view.config, view.data) if on_device and view.config.is_photometric else None
+            for view in self._views_at(0)
+        ]
 
     def begin(self, number: int) -> Callable[[], HostBatch]:
-        step, micro_step = divmod(number, self.share.accumulation)
+        step, micro_step = divmod(number, self.batch_shard.accumulation)
         epoch, batch_start = self.order.locate(step)
-        first = self.share.first_position(micro_step)
-        own = list(range(first, first + self.share.micro_batch_size))
+        first = self.batch_shard.first_position(micro_step)
+        own = list(range(first, first + self.batch_shard.micro_batch_size))
         outside, mixes = self._pair_up(step, own) if self.mixing else ([], None)
 
         positions = batch_start + np.array(own + outside)
         samples = self.order.samples_at(epoch, positions)
         seeds = [keyed_seed("augment", self.order.seed, epoch, p) for p in positions.tolist()]
-        pending = self.samples.reader.request(samples.tolist())
-        return partial(self._make, self._augmentation(step), seeds, samples, pending, mixes)
+        pending = self.samples.request(samples.tolist())
+        return partial(self._make, self._views_at(step), seeds, samples, pending, mixes)
 
-    def _augmentation(self, step: int) -> Augmentation:
-        return self._augmentations[phase_at(self._phases, step).config.model.input_size]
+    def _views_at(self, step: int) -> list[Augmentation]:
+        return self._augmentations[phase_at(self._phases, step).steps]
 
     def _make(
         self,
-        augment: Augmentation,
+        views: list[Augmentation],
         seeds: list[int],
         samples: np.ndarray,
         pending: list[Pending],
@@ -124,45 +131,39 @@ class TrainBatches(HostBatches):
         rows_of = defaultdict(list)  # a repeated sample is decoded once
         for row, sample in enumerate(samples.tolist()):
             rows_of[sample].append(row)
-        views: dict[int, View] = {}
-        counted, bad = self.share.micro_batch_size, []
+        crops: dict[int, list[Crop]] = {}
+        counted, bad = self.batch_shard.micro_batch_size, []
         for sample, rows in rows_of.items():
             try:
-                made = augment.views(pending[rows[0]](), [seeds[row] for row in rows])
-                views.update(zip(rows, made, strict=True))
+                made = _crops(pending[rows[0]](), views, [seeds[row] for row in rows])
+                crops.update(zip(rows, made, strict=True))
             except Undecodable as reason:
                 bad += [BadImage(row, sample, str(reason)) for row in rows]
         for image in bad:
-            samples[image.row], views[image.row] = self._replace(augment, image, seeds[image.row])
+            samples[image.row], crops[image.row] = self._replace(views, image, seeds[image.row])
 
-        pixels, effects = self._finish(augment, [views[row] for row in range(len(seeds))])
+        by_view = zip(*(crops[row] for row in range(len(seeds))), strict=True)
+        (pixels, effects), *others = map(_finish, views, self.stages, by_view)
         # A partner from outside is counted where it belongs.
-        own_bad = sorted(image for image in bad if image.row < counted)
-        batch = _host_batch(pixels, self.samples.labels(samples), counted, mixes, own_bad)
-        return batch._replace(effects=effects)
+        own_bad = tuple(sorted(image for image in bad if image.row < counted))
+        labels = torch.from_numpy(self.samples.labels(samples))
+        return HostBatch(pixels, labels, counted, mixes, own_bad, 0, effects, tuple(others))
 
-    def _finish(
-        self, augment: Augmentation, views: list[View]
-    ) -> tuple[list[np.ndarray], Effects | None]:
-        if self.stages is None:
-            return [apply_draws(*view) for view in views], None
-        here, there = zip(*(split_draws(view.draws) for view in views), strict=True)
-        pixels = [apply_draws(view.pixels, draws) for view, draws in zip(views, here, strict=True)]
-        return pixels, Effects.of(there, augment.size, erases=bool(augment.config.erase))
-
-    def _replace(self, augment: Augmentation, bad: BadImage, seed: int) -> tuple[int, View]:
+    def _replace(
+        self, views: list[Augmentation], bad: BadImage, seed: int
+    ) -> tuple[int, list[Crop]]:
         """A sample drawn by the position's seed, and so the same in every layout."""
         for attempt in range(_REPLACEMENTS_TRIED):
             sample = keyed_seed("replacement", seed, attempt) % len(self.samples)
             with suppress(Undecodable):
-                return sample, augment.views(self.samples.read(sample), [seed])[0]
+                return sample, _crops(self.samples.read(sample), views, [seed])[0]
         raise UserError(
             f"{self.samples.undecodable(bad.sample, bad.reason)} Nor can {_REPLACEMENTS_TRIED} "
             "others that were drawn to replace it. `vitscale check --decode` lists them all."
         )
 
     def _pair_up(self, step: int, own: list[int]) -> tuple[list[int], Mixes]:
-        """Positions 2i and 2i + 1 mix. Also gives the partners that lie outside `own`."""
+        """Positions 2i and 2i + 1 mix. Also gives the partners that are outside `own`."""
         # The last sample of an odd batch has no partner.
         partners = [p ^ 1 if p ^ 1 < self.order.batch_size else p for p in own]
         outside = [p for p in partners if not own[0] <= p <= own[-1]]
@@ -179,20 +180,25 @@ class TrainBatches(HostBatches):
         )
 
     def _mix(self, step: int, pair: int) -> PairMix:
-        seed, augment = keyed_seed("mix", self.order.seed, step, pair), self._augmentation(step)
+        seed, augment = keyed_seed("mix", self.order.seed, step, pair), self._views_at(step)[0]
         return choose_mix(augment.config, augment.size, seed)
 
 
 class EvalBatches(HostBatches):
     """One rank's slice of a set. All ranks have as many batches, as ZeRO-3 needs."""
 
-    def __init__(self, samples: Samples, config: Config, share: Share) -> None:
-        super().__init__(samples, share)
+    def __init__(
+        self, samples: Dataset, config: Config, batch_shard: BatchShard, all_views: bool = False
+    ) -> None:
+        """With `all_views`, the centre crop at the size of each of the objective's views."""
+        super().__init__(samples, batch_shard)
         self.data = config.data
-        self.size = config.model.input_size
-        self.batch_size = share.micro_batch_size
-        per_rank = -(-len(samples) // share.ranks)
-        self.own = range(len(samples))[share.rank * per_rank : (share.rank + 1) * per_rank]
+        self.sizes = [v.size for v in views_of(config)] if all_views else [config.model.input_size]
+        self.batch_size = batch_shard.micro_batch_size
+        per_rank = -(-len(samples) // batch_shard.ranks)
+        self.own = range(len(samples))[
+            batch_shard.rank * per_rank : (batch_shard.rank + 1) * per_rank
+        ]
         self.count = -(-per_rank // self.batch_size)
 
     def __len__(self) -> int:
@@ -200,29 +206,45 @@ class EvalBatches(HostBatches):
 
     def begin(self, number: int) -> Callable[[], HostBatch]:
         own = self.own[number * self.batch_size : (number + 1) * self.batch_size]
-        return partial(self._make, own, self.samples.reader.request(own))
+        return partial(self._make, own, self.samples.request(own))
 
     def _make(self, own: range, pending: list[Pending]) -> HostBatch:
-        black = np.zeros((*self.size, 3), np.uint8)
-        if not own:  # a rank that has run out computes a row that doesn't count
-            return _host_batch([black], np.zeros(1, np.int64), 0, None, [])
-        pixels, bad = [], []
-        for row, (sample, encoded) in enumerate(zip(own, pending, strict=True)):
+        # A rank that has run out computes a row that doesn't count.
+        pixels = {size: np.zeros((len(own) or 1, *size, 3), np.uint8) for size in self.sizes}
+        labels = self.samples.labels(np.array(own)) if own else np.zeros(1, np.int64)
+        bad = []
+        for row, (sample, image) in enumerate(zip(own, pending, strict=True)):
             try:
-                pixels.append(evaluation_pixels(decode(encoded()), self.size, self.data))
+                picture = decode(image())
             except Undecodable as reason:
-                pixels.append(black)
                 bad.append(BadImage(row, sample, str(reason)))
-        labels = self.samples.labels(np.array(own))
-        return _host_batch(pixels, labels, len(own), None, bad)._replace(first=own.start)
+                continue
+            for size, rows in pixels.items():
+                rows[row] = evaluation_pixels(picture, size, self.data)
+        first, *others = (torch.from_numpy(pixels[size]) for size in self.sizes)
+        batch = HostBatch(first, torch.from_numpy(labels), len(own), bad=tuple(bad))
+        return batch._replace(
+            first=own.start * bool(own), other_views=tuple((o, None) for o in others)
+        )
 
 
-def _host_batch(
-    pixels: list[np.ndarray],
-    labels: np.ndarray,
-    counted: int,
-    mixes: Mixes | None,
-    bad: list[BadImage],
-) -> HostBatch:
-    images = torch.from_numpy(np.stack(pixels))
-    return HostBatch(images, torch.from_numpy(labels), counted, mixes, tuple(bad))
+def _crops(image: Picture, views: list[Augmentation], seeds: list[int]) -> list[list[Crop]]:
+    """For each seed, one of each view."""
+    wanted = [
+        (view, keyed_seed("view", seed, number) if number else seed)
+        for seed in seeds
+        for number, view in enumerate(views)
+    ]
+    crops = crops_of(image, wanted)
+    return [crops[start : start + len(views)] for start in range(0, len(crops), len(views))]
+
+
+def _finish(
+    view: Augmentation, stages: Stages | None, crops: Sequence[Crop]
+) -> tuple[Tensor, Effects | None]:
+    here, effects = [crop.draws for crop in crops], None
+    if stages:
+        here, there = map(list, zip(*map(split_draws, here), strict=True))
+        effects = Effects.of(there, view.size, erases=bool(view.config.erase))
+    pixels = [apply_draws(crop.pixels, draws) for crop, draws in zip(crops, here, strict=True)]
+    return torch.from_numpy(np.stack(pixels)), effects

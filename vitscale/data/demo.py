@@ -8,8 +8,8 @@ from pathlib import Path
 from filelock import FileLock
 from PIL import Image, ImageDraw
 
-from vitscale.data.finding.manifest import Manifest, write_manifest
-from vitscale.data.packing.writing import Sample, write_shard
+from vitscale.data.discovery import Manifest, write_manifest
+from vitscale.data.tar import Sample, write_shard
 from vitscale.files import cache_folder, staged
 
 CLASSES = ["bars", "cross", "disc", "ring", "square", "triangle"]

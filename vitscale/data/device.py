@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -19,9 +20,14 @@ class Batch:
     labels: Tensor  # (batch,)
     counted: int  # the leading samples that count; in evaluation the rest are padding
     partner_labels: Tensor | None = None  # (batch,) when samples are mixed
-    own_share: Tensor | None = None  # (batch,) the weight of `labels` in the mix
+    mix_weight: Tensor | None = None  # (batch,) the weight of `labels` in the mix
     bad: Sequence[BadImage] = ()
     first: int = 0  # in evaluation, the number of its first sample
+    other_views: Sequence[Tensor] = ()  # like `images`, if the objective has several views
+
+    @property
+    def views(self) -> list[Tensor]:
+        return [self.images, *self.other_views]
 
 
 def lone_device() -> torch.device:
@@ -39,28 +45,36 @@ def device_batches(
     batches: Iterator[HostBatch],
     config: DataConfig,
     device: torch.device,
-    stages: Stages | None = None,
+    stages: Sequence[Stages | None] = (),  # for each view
     compiles: bool = False,
 ) -> Iterator[Batch]:
     normalise = normaliser(config, device)
 
     def finish(
-        pixels: Tensor, labels: Tensor, mixes: Mixes | None, effects: Effects | None
+        pixels: Tensor,
+        labels: Tensor,
+        mixes: Mixes | None,
+        effects: Effects | None,
+        stages: Stages | None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         if effects and stages:
             pixels = apply_effects(pixels, effects, stages)
         if mixes is None:
             return normalise(pixels.float()), None, None
-        images, own_share = apply_mixes(pixels, mixes)
-        return normalise(images), labels[mixes.partner], own_share
+        images, mix_weight = apply_mixes(pixels, mixes)
+        return normalise(images), labels[mixes.partner], mix_weight
 
-    run = torch.compile(finish, dynamic=False) if stages and compiles else finish
-    for pixels, labels, counted, mixes, bad, first, effects in _copy(batches, device):
-        if compiles and effects and effects.noise is not None:
-            torch._dynamo.mark_dynamic(effects.noise, 0)
-        images, partner_labels, own_share = run(pixels, labels, mixes, effects)
-        labels = labels if mixes is None else labels[:counted]
-        yield Batch(images, labels, counted, partner_labels, own_share, bad, first)
+    compiled = torch.compile(finish, dynamic=False) if any(stages) and compiles else finish
+    for pixels, labels, counted, mixes, bad, first, effects, others in _copy(batches, device):
+        finished = []
+        for (view, its_effects), its_stages in zip_longest([(pixels, effects), *others], stages):
+            if compiles and its_effects and its_effects.noise is not None:
+                torch._dynamo.mark_dynamic(its_effects.noise, 0)
+            run = compiled if its_stages else finish
+            finished.append(run(view, labels, mixes, its_effects, its_stages))
+        (images, partner_labels, mix_weight), *rest = finished
+        labels, other_views = labels if mixes is None else labels[:counted], [r[0] for r in rest]
+        yield Batch(images, labels, counted, partner_labels, mix_weight, bad, first, other_views)
 
 
 def _copy(batches: Iterator[HostBatch], device: torch.device) -> Iterator[HostBatch]:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vitscale.config import Config
+from vitscale.config import AugmentConfig, DataConfig
 from vitscale.config.model import Size
 from vitscale.data.photometric import Draws, Operation, fill_colour
 
@@ -65,8 +65,7 @@ class Stages(NamedTuple):
     jitter: bool
 
     @classmethod
-    def of(cls, config: Config) -> Self:
-        augment, data = config.augment, config.data
+    def of(cls, augment: AugmentConfig, data: DataConfig) -> Self:
         warping = bool(augment.rand_augment), data.interpolation == "bicubic", fill_colour(data)
         return cls(*warping, augment.three_augment, bool(augment.color_jitter))
 

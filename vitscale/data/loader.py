@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 
 from vitscale.config import DataConfig
 from vitscale.data.batches import HostBatch, HostBatches
@@ -44,7 +44,7 @@ class Loader:
         self.device = device
         self.workers = default_workers(device) if config.workers is None else config.workers
         self.seconds_waited = 0.0
-        self._reader = batches.samples.reader
+        self._source = batches.samples.source
         self._stages = batches.stages
         self._compiles = compiles
         self._first_pass: Any = None
@@ -60,6 +60,7 @@ class Loader:
             multiprocessing_context="fork" if self.workers else None,
             worker_init_fn=lambda _: _begin_work(rank_process),
             pin_memory=device.type == "cuda",
+            generator=torch.Generator(),  # or it would draw from the caller's
         )
 
     def __iter__(self) -> Iterator[Batch]:
@@ -73,7 +74,7 @@ class Loader:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._reader.cancel_requests()
+        self._source.cancel_requests()
         # DataLoader has no public way to end its workers.
         running: Any = self._loader._iterator
         if running is not None:
@@ -95,15 +96,15 @@ class Loader:
             asked = time.perf_counter()
 
 
-class _ReadingAhead(Dataset[HostBatch | Failure]):
+class _ReadingAhead(torch.utils.data.Dataset[HostBatch | Failure]):
     """DataLoader deals the numbers to its workers in turn, so each knows what it is asked next."""
 
     def __init__(self, batches: HostBatches, numbers: range, stride: int) -> None:
         self._batches = batches
         self._numbers = numbers
         self._stride = stride
-        is_remote = batches.samples.reader.is_remote
-        self._ahead = -(-_SAMPLES_AHEAD // batches.share.micro_batch_size) if is_remote else 0
+        is_remote = batches.samples.source.is_remote
+        self._ahead = -(-_SAMPLES_AHEAD // batches.batch_shard.micro_batch_size) if is_remote else 0
         self._begun: dict[int, Callable[[], HostBatch]] = {}
         # One more than a worker is asked for: the rank copies a batch after it asks for the next.
         self._buffers = deque([torch.empty(0, dtype=torch.uint8)] * (_BATCHES_AHEAD + 1))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vitscale.config import AugmentConfig
 from vitscale.config.model import Size
-from vitscale.data.decoding import Box
+from vitscale.data.images import Box
 
 
 class PairMix(NamedTuple):
@@ -40,7 +40,7 @@ def choose_mix(config: AugmentConfig, size: Size, seed: int) -> PairMix:
 
 
 def apply_mixes(loaded: Tensor, mixes: Mixes) -> tuple[Tensor, Tensor]:
-    """uint8 (rows, height, width, 3) -> float (batch, height, width, 3), and the own shares.
+    """uint8 (rows, height, width, 3) -> float (batch, height, width, 3), and the mix weights.
 
     The micro-batch is the first rows of `loaded`; partners from outside it follow.
     """
@@ -52,6 +52,6 @@ def apply_mixes(loaded: Tensor, mixes: Mixes) -> tuple[Tensor, Tensor]:
     in_box = in_rows[:, :, None, None] & in_columns[:, None, :, None]
     own = mixes.blend[:, None, None, None] * ~in_box
 
-    # Not lerp: its fused multiply-add may round a pixel by where it lies in the micro-batch.
+    # Not lerp: its fused multiply-add may round a pixel by its place in the micro-batch.
     pixels = (loaded[: len(own)] * own).add_(loaded[mixes.partner] * (1 - own))
     return pixels, mixes.blend * (1 - (right - left) * (bottom - top) / (height * width))

@@ -13,8 +13,8 @@ from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 from vitscale.config import AugmentConfig, DataConfig
 from vitscale.config.model import Size
-from vitscale.data.crops import random_box
-from vitscale.data.decoding import Box
+from vitscale.data.images import Box
+from vitscale.data.transforms import random_box
 
 Enhancer = Literal["Brightness", "Contrast", "Color"]
 

@@ -1,24 +1,166 @@
-"""Samples' bytes: a read for each from a file system, a request for each run from afar."""
+"""Reading samples' bytes: from a file system, from remote storage, or from the disk cache."""
 
+import fcntl
+import hashlib
 import io
+import logging
+import multiprocessing
 import os
 import resource
+import shutil
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
+from filelock import FileLock
 
-from vitscale.data.storage import LocalPlace, Place, Status
-from vitscale.data.storage.disk_cache import DiskCache
-from vitscale.data.storage.filesystems import CONCURRENT_REQUESTS
-from vitscale.data.storage.ranges import REQUEST_BYTES
-from vitscale.data.storage.remote import RemotePlace
-from vitscale.errors import Fault
+from vitscale.config import DataConfig
+from vitscale.data.dataset import Pending
+from vitscale.data.remote import CONCURRENT_REQUESTS, REQUEST_BYTES, RemotePath
+from vitscale.data.storage import LocalPath, Status, StoragePath
+from vitscale.errors import Failure, Fault, UserError
+from vitscale.processes import die_with, forking_workers
 
-Pending = Callable[[], bytes]  # it waits for the bytes, if they are still on their way
+log = logging.getLogger(__name__)
+
+_DOWNLOADS = 4  # at a time, so that the loaders' requests still get through
+_WHOLE, _DRAFT = ".shard", ".draft"
+
+File = tuple[StoragePath, Status]
+
+
+@dataclass(frozen=True)
+class DiskCache:
+    """Copies of remote shards on a node's own disk, which all of its ranks read.
+
+    A node's samples are others in each epoch, so whole shards are copied, in the background. All
+    are read equally often, so those that fit stay, and the rest stay remote. A file that is being
+    written or read is locked, and no other run evicts it.
+    """
+
+    folder: Path
+    limit: int  # in bytes
+
+    @classmethod
+    def of(cls, data: DataConfig) -> Self | None:
+        if not data.disk_cache:
+            return None
+        # In a folder of its own, where it may delete what it likes.
+        folder = Path(os.path.expandvars(data.disk_cache), "vitscale-shards-1").expanduser()
+        return cls(folder, int(1e9 * data.disk_cache_gb))
+
+    def open(self, status: Status) -> io.FileIO | None:
+        """The shard's copy, if it is whole by now."""
+        try:
+            file = io.FileIO(self._path(status))
+        except OSError:
+            return None
+        fcntl.flock(file, fcntl.LOCK_SH)
+        if os.fstat(file.fileno()).st_size == status.size:
+            return file
+        file.close()
+        return None
+
+    def create(self) -> None:
+        if "$" in str(self.folder):
+            raise UserError(f"data.disk_cache names a variable that is not set: {self.folder}.")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"Can't make the folder of data.disk_cache: {error}.") from error
+
+    @contextmanager
+    def filling(self, files: Sequence[File]) -> Iterator[None]:
+        """In a process of its own, whose Python then holds up neither a step nor a worker."""
+
+        def work(parent: int) -> None:
+            die_with(parent)
+            self.fill(files)
+
+        process = multiprocessing.get_context("fork").Process(target=work, args=[os.getpid()])
+        with forking_workers():
+            process.start()
+        try:
+            yield
+        finally:
+            process.kill()
+            process.join()
+
+    def fill(self, files: Sequence[File]) -> None:
+        """A failure only leaves shards remote."""
+        remote = {self._path(file[1]): file for file in files if isinstance(file[0], RemotePath)}
+        wanted = set(remote)
+        with ThreadPoolExecutor(_DOWNLOADS) as pool:
+            try:
+                copied = sum(pool.map(lambda path: self._copy(*remote[path], wanted), remote))
+            except (OSError, Failure) as error:
+                log.warning("Shards are no longer copied to %s: %s", self.folder, error)
+                return
+        rest = " The others don't fit data.disk_cache_gb." * (copied < len(remote))
+        log.info("%d of %d remote shards are in %s.%s", copied, len(remote), self.folder, rest)
+
+    def _path(self, status: Status) -> Path:
+        return self.folder / (hashlib.sha256(status.identity.encode()).hexdigest() + _WHOLE)
+
+    def _copy(self, place: StoragePath, status: Status, wanted: set[Path]) -> bool:
+        """Whether it has a copy now, or another run is making one."""
+        path, size = self._path(status), status.size or 0
+        draft = path.with_suffix(_DRAFT)
+        with FileLock(self.folder / "lock"):
+            if path.exists() and path.stat().st_size == size:
+                path.touch()
+                return True
+            path.unlink(missing_ok=True)
+            if draft.exists() and not _evict(draft):
+                return True
+            if not self._make_room(size, wanted):
+                return False
+            file = draft.open("wb")
+            fcntl.flock(file, fcntl.LOCK_SH)
+            file.truncate(size)  # so that it counts in full from now on
+        with file:
+            try:
+                shutil.copyfileobj(place.open(status), file)
+                if place.status() != status:
+                    raise OSError(f"{place} has changed since it was indexed.")
+                file.flush()
+                os.fsync(file.fileno())
+                with FileLock(self.folder / "lock"):
+                    draft.rename(path)
+            except BaseException:
+                draft.unlink()
+                raise
+        return True
+
+    def _make_room(self, size: int, wanted: set[Path]) -> bool:
+        """By evicting other runs' shards, those that were wanted longest ago first."""
+        held = {p: p.stat() for p in self.folder.iterdir() if p.suffix in (_WHOLE, _DRAFT)}
+        over = size + sum(stat.st_size for stat in held.values()) - self.limit
+        others = sorted(held.keys() - wanted, key=lambda path: held[path].st_mtime)
+        if over > sum(held[path].st_size for path in others):
+            return False
+        for path in others:
+            if over > 0 and _evict(path):
+                over -= held[path].st_size
+        return over <= 0
+
+
+def _evict(path: Path) -> bool:
+    with path.open("rb") as file, suppress(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        path.unlink()
+        return True
+    return False
+
+
+# Samples' bytes: a read for each from a file system, a request for each run from afar.
+
 
 _WIDEST_GAP = 64 * 2**10  # between neighbours that one request serves: headers, labels, captions
 
@@ -32,14 +174,14 @@ class _Span(NamedTuple):
 
 class Reader:
     def __init__(
-        self, files: Sequence[tuple[Place, Status]], rows: np.ndarray, cache: DiskCache | None
+        self, files: Sequence[tuple[StoragePath, Status]], rows: np.ndarray, cache: DiskCache | None
     ) -> None:
         self.files = files
         self._cache = cache
         self._rows = rows
         self._open_files: OrderedDict[int, io.FileIO] = OrderedDict()
         self._pools: dict[int, ThreadPoolExecutor] = {}  # by process: threads don't survive a fork
-        self.is_remote = any(isinstance(place, RemotePlace) for place, _ in files)
+        self.is_remote = any(isinstance(place, RemotePath) for place, _ in files)
 
     def __del__(self) -> None:
         for file in self._open_files.values():
@@ -50,7 +192,7 @@ class Reader:
         place, _ = self.files[shard]
         try:
             if (file := self._open(shard)) is None:
-                assert isinstance(place, RemotePlace)
+                assert isinstance(place, RemotePath)
                 return place.read(offset, size)
             # pread, because forked workers share an inherited file's position.
             content = os.pread(file.fileno(), size, offset)
@@ -65,7 +207,7 @@ class Reader:
         pending: dict[int, Pending] = {}
         for run in self._runs(samples) if self.is_remote else ():
             place, _ = self.files[run[0].shard]
-            if isinstance(place, RemotePlace) and self._open(run[0].shard) is None:
+            if isinstance(place, RemotePath) and self._open(run[0].shard) is None:
                 start = run[0].start
                 answer = self._pool().submit(place.read, start, run[-1].stop - start)
                 for span in run:
@@ -100,7 +242,7 @@ class Reader:
             self._open_files.move_to_end(shard)
             return self._open_files[shard]
         place, status = self.files[shard]
-        if isinstance(place, LocalPlace):
+        if isinstance(place, LocalPath):
             file = _open_unchanged(place, status)
         elif self._cache and (copy := self._cache.open(status)):
             file = copy
@@ -113,7 +255,7 @@ class Reader:
         return file
 
 
-def _open_unchanged(place: LocalPlace, status: Status) -> io.FileIO:
+def _open_unchanged(place: LocalPath, status: Status) -> io.FileIO:
     file = io.FileIO(place.path)
     # Not by its time, which those who fight a scratch purge keep touching.
     if os.fstat(file.fileno()).st_size != status.size:
@@ -135,5 +277,5 @@ def _part(answer: Future[bytes], part: slice) -> bytes:
     return answer.result()[part]
 
 
-def _changed(place: Place) -> Fault:
+def _changed(place: StoragePath) -> Fault:
     return Fault(f"The shard {place} has changed since it was indexed. Run the command again.")

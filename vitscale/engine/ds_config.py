@@ -1,5 +1,6 @@
 """The user's DeepSpeed JSON, held against DeepSpeed's own schemas and against the recipe."""
 
+import logging
 from typing import Any
 
 from deepspeed.runtime.precision_config import DeepSpeedBF16Config
@@ -7,9 +8,11 @@ from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from pydantic import ValidationError
 
 from vitscale.config import Config
-from vitscale.config.ds_file import DsFile, read_ds_file
-from vitscale.config.ds_sections import only_keys
+from vitscale.config.deepspeed_json import DsFile, only_keys, read_ds_file
 from vitscale.config.layout import Layout, derive_layout
+from vitscale.config.plugins import declared_settings
+
+log = logging.getLogger(__name__)
 
 _SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
 
@@ -48,11 +51,15 @@ def _check_recipe_settings(
     owner = f"optim.schedule {optim.schedule}" + " with a cool-down" * bool(config.train.cooldown)
     file.must_agree("scheduler.type", scheduler or "one that DeepSpeed lacks", owner)
 
-    optimizer_params = ("lr", "betas", "eps", "weight_decay", "momentum")
+    of_optimizer = {"lr": optim.lr, "weight_decay": optim.weight_decay, **optim.plugin_settings}
+    # Another optimiser's settings may stand there too. They have no effect, so that is said.
+    of_others = {name[6:] for name in declared_settings() if name.startswith("optim.")}
+    only_keys(file, "optimizer.params", (*of_optimizer, *of_others))
+    for key in sorted(of_others - of_optimizer.keys()):
+        if file.get(f"optimizer.params.{key}") is not None:
+            log.warning("%s ignores optimizer.params.%s in %s.", optim.name, key, file.name)
     owners: dict[str, dict[str, tuple[Any, str]]] = {
-        "optimizer.params": {
-            key: (getattr(optim, key), f"optim.{key}") for key in optimizer_params
-        },
+        "optimizer.params": {key: (value, f"optim.{key}") for key, value in of_optimizer.items()},
         "scheduler.params": {
             "warmup_min_lr": (0, "the warm-up"),
             "warmup_max_lr": (optim.lr, "optim.lr"),
@@ -61,7 +68,7 @@ def _check_recipe_settings(
             "total_num_steps": (total_steps, "train.duration"),
         },
     }
+    only_keys(file, "scheduler.params", tuple(owners["scheduler.params"]))
     for section, settings in owners.items():
-        only_keys(file, section, tuple(settings))
         for key, (expected, owner) in settings.items():
             file.must_agree(f"{section}.{key}", expected, owner)

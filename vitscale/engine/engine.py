@@ -16,49 +16,60 @@ from vitscale.engine.exchange import DTYPES, Exchange
 from vitscale.engine.flat import flatten
 from vitscale.engine.fp8 import use_fp8
 from vitscale.engine.graphs import BlockGraphs
-from vitscale.engine.optimizers import OPTIMIZERS, treatments
-from vitscale.engine.state import TrainingState, share_of_frozen
+from vitscale.engine.internals import Fragment
+from vitscale.engine.state import TrainingState, shard_of_frozen
+from vitscale.engine.stepping import Stepper
+from vitscale.engine.untrained import Averages, ObjectiveState, hold_as_buffers
 from vitscale.engine.world import World
+from vitscale.errors import UserError
 from vitscale.launcher import cpus_per_rank
-from vitscale.model.network import Unit
+from vitscale.model.network import Unit, count_hooks
+from vitscale.objectives.base import Objective, Scores
+from vitscale.optim.base import Optimizer, create_optimizer
+from vitscale.optim.sharding import Sharding
 
 
 class Engine:
     """It takes `module` over: from then on, only `state` knows the parameters by name."""
 
-    def __init__(self, module: nn.Module, optim: OptimConfig, layout: Layout, world: World) -> None:
+    def __init__(self, module: Objective, optim: OptimConfig, layout: Layout, world: World) -> None:
         self.module = module
         self.layout = layout
         self.world = world
         self._micro_steps = 0
-        shapes = {name: tuple(p.shape) for name, p in module.named_parameters()}
+        self._names: dict[bool, list[str]] = {}  # of the metrics and sums, in training and not
+        named = dict(module.named_parameters())
+        shapes = {name: tuple(p.shape) for name, p in named.items()}
+        treatments = {name: module.treatment(name, p) for name, p in named.items()}
         # DeepSpeed makes its masters from the weights that it is given, rounded or not.
         is_rounded = layout.precision == "bf16" or layout.has_bf16_linears
         exact = module.state_dict() if is_rounded else None
-        frozen, by_name = share_of_frozen(module, world), treatments(module, optim)
-        _prepare_units(module, layout, world)
-        self.flats = flatten(module, layout)
+        self._own, self._averages = ObjectiveState(module), Averages(module)
+        changing = [*self._own.parameters, *self._averages.follows]
+        frozen = shard_of_frozen({n: p for n, p in named.items() if n not in changing}, world)
+        del named
 
-        # A group is sharded as a whole. With one for each flat, every rank has a shard of each.
-        parameters: list[Tensor] = [flat.parameter for flat in self.flats]
-        groups = [[parameter] for parameter in parameters] if layout.scatters else [parameters]
-        self.optimizer = OPTIMIZERS[optim.name](groups, by_name, optim)
-        internals.disable_shared_memory_op()
-        internals.use_default_group()
-        internals.vouch_for(self.optimizer)
-        self._engine, *_ = deepspeed.initialize(
-            model=module, optimizer=self.optimizer, config=copy.deepcopy(layout.deepspeed)
-        )
+        hooks = {layer: count_hooks(layer) for layer in module.modules()}
+        _prepare_units(module, layout, world)
+        hold_as_buffers(module, changing)
+        self.flats = flatten(module, layout)
+        self._initialise_deepspeed(create_optimizer(optim))
+        for layer in module.modules():  # so that the model's shortcuts can tell a user's from ours
+            vars(layer)["engine_hooks"] = count_hooks(layer) - hooks.get(layer, 0)
 
         masters = internals.masters(self._engine)
         trained = list(internals.fragments(self._engine, self.flats))
-        self.optimizer.bind(masters, trained, world if layout.stage else None)
+        sharding = _sharding(shapes, trained, layout, world)
+        self.optimizer.bind(masters, trained, treatments, sharding)
+        self._averages.bind(trained, self.flats, sharding)
         self.exchange = Exchange(self.flats, masters, layout, world) if layout.scatters else None
         if self.exchange:
             internals.route_through(self.exchange, self._engine, self.optimizer.update)
         else:
             internals.reduce_in(self._engine, DTYPES[layout.wire_type])
-        self.state = TrainingState(self._engine, shapes, trained, frozen, optim.ema, world)
+        self.state = TrainingState(
+            self._engine, shapes, trained, frozen, self._averages.fragments, self._own, world
+        )
         if exact:
             self.state.restore(lambda _, name: exact[name], lambda _: ["weights"], 0)
         if world.device.type == "cuda" and masters[0].is_cpu:
@@ -74,7 +85,12 @@ class Engine:
                     inputs, partial(torch.autocast, device, torch.bfloat16, enabled)
                 )
             self.graphs.rewind()
-        return self._engine(*inputs)
+        scores = self._engine(*inputs)
+        if isinstance(scores, Scores):
+            self._check_names([*scores.metrics, *(f"the sum {name}" for name in scores.sums)])
+            if self._own.has_hook and self.module.training:
+                self._own.add(scores.sums, self.world.device)
+        return scores
 
     def train(self, mode: bool = True) -> None:
         self._engine.train(mode)
@@ -99,14 +115,52 @@ class Engine:
         self.state.update_ema()
         return self._deepspeeds_norm() if norm is None else norm
 
+    def after_update(self, step: int, grad_norm: Tensor) -> None:
+        """The objective's own changes, once `step` steps are done."""
+        if self._averages.follows:
+            self._averages.update(step, ~grad_norm.isfinite())
+        if self._own.has_hook:
+            self._own.after_step(step, ~grad_norm.isfinite(), self.flats)
+
     def close(self) -> None:
         if self.exchange:
             self.exchange.finish_gathering()
         self._engine.destroy()
 
+    def _check_names(self, names: list[str]) -> None:
+        """Each is reduced over the ranks, which would hang or pair up the wrong ones."""
+        if (mode := self.module.training) not in self._names:
+            self._names[mode] = self.world.on_first(lambda: names)
+        if names != self._names[mode]:
+            raise UserError(
+                "The objective must give the same metrics and sums in every call and on all ranks, "
+                f"but gave {self._names[mode]} and then {names}."
+            )
+
+    def _initialise_deepspeed(self, optimizer: Optimizer) -> None:
+        # A group is sharded as a whole. With one for each flat, every rank has a shard of each.
+        parameters: list[Tensor] = [flat.parameter for flat in self.flats]
+        groups = [[each] for each in parameters] if self.layout.scatters else [parameters]
+        self.optimizer = Stepper(groups, optimizer)
+        internals.disable_shared_memory_op()
+        internals.use_default_group()
+        internals.vouch_for(self.optimizer)
+        self._engine, *_ = deepspeed.initialize(
+            model=self.module, optimizer=self.optimizer, config=copy.deepcopy(self.layout.deepspeed)
+        )
+
     def _deepspeeds_norm(self) -> Tensor:
         norm = self._engine.get_global_grad_norm() if self._engine.was_step_applied() else torch.inf
         return torch.as_tensor(norm, dtype=torch.float32).reshape(()).to(self.world.device)
+
+
+def _sharding(
+    shapes: dict[str, tuple[int, ...]], trained: list[Fragment], layout: Layout, world: World
+) -> Sharding:
+    own = {part.name: part.span for part in trained if part.length}
+    if not layout.stage:
+        return Sharding(shapes, [own], 0, None)
+    return Sharding(shapes, world.on_all(lambda: own), world.rank, world.host_group)
 
 
 def _prepare_units(module: nn.Module, layout: Layout, world: World) -> None:

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from vitscale.config.layout import Layout
-from vitscale.model.network import Unit
+from vitscale.errors import UserError
+from vitscale.model.network import Unit, networks_linears
 
 _ALIGNMENT = 64  # elements. Matmuls and compiled kernels are slower on an unaligned address.
 _UNBOUND = torch.empty(0)  # not None, which a layer would take for having no such parameter
@@ -66,6 +67,8 @@ class Flat:
         self._stays_in_place = layout.stage < 3  # stage 3 gathers it anew for each pass
         self._views: list[Tensor] = []
         self.is_bound = False  # in this forward pass
+        self.trains = False  # whether that pass as a whole needs gradients
+        self.is_in_forward = False
         self.await_weights: Callable[[], None] | None = None  # while they are being gathered
         self.divert: Callable[[Tensor], None] | None = None  # takes the gradient from DeepSpeed
 
@@ -76,9 +79,9 @@ class Flat:
             vars(member.layer)[member.attribute] = view
         self.is_bound = True
 
-    def unbind(self) -> None:
+    def unbind(self, stand_in: object = _UNBOUND) -> None:
         for member in self.members:
-            vars(member.layer)[member.attribute] = _UNBOUND
+            vars(member.layer)[member.attribute] = stand_in
 
     def settle(self) -> None:
         if self.await_weights:
@@ -143,7 +146,25 @@ def flatten(root: nn.Module, layout: Layout) -> list[Flat]:
         if users[name]:
             vars(unit)["forward"] = partial(run, users[name], unit.forward)
     vars(root)["forward"] = partial(_from_root, flats, users[""], root.forward)
+    _refuse_to_list_parameters(root, flats)
     return flats
+
+
+def _refuse_to_list_parameters(root: nn.Module, flats: list[Flat]) -> None:
+    """A layer's own have left it, so a penalty over them, or freezing them, would do nothing."""
+
+    def listing(module: nn.Module, recurse: bool = True) -> Iterator[nn.Parameter]:
+        if flats[0].is_in_forward:  # at other times it is DeepSpeed that asks
+            raise UserError(
+                "In a run, a trained module can't list or freeze its parameters, which ZeRO "
+                "shards. In score, read a layer's weight by name."
+            )
+        return nn.Module.parameters(module, recurse)
+
+    layers = {member.layer for flat in flats for member in flat.members}
+    for module in root.modules():
+        if module is not root and not layers.isdisjoint(module.modules()):
+            vars(module)["parameters"] = partial(listing, module)
 
 
 def _contents(
@@ -152,14 +173,21 @@ def _contents(
     """For each flat: the modules that use it, its type, and its members' names."""
     unit_of = {layer: name for name, unit in units.items() for layer in unit.modules()}
     owned: dict[tuple[str, torch.dtype], list[tuple[str, int]]] = defaultdict(list)
+    seen: dict[Tensor, str] = {}
+    # Autocast would round these to bf16 in every micro-batch. The rest it uses in fp32.
+    in_bf16 = networks_linears(root) if layout.has_bf16_linears else set()
     for path, layer in root.named_modules():
         is_linear = isinstance(layer, nn.Linear)
-        # Autocast would round these to bf16 in every micro-batch. The rest it uses in fp32.
-        dtype = torch.bfloat16 if is_linear and layout.has_bf16_linears else torch.float32
+        dtype = torch.bfloat16 if layer in in_bf16 else torch.float32
         for name, parameter in layer.named_parameters(path, recurse=False):
             if not parameter.requires_grad:
                 parameter.data = parameter.data.to(dtype)
                 continue
+            if seen.setdefault(parameter, name) != name:
+                raise UserError(
+                    f"{name} is tied to {seen[parameter]}, and two layers can't share a parameter. "
+                    "Keep it in one, and use it from there."
+                )
             owner = unit_of.get(layer, "") if is_linear or parameter.ndim > 1 else ""
             owned[owner, dtype].append((name, parameter.numel()))
 
@@ -180,14 +208,19 @@ def _from_root(
     flats: list[Flat], own: list[Flat], forward: Callable[..., Any], *inputs: Any
 ) -> Any:
     for flat in flats:
-        flat.is_bound = False
-    return _with_weights(own, forward, *inputs)
+        flat.is_bound, flat.trains = False, torch.is_grad_enabled()
+    flats[0].is_in_forward = True
+    try:
+        return _with_weights(own, forward, *inputs)
+    finally:
+        flats[0].is_in_forward = False
 
 
 def _with_weights(flats: list[Flat], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     for flat in flats:
         if not flat.is_bound:
-            flat.bind()
+            with torch.set_grad_enabled(flat.trains):  # the first use may be under no_grad
+                flat.bind()
     return forward(*args, **kwargs)
 
 

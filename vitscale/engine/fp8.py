@@ -26,6 +26,9 @@ def use_fp8(root: nn.Module, device: torch.device) -> None:
     # The weights' gradient sums over the rows, and the kernels need a multiple of 16 of them.
     config = Float8LinearConfig(pad_inner_dim=True, emulate=not on_gpu)
     for block in (inner for inner in root.modules() if isinstance(inner, Block)):
+        widths = [layer.in_features for layer in block.modules() if isinstance(layer, nn.Linear)]
+        if odd := [width for width in widths if width % 16]:
+            raise UserError(f"train.fp8 needs widths that 16 divides, not {odd[0]}.")
         convert_to_float8_training(block, config=config)
         for layer in (inner for inner in block.modules() if isinstance(inner, nn.Linear)):
             layer.__class__ = _only_in_training(Float8Linear)

@@ -43,7 +43,8 @@ def disable_shared_memory_op() -> None:
 
 def vouch_for(optimizer: object) -> None:
     """Or DeepSpeed warns in every run that it hasn't tested the class under ZeRO."""
-    ZERO_SUPPORTED_OPTIMIZERS.append(type(optimizer))
+    if type(optimizer) not in ZERO_SUPPORTED_OPTIMIZERS:
+        ZERO_SUPPORTED_OPTIMIZERS.append(type(optimizer))
 
 
 def use_default_group() -> None:
@@ -58,7 +59,7 @@ def masters(engine: Any) -> list[Tensor]:
 
 
 def fragments(engine: Any, flats: list[Flat]) -> Iterator[Fragment]:
-    """Of what is trained. In stage 0 every rank has it all; otherwise no two ranks overlap.
+    """One for each trained parameter, even if empty. Only in stage 0 do the ranks' overlap.
 
     DeepSpeed's safe_get and safe_set functions differ by stage, gather whole tensors, and fail
     with several groups or with sizes that the ranks don't divide.
@@ -69,6 +70,8 @@ def fragments(engine: Any, flats: list[Flat]) -> Iterator[Fragment]:
             start, end = max(member.offset, held.start), min(member.end, held.stop)
             if start < end:
                 yield Fragment(member.name, start - member.offset, end - start, master, at + start)
+            else:
+                yield Fragment(member.name, 0, 0, master, 0)
 
 
 def _shard_of(engine: Any, flat: Flat) -> tuple[Tensor, int, range]:

@@ -1,7 +1,7 @@
 """The fp32 training state, by kind and parameter name, however DeepSpeed has sharded it.
 
 The kinds are `weights`, `ema` and the optimiser's own, such as `exp_avg`. A frozen parameter has
-only the first two, which are the same.
+only the first two, which are the same. Buffers are apart: whole on every rank, and of any type.
 """
 
 import math
@@ -15,12 +15,13 @@ from torch import Tensor, nn
 
 from vitscale.engine import internals
 from vitscale.engine.internals import Fragment
+from vitscale.engine.untrained import ObjectiveState
 from vitscale.engine.world import World
 
 
-def share_of_frozen(module: nn.Module, world: World) -> list[Fragment]:
+def shard_of_frozen(named: dict[str, nn.Parameter], world: World) -> list[Fragment]:
     """DeepSpeed keeps no fp32 master of a frozen parameter, so one rank keeps it, on the host."""
-    frozen = [(name, p) for name, p in module.named_parameters() if not p.requires_grad]
+    frozen = [(name, p) for name, p in named.items() if not p.requires_grad]
     own = sorted(frozen, key=lambda named: named[1].numel())[world.rank :: world.ranks]
     return [Fragment(name, 0, p.numel(), p.detach().clone(), 0) for name, p in own]
 
@@ -32,21 +33,44 @@ class TrainingState:
         shapes: dict[str, tuple[int, ...]],
         trained: list[Fragment],
         frozen: list[Fragment],
-        ema: float | None,
+        averaged: list[Fragment],
+        own: ObjectiveState,
         world: World,
     ) -> None:
         self.shapes = shapes
-        self.frozen = [n for n, p in engine.module.named_parameters() if not p.requires_grad]
+        names_trained = {part.name for part in trained}
+        self.frozen = [name for name in shapes if name not in names_trained]
         self._engine = engine
         self._world = world
-        self._ema_decay = ema
+        self._own = own
+        self._ema_decay = engine.basic_optimizer.optimizer.config.ema
         self._masters = internals.masters(engine)
         self._optimizer_state = engine.basic_optimizer.state
-        self._ema = {m: m.detach().clone() for m in self._masters} if ema else {}
-        self._trained = trained
-        self._fragments = {fragment.name: fragment for fragment in self._trained + frozen}
-        sharded = self._trained if engine.zero_optimization_stage() else []
-        self._holders = self._find_holders(frozen + sharded)
+        self._ema = {m: m.detach().clone() for m in self._masters} if self._ema_decay else {}
+        self._trained = [part for part in trained if part.length]
+        of_masters = self._trained + [part for part in averaged if part.length]
+        of_state = [
+            Fragment(name, 0, math.prod(shapes[name]), own.tensor(name), 0)
+            for name in own.parameters[world.rank :: world.ranks]
+        ]
+        self._fragments = {part.name: part for part in of_masters + frozen + of_state}
+        sharded = of_masters if engine.zero_optimization_stage() else []
+        self._holders = self._find_holders(frozen + of_state + sharded)
+
+    @property
+    def buffers(self) -> dict[str, Tensor]:
+        """The objective's and the optimiser's."""
+        of_objective = {name: self._own.tensor(name) for name in self._own.buffers}
+        return of_objective | self._engine.basic_optimizer.buffers
+
+    def unequal_among_ranks(self) -> list[str]:
+        """The state that should be the same on all ranks, and is not. All ranks call it."""
+        held = self.buffers | {name: self._own.tensor(name) for name in self._own.parameters}
+        if not held:
+            return []
+        sums = self._world.on_all(lambda: [t.double().abs().sum().item() for t in held.values()])
+        is_equal = torch.tensor(sums).isclose(torch.tensor(sums[0]), equal_nan=True).all(dim=0)
+        return [name for name, equal in zip(held, is_equal, strict=True) if not equal]
 
     @property
     def kinds(self) -> list[str]:
@@ -55,7 +79,7 @@ class TrainingState:
 
     @property
     def optimizer_steps(self) -> int:
-        return int(self._optimizer_state[self._masters[0]].get("step", 0))
+        return int(self._optimizer_state[self._masters[0]]["step"])
 
     @torch.no_grad()
     def update_ema(self) -> None:
@@ -69,7 +93,7 @@ class TrainingState:
         yield
         self._swap_ema()
 
-    def share_out(self) -> dict[str, int]:
+    def assign_writers(self) -> dict[str, int]:
         """A rank for each parameter: the one that holds all of it, or else the least loaded."""
         ranks = {name: next(iter(held)) for name, held in self._holders.items() if len(held) == 1}
         loads = [0] * self._world.ranks
@@ -90,7 +114,9 @@ class TrainingState:
             own, holders = self._fragments.get(name), self._holders.get(name, {})
             if rank != me:
                 if own and me in holders:
-                    transfers.append(dist.isend(self._view(own, kind).cpu(), rank, group, tag))
+                    transfers.append(
+                        dist.isend(self._view(own, kind).cpu().float(), rank, group, tag)
+                    )
                 continue
             collected[name] = torch.empty(self.shapes[name])
             whole = collected[name].view(-1)
@@ -121,8 +147,7 @@ class TrainingState:
                 whole = read(sources[kind], name).view(-1)
                 self._view(part, kind).copy_(whole[part.span])
         for state in self._optimizer_state.values():
-            if "step" in state:
-                state["step"].fill_(optimizer_steps)
+            state["step"].fill_(optimizer_steps)
         internals.refresh_compute_weights(self._engine)
 
     def _view(self, part: Fragment, kind: str) -> Tensor:
@@ -140,7 +165,7 @@ class TrainingState:
         internals.refresh_compute_weights(self._engine)
 
     def _find_holders(self, unshared: list[Fragment]) -> dict[str, dict[int, slice]]:
-        """For each parameter that not all ranks have, those with a fragment, and where it lies."""
+        """For each parameter that not all ranks have, those with a fragment, and its span."""
         holders: dict[str, dict[int, slice]] = {name: {} for name in self.shapes}
         spans = self._world.on_all(lambda: {part.name: part.span for part in unshared})
         for rank, held in enumerate(spans):

@@ -17,6 +17,7 @@ from vitscale.launcher import cpus_per_rank, export_placement, placement
 T = TypeVar("T")
 
 TIMEOUT = timedelta(minutes=60)  # ranks can be far apart after indexing, loading or compiling
+_stores: list[dist.Store] = []  # of the worlds that this process has left
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class World:
     ranks: int
     device: torch.device
     host_group: Any  # gloo, for what ranks tell each other without waiting for the GPU
+    is_adopted: bool = False
 
     @property
     def is_first(self) -> bool:
@@ -64,26 +66,42 @@ def device_type() -> str:
 
 @cache
 def join_world() -> World:
-    """Connect to the other ranks. Without a launcher, the process is a world of one."""
+    """Connect to the other ranks. Without a launcher, the process is a world of one.
+
+    A process group that the caller has made is used as it is.
+    """
     export_placement()
     here = placement()
     device = _claim_device(here.local_rank)
-    on_gpu = device.type == "cuda"
-    dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
-        store=dist.HashStore() if here.ranks == 1 else None,  # needs no free port
-        rank=here.rank,
-        world_size=here.ranks,
-        timeout=TIMEOUT,
-        device_id=device if on_gpu else None,
-    )
+    on_gpu, is_adopted = device.type == "cuda", dist.is_initialized()
+    if not is_adopted:
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=dist.HashStore() if here.ranks == 1 else _fresh_store(),
+            rank=here.rank,
+            world_size=here.ranks,
+            timeout=TIMEOUT,
+            device_id=device if on_gpu else None,
+        )
     host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
-    return World(here.rank, here.ranks, device, host_group)
+    return World(here.rank, here.ranks, device, host_group, is_adopted)
 
 
 def leave_world() -> None:
-    dist.destroy_process_group()
-    join_world.cache_clear()
+    if join_world.cache_info().currsize:
+        world = join_world()
+        if world.ranks > 1 and not world.is_adopted:
+            _stores.append(dist.distributed_c10d._get_default_store())
+        dist.destroy_process_group(world.host_group if world.is_adopted else None)
+        join_world.cache_clear()
+
+
+def _fresh_store() -> dist.Store | None:
+    """None for the first world, which meets through the launcher's variables.
+
+    A later one meets in the same store, where it must not find the first one's addresses.
+    """
+    return dist.PrefixStore(f"vitscale/{len(_stores)}", _stores[0]) if _stores else None
 
 
 def _claim_device(local_rank: int) -> torch.device:

@@ -1,17 +1,37 @@
-"""Exact top-1, top-5 and per-class accuracy over all ranks."""
+"""Exact metrics over all ranks, in a run or of any model."""
 
+import csv
+import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vitscale.data.batches import BadImage
+from vitscale.config import Config
+from vitscale.config.layout import precision_of
+from vitscale.data.batches import BadImage, BatchShard, EvalBatches
+from vitscale.data.dataset import Dataset
 from vitscale.data.device import Batch
+from vitscale.data.loader import Loader
+from vitscale.data.problems import first_few
+from vitscale.data.splits import match_to_model, open_evaluation_data
 from vitscale.engine.engine import Engine
-from vitscale.model import DropKey
+from vitscale.engine.world import World, join_world
+from vitscale.errors import UserError
+from vitscale.files import staged
+from vitscale.model import RandomKey
 from vitscale.objectives import Scores
+from vitscale.objectives.supervised import Supervised
+from vitscale.weights.loading import build_model
+from vitscale.weights.sources import Source
+
+log = logging.getLogger(__name__)
 
 TOP = 5
 _TOP1, _TOP5, _LOSS, _DECODED, _SAMPLES = _SUMS = range(5)
@@ -25,13 +45,16 @@ class Tally:
         self.classes = classes
         self.bad: list[BadImage] = []  # this rank's
         self._sums = torch.zeros(classes or 1, len(_SUMS), dtype=torch.float64, device=device)
+        self._has_logits = False
+        self._own: dict[str, Tensor] = {}  # the sums of the objective's metrics
 
     def add(self, batch: Batch, scores: Scores) -> None:
-        losses, logits = scores
+        losses, logits = scores.losses, scores.outputs
         labels = batch.labels if self.classes else torch.zeros_like(batch.labels)
         per_sample = torch.ones(len(losses), len(_SUMS), device=losses.device)
         per_sample[:, _LOSS] = losses
-        if self.classes:
+        if logits is not None and logits.shape == (len(losses), self.classes):
+            self._has_logits = True
             best = logits.topk(min(TOP, self.classes)).indices
             # topk ranks NaN highest, which would let a broken model score.
             hits = (best == labels[:, None]) & ~logits.isnan().any(dim=1, keepdim=True)
@@ -41,15 +64,20 @@ class Tally:
             self.bad += batch.bad
         counted = slice(batch.counted)
         self._sums.index_add_(0, labels[counted], per_sample[counted].double())
+        for name, values in scores.metrics.items():
+            decoded = values.detach().double().where(per_sample[:, _DECODED] > 0, 0)
+            self._own[name] = decoded[counted].sum() + self._own.get(name, 0)
 
     def finish(self) -> dict[str, float]:
         """The metrics. All ranks call it together, once."""
-        dist.all_reduce(self._sums)
+        for sums in self._sums, *self._own.values():
+            dist.all_reduce(sums)
         top1, top5, loss, decoded, samples = self._sums.sum(dim=0).tolist()
         accuracies = {"val_top1": 100 * top1 / samples, "val_top5": 100 * top5 / samples}
         metrics = {
-            **(accuracies if self.classes else {}),
+            **(accuracies if self._has_logits else {}),
             "val_loss": loss / decoded if decoded else math.nan,
+            **{f"val_{name}": (total / decoded).item() for name, total in self._own.items()},
             "val_samples": int(samples),
         }
         if decoded < samples:
@@ -62,9 +90,9 @@ class Tally:
         return self._sums[:, [_TOP1, _SAMPLES]].long()
 
 
-def evaluation_key(batch: Batch) -> DropKey:
+def evaluation_key(batch: Batch) -> RandomKey:
     """An image has the same mask at every evaluation, in every layout and for every seed."""
-    return DropKey(0, 0, batch.first)
+    return RandomKey(0, 0, batch.first)
 
 
 def evaluate(engine: Engine, batches: Iterable[Batch], classes: int) -> Tally:
@@ -72,3 +100,114 @@ def evaluate(engine: Engine, batches: Iterable[Batch], classes: int) -> Tally:
     for batch in batches:
         tally.add(batch, engine(batch, evaluation_key(batch)))
     return tally
+
+
+# The loader and the precision of forward passes that train nothing.
+
+_MICRO_BATCH_SIZE = 64
+
+
+def evaluation_loader(
+    samples: Dataset,
+    config: Config,
+    world: World,
+    batch_shard: BatchShard | None = None,
+    all_views: bool = False,
+) -> Loader:
+    """Over this rank's slice of `samples`."""
+    size = config.train.micro_batch_size or _MICRO_BATCH_SIZE
+    batches = EvalBatches(
+        samples, config, batch_shard or BatchShard(world.rank, world.ranks, size, 1), all_views
+    )
+    return Loader(batches, range(len(batches)), config.data, world.device)
+
+
+@contextmanager
+def inference(config: Config, world: World) -> Iterator[str]:
+    """In the precision of the DeepSpeed JSON, which it names."""
+    in_bf16 = precision_of(config.ds_config, on_gpu=world.device.type == "cuda") != "fp32"
+    with torch.no_grad(), torch.autocast(world.device.type, torch.bfloat16, enabled=in_bf16):
+        yield "bf16" if in_bf16 else "fp32"
+
+
+# Evaluating any source's model on a set of shards, on all ranks, with no training engine.
+
+Ranking = tuple[np.ndarray, np.ndarray]  # (samples, TOP) each: classes, and their probabilities
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    name: str
+    samples: int
+    top1: float
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: dict[str, float]
+    classes: list[ClassScore]  # those that have a sample
+
+
+def score(config: Config, source: Source, predictions: Path | None) -> Evaluation:
+    """All ranks call it together, and get the same result."""
+    card = source.card
+    source.require_head()
+    samples = open_evaluation_data(config.data)
+    names = match_to_model(samples, card.class_names, card.model.classes)
+    world = join_world()
+    tally, ranking = _run(config, source, samples, world)
+    metrics = tally.finish()
+
+    bad = {i.sample: i.reason for ranks in world.on_all(lambda: tally.bad) for i in ranks}
+    for line in first_few([samples.undecodable(sample, why) for sample, why in bad.items()]):
+        log.warning("%s", line)
+    if predictions:
+        rankings = world.on_all(lambda: ranking)
+        best, probabilities = (np.concatenate(parts) for parts in zip(*rankings, strict=True))
+        world.on_first(lambda: _write(predictions, samples, names, (best, probabilities), bad))
+
+    counts = zip(names, tally.by_class.tolist(), strict=True)
+    classes = [ClassScore(name, n, 100 * hits / n) for name, (hits, n) in counts if n]
+    mean = sum(each.top1 for each in classes) / len(classes)
+    return Evaluation(metrics | {"val_mean_class_top1": mean}, classes)
+
+
+def _run(config: Config, source: Source, samples: Dataset, world: World) -> tuple[Tally, Ranking]:
+    tally, ranked = Tally(config.model.classes, world.device), []
+    with evaluation_loader(samples, config, world) as loader:
+        objective = Supervised(build_model(source, config.model), config).to(world.device).eval()
+        with inference(config, world) as precision:
+            log.info("Evaluating %s images in %s.", f"{len(samples):,}", precision)
+            for batch in loader:
+                tally.add(batch, scores := objective(batch, evaluation_key(batch)))
+                assert scores.outputs is not None
+                probabilities = scores.outputs[: batch.counted].softmax(dim=1)
+                ranked.append(probabilities.topk(min(TOP, config.model.classes)))
+    probabilities, best = (torch.cat(parts).cpu().numpy() for parts in zip(*ranked, strict=True))
+    return tally, (best, probabilities)
+
+
+def _write(
+    path: Path, samples: Dataset, names: list[str], ranking: Ranking, bad: dict[int, str]
+) -> None:
+    places = range(1, ranking[0].shape[1] + 1)
+    titles = [f"{title}_{place}" for place in places for title in ("class", "probability")]
+    try:
+        with (
+            staged(path) as draft,
+            draft.open("w", encoding="utf-8", errors="replace", newline="") as file,
+        ):
+            writer = csv.writer(file)
+            writer.writerow(["shard", "key", "label", *titles])
+            for sample, (classes, probabilities) in enumerate(zip(*ranking, strict=True)):
+                pairs = zip(classes, probabilities, strict=True) if sample not in bad else []
+                cells = [cell for number, p in pairs for cell in (names[number], f"{p:.6g}")]
+                row = [
+                    samples.file_of(sample),
+                    samples.key(sample),
+                    names[samples.label(sample)],
+                    *cells,
+                ]
+                writer.writerow(row + [""] * (len(titles) - len(cells)))
+    except OSError as error:
+        raise UserError(f"Can't write the predictions to {path}: {error.strerror}.") from error

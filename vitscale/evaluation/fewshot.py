@@ -1,25 +1,33 @@
 """Few-shot accuracy: a linear probe on frozen features, fitted to a few images of each class."""
 
+import json
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from vitscale.config import Config, DataConfig
 from vitscale.config.run import FewshotConfig
-from vitscale.data.classes import settle_classes
-from vitscale.data.datasets import open_data
+from vitscale.data.dataset import Dataset, open_dataset
 from vitscale.data.device import Batch
 from vitscale.data.problems import refuse
-from vitscale.data.samples import Samples
-from vitscale.data.subsets import places_in_class, warn_of_small_classes
+from vitscale.data.splits import open_data, places_in_class, settle_classes, warn_of_small_classes
+from vitscale.engine.world import World, join_world
 from vitscale.errors import UserError
-from vitscale.evaluation.ridge import fit_ridge
+from vitscale.evaluation.accuracy import evaluation_loader, inference
+from vitscale.files import staged
+from vitscale.model import Network, new_network
+from vitscale.objectives import Objective
+from vitscale.weights.loading import build_model
+from vitscale.weights.sources import Source
+from vitscale.weights.tensor_files import write_tensor_file
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +56,13 @@ def extract(encode: Callable[[Batch], Tensor], batches: Iterable[Batch]) -> Feat
 @dataclass(frozen=True)
 class Probe:
     config: FewshotConfig
-    examples: Samples  # all that any draw takes
+    examples: Dataset  # all that any draw takes
     places: np.ndarray  # (draws, examples): each one's place in its class
-    val: Samples
+    val: Dataset
     classes: int
 
     @classmethod
-    def open(cls, config: Config, sets: tuple[Samples, Samples | None] | None = None) -> Self:
+    def open(cls, config: Config, sets: tuple[Dataset, Dataset | None] | None = None) -> Self:
         """`sets` are those of `config.data`, if they are open already."""
         fewshot = config.fewshot
         train, val = _open_sets(config, sets)
@@ -97,23 +105,23 @@ class Probe:
 
 
 def _open_sets(
-    config: Config, opened: tuple[Samples, Samples | None] | None
-) -> tuple[Samples, Samples]:
+    config: Config, opened: tuple[Dataset, Dataset | None] | None
+) -> tuple[Dataset, Dataset]:
     """A table labels the shards of `data` alone: other shards may use the same keys."""
     fewshot, data = config.fewshot, config.data
     if fewshot.train:
-        own = DataConfig(timeout=data.timeout, retries=data.retries)
-        train, val = Samples(fewshot.train, own), None
+        own = DataConfig(timeout=data.timeout, retries=data.retries)  # shards, whatever data.source
+        train, val = open_dataset(fewshot.train, own), None
     elif fewshot.val and not data.train:
         raise UserError("Give the probe's examples too, as fewshot.train or data.train.")
     else:
         own = data.model_copy(update={"labels": None, "val_labels": None})
         train, val = opened or open_data(data)
     if fewshot.val:
-        return train, Samples(fewshot.val, own, "val")
+        return train, open_dataset(fewshot.val, own, "val")
     if not (val or data.val):
         raise UserError("The few-shot probe is scored on data.val or fewshot.val. Give one.")
-    return train, val or Samples(data.val, data, "val")
+    return train, val or open_dataset(data.val, data, "val")
 
 
 def as_metrics(accuracies: dict[int, list[float]]) -> dict[str, float]:
@@ -123,3 +131,94 @@ def as_metrics(accuracies: dict[int, list[float]]) -> dict[str, float]:
 def _total(own: Tensor) -> Tensor:
     dist.all_reduce(own)
     return own
+
+
+# big_vision's linear probe: ridge regression from standardised features to targets of ±1.
+
+_CONSTANT = 100.0  # a feature so large that its weight, the bias, is hardly penalised
+
+
+class Ridge(NamedTuple):
+    mean: Tensor
+    std: Tensor
+    weights: Tensor  # (features + 1, classes)
+
+    def __call__(self, features: Tensor) -> Tensor:
+        """(samples, features) -> scores (samples, classes)"""
+        return _design(features, self.mean, self.std) @ self.weights
+
+
+def fit_ridge(
+    features: Tensor,
+    labels: Tensor,
+    classes: int,
+    penalty: float,
+    total: Callable[[Tensor], Tensor] = lambda own: own,
+) -> Ridge:
+    """`total` adds a tensor up over the ranks, each of which has some of the samples."""
+    features = features.double()
+    count = total(features.new_tensor(len(features)))
+    mean = total(features.sum(dim=0)) / count
+    std = (total((features - mean).square().sum(dim=0)) / count).sqrt() + 1e-5
+    x = _design(features, mean, std)
+    by_class = x.new_zeros(classes, x.shape[1]).index_add_(0, labels, x)
+    gram = total(x.T @ x) + penalty * torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
+    # Not `solve`, which raises on a diverged model's NaN.
+    return Ridge(mean, std, torch.linalg.solve_ex(gram, total(2 * by_class - x.sum(dim=0)).T)[0])
+
+
+def _design(features: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    return F.pad((features.double() - mean) / std, (0, 1), value=_CONSTANT)
+
+
+# The few-shot probe of any source's model, outside a run.
+
+
+def probe_source(
+    config: Config, source: Source | None, saved: Path | None
+) -> dict[int, list[float]]:
+    """By shots, each draw's top-1. All ranks call it together, and get the same result."""
+    probe, world = Probe.open(config), join_world()
+    sets = {"train": probe.examples, "val": probe.val}
+    with (
+        evaluation_loader(probe.examples, config, world) as examples,
+        evaluation_loader(probe.val, config, world) as val,
+    ):
+        encoder = Objective(_encoder(config, source), config).to(world.device).eval()
+        with inference(config, world) as precision:
+            log.info("Encoding %s images in %s.", f"{sum(map(len, sets.values())):,}", precision)
+            features = {"train": extract(encoder, examples), "val": extract(encoder, val)}
+    if saved:
+        _save(saved, sets, features, world)
+    return probe.accuracies(features["train"], features["val"])
+
+
+def _encoder(config: Config, source: Source | None) -> Network:
+    if source:
+        is_declined = "pre_logits" in config.model.model_fields_set and not config.model.pre_logits
+        pre_logits = source.card.model.pre_logits and not is_declined
+        return build_model(source, config.with_model(num_classes=0, pre_logits=pre_logits).model)
+    log.warning("There is no --init, so these are random weights, from train.seed.")
+    torch.manual_seed(config.train.seed)
+    return new_network(config.with_model(num_classes=0).model)
+
+
+def _save(
+    path: Path, sets: dict[str, Dataset], features: dict[str, Features], world: World
+) -> None:
+    ranks = world.on_all(lambda: {name: [t.cpu() for t in own] for name, own in features.items()})
+
+    def write() -> None:
+        tensors: dict[str, Tensor] = {}
+        about = {"format_version": "1", "class_names": json.dumps(sets["train"].class_names)}
+        for name, samples in sets.items():
+            whole = Features(*map(torch.cat, zip(*(rank[name] for rank in ranks), strict=True)))
+            tensors |= {f"{name}_features": whole.values, f"{name}_labels": whole.labels}
+            about[f"{name}_keys"] = json.dumps([samples.key(n) for n in whole.samples.tolist()])
+        try:
+            with staged(path) as draft:
+                write_tensor_file(draft, tensors, about)
+        except OSError as error:
+            raise UserError(f"Can't write the features to {path}: {error.strerror}.") from error
+
+    world.on_first(write)

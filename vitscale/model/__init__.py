@@ -3,17 +3,22 @@
 from typing import Any
 
 from vitscale.config import ModelConfig
+from vitscale.data.draws import RandomKey
 from vitscale.errors import UserError
 from vitscale.model.block import Block
-from vitscale.model.draws import DropKey
 from vitscale.model.network import Network
 from vitscale.model.vit import VisionTransformer
 
-__all__ = ["Block", "DropKey", "Network", "VisionTransformer", "create_model", "new_network"]
+__all__ = ["Block", "Network", "RandomKey", "VisionTransformer", "create_model", "new_network"]
+
+DropKey = RandomKey  # its name at a84cd1c, which the benchmarks run too
 
 
 def create_model(name: str, **model_fields: Any) -> Network:
-    """A newly initialised model, such as "B/16". The fields are those of the `--model.` flags."""
+    """A newly initialised model, such as "B/16" or "vit_base_patch16_224".
+
+    The fields are those of the `--model.` flags.
+    """
     return new_network(plain_config({"name": name, "recompute": "none", **model_fields}))
 
 

@@ -12,6 +12,7 @@ from vitscale.config import ModelConfig
 from vitscale.config.layout import Precision
 from vitscale.config.model import Size
 from vitscale.errors import UserError
+from vitscale.model.network import is_plain
 from vitscale.model.positions import offset_grid, offset_rows, resize_offsets
 
 _BACKENDS = {
@@ -41,17 +42,21 @@ class Attention(nn.Module):
             offsets = math.prod(offset_grid(config.grid))
             self.rel_pos = nn.Parameter(torch.zeros(offsets + 1, head_width))
 
+    def forward(self, x: Tensor, grid: Size | None = None) -> Tensor:
+        """(batch, tokens, width) -> the same"""
+        return self.proj(self.attend(*self.project(x, None), grid))
+
     def project(self, x: Tensor, queries: int | None) -> tuple[Tensor, Tensor, Tensor]:
         """(batch, tokens, width) -> q, k and v, each (batch, tokens or `queries`, width)"""
-        if queries:
+        if queries and is_plain(self.qkv, nn.Linear):
             width, weight, bias = x.shape[-1], self.qkv.weight, self.qkv.bias
             q = F.linear(x[:, :queries], weight[:width], bias[:width])
             k, v = F.linear(x, weight[width:], bias[width:]).chunk(2, dim=-1)
-        else:
-            q, k, v = self.qkv(x).chunk(3, dim=-1)
-        return q, k, v
+            return q, k, v
+        q, k, v = self.qkv(x).chunk(3, dim=-1)
+        return q[:, :queries] if queries else q, k, v
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, grid: Size | None = None) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, grid: Size | None = None) -> Tensor:
         """The heads' outputs side by side, ready for `proj`."""
         # Flash needs four dimensions, the last one dense, and no mask.
         q, k, v = self._split_heads(q, k, v)

@@ -15,7 +15,7 @@ from vitscale.config import ModelConfig
 from vitscale.config.model import Recompute, Size
 from vitscale.model.attention import Attention
 from vitscale.model.drop_path import Kept, select, select_sum, spread, weigh
-from vitscale.model.network import Unit
+from vitscale.model.network import Unit, is_plain
 
 T = TypeVar("T")
 
@@ -23,11 +23,14 @@ _LEAST_SCALE = 1e-12  # stands in for a LayerScale of 0, which `_ScaleGradient` 
 
 
 class LayerScale(nn.Module):
-    """It follows a Linear, whose output it need not keep: see `_ScaleGradient`."""
+    """After a plain Linear, a block need not keep its input: see `_ScaleGradient`."""
 
     def __init__(self, width: int, value: float) -> None:
         super().__init__()
         self.gamma = nn.Parameter(torch.full((width,), value))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.gamma
 
 
 class Mlp(nn.Module):
@@ -38,12 +41,17 @@ class Mlp(nn.Module):
         self.drop = nn.Dropout(config.dropout)
         self.fc2 = nn.Linear(config.mlp_width, config.width)
 
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(self.drop(self.act(self.fc1(x))))
+
 
 class Block(Unit):
-    def __init__(self, config: ModelConfig, recompute: Recompute) -> None:
+    def __init__(self, config: ModelConfig, recompute: Recompute, drop_path: float = 0.0) -> None:
         super().__init__()
         width, scale = config.width, config.layer_scale
         self.recompute = recompute
+        self.drop_path = drop_path  # the model chooses the samples, for all its blocks at once
+        self.has_relative_positions = config.positions == "relative"
         self.norm1 = nn.LayerNorm(width, eps=config.norm_eps)
         self.attn = Attention(config)
         self.ls1 = LayerScale(width, scale) if scale else None
@@ -67,7 +75,7 @@ class Block(Unit):
     def run(self, x: Tensor, **options: Any) -> Tensor:
         """What CUDA graphs record, and then stand in for."""
         # Evaluation stays eager: its last batch has a new size, and it is a small part of a run.
-        run = _compiled_run() if self.compiled and self.training else Block._run
+        run = _compiled_run(self.any_batch_size) if self.compiled and self.training else Block._run
         return run(self, x, **options)
 
     # Each recomputed region ends in a Linear. Recomputation stops once that Linear's input is
@@ -81,33 +89,45 @@ class Block(Unit):
         queries: int | None,
         grid: Size | None,
     ) -> Tensor:
+        ls1 = _foldable(self.ls1, self.attn, Attention, "proj")
+        ls2 = _foldable(self.ls2, self.mlp, Mlp, "fc2")
+
         def branches(x: Tensor) -> tuple[Tensor, Tensor]:
-            attended = self._attention_branch(select(x, attn_kept), queries, grid)
-            attended = _scaled(self.drop(attended), self.attn.proj, self.ls1)
-            attended = weigh(attended, attn_kept, x.dtype)
+            attended = self._attention_branch(select(x, attn_kept), queries, grid, ls1)
+            attended = weigh(_scaled(self.drop(attended), self.ls1, ls1), attn_kept, x.dtype)
             between = select_sum(x[:, :queries], attended, attn_kept, mlp_kept)
-            return attended, self.drop(self._recomputed_at(("mlp",), self._mlp_branch, between))
+            update = self._recomputed_at(("mlp",), lambda x: self._mlp_branch(x, ls2), between)
+            return attended, self.drop(update)
 
         attended, update = self._recomputed_at(("full",), branches, x)
-        update = weigh(_scaled(update, self.mlp.fc2, self.ls2), mlp_kept, x.dtype)
+        update = weigh(_scaled(update, self.ls2, ls2), mlp_kept, x.dtype)
         # Compiled, this is the block's only pass over the whole residual stream.
         return x[:, :queries] + spread(attended, attn_kept) + spread(update, mlp_kept)
 
-    def _attention_branch(self, x: Tensor, queries: int | None, grid: Size | None) -> Tensor:
+    def _attention_branch(
+        self, x: Tensor, queries: int | None, grid: Size | None, scale: LayerScale | None
+    ) -> Tensor:
+        if not is_plain(self.attn, Attention):
+            options = {"grid": grid} if self.has_relative_positions else {}
+            return self.attn(self.norm1(x), **options)[:, :queries]
+
         def project(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             return self.attn.project(self.norm1(x), queries)
 
-        q, k, v = self._recomputed_at(("cheap", "mlp"), project, x, keep_products=True)
-        return _linear_before(self.ls1, self.attn.proj, self.attn(q, k, v, grid))
+        q, k, v = self._recomputed_at(("cheap", "mlp"), project, x, save_matmuls=True)
+        return _linear_before(scale, self.attn.proj, self.attn.attend(q, k, v, grid))
 
-    def _mlp_branch(self, x: Tensor) -> Tensor:
+    def _mlp_branch(self, x: Tensor, scale: LayerScale | None) -> Tensor:
+        if not is_plain(self.mlp, Mlp):
+            return self.mlp(self.norm2(x))
+
         def expand(x: Tensor) -> Tensor:
             return self.mlp.fc1(self.norm2(x))
 
         def contract(hidden: Tensor) -> Tensor:
-            return _linear_before(self.ls2, self.mlp.fc2, self.mlp.drop(self.mlp.act(hidden)))
+            return _linear_before(scale, self.mlp.fc2, self.mlp.drop(self.mlp.act(hidden)))
 
-        hidden = self._recomputed_at(("cheap",), expand, x, keep_products=True)
+        hidden = self._recomputed_at(("cheap",), expand, x, save_matmuls=True)
         return self._recomputed_at(("cheap",), contract, hidden)
 
     def _recomputed_at(
@@ -115,36 +135,45 @@ class Block(Unit):
         levels: tuple[str, ...],
         region: Callable[..., T],
         x: Tensor,
-        keep_products: bool = False,
+        save_matmuls: bool = False,
     ) -> T:
         if self.recompute not in levels or not torch.is_grad_enabled():
             return region(x)
-        # The compiler would recompute a region's output too, unless it is told to keep products.
-        needs_policy = keep_products and torch.compiler.is_compiling()
-        policy: Any = {"context_fn": _keep_products} if needs_policy else {}
+        # The compiler would recompute a region's output too, unless it is told to keep matmuls.
+        needs_policy = save_matmuls and torch.compiler.is_compiling()
+        policy: Any = {"context_fn": _save_matmuls} if needs_policy else {}
         return checkpoint(
             region, x, use_reentrant=False, preserve_rng_state=self.drop.p > 0, **policy
         )
 
 
-def _keep_products() -> tuple[Any, Any]:
+def _save_matmuls() -> tuple[Any, Any]:
     aten = torch.ops.aten
     return create_selective_checkpoint_contexts(
         [aten.addmm.default, aten.mm.default, aten.bmm.default]
     )
 
 
-def _linear_before(scale: LayerScale | None, linear: nn.Linear, x: Tensor) -> Tensor:
-    if scale is None or type(linear) is not nn.Linear or not torch.is_grad_enabled():
+def _foldable(
+    scale: LayerScale | None, branch: nn.Module, kind: type[nn.Module], last: str
+) -> LayerScale | None:
+    """`scale`, if its gradient can be derived from that of the branch's last Linear."""
+    if scale is None or not (is_plain(scale, LayerScale) and is_plain(branch, kind)):
+        return None
+    return scale if is_plain(getattr(branch, last), nn.Linear) else None
+
+
+def _linear_before(folded: LayerScale | None, linear: nn.Linear, x: Tensor) -> Tensor:
+    if folded is None or not torch.is_grad_enabled():
         return linear(x)
-    return F.linear(x, *_ScaleGradient.apply(linear.weight, linear.bias, scale.gamma))
+    return F.linear(x, *_ScaleGradient.apply(linear.weight, linear.bias, folded.gamma))
 
 
-def _scaled(output: Tensor, linear: nn.Linear, scale: LayerScale | None) -> Tensor:
+def _scaled(output: Tensor, scale: LayerScale | None, folded: LayerScale | None) -> Tensor:
     """LayerScale, on the output of `_linear_before`."""
-    if scale is None:
-        return output
-    return output * (_nonzero(scale.gamma.detach()) if type(linear) is nn.Linear else scale.gamma)
+    if folded is not None:
+        return output * _nonzero(folded.gamma.detach())
+    return output if scale is None else scale(output)
 
 
 def _nonzero(gamma: Tensor) -> Tensor:
@@ -171,8 +200,8 @@ class _ScaleGradient(torch.autograd.Function):
 
 
 @cache
-def _compiled_run() -> Callable[..., Tensor]:
-    """One compiled function for all blocks. It lies inside `forward`, clear of ZeRO-3's hooks."""
+def _compiled_run(any_batch_size: bool) -> Callable[..., Tensor]:
+    """One compiled function for all blocks. It is inside `forward`, clear of ZeRO-3's hooks."""
     # It warns of in-place operations in any region with a policy. Ours have none.
     logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
     # Or on a GPU, recomputed dropout would draw from a generator of its own, which no seed resets.
@@ -181,4 +210,6 @@ def _compiled_run() -> Callable[..., Tensor]:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     # Or a GPU's kernels would be chosen by thresholds on the size, which drop path's counts cross.
     options: Any = {"triton.mix_order_reduction_non_strict_mode": True}
+    if any_batch_size:  # a function of its own, so that it takes none of a run's graphs
+        return torch.compile(lambda block, x, **given: block._run(x, **given), options=options)
     return torch.compile(Block._run, fullgraph=True, dynamic=False, options=options)

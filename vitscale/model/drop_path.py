@@ -1,14 +1,46 @@
 """Drop path, chosen on the host so that the dropped samples are never computed."""
 
+import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vitscale.config.drop_path import GROUP, most_kept, padded_rows
-from vitscale.model.draws import DROP_PATH_STREAM, DropKey, uniform, upload
+from vitscale.data.draws import DROP_PATH_STREAM, RandomKey, uniform, upload
+
+GROUP = 8  # positions are shuffled in groups of this many, and then sampled systematically
+_MOST_PADDING = 1.1
+
+
+@cache
+def most_kept(count: int, keep: float) -> int:
+    """The most samples that a branch keeps of any micro-batch of `count` in a global batch."""
+
+    def of_groups(groups: int) -> int:
+        return math.ceil(groups * GROUP * keep - 1e-9)
+
+    def starting_at(offset: int) -> int:
+        head = min(count, -offset % GROUP)
+        whole, tail = divmod(count - head, GROUP)
+        # A part of a group may hold all that the group keeps.
+        by_parts = of_groups(whole) + min(head, of_groups(1)) + min(tail, of_groups(1))
+        return min(by_parts, of_groups(whole + bool(head) + bool(tail)))
+
+    return min(count, max(starting_at(count * i % GROUP) for i in range(GROUP)))
+
+
+def padded_rows(count: int, keep: float, compiled: bool, static: bool) -> int:
+    """A branch computes its kept samples, and padding up to this many rows.
+
+    One that keeps nothing still runs, since under ZeRO every rank must produce every gradient.
+    The compiler would build another graph for a single row, and is faster with a fixed number.
+    """
+    bound = most_kept(count, keep)
+    is_fixed = static or (compiled and bound <= _MOST_PADDING * count * keep)
+    return max(bound if is_fixed else 0, 2 if compiled else 1)
 
 
 class Kept(NamedTuple):
@@ -19,8 +51,8 @@ class Kept(NamedTuple):
     slots: Tensor  # (batch,) int64: each row's place among the kept, or -1
 
 
-def keep_mask(key: DropKey, count: int, keep: np.ndarray) -> np.ndarray:
-    """(branches, count) booleans, for branches that keep the shares `keep`.
+def keep_mask(key: RandomKey, count: int, keep: np.ndarray) -> np.ndarray:
+    """(branches, count) booleans, for branches that keep the fractions `keep`.
 
     Systematic sampling over positions shuffled in small groups: each sample is kept with exactly
     that probability, and any run of positions, so any rank, keeps nearly the same number.
@@ -40,7 +72,7 @@ def keep_mask(key: DropKey, count: int, keep: np.ndarray) -> np.ndarray:
 def choose_kept(
     rates: Sequence[float],
     count: int,
-    key: DropKey,
+    key: RandomKey,
     device: torch.device,
     compiled: bool,
     static: bool = False,  # every call must give the same shapes, whatever the padding costs

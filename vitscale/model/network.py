@@ -1,11 +1,14 @@
 """What a run, a probe or an export needs of any model."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal
 
+import torch
 from torch import Tensor, nn
 
-from vitscale.config import ModelConfig
+from vitscale.config import DataConfig, ModelConfig
+from vitscale.config.model import Recompute, Size
+from vitscale.data.transforms import EvalTransform
 from vitscale.errors import UserError
 
 # Logits (batch, classes); the head's input (batch, features); or (batch, tokens, width).
@@ -15,24 +18,43 @@ Output = Literal["logits", "features", "tokens"]
 class Unit(nn.Module):
     """A residual block: ZeRO-3 gathers one at a time, and recomputation stays inside it."""
 
+    recompute: Recompute = "none"
     compiled = False
+    any_batch_size = False  # outside a run, one compiled graph must serve them all
     static_shapes = False  # its arguments must have the same shapes in every step
 
 
-def compile_blocks(module: nn.Module) -> None:
+def compile_blocks(module: nn.Module, any_batch_size: bool = False) -> None:
     """Train through torch.compile, block by block. Equal blocks share one graph.
 
     A ResNet's units stay eager: they have more shapes than the compiler keeps graphs.
     """
     for unit in module.modules():
         if isinstance(unit, Unit):
-            unit.compiled = True
+            unit.compiled, unit.any_batch_size = True, any_batch_size
+
+
+def count_hooks(module: nn.Module) -> int:
+    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    backward = len(module._backward_hooks) + len(module._backward_pre_hooks)
+    return forward + backward + ("forward" in module.__dict__)
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether a shortcut may stand in for it: nobody has wrapped, hooked or quantised it."""
+    if type(module) is not kind or count_hooks(module) > getattr(module, "engine_hooks", 0):
+        return False
+    if kind in (nn.Linear, nn.Conv2d):
+        return module.bias is not None and not hasattr(module.weight, "__tensor_flatten__")
+    return True
 
 
 class Network(nn.Module):
-    """Called with normalised images, a DropKey or None, and `output`."""
+    """Called with normalised images, a RandomKey or None, and `output`."""
 
     card: Any = None  # a loaded model's, with its preprocessing and class names
+    blocks_name: ClassVar[str]  # the list whose members are the layers
+    after_blocks: ClassVar[tuple[str, ...]]
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -44,12 +66,73 @@ class Network(nn.Module):
         """The layer that gives the logits."""
         return self.head
 
+    @property
+    def transform(self) -> EvalTransform:
+        """From a PIL image to this model's input (3, height, width), as in evaluation."""
+        return EvalTransform(self.config.input_size, self.preprocessing)
+
+    @property
+    def preprocessing(self) -> DataConfig:
+        return DataConfig(**dict(self.card.preprocessing) if self.card else {})
+
     def compile_blocks(self) -> None:
-        compile_blocks(self)
+        compile_blocks(self, any_batch_size=True)
+
+    def layer_of(self, parameter: str) -> int:
+        """0 for all that precedes the blocks, 1 to depth for them, and one more for the rest."""
+        module, _, rest = parameter.partition(".")
+        if module == self.blocks_name:
+            return 1 + int(rest.partition(".")[0])
+        return self.config.layers + 1 if module in self.after_blocks else 0
+
+    # What timm's helpers call.
+
+    @property
+    def num_features(self) -> int:
+        return self.config.features
+
+    head_hidden_size = embed_dim = num_features
+
+    @property
+    def num_classes(self) -> int:
+        return self.config.classes
+
+    @property
+    def pretrained_cfg(self) -> dict[str, Any]:
+        return timm_preprocessing(self.config.input_size, self.preprocessing)
+
+    def get_classifier(self) -> nn.Module:
+        return self.classifier if self.num_classes else self.head
+
+    def reset_classifier(self, num_classes: int) -> None:
+        """A new head, which starts at zero."""
+        self.config = self.config.model_copy(update={"num_classes": num_classes})
+        self.head = self._new_head().to(next(self.parameters()))
+        for parameter in self.head.parameters():
+            nn.init.zeros_(parameter)
+        if self.card:
+            self.card = self.card.model_copy(update={"model": self.config, "class_names": None})
+
+    def no_weight_decay(self) -> set[str]:
+        return {name for name, p in self.named_parameters() if not is_kernel(name, p)}
+
+    def group_matcher(self, coarse: bool = False) -> Callable[[str], int]:
+        """timm groups the final norm with the last block. A run groups it with the head."""
+        return lambda name: self.layer_of(name) - name.startswith("norm.")
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        for unit in self.modules():
+            if isinstance(unit, Unit):
+                unit.recompute = "full" if enable else "none"
+
+    def _new_head(self) -> nn.Module:
+        raise NotImplementedError
 
     def _freeze(self) -> None:
-        for name, parameter in self.named_parameters():
-            parameter.requires_grad = not self.config.is_frozen(name)
+        freeze = self.config.freeze
+        for name, parameter in self.named_parameters() if freeze is not None else ():
+            is_frozen = freeze == "all" or self.layer_of(name) <= int(freeze or 0)
+            parameter.requires_grad = name.startswith("head.") or not is_frozen
 
     def config_for(self, images: Tensor) -> ModelConfig:
         """At these images' size, and with the patch dropout that is in force."""
@@ -66,3 +149,42 @@ class Network(nn.Module):
         if not numbers or not all(-count <= number < count for number in numbers):
             raise UserError(f"blocks must be some of 0 to {count - 1}, not {list(numbers)}.")
         return [number % count for number in numbers]
+
+
+def networks_linears(root: nn.Module) -> set[nn.Module]:
+    """Not an objective's own, which it may call outside autocast."""
+    owners = (module for module in root.modules() if isinstance(module, Network | Unit))
+    return {layer for each in owners for layer in each.modules() if isinstance(layer, nn.Linear)}
+
+
+def is_kernel(name: str, parameter: Tensor) -> bool:
+    """Only these get weight decay."""
+    return name.endswith(".weight") and parameter.ndim > 1
+
+
+def timm_preprocessing(size: Size, data: Any) -> dict[str, Any]:
+    """A `pretrained_cfg`, from a DataConfig or a card's preprocessing."""
+    return {
+        "input_size": [3, *size],
+        "fixed_input_size": True,
+        "interpolation": data.interpolation,
+        "crop_pct": data.center_crop,
+        "crop_mode": "squash" if data.resize == "squash" else "center",
+        "mean": data.mean,
+        "std": data.std,
+    }
+
+
+@torch.no_grad()
+def initialise_layers(module: nn.Module, is_xavier: bool) -> None:
+    """Every Linear and, if `is_xavier`, the patch embedding. A ResNet's layers have no bias."""
+    kinds = (nn.Linear, nn.Conv2d) if is_xavier else nn.Linear
+    for name, layer in module.named_modules():
+        if not isinstance(layer, kinds) or layer.bias is None:
+            continue
+        if is_xavier:
+            for kernel in layer.weight.flatten(1).chunk(3 if name.endswith("qkv") else 1):
+                nn.init.xavier_uniform_(kernel)
+        else:
+            nn.init.normal_(layer.weight, std=0.02)
+        nn.init.zeros_(layer.bias)

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscale.config import ModelConfig
-from vitscale.model.draws import PATCH_STREAM, DropKey, uniform
+from vitscale.data.draws import PATCH_STREAM, RandomKey, uniform
+from vitscale.model.network import is_plain
 
 
 class PatchEmbedding(nn.Module):
@@ -23,11 +24,16 @@ class PatchEmbedding(nn.Module):
 
     def forward(self, images: Tensor, visible: Tensor | None = None) -> Tensor:
         """(batch, 3, height, width) -> (batch, patches or visible ones, width)"""
-        patches = cut_patches(self.backbone(images), self.size).flatten(2)
-        if visible is not None:
-            patches = patches.take_along_dim(visible[..., None], dim=1)
-        # The convolution as a matrix product, which can take any subset of the patches.
+        maps = self.backbone(images)
+        if not is_plain(self.proj, nn.Conv2d):
+            return take_patches(self.proj(maps).flatten(2).transpose(1, 2), visible)
+        # The convolution as a matmul, which can take any subset of the patches.
+        patches = take_patches(cut_patches(maps, self.size).flatten(2), visible)
         return F.linear(patches, self.proj.weight.flatten(1), self.proj.bias)
+
+
+def take_patches(patches: Tensor, visible: Tensor | None) -> Tensor:
+    return patches if visible is None else patches.take_along_dim(visible[..., None], dim=1)
 
 
 def cut_patches(images: Tensor, size: int) -> Tensor:
@@ -36,11 +42,11 @@ def cut_patches(images: Tensor, size: int) -> Tensor:
     return grid.permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
 
 
-def shuffle_patches(key: DropKey, count: int, patches: int) -> np.ndarray:
+def shuffle_patches(key: RandomKey, count: int, patches: int) -> np.ndarray:
     """(count, patches): each sample's own order of the patch numbers."""
     return uniform(PATCH_STREAM, key, key.first * patches, (count, patches)).argsort()
 
 
-def choose_visible(key: DropKey, count: int, patches: int, visible: int) -> np.ndarray:
+def choose_visible(key: RandomKey, count: int, patches: int, visible: int) -> np.ndarray:
     """(count, visible) patch numbers, ascending, drawn for each sample without replacement."""
     return np.sort(shuffle_patches(key, count, patches)[:, :visible])

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitscale.config.model import Size
-from vitscale.model.draws import upload
+from vitscale.data.draws import upload
 
 
 def sincos_positions(grid: Size, width: int, endpoint: bool = True) -> Tensor:

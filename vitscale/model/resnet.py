@@ -12,19 +12,20 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from vitscale.config import ModelConfig
-from vitscale.model.draws import DropKey
+from vitscale.config.model import Recompute
+from vitscale.data.draws import RandomKey
 from vitscale.model.network import Network, Output, Unit
 
 _NORM = partial(GroupNormAct, num_groups=32)
 
 
 class _Recomputable(Unit):
-    def __init__(self, *sizes: int, recompute: bool, **options: Any) -> None:
+    def __init__(self, *sizes: int, recompute: Recompute, **options: Any) -> None:
         super().__init__(*sizes, **options)
         self.recompute = recompute
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.recompute and torch.is_grad_enabled()):
+        if self.recompute == "none" or not torch.is_grad_enabled():
             return super().forward(x)
         return checkpoint(super().forward, x, use_reentrant=False, preserve_rng_state=False)
 
@@ -43,7 +44,7 @@ def create_body(config: ModelConfig) -> nn.Sequential:
     layers = {"conv_layer": conv, "norm_layer": _NORM}
     unit = partial(
         _NormBefore if config.is_resnet else _NormAfter,
-        recompute=config.recomputes,
+        recompute="full" if config.recomputes else "none",
     )
     channels = config.resnet_channels
     stem_type = "fixed" if config.is_resnet else "same"
@@ -62,13 +63,14 @@ def create_body(config: ModelConfig) -> nn.Sequential:
 class ResNet(Network):
     """The paper's baseline (Kolesnikov et al., arXiv 1912.11370): timm's `resnetv2_*_bit`."""
 
+    blocks_name, after_blocks = "stages", ("norm", "head")
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.stem, self.stages = create_body(config)
         self.norm = _NORM(config.features)
-        self.head = nn.Sequential()
+        self.head = self._new_head()
         if config.classes:
-            self.head.add_module("fc", nn.Conv2d(config.features, config.classes, 1))
             nn.init.normal_(self.classifier.weight, std=0.01 * (config.initialisation == "normal"))
             nn.init.zeros_(self.classifier.bias)
         self._freeze()
@@ -78,15 +80,22 @@ class ResNet(Network):
         return self.head.fc
 
     def forward(
-        self, images: Tensor, drop_key: DropKey | None = None, *, output: Output = "logits"
+        self, images: Tensor, key: RandomKey | None = None, *, output: Output = "logits"
     ) -> Tensor:
         """Normalised images (batch, 3, height, width) -> logits (batch, classes)"""
-        self.config_for(images)  # it checks their shape
-        maps = self.norm(self.stages(self.stem(images)))
+        maps = self.forward_features(images)
         if output == "tokens":
             return maps.flatten(2).transpose(1, 2)
-        pooled = maps.mean(dim=(2, 3), keepdim=True)
-        return (self.head(pooled) if output == "logits" else pooled).flatten(1)
+        return self.forward_head(maps, pre_logits=output == "features")
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        """Normalised images -> the map after the final norm (batch, channels, rows, columns)"""
+        self.config_for(images)  # it checks their shape
+        return self.norm(self.stages(self.stem(images)))
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        pooled = x.mean(dim=(2, 3), keepdim=True)
+        return (pooled if pre_logits else self.head(pooled)).flatten(1)
 
     def feature_maps(self, images: Tensor, blocks: Sequence[int] = (-1,)) -> list[Tensor]:
         """Normalised images of any size -> each stage's output (batch, channels, rows, columns)"""
@@ -94,3 +103,9 @@ class ResNet(Network):
         for stage in list(self.stages.children())[: max(wanted) + 1]:
             maps.append(stage(maps[-1]))
         return [maps[1 + stage] for stage in wanted]
+
+    def _new_head(self) -> nn.Module:
+        head, config = nn.Sequential(), self.config
+        if config.classes:
+            head.add_module("fc", nn.Conv2d(config.features, config.classes, 1))
+        return head

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,12 +10,11 @@ from torch import Tensor, nn
 
 from vitscale.config import ModelConfig
 from vitscale.config.model import Size
+from vitscale.data.draws import RandomKey, fresh_key, upload
 from vitscale.model.block import Block
-from vitscale.model.draws import DropKey, fresh_key, upload
 from vitscale.model.drop_path import Kept, choose_kept
-from vitscale.model.initialising import initialise_layers
-from vitscale.model.network import Network, Output
-from vitscale.model.patches import PatchEmbedding, choose_visible
+from vitscale.model.network import Network, Output, count_hooks, initialise_layers, is_plain
+from vitscale.model.patches import PatchEmbedding, choose_visible, take_patches
 from vitscale.model.positions import (
     join_axes,
     resize_axis,
@@ -25,7 +25,9 @@ from vitscale.model.positions import (
 
 
 class VisionTransformer(Network):
+    blocks: Any
     pos_embed: Tensor  # (1, patches, width), after the class token's row if that has one
+    blocks_name, after_blocks = "blocks", ("norm", "fc_norm", "pre_logits", "head")
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
@@ -35,7 +37,8 @@ class VisionTransformer(Network):
         self.patch_embed = PatchEmbedding(config)
         self.pos_drop = nn.Dropout(config.dropout)
         self.blocks = nn.ModuleList(
-            Block(config, config.recompute_level(i)) for i in range(config.depth)
+            Block(config, config.recompute_level(i), config.drop_path_rate(i))
+            for i in range(config.depth)
         )
         final_norm = nn.LayerNorm(width, eps=config.norm_eps)
         self.norm = nn.Identity() if config.fc_norm else final_norm
@@ -43,14 +46,14 @@ class VisionTransformer(Network):
         self.pre_logits: nn.Module = nn.Identity()
         if config.pre_logits:
             self.pre_logits = nn.Sequential(OrderedDict(fc=nn.Linear(width, width), act=nn.Tanh()))
-        self.head = nn.Linear(width, config.classes) if config.classes else nn.Identity()
+        self.head = self._new_head()
         self._initialise()
         self._freeze()
 
     def forward(
         self,
         images: Tensor,
-        drop_key: DropKey | None = None,
+        key: RandomKey | None = None,
         *,
         output: Output = "logits",
         visible: Tensor | None = None,  # (batch, n): the only patches to encode
@@ -60,27 +63,32 @@ class VisionTransformer(Network):
         config = self.config_for(images)
         if visible is None and self.training and config.patch_dropout:
             sizes = len(images), config.patches, config.visible_patches
-            visible = upload(choose_visible(drop_key or fresh_key(), *sizes), images.device)
+            visible = upload(choose_visible(key or fresh_key(), *sizes), images.device)
         x = self._embed(images, grid := config.grid, visible, corrupt)
 
-        class_token_only = self.config.pool == "token" and output != "tokens"
-        kept = self._choose_kept(x, drop_key)
+        class_token_only = output != "tokens" and self._may_skip_patches()
+        kept, last = self._choose_kept(x, key), len(self.blocks) - 1
         for i, block in enumerate(self.blocks):
-            queries = 1 if class_token_only and block is self.blocks[-1] else None
+            queries = 1 if class_token_only and i == last else None
             x = block(
                 x, attn_kept=kept[2 * i], mlp_kept=kept[2 * i + 1], queries=queries, grid=grid
             )
         x = self.norm(x)
-        if output == "tokens":
-            return x
+        return x if output == "tokens" else self.forward_head(x, pre_logits=output == "features")
 
-        pooled = x[:, 0] if class_token_only else self.patch_tokens(x).mean(dim=1)
-        features = self.pre_logits(self.fc_norm(pooled))
-        return self.head(features) if output == "logits" else features
-
-    def forward_features(self, images: Tensor, drop_key: DropKey | None = None) -> Tensor:
+    def forward_features(self, images: Tensor, key: RandomKey | None = None) -> Tensor:
         """Normalised images -> tokens after the final norm (batch, tokens, width)"""
-        return self(images, drop_key, output="tokens")
+        return self(images, key, output="tokens")
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        """Those tokens -> logits, or with `pre_logits` the head's input (batch, width)"""
+        pooled = x[:, 0] if self.config.pool == "token" else self.patch_tokens(x).mean(dim=1)
+        features = self.pre_logits(self.fc_norm(pooled))
+        return features if pre_logits else self.head(features)
+
+    @property
+    def num_prefix_tokens(self) -> int:
+        return int(self.config.has_class_token)
 
     def feature_maps(
         self, images: Tensor, blocks: Sequence[int] = (-1,), norm: bool = False
@@ -101,7 +109,6 @@ class VisionTransformer(Network):
         grid = self.config_for(images).grid
         x = self._embed(images, grid)
         for block in self.blocks:
-            assert isinstance(block, Block)
             yield block.attn.weights(block.norm1(x), grid)
             x = block(x, grid=grid)
 
@@ -126,9 +133,13 @@ class VisionTransformer(Network):
         visible: Tensor | None = None,
         corrupt: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
-        x = self.patch_embed(images, visible)
-        # Under autocast the products are in bf16, but the stream stays as precise as the weights.
-        x = (corrupt(x) if corrupt else x).to(self.patch_embed.proj.weight.dtype)
+        if is_plain(self.patch_embed, PatchEmbedding):
+            x = self.patch_embed(images, visible)
+        else:
+            x = take_patches(self.patch_embed(images), visible)
+        # Under autocast the matmuls are in bf16, but the stream stays as precise as the weights.
+        norm = self.fc_norm if self.config.fc_norm else self.norm
+        x = (corrupt(x) if corrupt else x).to(getattr(norm, "weight", images).dtype)
         if (positions := self.positions_on(grid)) is not None:
             positions = positions.to(x.dtype)  # DeepSpeed's bf16 section casts no buffer
             x = x + (positions if visible is None else F.embedding(visible, positions[0]))
@@ -139,7 +150,18 @@ class VisionTransformer(Network):
             x = torch.cat([class_token.expand(len(x), -1, -1), x], dim=1)
         return self.pos_drop(x)
 
-    def _choose_kept(self, x: Tensor, key: DropKey | None) -> list[Kept | None]:
+    def _may_skip_patches(self) -> bool:
+        """In the last block, unless someone else would see that only the class token is left."""
+        if self.config.pool != "token" or not is_plain(self.blocks[-1], Block):
+            return False
+        after = *self.blocks[-1].modules(), self.norm
+        return all(count_hooks(m) <= getattr(m, "engine_hooks", 0) for m in after)
+
+    def _new_head(self) -> nn.Module:
+        config = self.config
+        return nn.Linear(config.width, config.classes) if config.classes else nn.Identity()
+
+    def _choose_kept(self, x: Tensor, key: RandomKey | None) -> list[Kept | None]:
         """One entry for each residual branch."""
         rates = [self.config.drop_path_rate(i // 2) for i in range(2 * len(self.blocks))]
         if not (self.training and any(rates)):
@@ -148,7 +170,7 @@ class VisionTransformer(Network):
         return choose_kept(rates, len(x), key or fresh_key(), x.device, compiled, static)
 
     def _add_positions(self) -> None:
-        """Relative ones lie in each block."""
+        """Relative ones are in each block."""
         config = self.config
         table = torch.zeros(1, config.patches + config.has_class_position, config.width)
         if config.positions == "learned":

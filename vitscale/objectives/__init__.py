@@ -1,25 +1,27 @@
-"""Each objective is a module from a batch to a loss. It is what DeepSpeed wraps."""
+"""A file for each objective: its settings, views, loss, metrics, state and hooks."""
 
-import math
-
-from torch import nn
+from collections.abc import Callable
 
 from vitscale.config import Config
-from vitscale.model import new_network
+from vitscale.config.plugins import objective_class
+from vitscale.model import Network, new_network
 from vitscale.objectives.base import Objective, Scores
-from vitscale.objectives.mae import MaskedAutoencoder
-from vitscale.objectives.masked_patch import MaskedPatch
-from vitscale.objectives.supervised import Supervised
 
 __all__ = ["Objective", "Scores", "create_objective"]
 
-_OBJECTIVES = {"supervised": Supervised, "masked_patch": MaskedPatch, "mae": MaskedAutoencoder}
 
-
-def create_objective(config: Config) -> Objective:
-    """With a newly initialised model."""
-    model = new_network(config.model)
-    if config.objective.loss == "sigmoid" and config.model.classes:
-        # So that each class starts near its prior, 1 / classes.
-        nn.init.constant_(model.classifier.bias, -math.log(config.model.classes))
-    return _OBJECTIVES[config.objective.name](model, config)
+def create_objective(
+    config: Config, total_steps: int = 1000, load: Callable[[Network], object] | None = None
+) -> Objective:
+    """With a new model. `load` comes first, so that the objective copies or wraps its weights."""
+    kind, model = objective_class(config), new_network(config.model)
+    kind.initialise(model, config)
+    if load:
+        load(model)
+    objective = kind.__new__(kind)
+    vars(objective)["total_steps"] = total_steps  # its __init__ may lay out a schedule
+    objective.__init__(model, config)
+    for module in *objective.frozen(), *objective.averaged():
+        module.requires_grad_(False)
+    objective.start_averages()
+    return objective.train()

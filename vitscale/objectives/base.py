@@ -1,34 +1,143 @@
-"""What the loop knows of an objective."""
+"""What the loop, the loader, the planner and the checkpoint know of an objective."""
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
+from vitscale.config import Config
+from vitscale.config.plugins import Plugin
 from vitscale.data.device import Batch
-from vitscale.model import DropKey, Network
+from vitscale.data.views import View
+from vitscale.errors import UserError
+from vitscale.model import Network, RandomKey
+from vitscale.model.network import is_kernel
+from vitscale.optim.base import Treatment
 
 
 class Scores(NamedTuple):
     losses: Tensor  # (batch,)
-    outputs: Tensor  # detached: logits (batch, classes), or what is predicted of masked patches
+    outputs: Tensor | None = None  # detached. Logits (batch, classes) give top-1 and top-5.
+    metrics: Mapping[str, Tensor] = {}  # (batch,) each. Their means are logged.
+    sums: Mapping[str, Tensor] = {}  # `after_step` gets each one's total over the global batch
 
 
-class Objective(nn.Module):
-    def __init__(self, model: Network) -> None:
+class Objective(nn.Module, Plugin):
+    """A module from a batch to a loss. Define `score`. It is what DeepSpeed wraps.
+
+    Its parameters are trained with the model's. Its buffers, and the parameters that need no
+    gradient, are its state: they are saved, and only `after_step` may change them.
+    """
+
+    seam = "objective.name"
+    needs_labels: ClassVar[bool] = True
+    best_by: ClassVar[str] = "top1"  # the validation metric that chooses the best checkpoint
+    mixes_labels: ClassVar[bool] = False  # it reads `batch.partner_labels` and `mix_weight`
+    total_steps: int  # of the run
+
+    def __init__(self, model: Network, config: Config) -> None:
         super().__init__()
         self.model = model
+        self.config = config
+        self.settings = self.settings_in(config.objective)
 
-    def forward(self, batch: Batch, key: DropKey | None = None) -> Scores | Tensor:
+    @classmethod
+    def check(cls, config: Config) -> None:
+        """Raise a UserError if it can't train this model."""
+
+    @classmethod
+    def classes(cls, config: Config) -> int | None:
+        """The size of the model's head. None: the data's, and every sample needs a label."""
+        return None if cls.needs_labels else 0
+
+    @classmethod
+    def views(cls, config: Config) -> Sequence[View]:
+        """What the loader makes of each sample. They arrive as `batch.views`."""
+        return [View.of(config)]
+
+    @classmethod
+    def initialise(cls, model: Network, config: Config) -> None:
+        """Alter a new model's first weights. Those of `init` or a checkpoint come after."""
+
+    def score(self, images: Tensor, batch: Batch, key: RandomKey) -> Scores:
+        """`images` are the first view. Whatever is random must be drawn from `key`."""
+        raise NotImplementedError
+
+    def frozen(self) -> Sequence[nn.Module]:
+        """Modules that never change. They stay in eval mode, and ZeRO-3 shards them."""
+        return ()
+
+    def averaged(self) -> Mapping[nn.Module, nn.Module]:
+        """Copies that follow a trained module, as in {self.teacher: self.model}."""
+        return {}
+
+    def momentum(self, step: int) -> float:
+        """How much of themselves the averaged modules keep, in the update that makes `step`."""
+        return 0.996
+
+    def after_step(self, step: int, sums: Mapping[str, Tensor]) -> None:
+        """Change the state in place, alike on all ranks. A skipped update undoes the change."""
+
+    def treatment(self, name: str, parameter: Tensor) -> Treatment:
+        """A parameter's fraction of the learning rate, and its weight decay."""
+        optim, top = self.config.optim, self.model.config.layers + 1
+        module, _, rest = name.partition(".")
+        layer = self.model.layer_of(rest) if module == "model" else top
+        return Treatment(
+            optim.layer_decay ** (top - layer), optim.weight_decay * is_kernel(name, parameter)
+        )
+
+    def illustrate(self, batch: Batch, key: RandomKey, scores: Scores) -> Tensor | None:
+        """Normalised pictures (batch, 3, height, width) of what the model made of the batch.
+
+        One rank calls it, so it may call no module.
+        """
+        return None
+
+    # Not for overriding.
+
+    def forward(self, batch: Batch, key: RandomKey | None = None) -> Scores | Tensor:
         """With no key, the features alone: ZeRO-3 gathers weights only for a call of the whole."""
         images = batch.images
         if not torch.is_autocast_enabled(images.device.type):
-            images = images.to(next(self.parameters()).dtype)  # bf16, under that DeepSpeed section
-        return self.score(images, batch, key) if key else self.model(images, output="features")
+            dtype = next(self.parameters()).dtype  # bf16, under that DeepSpeed section
+            images = images.to(dtype)
+            if batch.other_views:
+                others = [view.to(dtype) for view in batch.other_views]
+                batch = replace(batch, images=images, other_views=others)
+        if key is None:
+            return self.model(images, output="features")
+        scores = self.score(images, batch, key)
+        if not isinstance(scores, Scores) or scores.losses.shape != (len(images),):
+            raise UserError(
+                f"{type(self).__name__}.score must return Scores with a loss for each sample, as "
+                'reduction="none" gives them.'
+            )
+        if odd := [
+            n for n, each in scores.metrics.items() if each.shape not in ((), (len(images),))
+        ]:
+            raise UserError(f"The metric {odd[0]} must be one number, or one for each sample.")
+        return scores
 
-    def score(self, images: Tensor, batch: Batch, key: DropKey) -> Scores:
-        raise NotImplementedError
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in *self.frozen(), *self.averaged():
+            module.eval()
+        return self
 
-    def illustrate(self, batch: Batch, key: DropKey, scores: Scores) -> Tensor | None:
-        """Normalised pictures (batch, 3, height, width) of what the model made of the batch."""
-        return None
+    def start_averages(self) -> None:
+        """From the weights that the modules which they follow have now."""
+        for average, source in self.averaged().items():
+            shapes = [{n: p.shape for n, p in m.named_parameters()} for m in (average, source)]
+            if shapes[0] != shapes[1] or average is source:
+                raise UserError(
+                    f"{type(self).__name__}.averaged must map each copy.deepcopy of a module to it."
+                )
+            if len(source.state_dict()) > len(shapes[1]):
+                raise UserError(
+                    f"{type(self).__name__}.averaged has a module with buffers, as BatchNorm is, "
+                    "and only parameters are averaged."
+                )
+            average.load_state_dict(source.state_dict())

@@ -1,18 +1,23 @@
 """The masked autoencoder (He et al., arXiv 2111.06377)."""
 
+from typing import Annotated
+
 import torch
 import torch.nn.functional as F
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from vitscale.config import Config, ModelConfig
 from vitscale.config.model import Size
+from vitscale.config.section import Section
 from vitscale.data.device import Batch
-from vitscale.model import Block, DropKey, Network
-from vitscale.model.draws import upload
-from vitscale.model.initialising import initialise_layers
+from vitscale.data.draws import upload
+from vitscale.model import Block, Network, RandomKey
+from vitscale.model.network import initialise_layers
 from vitscale.model.patches import cut_patches, shuffle_patches
 from vitscale.model.positions import sincos_on, sincos_positions
 from vitscale.objectives.base import Objective, Scores
+from vitscale.objectives.masking import check_maskable, masked_patches
 
 _ILLUSTRATED = 8
 
@@ -49,12 +54,57 @@ class Decoder(nn.Module):
 
 
 class MaskedAutoencoder(Objective):
-    def __init__(self, model: Network, config: Config) -> None:
-        super().__init__(model)
-        self.config = config.objective
-        self.decoder = Decoder(config.objective.decoder_for(config.model), config.model.width)
+    class Settings(Section):
+        mask_ratio: Annotated[float, Field(gt=0, lt=1)] | None = None
+        """Fraction of the patches that are predicted. Unset: 0.5 for masked_patch, 0.75 for mae."""
+        normalise_pixels: bool = True
+        """Predict each patch's pixels less their mean, over their deviation."""
+        decoder_depth: PositiveInt | None = None
+        """Blocks in the decoder. Unset: 8, or the encoder's if fewer."""
+        decoder_width: PositiveInt | None = None
+        """The decoder's width. Unset: 512, or the encoder's if less."""
+        decoder_heads: PositiveInt | None = None
+        """The decoder's attention heads. Unset: 16 at width 512, otherwise the encoder's."""
 
-    def score(self, images: Tensor, batch: Batch, key: DropKey) -> Scores:
+        inherited = (
+            *("mask_ratio", "normalise_pixels", "decoder_depth", "decoder_width", "decoder_heads"),
+        )
+
+    needs_labels = False
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        decoder = cls.decoder_config(config)
+        is_uneven = decoder.width % 4 or decoder.width % decoder.heads
+        obstacles = {
+            "relative positions, which need all patches": config.model.positions == "relative",
+            f"a decoder width of {decoder.width}, which 4 and its {decoder.heads} heads must "
+            "divide": is_uneven,
+        }
+        check_maskable(config, obstacles)
+
+    @classmethod
+    def decoder_config(cls, config: Config) -> ModelConfig:
+        """Blocks on the encoder's grid, with its kernel and recomputation."""
+        model, settings = config.model, cls.settings_in(config.objective)
+        width = settings.decoder_width or min(512, model.width)
+        shared = {"image_size", "patch_size", "gelu", "norm_eps", "attention", "recompute"}
+        return ModelConfig().model_copy(
+            update={
+                **{field: getattr(model, field) for field in shared},
+                "depth": settings.decoder_depth or min(8, model.depth),
+                "width": width,
+                "heads": settings.decoder_heads or (16 if width == 512 else model.heads),
+                "pool": "mean",
+                "class_token": model.has_class_token,
+            }
+        )
+
+    def __init__(self, model: Network, config: Config) -> None:
+        super().__init__(model, config)
+        self.decoder = Decoder(self.decoder_config(config), config.model.width)
+
+    def score(self, images: Tensor, batch: Batch, key: RandomKey) -> Scores:
         visible, masked = self._split(images, key)
         encoded = self.model(images, key, output="tokens", visible=visible)
         predicted = self.decoder(
@@ -65,8 +115,9 @@ class MaskedAutoencoder(Objective):
         losses = (predicted - (pixels - mean) / deviation).square().mean(dim=(1, 2))
         return Scores(losses, predicted.detach())
 
-    def illustrate(self, batch: Batch, key: DropKey, scores: Scores) -> Tensor:
+    def illustrate(self, batch: Batch, key: RandomKey, scores: Scores) -> Tensor:
         """Side by side: what the encoder saw, that with the predictions, and the whole image."""
+        assert scores.outputs is not None
         config, images = self.model.config_for(batch.images), batch.images[:_ILLUSTRATED]
         patches, (_, masked) = self._patches(images), self._split(images, key)
         places = masked[..., None].expand(-1, -1, patches.shape[2])
@@ -77,11 +128,11 @@ class MaskedAutoencoder(Objective):
         pictures = torch.stack(views).view(shape).permute(1, 6, 2, 4, 0, 3, 5)
         return pictures.flatten(4).flatten(2, 3)
 
-    def _split(self, images: Tensor, key: DropKey) -> tuple[Tensor, Tensor]:
+    def _split(self, images: Tensor, key: RandomKey) -> tuple[Tensor, Tensor]:
         """The numbers of each image's visible patches, and of its masked ones."""
         model = self.model.config_for(images)
         order = upload(shuffle_patches(key, len(images), model.patches), images.device)
-        masked = self.config.masked_patches(model)
+        masked = masked_patches(model, self.settings.mask_ratio or 0.75)
         return order[:, :-masked], order[:, -masked:]
 
     def _patches(self, images: Tensor) -> Tensor:
@@ -89,7 +140,7 @@ class MaskedAutoencoder(Objective):
         return cut_patches(images, self.model.config.patch_size).movedim(2, -1).flatten(2)
 
     def _scale_of(self, pixels: Tensor) -> tuple[Tensor | float, Tensor | float]:
-        if not self.config.normalise_pixels:
+        if not self.settings.normalise_pixels:
             return 0.0, 1.0
         variance, mean = torch.var_mean(pixels, dim=-1, keepdim=True)
         return mean, (variance + 1e-6).sqrt()

@@ -1,23 +1,28 @@
 """The ViT paper's masked patch prediction: tell the mean colour of each corrupted patch."""
 
+from typing import Annotated
+
 import numpy as np
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor, nn
 
 from vitscale.config import Config
-from vitscale.config.objective import COLOUR_LEVELS
+from vitscale.config.section import Section
 from vitscale.data.device import Batch
-from vitscale.model import DropKey, Network
-from vitscale.model.draws import CORRUPTION_STREAM, uniform, upload
+from vitscale.data.draws import CORRUPTION_STREAM, uniform, upload
+from vitscale.model import Network, RandomKey
 from vitscale.model.patches import shuffle_patches
 from vitscale.objectives.base import Objective, Scores
+from vitscale.objectives.masking import check_maskable, masked_patches
 
+COLOUR_LEVELS = 8  # 3 bits of each channel
 _MASKED, _SWAPPED = 0.8, 0.1  # the other corrupted patches stay as they are
 
 
 def choose_corruption(
-    key: DropKey, count: int, patches: int, corrupted: int
+    key: RandomKey, count: int, patches: int, corrupted: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The patches to predict (count, corrupted), and each patch's stand-in (count, patches).
 
@@ -34,16 +39,27 @@ def choose_corruption(
 
 
 class MaskedPatch(Objective):
+    class Settings(Section):
+        mask_ratio: Annotated[float, Field(gt=0, lt=1)] | None = None
+        """Fraction of the patches that are predicted. Unset: 0.5 for masked_patch, 0.75 for mae."""
+
+        inherited = ("mask_ratio",)
+
+    needs_labels = False
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        check_maskable(config)
+
     def __init__(self, model: Network, config: Config) -> None:
-        super().__init__(model)
-        self.config = config.objective
+        super().__init__(model, config)
         self.data = config.data
         self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, config.model.width))
         self.colour_head = nn.Linear(config.model.width, COLOUR_LEVELS**3)
 
-    def score(self, images: Tensor, batch: Batch, key: DropKey) -> Scores:
+    def score(self, images: Tensor, batch: Batch, key: RandomKey) -> Scores:
         config = self.model.config_for(images)
-        corrupted = self.config.masked_patches(config)
+        corrupted = masked_patches(config, self.settings.mask_ratio or 0.5)
         drawn = choose_corruption(key, len(images), config.patches, corrupted)
         chosen, stand_ins = (upload(each, images.device) for each in drawn)
 

@@ -1,12 +1,13 @@
-"""The micro-batch and the recomputation that fit a device."""
+"""The micro-batch and the recomputation that fit a device, and what to change if none does."""
 
 import math
 from bisect import bisect_left
 from typing import get_args
 
-from vitscale.config.fit import Fit
-from vitscale.config.model import ModelConfig, Recompute
-from vitscale.planning.memory import GIB, predict_memory
+from vitscale.config.layout import Fit, Layout
+from vitscale.config.model import Recompute
+from vitscale.planning.hardware import GIB
+from vitscale.planning.memory import predict_memory
 from vitscale.planning.workload import Workload
 
 LEVELS: tuple[Recompute, ...] = get_args(Recompute)
@@ -14,7 +15,7 @@ LEVELS: tuple[Recompute, ...] = get_args(Recompute)
 _UNFRAGMENTED = 0.9
 _GPU_RESERVE = 2 * GIB  # CUDA's context, NCCL's buffers and the libraries' workspaces
 _CPU_RESERVE = GIB  # the interpreter and its libraries
-# Products with fewer rows leave a GPU partly idle, and stages 2 and 3 reduce after each of them.
+# Matmuls with fewer rows leave a GPU partly idle, and stages 2 and 3 reduce after each of them.
 _EFFICIENT_TOKENS = 8192
 
 
@@ -30,7 +31,9 @@ def choose_fit(workload: Workload, usable: int) -> Fit:
     micro-batch stays large enough to keep a GPU busy.
     """
     model, layout = workload.model, workload.layout
-    sizes = divisors(layout.share) if layout.micro_batch_is_open else [layout.micro_batch_size]
+    sizes = (
+        divisors(layout.local_batch) if layout.micro_batch_is_open else [layout.micro_batch_size]
+    )
     levels = LEVELS if model.recompute == "auto" else (model.recompute,)
 
     def fit(size: int, level: Recompute, blocks: int | None = model.recompute_blocks) -> Fit:
@@ -39,11 +42,15 @@ def choose_fit(workload: Workload, usable: int) -> Fit:
     def fits(choice: Fit) -> bool:
         return predict_memory(workload.fitted(choice)).total <= usable
 
-    efficient = efficient_micro_batch(model)
+    efficient = efficient_micro_batch(workload)
     enough = next((size for size in sizes if size >= efficient), sizes[-1])
-    fitting = {level: [size for size in sizes if fits(fit(size, level))] for level in levels}
+    fitting = {}
+    for level in levels:
+        fitting[level] = [size for size in sizes if fits(fit(size, level))]
+        if enough in fitting[level]:  # so the others need not be traced
+            break
     # The first level that fits enough, or else the first that fits the most.
-    level = max(levels, key=lambda level: min(max(fitting[level], default=0), enough))
+    level = max(fitting, key=lambda level: min(max(fitting[level], default=0), enough))
     if not fitting[level]:
         return fit(sizes[0], levels[-1])
     if model.recompute != "auto" or level == "none":
@@ -56,13 +63,79 @@ def choose_fit(workload: Workload, usable: int) -> Fit:
     return fit(size, level, None if blocks == model.depth else blocks)
 
 
-def efficient_micro_batch(model: ModelConfig) -> int:
+def efficient_micro_batch(workload: Workload) -> int:
+    model = workload.model
     if model.is_resnet:  # its third stage has a row for each 16 x 16 pixels
         return math.ceil(_EFFICIENT_TOKENS * 256 / math.prod(model.input_size))
-    keep = sum(1 - model.drop_path_rate(i) for i in range(model.depth)) / model.depth
-    return math.ceil(_EFFICIENT_TOKENS / (model.training_tokens * keep))
+    calls = [call for call in workload.trace.calls if call.block is not None]
+    rows = sum(call.passes * call.keep * call.shapes[0][0] for call in calls)
+    return math.ceil(_EFFICIENT_TOKENS * len(calls) / (rows or 1))
 
 
 def divisors(number: int) -> list[int]:
     small = [size for size in range(1, math.isqrt(number) + 1) if number % size == 0]
     return sorted({*small, *(number // size for size in small)})
+
+
+# What to change when a run doesn't fit, or when its GPUs wait.
+
+_MORE_SHARDED = ("zero1", "zero2", "zero3", "zero3_offload")
+_WORTHWHILE = 0.97
+
+
+def ways_to_save_memory(workload: Workload) -> str:
+    """For a workload that is fitted: the next flag of each kind that would need less."""
+    model, layout = workload.model, workload.layout
+    level = model.recompute if model.recompute != "auto" else "none"
+    now = Fit(
+        micro_batch_size=layout.micro_batch_size,
+        recompute=level,
+        recompute_blocks=model.recompute_blocks,
+    )
+
+    def changed(**fields: object) -> Workload:
+        return workload.fitted(now.model_copy(update=fields))
+
+    smaller = [size for size in divisors(layout.local_batch) if size < layout.micro_batch_size]
+    in_all = "" if model.recompute_blocks is None else " --model.recompute_blocks null"
+    ladders = [
+        {f"--train.micro_batch_size {n}": changed(micro_batch_size=n) for n in smaller[::-1]},
+        {
+            f"--model.recompute {more}{in_all}": changed(recompute=more, recompute_blocks=None)
+            for more in LEVELS[LEVELS.index(level) :]
+        },
+        {f"--ds_config {name}": workload.under(name).fitted(now) for name in _MORE_SHARDED},
+    ]
+
+    needed, lines = predict_memory(workload).total, []
+    for ladder in ladders:
+        totals = ((flag, predict_memory(other).total) for flag, other in ladder.items())
+        if way := next((way for way in totals if way[1] < _WORTHWHILE * needed), None):
+            lines.append(f"\n  {way[0]} ({way[1] / GIB:.1f} GiB)")
+    return (
+        f"A micro-batch of {layout.micro_batch_size} in stage {layout.stage}, with recompute "
+        f"{model.recomputation}, is predicted to need {needed / GIB:.1f} GiB. "
+        + ("Each of these needs less:" + "".join(lines) if lines else "Use more or larger GPUs.")
+    )
+
+
+def way_to_lift(limit: str, layout: Layout) -> str:
+    """What would make a step with this limit shorter, or cheaper."""
+    fewer = "fewer GPUs, each with a larger micro-batch"
+    if limit == "loader":
+        return (
+            "Give each GPU more CPU cores, pack with --short_side, or on remote storage set "
+            "data.disk_cache."
+        )
+    if limit == "network":
+        once = ["--ds_config zero1, which reduces once a step"] * (
+            layout.stage == 0 or (layout.stage > 1 and layout.accumulation > 1)
+        )
+        in_bf16 = ['"communication_data_type": "bf16"'] * (layout.wire_type == "fp32")
+        return f"Use {', or '.join([*once, fewer, *in_bf16])}."
+    if limit == "host":
+        ways = ["--ds_config zero2, if it fits"] * (layout.stage == 3)
+        ways += ["--train.compile true"] * (not layout.compiles)
+        ways += ["--train.cuda_graphs true"] * (layout.stage < 3 and not layout.cuda_graphs)
+        return f"Use {', or '.join([*ways, fewer])}."
+    return "The GPUs are kept busy. More of them would shorten the run."

@@ -9,15 +9,17 @@ from typing import NamedTuple
 from vitscale.config import Config
 from vitscale.config.phases import Phase, last_phase, phases_of
 from vitscale.errors import UserError
-from vitscale.planning.advice import way_to_lift
-from vitscale.planning.fitting import choose_fit, usable_memory
-from vitscale.planning.flops import run_flops
-from vitscale.planning.hardware import Cluster
-from vitscale.planning.loader import IMAGENET_BYTES, images_per_core
-from vitscale.planning.memory import GIB, predict_memory
-from vitscale.planning.parameters import run_parameters
-from vitscale.planning.speed import Limit, StepTime, predict_step
-from vitscale.planning.traffic import exchanged_bytes
+from vitscale.planning.fitting import choose_fit, efficient_micro_batch, usable_memory, way_to_lift
+from vitscale.planning.hardware import GIB, Cluster
+from vitscale.planning.memory import predict_memory
+from vitscale.planning.speed import (
+    IMAGENET_BYTES,
+    Limit,
+    StepTime,
+    exchanged_bytes,
+    images_per_core,
+    predict_step,
+)
 from vitscale.planning.workload import Workload
 
 _SHIPPED = ("zero0", "zero1", "zero2", "zero3")
@@ -88,6 +90,7 @@ class Forecast:
     storage_bytes_per_s: float
     limit: Limit
     advice: str
+    efficient_micro_batch: int  # a smaller one leaves a GPU partly idle
     alternatives: list[Alternative]
 
 
@@ -124,20 +127,21 @@ def _forecast(config: Config, gpus: int, cluster: Cluster, data: DataSet) -> For
     best = min(fitting, key=lambda o: (o.precision == "fp32", *_cost(o)), default=None)
 
     chosen, steps = best or own, phases[-1].steps.stop
-    flops = _mean(phases, [run_flops(phase.config) for phase in phases])
+    flops = _mean(phases, [replace(asked, config=phase.config).trace.flops for phase in phases])
     images_per_s = 1e3 * batch / chosen.milliseconds["step"]
     hours = steps * batch / images_per_s / 3600
     layout = asked.under(chosen.ds_config).layout.with_micro_batch(chosen.micro_batch_size)
     kernels = chosen.milliseconds["kernels"] / 1e3
     return Forecast(
-        parameters=run_parameters(config),
+        parameters=asked.trace.parameters,
         flops_per_image=flops,
         usable_bytes=usable,
         options=options,
         recommended=best,
         samples=data.samples,
         steps=steps,
-        utilisation=cluster.utilisation or layout.share * flops / kernels / cluster.gpu.bf16_peak,
+        utilisation=cluster.utilisation
+        or layout.local_batch * flops / kernels / cluster.gpu.bf16_peak,
         images_per_s=images_per_s,
         hours=hours,
         gpu_hours=gpus * hours,
@@ -145,6 +149,7 @@ def _forecast(config: Config, gpus: int, cluster: Cluster, data: DataSet) -> For
         storage_bytes_per_s=images_per_s * data.mean_bytes,
         limit=chosen.limit,
         advice=way_to_lift(chosen.limit, layout),
+        efficient_micro_batch=efficient_micro_batch(asked),
         alternatives=[],
     )
 
@@ -195,7 +200,7 @@ def _in_phase(
     )
     workload = replace(workload, config=config)
     time = predict_step(workload, cluster, data.mean_bytes)
-    wanted = 1e3 * workload.layout.share / max(time.on_gpu, time.host)
+    wanted = 1e3 * workload.layout.local_batch / max(time.on_gpu, time.host)
     cores = math.ceil(wanted / images_per_core(workload, data.mean_bytes))
     images_per_s = 1e3 * config.train.batch_size / time.step
     return time, PhaseSpeed(phase.words, len(phase.steps), images_per_s, time.limit, cores)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+GIB = 2**30
+
 
 class Gpu(NamedTuple):
     memory_gib: float  # as CUDA reports it, rounded down

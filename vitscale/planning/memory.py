@@ -1,23 +1,13 @@
 """The memory of one device at the peak of a training step."""
 
 from dataclasses import astuple, dataclass
+from itertools import compress
 
-from vitscale.planning.activations import (
-    activation_bytes,
-    kept_samples,
-    saved_by_block,
-    saved_by_part,
-)
-from vitscale.planning.parameters import (
-    block_kernels,
-    block_parameters,
-    run_parameters,
-    trained_parameters,
-)
-from vitscale.planning.resnet import trained_parts
+from vitscale.config.model import Recompute
+from vitscale.model.block import Block
+from vitscale.planning.trace import Call
 from vitscale.planning.workload import Workload
 
-GIB = 2**30
 _STAGE_0_BUCKET = 500_000_000  # DeepSpeed's; no setting changes it
 _BUCKETS_IN_FLIGHT = 3  # one being filled, and two being reduced
 
@@ -40,19 +30,43 @@ class Memory:
 def predict_memory(workload: Workload) -> Memory:
     activations = activation_bytes(workload)
     state = _state(workload)
-    extra = max(map(_backward_extra, filter(None, [workload, workload.decoder])))
+    extra = _backward_extra(workload)
     in_backward = activations + extra + _communication(workload) + _static_buffers(workload)
     in_step = max(in_backward + _second_gradients(workload), _update_extra(workload))
     # DeepSpeed moves the whole model to the device before it shards anything.
-    at_start = workload.bytes_of_weights(run_parameters(workload.config)) - sum(state)
+    at_start = workload.bytes_of_weights(workload.trace.parameters) - sum(state)
     peak = max(in_step + _input(workload), at_start)
     return Memory(*state, activations, round(peak) - activations)
+
+
+def activation_bytes(workload: Workload) -> int:
+    """What one micro-batch leaves for the backward pass, with the copies of weights."""
+    trace, samples = workload.trace, workload.layout.micro_batch_size
+    saved, streams = trace.saved.at(samples), set(trace.saved_streams)
+    for call in filter(lambda call: call.trains, trace.calls):
+        level = call.level(workload.model)
+        unit = call.trace_at(level)
+        saved += saved_by(call, level, workload)
+        streams.update(compress(call.streams, (unit.saves_input, unit.saves_output)))
+    return round(saved + samples * sum(stream.per_sample for stream in streams))
+
+
+def saved_by(call: Call, level: Recompute, workload: Workload) -> float:
+    """Apart from its input and its output."""
+    rows, layout = workload.samples_in(call), workload.layout
+    saved = call.trace_at(level).saved.at(*rows)
+    if not isinstance(call.unit, Block) or level == "full":
+        return saved
+    # Not for a last block that computes few tokens, which would take as long to trace again.
+    if layout.compiles and call.shapes[0] == call.shapes[1]:
+        saved += call.compiled_less_eager().at(*rows)
+    return saved + layout.fp8 * call.kernels  # torchao's copies, a byte each
 
 
 def _state(workload: Workload) -> tuple[int, int, int]:
     """Stage 1 shards the optimiser's state, stage 2 the gradients too, stage 3 the weights too."""
     optim, layout, stage = workload.config.optim, workload.layout, workload.layout.stage
-    moments = bool(optim.momentum) if optim.name == "sgd" else 2
+    moments, trace = len(workload.optimizer.state), workload.trace
     # In stages 0 and 3, fp32 weights are their own masters, if both are in the same place.
     is_rounded = workload.weight_bytes < 4 or layout.has_bf16_linears
     has_master = is_rounded or stage in (1, 2) or workload.offloads("param")
@@ -63,37 +77,40 @@ def _state(workload: Workload) -> tuple[int, int, int]:
     if layout.scatters:  # a shard is summed in fp32
         gradients = max(gradients, 4 * workload.held_parameters)
     weights = workload.bytes_of_weights(_held(workload, from_stage=3, with_frozen=True))
+    optimizer += 4 * trace.averaged // (layout.ranks if stage else 1)
+    whole = workload.bytes_of_weights(trace.averaged) + trace.state_bytes  # in every stage
     if workload.offloads("optimizer"):
         optimizer, gradients = 0, gradients if stage == 1 else 0
-    return 0 if workload.offloads("param") else weights, gradients, optimizer
+    return whole + weights * (not workload.offloads("param")), gradients, optimizer
 
 
 def _held(workload: Workload, from_stage: int, with_frozen: bool = False) -> int:
     """A rank's count of numbers, of something that is sharded in `from_stage` and above."""
     layout = workload.layout
     shards = layout.ranks if layout.stage >= from_stage else 1
-    count = run_parameters if with_frozen else trained_parameters
-    return -(-count(workload.config) // shards)
+    count = workload.trace.parameters if with_frozen else workload.trace.trained
+    return -(-count // shards)
 
 
 def _backward_extra(workload: Workload) -> float:
-    """One block at a time is recomputed, and has gradients of its activations and weights."""
-    model, layout = workload.model, workload.layout
-    # A unit's own activations, and as much again for their gradients.
-    in_unit = 2 * max((saved_by_part(workload, part) for part in trained_parts(model)), default=0)
-    if model.is_resnet:
-        return in_unit
-    # The first block keeps the most samples, and is the last to be free of recomputation.
-    recomputed = saved_by_block(workload, 0, "none") * (model.recompute_level(0) != "none")
-    stream = 3 * layout.micro_batch_size * model.width * workload.weight_bytes
-    hidden = 2 * kept_samples(workload, 0) * model.mlp_width * workload.product_bytes
-    in_block = recomputed + model.training_tokens * (stream + hidden) + 4 * block_parameters(model)
+    """One unit at a time is recomputed, and has gradients of its activations and weights."""
+    layout, model = workload.layout, workload.model
+    calls = [call for call in workload.trace.calls if call.trains]
+
+    def in_unit(call: Call) -> float:
+        (samples, kept), own = workload.samples_in(call), saved_by(call, "none", workload)
+        if not isinstance(call.unit, Block):  # and as much again for the gradients
+            return 2 * (own + samples * call.streams[1].per_sample)
+        stream = 3 * samples * call.shapes[0].numel() * workload.weight_bytes
+        hidden = 2 * kept * call.shapes[0][0] * call.hidden * workload.matmul_bytes
+        return own * (call.level(model) != "none") + stream + hidden + 4 * call.parameters
+
     # Eager autocast keeps every cast weight until the forward pass ends, recomputed or not.
     caches = layout.precision == "bf16 autocast" and not (
         layout.compiles or layout.has_bf16_linears
     )
-    recomputing = sum(model.recompute_level(i) != "none" for i in range(model.depth))
-    return max(in_unit, in_block, caches * 2 * recomputing * block_kernels(model))
+    cached = caches * 2 * sum(call.kernels for call in calls if call.level(model) != "none")
+    return max([cached, *map(in_unit, calls)])
 
 
 def _second_gradients(workload: Workload) -> int:
@@ -105,7 +122,7 @@ def _second_gradients(workload: Workload) -> int:
 
 
 def _communication(workload: Workload) -> int:
-    layout, parameters = workload.layout, run_parameters(workload.config)
+    layout, parameters = workload.layout, workload.trace.parameters
     if layout.stage == 0:
         return 0  # it reduces after the backward pass
     if layout.scatters:  # and the layers' gradients, before they are joined
@@ -118,22 +135,22 @@ def _communication(workload: Workload) -> int:
     return buckets
 
 
-def _static_buffers(workload: Workload) -> int:
+def _static_buffers(workload: Workload) -> float:
     """CUDA graphs keep each block's output, and the gradients of its input and its weights."""
     layout = workload.layout
-    models = [part.model for part in (workload, workload.decoder) if part]
-    streams = sum(2 * model.depth * model.training_tokens * model.width for model in models)
-    gradients = workload.bytes_of_weights(trained_parameters(workload.config))
+    streams = sum(2 * c.passes * c.shapes[0].numel() for c in workload.trace.calls if c.trains)
+    gradients = workload.bytes_of_weights(workload.trace.trained)
     return layout.cuda_graphs * (
         layout.micro_batch_size * streams * workload.weight_bytes + gradients
     )
 
 
 def _update_extra(workload: Workload) -> int:
-    """DeepSpeed flattens gradients to reduce them, or to step in fp32. LAMB holds its updates."""
-    layout, parameters = workload.layout, trained_parameters(workload.config)
+    """DeepSpeed flattens gradients to reduce them, or to step in fp32."""
+    layout, parameters = workload.layout, workload.trace.trained
     shard = 4 * workload.held_parameters * (not workload.offloads("optimizer"))
-    updates = shard * (workload.config.optim.name == "lamb")
+    optimizer = workload.optimizer  # an unfused one's state is copied, in case the step is skipped
+    updates = shard * (optimizer.temporaries + (not optimizer.fused) * (1 + len(optimizer.state)))
     if layout.scatters:
         return updates
     if layout.stage == 0:
@@ -144,5 +161,4 @@ def _update_extra(workload: Workload) -> int:
 
 def _input(workload: Workload) -> int:
     """Two uint8 batches, the one in use in fp32, and the next one while it is mixed."""
-    height, width = workload.model.input_size
-    return workload.layout.micro_batch_size * 3 * height * width * (2 + 3 * 4)
+    return workload.layout.micro_batch_size * 3 * workload.trace.pixels * (2 + 3 * 4)

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from vitscale.planning.flops import run_flops
-from vitscale.planning.hardware import Cluster
-from vitscale.planning.loader import images_per_core
-from vitscale.planning.parameters import trained_parameters
-from vitscale.planning.roofline import roofline_seconds
-from vitscale.planning.traffic import collectives, exchanged_bytes
+from vitscale.data.dataset import Dataset
+from vitscale.data.views import views_of
+from vitscale.model.block import Block
+from vitscale.planning.hardware import Cluster, Gpu
+from vitscale.planning.memory import saved_by
+from vitscale.planning.trace import Call
 from vitscale.planning.workload import Workload
 
 Limit = Literal["kernels", "host", "network", "loader"]
@@ -58,7 +58,7 @@ class StepTime:
 def predict_step(workload: Workload, cluster: Cluster, image_bytes: float) -> StepTime:
     layout, gpu = workload.layout, cluster.gpu
     if cluster.utilisation:
-        kernels = layout.share * run_flops(workload.config) / gpu.bf16_peak / cluster.utilisation
+        kernels = layout.local_batch * workload.trace.flops / gpu.bf16_peak / cluster.utilisation
     else:
         kernels = roofline_seconds(workload, gpu) / _OF_THE_ROOFLINE
     network = _network_seconds(workload, cluster)
@@ -69,16 +69,16 @@ def predict_step(workload: Workload, cluster: Cluster, image_bytes: float) -> St
         host = max(host, kernels + exposed) + offloaded
     workers = max(1, cluster.cpus_per_gpu - 1)  # one core drives the GPU
     workers = min(workers, workload.config.data.workers or workers)
-    loader = layout.share / workers / images_per_core(workload, image_bytes)
+    loader = layout.local_batch / workers / images_per_core(workload, image_bytes)
     return StepTime(*(1e3 * seconds for seconds in (kernels, host, network, loader, exposed)))
 
 
 def engine_host_ms(workload: Workload) -> float:
     """As the null GPU would measure it."""
-    layout, model = workload.layout, workload.model
+    layout, calls = workload.layout, workload.trace.calls
     mode = "graphs" if layout.cuda_graphs else "compiled" if layout.compiles else "eager"
-    blocks = model.depth + (workload.decoder.model.depth if workload.decoder else 0)
-    units = sum(model.resnet_stages)  # always eager
+    blocks = sum(isinstance(call.unit, Block) and call.unit.training for call in calls)
+    units = len(calls) - blocks  # always eager
     micro_step = _HOST_PER_MICRO_STEP + units * _HOST_PER_BLOCK["eager"]
     micro_step += blocks * _HOST_PER_BLOCK[mode] * (1.4 if layout.fp8 and mode != "graphs" else 1)
     micro_step += (blocks + units) * _HOST_PER_GATHERED_BLOCK * (layout.stage == 3)
@@ -99,9 +99,139 @@ def _exposed_seconds(workload: Workload, kernels: float, network: float) -> floa
     if not layout.overlaps:
         return network
     # The first flat is gathered before any kernel, and the last is reduced after all of them.
-    at_the_ends = min(1, workload.flat_size / trained_parameters(workload.config))
+    at_the_ends = min(1, workload.flat_size / workload.trace.trained)
     if layout.stage < 3 and not layout.scatters:  # DeepSpeed's own gather overlaps nothing
         at_the_ends = max(at_the_ends, 1 / 3)
     if layout.stage == 1:  # it reduces in the last micro-step alone
         return max(network * at_the_ends, network - kernels / layout.accumulation)
     return max(network * at_the_ends / layout.accumulation, network - kernels)
+
+
+# The least time that a step's kernels take, from their FLOPs and bytes.
+
+_OF_PEAK_FLOPS, _OF_PEAK_BANDWIDTH = 700 / 989, 3 / 3.35  # what an H100's best kernels reach
+_FP8_SPEEDUP = 1.85
+# The fraction of a block's FLOPs that each level repeats, in twelfths of its forward pass.
+_REPEATED = {"none": 0, "cheap": 0, "mlp": 4, "full": 8}
+# Fitted to the null GPU: bytes moved for each number in a block's kept samples x tokens x width.
+_RECOMPUTED = {"none": 0, "cheap": 11, "mlp": 11, "full": 35}
+_ATTENTION, _NORMS_AND_SUMS, _MASKS, _FP8_CASTS, _UNFUSED = 24, 82, 12, 110, 120
+_FP8_PADDING = 47  # of rows that 16 doesn't divide
+_OF_A_RESNET = 4.4  # for each byte that a unit saves
+
+
+def roofline_seconds(workload: Workload, gpu: Gpu) -> float:
+    layout = workload.layout
+    flops, moved = workload.trace.flops * layout.micro_batch_size, _embedding_bytes(workload)
+    for call in workload.trace.calls:
+        if isinstance(call.unit, Block):
+            flops += _repeated_flops(workload, call)
+            moved += _block_bytes(workload, call)
+        else:
+            moved += _OF_A_RESNET * saved_by(call, "none", workload)
+    peak = gpu.bf16_peak * _OF_PEAK_FLOPS * (_FP8_SPEEDUP if layout.fp8 else 1)
+    moved = layout.accumulation * moved + _parameter_bytes(workload)
+    return layout.accumulation * flops / peak + moved / (gpu.bandwidth * _OF_PEAK_BANDWIDTH)
+
+
+def _repeated_flops(workload: Workload, call: Call) -> float:
+    """By recomputation, and on drop path's padding."""
+    forward, (samples, kept) = 2 * call.shapes[1][0] * call.kernels, workload.samples_in(call)
+    repeated = _REPEATED[call.level(workload.model)] / 12 * call.trains
+    return forward * (kept * repeated + 3 * (kept - samples * call.keep))
+
+
+def _block_bytes(workload: Workload, call: Call) -> float:
+    layout, (samples, kept) = workload.layout, workload.samples_in(call)
+    (tokens, width), (queries, _) = call.shapes
+    has_masks = call.keep < 1 or bool(workload.model.dropout)
+    each = _ATTENTION + _NORMS_AND_SUMS + 12 * call.hidden / width  # the last is GELU
+    each += _MASKS * has_masks + _RECOMPUTED[call.level(workload.model)]
+    is_ragged = kept * tokens % 16 > 0
+    each += (_FP8_CASTS + _FP8_PADDING * is_ragged) * layout.fp8 + _UNFUSED * (not layout.compiles)
+    # The stream is read and written once in each direction. Eager drop path takes 7 times that.
+    stream = (28 if call.keep < 1 and not layout.compiles else 4) * workload.weight_bytes * samples
+    # With a single query, what is left is the norm, the keys and the values.
+    moved = (tokens + 3 * queries) / 4 * width * (kept * each + stream)
+    return moved if call.trains else moved / 3
+
+
+def _embedding_bytes(workload: Workload) -> float:
+    """It is not compiled."""
+    firsts = (call for call in workload.trace.calls if call.block == 0)
+    return sum(40 * workload.samples_in(call)[0] * call.shapes[0].numel() for call in firsts)
+
+
+def _parameter_bytes(workload: Workload) -> float:
+    """In a step: casts, joining and summing gradients, and the update."""
+    layout, optim = workload.layout, workload.config.optim
+    trained, held = workload.trace.trained, workload.held_parameters
+    casts = 12 * (layout.precision == "bf16 autocast" and not layout.has_bf16_linears)
+    joined = (2 if layout.has_bf16_linears else workload.weight_bytes) + workload.wire_bytes
+    each_pass = casts + joined + 2 * bool(workload.model.layer_scale) + 24 * layout.fp8
+    summed = 12 * (layout.accumulation - 1) * (trained if layout.stage < 2 else held)
+    # DeepSpeed's own reduction copies a gradient in, divides it and copies it out.
+    copied = 0 if layout.scatters else 24 * (layout.accumulation if layout.stage > 1 else 1)
+    update = workload.optimizer.bytes_moved + 6 * bool(layout.stage) + 12 * bool(optim.ema)
+    update *= not workload.offloads("optimizer")
+    return trained * (layout.accumulation * each_pass + copied) + summed + held * update
+
+
+# What ranks send each other.
+
+
+def exchanged_bytes(workload: Workload) -> int:
+    """What each rank sends in one step, on a ring. It receives as much."""
+    layout = workload.layout
+    gradients = workload.trace.trained * workload.wire_bytes
+    weights = workload.bytes_of_weights(workload.trace.trained)
+    all_weights = workload.bytes_of_weights(workload.trace.parameters)
+    reduced = gradients * (1 if layout.scatters else 2)  # an all-reduce is two rounds
+    by_stage = (
+        reduced,
+        reduced + weights,
+        reduced * layout.accumulation + weights,
+        (gradients + weights + all_weights) * layout.accumulation,
+    )
+    return round(by_stage[layout.stage] * (layout.ranks - 1) / layout.ranks)
+
+
+def collectives(workload: Workload) -> int:
+    """Rounds of the ring in one step. Each waits for as many hops as there are ranks."""
+    layout = workload.layout
+    flats = 2 + -(-workload.trace.trained // workload.flat_size)
+    by_stage = 2, 2 * flats, (layout.accumulation + 1) * flats, 3 * layout.accumulation * flats
+    return by_stage[layout.stage] + 2 * (1 + bool(workload.optimizer.temporaries))
+
+
+# How many images a loader worker makes in a second of its CPU time.
+
+IMAGENET_BYTES = 110_000
+
+# In microseconds, fitted to benchmarks/loader.py on JPEGs, with one core of an AMD EPYC.
+_DECODE_PER_KB = 9.2
+_PER_VIEW, _RESIZE_PER_KB = 190, 2.4
+_PER_KILOPIXEL = {"output": 9, "three_augment": 32, "rand_augment": 10, "warps": 13}
+
+
+def mean_bytes(samples: Dataset) -> float:
+    """Of an image file. A source that can't tell is taken to be like ImageNet."""
+    sizes = samples.sizes
+    return IMAGENET_BYTES if sizes is None else float(sizes[:: 1 + len(sizes) // 100_000].mean())
+
+
+def images_per_core(workload: Workload, image_bytes: float) -> float:
+    augment, layout = workload.config.augment, workload.layout
+    kb, kilopixels = image_bytes / 1e3, workload.trace.pixels / 1e3
+    # A micro-batch's edges cut through the repeats of up to four samples.
+    decodes = min(1, 1 / augment.repeats + 2 * (1 - 1 / augment.repeats) / layout.micro_batch_size)
+    in_workers = not layout.augments_on_device
+    used = {
+        "output": True,
+        "three_augment": in_workers and (augment.three_augment or bool(augment.color_jitter)),
+        "rand_augment": bool(augment.rand_augment),
+        "warps": in_workers and bool(augment.rand_augment),
+    }
+    each_pixel = sum(cost for name, cost in _PER_KILOPIXEL.items() if used[name])
+    views = len(views_of(workload.config)) * (_RESIZE_PER_KB * kb + _PER_VIEW)
+    return 1e6 / (decodes * _DECODE_PER_KB * kb + views + each_pixel * kilopixels)

@@ -1,17 +1,14 @@
 """A run as the planner sees it: sizes, and how DeepSpeed holds them."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 from vitscale.config import Config, ModelConfig
-from vitscale.config.fit import Fit
-from vitscale.config.layout import Layout, derive_layout
-from vitscale.planning.parameters import (
-    block_kernels,
-    linear_parameters,
-    run_parameters,
-    trained_parameters,
-)
+from vitscale.config.layout import Fit, Layout, derive_layout
+from vitscale.model.drop_path import padded_rows
+from vitscale.optim.base import Optimizer, create_optimizer
+from vitscale.planning.trace import Call, Numerics, Trace, trace_of
 
 _BYTES = {"fp32": 4, "bf16": 2}
 
@@ -39,16 +36,25 @@ class Workload:
 
     @property
     def model(self) -> ModelConfig:
-        """As the objective uses it."""
-        return self.config.objective.encoder_for(self.config.model)
+        return self.config.model
+
+    @cached_property
+    def trace(self) -> Trace:
+        layout = self.layout
+        return trace_of(
+            self.config, Numerics(layout.precision, layout.has_bf16_linears, self.on_gpu)
+        )
 
     @property
-    def decoder(self) -> Self | None:
-        """MAE's, as a workload of its own."""
-        if self.config.objective.name != "mae":
-            return None
-        model = self.config.objective.decoder_for(self.config.model)
-        return replace(self, config=Config().model_copy(update={"model": model}))
+    def optimizer(self) -> Optimizer:
+        return create_optimizer(self.config.optim)
+
+    def samples_in(self, call: Call) -> tuple[float, float]:
+        """A unit's rows, and the mean number that drop path leaves to a branch, with padding."""
+        layout = self.layout
+        samples = max(1, round(call.passes * layout.micro_batch_size))
+        padded = padded_rows(samples, call.keep, layout.compiles, layout.static_shapes)
+        return samples, max(samples * call.keep, padded) if call.keep < 1 else samples
 
     @property
     def weight_bytes(self) -> int:
@@ -57,25 +63,25 @@ class Workload:
 
     def bytes_of_weights(self, count: float) -> int:
         """Of so many of the parameters that the model computes with."""
-        in_bf16 = self.layout.has_bf16_linears * linear_parameters(self.config)
-        return round(count * (self.weight_bytes - 2 * in_bf16 / run_parameters(self.config)))
+        in_bf16 = self.layout.has_bf16_linears * self.trace.linear
+        return round(count * (self.weight_bytes - 2 * in_bf16 / self.trace.parameters))
 
     @property
     def held_parameters(self) -> int:
         """Those that a rank's optimiser updates."""
         shards = self.layout.ranks if self.layout.stage else 1
-        return -(-trained_parameters(self.config) // shards)
+        return -(-self.trace.trained // shards)
 
     @property
     def flat_size(self) -> int:
         """The parameters in one flat: a block's, or in stages 0 to 2 a bucket of whole blocks."""
-        block = block_kernels(self.model)
+        block = max((call.kernels for call in self.trace.calls), default=1)
         blocks = 1 if self.layout.stage == 3 else max(1, self.layout.bucket // block)
-        return min(blocks * block, trained_parameters(self.config))
+        return min(blocks * block, self.trace.trained)
 
     @property
-    def product_bytes(self) -> int:
-        """Of each number that goes into a matrix product, or comes out."""
+    def matmul_bytes(self) -> int:
+        """Of each number that goes into a matmul, or comes out."""
         return 4 if self.layout.precision == "fp32" else 2
 
     @property
@@ -94,7 +100,7 @@ class Workload:
         return sum(int(float(self.layout.zero.get(key, size))) for key, size in sizes.items())
 
     def offloads(self, what: str) -> bool:
-        """Whether the `optimizer` or each `param` lies off the device."""
+        """Whether the `optimizer` or each `param` is off the device."""
         return self.on_gpu and self.layout.offloads(what)
 
     @property

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 from vitscale.data.batches import BadImage
-from vitscale.data.datasets import undecodable_allowed
-from vitscale.data.samples import Samples
+from vitscale.data.dataset import Dataset
+from vitscale.data.splits import undecodable_allowed
 from vitscale.engine.world import World
 from vitscale.errors import UserError
-from vitscale.training.metrics_file import newest_first, rewind
-from vitscale.training.plan import Plan
+from vitscale.run_folder import newest_first, rewind
+from vitscale.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +27,9 @@ Found = tuple[int, int, str]  # the step, the sample and the reason
 class BadImages:
     """Rank 0 keeps the count, and the file from which a resumed run takes it up."""
 
-    def __init__(self, file: Path, plan: Plan, world: World, step: int) -> None:
+    def __init__(self, file: Path, spec: RunSpec, world: World, step: int) -> None:
         self._file = file
-        self._plan = plan
+        self._spec = spec
         self._world = world
         self._unreported: list[Found] = []
         self._warned: set[tuple[str, int]] = set()
@@ -49,7 +49,7 @@ class BadImages:
 
     def report_validation(self, step: int, bad: Sequence[BadImage]) -> None:
         """All ranks call it."""
-        val = self._plan.val
+        val = self._spec.val
         if val and (found := self._gather([(step, image.sample, image.reason) for image in bad])):
             self._world.on_first(lambda: self._record("val", val, found, "It counts as a miss."))
 
@@ -61,7 +61,7 @@ class BadImages:
         return sorted(found for ranks in self._world.on_all(lambda: own) for found in ranks)
 
     def _count(self, found: list[Found]) -> tuple[int, int]:
-        train, allowed = self._plan.train, undecodable_allowed(self._plan.train)
+        train, allowed = self._spec.train, undecodable_allowed(self._spec.train)
         self._record("train", train, found, "Another sample takes its place.")
         for step, sample, reason in found:
             if self._epoch != self._epoch_of(step):
@@ -71,11 +71,12 @@ class BadImages:
                 raise UserError(
                     f"{train.undecodable(sample, reason)} That makes {self._replaced:,} of the "
                     f"{len(train):,} samples in this epoch, and data.max_undecodable allows "
-                    f"{allowed:,}. {self._file} names them. Mend the data, or raise the share."
+                    f"{allowed:,}. {self._file} names them. Fix the images, or raise "
+                    "data.max_undecodable."
                 )
         return self._epoch, self._replaced
 
-    def _record(self, split: str, samples: Samples, found: list[Found], outcome: str) -> None:
+    def _record(self, split: str, samples: Dataset, found: list[Found], outcome: str) -> None:
         with self._file.open("a") as file:
             for step, sample, reason in found:
                 problem = samples.undecodable(sample, reason)
@@ -93,4 +94,4 @@ class BadImages:
         return sum(line["split"] == "train" for line in of_this_epoch)
 
     def _epoch_of(self, step: int) -> int:
-        return (step - 1) // self._plan.schedule.steps_per_epoch
+        return (step - 1) // self._spec.schedule.steps_per_epoch

@@ -1,12 +1,31 @@
-"""What a rank's device can do and hold. CPU ranks share their machine."""
+"""A run's devices: what they hold, fitting the run to them, and the run summary."""
 
+import logging
 import resource
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
-from vitscale.launcher import memory_per_rank
-from vitscale.planning.hardware import bf16_peak
+from vitscale.config.layout import Fit
+from vitscale.config.phases import last_phase
+from vitscale.engine.world import World
+from vitscale.errors import Failure
+from vitscale.launcher import cpus_per_rank, memory_per_rank, placement
+from vitscale.model.attention import kernel_in_use
+from vitscale.planning.fitting import choose_fit, usable_memory, ways_to_save_memory
+from vitscale.planning.hardware import GIB, Cluster, bf16_peak, listed_gpu
+from vitscale.planning.memory import predict_memory
+from vitscale.planning.speed import mean_bytes, predict_step
+from vitscale.planning.workload import Workload
+from vitscale.training.checkpointing import changed_settings
+from vitscale.training.spec import RunSpec
+from vitscale.training.stopping import is_out_of_memory
+from vitscale.weights.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
 
 
 def device_name(device: torch.device) -> str:
@@ -27,7 +46,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def peak_flops(device: torch.device, in_bf16: bool) -> float:
-    """The GPU's published bf16 peak if it is known, else the best of a few timed products."""
+    """The GPU's published bf16 peak if it is known, else the best of a few timed matmuls."""
     if published := bf16_peak(device_name(device)):
         return published
     on_gpu = device.type == "cuda"
@@ -39,3 +58,106 @@ def peak_flops(device: torch.device, in_bf16: bool) -> float:
         (matrix @ matrix)[0, 0].item()
         timings.append(time.perf_counter() - start)
     return 2 * size**3 / min(timings)
+
+
+# Fitting a run to its devices' memory, and saying what to change when it doesn't fit.
+
+_BEAR_ON_MEMORY = (
+    *("model.", "objective.", "optim.name", "optim.ema"),
+    *("train.batch_size", "train.micro_batch_size", "train.patch_dropout_until"),
+)
+
+
+def fit_to_devices(spec: RunSpec, world: World, checkpoint: Checkpoint | None) -> RunSpec:
+    """Settle an unset micro-batch and `recompute: auto`, alike on all ranks."""
+    device = world.device
+    memory, name = min(world.on_all(lambda: (total_memory(device), device_name(device))))
+    on_gpu = device.type == "cuda"
+    usable = usable_memory(memory, on_gpu)
+    workload = Workload(last_phase(spec.config), spec.layout, on_gpu)
+    devices = f"{world.ranks} x {name}, {memory / GIB:.0f} GiB, {workload.sharding}"
+    fit = _recorded_fit(checkpoint, spec, devices) or choose_fit(workload, usable)
+
+    workload = workload.fitted(fit)
+    needed = predict_memory(workload).total
+    log.info("Memory: %.1f of %.1f GiB predicted for each rank.", needed / GIB, memory / GIB)
+    if needed > usable:
+        log.warning("The run may not fit. %s", ways_to_save_memory(workload))
+    return replace(spec, layout=workload.layout, fit=fit.model_copy(update={"chosen_for": devices}))
+
+
+def _recorded_fit(checkpoint: Checkpoint | None, spec: RunSpec, devices: str) -> Fit | None:
+    """A later release may choose otherwise, and that would change a resumed run's last bits."""
+    fit = checkpoint.header.fit if checkpoint else None
+    if not checkpoint or not fit or fit.chosen_for != devices:
+        return None
+    if any(name.startswith(_BEAR_ON_MEMORY) for name in changed_settings(checkpoint, spec.config)):
+        return None
+    layout = spec.layout  # the DeepSpeed JSON can set the micro-batch too
+    agrees = layout.micro_batch_is_open or layout.micro_batch_size == fit.micro_batch_size
+    return fit if agrees else None
+
+
+@contextmanager
+def explaining_memory(spec: RunSpec, world: World) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        workload = Workload(
+            last_phase(spec.fitted_config), spec.layout, world.device.type == "cuda"
+        )
+        raise Failure(
+            f"Out of memory on a {device_name(world.device)} with "
+            f"{total_memory(world.device) / GIB:.1f} GiB. {ways_to_save_memory(workload)}\n"
+            f"If another process holds memory there, end it. torch said: {error}"
+        ) from error
+
+
+# What a run says about itself as it starts.
+
+
+def log_summary(spec: RunSpec, world: World) -> None:
+    config, model, layout = spec.config, spec.fitted_config.model, spec.layout
+    kernel = None if model.is_resnet else kernel_in_use(model, world.device, layout.precision)
+    log.info(
+        f"Model: {model.shape}, {model.pixels}. Attention kernel: {kernel or 'none'}. Recompute: "
+        f"{model.recomputation}. {'Compiled' if layout.compiles and kernel else 'Not compiled'}."
+    )
+    learns = f"{model.classes:,} classes" if model.classes else f"for {config.objective.name}"
+    log.info(
+        f"Data: {len(spec.train):,} training and {len(spec.val or ()):,} validation samples, "
+        f"{learns}. {spec.schedule.total:,} steps, "
+        f"{spec.schedule.steps_per_epoch:,} to an epoch."
+    )
+    levers = ", FP8 matmuls" * layout.fp8 + ", CUDA graphs" * layout.cuda_graphs
+    levers += ", gradients reduced in bf16" * (layout.wire_type == "bf16")
+    log.info(
+        f"Layout: ZeRO stage {layout.stage}, {layout.precision}{levers}, on {world.device.type}. "
+        f"Batch {config.train.batch_size} = {world.ranks} ranks x {layout.accumulation} "
+        f"micro-steps x {layout.micro_batch_size}."
+    )
+    if layout.cuda_graphs and world.device.type != "cuda":
+        log.warning("A CPU has no CUDA graphs. The blocks use static buffers, and run as usual.")
+    if layout.fp8 and world.device.type != "cuda":
+        log.warning(
+            "A CPU has no FP8 matmuls. It rounds their inputs to FP8, and is slower for it."
+        )
+    if gpu := listed_gpu(device_name(world.device)):
+        cluster = Cluster(gpu, placement().local_ranks, cpus_per_rank())
+        image_bytes = mean_bytes(spec.train)
+        for phase in spec.schedule.phases:
+            fitted = spec.fit.applied_to(phase.config) if spec.fit else phase.config
+            step = predict_step(Workload(fitted, layout, on_gpu=True), cluster, image_bytes)
+            log.info("Predicted at %s: a step of %s.", phase.words, step)
+    if model.positions == "relative" and model.attention == "auto":
+        log.warning(
+            "Relative positions need a trained bias, which the flash kernel refuses. Attention "
+            f"takes the {kernel} kernel, and stores tokens x tokens numbers for each head."
+        )
+    elif kernel == "math" and model.attention != "math":
+        log.warning(
+            "Attention falls back to the math kernel, which is slow and stores every attention "
+            "map. The fused kernels need a head width that is a multiple of 8; flash needs bf16."
+        )

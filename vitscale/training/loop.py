@@ -1,49 +1,62 @@
 """The training loop. It serves every objective and every layout."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from vitscale.config import Config
 from vitscale.config.phases import Phase
+from vitscale.config.plugins import needs_labels
 from vitscale.data.device import Batch
+from vitscale.data.loader import Loader
 from vitscale.data.order import keyed_seed
-from vitscale.model import DropKey
+from vitscale.evaluation.accuracy import Tally, evaluate
+from vitscale.evaluation.fewshot import as_metrics, extract
+from vitscale.model import RandomKey
 from vitscale.objectives import Scores
+from vitscale.objectives.base import Objective
+from vitscale.run_folder import latest_metrics
+from vitscale.training.metrics import own_metric
 from vitscale.training.setup import Run, open_run
-from vitscale.training.validation import validate
-from vitscale.weights.model_folder import save_model
-from vitscale.weights.source import model_part
+from vitscale.weights.sources import model_part
+from vitscale.weights.tensor_files import write_model
 
 log = logging.getLogger(__name__)
+
+# A run is `stopped` by its user, and `interrupted` by a signal.
+Ending = Literal["finished", "stopped", "interrupted"]
 
 
 @dataclass(frozen=True)
 class Outcome:
     folder: Path
-    # A run is `stopped` by its user, and `interrupted` by a signal.
-    ending: Literal["finished", "stopped", "interrupted"]
+    ending: Ending
+    metrics: dict[str, Any]  # the latest of each, as in metrics.jsonl
 
 
-def pretrain(config: Config) -> Outcome:
+def pretrain(config: Config, owns_process: bool = True) -> Outcome:
     """Train or fine-tune on this rank, with the others, from wherever the run has got to."""
-    with open_run(config) as run:
+    with open_run(config, owns_process) as run:
         step = train(run)
-        if step == run.plan.schedule.total and not run.consensus.stopping:
+        ending: Ending = "finished"
+        if step == run.spec.schedule.total and not run.consensus.stopping:
             _save_final_models(run)
-            return Outcome(run.folder.path, "finished")
-        return _report_stop(run, step)
+        else:
+            ending = _report_stop(run, step)
+        metrics = run.world.on_first(lambda: latest_metrics(run.folder.metrics))
+        return Outcome(run.folder.path, ending, metrics)
 
 
 def train(run: Run) -> int:
     """Returns the last step taken. A checkpoint of it is then whole."""
-    config, schedule = run.plan.config, run.plan.schedule
+    config, schedule = run.spec.config, run.spec.schedule
     consensus, saver = run.consensus, run.saver
     step = run.start.step
     if run.start.may_owe_evaluation and (evaluation := validate(run, step)):
@@ -56,14 +69,15 @@ def train(run: Run) -> int:
             _enter(run, phase)
         reports = schedule.is_due(config.log.every, step + 1) or step == phase.steps[-1]
         with run.profiler.watching(step + 1), run.meter.split.step(is_reported=reports):
-            loss = _accumulate_gradients(run, step, batches)
+            results = _accumulate_gradients(run, step, batches)
             consensus.propose()
             grad_norm = run.engine.update(lr)
+            run.engine.after_update(step + 1, grad_norm)
             consensus.agree()
         run.watchdog.progress()
         step += 1
 
-        run.meter.add(step, lr, loss, grad_norm)
+        run.meter.add(step, lr, results | {"grad_norm": grad_norm})
         if reports:
             run.meter.report()
         evaluation = validate(run, step)
@@ -87,30 +101,32 @@ def _enter(run: Run, phase: Phase) -> None:
         run.engine.graphs.discard()
 
 
-def _accumulate_gradients(run: Run, done: int, batches: Iterator[Batch]) -> Tensor:
-    """Forward and backward over this rank's share of one global batch. Returns its mean loss."""
-    config, rank, losses = run.plan.config, run.world.rank, []
+def _accumulate_gradients(run: Run, done: int, batches: Iterator[Batch]) -> dict[str, Tensor]:
+    """Forward and backward over this rank's local batch. Returns its mean loss and metrics."""
+    config, rank, means = run.spec.config, run.world.rank, defaultdict(list)
     seed = config.train.seed
-    for micro_step in range(run.share.accumulation):
+    for micro_step in range(run.batch_shard.accumulation):
         batch = next(batches)
         run.bad_images.add(done + 1, batch.bad)
         _seed_dropout(run.world.device, keyed_seed("dropout", seed, done, rank, micro_step))
-        key = DropKey(seed, done, run.share.first_position(micro_step))
+        key = RandomKey(seed, done, run.batch_shard.first_position(micro_step))
         scores = run.engine(batch, key)
         if micro_step == 0 and run.world.is_first:
             _show_pictures(run, batch, key, scores)
         loss = scores.losses.mean()
         run.engine.backward(loss)
-        losses.append(loss.detach())
+        means["loss"].append(loss.detach())
+        for name, values in scores.metrics.items():
+            means[own_metric(name)].append(values.detach().float().mean())
         run.meter.split.end_micro_step()
-    return torch.stack(losses).mean()
+    return {name: torch.stack(each).mean() for name, each in means.items()}
 
 
-def _show_pictures(run: Run, batch: Batch, key: DropKey, scores: Scores) -> None:
-    config, step = run.plan.config, key.step + 1
+def _show_pictures(run: Run, batch: Batch, key: RandomKey, scores: Scores) -> None:
+    config, step = run.spec.config, key.step + 1
     if step == 1:
         run.records.show("augmented_samples", 0, batch.images, config.data)
-    if step == 1 or run.plan.schedule.is_due(config.eval.every, step):
+    if step == 1 or run.spec.schedule.is_due(config.eval.every, step):
         pictures = run.objective.illustrate(batch, key, scores)
         if pictures is not None:
             run.records.show("reconstructions", step, pictures, config.data)
@@ -124,7 +140,7 @@ def _seed_dropout(device: torch.device, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
 
 
-def _report_stop(run: Run, step: int) -> Outcome:
+def _report_stop(run: Run, step: int) -> Ending:
     folder, consensus = run.folder, run.consensus
     is_interrupted = consensus.signalled and not consensus.asked_to_stop
     cause = "a signal" if is_interrupted else "train.stop_at"
@@ -132,7 +148,7 @@ def _report_stop(run: Run, step: int) -> Outcome:
         cause = f"the file {folder.stop_file.name}"
         run.world.on_first(lambda: folder.stop_file.unlink(missing_ok=True))
     log.info("Stopped after step %d by %s. --output %s resumes it.", step, cause, folder.path)
-    return Outcome(folder.path, "interrupted" if is_interrupted else "stopped")
+    return "interrupted" if is_interrupted else "stopped"
 
 
 def _save_final_models(run: Run) -> None:
@@ -141,5 +157,68 @@ def _save_final_models(run: Run) -> None:
     for kind, folder in ("ema", run.folder.ema_model), ("weights", run.folder.model):
         if kind in state.kinds:
             weights = model_part(state.collect(kind, dict.fromkeys(state.shapes, 0)))
-            run.world.on_first(partial(save_model, folder, weights, header.card_of(kind)))
+            run.world.on_first(partial(write_model, folder, weights, header.card_of(kind)))
     log.info("Finished. The final weights are in %s", run.folder.model)
+
+
+# Evaluation in the course of a run. A request to stop doesn't wait for it.
+
+
+def validate(run: Run, step: int) -> dict[str, float]:
+    """Evaluate and probe, whichever is due, and record. Returns the metrics, or none."""
+    config, schedule = run.spec.config, run.spec.schedule
+    evaluates = run.val_loader is not None and schedule.is_due(config.eval.every, step)
+    probes = run.spec.probe is not None and schedule.is_due(config.fewshot.every, step)
+    if not (evaluates or probes) or run.consensus.stopping:
+        return {}
+    run.meter.report(only_skipped=True)  # so that the lines stay in the order of their steps
+    run.engine.train(False)
+    with run.meter.paused(), torch.no_grad():
+        tally = _evaluate(run) if evaluates else None
+        metrics = tally.finish() | _of_average(run) if tally else {}
+        if probes and not run.consensus.stopping:
+            metrics |= _few_shot(run)
+    run.engine.train(True)
+    if run.consensus.stopping:  # it may have been cut short; the resumed run makes up for it
+        return {}
+    run.bad_images.report_validation(step, tally.bad if tally else ())
+    run.records.write(step, metrics)
+    best_by = run.objective.best_by
+    if tally and best_by != Objective.best_by and f"val_{best_by}" not in metrics:
+        log.warning("No checkpoint is best: the objective gives no metric %s.", best_by)
+    return metrics
+
+
+def _evaluate(run: Run) -> Tally:
+    assert run.val_loader
+    classes = run.spec.config.model.classes * needs_labels(run.spec.config)
+    return evaluate(run.engine, _until_stopped(run, run.val_loader), classes)
+
+
+def _of_average(run: Run) -> dict[str, float]:
+    if "ema" not in run.engine.state.kinds or run.consensus.stopping:
+        return {}
+    with run.engine.state.using_ema():
+        metrics = _evaluate(run).finish()
+    counts = "val_samples", "val_undecodable"
+    return {name.replace("val_", "ema_", 1): v for name, v in metrics.items() if name not in counts}
+
+
+def _few_shot(run: Run) -> dict[str, float]:
+    assert run.spec.probe
+    features = []
+    for loader in run.probe_loaders:
+        features.append(extract(run.engine, _until_stopped(run, loader)))
+        if run.consensus.stopping:
+            return {}
+    return as_metrics(run.spec.probe.accuracies(*features))
+
+
+def _until_stopped(run: Run, loader: Loader) -> Iterator[Batch]:
+    for batch in loader:
+        run.consensus.propose()
+        yield batch
+        run.consensus.agree()
+        run.watchdog.progress()
+        if run.consensus.stopping:
+            return

@@ -8,8 +8,8 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from vitscale.config.duration import steps_in
 from vitscale.engine.world import World
-from vitscale.training.folder import RunFolder
-from vitscale.training.meter import Meter
+from vitscale.run_folder import RunFolder
+from vitscale.training.metrics import Meter
 
 log = logging.getLogger(__name__)
 

@@ -11,45 +11,48 @@ import torch
 
 from vitscale.config import Config, to_yaml
 from vitscale.config.duration import to_seconds
-from vitscale.data.batches import Share, TrainBatches
+from vitscale.data.batches import BatchShard, TrainBatches
 from vitscale.data.loader import Loader
-from vitscale.data.storage.disk_cache import DiskCache
+from vitscale.data.reading import DiskCache
+from vitscale.data.shards import Shards
 from vitscale.engine.engine import Engine
 from vitscale.engine.world import World, device_type, join_world
 from vitscale.errors import UserError
-from vitscale.evaluation.standalone import evaluation_loader
+from vitscale.evaluation.accuracy import evaluation_loader
 from vitscale.files import write_text
 from vitscale.launcher import placement
 from vitscale.model.network import compile_blocks
 from vitscale.objectives import Objective, create_objective
-from vitscale.planning.flops import run_flops
-from vitscale.training.announce import announce
+from vitscale.planning.trace import run_flops
+from vitscale.processes import listening
+from vitscale.run_folder import Extent, RunFolder
 from vitscale.training.bad_images import BadImages
-from vitscale.training.changes import continued_schedule
-from vitscale.training.consensus import Consensus
-from vitscale.training.failures import explaining_failures
-from vitscale.training.fitting import explaining_memory, fit_to_devices
-from vitscale.training.folder import Extent, RunFolder
+from vitscale.training.checkpointing import (
+    Saver,
+    Start,
+    continued_schedule,
+    find_start,
+    load_untrained,
+    resume,
+)
+from vitscale.training.devices import explaining_memory, fit_to_devices, log_summary
+from vitscale.training.initial_weights import objective_from_init
 from vitscale.training.lock import RunLock
-from vitscale.training.meter import Meter
-from vitscale.training.origin import load_origin
-from vitscale.training.plan import Plan, make_plan
+from vitscale.training.metrics import Meter, Records
 from vitscale.training.profiling import Profiler
-from vitscale.training.records import Records
-from vitscale.training.resuming import Start, find_start, load_frozen, resume
-from vitscale.training.saving import Saver
-from vitscale.training.signals import listening
+from vitscale.training.spec import RunSpec, make_spec
+from vitscale.training.stopping import Consensus, Watchdog, explaining_failures
 from vitscale.training.time_split import TimeSplit
-from vitscale.training.watchdog import Watchdog
+from vitscale.weights.sources import shapes_of
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Run:
-    plan: Plan
+    spec: RunSpec
     world: World
-    share: Share
+    batch_shard: BatchShard
     folder: RunFolder
     objective: Objective
     engine: Engine
@@ -68,50 +71,59 @@ class Run:
 
 
 @contextmanager
-def open_run(config: Config) -> Iterator[Run]:
-    if config.train.deterministic:
-        _select_deterministic_kernels()
-    plan = make_plan(config, placement().ranks, on_gpu=device_type() == "cuda")
-    config, total = plan.config, plan.schedule.total
+def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
+    spec = make_spec(config, placement().ranks, on_gpu=device_type() == "cuda")
+    config, total = spec.config, spec.schedule.total
 
     with ExitStack() as stack:
         enter = stack.enter_context
+        if config.train.deterministic:
+            enter(_deterministic_kernels())
         enter(explaining_failures())
-        enter(listening())
-        watchdog = enter(Watchdog(placement().rank, to_seconds(config.train.stall_timeout) or 0))
+        enter(listening(owns_process))
+        patience = to_seconds(config.train.stall_timeout) or 0
+        watchdog = enter(
+            Watchdog(placement().rank, patience, owns_process or placement().ranks > 1)
+        )
         world = join_world()
-        folder, lock = _claim_folder(plan, world, stack)
-        world.on_first(lambda: plan.fingerprints)  # now, so that no save waits for remote shards
-        start = find_start(folder, plan, world)
+        folder, lock = _claim_folder(spec, world, stack)
+        world.on_first(lambda: spec.fingerprints)  # now, so that no save waits for remote shards
+        start = find_start(folder, spec, world)
         if start.checkpoint:
-            plan = replace(plan, schedule=continued_schedule(start.checkpoint, plan))
-        plan = fit_to_devices(plan, world, start.checkpoint)
-        enter(explaining_memory(plan, world))
-        announce(plan, world)
-        layout = plan.layout
+            spec = replace(spec, schedule=continued_schedule(start.checkpoint, spec))
+        spec = fit_to_devices(spec, world, start.checkpoint)
+        enter(explaining_memory(spec, world))
+        log_summary(spec, world)
+        layout = spec.layout
         last_step = min(total, config.train.stop_at or total)
 
-        _fill_disk_cache(plan, world, stack)
-        share = Share(world.rank, world.ranks, layout.micro_batch_size, layout.accumulation)
-        loader = enter(_train_loader(plan, share, range(start.step, last_step), world))
-        val_loader = enter(evaluation_loader(plan.val, config, world, share)) if plan.val else None
-        probed = (plan.probe.examples, plan.probe.val) if plan.probe else ()
+        _fill_disk_cache(spec, world, stack)
+        batch_shard = BatchShard(
+            world.rank, world.ranks, layout.micro_batch_size, layout.accumulation
+        )
+        loader = enter(_train_loader(spec, batch_shard, range(start.step, last_step), world))
+        val_loader = (
+            enter(evaluation_loader(spec.val, config, world, batch_shard, all_views=True))
+            if spec.val
+            else None
+        )
+        probed = (spec.probe.examples, spec.probe.val) if spec.probe else ()
         probe_loaders = [
-            enter(evaluation_loader(samples, config, world, share)) for samples in probed
+            enter(evaluation_loader(samples, config, world, batch_shard)) for samples in probed
         ]
-        objective = _create_objective(plan, start)
+        objective = _create_objective(spec, start)
         engine = enter(closing(Engine(objective, config.optim, layout, world)))
-        resume(start, folder, plan, engine.state, world)
-        world.on_first(lambda: _record_settings(folder, plan))
-        records = enter(Records(folder, start, total, world.is_first))
-        saver = enter(Saver(folder, plan, engine.state, start, world, lock))
+        resume(start, folder, spec, engine.state, world)
+        world.on_first(lambda: _record_settings(folder, spec))
+        records = enter(Records(folder, spec, start, world.is_first))
+        saver = enter(Saver(folder, spec, engine.state, start, world, lock))
         consensus = Consensus(world, folder.stop_file, saver, to_seconds(config.checkpoint.every))
-        bad_images = BadImages(folder.undecodable, plan, world, start.step)
-        meter = Meter(plan, world, TimeSplit(engine, loader), records, bad_images)
+        bad_images = BadImages(folder.undecodable, spec, world, start.step)
+        meter = Meter(spec, world, TimeSplit(engine, loader), records, bad_images)
         yield Run(
-            plan=plan,
+            spec=spec,
             world=world,
-            share=share,
+            batch_shard=batch_shard,
             folder=folder,
             objective=objective,
             engine=engine,
@@ -130,18 +142,24 @@ def open_run(config: Config) -> Iterator[Run]:
         )
 
 
-def _select_deterministic_kernels() -> None:
+@contextmanager
+def _deterministic_kernels() -> Iterator[None]:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read at cuBLAS's first use
+    before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
 
 
-def _claim_folder(plan: Plan, world: World, stack: ExitStack) -> tuple[RunFolder, RunLock]:
-    folder = world.on_first(lambda: RunFolder.create(plan.config.output))
+def _claim_folder(spec: RunSpec, world: World, stack: ExitStack) -> tuple[RunFolder, RunLock]:
+    folder = world.on_first(lambda: RunFolder.create(spec.config.output))
     lock = RunLock(folder.lock)
     world.on_first(lambda: stack.enter_context(lock))
     log.info("Run folder: %s", folder.path)
 
-    seen = world.on_all(lambda: (folder.lock.is_dir(), len(plan.train), len(plan.val or ())))
+    seen = world.on_all(lambda: (folder.lock.is_dir(), len(spec.train), len(spec.val or ())))
     for rank, (sees_folder, *samples) in enumerate(seen):
         if not sees_folder:
             raise UserError(f"Rank {rank} can't see {folder.path}. Put --output on shared storage.")
@@ -153,43 +171,51 @@ def _claim_folder(plan: Plan, world: World, stack: ExitStack) -> tuple[RunFolder
     return folder, lock
 
 
-def _record_settings(folder: RunFolder, plan: Plan) -> None:
+def _record_settings(folder: RunFolder, spec: RunSpec) -> None:
     extent = Extent(
-        total_steps=plan.schedule.total,
-        batch_size=plan.config.train.batch_size,
-        train_samples=len(plan.train),
-        flops_per_image={p.steps.start: run_flops(p.config) for p in plan.schedule.phases},
+        total_steps=spec.schedule.total,
+        batch_size=spec.config.train.batch_size,
+        train_samples=len(spec.train),
+        flops_per_image={p.steps.start: run_flops(p.config) for p in spec.schedule.phases},
     )
-    write_text(folder.config, to_yaml(plan.config))
-    write_text(folder.ds_config, json.dumps(plan.layout.deepspeed, indent=2))
+    write_text(folder.config, to_yaml(spec.config))
+    write_text(folder.ds_config, json.dumps(spec.layout.deepspeed, indent=2))
     write_text(folder.extent, extent.model_dump_json(indent=2))
 
 
-def _create_objective(plan: Plan, start: Start) -> Objective:
+def _create_objective(spec: RunSpec, start: Start) -> Objective:
     # Built whole and on the CPU, so that the first weights depend on the seed alone.
-    torch.manual_seed(plan.config.train.seed)
-    objective = create_objective(plan.fitted_config)
+    torch.manual_seed(spec.config.train.seed)
+    config, total = spec.fitted_config, spec.schedule.total
+    if config.init and not start.checkpoint:
+        objective = objective_from_init(config, spec.class_names, total)
+    else:
+        objective = create_objective(config, total)
     if start.checkpoint:
-        load_frozen(start.checkpoint, objective)
-    elif plan.config.init:
-        load_origin(objective, plan.config, plan.class_names)
-    if plan.layout.compiles:
+        load_untrained(start.checkpoint, objective)
+    if {n: p.shape for n, p in objective.model.named_parameters()} != shapes_of(config.model):
+        log.warning(
+            "The objective has changed the model's layers, so load_model will refuse the run's "
+            "weights. Read its model.safetensors yourself."
+        )
+    if spec.layout.compiles:
         compile_blocks(objective)
     return objective
 
 
-def _fill_disk_cache(plan: Plan, world: World, stack: ExitStack) -> None:
-    if cache := DiskCache.of(plan.config.data):
+def _fill_disk_cache(spec: RunSpec, world: World, stack: ExitStack) -> None:
+    if cache := DiskCache.of(spec.config.data):
         world.on_all(cache.create)
-        sets = filter(None, [plan.train, plan.val])
+        sources = [each.source for each in (spec.train, spec.val) if each]
+        files = [file for s in sources if isinstance(s, Shards) for file in s.reader.files]
         if placement().local_rank == 0:
-            stack.enter_context(cache.filling([f for each in sets for f in each.reader.files]))
+            stack.enter_context(cache.filling(files))
 
 
-def _train_loader(plan: Plan, share: Share, steps: range, world: World) -> Loader:
-    numbers = range(steps.start * share.accumulation, steps.stop * share.accumulation)
-    batches = TrainBatches(plan.train, plan.config, share, plan.layout.augments_on_device)
-    loader = Loader(batches, numbers, plan.config.data, world.device, plan.layout.compiles)
-    rest = " The device does the photometric augmentation." * plan.layout.augments_on_device
+def _train_loader(spec: RunSpec, batch_shard: BatchShard, steps: range, world: World) -> Loader:
+    numbers = range(steps.start * batch_shard.accumulation, steps.stop * batch_shard.accumulation)
+    batches = TrainBatches(spec.train, spec.config, batch_shard, spec.layout.augments_on_device)
+    loader = Loader(batches, numbers, spec.config.data, world.device, spec.layout.compiles)
+    rest = " The device does the photometric augmentation." * any(batches.stages)
     log.info("Loader: %d workers for each rank.%s", loader.workers, rest)
     return loader

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from vitscale.data.loader import Loader
 from vitscale.engine.engine import Engine
-from vitscale.planning.advice import way_to_lift
+from vitscale.planning.fitting import way_to_lift
 
 log = logging.getLogger(__name__)
 

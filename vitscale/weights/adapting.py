@@ -15,7 +15,7 @@ from vitscale.model.positions import (
     resize_positions,
     sincos_positions,
 )
-from vitscale.weights.source import Source, Tensors, listed, shapes_of
+from vitscale.weights.sources import Source, Tensors, listed, shapes_of
 
 log = logging.getLogger(__name__)
 
@@ -84,14 +84,16 @@ def adapt(
     return tensors
 
 
-def adapt_objective(source: Source, expected: Mapping[str, torch.Size]) -> Tensors:
-    """A decoder, or the like, carries over whole or not at all."""
-    has_own = source.objective.get("name", "supervised") != "supervised"
-    tensors = source.read_objective() if has_own and expected else {}
+def adapt_objective(
+    source: Source, expected: Mapping[str, torch.Size], without: tuple[str, ...]
+) -> Tensors:
+    """A decoder, or the like, carries over whole or not at all, `without` those prefixes."""
+    stored = source.read_objective() if expected else {}
+    tensors = {name: tensor for name, tensor in stored.items() if not name.startswith(without)}
     if expected and {name: tensor.shape for name, tensor in tensors.items()} == expected:
         log.info("  kept     the objective's %s", listed(expected, 3))
         return tensors
-    if has_own and (tensors or not expected):
+    if source.objective and (tensors or not (expected or source.card.model.classes)):
         log.info("  dropped  all that only %s uses", source.objective["name"])
     if expected:
         log.info("  new      the objective's %s", listed(expected, 3))

@@ -11,12 +11,15 @@ from typing import Any
 from pydantic import BaseModel
 
 from vitscale.config import Config, dotted_settings
-from vitscale.config.fit import Fit
+from vitscale.config.layout import Fit
+from vitscale.config.plugins import declared_settings
 from vitscale.errors import UserError
 from vitscale.files import make_durable, write_text
+from vitscale.run_folder import merit
 from vitscale.weights.card import ModelCard, Training
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it adds buffers. A checkpoint without any is still written as 1.
+BUFFER = "buffer"
 HEADER = "checkpoint.json"
 
 
@@ -31,20 +34,21 @@ class DamagedCheckpoint(UserError):
 
 
 class Stored(BaseModel):
-    """Where one tensor lies."""
+    """Where one tensor is stored."""
 
     file: str
     crc32: int
 
 
 class Header(BaseModel):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     step: int
     optimizer_steps: int  # fewer than `step` after skipped updates
     settings: dict[str, Any]  # the run's config, by dotted name
     data: dict[str, str]  # a fingerprint for each of train and val
     card: ModelCard
-    score: float | None  # top-1 at this step, if it was evaluated
+    score: float | None  # at this step, if it was evaluated
+    score_name: str = "top1"
     evaluation: dict[str, float | None] = {}  # all its metrics
     branched_from: str | None
     fit: Fit | None = None  # the micro-batch and recomputation, for the same devices to reuse
@@ -58,7 +62,8 @@ class Header(BaseModel):
     def all_settings(self) -> dict[str, Any]:
         """Under today's names. A setting that was added since had its default."""
         defaults = dotted_settings(Config())
-        return {name: self.settings.get(name, default) for name, default in defaults.items()}
+        known = defaults.keys() | declared_settings()
+        return defaults | {name: value for name, value in self.settings.items() if name in known}
 
     @property
     def train_samples(self) -> int:
@@ -90,7 +95,12 @@ class Checkpoint:
 
     @cached_property
     def kinds(self) -> set[str]:
-        return {key.partition("/")[0] for key in self.header.tensors}
+        return {key.partition("/")[0] for key in self.header.tensors} - {BUFFER}
+
+    @property
+    def buffers(self) -> list[str]:
+        keys = (key.partition("/") for key in self.header.tensors)
+        return [name for kind, _, name in keys if kind == BUFFER]
 
     def write_header(self) -> None:
         write_text(self.path / HEADER, self.header.model_dump_json(indent=1))
@@ -113,9 +123,17 @@ def newest_step(folder: Path) -> int | None:
     return max(map(step_of, list_checkpoints(folder)), default=None)
 
 
-def read_scores(folder: Path) -> dict[int, float]:
-    """By step, for the checkpoints that have one."""
-    return {step: h.score for step, h in _headers(folder).items() if h.score is not None}
+def read_scores(folder: Path, name: str) -> dict[int, float]:
+    """By step, for the checkpoints that have one of that name."""
+    headers = _headers(folder).items()
+    return {step: h.score for step, h in headers if h.score is not None and h.score_name == name}
+
+
+def read_best(folder: Path) -> Header | None:
+    """By the metric of the newest checkpoint."""
+    headers = list(_headers(folder).values())
+    scored = [h for h in headers if h.score is not None and h.score_name == headers[-1].score_name]
+    return max(scored, key=lambda h: merit(h.score_name, h.score or 0), default=None)
 
 
 def read_milestones(folder: Path) -> list[int]:

@@ -5,26 +5,26 @@ from collections.abc import Sequence
 from typing import Any
 
 from vitscale.config import Config, ModelConfig
-from vitscale.config.loading import Layer, last_values, merge_layers
+from vitscale.config.loading import Layer, last_values, merge_layers, plugins_of
 from vitscale.config.model import ARCHITECTURE
 from vitscale.config.names import sizes_of
+from vitscale.config.plugins import find, import_plugins
 from vitscale.errors import UserError
 from vitscale.weights.adapting import (
     TABULAR_POSITIONS,
     architecture_differences,
     check_architecture,
 )
-from vitscale.weights.source import Source
+from vitscale.weights.sources import Source
 
 log = logging.getLogger(__name__)
 
-_OF_MASKING = ("mask_", "normalise_", "decoder_")
 _POOLING = ("pool", "class_token", "fc_norm")
 _HEAD = (*_POOLING, "num_classes", "pre_logits")
 
 
 def inherit(layers: Sequence[Layer], source: Source, with_head: bool, demo: bool) -> Config:
-    """The source's input size, pooling and preprocessing lie under all of `layers`.
+    """The source's input size, pooling and preprocessing are underneath all of `layers`.
 
     Its architecture wins over a recipe's, so that one recipe serves any model, and `with_head` so
     do its pooling and its head. A flag, which is the last layer, must agree with it.
@@ -36,13 +36,14 @@ def inherit(layers: Sequence[Layer], source: Source, with_head: bool, demo: bool
     defaults |= {f"data.{field}": value for field, value in card.preprocessing}
     head = _HEAD if with_head else ()
     fixed = {f"model.{field}": model[field] for field in ("name", *ARCHITECTURE, *head)}
-    if with_head:
-        fixed |= {"objective.name": "supervised"}
-        defaults |= {"objective.loss": source.objective.get("loss", "cross_entropy")}
-    elif source.objective.get("name") == last_values(layers, "objective").get("name"):
-        defaults |= {
-            f"objective.{f}": v for f, v in source.objective.items() if f.startswith(_OF_MASKING)
-        }
+    if with_head:  # it is used as a classifier, whatever trained it
+        fixed |= {"objective.name": Config().objective.name}
+        if source.objective.get("name") == Config().objective.name and "loss" in source.objective:
+            defaults |= {"objective.loss": source.objective["loss"]}
+    elif (name := last_values(layers, "objective").get("name")) == source.objective.get("name", ""):
+        import_plugins(plugins_of(layers))
+        inherited = source.objective.keys() & find("objective.name", name).Settings.inherited
+        defaults |= {f"objective.{field}": source.objective[field] for field in inherited}
     if (
         not with_head
         and model["positions"] in TABULAR_POSITIONS

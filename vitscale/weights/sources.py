@@ -1,26 +1,92 @@
-"""Telling what the user points at: a run, a checkpoint, a folder, a file or a Hugging Face id."""
+"""Weights from anywhere, under our names: a run, checkpoint, folder, file or Hugging Face id."""
 
+import argparse
+import json
 import os
-from collections.abc import Callable, Mapping
+import pickle
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vitscale.config.recipe_files import to_sections
-from vitscale.errors import UserError
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from vitscale.config import ModelConfig
+from vitscale.config.loading import to_sections
+from vitscale.config.plugins import find, names
+from vitscale.errors import Unreachable, UserError
+from vitscale.model import new_network
 from vitscale.weights.card import ModelCard
-from vitscale.weights.checkpoint import HEADER, Checkpoint, checkpoint_path, list_checkpoints
-from vitscale.weights.checkpoint_tensors import read_checked
-from vitscale.weights.importing import hub, import_weights
-from vitscale.weights.model_folder import CARD, WEIGHTS, read_card, read_weights
-from vitscale.weights.source import Source, Tensors
+from vitscale.weights.checkpoint import (
+    BUFFER,
+    HEADER,
+    Checkpoint,
+    checkpoint_path,
+    list_checkpoints,
+)
+from vitscale.weights.tensor_files import CARD, WEIGHTS, read_card, read_checked, read_weights
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    card: ModelCard
+    read: Callable[[], Tensors]  # late, since a run needs the card long before the weights
+    assumptions: str = ""  # what the files don't say
+    # A self-supervised objective's settings, and its own tensors, such as a decoder's.
+    objective: Mapping[str, Any] = field(default_factory=dict)
+    read_objective: Callable[[], Tensors] = dict
+
+    def require_head(self) -> None:
+        if not self.card.model.classes:
+            raise UserError(f"{self.name} has no head, so it can't classify. Fine-tune it first.")
+
+    def tensors(self) -> Tensors:
+        """In fp32. They are exactly those of the card's model."""
+        tensors, expected = self.read(), shapes_of(self.card.model)
+        misshapen = [n for n in expected if n in tensors and tensors[n].shape != expected[n]]
+        for found, fault in (
+            (tensors.keys() - expected.keys(), "has unexpected tensors"),
+            (expected.keys() - tensors.keys(), "lacks tensors"),
+            (misshapen, "has tensors of the wrong shape"),
+            ([n for n, t in tensors.items() if not t.is_floating_point()], "has quantised tensors"),
+        ):
+            if found:
+                raise UserError(f"{self.name} {fault}, so it can't be loaded: {listed(found)}.")
+        return {name: tensors[name].float().contiguous() for name in expected}
+
+
+def shapes_of(config: ModelConfig) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        return {name: p.shape for name, p in new_network(config).named_parameters()}
+
+
+def model_part(tensors: Tensors) -> Tensors:
+    """The ViT's own state dict, from an objective's."""
+    return {k.removeprefix("model."): v for k, v in tensors.items() if k.startswith("model.")}
+
+
+def listed(names: Iterable[str], most: int = 6) -> str:
+    ordered = sorted(names)
+    more = f" and {len(ordered) - most:,} more" if len(ordered) > most else ""
+    return ", ".join(ordered[:most]) + more
+
+
+# Telling what the user points at: a run, a checkpoint, a folder, a file or a Hugging Face id.
 
 
 def open_source(name: str, ema: bool, hints: Mapping[str, Any]) -> Source:
     """`hints` are the user's model settings, for what a bare weights file doesn't say."""
     path = Path(name).expanduser()
     if not name or not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a long name)
-        path = hub.download(name)
+        path = download(name)
     if own := _open_own(path, ema):
         return own
     if ema:
@@ -36,7 +102,13 @@ def checkpoint_source(checkpoint: Checkpoint, ema: bool = False) -> Source:
     def read(of_model: bool) -> Tensors:
         names = (name for name in checkpoint.header.shapes if name.startswith("model.") == of_model)
         # Copied out of their files, which a live run may prune.
-        return {n.removeprefix("model."): read_checked(checkpoint, kind, n).clone() for n in names}
+        tensors = {
+            n.removeprefix("model."): read_checked(checkpoint, kind, n).clone() for n in names
+        }
+        buffers = (
+            n for n in checkpoint.buffers if not (of_model or n.startswith(("model.", "optim/")))
+        )
+        return tensors | {name: read_checked(checkpoint, BUFFER, name).clone() for name in buffers}
 
     card = checkpoint.header.card_of(kind)
     return _own_source(checkpoint.path, card, partial(read, True), partial(read, False))
@@ -69,3 +141,115 @@ def _objective_beside(folder: Path, card: ModelCard) -> Tensors:
     if not (path / HEADER).is_file():
         return {}
     return checkpoint_source(Checkpoint.open(path), card.training.is_ema).read_objective()
+
+
+# Other libraries' weights. What can't be represented exactly is refused.
+
+
+def import_weights(name: str, path: Path, hints: Mapping[str, Any]) -> Source:
+    file = find_weights(path) if path.is_dir() else path
+    if file is None:
+        raise UserError(
+            f"No model at {name}. Give a run folder, a checkpoint, a model's folder, a weights "
+            "file or a Hugging Face id."
+        )
+    formats = (find("format", each)() for each in names("format"))
+    try:
+        return next(each for each in formats if each.detect(file)).open(name, file, hints)
+    except UserError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise UserError(f"Can't make sense of {name}: {error!r}") from error
+
+
+# Other libraries' files, read without running anything in them.
+
+CONFIG, PREPROCESSOR = "config.json", "preprocessor_config.json"
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+
+
+def find_weights(folder: Path) -> Path | None:
+    return next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"Can't read {path}: {error}") from error
+
+
+def parts_of(index: Path) -> list[str]:
+    """The files of a checkpoint that is saved in parts. They must be beside its index."""
+    return sorted({Path(part).name for part in (read_json(index) or {})["weight_map"].values()})
+
+
+def read_tensors(file: Path) -> Tensors:
+    if file.name.endswith(".index.json"):
+        parts = (read_tensors(file.with_name(part)) for part in parts_of(file))
+        return {name: tensor for part in parts for name, tensor in part.items()}
+    try:
+        content = load_file(file) if file.suffix.lower() == ".safetensors" else _unpickle(file)
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{file} is no weights file, or holds more than tensors, which could run code. "
+            "Save its state dict alone, with safetensors."
+        ) from error
+    except Exception as error:  # torch.load fails in a new way for each kind of damage
+        raise UserError(f"Can't read the weights in {file}: {error}") from error
+    for key in "state_dict", "model":  # where training scripts put it
+        content = content.get(key, content) if isinstance(content, dict) else content
+    if not isinstance(content, dict) or not all(isinstance(t, Tensor) for t in content.values()):
+        raise UserError(f"{file} holds no state dict.")
+    return {n.removeprefix("module.").replace("_orig_mod.", ""): t for n, t in content.items()}
+
+
+def _unpickle(file: Path) -> Any:
+    with torch.serialization.safe_globals([argparse.Namespace]):  # timm's and DeiT's flags
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+# A model's files from the Hugging Face Hub, through its cache.
+
+_ID = re.compile(r"(?:hf[-_]hub:|hf://)?(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)
+
+
+def match_id(name: str) -> re.Match[str] | None:
+    """ORG/MODEL, or ORG/MODEL@REVISION. A mistyped runs/name must not be taken for one."""
+    match = _ID.fullmatch(name)
+    return match if match and not Path(name).parent.is_dir() else None
+
+
+def download(name: str) -> Path:
+    """The folder that holds them."""
+    match = match_id(name)
+    if not match:
+        raise Unreachable(f"No model at {name}: there is no such file or folder.")
+
+    from huggingface_hub import errors, hf_hub_download
+
+    def fetch(file: str) -> Path:
+        return Path(hf_hub_download(match[1], file, revision=match[2]))
+
+    try:
+        folder = fetch(CONFIG).parent
+        with suppress(errors.EntryNotFoundError):
+            fetch(PREPROCESSOR)
+        for file in WEIGHT_FILES:
+            with suppress(errors.EntryNotFoundError):
+                weights = fetch(file)
+                break
+        else:
+            raise UserError(f"{name} has none of {', '.join(WEIGHT_FILES)} on the Hub.")
+        for part in parts_of(weights) if weights.suffix == ".json" else ():
+            fetch(part)
+    except UserError:
+        raise
+    except Exception as error:  # the client's own, and its HTTP library's
+        reason = str(error).partition("\n")[0]
+        raise Unreachable(
+            f"No model at {name}: it is no file or folder, and the Hugging Face Hub says: {reason}"
+        ) from error
+    return folder

@@ -1,4 +1,4 @@
-# It lies under any run that is given no data.
+# It is underneath any run that is given no data.
 about:
   summary: A tiny model for the drawn demo shapes
 model:

@@ -1,0 +1,66 @@
+"""The examples, as a user runs them, and the check that they call."""
+
+import pytest
+import torch
+
+import vitscale
+from tests.support.marks import slow
+from tests.support.processes import REPOSITORY, command
+from tests.support.ranks import free_port
+
+EXAMPLES = REPOSITORY / "examples"
+
+
+@pytest.mark.parametrize("name", ["self_distillation", "lars", "sqlite_source"])
+def test_a_plugin_passes_the_check_in_stages_2_and_3(name, tmp_path):
+    result = command("python", EXAMPLES / f"{name}.py", cwd=tmp_path)
+    assert result.returncode == 0, result.stdout
+    assert float(result.stdout.split()[-1]) < 1e-4
+    assert len((EXAMPLES / f"{name}.py").read_text().splitlines()) <= 80
+
+
+@pytest.mark.parametrize("ranks", [2, slow(1)])
+def test_the_run_from_python(ranks, tmp_path):
+    launcher = ("torchrun", "--nproc_per_node", ranks, "--master_port", free_port())
+    script = EXAMPLES / "train_from_python.py"
+    result = command(*(launcher if ranks > 1 else ["python"]), script, tmp_path, cwd=tmp_path)
+    assert result.returncode == 0, result.stdout
+    assert result.stdout.count("Top-1 100.0% in the run, 100.0% after it.") == 1
+    assert "vertical Guess(index=1" in result.stdout
+    assert vitscale.load_model(tmp_path / "saved").card.class_names == ["horizontal", "vertical"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("state", "after a resume from stage 2"),
+        slow("layout", "on 2 ranks"),
+        slow("key", "on 2 ranks"),
+    ],
+)
+def test_the_check_finds_a_broken_promise(fault, message):
+    class Faulty(vitscale.Objective):
+        steps = 0
+
+        def score(self, images, batch, key):
+            logits = self.model(images, None if fault == "key" else key)
+            logits = logits - logits.mean(dim=0) * (fault == "layout")
+            losses = torch.nn.functional.cross_entropy(logits, batch.labels, reduction="none")
+            return vitscale.Scores(losses + self.steps)
+
+        def after_step(self, step, sums):
+            self.steps += fault == "state"
+
+    with pytest.raises(AssertionError, match=message):
+        vitscale.check_plugin(objective=Faulty, stages=[2])
+
+
+@pytest.mark.slow
+def test_the_check_finds_a_shard_taken_for_the_whole_however_small_the_steps():
+    class Faulty(vitscale.Optimizer):
+        def step(self, update):
+            for t in update.tensors:
+                t.weight.sub_(update.lr * t.grad / (1e-9 + t.grad.norm()))
+
+    with pytest.raises(AssertionError, match="The weights on 2 ranks"):
+        vitscale.check_plugin(optimizer=Faulty, settings={"optim.lr": 1e-4}, stages=[2])

@@ -1,0 +1,17 @@
+"""What the ranks' server imports and warms up, so that no rank has to."""
+
+from importlib import import_module
+
+import pytest  # noqa: F401
+import timm  # noqa: F401
+import torch.utils.tensorboard  # noqa: F401
+
+import vitscale.training.loop  # noqa: F401
+from vitscale.config import load_config
+from vitscale.planning.trace import run_flops
+
+import_module("deepspeed.runtime.zero.muon.muon_optimizer")  # after the engine has set it up
+# The operations of the tests' usual model, whose results on fake tensors are cached.
+sizes = {"image_size": 16, "patch_size": 4, "depth": 2, "width": 20, "heads": 2, "num_classes": 7}
+for extra in {}, {"drop_path": 0.4, "layer_scale": 0.5, "patch_dropout": 0.25}:
+    run_flops(load_config([], {f"model.{name}": value for name, value in (sizes | extra).items()}))

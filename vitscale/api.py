@@ -1,0 +1,198 @@
+"""The commands as functions, for scripts and notebooks. They leave the process as they found it."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from PIL import Image
+
+from vitscale.config import Config
+from vitscale.config.loading import dotted
+from vitscale.config.plugins import find, names, registering
+from vitscale.console import showing_log
+from vitscale.data.map_style import MapStyle
+from vitscale.engine.world import leave_world
+from vitscale.errors import UserError
+from vitscale.evaluation import accuracy, predicting
+from vitscale.files import new_folder, staged
+from vitscale.launcher import placement
+from vitscale.model import Network
+from vitscale.model.network import count_hooks
+from vitscale.objectives import Objective
+from vitscale.optim.base import Optimizer
+from vitscale.training.configuration import run_config, source_config
+from vitscale.training.loop import Outcome, pretrain
+from vitscale.weights import exporting, tensor_files
+from vitscale.weights.loading import source_of
+from vitscale.weights.sources import Source
+
+PathLike = str | os.PathLike[str]
+Settings = Mapping[str, Any] | None  # by dotted name, or nested as in a recipe
+
+_PLACEMENT = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def train(
+    recipe: PathLike | Sequence[PathLike] = (),
+    settings: Settings = None,
+    *,
+    output: PathLike | None = None,
+    init: PathLike | None = None,
+    objective: type[Objective] | None = None,
+    optimizer: type[Optimizer] | None = None,
+    dataset: Any = None,
+    val_dataset: Any = None,
+    transform: Callable[..., Any] | None = None,
+) -> Outcome:
+    """`vitscale pretrain`, or with `init`, `vitscale finetune`. The same call again resumes.
+
+    Under a launcher every rank calls it. It returns the run's `folder`, its latest `metrics`, and
+    its `ending`: "finished", "stopped" or "interrupted".
+    """
+    if isinstance(init, Network):
+        raise UserError("A run must be able to read its init again. Use save_model, and give that.")
+    recipes = [recipe] if isinstance(recipe, str | os.PathLike) else recipe
+    flags = _flags(settings, output=output, init=init) | {"recipe": list(map(str, recipes))}
+    with _borrowing_the_process() as stack:
+        objects = {"objective.name": objective, "optim.name": optimizer}
+        for seam, plugin in (objects | {"augment.transform": transform}).items():
+            flags |= {} if plugin is None else {seam: _name_of(seam, plugin, stack)}
+        flags |= _data_flags(stack, train=dataset, val=val_dataset)
+        return pretrain(run_config(flags), owns_process=False)
+
+
+def evaluate(
+    model: Network | PathLike,
+    data: Any,
+    settings: Settings = None,
+    *,
+    ema: bool = False,
+    predictions: PathLike | None = None,
+) -> dict[str, Any]:
+    """`vitscale evaluate`, on shards or a map-style dataset. Under a launcher every rank calls it.
+
+    It returns the metrics, and as "classes" each one's name, samples and top-1.
+    """
+    is_named = isinstance(data, str | os.PathLike) or (
+        isinstance(data, list | tuple) and all(isinstance(each, str | os.PathLike) for each in data)
+    )
+    with _borrowing_the_process() as stack:
+        flags = _flags({"data.val": data}) if is_named else _data_flags(stack, val=data)
+        config, source = _open(model, ema, _flags(settings) | flags)
+        result = accuracy.score(config, source, Path(predictions) if predictions else None)
+    return {**result.metrics, "classes": list(map(vars, result.classes))}
+
+
+def predict(
+    model: Network | PathLike,
+    images: PathLike | Image.Image | Sequence[PathLike | Image.Image],
+    settings: Settings = None,
+    *,
+    top: int = 5,
+    ema: bool = False,
+) -> list[predicting.Prediction]:
+    """`vitscale predict`, on files, folders or PIL images."""
+    given = [images] if isinstance(images, str | os.PathLike | Image.Image) else images
+    found: list[Path | Image.Image] = []
+    for each in given:
+        found += [each] if isinstance(each, Image.Image) else predicting.find_images([Path(each)])
+    with _borrowing_the_process():
+        return list(predicting.predict(*_open(model, ema, _flags(settings)), found, top))
+
+
+def export(
+    model: Network | PathLike,
+    folder: PathLike,
+    format: str,
+    settings: Settings = None,
+    *,
+    headless: bool = False,
+    ema: bool = False,
+) -> None:
+    """`vitscale export`"""
+    with _borrowing_the_process():
+        config, source = _open(model, ema, _flags(settings))
+        exporting.export(source, config, Path(folder), format, headless)
+
+
+def save_model(model: Network, folder: PathLike) -> None:
+    """A new model folder, which `load_model` and every command take."""
+    source = source_of(model)
+    with staged(new_folder(Path(folder))) as draft:
+        draft.mkdir(parents=True)
+        tensor_files.write_model(draft, source.tensors(), source.card)
+
+
+def _flags(settings: Settings, **given: Any) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    flags = dict(dotted(dict(settings or {}))) | {k: v for k, v in given.items() if v is not None}
+    return {name: plain(value) for name, value in flags.items()}
+
+
+def _open(model: Network | PathLike, ema: bool, flags: dict[str, Any]) -> tuple[Config, Source]:
+    """A model in memory is built again from its settings and weights."""
+    if isinstance(model, str | os.PathLike):
+        return source_config(flags | {"init": os.fspath(model), "init_ema": ema})
+    if ema:
+        raise UserError("A model in memory has no averaged weights. Give its run instead.")
+    source = source_of(model)
+    if hooked := [name for name, layer in model.named_modules() if count_hooks(layer)]:
+        raise UserError(
+            f"The hooks on {hooked[0] or 'the model'} would not run. Remove them first."
+        )
+    return source_config(flags, source)
+
+
+def _name_of(seam: str, plugin: Any, stack: ExitStack) -> str:
+    """The one that it is registered under, or else its own."""
+    is_class = isinstance(plugin, type)
+    if seam != "augment.transform" and not (is_class and getattr(plugin, "seam", "") == seam):
+        kind = "Objective" if seam == "objective.name" else "Optimizer"
+        raise UserError(f"Give a subclass of vitscale.{kind}, not {plugin!r}. The run builds it.")
+    if known := next((name for name in names(seam) if find(seam, name) is plugin), None):
+        return known
+    name = getattr(plugin, "__name__", type(plugin).__name__)
+    stack.enter_context(registering(name, plugin))
+    return name
+
+
+def _data_flags(stack: ExitStack, **datasets: Any) -> dict[str, Any]:
+    called = {"train": "dataset", "val": "val_dataset"}
+    given = {role: each for role, each in datasets.items() if each is not None}
+    if not given:
+        return {}
+    by_name = {called[role]: each for role, each in given.items()}
+    stack.enter_context(registering("python", type("Objects", (MapStyle,), {"datasets": by_name})))
+    return {"data.source": "python"} | {f"data.{role}": called[role] for role in given}
+
+
+@contextmanager
+def _borrowing_the_process() -> Iterator[ExitStack]:
+    with ExitStack() as stack:
+        stack.callback(_restore_variables, {name: os.environ.get(name) for name in _PLACEMENT})
+        if dist.is_initialized():  # as by torch's spawn, which sets no variables
+            os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
+            device = torch.cuda.current_device() if torch.cuda.is_available() else 0
+            os.environ.setdefault("LOCAL_RANK", str(device))
+        gpus = [placement().local_rank] * (placement().local_rank < torch.cuda.device_count())
+        stack.enter_context(torch.random.fork_rng(gpus))
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.enter_context(showing_log())
+        stack.callback(leave_world)
+        yield stack
+
+
+def _restore_variables(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})

@@ -1,1 +1,0 @@
-"""Runs side by side: what differs between them, and what each reached."""

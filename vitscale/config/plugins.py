@@ -1,0 +1,277 @@
+"""The table of built-in plug-ins, and those that users register. It imports one only when asked.
+
+Only a user's flags and recipes name a module. Stored files hold a plug-in's short name alone.
+"""
+
+import ast
+import copy
+import logging
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+from pydantic import Field
+from pydantic.fields import FieldInfo
+
+from vitscale.config.run import Config
+from vitscale.config.section import OpenSection, Section
+from vitscale.errors import Failure, UserError, did_you_mean
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# By seam, which is named after the setting or flag that chooses among its plug-ins.
+BUILT_IN = {
+    "objective.name": {
+        "supervised": "objectives.supervised:Supervised",
+        "masked_patch": "objectives.masked_patch:MaskedPatch",
+        "mae": "objectives.mae:MaskedAutoencoder",
+    },
+    "optim.name": {
+        "adamw": "optim.adamw:AdamW",
+        "sgd": "optim.sgd:SGD",
+        "lamb": "optim.lamb:Lamb",
+    },
+    "data.source": {
+        "shards": "data.shards:Shards",
+    },
+    "augment.transform": {},
+    "log.sinks": {
+        "tensorboard": "training.sinks.tensorboard:TensorBoard",
+        "wandb": "training.sinks.wandb:WeightsAndBiases",
+        "mlflow": "training.sinks.mlflow:MLflow",
+    },
+    "format": {  # in the order in which they are asked to recognise a file
+        "npz": "weights.npz:Npz",
+        "transformers": "weights.transformers:Transformers",
+        "timm": "weights.timm:Timm",
+    },
+}
+SEAMS_WITH_SETTINGS = ("objective.name", "optim.name", "data.source", "log.sinks")
+
+registered: dict[str, dict[str, Any]] = {seam: {} for seam in BUILT_IN}
+_copies: list[Path] = []  # in a job, the folder of the plug-ins as they were when it was submitted
+
+
+class Plugin:
+    seam: ClassVar[str]
+
+    class Settings(Section):
+        """Its own settings, which join the section of its seam."""
+
+    @classmethod
+    def settings_in(cls, section: OpenSection) -> Any:
+        given = section.plugin_settings
+        own = {name: given[name] for name in cls.Settings.model_fields if name in given}
+        return cls.Settings.parse(own, section=cls.seam.partition(".")[0])
+
+
+def register(name: str) -> Callable[[T], T]:
+    """A decorator that makes a plug-in class, or a transform, available under `name`."""
+
+    def add(plugin: Any) -> Any:
+        if isinstance(plugin, type) and not issubclass(plugin, Plugin):
+            raise UserError(
+                f"{plugin.__name__} must subclass vitscale.Objective, Optimizer, DataSource, Sink "
+                "or WeightFormat."
+            )
+        seam = _seam_of(plugin)
+        if name in BUILT_IN[seam]:
+            raise UserError(f"{seam} {name} is built in. Give your own another name.")
+        if seam in SEAMS_WITH_SETTINGS:
+            section = seam.partition(".")[0]
+            ours = type(getattr(Config(), section)).model_fields
+            if taken := ours.keys() & plugin.Settings.model_fields:
+                raise UserError(f"{name} declares {section}.{min(taken)}, which exists already.")
+        registered[seam][name] = plugin
+        return plugin
+
+    if not isinstance(name, str):
+        raise UserError('Give the plug-in a name, as in @vitscale.register("mine").')
+    return add
+
+
+@contextmanager
+def registering(name: str, plugin: Any) -> Iterator[None]:
+    """For the length of one call."""
+    table = registered[_seam_of(plugin)]
+    earlier = table.get(name)
+    register(name)(plugin)
+    try:
+        yield
+    finally:
+        del table[name]
+        table.update({name: earlier} if earlier else {})
+
+
+def _seam_of(plugin: Any) -> str:
+    return getattr(plugin, "seam", "augment.transform")
+
+
+def names(seam: str) -> list[str]:
+    return list({**registered[seam], **BUILT_IN[seam]})
+
+
+def find(seam: str, name: str) -> Any:
+    if name in registered[seam]:
+        return registered[seam][name]
+    if name not in BUILT_IN[seam]:
+        raise UserError(
+            f"Unknown {seam} {name!r}. Known: {', '.join(names(seam)) or 'none'}."
+            f"{did_you_mean(name, names(seam))} For one of your own, give its file as --plugins, "
+            "or pass it to vitscale.train."
+        )
+    module, _, attribute = BUILT_IN[seam][name].partition(":")
+    return getattr(import_module(f"vitscale.{module}"), attribute)
+
+
+def chosen(config: Config, seam: str) -> dict[str, Any]:
+    """The plug-ins that `config` names there."""
+    section, _, selector = seam.partition(".")
+    choice = getattr(getattr(config, section), selector) or ()
+    return {name: find(seam, name) for name in ([choice] if isinstance(choice, str) else choice)}
+
+
+def objective_class(config: Config) -> Any:
+    return find("objective.name", config.objective.name)
+
+
+def needs_labels(config: Config) -> bool:
+    return objective_class(config).classes(config) is None
+
+
+# Importing users' modules.
+
+
+def module_name(entry: str) -> str:
+    return Path(entry).stem if entry.endswith(".py") else entry
+
+
+def import_plugins(entries: Iterable[str]) -> None:
+    """A file's folder, or else the working folder, is searched after the installed packages."""
+    for entry in entries:
+        file = Path(entry).expanduser().resolve() if entry.endswith(".py") and not _copies else None
+        if file and not file.is_file():
+            raise UserError(f"There is no plug-in file {entry}.")
+        if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
+            sys.path.append(folder)
+        try:
+            module = import_module(module_name(entry))
+        except Failure:
+            raise
+        except Exception as error:
+            raise UserError(f"Can't import the plug-in {entry}: {where_raised(error)}") from error
+        if file and Path(module.__file__ or "").resolve() != file:
+            raise UserError(f"The plug-in {entry} has the name of {module!r}. Rename the file.")
+
+
+def import_copies_from(folder: Path) -> None:
+    _copies.append(folder)
+    sys.path.insert(0, str(folder))
+
+
+def where_raised(error: BaseException) -> str:
+    """The error, and the last line outside the installed packages that led to it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
+    own = [frame for frame in frames if not frame.filename.startswith(ours)]
+    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+# Their settings.
+
+
+class Declared(NamedTuple):
+    field: FieldInfo
+    seam: str
+    owners: list[str]
+
+
+def declared_settings() -> dict[str, Declared]:
+    """Those of all plug-ins, by dotted name."""
+    found: dict[str, Declared] = {}
+    for seam in SEAMS_WITH_SETTINGS:
+        for owner in names(seam):
+            plugin = registered[seam].get(owner)
+            fields = plugin.Settings.model_fields if plugin else read_fields(BUILT_IN[seam][owner])
+            for name, field in fields.items():
+                dotted = f"{seam.partition('.')[0]}.{name}"
+                found.setdefault(dotted, Declared(field, seam, [])).owners.append(owner)
+    return found
+
+
+def described_settings() -> dict[str, FieldInfo]:
+    """Ours and the plug-ins', section by section, with help that says which plug-ins there are."""
+    fields = dict(Config.settings())
+    texts = {
+        seam: f"{fields[seam].description} Choose from {', '.join(names(seam))}."
+        for seam in SEAMS_WITH_SETTINGS
+    }
+    for name, (field, _, owners) in declared_settings().items():
+        fields[name], texts[name] = field, f"For {' and '.join(owners)}. {field.description or ''}"
+    for name, text in texts.items():
+        fields[name] = copy.copy(fields[name])
+        fields[name].description = text
+    sections = list(dict.fromkeys(name.rpartition(".")[0] for name in fields))
+    return dict(sorted(fields.items(), key=lambda each: sections.index(each[0].rpartition(".")[0])))
+
+
+@cache
+def read_fields(target: str) -> dict[str, FieldInfo]:
+    """A built-in's settings, read from its source: an import would make --help wait for torch."""
+    module, _, attribute = target.partition(":")
+    file = Path(__file__).parents[1].joinpath(*module.split(".")).with_suffix(".py")
+    body: list[Any] = ast.parse(file.read_bytes()).body
+    scope: dict[str, Any] = {}
+    light = ("typing", "pydantic", "vitscale.config")
+    for node in body:
+        if isinstance(node, ast.ImportFrom) and str(node.module).startswith(light):
+            exec(ast.unparse(node), scope)
+    plugin = next(node for node in body if getattr(node, "name", "") == attribute)
+    body = next((node.body for node in plugin.body if getattr(node, "name", "") == "Settings"), [])
+    if not body:  # it has those of the built-in that it extends
+        targets = (each for table in BUILT_IN.values() for each in table.values())
+        base = next((t for t in targets if t.endswith(f":{ast.unparse(plugin.bases[0])}")), None)
+        return read_fields(base) if base else {}
+    fields = {}
+    for node, following in pairwise(body):
+        if isinstance(node, ast.AnnAssign):
+            assert node.value, "A built-in's setting has a default and a docstring."
+            kind, default = (eval(ast.unparse(n), scope) for n in (node.annotation, node.value))
+            name, described = (
+                ast.unparse(node.target),
+                Field(default, description=following.value.value),
+            )
+            fields[name] = FieldInfo.from_annotated_attribute(kind, described)
+    return fields
+
+
+def complete(config: Config, origins: Mapping[str, str] | None = None) -> Config:
+    """Import the plug-ins, check their settings and fill in the defaults.
+
+    A setting of one that isn't chosen is dropped, with a warning.
+    """
+    import_plugins(config.plugins)
+    chosen(config, "augment.transform")
+    for seam in SEAMS_WITH_SETTINGS:
+        name = seam.partition(".")[0]
+        section = getattr(config, name)
+        given, own = section.plugin_settings, dict[str, Any]()
+        for plugin in (in_use := chosen(config, seam)).values():
+            values = {key: given[key] for key in plugin.Settings.model_fields if key in given}
+            own |= dict(plugin.Settings.parse(values, origins, name))
+        if ignored := [f"{name}.{key}" for key in given if key not in own]:
+            choice = " ".join(in_use) or "null"
+            log.warning("With %s %s, the run ignores %s.", seam, choice, ", ".join(ignored))
+        core = {key: getattr(section, key) for key in type(section).model_fields}
+        whole = type(section).model_construct(section.model_fields_set, **core, **own)
+        config = config.model_copy(update={name: whole})
+    return config

@@ -1,1 +1,0 @@
-"""What `vitscale check` finds out about a data set."""

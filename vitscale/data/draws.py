@@ -1,0 +1,49 @@
+"""Random choices that are made on the host, by a sample's position in the global batch."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vitscale.data.order import keyed_seed
+
+# They set each kind of draw apart from others that are keyed by the seed and the step.
+DROP_PATH_STREAM, PATCH_STREAM, CORRUPTION_STREAM = 1, 2, 3
+
+
+class RandomKey(NamedTuple):
+    """A micro-batch's position in a run. What is drawn for it depends on nothing else."""
+
+    seed: int
+    step: int
+    first: int  # the position of its first sample in the global batch
+
+    def rand(self, name: str, shape: Sequence[int], device: torch.device) -> Tensor:
+        """Numbers in [0, 1), each row those of one sample. `name` sets them apart from others."""
+        skip = self.first * math.prod(shape[1:])
+        values = uniform(keyed_seed("stream", name), self, skip, tuple(shape))
+        return upload((np.floor(values * 2**24) / 2**24).astype(np.float32), device)  # never 1
+
+    def fork(self, name: str | int) -> "RandomKey":
+        """For another pass over the same samples, with drop path and masks of its own."""
+        return self._replace(seed=keyed_seed("fork", self.seed, name))
+
+
+def fresh_key() -> RandomKey:
+    """For a model that is used outside a run."""
+    return RandomKey(int(torch.randint(2**62, (), device="cpu")), 0, 0)
+
+
+def uniform(stream: int, key: RandomKey, skip: int, shape: tuple[int, ...]) -> np.ndarray:
+    """The step's numbers in [0, 1), from the `skip`th on. Skipping costs nothing."""
+    bits = np.random.PCG64([stream, key.seed, key.step]).advance(skip)
+    return np.random.Generator(bits).random(shape)
+
+
+def upload(values: np.ndarray, device: torch.device) -> Tensor:
+    # Pinned, because a pageable copy would make the host wait for the GPU.
+    host = torch.from_numpy(np.ascontiguousarray(values))
+    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)

@@ -1,0 +1,374 @@
+"""The index: a cached, memory-mapped table of each sample's offset and label."""
+
+import hashlib
+import json
+import os
+import posixpath
+import tarfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from functools import cached_property, lru_cache, partial
+from itertools import compress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from vitscale.data.discovery import Shard
+from vitscale.data.images import is_visible
+from vitscale.data.labels import MAX_CLASSES, as_number
+from vitscale.data.parallel import map_with_progress
+from vitscale.data.problems import Problem
+from vitscale.data.remote import composed
+from vitscale.data.storage import LocalPath, Status, StoragePath, stage
+from vitscale.data.tables import Asked, Lookup, NoLabel, read_table
+from vitscale.data.tar import (
+    NO_LABEL,
+    ROW,
+    Fields,
+    ScanResult,
+    folder_of,
+    load_names,
+    load_rows,
+    load_scan,
+    scan_shard,
+)
+from vitscale.errors import Unreachable, UserError
+from vitscale.files import cache_folder, staged
+from vitscale.launcher import placement
+
+FORMAT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class CachedShard:
+    shard: Shard
+    fields: Fields
+    folder: Path
+    copy: Path | None
+
+    @property
+    def contents(self) -> Path:
+        """Named after the copy, if there is one: a command may give other bytes the next time."""
+        return self.folder / f"shard-{digest(self.file[1].identity, *self.fields)}.npz"
+
+    @property
+    def is_ready(self) -> bool:
+        return (self.copy is None or self.copy.exists()) and self.contents.exists()
+
+    @property
+    def file(self) -> tuple[StoragePath, Status]:
+        """Where its samples are read from."""
+        if self.copy:
+            return LocalPath(self.copy), LocalPath(self.copy).status()
+        assert isinstance(self.shard.source, StoragePath)
+        return self.shard.source, self.shard.status
+
+
+def cache_shards(
+    shards: Sequence[Shard], fields: Fields
+) -> tuple[list[CachedShard], list[Problem]]:
+    """The whole shards, and a problem for each damaged one."""
+    index, copies = index_folder(), cache_folder("staged")
+    cached = [
+        CachedShard(
+            shard,
+            fields,
+            index,
+            copies / f"{digest(shard.status.identity)}.tar" if shard.needs_staging else None,
+        )
+        for shard in shards
+    ]
+    # Each rank starts at its own place, passes over what another is at work on, and then waits
+    # for those. That shares the work with no collective, and holds if the cache is local to a node.
+    start = len(cached) * placement().rank // placement().ranks
+    damage: dict[CachedShard, Problem] = {}
+    jobs = cached[start:] + cached[:start]
+    for waits, description in (False, "Indexing shards"), (True, "Waiting for others' shards"):
+        with writing_the_cache():
+            jobs = [job for job in jobs if job not in damage and not job.is_ready]
+            found = map_with_progress(partial(_cache, waits=waits), jobs, description)
+        damage |= {job: problem for job, problem in zip(jobs, found, strict=True) if problem}
+    return [s for s in cached if s not in damage], [damage[s] for s in cached if s in damage]
+
+
+def index_folder() -> Path:
+    return cache_folder(f"index-v{FORMAT_VERSION}")
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(os.fsencode("\0".join(map(str, parts)))).hexdigest()[:32]
+
+
+@contextmanager
+def writing_the_cache() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Unreachable(
+            f"Can't write the index or a copy in {index_folder().parent}: {error.strerror}. "
+            "Set VITSCALE_CACHE to a folder that you can write, and that has room."
+        ) from error
+
+
+def _cache(cached: CachedShard, waits: bool) -> Problem | None:
+    lock = (cached.copy or cached.contents).with_suffix(".lock")
+    try:
+        with FileLock(lock, timeout=-1 if waits else 0):
+            if not cached.is_ready:
+                _stage_and_scan(cached)
+    except Timeout:
+        pass
+    except tarfile.ReadError as error:  # not cached: the next download may be whole
+        return Problem(f"is not a whole tar: {error}. Copy or make it again.", str(cached.shard))
+    return None
+
+
+def _stage_and_scan(cached: CachedShard) -> None:
+    if cached.copy and not cached.copy.exists():
+        stage(cached.shard.source, cached.shard.status, cached.copy)
+    place, status = cached.file
+    try:
+        with place.open(status) as file:
+            contents = scan_shard(file, status.size or 0, cached.fields)
+    except tarfile.ReadError:
+        if cached.copy:
+            cached.copy.unlink()
+        raise
+    except OSError as error:
+        raise Unreachable(f"Can't read the shard {place}: {error}.") from error
+    contents.save(cached.contents)
+
+
+# The shards' contents into one table, with the labels taken from where the user has them.
+
+MAX_PROBLEMS = 100_000
+FOLDER, TABLE = "folder", "table"
+
+ShardProblem = tuple[int, str | None, str]  # the shard's number, a key and a message
+
+
+class LabelSource(NamedTuple):
+    field: str | None = None  # None: cls, or else the folder
+    table: StoragePath | None = None
+    columns: Asked = Asked()
+
+    @property
+    def identity(self) -> str:
+        return f"{self.table.status().identity} {self.columns}" if self.table else f"{self.field}"
+
+
+@dataclass
+class Summary:
+    source: str | None = None  # a field, FOLDER or TABLE. None: nothing labels the samples
+    labels: list[str] = field(default_factory=list)  # each distinct one, as it is written
+    counts: list[int] = field(default_factory=list)  # for each label
+    first_samples: list[int] = field(default_factory=list)  # likewise
+    shard_sizes: list[int] = field(default_factory=list)  # with the samples that are skipped
+    fields: dict[str, int] = field(default_factory=dict)
+    skipped: int = 0  # by a negative label in a JSON field
+    strays: int = 0
+    first_stray: str | None = None
+    unused_rows: int = 0  # of the table
+    first_row: str | None = None
+    problems: list[ShardProblem] = field(default_factory=list)
+    label_problems: list[ShardProblem] = field(default_factory=list)
+
+
+def join(
+    shards: Sequence[CachedShard], source: LabelSource, file: BinaryIO
+) -> tuple[Summary, np.ndarray]:
+    """Write the rows, a shard at a time. Also returns which rows of the table were used."""
+    joiner = _Joiner(source, source.field or _usual_field(shards))
+    for number, shard in enumerate(shards):
+        file.write(joiner.add(number, shard).tobytes())
+    summary, lookup = joiner.summary, joiner.lookup
+    summary.labels = list(joiner.places)
+    if not summary.labels and not lookup:
+        summary.source = None
+    if lookup:
+        summary.unused_rows, summary.first_row = lookup.unused()
+    return summary, lookup.used if lookup else np.zeros(0, bool)
+
+
+@lru_cache(maxsize=8)
+def names_of_samples(shard: CachedShard, may_skip: bool) -> list[str]:
+    """In the order of the shard's rows in the set."""
+    if not may_skip:
+        return load_names(shard.contents)
+    is_skipped = _is_skipped(shard, load_scan(shard.contents), load_rows(shard.contents))
+    return list(compress(load_names(shard.contents), ~is_skipped))
+
+
+def _is_skipped(shard: CachedShard, scanned: ScanResult, rows: np.ndarray) -> np.ndarray:
+    """timm's label_12k is negative for the samples outside its classes."""
+    labels = scanned.labels if shard.fields.json_path else []
+    return np.isin(
+        rows["label"], [n for n, text in enumerate(labels) if (as_number(text) or 0) < 0]
+    )
+
+
+def _usual_field(shards: Sequence[CachedShard]) -> str:
+    """Folders are classes only if there are several, and the images have nothing beside them."""
+    folders = set()
+    for shard in shards:
+        scanned = load_scan(shard.contents)
+        if scanned.fields.keys() & {"cls", "json", "txt"}:
+            return "cls"
+        folders.update(scanned.folders)
+    return FOLDER if len(folders - {""}) > 1 else "cls"
+
+
+class _Joiner:
+    def __init__(self, source: LabelSource, label_field: str) -> None:
+        table = source.table
+        self.lookup = Lookup(read_table(table, source.columns), str(table)) if table else None
+        self.summary = Summary(TABLE if table else label_field)
+        self.is_chosen = source.field is not None
+        self.places: dict[str, int] = {}  # of each label in the summary's lists
+        self.samples = 0
+
+    def add(self, number: int, shard: CachedShard) -> np.ndarray:
+        summary, scanned = self.summary, load_scan(shard.contents)
+        rows = load_rows(shard.contents)
+        summary.shard_sizes.append(len(rows))
+        summary.fields = dict(Counter(summary.fields) + Counter(scanned.fields))
+        summary.strays += scanned.strays
+        summary.first_stray = summary.first_stray or scanned.first_stray
+        _extend(summary.problems, number, scanned.problems)
+
+        if summary.source in (FOLDER, TABLE):
+            labels, rows["label"] = self._by_name(number, shard)
+        else:
+            labels, rows = self._from_members(number, shard, scanned, rows)
+        rows["label"] = self._count(labels, rows["label"])
+        rows["shard"] = number
+        self.samples += len(rows)
+        return rows
+
+    def _from_members(
+        self, number: int, shard: CachedShard, scanned: ScanResult, rows: np.ndarray
+    ) -> tuple[list[str], np.ndarray]:
+        problems = self.summary.label_problems
+        _extend(problems, number, scanned.label_problems)
+        unlabelled = np.flatnonzero(rows["label"] == NO_LABEL)
+        if len(unlabelled) and len(problems) < MAX_PROBLEMS:
+            names, told = load_names(shard.contents), {_key(n) for n, _ in scanned.label_problems}
+            message = f"has no label in its field {self.summary.source}."
+            untold = [names[row] for row in unlabelled if _key(names[row]) not in told]
+            _extend(problems, number, [(name, message) for name in untold])
+        is_skipped = _is_skipped(shard, scanned, rows)
+        self.summary.skipped += int(is_skipped.sum())
+        return scanned.labels, rows[~is_skipped]
+
+    def _by_name(self, number: int, shard: CachedShard) -> tuple[list[str], list[int]]:
+        names, stem = load_names(shard.contents), shard.shard.stem
+        if not (self.lookup or self.is_chosen):
+            self._doubt_folders(number, names)
+        places: dict[str, int] = {}
+        found = []
+        for name in names:
+            try:
+                label = self.lookup.label(name, stem) if self.lookup else self._folder(name, stem)
+                found.append(places.setdefault(label, len(places)))
+            except NoLabel as reason:
+                _extend(self.summary.label_problems, number, [(name, str(reason))])
+                found.append(NO_LABEL)
+        return list(places), found
+
+    def _folder(self, name: str, shard_stem: str) -> str:
+        """If the user has chosen folders, a flat shard is a class, as ImageNet's inner tars are."""
+        if folder := folder_of(name) or (self.is_chosen and shard_stem):
+            return folder
+        raise NoLabel("is in no class folder.")
+
+    def _doubt_folders(self, number: int, names: list[str]) -> None:
+        """Unless the user has said so, only the visible folders of one parent are classes."""
+        examples = {posixpath.dirname(name): name for name in reversed(names) if "/" in name}
+        usual = Counter(map(posixpath.dirname, examples)).most_common(1)
+        for folder, name in examples.items():
+            if posixpath.dirname(folder) != usual[0][0] or not is_visible(folder_of(name)):
+                message = (
+                    "is in a folder that is hidden, or not beside the other classes' folders. If "
+                    "each image's own folder is its class, set data.label_field to folder. "
+                    "Otherwise unpack the tar: `vitscale pack` takes top-level folders as classes."
+                )
+                _extend(self.summary.label_problems, number, [(name, message)])
+
+    def _count(self, labels: list[str], shards_places: np.ndarray) -> np.ndarray:
+        """From places in a shard's labels to places in the set's."""
+        summary, places = self.summary, np.full(len(labels) + 1, NO_LABEL)
+        found = np.unique(shards_places, return_index=True, return_counts=True)
+        for own, first, count in zip(*(column.tolist() for column in found), strict=True):
+            if own == NO_LABEL:
+                continue
+            place = places[own] = self.places.setdefault(composed(labels[own]), len(self.places))
+            if place == len(summary.counts):
+                summary.counts.append(0)
+                summary.first_samples.append(self.samples + first)
+            summary.counts[place] += count
+        if len(self.places) > MAX_CLASSES:
+            raise UserError(
+                f"The labels in {summary.source} take over {MAX_CLASSES:,} values, which is the "
+                "limit. Is it the right field or column?"
+            )
+        return places[shards_places]
+
+
+def _extend(
+    problems: list[ShardProblem], shard: int, found: Sequence[tuple[str | None, str]]
+) -> None:
+    problems += [(shard, key, text) for key, text in found[: max(0, MAX_PROBLEMS - len(problems))]]
+
+
+def _key(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+# The cached table of all a set's samples, memory-mapped and shared by all processes.
+
+
+@dataclass(frozen=True)
+class Index:
+    path: Path  # of the rows; the other files differ in their suffix
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """A ROW for each sample. Its label is a place in `summary.labels`."""
+        is_empty = not self.path.stat().st_size  # which can't be mapped
+        return np.empty(0, ROW) if is_empty else np.asarray(np.memmap(self.path, ROW, "r"))
+
+    @cached_property
+    def summary(self) -> Summary:
+        return Summary(**json.loads(self.path.with_suffix(".json").read_bytes()))
+
+    @property
+    def rows_used(self) -> np.ndarray:
+        """Which rows of the label table name a sample."""
+        return np.fromfile(self.path.with_suffix(".used"), bool)
+
+
+def build_index(shards: Sequence[CachedShard], source: LabelSource) -> Index:
+    parts = [f"{shard.contents.name} {shard.shard.stem}" for shard in shards]
+    path = index_folder() / f"set-{digest(source.identity, *parts)}.rows"
+    files = [path.with_suffix(suffix) for suffix in (".json", ".used", ".rows")]
+    if not all(map(Path.exists, files)):
+        with writing_the_cache(), FileLock(path.with_suffix(".lock")):
+            if not all(map(Path.exists, files)):
+                _write(shards, source, path)
+    return Index(path)
+
+
+def _write(shards: Sequence[CachedShard], source: LabelSource, path: Path) -> None:
+    with (
+        staged(path, replace=False) as rows,
+        staged(path.with_suffix(".json"), replace=False) as summary_file,
+        staged(path.with_suffix(".used"), replace=False) as used_file,
+    ):
+        with rows.open("wb") as file:
+            summary, used = join(shards, source, file)
+        summary_file.write_text(json.dumps(asdict(summary)))
+        used_file.write_bytes(used.tobytes())

@@ -1,1 +1,0 @@
-"""From shards to the cached table of where each sample lies, and what its label says."""

@@ -1,1 +1,0 @@
-"""From labels as people write them to one list of classes."""

@@ -1,1 +1,0 @@
-"""Images as people have them, into shuffled WebDataset shards."""

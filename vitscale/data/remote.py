@@ -1,0 +1,427 @@
+"""Files behind a URL, read in ranges and with retries, and what a user's path or URL names."""
+
+import io
+import logging
+import os
+import posixpath
+import random
+import re
+import shutil
+import time
+import unicodedata
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from threading import Lock
+from typing import Any, BinaryIO, ClassVar, NamedTuple, Self, TypeVar, cast
+from urllib.parse import quote, unquote
+
+from vitscale.config import DataConfig
+from vitscale.config.duration import to_seconds
+from vitscale.credentials import MASK, USER_INFO, redact
+from vitscale.data.storage import ByteSource, LocalPath, Missing, Pipe, Status, StoragePath
+from vitscale.errors import Unreachable, UserError, missing_extra
+
+log = logging.getLogger(__name__)
+
+CONCURRENT_REQUESTS = 32
+_EXTRAS = {
+    **dict.fromkeys(("http", "https"), ("http", "aiohttp")),
+    **dict.fromkeys(("gs", "gcs"), ("gs", "gcsfs")),
+    "s3": ("s3", "s3fs"),
+}
+SCHEMES = (*_EXTRAS, "hf")
+
+_creating = {os.getpid(): Lock()}
+
+
+def filesystem(scheme: str, user_info: str, seconds: float) -> Any:
+    process = os.getpid()
+    with _creating.setdefault(process, Lock()):
+        return _filesystem(process, scheme, user_info, seconds)
+
+
+@cache
+def _filesystem(process: int, scheme: str, user_info: str, seconds: float) -> Any:
+    """A forked process makes its own, and keeps its parent's: closing those breaks the parent."""
+    import fsspec
+
+    configured = fsspec.config.conf.get(scheme, {})
+    try:
+        if scheme in ("gs", "gcs"):
+            # Not the registered subclass, whose gRPC channels don't survive a fork.
+            from gcsfs.core import GCSFileSystem
+
+            return GCSFileSystem(skip_instance_cache=True)
+        options = {}
+        if scheme == "s3":
+            options = _s3_options(configured, user_info)
+        elif scheme != "hf":
+            options = _http_options(configured, seconds)
+        return fsspec.filesystem(scheme, skip_instance_cache=True, **options)
+    except ImportError as error:
+        raise missing_extra(f"{scheme}://", *_EXTRAS[scheme]) from error
+
+
+def _http_options(configured: dict[str, Any], seconds: float) -> dict[str, Any]:
+    from aiohttp import ClientTimeout
+
+    client = {
+        "timeout": ClientTimeout(sock_connect=seconds, sock_read=seconds),
+        "trust_env": True,  # proxies and ~/.netrc
+        **configured.get("client_kwargs", {}),
+    }
+    headers = {"Accept-Encoding": "identity", **configured.get("headers", {})}
+    # Encoding a signed URL a second time would spoil its signature.
+    return {"client_kwargs": client, "headers": headers, "encoded": True}
+
+
+def _s3_options(configured: dict[str, Any], user_info: str) -> dict[str, Any]:
+    client = {
+        "max_pool_connections": CONCURRENT_REQUESTS,
+        "retries": {"total_max_attempts": 1},  # or botocore's would multiply ours
+        **configured.get("config_kwargs", {}),
+    }
+    key, _, secret = map(unquote, user_info.partition(":"))
+    return {"config_kwargs": client} | ({"key": key, "secret": secret} if key else {})
+
+
+# Trying a request again, a bounded number of times.
+
+T = TypeVar("T")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+_QUIET_RETRIES = 4
+_JITTER = random.SystemRandom()  # forked workers must not all come back at the same moment
+
+
+class RetryPolicy(NamedTuple):
+    seconds: float  # for one request
+    retries: int
+
+    @classmethod
+    def of(cls, data: DataConfig) -> Self:
+        return cls(to_seconds(data.timeout) or 0, data.retries)
+
+
+def retrying(request: Callable[[], T], subject: object, retries: int) -> T:
+    """Each storage library has errors of its own, so all are retried but a plain refusal."""
+    attempt = 0
+    while True:
+        try:
+            return request()
+        except Exception as error:
+            causes = list(_causes(error))
+            refusal, failure = _refusal(causes), _describe(causes)
+        # Raised out here, so that no traceback shows a library's message with the whole URL.
+        if refusal:
+            raise Missing(f"Can't read {subject}: {refusal}. Check the URL and the credentials.")
+        if attempt == retries:
+            raise Unreachable(f"Can't read {subject}, in {retries + 1} attempts: {failure}.")
+        if attempt == _QUIET_RETRIES:
+            log.warning("Still trying to read %s: %s.", subject, failure)
+        time.sleep(min(_LONGEST_PAUSE, _FIRST_PAUSE * 2**attempt) * _JITTER.uniform(0.5, 1))
+        attempt += 1
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _refusal(causes: list[BaseException]) -> str | None:
+    if status := _http_status(causes):
+        return f"HTTP {status}" if 400 <= status < 500 and status not in (408, 429) else None
+    # The root alone, since fsspec's `info` calls any failure "not found".
+    root = causes[-1]
+    if isinstance(root, FileNotFoundError | IsADirectoryError):
+        return "not found"
+    if isinstance(root, PermissionError) or "Credentials" in type(root).__name__:
+        return str(root) or "access is denied"
+    return None
+
+
+def _http_status(causes: list[BaseException]) -> int | None:
+    """Where aiohttp, the Hub's client, gcsfs and botocore each keep it."""
+    for cause in causes:
+        response = getattr(cause, "response", None)
+        for status in (
+            getattr(cause, "status", None),
+            getattr(response, "status_code", None),
+            getattr(cause, "code", None) if type(cause).__name__ == "HttpError" else None,
+            isinstance(response, dict)
+            and response.get("ResponseMetadata", {}).get("HTTPStatusCode"),
+        ):
+            if isinstance(status, int) and status >= 400:
+                return status
+    return None
+
+
+def _describe(causes: list[BaseException]) -> str:
+    if status := _http_status(causes):
+        return f"HTTP {status}"
+    if any(isinstance(cause, TimeoutError) for cause in causes):
+        return "no answer within data.timeout"
+    return str(causes[-1]).rstrip(".") or type(causes[-1]).__name__
+
+
+# A remote file as a seekable one, fetched in large blocks.
+
+REQUEST_BYTES = 8 * 2**20
+
+
+class RangeFile(io.RawIOBase):
+    """It keeps the block from its last miss on. A tar's reader only ever steps a little back."""
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        self._fetch = fetch
+        self._size = size
+        self._position = 0
+        self._start, self._block = 0, b""
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._position
+        stop = self._size if size < 0 else min(self._size, start + size)
+        if stop <= start:
+            return b""
+        if not self._start <= start <= stop <= self._start + len(self._block):
+            wanted = min(max(REQUEST_BYTES, stop - start), self._size - start)
+            self._start, self._block = start, self._fetch(start, wanted)
+        self._position = stop
+        return self._block[start - self._start : stop - self._start]
+
+
+# Files behind a URL, read in ranges.
+
+_VERSION_FIELDS = ("ETag", "generation", "blob_id", "xet_hash", "Last-Modified")
+_URL_PUNCTUATION = "/%:@+,=~!$&'()*;[]"
+
+
+def remote_path(url: str, retry_policy: RetryPolicy) -> "RemotePath":
+    scheme, _, rest = url.partition("://")
+    scheme = scheme.lower()
+    if scheme not in SCHEMES:
+        raise UserError(
+            f"{url} is no URL that vitscale reads: {', '.join(SCHEMES)}. Try 'pipe:COMMAND'."
+        )
+    user_info = match[0] if scheme != "hf" and (match := re.match(USER_INFO, rest)) else ""
+    rest, user_info = rest.removeprefix(user_info), user_info.removesuffix("@")
+    if not scheme.startswith("http"):
+        return RemotePath(scheme, rest.rstrip("/"), retry_policy, user_info)
+    path, _, query = rest.partition("?")
+    return WebPlace(
+        scheme, quote(path.rstrip("/"), _URL_PUNCTUATION), retry_policy, user_info, query
+    )
+
+
+@dataclass(frozen=True)
+class RemotePath(StoragePath):
+    """In a bucket or on the Hugging Face Hub."""
+
+    scheme: str
+    path: str  # from the bucket or host on
+    retry_policy: RetryPolicy
+    user_info: str = field(default="", repr=False)
+    query: str = field(default="", repr=False)
+
+    def __str__(self) -> str:
+        return redact(self._url)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> Self:
+        return replace(self, path=posixpath.dirname(self.path) or self.path)
+
+    def child(self, relative_path: str) -> Self:
+        host, _, path = self.path.partition("/")
+        below = posixpath.normpath(posixpath.join("/", path, relative_path))
+        return replace(self, path=host + below)
+
+    def is_folder(self) -> bool:
+        return self._info()["type"] == "directory"
+
+    def entries(self) -> list[str]:
+        try:
+            listing = self._request(lambda fs: fs.ls(self._address, detail=True, **self._limit))
+        except Missing:
+            return []
+        return [
+            posixpath.basename(entry["name"].rstrip("/")) + "/" * (entry["type"] == "directory")
+            for entry in listing
+            if entry["name"].rstrip("/") != self.path
+        ]
+
+    def status(self) -> Status:
+        info = self._info()
+        version = next(filter(None, map(info.get, _VERSION_FIELDS)), None)
+        # Without the user, so that a new password doesn't mean a new index.
+        return Status(info["size"], f"{replace(self, user_info='')._url} {info['size']} {version}")
+
+    def content(self) -> bytes:
+        return self._request(lambda fs: fs.cat_file(self._address, **self._limit))
+
+    def read(self, start: int, size: int) -> bytes:
+        def request(fs: Any) -> bytes:
+            # The Hub's files would otherwise read 5 MB ahead.
+            options = self._limit or {"cache_type": "none"}
+            part = fs.cat_file(self._address, start=start, end=start + size, **options)
+            if len(part) != size:
+                raise OSError(f"{len(part):,} bytes came for {size:,}. Has the file changed?")
+            return part
+
+        return self._request(request) if size else b""
+
+    def open(self, status: Status) -> BinaryIO:
+        return cast(BinaryIO, RangeFile(self.read, status.size or 0))
+
+    def download(self, target: Path, status: Status) -> None:
+        with self.open(status) as source, target.open("wb") as file:
+            shutil.copyfileobj(source, file)
+
+    @property
+    def _url(self) -> str:
+        user, query = self.user_info and f"{self.user_info}@", self.query and f"?{self.query}"
+        return f"{self.scheme}://{user}{self.path}{query}"
+
+    @property
+    def _address(self) -> str:
+        """As the file system takes it."""
+        return self.path
+
+    @property
+    def _limit(self) -> dict[str, Any]:
+        """fsspec's asynchronous file systems take one. The Hub's client has its own."""
+        return {} if self.scheme == "hf" else {"timeout": self.retry_policy.seconds}
+
+    def _info(self) -> dict[str, Any]:
+        return self._request(lambda fs: fs.info(self._address, **self._limit))
+
+    def _request(self, request: Callable[[Any], T]) -> T:
+        user_info = self.user_info if self.scheme == "s3" else ""
+        fs = filesystem(self.scheme, user_info, self.retry_policy.seconds)
+        return retrying(lambda: request(fs), self, self.retry_policy.retries)
+
+
+@dataclass(frozen=True)
+class WebPlace(RemotePath):
+    """On a web server, which may list no folders and serve no ranges."""
+
+    _serves_ranges: ClassVar[dict[str, bool]] = {}  # by folder
+
+    @property
+    def name(self) -> str:
+        return unquote(super().name)
+
+    def child(self, relative_path: str) -> Self:
+        return super().child(quote(relative_path, _URL_PUNCTUATION.replace("%", "")))
+
+    def is_folder(self) -> bool:
+        try:
+            return self._info().get("mimetype") == "text/html"
+        except Missing:
+            return True  # one without an index page; its side files may still name the shards
+
+    def entries(self) -> list[str]:
+        page = replace(self, path=f"{self.path}/")._address
+        try:
+            links = self._request(lambda fs: fs.ls(page, detail=False, **self._limit))
+        except Missing:
+            return []
+        names = (re.search(r"[^/]*/?$", link) for link in links)
+        return sorted({unquote(name[0]) for name in names if name})
+
+    def can_seek(self, status: Status) -> bool:
+        if status.size is None or status.size < 2:
+            return False
+        folder = self.parent.path
+        if folder not in self._serves_ranges:
+            self._serves_ranges[folder] = self._request(self._try_a_range)
+        return self._serves_ranges[folder]
+
+    def download(self, target: Path, status: Status) -> None:
+        if self.can_seek(status):
+            return super().download(target, status)
+        with target.open("wb") as file:
+
+            def from_the_start(fs: Any) -> None:
+                file.seek(0)
+                file.truncate()
+                fs.get_file(self._address, file)
+
+            return self._request(from_the_start)
+
+    @property
+    def _address(self) -> str:
+        user, colon, password = self.user_info.partition(":")
+        user_info = quote(user, "%") + colon + quote(password, "%")
+        return replace(self, user_info=user_info)._url
+
+    def _try_a_range(self, fs: Any) -> bool:
+        """`cat_file` would load the whole shard from a server that ignores the range."""
+        with fs.open(self._address, size=2, cache_type="none") as file:
+            file.seek(1)
+            try:
+                return len(file.read(1)) == 1
+            except ValueError:
+                return False
+
+
+def locate(text: str, retry_policy: RetryPolicy) -> ByteSource:
+    """What a user's path, URL or `pipe:` command names."""
+    is_command = text.startswith("pipe:")
+    if not is_command and "://" not in text:
+        return LocalPath(Path(text).expanduser().absolute())
+    if MASK in text:
+        raise UserError(
+            f"The credentials of {text} were left out when it was saved. Give it again as a flag."
+        )
+    if is_command:
+        return Pipe(text.removeprefix("pipe:"), retry_policy.seconds)
+    if text.startswith("file://"):
+        return locate(text.removeprefix("file://"), retry_policy)
+    return remote_path(text, retry_policy)
+
+
+# The text files that come with data: label tables, class lists and side files.
+
+MAX_TEXT_BYTES = 2 * 2**30
+
+
+def locate_file(name: str, retry_policy: RetryPolicy) -> StoragePath:
+    place = locate(name, retry_policy)
+    if not isinstance(place, StoragePath) or place.is_folder():
+        raise UserError(f"There is no file at {place}.")
+    if (place.status().size or 0) > MAX_TEXT_BYTES:
+        raise UserError(f"{place} is over the limit of {MAX_TEXT_BYTES >> 30} GiB.")
+    return place
+
+
+def read_text(place: StoragePath) -> str:
+    try:
+        return place.content().decode("utf-8-sig")
+    except UnicodeError as error:
+        raise UserError(
+            f"{place} is not UTF-8 text ({error}). Save it as UTF-8; in a spreadsheet, CSV UTF-8."
+        ) from error
+
+
+def composed(text: str) -> str:
+    """macOS writes é in a file's name as two characters, and editors write it as one."""
+    return unicodedata.normalize("NFC", text)
+
+
+def is_plain_text(text: str) -> bool:
+    """Without control characters, or bytes that were not UTF-8."""
+    return not re.search("[\x00-\x1f\x7f-\x9f\ud800-\udfff]", text)

@@ -1,0 +1,209 @@
+"""WebDataset shards as a data source: any sample can be read with one request."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vitscale.config import DataConfig
+from vitscale.credentials import redact
+from vitscale.data.dataset import DataSource, LabelColumn, Pending, Role
+from vitscale.data.discovery import Shard, find_shards
+from vitscale.data.images import IMAGE_SUFFIXES
+from vitscale.data.index import (
+    FOLDER,
+    MAX_PROBLEMS,
+    TABLE,
+    Index,
+    LabelSource,
+    ShardProblem,
+    Summary,
+    build_index,
+    cache_shards,
+    names_of_samples,
+)
+from vitscale.data.problems import Problem
+from vitscale.data.reading import DiskCache, Reader
+from vitscale.data.remote import RetryPolicy, locate_file
+from vitscale.data.storage import StoragePath
+from vitscale.data.tables import Asked
+from vitscale.data.tar import Fields
+from vitscale.errors import did_you_mean
+
+
+class Shards(DataSource):
+    def __init__(self, paths: Sequence[str], data: DataConfig, role: Role) -> None:
+        super().__init__(paths, data, role)
+        retry_policy = RetryPolicy.of(data)
+        table_name = (role == "val" and data.val_labels) or data.labels
+        table = locate_file(table_name, retry_policy) if table_name else None
+
+        found = find_shards(paths, role, retry_policy)
+        fields = Fields.parse(
+            data.image_field, None if data.label_field == FOLDER else data.label_field
+        )
+        self._cached, damage = cache_shards(found.shards, fields)
+        self.shards: list[Shard] = [cached.shard for cached in self._cached]
+        self.index, self.table = self._labelled_index(table)
+        self.rows, summary = self.index.rows, self.index.summary
+        self.reader = Reader([each.file for each in self._cached], self.rows, DiskCache.of(data))
+        self.is_remote = self.reader.is_remote
+
+        self.class_names = (
+            found.class_names if summary.source not in (TABLE, FOLDER, None) else None
+        )
+        empty = [] if len(self) or damage else [no_images(summary, paths)]
+        self.problems = found.problems + damage + shard_problems(summary, self.shards) + empty
+        self.notes = found.notes + notes(summary, self.table)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def read(self, sample: int) -> bytes:
+        return self.reader.read(sample)
+
+    def request(self, samples: Sequence[int]) -> list[Pending]:
+        return self.reader.request(samples)
+
+    def cancel_requests(self) -> None:
+        self.reader.cancel_requests()
+
+    def key(self, sample: int) -> str:
+        """The image's name in its shard."""
+        shard = int(self.rows["shard"][sample])
+        names = names_of_samples(self._cached[shard], may_skip=self.index.summary.skipped > 0)
+        return names[sample - bisect_left(self.rows["shard"], shard)]
+
+    def file_of(self, sample: int) -> str:
+        return str(self.shards[self.rows["shard"][sample]])
+
+    def sizes(self) -> np.ndarray:
+        return self.rows["size"]
+
+    def label_column(self) -> LabelColumn:
+        summary = self.index.summary
+        places, are_names = self.rows["label"], summary.source == FOLDER
+        return LabelColumn(summary.labels, places, summary.first_samples, summary.counts, are_names)
+
+    def label_problems(self) -> list[Problem]:
+        return label_problems(self.index.summary, self.shards, self.paths, self.data)
+
+    def conflicts_with(self, val: "Shards") -> list[Problem]:
+        if self.data.labels and not (self.table or val.table):
+            return [Problem(f"The table {redact(self.data.labels)} names none of the images.")]
+        if self.table is None or self.table != val.table or self._shared_with(val):
+            return []
+        # Keys that start again in each split would give validation the labels of other images.
+        if not (shared := int((self.index.rows_used & val.index.rows_used).sum())):
+            return []
+        return [
+            Problem(
+                f"{shared:,} rows of {self.table} name both a training and a validation image. "
+                "Give the validation data a table of its own, as data.val_labels."
+            )
+        ]
+
+    def doubts(self, val: "Shards") -> list[Problem]:
+        if not (shared := self._shared_with(val)):
+            return []
+        message = f"{len(shared):,} shards, such as {shared[0]}, are both trained and validated on."
+        return [Problem(message, stops_training=False)]
+
+    def survey(self) -> dict[str, Any]:
+        summary = self.index.summary
+        return {"shards": len(self.shards), "labels_from": summary.source, "fields": summary.fields}
+
+    def _shared_with(self, other: "Shards") -> list[Shard]:
+        others = {shard.status.identity for shard in other.shards}
+        return [shard for shard in self.shards if shard.status.identity in others]
+
+    def _labelled_index(self, table: StoragePath | None) -> tuple[Index, StoragePath | None]:
+        data, own_labels = self.data, LabelSource(self.data.label_field)
+        if table is None:
+            return build_index(self._cached, own_labels), None
+        index = build_index(self._cached, LabelSource(None, table, Asked.of(data)))
+        # With two sets and one table, it may be for either, as ImageNet's is for validation.
+        if data.val and not data.val_labels and not index.rows_used.any():
+            without = build_index(self._cached, own_labels)
+            if without.summary.source:
+                return without, None
+        return index, table
+
+
+# What an index's summary means for the user, in words.
+
+_FIELDS_SHOWN = 30
+
+
+def shard_problems(summary: Summary, shards: Sequence[Shard]) -> list[Problem]:
+    problems = _named(summary.problems, shards)
+    for shard, found in zip(shards, summary.shard_sizes, strict=True):
+        # The tar is whole, so the side file is the likelier to be wrong, and it may be read-only.
+        if shard.claim and shard.claim.samples not in (None, found):
+            message = (
+                f"has {found:,} samples, but {shard.claim.side_file} says "
+                f"{shard.claim.samples:,}. The {found:,} are used."
+            )
+            problems.append(Problem(message, str(shard), stops_training=False))
+    return problems
+
+
+def no_images(summary: Summary, sources: Sequence[str]) -> Problem:
+    message = f"The shards at {_listed(sources)} hold no images."
+    if summary.skipped:
+        message += f" All {summary.skipped:,} are skipped, for a negative {summary.source}."
+    elif summary.first_stray:
+        message += f" They hold such as {summary.first_stray!r}; see data.image_field."
+    return Problem(message)
+
+
+def label_problems(
+    summary: Summary, shards: Sequence[Shard], sources: Sequence[str], data: DataConfig
+) -> list[Problem]:
+    problems = _named(summary.label_problems, shards)
+    if summary.labels:
+        return problems
+    if summary.source == TABLE:
+        example = f"Its rows have keys such as {summary.first_row!r} (data.key_column)."
+        return [
+            Problem(f"The table labels no image at {_listed(sources)}. {example} {problems[0]}")
+        ]
+    fields = sorted(summary.fields, key=lambda name: (name.count("."), name))[:_FIELDS_SHOWN]
+    wanted = data.label_field or "cls"
+    could_label = [name for name in summary.fields if f".{name}" not in IMAGE_SUFFIXES]
+    nothing = Problem(
+        f"The samples at {_listed(sources)} have no labels in the field {wanted}. "
+        f"The fields found are: {', '.join(fields)}."
+        f"{did_you_mean(f'json.{wanted}', could_label) if data.label_field else ''} "
+        f"Give one of them, or {FOLDER}, as data.label_field, or give a table as data.labels."
+    )
+    return [nothing, *(p for p in problems if not p.message.startswith("has no label"))]
+
+
+def notes(summary: Summary, table: StoragePath | None) -> list[str]:
+    """What is no problem if the user means it."""
+    found = []
+    if summary.source == FOLDER:
+        found.append(f"The labels are the images' folders, such as {summary.labels[0]!r}.")
+    if summary.skipped:
+        found.append(f"{summary.skipped:,} samples are skipped, for a negative {summary.source}.")
+    if summary.strays:
+        found.append(
+            f"{summary.strays:,} members belong to no image, such as {summary.first_stray!r}."
+        )
+    if table and summary.labels:
+        unused = f" {summary.unused_rows:,} of its rows, such as {summary.first_row!r}, name none."
+        found.append(f"The images' labels are from {table}.{unused if summary.unused_rows else ''}")
+    return found
+
+
+def _named(problems: list[ShardProblem], shards: Sequence[Shard]) -> list[Problem]:
+    named = [Problem(message, str(shards[shard]), key) for shard, key, message in problems]
+    if len(named) >= MAX_PROBLEMS:
+        named.append(Problem(f"Only the first {MAX_PROBLEMS:,} such problems are listed."))
+    return named
+
+
+def _listed(sources: Sequence[str]) -> str:
+    return ", ".join(map(redact, sources[:3])) + (" and more" if sources[3:] else "")

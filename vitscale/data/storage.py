@@ -1,0 +1,219 @@
+"""Where shards are stored: the interface, local files, `pipe:` commands, and staged copies."""
+
+import lzma
+import os
+import re
+import select
+import shutil
+import signal
+import stat
+import subprocess
+import tarfile
+import tempfile
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, BinaryIO, NamedTuple, Self, cast
+
+from vitscale.credentials import redact
+from vitscale.errors import Unreachable, UserError
+from vitscale.files import staged
+
+
+class Missing(Unreachable):
+    """Nothing is there, or nothing that the user may read."""
+
+
+class Status(NamedTuple):
+    size: int | None  # None if only reading it through would tell
+    identity: str  # it changes with the content. It may hold credentials: store only its hash
+
+
+class ByteSource(ABC):
+    """Something that gives bytes. As text it holds no credentials."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @abstractmethod
+    def status(self) -> Status: ...
+
+    @abstractmethod
+    def download(self, target: Path, status: Status) -> None: ...
+
+
+class StoragePath(ByteSource):
+    """A file or a folder."""
+
+    @property
+    @abstractmethod
+    def parent(self) -> Self: ...
+
+    @abstractmethod
+    def child(self, relative_path: str) -> Self: ...
+
+    @abstractmethod
+    def is_folder(self) -> bool: ...
+
+    @abstractmethod
+    def entries(self) -> list[str]:
+        """The names in a folder, a subfolder's ending in a slash. Empty if it has no listing."""
+
+    @abstractmethod
+    def content(self) -> bytes: ...
+
+    @abstractmethod
+    def open(self, status: Status) -> BinaryIO:
+        """For reading forwards, with skips."""
+
+    def can_seek(self, status: Status) -> bool:
+        return status.size is not None
+
+
+# Files on a local or mounted file system.
+
+
+@dataclass(frozen=True)
+class LocalPath(StoragePath):
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def parent(self) -> Self:
+        return type(self)(self.path.parent)
+
+    def child(self, relative_path: str) -> Self:
+        return type(self)(self.path / relative_path)
+
+    def is_folder(self) -> bool:
+        with self._reaching():
+            return self.path.is_dir()
+
+    def entries(self) -> list[str]:
+        if not self.is_folder():
+            return []
+        with self._reaching(), os.scandir(self.path) as entries:
+            return [entry.name + "/" * entry.is_dir() for entry in entries]
+
+    def status(self) -> Status:
+        with self._reaching():
+            found = self.path.stat()
+        if not stat.S_ISREG(found.st_mode):  # opening a FIFO would wait for ever
+            raise UserError(f"{self} is not a file. For a stream, give 'pipe:COMMAND'.")
+        return Status(found.st_size, f"{self.path.resolve()} {found.st_size} {found.st_mtime_ns}")
+
+    def content(self) -> bytes:
+        with self._reaching():
+            return self.path.read_bytes()
+
+    def open(self, status: Status) -> BinaryIO:
+        with self._reaching():
+            # Unbuffered, or each header would pull in the start of its image as well.
+            return self.path.open("rb", buffering=0)
+
+    def download(self, target: Path, status: Status) -> None:
+        shutil.copyfile(self.path, target)
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
+            raise Missing(f"Can't read {self}: {error.strerror}. Check the path.") from error
+        except OSError as error:
+            raise Unreachable(f"Can't read {self}: {error.strerror}.") from error
+
+
+# A shard that a user's shell command writes to its standard output.
+
+_SHARD_WORD = re.compile(r"""[^\s'"<>|;&=]+\.(?:tar(?:\.\w+)?|tgz)\b""", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Pipe(ByteSource):
+    command: str = field(repr=False)
+    seconds: float  # for which it may stay silent
+
+    def __str__(self) -> str:
+        return redact(f"pipe:{self.command}")
+
+    @property
+    def name(self) -> str:
+        named = _SHARD_WORD.search(str(self))
+        return Path(named[0]).name if named else "pipe"
+
+    def status(self) -> Status:
+        """Only the local shards that the command names can be seen to change."""
+        files = map(Path, filter(os.path.isfile, _SHARD_WORD.findall(self.command)))
+        identities = [LocalPath(file).status().identity for file in files]
+        return Status(None, " ".join([self.command, *identities]))
+
+    def download(self, target: Path, status: Status) -> None:
+        with target.open("wb") as file, tempfile.TemporaryFile() as complaints:
+            failure = self._run(file, complaints)
+            complaints.seek(0)
+            last_words = complaints.read().decode(errors="replace").strip().splitlines()[-1:]
+        if failure:
+            raise Unreachable(" ".join([f"The command {self} {failure}.", *last_words]))
+
+    def _run(self, file: BinaryIO, complaints: IO[bytes]) -> str | None:
+        with subprocess.Popen(
+            self.command,
+            shell=True,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=complaints,
+            process_group=0,
+        ) as process:
+            assert process.stdout
+            try:
+                while select.select([process.stdout], [], [], self.seconds)[0]:
+                    if not file.write(os.read(process.stdout.fileno(), 2**20)):
+                        status = process.wait(self.seconds)
+                        return f"ended with status {status}" if status else None
+            except subprocess.TimeoutExpired:
+                pass
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        return f"gave nothing for {self.seconds:g} s (data.timeout)"
+
+
+# Copying what can't seek into the cache, uncompressed.
+
+
+def stage(source: ByteSource, status: Status, target: Path) -> None:
+    """`target` appears once it is whole. Raises tarfile.ReadError if the stream is damaged."""
+    with staged(target, replace=False) as draft:
+        if isinstance(source, LocalPath):
+            return _uncompress(source.path, draft)
+        download = draft.with_suffix(".download")
+        try:
+            source.download(download, status)
+            return _uncompress(download, draft)
+        finally:
+            download.unlink(missing_ok=True)
+
+
+def _uncompress(archive: Path, target: Path) -> None:
+    try:
+        with tarfile.open(archive) as tar, target.open("wb") as file:
+            plain = cast(BinaryIO, tar.fileobj)  # tarfile has found the decompressor
+            plain.seek(0)
+            shutil.copyfileobj(plain, file)
+    except tarfile.ReadError as error:
+        raise tarfile.ReadError("it is no tar, plain or in gzip, bzip2 or xz") from error
+    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise tarfile.ReadError(f"its compression is cut short or damaged ({error})") from error

@@ -1,0 +1,446 @@
+"""One tar shard: its members, its samples, and writing one."""
+
+import io
+import json
+import posixpath
+import tarfile
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, cast
+
+import numpy as np
+
+from vitscale.data.discovery import mixed_splits
+from vitscale.data.images import (
+    IMAGE_SUFFIXES,
+    MAX_FILE_BYTES,
+    SIGNATURE_BYTES,
+    has_signature,
+    is_litter,
+)
+from vitscale.data.remote import is_plain_text
+from vitscale.files import make_durable, staged
+
+NO_LABEL = -1
+ROW = np.dtype([("offset", "<i8"), ("size", "<u4"), ("label", "<i4"), ("shard", "<u4")])
+
+
+@dataclass
+class ScanResult:
+    """A problem is a member's name (None for the shard), and a message that goes on from it."""
+
+    labels: list[str] = field(default_factory=list)  # each distinct one, as it is written
+    fields: dict[str, int] = field(default_factory=dict)  # samples with each
+    problems: list[tuple[str | None, str]] = field(default_factory=list)
+    label_problems: list[tuple[str, str]] = field(default_factory=list)
+    strays: int = 0  # members that belong to no image
+    first_stray: str | None = None
+    folders: list[str] = field(default_factory=list)  # up to two that images are in
+
+
+@dataclass(frozen=True)
+class Contents:
+    rows: np.ndarray  # a ROW for each image, in the tar's order. `label` indexes scanned.labels
+    names: list[str]
+    scanned: ScanResult
+
+    def save(self, path: Path) -> None:
+        # As JSON, which keeps a name that is not UTF-8.
+        parts = {"names": self.names, "findings": asdict(self.scanned)}
+        texts = {
+            name: np.frombuffer(json.dumps(part).encode(), "u1") for name, part in parts.items()
+        }
+        with staged(path, replace=False) as draft, draft.open("wb") as file:
+            np.savez_compressed(file, rows=self.rows, **texts)  # type: ignore[arg-type]
+
+
+def load_rows(path: Path) -> np.ndarray:
+    with np.load(path) as parts:
+        return parts["rows"]
+
+
+def load_names(path: Path) -> list[str]:
+    with np.load(path) as parts:
+        return json.loads(parts["names"].tobytes())
+
+
+def load_scan(path: Path) -> ScanResult:
+    with np.load(path) as parts:
+        return ScanResult(**json.loads(parts["findings"].tobytes()))
+
+
+# A tar's members, through tarfile, with the checks that tarfile leaves out.
+
+_MAX_HEADER_BYTES = 2**20  # a long name, or extended attributes
+_MAX_PADDING_BYTES = 4 * 2**20
+_MAX_LINKS_IN_A_ROW = 40
+
+
+class Member(NamedTuple):
+    name: str  # without a leading ./ or /
+    offset: int  # of its bytes, in the outermost tar
+    size: int
+    target: str | None = None  # a link's
+    is_regular: bool = True  # not a sparse file or a device
+
+
+def read_members(file: BinaryIO, size: int) -> Iterator[Member]:
+    """All but folders. A tar inside it counts as a folder of its name.
+
+    Raises tarfile.ReadError if it is damaged or cut short.
+    """
+    for member in _members(file, 0, size, folder=""):
+        if member.name.lower().endswith(".tar") and member.size and not is_litter(member.name):
+            try:
+                yield from _members(file, member.offset, member.size, folder=member.name[:-4])
+            except tarfile.ReadError as error:
+                raise tarfile.ReadError(f"in its member {member.name!r}, {error}") from error
+        else:
+            yield member
+
+
+def follow(link: Member, by_name: dict[str, Member]) -> Member | None:
+    """The link with its target's bytes, if those are in the tar."""
+    member: Member | None = link
+    for _ in range(_MAX_LINKS_IN_A_ROW):
+        if member is None or member.target is None:
+            return member and member._replace(name=link.name)
+        member = by_name.get(member.target)
+    return None
+
+
+def _members(file: BinaryIO, start: int, size: int, folder: str) -> Iterator[Member]:
+    window = _Window(file, start, size)
+    try:
+        with tarfile.TarFile(fileobj=cast(BinaryIO, window), encoding="utf-8") as tar:
+            while info := tar.next():
+                tar.members.clear()  # type: ignore[attr-defined]
+                # A negative size would send tarfile round for ever.
+                if info.size < 0 or tar.offset <= info.offset:
+                    raise tarfile.ReadError(f"the header at byte {info.offset:,} is damaged")
+                if tar.offset > size:
+                    raise tarfile.ReadError(f"it ends inside {info.name!r}")
+                if not info.isdir():
+                    yield _member(info, start, folder)
+            _check_ending(window, tar.offset, size)
+    except tarfile.ReadError:
+        raise
+    except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:
+        if window.is_reading:  # the storage has failed, not the tar
+            raise
+        raise tarfile.ReadError(f"a header is damaged ({error})") from error
+
+
+def _member(info: tarfile.TarInfo, start: int, folder: str) -> Member:
+    name = _clean(f"{folder}/{info.name}")
+    if info.islnk():
+        return Member(name, 0, 0, _clean(f"{folder}/{info.linkname}"))
+    if info.issym():
+        return Member(name, 0, 0, _clean(posixpath.join(posixpath.dirname(name), info.linkname)))
+    return Member(
+        name, start + info.offset_data, info.size, None, info.isfile() and not info.sparse
+    )
+
+
+def _clean(name: str) -> str:
+    return posixpath.normpath(name.lstrip("/"))
+
+
+def _check_ending(window: "_Window", offset: int, size: int) -> None:
+    """tarfile takes a cut between members, a damaged header or a hole for the end."""
+    window.seek(offset)
+    padding = size - offset
+    if padding < 2 * tarfile.BLOCKSIZE or padding % tarfile.BLOCKSIZE:
+        raise tarfile.ReadError(f"it is cut short after byte {offset:,}")
+    blocks = iter(lambda: window.read(_MAX_HEADER_BYTES), b"")
+    if padding > _MAX_PADDING_BYTES or any(block.strip(b"\0") for block in blocks):
+        raise tarfile.ReadError(f"it is damaged at byte {offset:,}, or another tar is joined there")
+
+
+class _Window(io.RawIOBase):
+    """Part of a file, with a position of its own."""
+
+    def __init__(self, file: BinaryIO, start: int, size: int) -> None:
+        self._file = file
+        self._start = start
+        self._size = size
+        self._position = 0
+        self.is_reading = False
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset
+        return offset
+
+    def read(self, size: int = -1) -> bytes:
+        if not 0 <= size <= _MAX_HEADER_BYTES or self._position < 0:
+            raise tarfile.ReadError(f"the header before byte {self._position:,} is damaged")
+        if self._position >= self._size:
+            return b""
+        self.is_reading = True
+        self._file.seek(self._start + self._position)
+        content = self._file.read(min(size, self._size - self._position))
+        self.is_reading = False
+        self._position += len(content)
+        return content
+
+
+# Gathering one tar's members into samples.
+
+MAX_LABEL_BYTES = 1024
+_MAX_JSON_BYTES = 16 * 2**20
+_JSON_EXAMPLES = 8  # in each shard, to list the fields from
+_NOTES = ("cls", "json", "txt")
+
+
+class Fields(NamedTuple):
+    """Which members make a sample, by what follows the key's dot, in lower case."""
+
+    image: str | None = None  # None: any image
+    label: str = "cls"
+    json_path: str | None = None  # within the label member
+
+    @classmethod
+    def parse(cls, image: str | None, label: str | None) -> "Fields":
+        image, label = image and image.lower().lstrip("."), (label or "cls").lstrip(".")
+        if label.lower().startswith("json."):
+            return cls(image, "json", label[len("json.") :])
+        return cls(image, label.lower())
+
+
+def scan_shard(file: BinaryIO, size: int, fields: Fields) -> Contents:
+    """Raises tarfile.ReadError if the tar is damaged. Other problems are in the scanned."""
+    scan = _Scan(file, fields)
+    for member in read_members(file, size):
+        scan.add(member)
+    return scan.contents()
+
+
+class _Scan:
+    def __init__(self, file: BinaryIO, fields: Fields) -> None:
+        self.file = file
+        self.fields = fields
+        self.scanned = ScanResult()
+        self.members: dict[str, Member] = {}
+        self.labels: dict[str, str | None] = {}  # by member
+        self.unnamed_images: set[str] = set()  # members known for images only by their bytes
+        self.json_fields: Counter[str] = Counter()
+        self.json_examples = 0
+
+    def add(self, member: Member) -> None:
+        """Contents are read as they pass, since going back costs a remote shard a request."""
+        if is_litter(member.name):
+            return
+        if member.name in self.members:
+            self._problem(member, "is in the tar twice. Keys must differ within a shard.")
+        self.members[member.name] = member
+        if member.target is None and member.is_regular:
+            self._look_into(member)
+
+    def contents(self) -> Contents:
+        samples: defaultdict[str, list[tuple[str, Member]]] = defaultdict(list)
+        self._follow_unnamed_links()
+        for name, member in self.members.items():
+            key, suffix = self._split(name)
+            samples[key].append((suffix, member))
+
+        self._set_aside_companions(samples)
+
+        images, counts = [], Counter[str]()
+        for members in samples.values():
+            images += self._labelled_images(members, counts)
+        place = {name: number for number, name in enumerate(self.members)}
+        images.sort(key=lambda image: place[image[0].name])
+
+        numbers: dict[str, int] = {}
+        rows = [
+            (m.offset, m.size, numbers.setdefault(label, len(numbers)) if label else NO_LABEL, 0)
+            for m, label in images
+        ]
+        names = [member.name for member, _ in images]
+        if splits := mixed_splits(names):
+            message = f"holds several splits: {splits}. Make a tar of each."
+            self.scanned.problems.append((None, message))
+        self.scanned.labels = list(numbers)
+        self.scanned.fields = dict(counts) | dict.fromkeys(self.json_fields, counts["json"])
+        self.scanned.folders = list(dict.fromkeys(map(folder_of, names)))[:2]
+        return Contents(np.array(rows, dtype=ROW), names, self.scanned)
+
+    def _follow_unnamed_links(self) -> None:
+        """A file that a named image links to, as in a store of blobs, is no sample of its own."""
+        links = [member for member in self.members.values() if member.target]
+        for link in links:
+            # With no suffix it may stand for a whole folder, so it must lead somewhere.
+            is_unnamed = not self._split(link.name)[1]
+            if is_unnamed and self._file(link) and link.target in self.unnamed_images:
+                self.unnamed_images.add(link.name)
+        named = [link for link in links if self._is_image(self._split(link.name)[1])]
+        self.unnamed_images -= {link.target for link in named}
+
+    def _set_aside_companions(self, samples: dict[str, list[tuple[str, Member]]]) -> None:
+        """One 0.v2.png beside 0.jpg is a sample, but a 0.seg.png beside each is its mask."""
+        images = {key for key, members in samples.items() if self._is_any_image(members)}
+        companions = sorted(
+            key for key in images if len(samples[key]) == 1 and key.rpartition(".")[0] in images
+        )
+        if len(companions) < 2 or 3 * len(companions) < len(images):
+            return
+        members = [samples.pop(key)[0][1] for key in companions]
+        self._count_strays(members)
+        if not self.fields.image:
+            message = "is a second image of a sample. Choose one with data.image_field."
+            self._problem(members[0], message)
+
+    def _is_any_image(self, members: list[tuple[str, Member]]) -> bool:
+        return any(self._is_image(suffix) for suffix, _ in members)
+
+    def _count_strays(self, members: list[Member]) -> None:
+        self.scanned.strays += len(members)
+        self.scanned.first_stray = self.scanned.first_stray or members[0].name
+
+    def _labelled_images(
+        self, members: list[tuple[str, Member]], counts: Counter[str]
+    ) -> list[tuple[Member, str | None]]:
+        """Of the members that share a key."""
+        images = [member for suffix, member in members if self._is_image(suffix)]
+        images = images or [member for _, member in members if member.name in self.unnamed_images]
+        label = self._label([member for suffix, member in members if suffix == self.fields.label])
+        if not images:
+            if label:
+                message = "is a label but no image has its key. Is data.image_field needed?"
+                self._label_problem(members[0][1], message)
+            self._count_strays([member for _, member in members])
+            return []
+        if len(images) > 1 and (label or any(suffix in _NOTES for suffix, _ in members)):
+            message = f"and {images[1].name!r} are two images of one sample."
+            self._problem(images[0], f"{message} Choose one with data.image_field.")
+            return []
+        counts.update(suffix for suffix, _ in members if suffix)
+        return [(file, label) for image in images if (file := self._file(image))]
+
+    def _label(self, members: list[Member]) -> str | None:
+        if len(members) > 1:
+            self._label_problem(members[0], f"and {members[1].name!r} are two labels of one key.")
+        if not members or not (file := self._file(members[0])):
+            return None
+        return self.labels[file.name] if file.name in self.labels else self._read_label(file)
+
+    def _file(self, member: Member) -> Member | None:
+        if not (file := follow(member, self.members)):
+            self._problem(
+                member,
+                f"is a link to {member.target!r}, which is no file in the tar. "
+                "Make the tar with --dereference.",
+            )
+        elif not file.is_regular:
+            self._problem(member, "is a sparse file or a device. Make the tar without --sparse.")
+        elif file.size > MAX_FILE_BYTES:
+            self._problem(member, f"is over the limit of {MAX_FILE_BYTES >> 20} MiB.")
+        else:
+            return file
+        return None
+
+    def _look_into(self, member: Member) -> None:
+        _, suffix = self._split(member.name)
+        if suffix == self.fields.label:
+            self.labels[member.name] = self._read_label(member)
+        if suffix == "json" and self.json_examples < _JSON_EXAMPLES:
+            self.json_examples += 1
+            self.json_fields.update(_paths(self._read_json(member), "json"))
+        is_known = suffix in (*_NOTES, self.fields.label) or self._is_image(suffix)
+        if not (is_known or self.fields.image) and has_signature(
+            self._read(member, SIGNATURE_BYTES)
+        ):
+            self.unnamed_images.add(member.name)
+
+    def _read_label(self, member: Member) -> str | None:
+        if (path := self.fields.json_path) is None:
+            value = self._read(member, MAX_LABEL_BYTES + 1).decode("utf-8-sig", "surrogateescape")
+        elif (content := self._read_json(member)) is None:
+            self._label_problem(member, f"is not JSON, or is over {_MAX_JSON_BYTES >> 20} MiB.")
+            return None
+        elif (value := _at_path(content, path)) is None:
+            return None
+        text = value if isinstance(value, str) else json.dumps(value)
+        is_short = len(text.encode(errors="replace")) <= MAX_LABEL_BYTES
+        if is_short and is_plain_text(text.strip()) and not isinstance(value, list | dict):
+            return text.strip()
+        self._label_problem(member, f"holds {text[:40]!r}. A label is one number or one name.")
+        return None
+
+    def _read_json(self, member: Member) -> Any:
+        text = self._read(member, _MAX_JSON_BYTES)
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            return None
+
+    def _read(self, member: Member, limit: int) -> bytes:
+        self.file.seek(member.offset)
+        return self.file.read(min(member.size, limit))
+
+    def _split(self, name: str) -> tuple[str, str]:
+        """Key and field. A key may hold dots, so only a chosen field can span several."""
+        for chosen in self.fields.image, self.fields.label:
+            if chosen and name[-len(chosen) - 1 :].lower() == f".{chosen}":
+                return name[: -len(chosen) - 1], chosen
+        key, dot, suffix = name.rpartition(".")
+        return (key, suffix.lower()) if dot and "/" not in suffix else (name, "")
+
+    def _is_image(self, suffix: str) -> bool:
+        return suffix == self.fields.image if self.fields.image else f".{suffix}" in IMAGE_SUFFIXES
+
+    def _problem(self, member: Member, message: str) -> None:
+        self.scanned.problems.append((member.name, message))
+
+    def _label_problem(self, member: Member, message: str) -> None:
+        self.scanned.label_problems.append((member.name, message))
+
+
+def folder_of(name: str) -> str:
+    return posixpath.basename(posixpath.dirname(name))
+
+
+def _at_path(content: Any, path: str) -> Any:
+    """`a.b` is the key "a.b", or else b within a."""
+    if not isinstance(content, dict):
+        return None
+    outer, _, inner = path.partition(".")
+    return content[path] if path in content else _at_path(content.get(outer), inner)
+
+
+def _paths(content: Any, path: str) -> list[str]:
+    if not isinstance(content, dict):
+        return [] if path == "json" else [path]
+    if path.count(".") > 2:
+        return []
+    return [inner for key, value in content.items() for inner in _paths(value, f"{path}.{key}")]
+
+
+# One shard, as plain webdataset reads it.
+
+
+class Sample(NamedTuple):
+    key: str
+    suffix: str
+    encoded: bytes
+    label: int
+
+
+def write_shard(path: Path, samples: Iterable[Sample]) -> int:
+    """Returns how many there were."""
+    from webdataset import TarWriter  # imports torch
+
+    count = 0
+    # An open file, because webdataset would run a name that starts with `pipe:`.
+    with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
+        for key, suffix, encoded, label in samples:
+            labelled = {} if label == NO_LABEL else {"cls": str(label).encode()}
+            writer.write({"__key__": key, suffix: encoded, **labelled})
+            count += 1
+    make_durable(path)
+    return count

@@ -1,0 +1,166 @@
+"""What changes in an objective without a gradient: its state, and its averaged modules.
+
+Their parameters are held as buffers, so that DeepSpeed neither rounds nor shards them.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from vitscale.engine.flat import Flat
+from vitscale.engine.internals import Fragment
+from vitscale.engine.stepping import undone_if
+from vitscale.errors import UserError
+from vitscale.objectives import Objective
+from vitscale.optim.sharding import Sharding
+
+
+def hold_as_buffers(objective: Objective, names: list[str]) -> None:
+    for name in names:
+        layer, attribute = _owner(objective, name)
+        layer._buffers[attribute] = layer._parameters.pop(attribute).detach()
+
+
+class ObjectiveState:
+    def __init__(self, objective: Objective) -> None:
+        """Before the engine takes the objective over."""
+        self._objective = objective
+        elsewhere = [objective.model, *objective.frozen(), *objective.averaged()]
+        constant = {parameter for module in elsewhere for parameter in module.parameters()}
+        self.parameters = [
+            name
+            for name, parameter in objective.named_parameters()
+            if not parameter.requires_grad and parameter not in constant
+        ]
+        self.buffers = saved_buffers(objective)
+        self.has_hook = type(objective).after_step is not Objective.after_step
+        self._sums: dict[str, Tensor] = {}
+
+    def tensor(self, name: str) -> Tensor:
+        return getattr(*_owner(self._objective, name))
+
+    def add(self, sums: Mapping[str, Tensor], device: torch.device) -> None:
+        for name, value in sums.items():
+            self._sums[name] = self._sums.get(name, 0) + value.detach().to(device, torch.float32)
+
+    @torch.no_grad()
+    def after_step(self, step: int, skipped: Tensor, flats: list[Flat]) -> None:
+        sums, self._sums = self._sums, {}
+        for value in sums.values():
+            dist.all_reduce(value)
+        held = {name: self.tensor(name) for name in (*self.parameters, *self.buffers)}
+        with undone_if(skipped, list(held.values())):
+            with self._as_written(flats):
+                self._objective.after_step(step, sums)
+            for name, tensor in held.items():  # an assignment, where a change in place was due
+                if (assigned := self.tensor(name)) is not tensor:
+                    layer, attribute = _owner(self._objective, name)
+                    layer._buffers[attribute] = tensor.copy_(assigned)
+
+    @contextmanager
+    def _as_written(self, flats: list[Flat]) -> Iterator[None]:
+        """The state's parameters are parameters again. Trained ones are out of reach."""
+        places = [_owner(self._objective, name) for name in self.parameters]
+        trained = {member.layer for flat in flats for member in flat.members}
+        sharded = [m for m in self._objective.modules() if not trained.isdisjoint(m.modules())]
+        for layer, attribute in places:
+            layer._parameters[attribute] = layer._buffers.pop(attribute)
+        for module in sharded:
+            vars(module).update(named_parameters=_refuse, state_dict=_refuse)
+        for flat in flats:
+            flat.unbind(_Unreadable())
+        yield
+        for flat in flats:
+            flat.unbind()
+        for module in sharded:
+            del module.named_parameters, module.state_dict
+        for layer, attribute in places:
+            layer._buffers[attribute] = layer._parameters.pop(attribute)
+
+
+def saved_buffers(module: nn.Module) -> list[str]:
+    """Those in its state dict."""
+    kept = module.state_dict().keys()
+    return [name for name, _ in module.named_buffers() if name in kept]
+
+
+def _refuse(*_: object, **__: object) -> None:
+    raise UserError(
+        "after_step can't read trained weights, which ZeRO shards. For a module that follows "
+        "another, such as a teacher, return both from the objective's averaged()."
+    )
+
+
+class _Unreadable:
+    """In a trained weight's place."""
+
+    __getattr__ = __add__ = __mul__ = __rmul__ = __sub__ = __getitem__ = _refuse
+    __torch_function__ = staticmethod(_refuse)
+
+
+class Averages:
+    """Each is kept in fp32 and sharded like the weights that it follows. All ranks get a copy."""
+
+    def __init__(self, objective: Objective) -> None:
+        """Before the engine takes the objective over."""
+        self._objective = objective
+        names = {parameter: name for name, parameter in objective.named_parameters()}
+        self.follows = {
+            names[own]: names[followed]
+            for average, source in objective.averaged().items()
+            for own, followed in zip(average.parameters(), source.parameters(), strict=True)
+            if followed.requires_grad
+        }
+        self._first = {name: objective.get_parameter(name).detach() for name in self.follows}
+        self.fragments: list[Fragment] = []
+        self._followed: list[Tensor] = []
+        self._copies: list[tuple[list[Tensor], list[list[Tensor]]]] = []  # for each type
+
+    def bind(self, trained: list[Fragment], flats: list[Flat], sharding: Sharding) -> None:
+        of_name = {part.name: part for part in trained}
+        dtypes = {member.name: flat.parameter.dtype for flat in flats for member in flat.members}
+        by_type: dict[torch.dtype, tuple[list[Tensor], list[list[Tensor]]]] = {}
+        for name, source in self.follows.items():
+            part, (layer, attribute) = of_name[source], _owner(self._objective, name)
+            shard = self._first.pop(name).reshape(-1)[part.span].to(part.master, copy=True)
+            self.fragments.append(replace(part, name=name, master=shard, offset=0))
+            self._followed.append(part.within(part.master))
+            whole = layer._buffers[attribute] = layer._buffers[attribute].to(dtypes[source])
+            shards, targets = by_type.setdefault(whole.dtype, ([], [[] for _ in sharding.spans]))
+            shards.append(shard)
+            for of_rank, spans in zip(targets, sharding.spans, strict=True):
+                of_rank += [whole.view(-1)[spans[source]]] if source in spans else []
+        self._copies = list(by_type.values())
+
+    @torch.no_grad()
+    def update(self, step: int, skipped: Tensor) -> None:
+        shards = [part.master for part in self.fragments]
+        weight = ((1 - self._objective.momentum(step)) * ~skipped).to(shards[0].device)
+        moves = torch._foreach_sub(self._followed, shards)
+        torch._foreach_mul_(moves, weight)
+        torch._foreach_add_(shards, moves)
+        for own, targets in self._copies:
+            _gather_into(targets, own)
+
+
+def _gather_into(targets: list[list[Tensor]], own: list[Tensor]) -> None:
+    """Every rank's shards, into that rank's `targets`."""
+    like, lengths = next(t for each in targets for t in each), [list(map(len, t)) for t in targets]
+    longest, joined = max(map(sum, lengths)), torch.cat(own)
+    gathered = sent = like.new_empty(longest)
+    sent[: len(joined)] = joined
+    if len(targets) > 1:
+        dist.all_gather_into_tensor(gathered := like.new_empty(len(targets) * longest), sent)
+    for row, of_rank, sizes in zip(gathered.view(-1, longest), targets, lengths, strict=True):
+        if of_rank:
+            torch._foreach_copy_(of_rank, row[: sum(sizes)].split(sizes))
+
+
+def _owner(root: nn.Module, name: str) -> tuple[Any, str]:
+    path, _, attribute = name.rpartition(".")
+    return root.get_submodule(path), attribute

@@ -1,0 +1,82 @@
+"""What a run folder tells of its experiment."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from vitscale.config import dotted_settings
+from vitscale.config.loading import read_saved_config
+from vitscale.errors import UserError, did_you_mean
+from vitscale.run_folder import Extent, RunFolder, is_loss, newest_first
+
+_MEASURES = re.compile(r"(val|ema)_(?!samples$|undecodable$).+|fewshot_\d+")
+
+
+@dataclass(frozen=True)
+class Experiment:
+    path: str
+    settings: dict[str, Any]
+    samples: int | None  # in its training set
+    step: int
+    extent: Extent
+    curves: dict[str, dict[int, float]]  # by metric, and then by step
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        run = RunFolder(path)
+        try:
+            extent = Extent.model_validate_json(run.extent.read_bytes())
+        except (OSError, ValueError) as error:
+            raise UserError(f"{path} is no run folder: its run.json can't be read.") from error
+        config = read_saved_config(run.config)
+        if not extent.flops_per_image:  # a run.json of the first release
+            from vitscale.planning.trace import run_flops
+
+            extent.flops_per_image = {0: run_flops(config)}
+        lines = [line for _, line in newest_first(run.metrics)][::-1]
+        curves: dict[str, dict[int, float]] = {}
+        for line in lines:
+            for name in filter(_MEASURES.fullmatch, line):
+                if line[name] is not None:
+                    curves.setdefault(name, {})[line["step"]] = line[name]
+        return cls(
+            path=str(path),
+            settings=dotted_settings(config),
+            samples=extent.train_samples,
+            step=lines[-1]["step"] if lines else 0,
+            extent=extent,
+            curves=curves,
+        )
+
+    @property
+    def is_finished(self) -> bool:
+        return self.step >= self.extent.total_steps
+
+    @property
+    def last(self) -> dict[str, float]:
+        return {name: curve[max(curve)] for name, curve in self.curves.items()}
+
+    def best(self, metric: str) -> float:
+        return (min if is_loss(metric) else max)(self.curves[metric].values())
+
+
+def differences(runs: Sequence[Experiment]) -> list[str]:
+    """The settings that not all share."""
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    values = {name: [r.settings[name] for r in runs if name in r.settings] for name in names}
+    return [name for name, each in values.items() if any(value != each[0] for value in each)]
+
+
+def choose_metric(runs: Sequence[Experiment], asked: str | None) -> str | None:
+    """Unless one is asked for: top-1 or the probe with the most shots, whichever more runs have."""
+    names = [name for run in runs for name in run.curves]
+    if asked and asked not in names:
+        raise UserError(f"No run has the metric {asked}.{did_you_mean(asked, names)}")
+
+    def merit(name: str) -> tuple[bool, int, bool, int]:
+        shots = int(name.removeprefix("fewshot_")) if name.startswith("fewshot_") else 0
+        return not is_loss(name), names.count(name), name == "val_top1", shots
+
+    return asked or max(names, key=merit, default=None)

@@ -1,0 +1,124 @@
+"""A model's filters, positions and attention, measured and written to a folder."""
+
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vitscale.config import Config
+from vitscale.data.device import lone_device
+from vitscale.errors import UserError
+from vitscale.evaluation import plots
+from vitscale.evaluation.predicting import load_pixels, normalised
+from vitscale.files import write_text
+from vitscale.model import Network, VisionTransformer
+from vitscale.model.positions import offset_rows
+from vitscale.weights.loading import build_model
+from vitscale.weights.sources import Source
+
+log = logging.getLogger(__name__)
+
+
+class Attending(NamedTuple):
+    distances: Tensor  # (images, blocks, heads): how far a patch attends on average, in pixels
+    rollout: Tensor  # (images, rows, columns): each patch's weight in what is classified
+
+
+def filter_components(model: Network, count: int) -> Tensor:
+    """(count, 3, side, side): the principal components of the filters that see the pixels."""
+    filters = next(m for m in model.modules() if isinstance(m, nn.Conv2d)).weight
+    centred = filters.flatten(1) - filters.flatten(1).mean(dim=0)
+    components = torch.linalg.svd(centred, full_matrices=False).Vh[:count]
+    return components.view(-1, *filters.shape[1:])
+
+
+def position_similarity(model: VisionTransformer) -> Tensor | None:
+    """(rows, columns, rows, columns): the cosine between each two patches' position embeddings.
+
+    With relative positions, the first block's embedding of their offset against that of none.
+    """
+    grid = model.config.grid
+    if model.config.positions == "relative":
+        table = model.get_parameter("blocks.0.attn.rel_pos")
+        offsets = table[offset_rows(grid, False, table.device)]
+        return F.cosine_similarity(offsets, offsets[:1, :1], dim=-1).view(*grid, *grid)
+    if (positions := model.positions_on(grid)) is None:
+        return None
+    directions = F.normalize(positions[0], dim=1)
+    return (directions @ directions.T).view(*grid, *grid)
+
+
+def follow_attention(model: VisionTransformer, images: Tensor) -> Attending:
+    """Rollout (Abnar and Zuidema, arXiv 2005.00928) multiplies the blocks' mean attention."""
+    config, device = model.config, images.device
+    centres = config.patch_size * torch.cartesian_prod(*map(torch.arange, config.grid)).float()
+    pixels_apart = (centres[:, None] - centres).norm(dim=-1).to(device)
+    identity, patches = torch.eye(config.tokens, device=device), slice(-config.patches, None)
+
+    distances, flow = [], identity
+    for weights in model.attention_maps(images):
+        # The class token is at no distance, so a patch's attention to it is left out.
+        between_patches = F.normalize(weights[..., patches, patches], p=1, dim=-1)
+        distances.append((between_patches * pixels_apart).sum(dim=-1).mean(dim=-1))
+        flow = (weights.mean(dim=1) + identity) / 2 @ flow  # half passes by the residual
+    pooled = flow[:, 0] if config.pool == "token" else flow[:, patches].mean(dim=1)
+    return Attending(torch.stack(distances, dim=1), pooled[:, patches].unflatten(1, config.grid))
+
+
+# All the figures that a model has, and their numbers, in one folder.
+
+_FIGURES = {"filters", "positions", "attention_distance", "rollout"}
+_COMPONENTS, _IMAGES_MEASURED, _IMAGES_SHOWN = 28, 128, 24  # the first two are the paper's
+
+
+@torch.no_grad()
+def inspect(config: Config, source: Source, paths: list[Path], folder: Path) -> Iterator[Path]:
+    """Yields each file that it writes. In fp32, on a GPU if there is one."""
+    if len(paths) > _IMAGES_MEASURED:
+        log.info("Of %s images, %d are taken at even strides.", f"{len(paths):,}", _IMAGES_MEASURED)
+        paths = [paths[i * len(paths) // _IMAGES_MEASURED] for i in range(_IMAGES_MEASURED)]
+    pixels = [_pixels(path, config) for path in paths]
+    device = lone_device()
+    model = build_model(source, config.model).to(device)
+    if not all(parameter.isfinite().all() for parameter in model.parameters()):
+        raise UserError(f"{source.name} has weights that are not finite.")
+
+    drawn = {"filters": plots.draw_filters(filter_components(model, _COMPONENTS).cpu().numpy())}
+    numbers: dict[str, Any] = {"format_version": 1, "images": list(map(str, paths))}
+    if isinstance(model, VisionTransformer):
+        if (similarity := position_similarity(model)) is not None:
+            drawn["positions"] = plots.draw_positions(similarity.cpu().numpy())
+        # One at a time: at a high resolution, a single block's maps are large.
+        each = [follow_attention(model, normalised([p], config.data, device)) for p in pixels]
+        attending = Attending(*(torch.cat(parts).cpu() for parts in zip(*each, strict=True)))
+        distances, rollout = attending.distances.mean(dim=0).numpy(), attending.rollout.numpy()
+        drawn["attention_distance"] = plots.draw_distances(distances, len(pixels))
+        drawn["rollout"] = plots.draw_rollout(pixels[:_IMAGES_SHOWN], rollout[:_IMAGES_SHOWN])
+        numbers |= {"attention_distance": distances.tolist(), "rollout": rollout.tolist()}
+    if "positions" not in drawn:
+        log.info(
+            "It has no %s to draw.", "positions" if len(drawn) > 1 else "positions or attention"
+        )
+
+    try:
+        for name in _FIGURES - drawn.keys():  # or another model's would pass for this one's
+            (folder / f"{name}.png").unlink(missing_ok=True)
+        for name, figure in drawn.items():
+            figure.savefig(folder / f"{name}.png", dpi=110)
+            yield folder / f"{name}.png"
+        write_text(folder / "inspection.json", json.dumps(numbers) + "\n")
+    except OSError as error:
+        raise UserError(f"Can't write to {folder}: {error.strerror}.") from error
+    yield folder / "inspection.json"
+
+
+def _pixels(path: Path, config: Config) -> np.ndarray:
+    if isinstance(pixels := load_pixels(path, config), str):
+        raise UserError(f"Can't decode {path}: {pixels}.")
+    return pixels

@@ -1,1 +1,0 @@
-"""The ViT paper's figures of what a model has learned."""

@@ -1,0 +1,425 @@
+"""What a training step computes and saves, from the real modules on fake tensors.
+
+One pass is traced, on a prime number of samples. A tensor whose size that prime divides grows
+with the batch, and any other doesn't, so one trace serves every micro-batch. Equal blocks are
+traced once for each level of recomputation.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any, Literal, NamedTuple, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry, sdpa_flop_count
+
+from vitscale.config import Config, ModelConfig
+from vitscale.config.model import Recompute
+from vitscale.config.plugins import objective_class, where_raised
+from vitscale.data.device import Batch
+from vitscale.data.views import views_of
+from vitscale.errors import Failure
+from vitscale.model import Block, RandomKey, new_network
+from vitscale.model.drop_path import Kept
+from vitscale.model.network import Unit, networks_linears
+from vitscale.objectives import Objective, Scores, create_objective
+
+log = logging.getLogger(__name__)
+
+# Primes that no layer's size is a multiple of: the samples, and those that drop path keeps.
+_SAMPLES, _FEW_KEPT, _MOST_KEPT = 1009, 251, 761
+_KEY = RandomKey(0, 0, 0)
+_DIFFERENCES: dict[Any, "Bytes"] = {}  # each takes seconds, and serves every ZeRO stage
+
+
+class Numerics(NamedTuple):
+    """All of a layout that decides the tensors' types."""
+
+    precision: Literal["fp32", "bf16 autocast", "bf16"] = "fp32"
+    has_bf16_linears: bool = False
+    on_gpu: bool = False
+
+
+class Bytes(NamedTuple):
+    fixed: float = 0  # such as copies of weights
+    per_sample: float = 0
+    per_kept: float = 0  # for each sample that drop path keeps
+
+    def at(self, samples: float, kept: float = 0) -> float:
+        return self.fixed + self.per_sample * samples + self.per_kept * kept
+
+
+class Stream(NamedTuple):
+    """A unit's input or output, which its neighbours may save too."""
+
+    storage: int
+    per_sample: float  # in bytes
+
+
+class UnitTrace(NamedTuple):
+    saved: Bytes  # but for the input and the output
+    saves_input: bool
+    saves_output: bool
+    flops: float  # for each sample that it computes, forward and backward
+    output: Tensor
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a residual unit."""
+
+    unit: Unit
+    block: int | None  # its number, if it is one of the model's blocks
+    passes: float  # its batch over the step's, as when two views go through it at once
+    keep: float
+    trains: bool
+    shapes: tuple[torch.Size, torch.Size]  # of one sample's input and output
+    streams: tuple[Stream, Stream]
+    parameters: int
+    kernels: int  # the weights of its matmuls
+    hidden: int  # the widest input of its Linear layers
+    trace_at: Callable[[Recompute], UnitTrace]
+    compiled_less_eager: Callable[[], Bytes]
+
+    def level(self, model: ModelConfig) -> Recompute:
+        """Traced units recompute in full if they follow the run's setting."""
+        if self.block is not None:
+            return model.recompute_level(self.block)
+        if self.unit.recompute != "full":
+            return self.unit.recompute
+        return "none" if model.recompute == "auto" else model.recompute
+
+
+@dataclass
+class Trace:
+    parameters: int
+    trained: int
+    linear: int  # the parameters that autocast lets be held in bf16
+    averaged: int
+    state_bytes: int
+    pixels: int = 0  # of all views of a sample
+    calls: list[Call] = field(default_factory=list)
+    # Outside the units:
+    saved: Bytes = field(default_factory=Bytes)
+    saved_streams: set[Stream] = field(default_factory=set)
+    outer_flops: float = 0
+
+    @property
+    def flops(self) -> float:
+        """Of the matmuls for one image, in the mean, with no recomputation."""
+        in_units = (c.passes * c.keep * c.trace_at("none").flops for c in self.calls)
+        return self.outer_flops + sum(in_units)
+
+
+def trace_of(config: Config, numerics: Numerics | None = None) -> Trace:
+    model = {"recompute": "full", "recompute_blocks": None, "num_classes": config.model.classes}
+    if (own := objective_class(config).classes(config)) is not None:
+        model["num_classes"] = own
+    alike = config.with_model(**model).with_train(cuda_graphs=False)
+    alike = alike.model_copy(update={"ds_config": "", "output": None})
+    return _trace(alike, objective_class(config), numerics or Numerics())
+
+
+def run_flops(config: Config) -> float:
+    return trace_of(config).flops
+
+
+@lru_cache(maxsize=32)
+def _trace(config: Config, _objective: type, numerics: Numerics) -> Trace:
+    with torch.random.fork_rng([]), torch.enable_grad():
+        try:
+            return _Tracer(config, numerics, create_objective).run()
+        except Failure:
+            raise
+        except Exception as error:  # its code is the user's
+            log.warning(
+                "The objective %s can't be traced without data, so memory and FLOPs are predicted "
+                "for the model alone. %s",
+                *(config.objective.name, where_raised(error).partition("\n")[0]),
+            )
+            return _Tracer(config, numerics, lambda c: _ModelAlone(new_network(c.model), c)).run()
+
+
+class _ModelAlone(Objective):
+    def score(self, images: Tensor, batch: Batch, key: RandomKey) -> Scores:
+        tokens = [self.model(view, key, output="tokens") for view in batch.views]
+        return Scores(torch.stack([each.mean(dim=(1, 2)) for each in tokens]).sum(dim=0))
+
+
+class _Tracer:
+    def __init__(
+        self, config: Config, numerics: Numerics, create: Callable[[Config], Objective]
+    ) -> None:
+        self._config = config
+        self._numerics = numerics
+        self._fake = FakeTensorMode(allow_non_fake_inputs=True)
+        with torch.device("meta"), _NoInitialisation():
+            self._objective = objective = create(config)
+        self._trace = _count(objective)
+        self._make_fake()
+        self._weights = {_storage(p) for p in (*objective.parameters(), *objective.buffers())}
+        self._units: dict[Any, UnitTrace] = {}
+        self._streams: list[Tensor] = []  # alive, so that no storage's address is used twice
+        self._outer = _Counter()
+
+    def run(self) -> Trace:
+        trace, sizes = self._trace, [view.size for view in views_of(self._config)]
+        blocks = list(getattr(self._objective.model, "blocks", ()))
+        for unit in (module for module in self._objective.modules() if isinstance(module, Unit)):
+            number = blocks.index(unit) if unit in blocks else None
+            vars(unit).update(forward=partial(self._stand_in, unit, number), engine_hooks=1)
+        with self._faking(), self._outer.counting():
+            images, *others = (torch.empty(_SAMPLES, *s, 3).permute(0, 3, 1, 2) for s in sizes)
+            labels = torch.empty(_SAMPLES, dtype=torch.int64)
+            self._objective(Batch(images, labels, _SAMPLES, other_views=others), _KEY)
+        streams = {stream.storage: stream for call in trace.calls for stream in call.streams}
+        trace.saved_streams = {streams[s] for s in self._outer.saved.keys() & streams}
+        trace.saved = self._outer.bytes_without(self._weights | streams.keys())
+        trace.outer_flops = self._outer.flops / _SAMPLES
+        trace.pixels = sum(height * width for height, width in sizes)
+        return trace
+
+    def _stand_in(self, unit: Unit, block: int | None, x: Tensor, **options: Any) -> Tensor:
+        """Notes the call, and gives an output of the right shape, for which nothing is saved."""
+        is_block, learns = isinstance(unit, Block), any(p.requires_grad for p in unit.parameters())
+        drops = any(isinstance(option, Kept) for option in options.values())
+        keep = 1 - unit.drop_path if isinstance(unit, Block) and drops else 1.0
+        trains = torch.is_grad_enabled() and (learns or x.requires_grad)
+        plain = {name: value for name, value in options.items() if not isinstance(value, Kept)}
+        kept = 0 if not drops else _MOST_KEPT if keep >= 0.5 else _FEW_KEPT
+        shapes = tuple(p.shape for p in unit.parameters())
+        inputs = _Inputs(
+            *(x.shape[1:], x.dtype, x.requires_grad, trains, kept, tuple(plain.items())),
+            kind=(type(unit), learns, shapes, repr(unit) * (not is_block)),
+        )
+        with self._outer.paused():
+            like = self._unit_at(unit, inputs, "none").output
+        output = torch.empty(
+            len(x), *like.shape[1:], dtype=like.dtype, requires_grad=trains
+        ).clone()
+        self._streams += [x, output]
+        first, second = (
+            Stream(_storage(t), t.untyped_storage().nbytes() / _SAMPLES) for t in (x, output)
+        )
+        self._trace.calls.append(
+            Call(
+                *(unit, block, len(x) / _SAMPLES, keep, trains),
+                shapes=(x.shape[1:], like.shape[1:]),
+                streams=(first, second),
+                parameters=sum(shape.numel() for shape in shapes),
+                kernels=sum(shape.numel() for shape in shapes if len(shape) > 1),
+                hidden=max((shape[1] for shape in shapes if len(shape) == 2), default=0),
+                trace_at=partial(self._unit_at, unit, inputs),
+                compiled_less_eager=partial(self._compiled_less_eager, unit, inputs),
+            )
+        )
+        return output
+
+    def _unit_at(self, unit: Unit, inputs: "_Inputs", level: Recompute) -> UnitTrace:
+        if (inputs, level) not in self._units:
+            self._units[inputs, level] = self._trace_unit(unit, inputs, level, type(unit).forward)
+        return self._units[inputs, level]
+
+    def _trace_unit(
+        self, unit: Unit, inputs: "_Inputs", level: Recompute, forward: Callable[..., Tensor]
+    ) -> UnitTrace:
+        counter, own_level, unit.recompute = _Counter(), unit.recompute, level
+        with self._faking(), torch.set_grad_enabled(inputs.trains):
+            x, options = inputs.make()
+            with counter.counting():
+                output = forward(unit, x, **options)
+        unit.recompute = own_level
+        ends = _storage(x), _storage(output)
+        saved = counter.bytes_without(self._weights | set(ends))
+        flops = counter.flops / (inputs.kept or _SAMPLES)
+        return UnitTrace(saved, ends[0] in counter.saved, ends[1] in counter.saved, flops, output)
+
+    def _compiled_less_eager(self, unit: Unit, inputs: "_Inputs") -> Bytes:
+        """The compiler recomputes some cheap results of its own accord, and saves others."""
+        model, (precision, _, on_gpu) = self._config.model, self._numerics
+        if (key := (inputs, precision, on_gpu, model.dropout, model.attention)) not in _DIFFERENCES:
+            eager = self._unit_at(unit, inputs, "none")
+            compiled = self._trace_unit(unit, inputs, "none", _partitioned)
+            stream = inputs.shape.numel() * inputs.dtype.itemsize
+            _DIFFERENCES[key] = Bytes(
+                per_sample=compiled.saved.per_sample
+                - eager.saved.per_sample
+                + stream * (compiled.saves_input - eager.saves_input),
+                per_kept=compiled.saved.per_kept - eager.saved.per_kept,
+            )
+        return _DIFFERENCES[key]
+
+    def _make_fake(self) -> None:
+        numerics, linears = self._numerics, networks_linears(self._objective)
+        with self._fake:
+            for layer in self._objective.modules():
+                is_low = numerics.has_bf16_linears and layer in linears
+                dtype = torch.bfloat16 if is_low or numerics.precision == "bf16" else torch.float32
+                for name, p in layer.named_parameters(recurse=False):
+                    fake = torch.empty(p.shape, dtype=dtype, requires_grad=p.requires_grad)
+                    layer._parameters[name] = fake  # type: ignore[assignment]
+                for name, buffer in layer.named_buffers(recurse=False):
+                    layer._buffers[name] = torch.empty(buffer.shape, dtype=buffer.dtype)
+
+    @contextmanager
+    def _faking(self) -> Iterator[None]:
+        autocasts = self._numerics.precision == "bf16 autocast"
+        with ExitStack() as stack:
+            stack.enter_context(self._fake)
+            stack.enter_context(torch.autocast("cpu", enabled=autocasts))
+            torch.clear_autocast_cache()
+            if self._numerics.on_gpu:
+                stack.enter_context(_LikeCuda(autocasts, self._config.model.attention != "math"))
+            yield
+
+
+class _Inputs(NamedTuple):
+    """Calls for which all of this is equal cost the same."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    needs_gradient: bool
+    trains: bool
+    kept: int  # 0 without drop path
+    options: tuple[tuple[str, Any], ...]
+    kind: Any
+
+    def make(self) -> tuple[Tensor, dict[str, Any]]:
+        x = torch.empty(_SAMPLES, *self.shape, dtype=self.dtype, requires_grad=self.needs_gradient)
+        options = dict(self.options)
+        for name in ("attn_kept", "mlp_kept") if self.kept else ():
+            rows, slots = (torch.empty(n, dtype=torch.int64) for n in (self.kept, _SAMPLES))
+            options[name] = Kept(rows, torch.empty(self.kept), slots)
+        return x, options
+
+
+def _count(objective: Objective) -> Trace:
+    def total(*modules: nn.Module) -> int:
+        return sum(p.numel() for module in modules for p in module.parameters())
+
+    averaged = list(objective.averaged())
+    of_averages = {layer for module in averaged for layer in module.modules()}
+    linears = networks_linears(objective) - of_averages
+    return Trace(
+        parameters=total(objective) - total(*averaged),
+        trained=sum(p.numel() for p in objective.parameters() if p.requires_grad),
+        linear=total(*linears),
+        averaged=total(*averaged),
+        state_bytes=sum(buffer.nbytes for buffer in objective.buffers()),
+    )
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+class _Counter(TorchDispatchMode):
+    """The matmuls' FLOPs, with those of their gradients, and what autograd saves."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = 0
+        self.saved: dict[int, Tensor] = {}
+        self._is_paused = False
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        def note(tensor: Tensor) -> None:
+            self.saved[_storage(tensor)] = tensor
+
+        with self, torch.autograd.graph.saved_tensors_hooks(note, torch.as_tensor):
+            yield
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._is_paused = True
+        yield
+        self._is_paused = False
+
+    def bytes_without(self, storages: set[int]) -> Bytes:
+        parts = [0.0, 0.0, 0.0]
+        for size in (
+            t.untyped_storage().nbytes() for s, t in self.saved.items() if s not in storages
+        ):
+            primes = (_SAMPLES, _FEW_KEPT, _MOST_KEPT)
+            count = next((prime for prime in primes if size % prime == 0), 1)
+            parts[{1: 0, _SAMPLES: 1}.get(count, 2)] += size / count
+        return Bytes(*parts)
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output, name = op(*args, **(kwargs or {})), op.overloadpacket
+        if self._is_paused:
+            return output
+        if "scaled_dot_product" in name.__name__:
+            forward, operands = sdpa_flop_count(*(t.shape for t in args[:3])), args[:2]
+        elif name in flop_registry:
+            forward = flop_registry[name](*args, **(kwargs or {}), out_val=output)
+            operands = args[1:3] if "add" in name.__name__ else args[:2]
+        else:
+            return output
+        gradients = torch.is_grad_enabled() * sum(operand.requires_grad for operand in operands)
+        self.flops += forward * (1 + gradients)
+        return output
+
+
+class _NoInitialisation(TorchFunctionMode):
+    """On the meta device it would take most of the time."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__.endswith(("uniform_", "normal_")):
+            return args[0] if args else kwargs["tensor"]
+        return function(*args, **(kwargs or {}))
+
+
+class _LikeCuda(TorchFunctionMode):
+    """Fake tensors are on the CPU, where torch saves other things than it does on a GPU."""
+
+    def __init__(self, autocasts: bool, is_fused: bool) -> None:
+        super().__init__()
+        self._autocasts = autocasts
+        self._is_fused = is_fused
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (F.layer_norm, F.group_norm) and self._autocasts:
+            args = args[0].float(), *args[1:]
+        elif function is F.dropout and kwargs["training"] and kwargs["p"]:  # a mask of bytes
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]
+        elif function is F.scaled_dot_product_attention and self._is_fused:
+            # A trained bias would take the math kernel. The efficient one saves no attention map.
+            args = (
+                *args[:3],
+                *(None if bias is None else bias.detach() for bias in args[3:4]),
+                *args[4:],
+            )
+        return function(*args, **kwargs)
+
+
+def _partitioned(unit: Unit, x: Tensor, **options: Any) -> Tensor:
+    """Through the compiler's first half, which decides what is saved."""
+    from torch._decomp import get_decompositions
+    from torch._functorch.aot_autograd import aot_function, make_boxed_func
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    kept = {name: value for name, value in options.items() if isinstance(value, Kept)}
+
+    def run(weights: dict[str, Tensor], x: Tensor, kept: dict[str, Kept]) -> Tensor:
+        with torch.nn.utils.stateless._reparametrize_module(unit, weights):
+            return type(unit).forward(unit, x, **options | kept)
+
+    def as_it_is(graph: Any, _: object) -> Any:
+        return make_boxed_func(graph)
+
+    names = "native_layer_norm", "gelu", "native_dropout", "_softmax", "index_select"
+    ops = [getattr(torch.ops.aten, name) for name in (*names, "native_layer_norm_backward")]
+    partitioned = cast(Any, aot_function)(
+        run, as_it_is, as_it_is, min_cut_rematerialization_partition, get_decompositions(ops)
+    )
+    return partitioned(dict(unit.named_parameters()), x, kept)

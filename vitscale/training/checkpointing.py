@@ -1,0 +1,465 @@
+"""Resuming from a checkpoint, checking that the experiment is the same, and saving."""
+
+import json
+import logging
+import math
+import shutil
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from pydantic_core import to_json
+from torch import Tensor, nn
+
+from vitscale.config import Config, dotted_settings
+from vitscale.config.free import free_settings
+from vitscale.config.loading import to_sections
+from vitscale.config.plugins import declared_settings, objective_class
+from vitscale.engine.state import TrainingState
+from vitscale.engine.world import World
+from vitscale.errors import Failure, Unreachable, UserError, storage_failure
+from vitscale.run_folder import RunFolder, merit, newest_first
+from vitscale.training.lock import RunLock
+from vitscale.training.schedule import Schedule
+from vitscale.training.spec import RunSpec
+from vitscale.weights.card import describe_model
+from vitscale.weights.checkpoint import (
+    BUFFER,
+    HEADER,
+    Checkpoint,
+    DamagedCheckpoint,
+    Header,
+    Stored,
+    checkpoint_path,
+    commit,
+    list_checkpoints,
+    read_milestones,
+    read_scores,
+    step_of,
+)
+from vitscale.weights.sources import listed
+from vitscale.weights.tensor_files import read_checked, read_mapped, stored_kinds, write_tensors
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Checkpoint | None = None
+    branched_from: str | None = None
+    damaged: tuple[Path, ...] = ()  # the newer ones that were passed over
+    seconds_checking: float = 0.0
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.header.step if self.checkpoint else 0
+
+    @property
+    def may_owe_evaluation(self) -> bool:
+        header = self.checkpoint.header if self.checkpoint else None
+        return header is not None and header.score is None and not header.evaluation
+
+
+def find_start(folder: RunFolder, spec: RunSpec, world: World) -> Start:
+    """Choose and verify a checkpoint, changing nothing. All ranks call it together."""
+    began = time.monotonic()
+    candidates = world.on_first(lambda: _candidates(folder, spec))
+    for number, path in enumerate(candidates):
+        is_own = path.parent == folder.checkpoints
+        try:
+            checkpoint = world.on_first(partial(_open_if_compatible, path, folder, spec))
+            world.on_all(partial(_verify_part, checkpoint, world))
+        except DamagedCheckpoint as damage:
+            if not is_own:
+                raise
+            log.warning("%s It is passed over.", damage)
+            continue
+        origin = checkpoint.header.branched_from if is_own else str(path)
+        return Start(checkpoint, origin, tuple(candidates[:number]), time.monotonic() - began)
+    if candidates:
+        raise UserError(
+            f"All {len(candidates)} checkpoints in {folder.checkpoints} are damaged. "
+            "Restore one from a backup, or start again with another --output."
+        )
+    return Start()
+
+
+@torch.no_grad()
+def load_untrained(checkpoint: Checkpoint, objective: nn.Module) -> None:
+    """Set the frozen parameters, which the engine takes as they are. Checks all the shapes too."""
+    parameters = dict(objective.named_parameters())
+    if checkpoint.header.shapes != {name: tuple(p.shape) for name, p in parameters.items()}:
+        raise UserError(
+            f"The model has other tensors than the checkpoint {checkpoint.path}, which no flag can "
+            "allow. Undo the change to the model, or start again with another --output."
+        )
+    for name, parameter in parameters.items():
+        if not parameter.requires_grad:
+            parameter.copy_(read_mapped(checkpoint, "weights", name))
+
+
+def resume(
+    start: Start, folder: RunFolder, spec: RunSpec, state: TrainingState, world: World
+) -> None:
+    """Restore `state`, if there is anything to restore. All ranks call it together."""
+    began, checkpoint = time.monotonic(), start.checkpoint
+    if checkpoint is None:
+        return
+    read, stored = partial(read_mapped, checkpoint), partial(stored_kinds, checkpoint)
+    is_same_optimizer = checkpoint.kinds >= set(state.kinds) - {"ema"}
+    state.restore(read, stored, checkpoint.header.optimizer_steps * is_same_optimizer)
+    for name, buffer in state.buffers.items():
+        saved = read(BUFFER, name) if name in checkpoint.buffers else None
+        if saved is not None and saved.shape == buffer.shape:
+            buffer.copy_(saved)
+        else:
+            log.warning("The checkpoint has no %s of this shape, so that starts afresh.", name)
+    world.on_first(lambda: _set_aside("damaged", start.damaged))
+    if start.step < spec.schedule.total:  # an earlier end's weights must not pass for the run's
+        world.on_first(lambda: _set_aside("superseded", (folder.model, folder.ema_model)))
+    seconds = start.seconds_checking + time.monotonic() - began
+    log.info("Resumed from %s in %.1f s.", checkpoint.path, seconds)
+
+
+def check_resumable(folder: RunFolder, spec: RunSpec) -> None:
+    """Raise what `find_start` would, as far as headers can tell."""
+    for path in _candidates(folder, spec):
+        try:
+            _open_if_compatible(path, folder, spec)
+            return
+        except DamagedCheckpoint as damage:
+            log.warning("%s", damage)
+
+
+def _candidates(folder: RunFolder, spec: RunSpec) -> list[Path]:
+    if own := list_checkpoints(folder.checkpoints):
+        return own[::-1]
+    if folder.has_saved.exists():
+        raise Unreachable(
+            f"The checkpoints that this run saved in {folder.checkpoints} are gone. "
+            "Restore them, or start again with another --output."
+        )
+    if folder.model.exists():
+        raise UserError(f"{folder.model} is in the way, and would be overwritten. Change --output.")
+    if origin := _branch_origin(spec):
+        if not (origin / HEADER).is_file():
+            raise UserError(
+                f"No checkpoint at {origin}. Give one like RUN/checkpoints/step-00001000."
+            )
+        return [origin]
+    if last := next((line for _, line in newest_first(folder.metrics)), None):
+        log.warning(
+            "An earlier run here reached step %d but left no checkpoint. Starting from step 0.",
+            last["step"],
+        )
+    return []
+
+
+def _branch_origin(spec: RunSpec) -> Path | None:
+    origin = spec.config.checkpoint.branch_from
+    return Path(origin).expanduser().resolve() if origin else None
+
+
+def _open_if_compatible(path: Path, folder: RunFolder, spec: RunSpec) -> Checkpoint:
+    checkpoint, origin = Checkpoint.open(path), _branch_origin(spec)
+    is_own = path.parent == folder.checkpoints
+    if is_own and origin and checkpoint.header.branched_from != str(origin):
+        raise UserError(
+            f"{folder.path} already holds a run that is no branch from {origin}. "
+            "Give the branch a new --output."
+        )
+    check_changes(checkpoint, spec)
+    return checkpoint
+
+
+def _verify_part(checkpoint: Checkpoint, world: World) -> None:
+    for name in list(checkpoint.header.shapes)[world.rank :: world.ranks]:
+        for kind in stored_kinds(checkpoint, name):
+            read_checked(checkpoint, kind, name)
+    for name in checkpoint.buffers[world.rank :: world.ranks]:
+        read_checked(checkpoint, BUFFER, name)
+
+
+def _set_aside(reason: str, paths: tuple[Path, ...]) -> None:
+    """Out of the way of what will replace each, but not deleted."""
+    for path in filter(Path.exists, paths):
+        path.rename(path.with_name(f"{reason}-{path.name}-{time.time_ns()}"))
+
+
+# Whether a run is still the experiment that its checkpoint belongs to.
+
+# Under a constant or rsqrt schedule, these may bear only on the steps that are still to come.
+_OF_THE_FUTURE = (
+    *("train.duration", "train.cooldown", "optim.final_lr"),
+    *("train.early_sizes_until", "train.patch_dropout_until"),
+)
+_LEAST_JUMP = 0.01
+
+
+def changed_settings(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any]]:
+    """By dotted name, the value then and now."""
+    then, now = checkpoint.header.all_settings, dotted_settings(config)
+    # A plug-in that is the same, but has gained a setting since, had its default.
+    declared = {name: each.field.default for name, each in declared_settings().items()}
+    then = json.loads(to_json(declared, serialize_unknown=True)) | then
+    return {name: (then.get(name), new) for name, new in now.items() if new != then.get(name)}
+
+
+def continued_schedule(checkpoint: Checkpoint, spec: RunSpec) -> Schedule:
+    """A warm-up that is given in percent keeps its steps when an open-ended run is made longer."""
+    then, now, warmup = _schedule_of(checkpoint), spec.schedule, spec.config.train.warmup
+    is_same_fraction = "%" in str(warmup) and warmup == checkpoint.header.settings["train.warmup"]
+    is_pinned = is_same_fraction and then.optim.is_open_ended and now.optim.is_open_ended
+    return replace(now, warmup=then.warmup) if is_pinned else now
+
+
+def check_changes(checkpoint: Checkpoint, spec: RunSpec) -> None:
+    header, step = checkpoint.header, checkpoint.header.step
+    then, now = _schedule_of(checkpoint), continued_schedule(checkpoint, spec)
+    is_open_ended = then.optim.is_open_ended and now.optim.is_open_ended
+    obstacles = list(_changes_of_the_past(then, now, step)) if is_open_ended else []
+    free = free_settings(spec.config).union(_OF_THE_FUTURE * (is_open_ended and not obstacles))
+    changes = [
+        f"  {name}: {before} -> {after}"
+        for name, (before, after) in changed_settings(checkpoint, spec.config).items()
+        if name not in free
+    ]
+    changes += [
+        f"  data.{split}: {header.data[split]} -> {fingerprint}"
+        for split, fingerprint in spec.fingerprints.items()
+        if header.data.get(split, fingerprint) != fingerprint
+    ]
+    if changes:
+        title = f"The run differs from its checkpoint {checkpoint.path}:"
+        listing = "\n".join([title, *changes, *_jump(then, now, step), *obstacles])
+        if not spec.config.checkpoint.allow_changes:
+            raise UserError(
+                f"{listing}\nIf that is meant, add --checkpoint.allow_changes true. "
+                "For a new experiment, change --output."
+            )
+        log.warning("%s", listing)
+    if step > now.total:
+        raise UserError(
+            f"The checkpoint {checkpoint.path} is past the run's {now.total:,} steps. "
+            "Raise train.duration."
+        )
+    if now.warmup != spec.schedule.warmup:
+        log.info("The warm-up keeps its length of %d steps.", now.warmup)
+
+
+def _schedule_of(checkpoint: Checkpoint) -> Schedule:
+    header = checkpoint.header
+    config = Config.parse(to_sections(header.all_settings))
+    schedule = Schedule.of(config, header.train_samples // config.train.batch_size)
+    return schedule if header.warmup is None else replace(schedule, warmup=header.warmup)
+
+
+def _changes_of_the_past(then: Schedule, now: Schedule, step: int) -> Iterator[str]:
+    """Why the steps so far would have gone otherwise under the new length."""
+
+    def so_far(schedule: Schedule) -> list[tuple[int, str]]:
+        return [(p.steps.start, p.words) for p in schedule.phases if p.steps.start < step]
+
+    def ending(schedule: Schedule) -> tuple[float, ...]:
+        return schedule.total, schedule.cooldown, schedule.optim.final_lr
+
+    if ending(then) != ending(now):
+        if step > then.cooldown_start:
+            yield (
+                f"The checkpoint has cooled down since step {then.cooldown_start:,}. Branch from "
+                "that step's, with --checkpoint.branch_from."
+            )
+        elif step > now.cooldown_start and now.cooldown:
+            yield (
+                "The cool-down would begin before this step. A train.duration of "
+                f"{step + now.cooldown} and a train.cooldown of {now.cooldown} begin it here."
+            )
+    if so_far(then) != so_far(now):
+        yield "The resolution or the patch dropout would have changed at other steps."
+
+
+def _jump(then: Schedule, now: Schedule, step: int) -> Iterator[str]:
+    before, after = (each.lr(min(step, each.total - 1)) for each in (then, now))
+    if not math.isclose(before, after, rel_tol=_LEAST_JUMP):
+        yield f"After step {step:,} the learning rate jumps from {before:.3g} to {after:.3g}."
+
+
+# Writing checkpoints while training goes on.
+
+_UNWANTED = ".partial"  # ends the name of a draft, and of a pruned checkpoint until it is deleted
+
+
+class Saver:
+    """All ranks call each method together. Only the main thread makes collectives."""
+
+    def __init__(
+        self,
+        run: RunFolder,
+        spec: RunSpec,
+        state: TrainingState,
+        start: Start,
+        world: World,
+        lock: RunLock,
+    ) -> None:
+        self.last_began = time.monotonic()
+        self._folder = run.checkpoints
+        self._marker = run.has_saved
+        self._keep = spec.config.checkpoint.keep
+        self._state = state
+        self._world = world
+        self._lock = lock
+        self._writers = state.assign_writers()
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._in_flight: tuple[Checkpoint, Future[dict[str, Stored]]] | None = None
+        self._blocked_seconds = 0.0
+        self._attempt = world.on_first(time.time_ns)
+        self._best_by = objective_class(spec.config).best_by
+        self._scores = world.on_first(self._tidy_up)
+        kept = world.on_first(lambda: read_milestones(self._folder))
+        self._milestones = spec.schedule.milestones.union(kept)
+        evaluation = start.checkpoint.header.evaluation if start.checkpoint else {}
+        self.header = Header(  # the newest checkpoint's, but for its tensors
+            step=start.step,
+            optimizer_steps=0,
+            settings=dotted_settings(spec.config),
+            data=world.on_first(lambda: spec.fingerprints),
+            card=describe_model(spec.config, spec.class_names),
+            score=None,
+            score_name=self._best_by,
+            evaluation=evaluation,
+            branched_from=start.branched_from,
+            fit=spec.fit,
+            warmup=spec.schedule.warmup,
+            shapes=state.shapes,
+            frozen=state.frozen,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown()
+
+    @property
+    def is_writing(self) -> bool:
+        return self._in_flight is not None and not self._in_flight[1].done()
+
+    def is_best(self, evaluation: dict[str, float]) -> bool:
+        score = self._score(evaluation)
+        return score is not None and all(
+            self._merit(score) > self._merit(earlier) for earlier in self._scores.values()
+        )
+
+    def begin(self, step: int, evaluation: dict[str, float]) -> None:
+        """Copy this rank's shard of the state to the host, and write it in the background."""
+        self.finish()
+        self.last_began = time.monotonic()
+        tensors = {kind: self._state.collect(kind, self._writers) for kind in self._state.kinds}
+        buffers = self._state.buffers
+        if self._world.is_first:
+            tensors[BUFFER] = {n: t.to("cpu", copy=True).contiguous() for n, t in buffers.items()}
+        if unequal := self._state.unequal_among_ranks():
+            log.warning(
+                "%s differs among the ranks, so the run depends on its layout and can't resume "
+                "exactly. Change state only in after_step, from its sums.",
+                listed(unequal),
+            )
+        self._note(step, evaluation)
+        now = {"optimizer_steps": self._state.optimizer_steps, "tensors": {}}
+        now |= {"is_milestone": step in self._milestones, "format_version": 2 if buffers else 1}
+        # The name is this run's own, in case one that was taken for dead still writes.
+        path = self._folder / f".step-{step}.{self._attempt}{_UNWANTED}"
+        draft = Checkpoint(path, self.header.model_copy(update=now))
+        self._in_flight = draft, self._thread.submit(self._write, draft, tensors)
+        self._blocked_seconds = time.monotonic() - self.last_began
+
+    def finish(self) -> None:
+        """Wait for the save in flight, if there is one, and commit it."""
+        if self._in_flight is None:
+            return
+        (draft, writing), self._in_flight = self._in_flight, None
+        try:
+            for written in self._world.on_all(writing.result):
+                draft.header.tensors.update(written)
+            path = self._world.on_first(lambda: self._commit(draft))
+        except Failure:
+            if self._world.is_first:
+                shutil.rmtree(draft.path, ignore_errors=True)
+            raise
+        log.info(
+            "Saved %s in %.1f s, of which copying held training up for %.1f s.",
+            path,
+            time.monotonic() - self.last_began,
+            self._blocked_seconds,
+        )
+
+    def add_evaluation(self, step: int, evaluation: dict[str, float]) -> None:
+        """Note a late evaluation in the checkpoint of its step."""
+
+        def rewrite() -> None:
+            if (path := checkpoint_path(self._folder, step)).exists():
+                checkpoint = Checkpoint.open(path)
+                checkpoint.header.score = self.header.score
+                checkpoint.header.evaluation = self.header.evaluation
+                checkpoint.write_header()
+
+        self._note(step, evaluation)
+        self._world.on_first(rewrite)
+
+    def _note(self, step: int, evaluation: dict[str, float]) -> None:
+        score = self._score(evaluation)
+        self.header = self.header.model_copy(
+            update={"step": step, "score": score, "evaluation": evaluation}
+        )
+        if score is not None:
+            self._scores[step] = score
+
+    def _write(self, draft: Checkpoint, tensors: dict[str, dict[str, Tensor]]) -> dict[str, Stored]:
+        try:
+            draft.path.mkdir(parents=True, exist_ok=True)
+            return write_tensors(draft.path / f"part-{self._world.rank:05d}.safetensors", tensors)
+        except OSError as error:
+            raise self._failure(draft, error) from error
+
+    def _commit(self, draft: Checkpoint) -> Path:
+        self._lock.check()
+        path = checkpoint_path(self._folder, draft.header.step)
+        try:
+            commit(draft, path)
+            self._marker.touch()
+        except OSError as error:
+            raise self._failure(draft, error) from error
+        self._prune()
+        return path
+
+    def _prune(self) -> None:
+        existing = list_checkpoints(self._folder)
+        scored = [path for path in existing if step_of(path) in self._scores]
+        best = max(scored, key=lambda path: self._merit(self._scores[step_of(path)]), default=None)
+        for path in existing[: -self._keep]:
+            if path != best and step_of(path) not in self._milestones:
+                # Renamed first, so that a crash leaves no half-deleted checkpoint.
+                unwanted = path.rename(path.with_name(f".{path.name}{_UNWANTED}"))
+                self._thread.submit(shutil.rmtree, unwanted, ignore_errors=True)
+
+    def _tidy_up(self) -> dict[int, float]:
+        """Delete what a killed run left half done. Returns the scores of what it left whole."""
+        for path in self._folder.glob(f".*{_UNWANTED}"):
+            shutil.rmtree(path, ignore_errors=True)
+        return read_scores(self._folder, self._best_by)
+
+    def _failure(self, draft: Checkpoint, error: OSError) -> Failure:
+        return storage_failure(f"Can't save step {draft.header.step} in {self._folder}", error)
+
+    def _score(self, evaluation: dict[str, float]) -> float | None:
+        """The EMA's, if that is better."""
+        found = (evaluation.get(f"{kind}_{self._best_by}", math.nan) for kind in ("val", "ema"))
+        return max(filter(math.isfinite, found), key=self._merit, default=None)
+
+    def _merit(self, score: float) -> float:
+        return merit(self._best_by, score)

@@ -1,0 +1,160 @@
+"""From recipes and flags to a config, for runs that may resume or start from weights."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vitscale.config import Config
+from vitscale.config.loading import Layer, last_values, merge_layers, plugins_of, read_layers
+from vitscale.config.plugins import declared_settings, find, import_plugins
+from vitscale.errors import UserError
+from vitscale.run_folder import RunFolder
+from vitscale.weights.card import ModelCard, Preprocessing, describe_model
+from vitscale.weights.checkpoint import Checkpoint, DamagedCheckpoint, list_checkpoints
+
+log = logging.getLogger(__name__)
+
+if TYPE_CHECKING:
+    from vitscale.training.spec import RunSpec
+    from vitscale.weights.sources import Source
+
+_OF_ANY_DATA = ("workers", "timeout", "retries", "disk_cache", "disk_cache_gb", "augment_on")
+
+
+def run_config(flags: dict[str, Any], demo: bool = True, needs_init: bool = False) -> Config:
+    """The Config for the flags of `add_run_settings`."""
+    if needs_init and not _start(_layers(flags)).init:
+        raise UserError("Give the weights to start from, as --init SOURCE.")
+    return run_config_and_source(flags, demo)[0]
+
+
+def run_config_and_source(
+    flags: dict[str, Any], demo: bool = True, may_resume: bool = True
+) -> tuple[Config, "Source | None"]:
+    layers = _layers_as_begun(flags) if may_resume else _layers(flags)
+    start = _start(layers)
+    if not start.init:
+        return merge_layers(layers, demo), None
+
+    from vitscale.training.initial_weights import open_initial_weights
+    from vitscale.weights.inheriting import inherit
+
+    import_plugins(plugins_of(layers))  # one may read the weights
+    output = start.output if may_resume else None
+    source = open_initial_weights(start.init, start.init_ema, output, _hints(layers))
+    return inherit(layers, source, with_head=False, demo=demo), source
+
+
+def config_after(flags: dict[str, Any], earlier: "RunSpec") -> tuple[Config, ModelCard]:
+    """For a run that starts from the weights which `earlier` has yet to train, and their card.
+
+    It takes that run's seed and DeepSpeed JSON, and its data unless it names its own.
+    """
+    from vitscale.weights.inheriting import inherit
+    from vitscale.weights.sources import Source
+
+    before, layers = earlier.config, _layers_as_begun(flags | {"init": earlier.config.output})
+    if _start(layers).init_ema and not before.optim.ema:
+        raise UserError("init_ema needs an optim.ema in the run before it.")
+    of_its_data = dict(before.data).keys() - {*Preprocessing.model_fields, "decode_side"}
+    fields = _OF_ANY_DATA if last_values(layers, "data").get("train") else of_its_data
+    taken = {f"data.{field}": getattr(before.data, field) for field in fields}
+    taken |= {"ds_config": before.ds_config, "train.seed": before.train.seed}
+    taken["plugins"] = before.plugins
+    card = describe_model(before, earlier.class_names)
+    source = Source(str(before.output), card, dict, objective=before.objective.model_dump())
+    return inherit([("the run before it", taken), *layers], source, False, demo=True), card
+
+
+def output_of(flags: dict[str, Any]) -> str | None:
+    return _start(_layers(flags)).output
+
+
+def source_config(flags: dict[str, Any], source: "Source | None" = None) -> tuple[Config, "Source"]:
+    """For using a source as it is, with its head. Unless it is given, `init` names it."""
+    layers = _layers(flags)
+    start = _start(layers)
+    if not (source or start.init):
+        raise UserError("Give the model, as --init SOURCE.")
+
+    from vitscale.weights.inheriting import inherit
+    from vitscale.weights.sources import open_source
+
+    import_plugins(plugins_of(layers))
+    source = source or open_source(str(start.init), start.init_ema, _hints(layers))
+    return inherit(layers, source, with_head=True, demo=False), source
+
+
+def _layers(flags: dict[str, Any], formerly: bool = False) -> list[Layer]:
+    settings = {name: value for name, value in flags.items() if name != "recipe"}
+    return read_layers(flags.get("recipe", ()), settings, formerly)
+
+
+def _layers_as_begun(flags: dict[str, Any]) -> list[Layer]:
+    *recipes, own = layers = _layers(flags)
+    kept = as_begun(layers, _layers(flags, formerly=True))
+    return [*recipes, ("the run's checkpoint", kept), own]
+
+
+def _hints(layers: list[Layer]) -> dict[str, Any]:
+    """For a bare weights file. A recipe may be for another model, unless it names the file."""
+    return last_values(
+        [*(layer for layer in layers[:-1] if layer[1].get("init")), layers[-1]], "model"
+    )
+
+
+def _start(layers: list[Layer]) -> Config:
+    """Only what finds the weights. The rest may not be valid without them."""
+    given = last_values(layers, "")
+    return Config.parse(
+        {name: given[name] for name in ("init", "init_ema", "output") if name in given}
+    )
+
+
+# A run that began before its recipe was corrected goes on with the values that it began with.
+
+
+def as_begun(layers: Sequence[Layer], former: Sequence[Layer]) -> dict[str, Any]:
+    """The settings to which the `former` recipes gave the checkpoint's value, and today's don't."""
+    names = sorted({name for _, values in (*layers, *former) for name in values if "." in name})
+    corrected = [name for name in names if _written(layers, name) != _written(former, name)]
+    checkpoint = _checkpoint(layers) if corrected else None
+    if checkpoint is None:
+        return {}
+    then = checkpoint.header.all_settings
+    kept = {
+        name: then[name]
+        for name in corrected
+        if name in then and _value(former, name) == then[name] != _value(layers, name)
+    }
+    if kept:
+        listed = ", ".join(f"{name} {value}" for name, value in kept.items())
+        log.info("The recipe has been corrected since this run began. The run keeps %s.", listed)
+    return kept
+
+
+def _written(layers: Sequence[Layer], name: str) -> list[Any]:
+    return [values[name] for _, values in layers if name in values][-1:]
+
+
+def _value(layers: Sequence[Layer], name: str) -> Any:
+    """As a checkpoint would store it."""
+    section, _, field = name.partition(".")
+    given = dict(zip([field], _written(layers, name), strict=False))
+    schema = getattr(Config(), section)
+    if declared := declared_settings().get(name):
+        schema = find(declared.seam, declared.owners[0]).Settings
+    return schema.parse(given, section=section).model_dump(mode="json")[field]
+
+
+def _checkpoint(layers: Sequence[Layer]) -> Checkpoint | None:
+    """The one that the run would start from."""
+    output = last_values(layers, "").get("output")
+    origin = last_values(layers, "checkpoint").get("branch_from")
+    own = list_checkpoints(RunFolder(Path(str(output)).expanduser()).checkpoints) if output else []
+    for path in own[::-1] or [Path(str(origin)).expanduser()] * bool(origin):
+        with suppress(DamagedCheckpoint, NotADirectoryError):
+            return Checkpoint.open(path)
+    return None

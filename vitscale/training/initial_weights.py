@@ -1,0 +1,106 @@
+"""Fine-tuning: the model that a run starts from, and what becomes of its head."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from vitscale.config import Config
+from vitscale.errors import UserError
+from vitscale.objectives import Objective, create_objective
+from vitscale.run_folder import RunFolder
+from vitscale.weights.adapting import adapt, adapt_objective
+from vitscale.weights.card import ModelCard
+from vitscale.weights.checkpoint import Checkpoint, DamagedCheckpoint, list_checkpoints
+from vitscale.weights.sources import Source, checkpoint_source, open_source
+
+log = logging.getLogger(__name__)
+
+
+def open_initial_weights(
+    init: str, ema: bool, output: str | None, hints: Mapping[str, Any]
+) -> Source:
+    """Once the run has a checkpoint, that stands in for `init`, which may be gone by then."""
+    saved = list_checkpoints(RunFolder(Path(output).expanduser()).checkpoints) if output else []
+    for path in reversed(saved):
+        with suppress(DamagedCheckpoint):
+            checkpoint = Checkpoint.open(path)
+            if checkpoint.header.settings.get("init") == init:
+                return checkpoint_source(checkpoint)
+    return open_source(init, ema, hints)
+
+
+def with_head(
+    config: Config, origin: ModelCard, class_names: list[str] | None
+) -> tuple[Config, list[str] | None]:
+    """A head that is kept brings its pre-logits layer, and its names if the data has none."""
+    if _kept_rows(config, origin, class_names) is None:
+        return config, class_names
+    pre_logits = origin.model.pre_logits or config.model.pre_logits
+    if origin.class_names and not class_names and config.finetune.head == "auto":
+        log.warning(
+            "The data's classes have only numbers, and are taken for those of the head that is "
+            "kept, such as %r. If they are others, use --finetune.head new.",
+            origin.class_names[0],
+        )
+    return config.with_model(pre_logits=pre_logits), class_names or origin.class_names
+
+
+def objective_from_init(
+    config: Config, class_names: list[str] | None, total_steps: int
+) -> Objective:
+    """What the source lacks keeps its fresh value: for a head, zero."""
+    assert config.init
+    source = open_source(config.init, config.init_ema, config.model.model_dump())
+    rows = _kept_rows(config, source.card, class_names)
+    tensors = adapt(source, config.model, rows, config.finetune.final_norm == "keep")
+    objective = create_objective(config, total_steps, lambda m: m.load_state_dict(tensors, False))
+
+    # A frozen module, such as a teacher, is this run's own.
+    frozen = {
+        f"{name}." for name, module in objective.named_modules() if module in objective.frozen()
+    }
+    without = "model.", *frozen
+    shapes = {n: t.shape for n, t in objective.state_dict().items() if not n.startswith(without)}
+    objective.load_state_dict(adapt_objective(source, shapes, without), strict=False)
+    return objective
+
+
+def _kept_rows(config: Config, origin: ModelCard, names: list[str] | None) -> list[int] | None:
+    """The old head's row for each of the run's classes. None: the head is replaced."""
+    old, new, choice = origin.model, config.model, config.finetune.head
+    if choice == "new" or not new.classes:
+        return None
+    rows = _matching_rows(origin, names, new.classes)
+    if choice == "auto":
+        same_features = (old.pool, old.fc_norm) == (new.pool, new.fc_norm)
+        same_features &= config.finetune.final_norm == "keep"
+        is_linear = not (old.pre_logits or new.pre_logits)
+        return rows if same_features and is_linear and old.classes == new.classes else None
+    # Wholly other names may be the same classes, as ImageNet's ids and its English labels are.
+    if (
+        rows is None
+        and old.classes == new.classes
+        and not set(names or ()) & set(origin.class_names or ())
+    ):
+        return list(range(new.classes))
+    if rows is None:
+        raise UserError(
+            f"finetune.head is keep, but the head of {config.init} has {old.classes:,} classes "
+            f"and the run has {new.classes:,} that are not all among them. Use --finetune.head new."
+        )
+    return rows
+
+
+def _matching_rows(origin: ModelCard, names: list[str] | None, classes: int) -> list[int] | None:
+    in_order = list(range(classes)) if origin.model.classes == classes else None
+    # Equal lists are not looked up, since a name may be there twice.
+    if not names or names == origin.class_names or len(names) != classes:
+        return in_order
+    if not origin.class_names and not all(map(str.isdecimal, names)):
+        return in_order
+    # Folders that are named by numbers sort as 0, 1, 10, 11, 2.
+    rows = {name: row for row, name in enumerate(origin.labels)}
+    wanted = names if origin.class_names else [str(int(name)) for name in names]
+    return [rows[name] for name in wanted] if rows.keys() >= set(wanted) else None

@@ -1,0 +1,221 @@
+"""Measuring training steps, and recording the metrics."""
+
+import json
+import logging
+import math
+import re
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Self
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from vitscale.config import DataConfig
+from vitscale.config.phases import Phase
+from vitscale.config.plugins import chosen
+from vitscale.console import progress_bar
+from vitscale.engine.world import World
+from vitscale.errors import Failure, UserError
+from vitscale.planning.trace import run_flops
+from vitscale.run_folder import RunFolder, rewind, without_nan
+from vitscale.training.bad_images import BadImages
+from vitscale.training.checkpointing import Start
+from vitscale.training.devices import peak_flops, peak_memory
+from vitscale.training.sinks.base import GuardedSink
+from vitscale.training.spec import RunSpec
+from vitscale.training.time_split import TimeSplit
+
+log = logging.getLogger(__name__)
+
+_SHOWN = {
+    "loss": "loss {:.4f}",
+    "lr": "lr {:.2e}",
+    "grad_norm": "grad norm {:.2f}",
+    "images_per_s": "{:,.2f} images/s",
+    "mfu": "MFU {:.0%}",
+    "data_wait": "data wait {:.0%}",
+    "peak_memory_gib": "{:.1f} GiB",
+    "replaced_samples": "{:,} replaced this epoch",
+    "val_top1": "top-1 {:.2f}%",
+    "val_top5": "top-5 {:.2f}%",
+    "val_loss": "val loss {:.4f}",
+    "ema_top1": "EMA top-1 {:.2f}%",
+    "val_samples": "on {:,} images",
+    "val_undecodable": "of which {:,} can't be decoded",
+}
+_SHOWN_ON_BAR = ("loss", "images_per_s")
+_GRID_IMAGES, _GRID_COLUMNS = 32, 8
+_OURS = re.compile(
+    r"step|loss|lr|grad_norm|skipped|images_per_s|mfu|data_wait|peak_memory_gib|replaced_samples"
+    r"|top[15]|samples|undecodable|.*_ms|(val|ema|fewshot)_.*"
+)
+
+
+def own_metric(name: str) -> str:
+    """An objective's, checked."""
+    if _OURS.fullmatch(name):
+        raise UserError(f"The objective has a metric {name}, which is the run's own. Rename it.")
+    return name
+
+
+class Records:
+    def __init__(self, folder: RunFolder, spec: RunSpec, start: Start, writes: bool) -> None:
+        self._total = total = spec.schedule.total
+        self._writes = writes
+        self._open = ExitStack()
+        self._bar = self._open.enter_context(progress_bar())
+        self._task = self._bar.add_task("Training", completed=start.step, total=total)
+        if writes:
+            rewind(folder.metrics, start.step, keep_evaluation=not start.may_owe_evaluation)
+            self._lines = self._open.enter_context(folder.metrics.open("a", buffering=1))
+        self._sinks = [
+            self._open.enter_context(
+                closing(GuardedSink(name, sink, spec.config, folder, start.step))
+            )
+            for name, sink in chosen(spec.config, "log.sinks").items()
+            if writes
+        ]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open.close()
+
+    def advance(self, step: int) -> None:
+        self._bar.update(self._task, completed=step)
+
+    def write(self, step: int, metrics: dict[str, float]) -> None:
+        if not self._writes:
+            return
+        self._lines.write(json.dumps({"step": step, **without_nan(metrics)}) + "\n")
+        for sink in self._sinks:
+            sink.send("scalars", step, {name: float(value) for name, value in metrics.items()})
+
+        if "loss" in metrics and not self._bar.disable:
+            self._bar.update(self._task, description=_text(metrics, _SHOWN_ON_BAR))
+        else:
+            log.info("step %d/%d  %s", step, self._total, _text(metrics, tuple(_SHOWN)))
+
+    def flush(self) -> None:
+        """Before a checkpoint: a resumed run won't write its steps again."""
+        for sink in self._sinks:
+            sink.flush()
+
+    def show(self, title: str, step: int, images: Tensor, data: DataConfig) -> None:
+        """A grid of normalised images (batch, 3, height, width), on rank 0."""
+        mean, std = (torch.tensor(values)[:, None, None] for values in (data.mean, data.std))
+        pictures = (images[:_GRID_IMAGES].cpu() * std + mean).clamp(0, 1)
+        rows = F.pad(pictures, (1, 1, 1, 1), value=1).split(_GRID_COLUMNS)
+        width = len(rows[0]) * rows[0].shape[3]
+        lines = (torch.cat(list(row), dim=2) for row in rows)
+        grid = torch.cat([F.pad(line, (0, width - line.shape[2])) for line in lines], dim=1)
+        for sink in self._sinks:
+            sink.send("image", step, title, (255 * grid).byte().permute(1, 2, 0).numpy())
+
+
+def _text(metrics: dict[str, float], names: tuple[str, ...]) -> str:
+    parts = [_SHOWN[name].format(metrics[name]) for name in names if name in metrics]
+    parts += [
+        f"{name} {value:.4g}"
+        for name, value in metrics.items()
+        if not _OURS.fullmatch(name.removeprefix("val_")) and names != _SHOWN_ON_BAR
+    ]
+    shots = (name.removeprefix("fewshot_") for name in metrics if name.startswith("fewshot_"))
+    return "  ".join([*parts, *(f"{n}-shot {metrics[f'fewshot_{n}']:.2f}%" for n in shots)])
+
+
+# Measuring training steps. Results stay on the device until a report needs them.
+
+
+class Meter:
+    def __init__(
+        self, spec: RunSpec, world: World, split: TimeSplit, records: Records, bad_images: BadImages
+    ) -> None:
+        self._config = spec.config
+        self._world = world
+        self.split = split
+        self._records = records
+        self._bad_images = bad_images
+        peak = peak_flops(world.device, in_bf16=spec.layout.precision != "fp32")
+        self._peak_flops = world.ranks * peak
+        self._schedule = spec.schedule
+        self._steps: list[tuple[int, float]] = []  # each with its learning rate
+        self._results: list[Tensor] = []
+        self._names: list[str] = []
+        self._flops = {phase.steps: run_flops(phase.config) for phase in spec.schedule.phases}
+        self._skipped_in_a_row = 0
+        self._since = time.perf_counter()
+
+    def add(self, step: int, lr: float, results: dict[str, Tensor]) -> None:
+        self._steps.append((step, lr))
+        self._names = list(results)
+        self._results.append(torch.stack(list(results.values())))
+        self._records.advance(step)
+
+    def report(self, only_skipped: bool = False) -> None:
+        """Record the latest step, and any skipped since the last report. All ranks call it."""
+        if not self._steps:
+            return
+        results = torch.stack(self._results)
+        dist.all_reduce(results)
+        means = (results / self._world.ranks).tolist()  # the host waits for the device here
+        steps, self._steps, self._results = self._steps, [], []
+        pace = self._pace(len(steps), self._schedule.phase(steps[-1][0] - 1))
+        replaced = self._bad_images.report(steps[-1][0])
+
+        for (step, lr), values in zip(steps, means, strict=True):
+            own = dict(zip(self._names, values, strict=True))
+            metrics = {"loss": own["loss"], "lr": lr, **own, **pace}
+            if not math.isfinite(own["grad_norm"]):
+                self._records.write(step, {**metrics, "skipped": True})
+                self._count_skip(step)
+                continue
+            self._skipped_in_a_row = 0
+            if step == steps[-1][0] and not only_skipped:
+                self._records.write(step, metrics | replaced)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keep what is not training out of the speed."""
+        if self._world.device.type == "cuda":
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - start
+
+    def _count_skip(self, step: int) -> None:
+        log.warning("Step %d was skipped: its gradient is not finite.", step)
+        self._skipped_in_a_row += 1
+        if self._skipped_in_a_row >= self._config.train.max_skipped:
+            raise Failure(
+                f"The run has diverged: {self._skipped_in_a_row} steps in a row, up to step "
+                f"{step}, had non-finite gradients. Branch from an earlier checkpoint with a "
+                "lower optim.lr, or start again with a longer train.warmup."
+            )
+
+    def _pace(self, steps: int, phase: Phase) -> dict[str, float]:
+        """Each phase ends with a report, so all of these steps are in one."""
+        now = time.perf_counter()
+        seconds, self._since = now - self._since, now
+        step_ms = 1e3 * seconds / steps
+        own = self.split.take(steps) | {"peak_memory_gib": peak_memory(self._world.device) / 2**30}
+        highest = torch.tensor(list(own.values()), dtype=torch.float64)
+        dist.all_reduce(highest, dist.ReduceOp.MAX, group=self._world.host_group)
+        worst = dict(zip(own, highest.tolist(), strict=True))
+        waited = worst["loader_wait_ms"] + worst.get("network_wait_ms", 0)
+        images_per_s = steps * self._config.train.batch_size / seconds
+        pace = {
+            "images_per_s": images_per_s,
+            "mfu": images_per_s * self._flops[phase.steps] / self._peak_flops,
+            "data_wait": worst["loader_wait_ms"] / step_ms,
+            "step_ms": step_ms,
+            "kernels_ms": max(0, step_ms - waited),
+            **worst,
+        }
+        self.split.warn_of_limit(pace, steps)
+        return pace

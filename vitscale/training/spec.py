@@ -1,0 +1,113 @@
+"""All that can be checked and settled before the ranks meet or the model is built."""
+
+import logging
+from dataclasses import dataclass
+
+from vitscale.config import Config
+from vitscale.config.layout import Fit, Layout
+from vitscale.config.plugins import chosen, needs_labels, objective_class
+from vitscale.data.dataset import Dataset
+from vitscale.data.problems import refuse
+from vitscale.data.splits import open_data, too_few, training_subset, with_classes
+from vitscale.data.views import views_of
+from vitscale.engine.ds_config import resolve_layout
+from vitscale.errors import UserError
+from vitscale.evaluation.fewshot import Probe
+from vitscale.optim.base import create_optimizer
+from vitscale.training.initial_weights import open_initial_weights, with_head
+from vitscale.training.schedule import Schedule
+from vitscale.weights.card import ModelCard
+
+log = logging.getLogger(__name__)
+
+_OF_OUR_TRANSFORM = (
+    *("crop_scale", "crop_ratio", "crop_by", "crop_padding", "flip"),
+    *("rand_augment", "three_augment", "color_jitter", "erase"),
+)
+_OF_SHARDS = ("labels", "val_labels", "label_column", "key_column", "disk_cache")
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    config: Config  # with the number of classes filled in
+    train: Dataset
+    val: Dataset | None
+    class_names: list[str] | None
+    probe: Probe | None
+    schedule: Schedule
+    layout: Layout
+    fit: Fit | None = None  # once the devices are known
+
+    @property
+    def fitted_config(self) -> Config:
+        """With the recomputation that was chosen in place of `auto`."""
+        return self.fit.applied_to(self.config) if self.fit else self.config
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        splits = {"train": self.train, "val": self.val}
+        return {split: samples.fingerprint for split, samples in splits.items() if samples}
+
+
+def make_spec(config: Config, ranks: int, on_gpu: bool, origin: ModelCard | None = None) -> RunSpec:
+    """`origin` stands for the weights of `init`, if they don't exist yet."""
+    train, val = open_data(config.data)
+    config = with_classes(config, train, val)
+    class_names = train.class_names if needs_labels(config) else None
+    probe = Probe.open(config, (train, val)) if config.fewshot.every else None
+    train = training_subset(train, config.data)
+    if config.init and config.model.classes:
+        hints = config.model.model_dump()
+        origin = (
+            origin or open_initial_weights(config.init, config.init_ema, config.output, hints).card
+        )
+        config, class_names = with_head(config, origin, class_names)
+    warn_about_settings(config)
+    create_optimizer(config.optim).check(config)
+    views_of(config)
+    is_mixed = config.augment.mixup or config.augment.cutmix
+    if is_mixed and needs_labels(config) and not objective_class(config).mixes_labels:
+        raise UserError(
+            f"The objective {config.objective.name} would get mixed images with one label each. "
+            "Set augment.mixup and augment.cutmix to 0, or have it declare mixes_labels."
+        )
+    for sink in chosen(config, "log.sinks").values():
+        sink.check(config)
+    refuse(too_few(len(train), config.train.batch_size))
+    schedule = Schedule.of(config, len(train) // config.train.batch_size)
+    if schedule.warmup > schedule.total:
+        log.warning(
+            "The warm-up of %d steps outlasts the run of %d.", schedule.warmup, schedule.total
+        )
+    if schedule.cooldown and schedule.cooldown_start < schedule.warmup:
+        raise UserError(
+            f"The warm-up of {schedule.warmup:,} steps and the cool-down of {schedule.cooldown:,} "
+            f"don't both fit in the run's {schedule.total:,}. Shorten train.cooldown."
+        )
+    layout = resolve_layout(config, ranks, on_gpu, schedule.warmup, schedule.total)
+    return RunSpec(config, train, val, class_names, probe, schedule, layout)
+
+
+def warn_about_settings(config: Config) -> None:
+    if not config.init and (config.finetune.head != "auto" or config.model.freeze is not None):
+        log.warning("These settings are for fine-tuning, but there is no --init to start from.")
+    if config.optim.timescale and config.optim.schedule != "rsqrt":
+        log.warning("optim.timescale is for the rsqrt schedule, and this run ignores it.")
+    if config.optim.final_lr and config.optim.schedule == "rsqrt" and not config.train.cooldown:
+        log.warning("Without a train.cooldown, rsqrt doesn't end at optim.final_lr.")
+    if not config.fewshot.every and (config.fewshot.train or config.fewshot.val):
+        log.warning("The few-shot probe has shards, but never runs. Set fewshot.every.")
+    if config.optim.final_lr and config.optim.schedule == "constant" and not config.train.cooldown:
+        log.warning("Without a train.cooldown, a constant schedule ignores optim.final_lr.")
+    if config.init_ema and not config.init:
+        log.warning("Without an --init, the run ignores init_ema.")
+    if config.augment.transform:
+        _warn_if_set(config, "augment.transform", "augment", _OF_OUR_TRANSFORM)
+    if config.data.source != "shards":
+        _warn_if_set(config, f"data.source {config.data.source}", "data", _OF_SHARDS)
+
+
+def _warn_if_set(config: Config, cause: str, section: str, fields: tuple[str, ...]) -> None:
+    own, usual = getattr(config, section), getattr(Config(), section)
+    if ignored := [f"{section}.{f}" for f in fields if getattr(own, f) != getattr(usual, f)]:
+        log.warning("With %s, the run ignores %s.", cause, ", ".join(ignored))

@@ -1,0 +1,160 @@
+"""Stopping a run: by agreement among the ranks, on a stall, or on a failure."""
+
+import faulthandler
+import os
+import re
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from vitscale.engine.world import TIMEOUT, World
+from vitscale.errors import Fault, storage_failure
+from vitscale.processes import stop_signalled
+from vitscale.training.checkpointing import Saver
+
+_SLOW_STEP_SECONDS = 1
+
+
+def reads_votes_late(world: World) -> bool:
+    """The ring takes two network hops for each rank, and a GPU's step is too short for that."""
+    return world.device.type == "cuda"
+
+
+class Consensus:
+    """It needs no GPU, and runs in the background from `propose` until its votes are read."""
+
+    def __init__(
+        self, world: World, stop_file: Path, saver: Saver, save_seconds: float | None
+    ) -> None:
+        self.signalled = self.asked_to_stop = self.time_to_save = False
+        self._world = world
+        self._stop_file = stop_file
+        self._saver = saver
+        self._save_seconds = save_seconds
+        self._ballots: deque[tuple[Any, Tensor, float]] = deque()
+        self._is_late = reads_votes_late(world)
+        self._proposed_at = time.monotonic()
+
+    @property
+    def stopping(self) -> bool:
+        return self.signalled or self.asked_to_stop
+
+    def propose(self) -> None:
+        now, last_save = time.monotonic(), self._saver.last_began
+        votes = [
+            stop_signalled(),
+            self._world.is_first and self._stop_file.exists(),  # one rank, to spare the file server
+            self._save_seconds is not None and now - last_save >= self._save_seconds,
+            self._saver.is_writing,
+            now - self._proposed_at >= _SLOW_STEP_SECONDS,
+        ]
+        self._proposed_at, counted = now, torch.tensor(votes, dtype=torch.int32)
+        group = self._world.host_group
+        exchange = dist.all_reduce(counted, dist.ReduceOp.MAX, group, async_op=True)
+        self._ballots.append((exchange, counted, last_save))
+
+    def agree(self) -> None:
+        """Learn the votes, and commit a checkpoint that every rank has finished writing.
+
+        On GPUs they are the step before's, unless steps are so slow that a stop can't wait.
+        """
+        self.time_to_save = False
+        while len(self._ballots) > self._is_late:
+            exchange, counted, last_save = self._ballots.popleft()
+            exchange.wait()
+            signalled, asked_to_stop, overdue, writing, is_slow = map(bool, counted.tolist())
+            self.signalled |= signalled
+            self.asked_to_stop |= asked_to_stop
+            self._is_late = reads_votes_late(self._world) and not is_slow
+            if last_save != self._saver.last_began:
+                continue  # the votes are about an earlier save
+            # On slow storage, training goes on instead of queueing one save behind another.
+            self.time_to_save = overdue and not writing
+            if not writing:
+                self._saver.finish()
+
+    def close(self) -> None:
+        """After the last step, whose votes may be unread."""
+        while self._ballots:
+            self._ballots.popleft()[0].wait()
+
+
+# Ends a rank that has stopped making progress, and shows where it was.
+
+_TICK_SECONDS = 0.5
+_STDERR = 2
+
+
+class Watchdog:
+    def __init__(self, rank: int, seconds: float, may_exit: bool = True) -> None:
+        """A process that is someone else's, such as a notebook's, is only warned."""
+        self._may_exit = may_exit
+        self._rank = rank
+        self._seconds = seconds
+        self.expect_a_slow_step()
+        self._idle = 0.0
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self._thread.join()
+        faulthandler.cancel_dump_traceback_later()
+
+    def expect_a_slow_step(self) -> None:
+        """One that indexes, loads or compiles."""
+        self._allowed = max(self._seconds, TIMEOUT.total_seconds())
+
+    def progress(self) -> None:
+        self._idle, self._allowed = 0.0, self._seconds
+
+    def _watch(self) -> None:
+        while not self._closed.wait(_TICK_SECONDS):
+            # For a stall that holds the GIL, which stops this thread too.
+            faulthandler.dump_traceback_later(2 * self._allowed, exit=self._may_exit, file=_STDERR)
+            self._idle += _TICK_SECONDS
+            if self._idle > self._allowed:
+                message = (
+                    f"error on rank {self._rank}: no progress for {self._allowed:g} s, so a rank "
+                    "or the storage has stalled. The same command resumes; if steps really take "
+                    "that long, raise train.stall_timeout. This rank's stacks:\n"
+                )
+                os.write(_STDERR, message.encode())
+                faulthandler.dump_traceback(_STDERR)
+                if self._may_exit:
+                    os._exit(1)
+                self._idle = 0.0
+
+
+# Errors that can surface at any write or any collective, as one message each.
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """By its text: only torch's CUDA allocator has a type for it, and the compiler wraps that."""
+    return bool(re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)))
+
+
+@contextmanager
+def explaining_failures() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise storage_failure("Can't go on", error) from error
+    except RuntimeError as error:
+        if not re.search("Connection (closed|reset) by peer", str(error)):
+            raise
+        raise Fault("Another rank has died; see its output. The same command resumes.") from error

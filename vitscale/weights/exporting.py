@@ -1,0 +1,137 @@
+"""Writing a model as another library's folder, with a model card for the Hub."""
+
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vitscale import __version__
+from vitscale.config import Config
+from vitscale.config.plugins import find
+from vitscale.errors import UserError
+from vitscale.files import new_folder, staged
+from vitscale.weights.card import ModelCard, Training, describe_model
+from vitscale.weights.formats import Converted, WeightFormat
+from vitscale.weights.loading import build_model
+from vitscale.weights.sources import Source, match_id, shapes_of
+from vitscale.weights.tensor_files import write_tensor_file
+
+log = logging.getLogger(__name__)
+
+
+def export(
+    source: Source,
+    config: Config,
+    folder: Path,
+    library: str,
+    headless: bool = False,
+) -> None:
+    """With the input size and preprocessing of `config`. `folder` appears once it is whole."""
+    folder = new_folder(folder)
+    target = find("format", library)()
+    if type(target).convert is WeightFormat.convert:
+        raise UserError(f"The format {library} can only be read.")
+    card = _card(source, config, target, headless)
+    if card.model.pre_logits and not target.holds_pre_logits(card.model):
+        raise UserError(
+            f"{library}'s classifier has no pre-logits layer (model.pre_logits), but this one has. "
+            "Fine-tune it, which gives it a linear head, or add --headless for its features."
+        )
+    model = build_model(source, card.model)
+    converted = target.convert(model, card)
+    for remark in converted.remarks:
+        log.info("%s", remark)
+    try:
+        with staged(folder) as draft:
+            draft.mkdir(parents=True)
+            write_tensor_file(draft / "model.safetensors", converted.tensors)
+            for name, content in converted.configs.items():
+                (draft / name).write_text(json.dumps(content, indent=2) + "\n")
+            write_readme(
+                draft / "README.md", folder.name, card, library, target.usage(card), converted
+            )
+    except OSError as error:
+        raise UserError(f"Can't write {folder}: {error}") from error
+
+
+def _card(source: Source, config: Config, target: WeightFormat, headless: bool) -> ModelCard:
+    old, card = source.card, describe_model(config, None if headless else source.card.class_names)
+    training = old.training
+    if training and (card.preprocessing, card.model.grid) != (old.preprocessing, old.model.grid):
+        training = training.model_copy(update={"evaluation": {}})  # it was measured otherwise
+    model = card.model.model_copy(update={"num_classes": 0} if headless else {})
+    if headless and not target.holds_pre_logits(model):
+        model = model.model_copy(update={"pre_logits": False})
+    return card.model_copy(update={"model": model, "training": training})
+
+
+# The model card that the Hugging Face Hub shows.
+
+_SECTIONS = ("model", "objective", "augment", "optim", "finetune")
+# The others are paths, which are not for publishing, or say nothing of what was learned.
+_SETTINGS = (
+    *("train.batch_size", "train.duration", "train.warmup", "train.seed", "data.run_length"),
+    *("data.mean", "data.std", "data.interpolation", "data.center_crop", "data.resize"),
+)
+
+
+def write_readme(
+    path: Path, title: str, card: ModelCard, library: str, usage: str, converted: Converted
+) -> None:
+    model, data = card.model, card.preprocessing
+    task = "image-classification" if model.classes else "image-feature-extraction"
+    head = f"{model.classes:,} classes" if model.classes else "no head"
+    kind = "ResNet" if model.is_resnet else "Vision Transformer"
+    parameters = sum(shape.numel() for shape in shapes_of(model).values())
+    sections = [
+        f"---\nlibrary_name: {library}\npipeline_tag: {task}\ntags: [vit, vitscale]\n---",
+        f"# {_as_text(title)}",
+        f"A {kind} of {parameters:,} parameters: {model.shape}, {model.pixels}, "
+        f"{head}. Exported by vitscale {__version__}.",
+        *converted.remarks,
+        "## Use" + f"\n\n```python\n{usage}```" * bool(usage),
+        f"Images are resized ({data.interpolation}, {data.resize}), cut to their central "
+        f"{data.center_crop:.1%}, and normalised with mean {data.mean} and std {data.std}.",
+        f"## Accuracy\n\n{_accuracy(card)}",
+        f"## Recipe\n\n{_recipe(card.training)}",
+    ]
+    path.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+
+
+def _accuracy(card: ModelCard) -> str:
+    training = card.training
+    if not training or training.evaluation.get("val_top1") is None or not card.model.classes:
+        return "None was measured for these weights with these settings."
+    metrics, prefix = training.evaluation, "ema" if training.is_ema else "val"
+    top1, top5 = metrics[f"{prefix}_top1"], metrics[f"{prefix}_top5"]
+    return (
+        f"Top-1 {top1:.2f}% and top-5 {top5:.2f}%, measured on the run's "
+        f"{metrics['val_samples']:,.0f} validation images after step {training.step:,}."
+    )
+
+
+def _recipe(training: Training | None) -> str:
+    if training is None:
+        return "Not known: the weights came without one."
+    recipe: dict[str, dict[str, Any]] = {}
+    for name, value in training.settings.items():
+        section, _, field = name.partition(".")
+        if section in _SECTIONS or name in _SETTINGS:
+            recipe.setdefault(section, {})[field] = value
+    init = training.settings.get("init")
+    start = f"from {_as_text(_without_folders(init))}" if init else "from scratch"
+    weights = "The averaged weights" if training.is_ema else "The weights"
+    text = yaml.safe_dump(recipe, sort_keys=False)
+    return f"{weights} after {training.step:,} steps {start}.\n\n```yaml\n{text}```"
+
+
+def _without_folders(source: str) -> str:
+    return source if match_id(source) else Path(source).name
+
+
+def _as_text(text: str) -> str:
+    """So that a name is never read as Markdown or HTML."""
+    return re.sub(r"[^\w ./-]", lambda character: f"&#{ord(character[0])};", text)
