@@ -17,9 +17,9 @@ from vitscale.config.plugins import find, names, registering
 from vitscale.console import showing_log
 from vitscale.data.map_style import MapStyle
 from vitscale.engine.world import leave_world
-from vitscale.errors import UserError
+from vitscale.errors import UserError, explaining_failures
 from vitscale.evaluation import accuracy, predicting
-from vitscale.files import new_folder, staged
+from vitscale.files import new_folder
 from vitscale.launcher import placement
 from vitscale.model import Network
 from vitscale.model.network import count_hooks
@@ -123,9 +123,7 @@ def export(
 def save_model(model: Network, folder: PathLike) -> None:
     """A new model folder, which `load_model` and every command take."""
     source = source_of(model)
-    with staged(new_folder(Path(folder))) as draft:
-        draft.mkdir(parents=True)
-        tensor_files.write_model(draft, source.tensors(), source.card)
+    tensor_files.write_model(new_folder(Path(folder)), source.tensors(), source.card)
 
 
 def _flags(settings: Settings, **given: Any) -> dict[str, Any]:
@@ -177,7 +175,7 @@ def _data_flags(stack: ExitStack, **datasets: Any) -> dict[str, Any]:
 
 @contextmanager
 def _borrowing_the_process() -> Iterator[ExitStack]:
-    with ExitStack() as stack:
+    with explaining_failures(), ExitStack() as stack:
         stack.callback(_restore_variables, {name: os.environ.get(name) for name in _PLACEMENT})
         if dist.is_initialized():  # as by torch's spawn, which sets no variables
             os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))

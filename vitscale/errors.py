@@ -2,7 +2,10 @@
 
 import difflib
 import errno
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager
 
 from vitscale.credentials import redact
 
@@ -30,12 +33,55 @@ class Unreachable(UserError, Fault):
     """A wrong path, or else a node that has lost its mount."""
 
 
+class Damaged(UserError):
+    """A stored file has missing or wrong content. A read that fails may work the next time."""
+
+
 def storage_failure(what: str, error: OSError) -> Failure:
     needs_the_user = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES)
     return (Failure if needs_the_user else Fault)(
-        f"{what}: {error}. Earlier checkpoints are untouched. "
+        f"{what}: {error}. What was saved earlier is untouched. "
         "Make room or fix the storage, then run the same command again."
     )
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """By its text: only torch's CUDA allocator has a type for it, and the compiler wraps that."""
+    return bool(re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)))
+
+
+@contextmanager
+def explaining_failures() -> Iterator[None]:
+    """Errors that can surface at any write, allocation or collective, as one message each."""
+    try:
+        yield
+    except (OSError, RuntimeError, MemoryError) as error:
+        if failure := _explained(error):
+            raise failure from error
+        raise
+
+
+def _explained(error: Exception) -> Failure | None:
+    text = str(error)
+    if isinstance(error, OSError):
+        return storage_failure("Can't go on", error) if error.errno else None
+    if re.search(r"shared memory|unable to \w+ (to )?file </torch_", text):
+        return Failure(
+            "The loader's workers have run out of shared memory. Make room in /dev/shm (in "
+            "Docker, --shm-size), raise `ulimit -f`, or lower data.workers."
+        )
+    if isinstance(error, BrokenExecutor) or re.match(r"DataLoader worker \(pid", text):
+        cause = re.search(r"by signal: ([\w -]+)", text)
+        return Fault(
+            f"A worker process has died{f' ({cause[1]})' if cause else ''}, most likely for lack "
+            "of memory. Ask for more memory or fewer workers, then run the same command again."
+        )
+    if isinstance(error, MemoryError) or is_out_of_memory(error):
+        said = text.partition("\n")[0]
+        return Failure(f"Out of memory. Use a smaller batch, image size or model. {said}".strip())
+    if re.search("Connection (closed|reset) by peer", text):
+        return Fault("Another rank has died; see its output. The same command resumes.")
+    return None
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

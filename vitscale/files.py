@@ -1,14 +1,21 @@
-"""The cache folder, and writes that appear whole or not at all."""
+"""The cache folder, and writes that appear whole or not at all, and lose nothing."""
 
 import errno
+import glob
+import logging
 import os
 import shutil
+import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from vitscale.errors import UserError
+from vitscale.processes import machine, started_at
+
+log = logging.getLogger(__name__)
 
 
 def cache_folder(name: str) -> Path:
@@ -29,7 +36,40 @@ def new_folder(path: Path) -> Path:
     path = path.resolve()
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UserError(f"{path} already exists. Give a new or an empty folder.")
+    for draft in remove_abandoned_drafts(path.parent, path.name):
+        log.warning("Another command began %s. If that has ended, delete it.", draft)
     return path
+
+
+def refuse_to_overwrite(
+    path: Path, is_ours: Callable[[Path], bool], inputs: Iterable[str | Path | None] = ()
+) -> None:
+    """Before the work. An output may replace only an earlier one of its kind, or an empty file."""
+    if not path.exists():
+        return
+    for given in (Path(each).expanduser() for each in inputs if each):
+        if os.path.exists(given) and path.samefile(given):  # noqa: PTH110 (a URL may be long)
+            raise UserError(f"{path} is an input of this command. Write to another place.")
+    with suppress(OSError, ValueError):
+        if path.is_file() and (not path.stat().st_size or is_ours(path)):
+            return
+    raise UserError(
+        f"{path} is in the way: this command didn't write it. Move it, or write to another place."
+    )
+
+
+def starts_with(*beginnings: bytes) -> Callable[[Path], bool]:
+    def matches(path: Path) -> bool:
+        with path.open("rb") as file:
+            return file.read(max(map(len, beginnings))).startswith(beginnings)
+
+    return matches
+
+
+def set_aside(reason: str, paths: Iterable[Path]) -> None:
+    """Out of the way of what will replace each, but not deleted."""
+    for path in filter(Path.exists, paths):
+        path.rename(path.with_name(f"{reason}-{path.name}-{time.time_ns()}"))
 
 
 @contextmanager
@@ -38,18 +78,43 @@ def staged(target: Path, replace: bool = True) -> Iterator[Path]:
 
     Without `replace` the first to finish wins: on NFS, replacing a file breaks its readers.
     """
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
+    owner = f"{_this_machine()}-{os.getpid()}-{uuid.uuid4().hex[:12]}"
+    draft = target.with_name(f".{target.name}.{owner}.partial")
     try:
         yield draft
         if replace:
             draft.replace(target)
         else:
             _publish_once(draft, target)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(draft)):  # a failed write names no file
+            error.filename = str(target)
+        raise
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft, ignore_errors=True)
+        _remove(draft)
+
+
+def remove_abandoned_drafts(folder: Path, target: str | None = None) -> list[Path]:
+    """Those of this machine's killed commands. Returns the others, which may be in use."""
+    others = []
+    for draft in folder.glob(f".{glob.escape(target) if target else '*'}.*.partial*"):
+        owner = draft.name.rpartition(".partial")[0].rpartition(".")[2].split("-")
+        if owner[0] == _this_machine() and started_at(int(owner[1])) == "dead":
+            _remove(draft)
         else:
-            draft.unlink(missing_ok=True)
+            others.append(draft)
+    return others
+
+
+def _this_machine() -> str:
+    return f"{zlib.crc32(machine().encode()):08x}"
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _publish_once(draft: Path, target: Path) -> None:

@@ -4,9 +4,11 @@ import ctypes
 import gc
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR2, signal.SIGINT)
 _PR_SET_PDEATHSIG = 1
@@ -36,6 +38,31 @@ def keep_freed_memory() -> None:
     """Or malloc hands each image's pages back to the kernel, and the next image faults them in."""
     ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+
+
+def machine() -> str:
+    """The same for two processes only if a pid means the same to both."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}/{Path('/proc/self/ns/pid').stat().st_ino}"
+
+
+def started_at(pid: int) -> str:
+    """A process's start time, which tells it from a later one with its pid."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return "dead"
+    return "dead" if state == "Z" else fields[18]
+
+
+@contextmanager
+def cleaning_up_on_term() -> Iterator[None]:
+    """For a command that writes for long: TERM unwinds it, as Ctrl-C does."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 # Signals that ask a run to stop. The handler only notes them.

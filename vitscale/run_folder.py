@@ -1,31 +1,36 @@
 """The run folder: its files, reading its metrics, and the folder of a sweep or a chain."""
 
 import itertools
-import json
-import math
+import logging
 import mmap
-import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import BaseModel
+from vitscale.errors import Damaged, UserError
+from vitscale.files import refuse_to_overwrite, set_aside, write_text
+from vitscale.formats import StoredFile, parse_json, text_checksum
 
-from vitscale.errors import UserError
-from vitscale.files import write_text
+log = logging.getLogger(__name__)
 
 
-class Extent(BaseModel):
+class Extent(StoredFile):
     """How long the run is, for tools that don't open its data."""
 
-    format_version: Literal[1] = 1
+    fix = "The run's own command writes it again."
+    format_version: int = 2
     total_steps: int
     batch_size: int
     train_samples: int | None = None
     flops_per_image: dict[int, float] = {}  # by the steps done when each phase begins
+    written: dict[str, str] = {}  # the checksums of the settings' files, to tell a user's from ours
+
+    def vouches_for(self, settings: bytes) -> bool:
+        """Format 1 has no checksums, and so no doubts."""
+        return not self.written or text_checksum(settings) in self.written.values()
 
     def flops_until(self, step: int) -> float:
         ends = [*self.flops_per_image, self.total_steps][1:]
@@ -38,6 +43,13 @@ class Extent(BaseModel):
             return self.total_steps - step
         done = self.flops_until(step)
         return (self.flops_until(self.total_steps) - done) / (done - self.flops_until(step - 1))
+
+
+class Divergence(StoredFile):
+    """Why the last attempt failed, and where to go back to."""
+
+    fix = "The run has diverged, and its own command says how."
+    message: str
 
 
 @dataclass(frozen=True)
@@ -55,12 +67,53 @@ class RunFolder:
         return cls(path.absolute())
 
     @property
+    def holds_a_run(self) -> bool:
+        if self.has_saved.exists() or any(self.lock.glob("[0-9]*")):
+            return True
+        with suppress(Damaged):
+            return bool(Extent.read(self.extent))
+        return False
+
+    def refuse_foreign_files(self) -> None:
+        """Before a run's first attempt."""
+        if not self.holds_a_run:
+            for path in (
+                self.extent,
+                self.metrics,
+                self.undecodable,
+                self.divergence,
+                self.ema_model,
+            ):
+                refuse_to_overwrite(path, is_ours=lambda _: False)
+
+    @property
     def config(self) -> Path:
-        return self.path / "config.yaml"
+        return self._settings("config.yaml")
 
     @property
     def ds_config(self) -> Path:
-        return self.path / "deepspeed.json"
+        return self._settings("deepspeed.json")
+
+    def _settings(self, name: str) -> Path:
+        """If the user has a file of that name here, ours is beside it."""
+        beside = self.path / name.replace(".", ".used.")
+        return beside if beside.exists() else self.path / name
+
+    def write_settings(self, path: Path, text: str, is_ours: Callable[[bytes], bool]) -> Path:
+        """`path` is `config` or `ds_config`. Returns where the text went."""
+        old = path.read_bytes() if path.exists() else b""
+        if old not in (b"", text.encode()) and not is_ours(old):
+            if ".used." in path.name:
+                set_aside("edited", [path])
+            else:
+                path = path.with_name(path.name.replace(".", ".used."))
+                log.info("The settings are in %s, since the usual name is taken.", path)
+        write_text(path, text)
+        return path
+
+    @property
+    def divergence(self) -> Path:
+        return self.path / "diverged.json"
 
     @property
     def extent(self) -> Path:
@@ -135,71 +188,79 @@ def merit(metric: str, value: float) -> float:
     return -value if is_loss(metric) else value
 
 
-def without_nan(metrics: dict[str, float]) -> dict[str, float | None]:
-    """JSON has none."""
-    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-
-
 def newest_first(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each whole line, with the offset of its end. What a crash left torn is passed over."""
+    """Each whole line of ours, with the offset of its end."""
     if not path.exists() or not path.stat().st_size:
         return
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         end = content.rfind(b"\n") + 1
         while end:
             start = content.rfind(b"\n", 0, end - 1) + 1
-            with suppress(ValueError):
-                yield end, json.loads(content[start:end])
+            if line := _our_line(content[start:end]):
+                yield end, line
             end = start
+
+
+def _our_line(text: bytes) -> dict[str, Any] | None:
+    with suppress(ValueError):
+        if isinstance(line := parse_json(text), dict) and type(line.get("step")) is int:
+            return line
+    return None
+
+
+def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
+    """Newest first. Someone's note among them is left out."""
+    for _, line in newest_first(path):
+        own = {name: v for name, v in line.items() if isinstance(v, int | float | None)}
+        if len(own) > 1:
+            yield own
 
 
 def latest_metrics(path: Path) -> dict[str, Any]:
     """Those of the last training step and of the last evaluation."""
-    trained = next((line for _, line in newest_first(path) if "loss" in line), {})
-    evaluated = next((line for _, line in newest_first(path) if "loss" not in line), {})
+    trained = next((line for line in read_metrics(path) if "loss" in line), {})
+    evaluated = next((line for line in read_metrics(path) if "loss" not in line), {})
     return evaluated | trained
 
 
 def rewind(path: Path, step: int, keep_evaluation: bool) -> None:
-    """Drop what follows `step`, which the run is about to write again."""
+    """Drop what follows `step`, which the run is about to write again. Others' lines stay."""
 
     def stays(line: dict[str, Any]) -> bool:
         return line["step"] < step or (line["step"] == step and (keep_evaluation or "loss" in line))
 
     path.touch()
-    os.truncate(path, next((end for end, line in newest_first(path) if stays(line)), 0))
+    end = next((end for end, line in newest_first(path) if stays(line)), 0)
+    with path.open("r+b") as file:
+        file.seek(end)
+        # What a crash left torn has no line break, or is filled with zeros.
+        whole = (text for text in file if text.endswith(b"\n") and b"\0" not in text)
+        notes = b"".join(text for text in whole if not _our_line(text))
+        file.seek(end)
+        file.write(notes)
+        file.truncate()
 
 
 # The folder of a sweep or a chain: a run folder for each of its runs, and a list of them.
 
-_FILE = "runs.json"
+GROUP = "runs.json"
 
 
-class Group(BaseModel):
-    format_version: Literal[1] = 1
-    runs: dict[str, dict[str, str]] = {}  # by folder name, the values that were swept
+class Group(StoredFile):
+    fix = "Delete it. The sweep's or the chain's own command writes it again."
+    runs: dict[str, dict[str, str]]  # by folder name, the values that were swept
 
     @classmethod
-    def read(cls, folder: Path) -> Self | None:
+    def of(cls, folder: Path) -> Self | None:
         """None for any other folder."""
-        if not (folder / _FILE).is_file():
-            return None
-        try:
-            return cls.model_validate_json((folder / _FILE).read_bytes())
-        except ValueError as error:
-            raise UserError(
-                f"{folder / _FILE} is no list of runs that this vitscale reads."
-            ) from error
-
-    def write(self, folder: Path) -> None:
-        write_text(folder / _FILE, self.model_dump_json(indent=2))
+        return cls.read(folder / GROUP) if (folder / GROUP).is_file() else None
 
 
 def with_members(paths: list[Path]) -> dict[Path, dict[str, str] | None]:
     """Each group gives way to its runs, with their swept values. Any other run has None."""
     runs: dict[Path, dict[str, str] | None] = {}
     for path in paths:
-        group = Group.read(path)
+        group = Group.of(path)
         runs |= (
             {path / name: swept for name, swept in group.runs.items()} if group else {path: None}
         )

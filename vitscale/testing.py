@@ -35,7 +35,7 @@ _SMALL = {
 }
 _FIXED = {
     "train": {"duration": _STEPS, "warmup": 2, "cooldown": 0, "compile": False},
-    "log": {"every": 1, "sinks": []},
+    "log": {"every": 1, "sinks": [], "diagnostics": None},
     "checkpoint": {"every": _STOP, "keep": 2},
     "eval.every": None,
     "data.workers": 0,

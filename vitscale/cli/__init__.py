@@ -9,7 +9,7 @@ from importlib import import_module
 from vitscale import __version__
 from vitscale.cli.parser import Parser
 from vitscale.console import exit_with, show_log
-from vitscale.errors import Failure
+from vitscale.errors import Failure, explaining_failures
 
 COMMANDS = {
     "pretrain": "Train a ViT from scratch. With no data, run the demo.",
@@ -61,13 +61,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         examples = "".join(f"\n  vitscale {command} {each}" for each in _EXAMPLES.get(command, ()))
         description = COMMANDS[command] + f"\n\nexamples:{examples}" * bool(examples)
         parser = Parser(args[1:], prog=f"vitscale {command}", description=description)
-        import_module(f"vitscale.cli.{command}").run(parser, args[1:])
+        with explaining_failures():
+            import_module(f"vitscale.cli.{command}").run(parser, args[1:])
     except Failure as failure:
+        if isinstance(failure.__cause__, BrokenPipeError) and command in _FILTERS:
+            os._exit(128 + signal.SIGPIPE)  # an ordinary exit would flush into the pipe again
         exit_with(failure)
-    except BrokenPipeError:
-        if command not in _FILTERS:  # in a run it is a fault, whose traceback is wanted
-            raise
-        os._exit(128 + signal.SIGPIPE)  # an ordinary exit would flush into the pipe again
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -1,6 +1,5 @@
 """vitscale check"""
 
-import json
 import statistics
 import sys
 from collections.abc import Sequence
@@ -13,6 +12,8 @@ from vitscale.config import Config
 from vitscale.config.plugins import needs_labels
 from vitscale.credentials import redact
 from vitscale.errors import UserError
+from vitscale.files import refuse_to_overwrite
+from vitscale.formats import as_json
 from vitscale.training.configuration import run_config
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         labelled = needs_labels(config) and not own.unlabelled
         report = _check(config, own.decode, labelled, own.contact_sheet)
     if own.json:
-        print(json.dumps(_as_json(report)))
+        print(as_json(_as_object(report)))
     else:
         _show(report)
     if not report.training_would_start:
@@ -48,10 +49,12 @@ def run(parser: Parser, args: Sequence[str]) -> None:
 
 
 def _check(config: Config, decode_all: bool, labelled: bool, sheet: Path | None) -> "Report":
-    from vitscale.data.check import Report, check, write_contact_sheet
+    from vitscale.data.check import Report, check, is_contact_sheet, write_contact_sheet
     from vitscale.data.problems import Problem
     from vitscale.data.splits import open_sets
 
+    if sheet:
+        refuse_to_overwrite(sheet, is_contact_sheet)
     try:
         train, val = open_sets(config.data, strict=False)
         report = check(config, train, val, decode_all, labelled)
@@ -69,7 +72,7 @@ def _check(config: Config, decode_all: bool, labelled: bool, sheet: Path | None)
     return report
 
 
-def _as_json(report: "Report") -> dict[str, Any]:
+def _as_object(report: "Report") -> dict[str, Any]:
     def of_set(found: "SetReport") -> dict[str, Any]:
         pictures = found.pictures and {
             **vars(found.pictures),

@@ -1,8 +1,8 @@
 """vitscale compare"""
 
-import json
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ from vitscale.cli.results import best_first, make_folder, show_table
 from vitscale.cluster.status import read_status
 from vitscale.errors import UserError
 from vitscale.evaluation.comparison import Experiment, choose_metric, differences
+from vitscale.files import refuse_to_overwrite
+from vitscale.formats import as_json
 from vitscale.run_folder import RunFolder, is_loss, with_members
 
 
@@ -21,13 +23,26 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("--metric", help="What to plot and rank by. Default: val_top1, or the probe's accuracy.")
     add("--json", action="store_true", help="Print a JSON list, with an object for each run.")
     options = parser.parse(args)
-    paths = with_members(options["runs"])
+    with redirect_stdout(sys.stderr):  # a warning is no part of the results
+        rows, runs, metric = _rows(options["runs"], options["metric"])
+    if options["json"]:
+        print(as_json(rows))
+    else:
+        show_table(rows)
+    if options["output"]:
+        _plot(runs, metric, options["output"])
+
+
+def _rows(
+    given: list[Path], asked: str | None
+) -> tuple[list[dict[str, Any]], list[Experiment], str | None]:
+    paths = with_members(given)
     # A run of a sweep may have failed, or be waiting, with nothing to read.
     begun = (
         path for path, swept in paths.items() if swept is None or RunFolder(path).extent.exists()
     )
     runs = {path: Experiment.read(path) for path in begun}
-    metric = choose_metric(list(runs.values()), options["metric"])
+    metric = choose_metric(list(runs.values()), asked)
     settings = differences(list(runs.values()))
     rows = []
     for path, swept in paths.items():
@@ -37,13 +52,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         rows.append(row | (_figures(runs[path], settings, metric) if path in runs else {}))
     if metric and any(swept is not None for swept in paths.values()):
         rows = best_first(rows, lambda row: row.get(f"best_{metric}"), is_loss(metric))
-
-    if options["json"]:
-        print(json.dumps(rows))
-    else:
-        show_table(rows)
-    if options["output"]:
-        _plot(list(runs.values()), metric, options["output"])
+    return rows, list(runs.values()), metric
 
 
 def _figures(run: Experiment, settings: list[str], metric: str | None) -> dict[str, Any]:
@@ -61,13 +70,16 @@ def _figures(run: Experiment, settings: list[str], metric: str | None) -> dict[s
 def _plot(runs: list[Experiment], metric: str | None, folder: Path) -> None:
     if metric is None:
         raise UserError("No run has been evaluated yet, so there is nothing to plot.")
-    from vitscale.evaluation.plots import against_compute, against_data
+    from vitscale.evaluation.plots import against_compute, against_data, is_ours, save
 
+    plots = {folder / "compute.png": against_compute, folder / "data.png": against_data}
+    for path in plots:
+        refuse_to_overwrite(path, is_ours)
     make_folder(folder)
     if unfinished := [run.path for run in runs if not run.is_finished]:
         print(
             f"data.png leaves out what has not finished: {', '.join(unfinished)}", file=sys.stderr
         )
-    for name, plot in ("compute.png", against_compute), ("data.png", against_data):
-        plot(runs, metric).savefig(folder / name, dpi=110)
-        print(f"Wrote {folder / name}", file=sys.stderr)
+    for path, plot in plots.items():
+        save(plot(runs, metric), path)
+        print(f"Wrote {path}", file=sys.stderr)

@@ -1,6 +1,5 @@
 """vitscale doctor"""
 
-import json
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from vitscale.cli.parser import Parser
 from vitscale.errors import Failure
+from vitscale.formats import as_json
 from vitscale.planning.hardware import GIB
 from vitscale.training.configuration import run_config
 
@@ -38,7 +38,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         "all_reduce_bytes_per_s": speed,
         "findings": [finding._asdict() for finding in findings],
     }
-    print(json.dumps(report) if own.json else "\n".join(_lines(ranks, speed, findings)), flush=True)
+    print(as_json(report) if own.json else "\n".join(_lines(ranks, speed, findings)), flush=True)
     if any(finding.effect == "stops" for finding in findings):
         raise Failure("A run would stop here.")
 

@@ -1,6 +1,5 @@
 """vitscale evaluate"""
 
-import json
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -9,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vitscale.cli.parser import Parser
-from vitscale.cli.results import make_folders, save_results
+from vitscale.cli.results import prepare_outputs, save_results
+from vitscale.formats import as_json
 from vitscale.launcher import placement
-from vitscale.run_folder import without_nan
 from vitscale.training.configuration import source_config
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         config, source = source_config(flags)
         if not config.data.val:
             parser.error("give the shards to evaluate on, as --data.val")
-        make_folders(config, own.predictions)
+        prepare_outputs(config, "evaluation.json", own.predictions)
 
         from vitscale.engine.world import leave_world
         from vitscale.evaluation.accuracy import score
@@ -40,8 +39,8 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         leave_world()
     if placement().rank:
         return
-    metrics = without_nan(evaluation.metrics)
-    report = json.dumps({**metrics, "classes": list(map(asdict, evaluation.classes))})
+    metrics = evaluation.metrics
+    report = as_json({**metrics, "classes": list(map(asdict, evaluation.classes))})
     save_results(config, source, "evaluation.json", report, metrics)
     print(report if own.json else _in_words(evaluation))
 

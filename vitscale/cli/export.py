@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vitscale.cli.parser import Parser
+from vitscale.processes import cleaning_up_on_term
 from vitscale.training.configuration import source_config
 
 
@@ -18,5 +19,6 @@ def run(parser: Parser, args: Sequence[str]) -> None:
 
     from vitscale.weights.exporting import export
 
-    export(source, config, folder, library, headless)
+    with cleaning_up_on_term():
+        export(source, config, folder, library, headless)
     print(f"Exported {source.name} for {library} to {folder}")

@@ -1,6 +1,5 @@
 """vitscale fewshot"""
 
-import json
 import statistics
 import sys
 from collections.abc import Sequence
@@ -8,7 +7,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from vitscale.cli.parser import Parser
-from vitscale.cli.results import make_folders, save_results
+from vitscale.cli.results import prepare_outputs, save_results
+from vitscale.formats import as_json
 from vitscale.launcher import placement
 from vitscale.training.configuration import run_config_and_source
 
@@ -24,7 +24,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         config, source = run_config_and_source(flags, demo=False, may_resume=False)
         if not (config.data.train or config.fewshot.train):
             config, source = run_config_and_source(flags, demo=True, may_resume=False)
-        make_folders(config, own.features)
+        prepare_outputs(config, "fewshot.json", own.features)
 
         from vitscale.engine.world import leave_world
         from vitscale.evaluation.fewshot import as_metrics, probe_source
@@ -34,7 +34,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     if placement().rank:
         return
     metrics = as_metrics(accuracies)
-    report = json.dumps({**metrics, "draws": accuracies})
+    report = as_json({**metrics, "draws": accuracies})
     save_results(config, source, "fewshot.json", report, metrics)
     lines = (
         f"{shots:>4}-shot  top-1 {statistics.mean(draws):.2f}%  "

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from vitscale.cli.parser import Parser, positive, take_section
 from vitscale.config import DataConfig
+from vitscale.processes import cleaning_up_on_term
 
 _DATA_SETTINGS = ("labels", "key_column", "label_column", "label_field", "image_field", "classes")
 
@@ -35,7 +36,9 @@ def run(parser: Parser, args: Sequence[str]) -> None:
 
     from vitscale.data.pack import pack
 
-    for folder, manifest in pack(**options, data=data).items():
+    with cleaning_up_on_term():
+        packed = pack(**options, data=data)
+    for folder, manifest in packed.items():
         classes = f" of {len(manifest.classes):,} classes" if manifest.classes else ""
         print(
             f"Packed {sum(manifest.shards.values()):,} images{classes} "

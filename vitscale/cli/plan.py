@@ -1,7 +1,6 @@
 """vitscale plan"""
 
 import argparse
-import json
 import shlex
 import sys
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from rich.table import Table
 from vitscale.cli.parser import Parser, positive
 from vitscale.config import Config
 from vitscale.errors import UserError
+from vitscale.formats import as_json
 from vitscale.planning.hardware import GIB, GPUS, Cluster, Gpu
 from vitscale.training.configuration import run_config
 
@@ -66,7 +66,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
 
         result = forecast(config, own.gpus, cluster, data)
     if own.json:
-        print(json.dumps({"gpus": own.gpus, "gpu": gpu._asdict(), **asdict(result)}))
+        print(as_json({"gpus": own.gpus, "gpu": gpu._asdict(), **asdict(result)}))
     else:
         _show(result, config, own.gpus, gpu)
 

@@ -1,6 +1,5 @@
 """vitscale predict"""
 
-import json
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from vitscale.cli.parser import Parser, positive
 from vitscale.errors import UserError
+from vitscale.formats import as_json
 from vitscale.training.configuration import source_config
 
 
@@ -18,7 +18,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     parser.add_argument("--top", type=positive, default=5, metavar="K", help="Default: 5.")
     parser.add_argument("--json", action="store_true", help="Print a JSON line for each image.")
     flags = parser.parse(args)
-    paths, top, as_json = (flags.pop(name) for name in ("images", "top", "json"))
+    paths, top, wants_json = (flags.pop(name) for name in ("images", "top", "json"))
 
     from vitscale.evaluation.predicting import find_images, predict
 
@@ -27,11 +27,11 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         for prediction in predict(*source_config(flags), images, top):
             if prediction.error:
                 failures.append(f"Can't decode {prediction.path}: {prediction.error}.")
-            if as_json:
+            if wants_json:
                 line = {
                     name: value for name, value in asdict(prediction).items() if value is not None
                 }
-                print(json.dumps(line), file=out)
+                print(as_json(line), file=out)
             elif prediction.top:
                 guesses = "; ".join(f"{g.label} {g.probability:.1%}" for g in prediction.top)
                 print(f"{prediction.path}: {guesses}", file=out)

@@ -1,6 +1,5 @@
 """vitscale recipes"""
 
-import json
 from collections.abc import Sequence
 
 import yaml
@@ -9,6 +8,7 @@ from rich.table import Table
 
 from vitscale.cli.parser import Parser
 from vitscale.config.loading import read_recipe, shipped_recipes, to_sections
+from vitscale.formats import as_json
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
@@ -26,7 +26,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
 
     recipes = [{"name": name, **read_recipe(name).about} for name in shipped_recipes()]
     if options["json"]:
-        print(json.dumps(recipes))
+        print(as_json(recipes))
         return
     table = Table(
         "Recipe", "What it is", "Source", "Published ImageNet top-1", box=None, pad_edge=False

@@ -1,7 +1,7 @@
 """How commands give their results: in an --output, or as a table."""
 
-import json
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,7 +11,8 @@ from rich.table import Table
 
 from vitscale.config import Config
 from vitscale.errors import UserError
-from vitscale.files import write_text
+from vitscale.files import refuse_to_overwrite, starts_with, write_text
+from vitscale.formats import as_json
 from vitscale.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -19,13 +20,24 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_REPORTS = b'{"val_top1": ', b'{"fewshot_'  # how they begin
 
-def make_folders(config: Config, file: Path | None) -> None:
+
+def prepare_outputs(config: Config, report: str, file: Path | None) -> None:
     """Before the work, so that a wrong path loses none of it."""
     if config.output:
-        make_folder(Path(config.output).expanduser())
+        output = RunFolder(Path(config.output).expanduser())
+        make_folder(output.path)
+        refuse_to_overwrite(output.path / report, starts_with(*_REPORTS))
+        if not output.holds_a_run:
+            refuse_to_overwrite(output.metrics, _holds_our_results)
     if file:
         make_folder(file.parent)
+
+
+def _holds_our_results(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(re.match(rb'{"step": \d+, "(val_top1|fewshot_\d+)": ', file.read(100)))
 
 
 def make_folder(folder: Path) -> None:
@@ -42,10 +54,10 @@ def save_results(
         return
     output = RunFolder(Path(config.output).expanduser())
     write_text(output.path / name, report + "\n")
-    if not output.config.exists():  # a run's own metrics stay as they are
+    if not output.holds_a_run:  # a run's own metrics stay as they are
         step = source.card.training.step if source and source.card.training else 0
         with output.metrics.open("a") as lines:
-            lines.write(json.dumps({"step": step, **metrics}) + "\n")
+            lines.write(as_json({"step": step, **metrics}) + "\n")
 
 
 def show_table(rows: list[dict[str, Any]]) -> None:

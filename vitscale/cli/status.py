@@ -1,7 +1,8 @@
 """vitscale status"""
 
-import json
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from vitscale.cli.parser import Parser
 from vitscale.cli.results import best_first, show_table
 from vitscale.cluster.status import Status, read_status
+from vitscale.formats import as_json
 from vitscale.run_folder import merit, with_members
 
 
@@ -16,13 +18,14 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     parser.add_argument("run", type=Path, nargs="+", help="A run's folder, a sweep's, or several.")
     parser.add_argument("--json", action="store_true", help="A JSON object; for several, a list.")
     options = parser.parse(args)
-    statuses = {path: read_status(path) for path in with_members(options["run"])}
+    with redirect_stdout(sys.stderr):  # a warning is no part of the results
+        statuses = {path: read_status(path) for path in with_members(options["run"])}
     if list(statuses) == options["run"][:1]:
         _show_one(statuses[options["run"][0]], options["json"])
         return
     ranked = best_first(statuses, lambda path: _merit(statuses[path]))
     if options["json"]:
-        print(json.dumps([{"run": str(path), **asdict(statuses[path])} for path in ranked]))
+        print(as_json([{"run": str(path), **asdict(statuses[path])} for path in ranked]))
     else:
         shown = "best", "step", "time left", "job", "state"
         lines = ((path, _lines(statuses[path])) for path in ranked)
@@ -33,9 +36,9 @@ def _merit(status: Status) -> float | None:
     return status.best_score and merit(str(status.best_metric), status.best_score)
 
 
-def _show_one(status: Status, as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(asdict(status)))
+def _show_one(status: Status, wants_json: bool) -> None:
+    if wants_json:
+        print(as_json(asdict(status)))
     else:
         print("\n".join(f"{name:12}{text}" for name, text in _lines(status).items()))
 

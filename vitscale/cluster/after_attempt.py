@@ -1,15 +1,26 @@
 """Run by the batch script once the ranks are gone, however they went: requeue the job, or not."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
+from vitscale.cluster.job import FIRST_WORDS
 from vitscale.cluster.queue import enqueue
 from vitscale.cluster.slurm import job_state, requeue
 from vitscale.cluster.submission import Report, Submission
 from vitscale.console import exit_with
-from vitscale.errors import Failure, UserError
+from vitscale.errors import Failure, UserError, explaining_failures
 from vitscale.weights.checkpoint import newest_step
+
+# Not an illegal memory access, a failed assertion or a lack of memory: those are the code's doing.
+_HARDWARE_FAULT = re.compile(
+    "uncorrectable (ECC|NVLink) error|fallen off the bus|GPU is lost|or a hardware error"
+    "|No CUDA device works|no CUDA-capable device|CUDA-capable device.* busy or unavailable"
+    "|CUDA driver initialization failed|system not yet initialized"
+    "|CUDA (driver )?(error: )?unknown error",
+    re.IGNORECASE,
+)
 
 
 def after_attempt(submission: Submission, job_id: str, status: int) -> int:
@@ -33,7 +44,8 @@ def after_attempt(submission: Submission, job_id: str, status: int) -> int:
             )
             submission.record_report(Report(ending="failed", message=message))
             raise Failure(message)
-    if not (submission.bad_node_file.exists() and _move_off_bad_node(submission, job_id)):
+    node = find_bad_node(submission, job_id) if report is None else None
+    if not (node and _move_off(node, submission, job_id)):
         print(f"Requeueing job {job_id}.", flush=True)
         requeue(job_id)
     return status
@@ -52,9 +64,18 @@ def _queue_followers(submission: Submission) -> None:
             print(f"{follower.run.path} can't start. {refusal}", flush=True)
 
 
-def _move_off_bad_node(submission: Submission, job_id: str) -> bool:
+def find_bad_node(submission: Submission, job_id: str) -> str | None:
+    """From the ranks' logs: NCCL's watchdog aborts a rank before any Python can take note."""
+    for log in sorted(submission.path.glob(f"{job_id}_*_log.out"), key=os.path.getmtime):
+        _, found, attempt = log.read_text(errors="replace").rpartition(FIRST_WORDS)
+        if found and _HARDWARE_FAULT.search(attempt):
+            return attempt.partition("\n")[0]
+    return None
+
+
+def _move_off(node: str, submission: Submission, job_id: str) -> bool:
     """It takes a new job: a requeued one would likely get the node that it has just freed."""
-    node, job = submission.bad_node_file.read_text(), submission.job
+    job = submission.job
     slurm = job.slurm.avoiding(node, after_job=job_id)
     try:
         successor = enqueue(submission, slurm)
@@ -69,7 +90,8 @@ def _move_off_bad_node(submission: Submission, job_id: str) -> bool:
 if __name__ == "__main__":
     submission_path, ranks_status = sys.argv[1:]
     try:
-        submission = Submission(Path(submission_path))
-        sys.exit(after_attempt(submission, os.environ["SLURM_JOB_ID"], int(ranks_status)))
+        with explaining_failures():
+            submission = Submission(Path(submission_path))
+            sys.exit(after_attempt(submission, os.environ["SLURM_JOB_ID"], int(ranks_status)))
     except Failure as failure:
         exit_with(failure)

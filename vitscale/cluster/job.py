@@ -2,29 +2,24 @@
 
 import logging
 import os
-import re
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
 from vitscale.cluster.submission import Report, Submission
 from vitscale.config.plugins import complete, import_copies_from
 from vitscale.console import exit_with, show_log
-from vitscale.errors import Failure, Fault
-from vitscale.files import staged
+from vitscale.errors import Failure, Fault, explaining_failures
 from vitscale.launcher import placement
 from vitscale.processes import listening
 
 log = logging.getLogger("vitscale")
 
 _SECONDS_TO_REQUEUE = 30
-# Running out of memory and a failed assertion are the job's own doing.
-_GPU_FAILURE = r"No CUDA device|CUDA (driver )?error: (?!out of memory|device-side assert)"
+FIRST_WORDS = "vitscale: an attempt begins on node "
 
 
 def run_job(submission_path: str) -> NoReturn:
@@ -35,10 +30,12 @@ def run_job(submission_path: str) -> NoReturn:
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     submission = Submission(Path(submission_path))
     show_log()
+    if node := os.environ.get("SLURMD_NODENAME"):  # for `after_attempt`, which reads the logs
+        print(FIRST_WORDS + node, flush=True)
     _keep_compile_caches_on_the_node()
-    _exit_ahead_of_the_time_limit(submission.job.slurm.warning)
     try:
-        with listening(), _noting_a_bad_gpu(submission):
+        _exit_ahead_of_the_time_limit(submission.job.slurm.warning)
+        with listening(), explaining_failures():
             _train(submission)
     except Failure as failure:
         if not isinstance(failure, Fault):  # another attempt would end the same way
@@ -62,18 +59,6 @@ def _train(submission: Submission) -> None:
     if placement().rank == 0:
         submission.record_report(Report(ending=outcome.ending))
     leave_world()
-
-
-@contextmanager
-def _noting_a_bad_gpu(submission: Submission) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        node = os.environ.get("SLURMD_NODENAME")
-        if node and re.search(_GPU_FAILURE, str(error)):
-            with staged(submission.bad_node_file, replace=False) as draft:
-                draft.write_text(node)
-        raise
 
 
 def _exit_ahead_of_the_time_limit(warning_seconds: int) -> None:

@@ -25,13 +25,26 @@ _RANK_VARIABLES = (
     "MASTER_ADDR",
     "MASTER_PORT",
 )
+# The job must get the environment, keep its logs where they are looked for, and be one job.
+_ALWAYS_OURS = ("export", "output", "error", "open_mode", "array", "wait", "get_user_env")
+_MEMORY, _GPUS = ("MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"), ("GPUS", "GRES", "GPUS_PER_NODE")
+_VARIABLES = {  # after SBATCH_, those that override an option or conflict with it
+    **dict.fromkeys(("mem", "mem_per_cpu", "mem_per_gpu"), _MEMORY),
+    **dict.fromkeys(("gpus", "gres", "gpus_per_node"), (*_GPUS, "GPUS_PER_TASK")),
+    "cpus_per_task": ("CPUS_PER_GPU",),
+    "time": ("TIMELIMIT",),
+    "array": ("ARRAY_INX",),
+    "requeue": ("REQUEUE", "NO_REQUEUE"),
+}
 
 
 def enqueue(submission: Submission, slurm: SlurmConfig) -> str:
     """Returns the job's id."""
+    parameters = _parameters(submission, slurm)
     _forget_enclosing_job()
+    _forget_overrides(parameters)
     executor = SlurmExecutor(submission.path, python=shlex.join(PYTHON))
-    executor.update_parameters(**_parameters(submission, slurm))
+    executor.update_parameters(**parameters)
     try:
         job_id = executor.submit(run_job, str(submission.path)).job_id
     except (FailedJobError, FailedSubmissionError) as error:
@@ -55,6 +68,15 @@ def _forget_enclosing_job() -> None:
             del os.environ[name]
 
 
+def _forget_overrides(parameters: dict[str, Any]) -> None:
+    """sbatch lets a variable win over the script. Those of other options stay, as defaults."""
+    given = parameters | parameters["additional_parameters"]
+    for option in *(name for name, value in given.items() if value is not None), *_ALWAYS_OURS:
+        for name in _VARIABLES.get(option, [option.upper()]):
+            os.environ.pop(f"SBATCH_{name}", None)
+    os.environ.pop("SUBMITIT_PREEMPT_SIGNAL", None)
+
+
 def _parameters(submission: Submission, slurm: SlurmConfig) -> dict[str, Any]:
     code = shlex.quote(str(submission.code))
     after = shlex.join([*PYTHON, "-m", "vitscale.cluster.after_attempt", str(submission.path)])
@@ -71,12 +93,15 @@ def _parameters(submission: Submission, slurm: SlurmConfig) -> dict[str, Any]:
         "account": slurm.account,
         "constraint": slurm.constraint,
         "stderr_to_stdout": True,
-        # Without the first a job outlives a dead rank. Some srun versions don't inherit the second.
-        "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={slurm.cpus_per_gpu}"],
+        "srun_args": [
+            "--kill-on-bad-exit=1",  # or the job outlives a dead rank
+            f"--cpus-per-task={slurm.cpus_per_gpu}",  # some versions don't inherit it
+            "--export=ALL",  # or it may inherit NONE, and lose the frozen code's path
+        ],
         "setup": [
             *slurm.setup,
             f'export PYTHONPATH={code}"${{PYTHONPATH:+:$PYTHONPATH}}"',
-            shlex.join(["rm", "-f", str(submission.report_file), str(submission.bad_node_file)]),
+            shlex.join(["rm", "-f", str(submission.report_file)]),
             "set +e  # the teardown must run after a crash too",
         ],
         "teardown": [f"{after} $?"],
@@ -90,4 +115,5 @@ def _parameters(submission: Submission, slurm: SlurmConfig) -> dict[str, Any]:
     # Rank i takes GPU i. By default Slurm deals the ranks to the sockets in turn, which would put
     # half of them far from their GPUs.
     defaults = {"requeue": True, "distribution": "block:block"}
+    defaults["signal"] = f"USR2@{slurm.warning}"  # submitit's own follows a variable
     return parameters | {"additional_parameters": defaults | extra}

@@ -5,9 +5,12 @@ from pathlib import Path
 
 from vitscale.cluster.submission import Submission
 from vitscale.errors import UserError
-from vitscale.run_folder import Extent, RunFolder, newest_first
+from vitscale.run_folder import Divergence, Extent, RunFolder, read_metrics
 from vitscale.training.lock import live_owner
-from vitscale.weights.checkpoint import newest_step, read_best, read_milestones
+from vitscale.weights.checkpoint import (
+    best_of,
+    read_headers,
+)
 
 
 @dataclass(frozen=True)
@@ -30,15 +33,16 @@ class Status:
 def read_status(path: Path) -> Status:
     run = RunFolder(path)
     submission = Submission.latest(run)
-    if not (submission or run.lock.is_dir()):
+    if not (submission or run.lock.is_dir() or run.holds_a_run):
         raise UserError(f"{path} is not a run folder. Give the --output of a run.")
-    extent = Extent.model_validate_json(run.extent.read_bytes()) if run.extent.exists() else None
-    latest = next((line for _, line in newest_first(run.metrics) if "loss" in line), {})
-    saved = newest_step(run.checkpoints)
-    best = read_best(run.checkpoints)
+    extent = Extent.read_if_sound(run.extent)
+    latest = next((line for line in read_metrics(run.metrics) if "loss" in line), {})
+    headers = read_headers(run.checkpoints)
+    saved = max(headers, default=None)
+    best = best_of(headers.values(), headers[saved].score_name) if saved else None
 
     step, speed = max(latest.get("step", 0), saved or 0), latest.get("images_per_s")
-    finished = extent is not None and step == extent.total_steps and run.model.exists()
+    finished = run.model.exists() and (extent is None or step >= extent.total_steps)
     state, message = _state(run, submission, finished)
     return Status(
         state=state,
@@ -55,7 +59,7 @@ def read_status(path: Path) -> Status:
         best_top1=best.score if best and best.score_name == "top1" else None,
         best_metric=best.score_name if best else None,
         best_score=best.score if best else None,
-        milestones=read_milestones(run.checkpoints),
+        milestones=[step for step, header in headers.items() if header.is_milestone],
     )
 
 
@@ -64,6 +68,9 @@ def _state(run: RunFolder, submission: Submission | None, finished: bool) -> tup
         return state, None
     if owner := live_owner(run.lock):
         return "RUNNING", owner
+    if run.divergence.exists():
+        divergence = Divergence.read_if_sound(run.divergence)
+        return "FAILED", divergence.message if divergence else "The run has diverged."
     if finished:
         return "FINISHED", None
     report = submission.report if submission else None

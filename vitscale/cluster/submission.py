@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import site
 import sys
@@ -9,8 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
-
-from pydantic import BaseModel
 
 import vitscale
 from vitscale.cluster.slurm import job_state
@@ -20,8 +19,9 @@ from vitscale.config.plugins import module_name
 from vitscale.config.section import Section
 from vitscale.config.slurm import SlurmConfig
 from vitscale.credentials import MASK
-from vitscale.errors import UserError
+from vitscale.errors import Damaged, UserError
 from vitscale.files import write_text
+from vitscale.formats import EDITED_ON_PURPOSE, StoredFile
 from vitscale.run_folder import RunFolder, fresh_folder
 
 # job.json holds no credentials. They reach the job in its environment, which Slurm keeps private.
@@ -30,22 +30,25 @@ _MAX_VARIABLE_BYTES = 120_000  # Linux allows 128 KiB
 _LARGEST_PLUGIN_FILE = 2**24
 
 
-class Job(BaseModel):
-    format_version: Literal[1] = 1
+class Job(StoredFile):
+    fix = f"Submit the run again. {EDITED_ON_PURPOSE}"
+    format_version: int = 2
     config: Config
     slurm: SlurmConfig
     after: str | None = None  # in a chain, the run that must finish first
     followers: list[str] = []  # the submissions that wait for this one
 
 
-class Report(BaseModel):
+class Report(StoredFile):
     """What the ranks say as an attempt ends. A crash says nothing."""
 
+    fix = "The job's log says how it ended."
     ending: Literal["finished", "stopped", "interrupted", "failed"]
     message: str = ""
 
 
-class Crashes(BaseModel):
+class Crashes(StoredFile):
+    fix = "The count of crashes starts again."
     in_a_row: int = 0
     at_checkpoint: int = 0  # the newest checkpoint's step when they happened
 
@@ -101,18 +104,27 @@ class Submission:
 
     @property
     def job(self) -> Job:
-        content = json.loads((self.path / "job.json").read_bytes())
-        for section, settings in _credentials().get(str(self.path), {}).items():
+        job = Job.read(self.path / "job.json")
+        if not (masked := _credentials().get(str(self.path))):
+            return job
+        content = job.model_dump(mode="json")
+        for section, settings in masked.items():
             content["config"][section] |= settings
         return Job.model_validate(content)
 
     def record_job(self, job: Job) -> None:
-        write_text(self.path / "job.json", job.model_dump_json(indent=2))
+        job.write(self.path / "job.json")
 
     @property
     def job_id(self) -> str | None:
         file = self.path / "job_id"
-        return file.read_text() if file.exists() else None
+        if not file.exists():
+            return None
+        if not re.fullmatch(r"\d+", job_id := file.read_text(errors="replace").strip()):
+            raise Damaged(
+                f"{file} is damaged. Delete it, once `squeue --me` shows no job of this run."
+            )
+        return job_id
 
     def state_in_queue(self) -> str | None:
         """None once the job has left the queue, and on a machine without Slurm."""
@@ -133,21 +145,15 @@ class Submission:
             follower.record_job(follower.job.model_copy(update={"after": self.run.path.name}))
 
     @property
-    def bad_node_file(self) -> Path:
-        """It names the node where this attempt first met a failing GPU."""
-        return self.path / "bad_node"
-
-    @property
     def report_file(self) -> Path:
         return self.path / "report.json"
 
     @property
     def report(self) -> Report | None:
-        file = self.report_file
-        return Report.model_validate_json(file.read_bytes()) if file.exists() else None
+        return Report.read_if_sound(self.report_file)
 
     def record_report(self, report: Report) -> None:
-        write_text(self.report_file, report.model_dump_json())
+        report.write(self.report_file)
 
     def record_refusal(self, refusal: UserError) -> None:
         self.record_report(Report(ending="failed", message=str(refusal)))
@@ -155,11 +161,9 @@ class Submission:
     def count_crash(self, checkpoint_step: int) -> int:
         """Returns the crashes in a row since the checkpoints last advanced."""
         file = self.path / "crashes.json"
-        before = Crashes.model_validate_json(file.read_bytes()) if file.exists() else Crashes()
+        before = Crashes.read_if_sound(file) or Crashes()
         in_a_row = 1 + (before.in_a_row if checkpoint_step <= before.at_checkpoint else 0)
-        write_text(
-            file, Crashes(in_a_row=in_a_row, at_checkpoint=checkpoint_step).model_dump_json()
-        )
+        Crashes(in_a_row=in_a_row, at_checkpoint=checkpoint_step).write(file)
         return in_a_row
 
 

@@ -15,7 +15,7 @@ from vitscale.cluster.submission import Submission, freeze_code
 from vitscale.config import Config
 from vitscale.config.slurm import SlurmConfig
 from vitscale.errors import Failure, UserError
-from vitscale.run_folder import Group, RunFolder, fresh_folder
+from vitscale.run_folder import GROUP, Group, RunFolder, fresh_folder
 from vitscale.training.checkpointing import check_resumable
 from vitscale.training.lock import refuse_if_held
 from vitscale.training.spec import RunSpec, make_spec
@@ -48,7 +48,7 @@ class Member:
 
 def submit(config: Config, slurm: SlurmConfig) -> None:
     planned = RunFolder(Path(config.output or "runs/NEW").expanduser().absolute())
-    if Group.read(planned.path):
+    if Group.of(planned.path):
         raise UserError(f"{planned.path} holds a sweep or a chain. Change --output.")
     if job := _live_job(planned):
         raise UserError(f"{job} for {planned.path}. Cancel it first.")
@@ -81,6 +81,7 @@ def check(
             f"Slurm can't log to {str(run.path)!r}. Give --output no %, backslash or line break."
         )
     spec = make_spec(config, slurm.nodes * slurm.ranks_per_node, slurm.gpus_per_node > 0, origin)
+    run.refuse_foreign_files()
     check_resumable(run, spec)
     return spec
 
@@ -101,8 +102,8 @@ def submit_group(folder: Path, firsts: list[Member]) -> None:
         return
 
     RunFolder.create(str(folder))
-    earlier = Group.read(folder) or Group()
-    Group(runs=earlier.runs | {m.run.path.name: m.swept for m in members}).write(folder)
+    earlier = Group.of(folder) or Group(runs={})
+    Group(runs=earlier.runs | {m.run.path.name: m.swept for m in members}).write(folder / GROUP)
     if not due:
         return
     code = freeze_code(fresh_folder(RunFolder(folder).slurm) / "code")

@@ -1,12 +1,12 @@
 """A DeepSpeed JSON as the user wrote it, and which of its parts are honoured or refused."""
 
-import json
 import math
 from dataclasses import dataclass
 from typing import Any
 
-from vitscale.config.loading import find_ds_config, without_repeats
+from vitscale.config.loading import MAX_SETTINGS_BYTES, find_ds_config, without_repeats
 from vitscale.errors import UserError, did_you_mean
+from vitscale.formats import parse_json, read_limited
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class DsFile:
 def read_ds_file(name_or_path: str) -> DsFile:
     path = find_ds_config(name_or_path)
     try:
-        content = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
+        content = parse_json(read_limited(path, MAX_SETTINGS_BYTES), without_repeats)
         if not isinstance(content, dict):
             raise ValueError("it must hold one JSON object")
     except (OSError, ValueError) as error:

@@ -1,5 +1,6 @@
 """Recipes and flags, laid one over another into a Config."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -12,10 +13,13 @@ from vitscale.config.plugins import complete, declared_settings, import_plugins,
 from vitscale.config.run import Config
 from vitscale.config.timm_flags import timm_advice
 from vitscale.errors import UserError, did_you_mean
+from vitscale.formats import MAX_NESTING
 
 RECIPES = Path(__file__).parent / "recipes"
 DS_CONFIGS = Path(__file__).parent / "ds_configs"
 _LONGEST_CHAIN = 16
+MAX_SETTINGS_BYTES = 4 * 2**20
+_LONGEST_NUMBER = 100
 _UNSET = "unset"
 _SECTIONS = {name.partition(".")[0] for name, _ in Config.settings() if "." in name}
 
@@ -31,6 +35,8 @@ def read_recipe(name_or_path: str, extended_by: int = 0, formerly: bool = False)
     """With `formerly`, as it was before the corrections that it lists under that key."""
     path = _find_file(name_or_path, RECIPES, ".yaml", "recipe")
     try:
+        if path.stat().st_size > MAX_SETTINGS_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_SETTINGS_BYTES >> 20} MiB")
         with path.open("rb") as file:  # given the text, errors would quote it, passwords and all
             content = yaml.load(file, _RecipeLoader) or {}
         if not isinstance(content, dict):
@@ -46,7 +52,7 @@ def read_recipe(name_or_path: str, extended_by: int = 0, formerly: bool = False)
         own = f"the recipe {name_or_path}", values
         if extended_by > _LONGEST_CHAIN:
             raise ValueError("it extends itself, through others or directly")
-    except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
+    except (OSError, ValueError, TypeError, LookupError, AttributeError, yaml.YAMLError) as error:
         raise UserError(f"Can't read the recipe {name_or_path}: {error}") from error
     if base is None:
         return Recipe(about, [own])
@@ -68,9 +74,8 @@ def find_ds_config(name_or_path: str) -> Path:
 
 def without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     """YAML and JSON parsers let the last of two equal keys win without a word."""
-    keys = [key for key, _ in pairs]
-    for key in keys:
-        if keys.count(key) > 1:
+    for key, count in Counter(key for key, _ in pairs).most_common(1):
+        if count > 1:
             raise ValueError(f"{key} is given twice")
     return dict(pairs)
 
@@ -112,6 +117,34 @@ def _find_file(name_or_path: str, shipped: Path, suffix: str, kind: str) -> Path
 
 
 class _RecipeLoader(yaml.SafeLoader):
+    """It measures each node as if its aliases were written out, since a few can fill any memory."""
+
+    def __init__(self, stream: Any) -> None:
+        super().__init__(stream)
+        self._level = 0
+        self._sizes: dict[yaml.Node, tuple[int, int]] = {}  # characters and levels
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        is_alias, self._level = self.check_event(yaml.AliasEvent), self._level + 1
+        node = super().compose_node(parent, index) if self._level <= MAX_NESTING else None
+        self._level -= 1
+        if node and not is_alias:
+            self._sizes[node] = self._measure(node)
+        if node not in self._sizes or self._level + self._sizes[node][1] > MAX_NESTING:
+            raise ValueError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
+        if self._sizes[node][0] > MAX_SETTINGS_BYTES:
+            raise ValueError(f"its aliases expand past the limit of {MAX_SETTINGS_BYTES >> 20} MiB")
+        return node
+
+    def _measure(self, node: yaml.Node) -> tuple[int, int]:
+        if isinstance(node, yaml.ScalarNode):
+            if node.tag.endswith((":int", ":float")) and len(node.value) > _LONGEST_NUMBER:
+                raise ValueError(f"a number is over the limit of {_LONGEST_NUMBER} characters")
+            return 1 + len(node.value), 1
+        children = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+        sizes = [self._sizes[child] for child in children]
+        return 1 + sum(size for size, _ in sizes), 1 + max((n for _, n in sizes), default=0)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         without_repeats([(key.value, value) for key, value in node.value])
         return super().construct_mapping(node, deep)

@@ -46,6 +46,10 @@ def _read_size(value: Any) -> Any:
 
 ImageSize = Annotated[PositiveInt | tuple[PositiveInt, PositiveInt], BeforeValidator(_read_size)]
 
+# Far past any published model. They keep a slip from filling the memory.
+_LIMITS = {"depth": 1024, "width": 2**16, "mlp_width": 2**18, "classes": 10**7, "patches": 2**16}
+_LONGEST_SIDE = 2**14
+
 
 class ModelConfig(Section):
     name: str = "B/16"
@@ -139,6 +143,18 @@ class ModelConfig(Section):
                 f"patch_size {self.patch_size} must be a multiple of {self.resnet_stride}, the "
                 f"stride of {len(self.resnet_stages)} resnet_stages."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_limits(self) -> Self:
+        found = [
+            ("image_size", max(self.input_size), _LONGEST_SIDE),
+            ("resnet_stages", sum(self.resnet_stages), _LIMITS["depth"]),
+            *((name, getattr(self, name), most) for name, most in _LIMITS.items()),
+        ]
+        for name, value, most in found:
+            if value > most:
+                raise ValueError(f"{name} would be {value:,}, which is over the limit of {most:,}.")
         return self
 
     @model_validator(mode="after")

@@ -7,7 +7,6 @@ from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PlainSerializer,
     PositiveFloat,
     PositiveInt,
@@ -88,7 +87,7 @@ class DataConfig(OpenSection):
     """In training, decode JPEGs at 1/2, 1/4 or 1/8 scale, down to this short side."""
     augment_on: Literal["auto", "device", "workers"] = "auto"
     """Where photometric augmentation runs. auto: on a GPU, if the run is compiled."""
-    workers: NonNegativeInt | None = None
+    workers: Annotated[int, Field(ge=0, le=1024)] | None = None
     """Loader processes for each rank. Unset: from the CPUs that the rank may use."""
     mean: Annotated[tuple[float, float, float], Commas] = (0.5, 0.5, 0.5)
     """Subtracted from each channel, with pixels from 0 to 1."""
@@ -190,7 +189,7 @@ class OptimConfig(OpenSection):
 
 
 class TrainConfig(Section):
-    batch_size: PositiveInt = 1024
+    batch_size: Annotated[int, Field(gt=0, le=2**24)] = 1024
     """The global batch: samples in one update, over all ranks."""
     micro_batch_size: PositiveInt | None = None
     """Samples in one forward pass on one rank. Unset: the most that fit."""
@@ -215,7 +214,7 @@ class TrainConfig(Section):
     fp8: bool = False
     """Do the blocks' matmuls in FP8, through torchao. It trades precision for speed."""
     max_skipped: PositiveInt = 20
-    """Stop when this many updates in a row have non-finite gradients."""
+    """Fail when this many updates in a row have non-finite gradients."""
     deterministic: bool = False
     """Use only deterministic GPU kernels, so that a resumed run matches bit for bit."""
     stop_at: PositiveInt | None = None
@@ -270,6 +269,8 @@ class FewshotConfig(Section):
 class LogConfig(OpenSection):
     every: Interval = 50
     """How often to record the metrics: 50, 1ep or 1%."""
+    diagnostics: Interval | None = 500
+    """How often to record attention logits and norms by block. null: only after a loss spike."""
     profile: StepRange | None = None
     """Record a torch.profiler trace of these steps on rank 0: 20 or 20-22."""
     sinks: Annotated[tuple[str, ...], Words] = ("tensorboard",)

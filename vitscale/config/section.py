@@ -1,6 +1,7 @@
 """What all config sections share: strictness, field types and error messages."""
 
 import re
+import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Self, get_args, get_origin
 
@@ -20,6 +21,8 @@ from pydantic_core import PydanticUndefined
 
 from vitscale.credentials import redact
 from vitscale.errors import UserError, did_you_mean
+
+_LONGEST_CAUSE = 500
 
 
 def _split_commas(value: Any) -> Any:
@@ -105,6 +108,7 @@ class Section(BaseModel):
                 cause = "It has no default, so give it a value."
             else:
                 cause = f"{problem['msg']}, not {problem['input']!r}."
+            cause = textwrap.shorten(cause, _LONGEST_CAUSE) if cause[_LONGEST_CAUSE:] else cause
             raise UserError(f"{place}: {cause}" if place else cause) from None
 
 

@@ -24,6 +24,7 @@ from vitscale.data.splits import (
     undecodable_allowed,
 )
 from vitscale.errors import UserError
+from vitscale.files import staged
 
 _AT_A_TIME = 256
 
@@ -174,9 +175,17 @@ def write_contact_sheet(samples: Dataset, path: Path) -> None:
         row, column = divmod(place, _COLUMNS)
         sheet.paste(_cell(samples, sample), (_GAP + column * width, _GAP + row * height))
     try:
-        sheet.save(path)
+        with staged(path) as draft:
+            sheet.save(draft, Image.registered_extensions()[path.suffix.lower()])
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"Can't write the contact sheet {path}: {error}") from error
+
+
+def is_contact_sheet(path: Path) -> bool:
+    """By its measures, since it may be in any format."""
+    with Image.open(path) as image:
+        width, height = (side - _GAP for side in image.size)
+    return width == _COLUMNS * (_SIDE + _GAP) and height % (_SIDE + _CAPTION + _GAP) == 0
 
 
 def _cell(samples: Dataset, sample: int) -> Image.Image:

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -81,6 +82,14 @@ class DataSource(Plugin):
     def sizes(self) -> np.ndarray | None:
         """Of all images, in bytes, if that is known without reading them."""
         return None
+
+    def files(self) -> list[tuple[str, int, int]]:
+        """Those that hold the samples, in order: a name, a count and a checksum of each."""
+        return []
+
+    def changes(self) -> list[Problem]:
+        """What has become of the data since it was opened. Rank 0 asks before it saves."""
+        return []
 
     def label_column(self) -> LabelColumn:
         if (given := self.labels()) is None or self._misshapen(given):
@@ -190,6 +199,18 @@ class Dataset:
                 digest.update(image if isinstance(image, bytes) else decode(image).tobytes())
         self.source.cancel_requests()
         return f"{len(self):,} samples ({digest.hexdigest()[:16]})"
+
+    @cached_property
+    def files(self) -> list[tuple[str, int, str]]:
+        """The source's, each with a checksum that covers its samples' sizes and labels too."""
+        files, start, sizes = [], 0, self.source.sizes()
+        for name, count, checksum in self.source.files():
+            own, start = slice(start, start + count), start + count
+            labels = self.classes.own_numbers[self._column.places[own]].astype("<i4")
+            for part in labels, labels[:0] if sizes is None else sizes[own]:
+                checksum = zlib.crc32(part.tobytes(), checksum)
+            files.append((name, count, f"{checksum:08x}"))
+        return files
 
     def undecodable(self, sample: int, reason: str) -> Problem:
         message = f"can't be decoded: {reason}."

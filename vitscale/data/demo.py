@@ -3,11 +3,13 @@
 import colorsys
 import io
 import random
+import shutil
 from pathlib import Path
 
 from filelock import FileLock
 from PIL import Image, ImageDraw
 
+from vitscale.data.cache import Checksums, is_intact, report_damage, writing_the_cache
 from vitscale.data.discovery import Manifest, write_manifest
 from vitscale.data.tar import Sample, write_shard
 from vitscale.files import cache_folder, staged
@@ -22,11 +24,16 @@ _CANVAS = 4 * _SIZE  # drawn large and reduced, for smooth edges
 def demo_folders() -> tuple[Path, Path]:
     """The folders of the training and the held-out shards, drawn on first use."""
     root = cache_folder("demo") / "shapes-v1"
-    with FileLock(root.with_suffix(".lock")):
-        if not root.exists():
-            with staged(root, replace=False) as draft:
+    record = root.with_suffix(".checksums")
+    with writing_the_cache(), FileLock(root.with_suffix(".lock")):
+        if not is_intact(record, read_up_to=2**30):
+            if record.exists():
+                report_damage(root)
+            with staged(root) as draft:
                 for split, shards in _SHARDS.items():
                     _draw_split(draft / split, shards)
+                shutil.rmtree(root, ignore_errors=True)
+            Checksums.record(record, sorted(root.glob("*/*")))
     return root / "train", root / "val"
 
 

@@ -1,23 +1,21 @@
 """From what the user typed to a list of shards, and what their side files say."""
 
 import fnmatch
-import json
-import math
 import os
 import posixpath
 import re
-from codecs import BOM_UTF8
-from collections import defaultdict
+import string
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from braceexpand import braceexpand
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError, model_validator
 
 from vitscale.data.dataset import Role
 from vitscale.data.labels import read_class_list
@@ -25,7 +23,7 @@ from vitscale.data.problems import Problem
 from vitscale.data.remote import CONCURRENT_REQUESTS, RetryPolicy, locate, read_text
 from vitscale.data.storage import ByteSource, LocalPath, Missing, Status, StoragePath
 from vitscale.errors import Unreachable, UserError
-from vitscale.files import write_text
+from vitscale.formats import EDITED_ON_PURPOSE, MAX_JSON_BYTES, MAX_NESTING, StoredFile, parse_json
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -92,6 +90,10 @@ def _words(name: str) -> list[str]:
 # Brace patterns and globs, the same on every kind of storage.
 
 MAX_SHARDS = 1_000_000
+_MOST_CHARACTERS = 2**30
+_DEEPEST_PATH = 256
+_LETTERS = string.ascii_uppercase + string.ascii_lowercase
+_RANGE = r"\{(-?\d+(?=\.\.-?\d)|[A-Za-z](?=\.\.[A-Za-z]))\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?\n?}"
 
 
 def split_sources(text: str) -> list[str]:
@@ -99,14 +101,42 @@ def split_sources(text: str) -> list[str]:
     return re.split(r"::(?![\da-fA-F:]*])", text)
 
 
-def expand_braces(pattern: str) -> list[str]:
-    ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)
-    if math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) > MAX_SHARDS:
-        raise UserError(f"{pattern} names more than {MAX_SHARDS:,} shards.")
+def expand_braces(pattern: str, most: int = MAX_SHARDS) -> list[str]:
+    shown = pattern[:200] + "..." * (len(pattern) > 200)
     try:
+        count = _count_expansions(pattern)
+        if count > most or count * len(pattern) > _MOST_CHARACTERS:
+            raise UserError(
+                f"{shown} names more than {MAX_SHARDS:,} shards, or their names take over 1 GiB."
+            )
         return list(braceexpand(pattern, escape=False))  # a command needs its backslashes
+    except UserError:
+        raise
     except ValueError as error:
-        raise UserError(f"The braces in {pattern} don't pair up.") from error
+        raise UserError(f"The braces in {shown} don't pair up.") from error
+
+
+def _count_expansions(pattern: str) -> int:
+    """Without making them. Counts are capped, since only the limit matters."""
+    sums, products, past = [0], [1], MAX_SHARDS + 1  # for each open brace
+    for token in re.finditer(rf"{_RANGE}|[{{}},]", pattern):
+        if token[0] == "{":
+            sums.append(0)
+            products.append(1)
+            if len(sums) > MAX_NESTING:
+                raise UserError(f"Braces are nested deeper than the limit of {MAX_NESTING} levels.")
+        elif token[0] == "," and len(sums) > 1:
+            sums[-1], products[-1] = sums[-1] + products[-1], 1
+        elif token[0] == "}" and len(sums) > 1:
+            inner = sums.pop() + products.pop()
+            products[-1] = min(past, products[-1] * inner)
+        elif token[1]:
+            first, last = (_LETTERS.index(t) if t.isalpha() else int(t) for t in token.group(1, 2))
+            inner = abs(last - first) // (int(token[3] or 1) or 1) + 1
+            products[-1] = min(past, products[-1] * inner)
+    if len(sums) > 1:
+        raise ValueError
+    return products[0]
 
 
 def is_glob(name: str) -> bool:
@@ -134,6 +164,8 @@ def glob(pattern: StoragePath) -> dict[str, StoragePath] | None:
 
 def _folders_from(path: str, folder: StoragePath) -> dict[str, StoragePath]:
     """It, and all the visible ones below it."""
+    if path.count("/") > MAX_NESTING:
+        raise UserError(f"{folder} is over {MAX_NESTING} folders deep. Is a link going in circles?")
     folders = {path: folder}
     for name in in_natural_order(folder.entries()):
         if name.endswith("/") and not name.startswith("."):
@@ -151,14 +183,24 @@ def in_natural_order(names: Iterable[str]) -> list[str]:
 MANIFEST = "vitscale.json"
 
 
-class Manifest(BaseModel):
-    format_version: Literal[1] = 1
+class Manifest(StoredFile):
+    editable = ("classes",)
+    fix = f"Restore it, or pack the images again. {EDITED_ON_PURPOSE}"
+
+    format_version: int = 2
     classes: list[str] | None  # a label is an index into this list. None: they have no names
     shards: dict[str, int]  # file name -> samples
 
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        for name, count in Counter(self.classes).most_common(1):
+            if count > 1 and self.format_version > 1:
+                raise ValueError(f"the class {name!r} is there twice")
+        return self
+
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_text(folder / MANIFEST, manifest.model_dump_json(indent=2))
+    manifest.write(folder / MANIFEST)
 
 
 # What the files beside shards say of them: counts, splits and class names.
@@ -226,9 +268,11 @@ class SideFiles:
         self.claims[posixpath.basename(path)] = Claim(side_file, count, split)
 
     def _claim_splits(self, side_file: str, splits: dict[str, Any]) -> None:
+        left = MAX_SHARDS
         for split, about in splits.items():
             names = about.get("filenames", ())
-            names = expand_braces(names) if isinstance(names, str) else names
+            names = expand_braces(names, left) if isinstance(names, str) else names
+            left -= len(names)
             lengths = about.get("shard_lengths") or [None] * len(names)
             for name, samples in zip(names, lengths, strict=True):
                 self._claim(name, side_file, samples, split_of_folder(split) or split)
@@ -236,18 +280,16 @@ class SideFiles:
     def _read_manifest(self) -> Manifest | None:
         place = self.folder.child(MANIFEST)
         try:
-            return Manifest.model_validate_json(_content(place).removeprefix(BOM_UTF8))
+            return Manifest.parse(_content(place), place)
         except Missing:
             return None
-        except ValidationError as error:
-            raise UserError(f"{place} is damaged, or from a newer vitscale: {error}") from error
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[Any]:
         """Its JSON, or None. Another tool's file is only a check, so a bad one stops nothing."""
         place, content = self.folder.child(name), None
         with self._warning_of(place), suppress(Missing):
-            content = json.loads(_content(place))
+            content = parse_json(_content(place))
         with self._warning_of(place):
             yield content
 
@@ -265,6 +307,12 @@ class SideFiles:
 
 def _content(place: StoragePath) -> bytes:
     """Some servers answer any name that they lack with a web page."""
+    if (
+        isinstance(place, LocalPath)
+        and place.path.is_file()
+        and place.path.stat().st_size > MAX_JSON_BYTES
+    ):
+        raise UserError(f"{place} is over the limit of {MAX_JSON_BYTES >> 20} MiB.")
     content = place.content()
     if re.match(rb"\s*<(!doctype html|html)", content, re.IGNORECASE):
         raise Missing(f"{place} is a web page.")
@@ -372,11 +420,15 @@ class _Search:
         if os.path.exists(text):  # noqa: PTH110 (Path.exists raises on a long pattern)
             return self._at(locate(text, self.retry_policy))
         shards = []
+        patterns: list[str] = []
         for source in split_sources(text):
             if not source:
                 raise UserError("The path of the shards is empty. Is a shell variable unset?")
-            for pattern in expand_braces(source):
-                shards += self._matching(locate(pattern, self.retry_policy))
+            patterns += expand_braces(source, MAX_SHARDS - len(patterns))
+        for pattern in patterns:
+            if pattern.count("/") > _DEEPEST_PATH and not pattern.startswith("pipe:"):
+                raise UserError(f"A path is over the limit of {_DEEPEST_PATH} folders deep.")
+            shards += self._matching(locate(pattern, self.retry_policy))
         return shards
 
     def found(self, sources: list[ByteSource]) -> Found:
@@ -388,7 +440,20 @@ class _Search:
             shards += pool.map(self._inspect, sources[1:])
         _refuse_repeats(shards)
         problems = self.problems + [problem for side in sides for problem in side.problems]
+        problems += self._strays(shards)
         return Found(shards, _class_names(sides), problems, self.notes)
+
+    def _strays(self, shards: list[Shard]) -> Iterator[Problem]:
+        """Those that a side file doesn't list, though it lists others in their folder."""
+        in_folders = [(s, s.source.parent) for s in shards if isinstance(s.source, StoragePath)]
+        lists = {folder: s.claim.side_file for s, folder in in_folders if s.claim}
+        for shard, folder in in_folders:
+            if folder in lists and not shard.claim and not lists[folder].endswith("_stats.json"):
+                message = (
+                    f"is not listed in {lists[folder]}, but is used. If it is a stray copy, move "
+                    "it away, or its samples count twice."
+                )
+                yield Problem(message, str(shard), stops_training=False)
 
     def _matching(self, pattern: ByteSource) -> list[ByteSource]:
         if isinstance(pattern, StoragePath) and pattern.name == "**":

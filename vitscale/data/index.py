@@ -1,46 +1,58 @@
 """The index: a cached, memory-mapped table of each sample's offset and label."""
 
-import hashlib
 import json
-import os
 import posixpath
 import tarfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, lru_cache, partial
 from itertools import compress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 from filelock import FileLock, Timeout
 
+from vitscale.data.cache import (
+    Checksums,
+    Copy,
+    FileSum,
+    digest,
+    is_intact,
+    report_damage,
+    writing_the_cache,
+)
 from vitscale.data.discovery import Shard
 from vitscale.data.images import is_visible
 from vitscale.data.labels import MAX_CLASSES, as_number
 from vitscale.data.parallel import map_with_progress
 from vitscale.data.problems import Problem
 from vitscale.data.remote import composed
-from vitscale.data.storage import LocalPath, Status, StoragePath, stage
+from vitscale.data.storage import LocalPath, Status, StoragePath
 from vitscale.data.tables import Asked, Lookup, NoLabel, read_table
 from vitscale.data.tar import (
     NO_LABEL,
     ROW,
+    Contents,
+    DamagedScan,
     Fields,
     ScanResult,
     folder_of,
     load_names,
     load_rows,
     load_scan,
+    probe,
     scan_shard,
 )
 from vitscale.errors import Unreachable, UserError
-from vitscale.files import cache_folder, staged
+from vitscale.files import cache_folder, remove_abandoned_drafts, staged
 from vitscale.launcher import placement
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # 2 has no checksums and no probes, and doesn't look at ctimes
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -48,24 +60,51 @@ class CachedShard:
     shard: Shard
     fields: Fields
     folder: Path
-    copy: Path | None
+    copy: Copy | None
 
     @property
     def contents(self) -> Path:
         """Named after the copy, if there is one: a command may give other bytes the next time."""
-        return self.folder / f"shard-{digest(self.file[1].identity, *self.fields)}.npz"
+        version = self._stored_copy[1][:2] if self.copy else self.shard.status.version
+        return (
+            self.folder / f"shard-{digest(self.shard.status.location, version, *self.fields)}.npz"
+        )
 
     @property
     def is_ready(self) -> bool:
-        return (self.copy is None or self.copy.exists()) and self.contents.exists()
+        return (self.copy is None or self.copy.is_ready) and self.contents.exists()
 
     @property
     def file(self) -> tuple[StoragePath, Status]:
         """Where its samples are read from."""
         if self.copy:
-            return LocalPath(self.copy), LocalPath(self.copy).status()
+            return (place := LocalPath(self._stored_copy[0])), place.status()
         assert isinstance(self.shard.source, StoragePath)
         return self.shard.source, self.shard.status
+
+    def load(self, read: Callable[[Path], T]) -> T:
+        """A part of its contents. If those are damaged, it is scanned again."""
+        with suppress(DamagedScan):
+            return read(self.contents)
+        with writing_the_cache(), FileLock(self.lock):
+            with suppress(DamagedScan):  # another rank may have seen to it
+                return read(self.contents)
+            report_damage(self.contents)
+            self.contents.unlink(missing_ok=True)
+            _scan(self)
+        return read(self.contents)
+
+    @property
+    def lock(self) -> Path:
+        return (self.copy.record if self.copy else self.contents).with_suffix(".lock")
+
+    @property
+    def _stored_copy(self) -> tuple[Path, FileSum]:
+        if not (stored := self.copy and self.copy.stored):
+            raise Unreachable(
+                f"The cache has lost its copy of {self.shard}. Run the command again."
+            )
+        return stored
 
 
 def cache_shards(
@@ -74,13 +113,8 @@ def cache_shards(
     """The whole shards, and a problem for each damaged one."""
     index, copies = index_folder(), cache_folder("staged")
     cached = [
-        CachedShard(
-            shard,
-            fields,
-            index,
-            copies / f"{digest(shard.status.identity)}.tar" if shard.needs_staging else None,
-        )
-        for shard in shards
+        CachedShard(s, fields, index, Copy(s.source, s.status, copies) if s.needs_staging else None)
+        for s in shards
     ]
     # Each rank starts at its own place, passes over what another is at work on, and then waits
     # for those. That shares the work with no collective, and holds if the cache is local to a node.
@@ -90,6 +124,8 @@ def cache_shards(
     for waits, description in (False, "Indexing shards"), (True, "Waiting for others' shards"):
         with writing_the_cache():
             jobs = [job for job in jobs if job not in damage and not job.is_ready]
+            if any(job.copy for job in jobs):
+                remove_abandoned_drafts(copies)
             found = map_with_progress(partial(_cache, waits=waits), jobs, description)
         damage |= {job: problem for job, problem in zip(jobs, found, strict=True) if problem}
     return [s for s in cached if s not in damage], [damage[s] for s in cached if s in damage]
@@ -99,27 +135,13 @@ def index_folder() -> Path:
     return cache_folder(f"index-v{FORMAT_VERSION}")
 
 
-def digest(*parts: object) -> str:
-    return hashlib.sha256(os.fsencode("\0".join(map(str, parts)))).hexdigest()[:32]
-
-
-@contextmanager
-def writing_the_cache() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Unreachable(
-            f"Can't write the index or a copy in {index_folder().parent}: {error.strerror}. "
-            "Set VITSCALE_CACHE to a folder that you can write, and that has room."
-        ) from error
-
-
 def _cache(cached: CachedShard, waits: bool) -> Problem | None:
-    lock = (cached.copy or cached.contents).with_suffix(".lock")
     try:
-        with FileLock(lock, timeout=-1 if waits else 0):
-            if not cached.is_ready:
-                _stage_and_scan(cached)
+        with FileLock(cached.lock, timeout=-1 if waits else 0):
+            if cached.copy:
+                cached.copy.make(adopts=partial(_is_copy_of_v2, cached))
+            if not cached.contents.exists():
+                _scan(cached)
     except Timeout:
         pass
     except tarfile.ReadError as error:  # not cached: the next download may be whole
@@ -127,20 +149,34 @@ def _cache(cached: CachedShard, waits: bool) -> Problem | None:
     return None
 
 
-def _stage_and_scan(cached: CachedShard) -> None:
-    if cached.copy and not cached.copy.exists():
-        stage(cached.shard.source, cached.shard.status, cached.copy)
+def _scan(cached: CachedShard) -> None:
     place, status = cached.file
     try:
-        with place.open(status) as file:
-            contents = scan_shard(file, status.size or 0, cached.fields)
+        if not (contents := _contents_in_v2(status, cached.fields)):
+            with place.open(status) as file:
+                contents = scan_shard(file, status.size or 0, cached.fields)
+        contents.scanned.probe = probe(contents.rows, place.read)
     except tarfile.ReadError:
         if cached.copy:
-            cached.copy.unlink()
+            cached.copy.discard()
         raise
     except OSError as error:
         raise Unreachable(f"Can't read the shard {place}: {error}.") from error
     contents.save(cached.contents)
+
+
+def _contents_in_v2(status: Status, fields: Fields) -> Contents | None:
+    """What format 2 found, if the shard hasn't changed since. It spares reading the shard."""
+    path = cache_folder("") / "index-v2" / f"shard-{digest(status.identity, *fields)}.npz"
+    with suppress(FileNotFoundError, DamagedScan):
+        if status.changed_ns <= path.stat().st_mtime_ns:
+            return Contents(load_rows(path), load_names(path), load_scan(path))
+    return None
+
+
+def _is_copy_of_v2(cached: CachedShard, copy: Path) -> bool:
+    is_newer = cached.shard.status.changed_ns <= copy.stat().st_mtime_ns
+    return is_newer and _contents_in_v2(LocalPath(copy).status(), cached.fields) is not None
 
 
 # The shards' contents into one table, with the labels taken from where the user has them.
@@ -158,7 +194,7 @@ class LabelSource(NamedTuple):
 
     @property
     def identity(self) -> str:
-        return f"{self.table.status().identity} {self.columns}" if self.table else f"{self.field}"
+        return f"{self.table.status().version} {self.columns}" if self.table else f"{self.field}"
 
 
 @dataclass
@@ -168,6 +204,7 @@ class Summary:
     counts: list[int] = field(default_factory=list)  # for each label
     first_samples: list[int] = field(default_factory=list)  # likewise
     shard_sizes: list[int] = field(default_factory=list)  # with the samples that are skipped
+    probes: list[int] = field(default_factory=list)  # for each shard
     fields: dict[str, int] = field(default_factory=dict)
     skipped: int = 0  # by a negative label in a JSON field
     strays: int = 0
@@ -198,9 +235,9 @@ def join(
 def names_of_samples(shard: CachedShard, may_skip: bool) -> list[str]:
     """In the order of the shard's rows in the set."""
     if not may_skip:
-        return load_names(shard.contents)
-    is_skipped = _is_skipped(shard, load_scan(shard.contents), load_rows(shard.contents))
-    return list(compress(load_names(shard.contents), ~is_skipped))
+        return shard.load(load_names)
+    is_skipped = _is_skipped(shard, shard.load(load_scan), shard.load(load_rows))
+    return list(compress(shard.load(load_names), ~is_skipped))
 
 
 def _is_skipped(shard: CachedShard, scanned: ScanResult, rows: np.ndarray) -> np.ndarray:
@@ -215,7 +252,7 @@ def _usual_field(shards: Sequence[CachedShard]) -> str:
     """Folders are classes only if there are several, and the images have nothing beside them."""
     folders = set()
     for shard in shards:
-        scanned = load_scan(shard.contents)
+        scanned = shard.load(load_scan)
         if scanned.fields.keys() & {"cls", "json", "txt"}:
             return "cls"
         folders.update(scanned.folders)
@@ -232,8 +269,8 @@ class _Joiner:
         self.samples = 0
 
     def add(self, number: int, shard: CachedShard) -> np.ndarray:
-        summary, scanned = self.summary, load_scan(shard.contents)
-        rows = load_rows(shard.contents)
+        summary, scanned = self.summary, shard.load(load_scan)
+        rows = shard.load(load_rows)
         summary.shard_sizes.append(len(rows))
         summary.fields = dict(Counter(summary.fields) + Counter(scanned.fields))
         summary.strays += scanned.strays
@@ -244,6 +281,9 @@ class _Joiner:
             labels, rows["label"] = self._by_name(number, shard)
         else:
             labels, rows = self._from_members(number, shard, scanned, rows)
+        # Of the rows that are left, which are all that a reader knows.
+        is_whole = len(rows) == summary.shard_sizes[-1]
+        summary.probes.append(scanned.probe if is_whole else probe(rows, shard.file[0].read))
         rows["label"] = self._count(labels, rows["label"])
         rows["shard"] = number
         self.samples += len(rows)
@@ -256,7 +296,7 @@ class _Joiner:
         _extend(problems, number, scanned.label_problems)
         unlabelled = np.flatnonzero(rows["label"] == NO_LABEL)
         if len(unlabelled) and len(problems) < MAX_PROBLEMS:
-            names, told = load_names(shard.contents), {_key(n) for n, _ in scanned.label_problems}
+            names, told = shard.load(load_names), {_key(n) for n, _ in scanned.label_problems}
             message = f"has no label in its field {self.summary.source}."
             untold = [names[row] for row in unlabelled if _key(names[row]) not in told]
             _extend(problems, number, [(name, message) for name in untold])
@@ -265,7 +305,7 @@ class _Joiner:
         return scanned.labels, rows[~is_skipped]
 
     def _by_name(self, number: int, shard: CachedShard) -> tuple[list[str], list[int]]:
-        names, stem = load_names(shard.contents), shard.shard.stem
+        names, stem = shard.load(load_names), shard.shard.stem
         if not (self.lookup or self.is_chosen):
             self._doubt_folders(number, names)
         places: dict[str, int] = {}
@@ -331,6 +371,9 @@ def _key(name: str) -> str:
 # The cached table of all a set's samples, memory-mapped and shared by all processes.
 
 
+_ALWAYS_VERIFIED_BYTES = 2**30  # some 50 million samples
+
+
 @dataclass(frozen=True)
 class Index:
     path: Path  # of the rows; the other files differ in their suffix
@@ -354,11 +397,17 @@ class Index:
 def build_index(shards: Sequence[CachedShard], source: LabelSource) -> Index:
     parts = [f"{shard.contents.name} {shard.shard.stem}" for shard in shards]
     path = index_folder() / f"set-{digest(source.identity, *parts)}.rows"
+    record = path.with_suffix(".checksums")
     files = [path.with_suffix(suffix) for suffix in (".json", ".used", ".rows")]
-    if not all(map(Path.exists, files)):
+    if not is_intact(record, _ALWAYS_VERIFIED_BYTES):
         with writing_the_cache(), FileLock(path.with_suffix(".lock")):
-            if not all(map(Path.exists, files)):
+            if not is_intact(record, _ALWAYS_VERIFIED_BYTES):
+                if record.exists():
+                    report_damage(path)
+                for file in record, *files:
+                    file.unlink(missing_ok=True)
                 _write(shards, source, path)
+                Checksums.record(record, files)
     return Index(path)
 
 

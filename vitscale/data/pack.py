@@ -130,7 +130,7 @@ def _from_folders(folder: Path, names: list[str]) -> tuple[list[str], list[str]]
             "give a table as --data.labels, or add --unlabelled."
         )
     classes = [composed(e.name) for e in folder.iterdir() if e.is_dir() and is_visible(e.name)]
-    return [composed(name.partition("/")[0]) for name in names], classes
+    return [composed(name.partition("/")[0]) for name in names], list(dict.fromkeys(classes))
 
 
 def _from_table(folder: Path, names: list[str], table_name: str, data: DataConfig) -> list[str]:

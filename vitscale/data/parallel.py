@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import signal
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -50,6 +51,7 @@ def map_with_progress(
 def _start(parent: int, work: Callable[[Any], Any], jobs: Sequence[Any]) -> None:
     global _inherited
     die_with(parent)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # whatever the parent does with it
     _inherited = work, jobs
 
 

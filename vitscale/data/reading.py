@@ -8,8 +8,9 @@ import multiprocessing
 import os
 import resource
 import shutil
+from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -21,16 +22,19 @@ import numpy as np
 from filelock import FileLock
 
 from vitscale.config import DataConfig
+from vitscale.data.cache import Checksums, FileSum, is_intact, is_untouched, report_damage
 from vitscale.data.dataset import Pending
+from vitscale.data.problems import Problem
 from vitscale.data.remote import CONCURRENT_REQUESTS, REQUEST_BYTES, RemotePath
 from vitscale.data.storage import LocalPath, Status, StoragePath
+from vitscale.data.tar import probe
 from vitscale.errors import Failure, Fault, UserError
 from vitscale.processes import die_with, forking_workers
 
 log = logging.getLogger(__name__)
 
 _DOWNLOADS = 4  # at a time, so that the loaders' requests still get through
-_WHOLE, _DRAFT = ".shard", ".draft"
+_WHOLE, _DRAFT, _RECORD = ".shard", ".draft", ".checksums"
 
 File = tuple[StoragePath, Status]
 
@@ -62,7 +66,7 @@ class DiskCache:
         except OSError:
             return None
         fcntl.flock(file, fcntl.LOCK_SH)
-        if os.fstat(file.fileno()).st_size == status.size:
+        if is_untouched(self._path(status).with_suffix(_RECORD)):
             return file
         file.close()
         return None
@@ -111,11 +115,14 @@ class DiskCache:
     def _copy(self, place: StoragePath, status: Status, wanted: set[Path]) -> bool:
         """Whether it has a copy now, or another run is making one."""
         path, size = self._path(status), status.size or 0
-        draft = path.with_suffix(_DRAFT)
+        draft, record = path.with_suffix(_DRAFT), path.with_suffix(_RECORD)
+        is_intact(record)  # outside the lock, since it may read the whole copy
         with FileLock(self.folder / "lock"):
-            if path.exists() and path.stat().st_size == size:
-                path.touch()
+            if is_untouched(record):
+                record.touch()
                 return True
+            if path.exists():
+                report_damage(path)
             path.unlink(missing_ok=True)
             if draft.exists() and not _evict(draft):
                 return True
@@ -131,10 +138,12 @@ class DiskCache:
                     raise OSError(f"{place} has changed since it was indexed.")
                 file.flush()
                 os.fsync(file.fileno())
+                written = FileSum.of(draft)
                 with FileLock(self.folder / "lock"):
-                    draft.rename(path)
+                    renamed = written._replace(changed_ns=draft.rename(path).stat().st_ctime_ns)
+                    Checksums(files={path.name: renamed}).write(record)
             except BaseException:
-                draft.unlink()
+                draft.unlink(missing_ok=True)
                 raise
         return True
 
@@ -142,7 +151,7 @@ class DiskCache:
         """By evicting other runs' shards, those that were wanted longest ago first."""
         held = {p: p.stat() for p in self.folder.iterdir() if p.suffix in (_WHOLE, _DRAFT)}
         over = size + sum(stat.st_size for stat in held.values()) - self.limit
-        others = sorted(held.keys() - wanted, key=lambda path: held[path].st_mtime)
+        others = sorted(held.keys() - wanted, key=_last_wanted)
         if over > sum(held[path].st_size for path in others):
             return False
         for path in others:
@@ -151,10 +160,16 @@ class DiskCache:
         return over <= 0
 
 
+def _last_wanted(path: Path) -> float:
+    record = path.with_suffix(_RECORD)
+    return (record if record.exists() else path).stat().st_mtime
+
+
 def _evict(path: Path) -> bool:
     with path.open("rb") as file, suppress(BlockingIOError):
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         path.unlink()
+        path.with_suffix(_RECORD).unlink(missing_ok=True)
         return True
     return False
 
@@ -174,9 +189,15 @@ class _Span(NamedTuple):
 
 class Reader:
     def __init__(
-        self, files: Sequence[tuple[StoragePath, Status]], rows: np.ndarray, cache: DiskCache | None
+        self,
+        files: Sequence[File],
+        rows: np.ndarray,
+        probes: Sequence[int],
+        cache: DiskCache | None,
     ) -> None:
         self.files = files
+        self._probes = probes
+        self._changed_ns = [status.changed_ns for _, status in files]  # when last found the same
         self._cache = cache
         self._rows = rows
         self._open_files: OrderedDict[int, io.FileIO] = OrderedDict()
@@ -196,11 +217,24 @@ class Reader:
                 return place.read(offset, size)
             # pread, because forked workers share an inherited file's position.
             content = os.pread(file.fileno(), size, offset)
+            self._check_unchanged(shard, file)
         except OSError as error:
             raise Fault(f"Can't read the shard {place}: {error}.") from error
-        if len(content) < size:
-            raise _changed(place)
         return content
+
+    def is_same(self, shard: int, size: int | None, read: Callable[[int, int], bytes]) -> bool:
+        """By its size and its probe. Those who fight a scratch purge keep touching their files."""
+        first, last = (bisect_left(self._rows["shard"], number) for number in (shard, shard + 1))
+        is_as_long = size == self.files[shard][1].size
+        return is_as_long and probe(self._rows[first:last], read) == self._probes[shard]
+
+    def _check_unchanged(self, shard: int, file: io.FileIO) -> None:
+        """After each read, so that no byte of a rewritten shard is used."""
+        found, (place, status) = os.fstat(descriptor := file.fileno()), self.files[shard]
+        if (found.st_size, found.st_ctime_ns) != (status.size, self._changed_ns[shard]):
+            if not self.is_same(shard, found.st_size, lambda at, n: os.pread(descriptor, n, at)):
+                raise Fault(str(changed(place)))
+            self._changed_ns[shard] = found.st_ctime_ns
 
     def request(self, samples: Sequence[int]) -> list[Pending]:
         """Start fetching those that are remote."""
@@ -243,7 +277,7 @@ class Reader:
             return self._open_files[shard]
         place, status = self.files[shard]
         if isinstance(place, LocalPath):
-            file = _open_unchanged(place, status)
+            file = io.FileIO(place.path)
         elif self._cache and (copy := self._cache.open(status)):
             file = copy
         else:
@@ -253,15 +287,6 @@ class Reader:
             self._open_files.popitem(last=False)[1].close()
         self._open_files[shard] = file
         return file
-
-
-def _open_unchanged(place: LocalPath, status: Status) -> io.FileIO:
-    file = io.FileIO(place.path)
-    # Not by its time, which those who fight a scratch purge keep touching.
-    if os.fstat(file.fileno()).st_size != status.size:
-        file.close()
-        raise _changed(place)
-    return file
 
 
 def _continues(run: list[_Span], span: _Span) -> bool:
@@ -277,5 +302,5 @@ def _part(answer: Future[bytes], part: slice) -> bytes:
     return answer.result()[part]
 
 
-def _changed(place: StoragePath) -> Fault:
-    return Fault(f"The shard {place} has changed since it was indexed. Run the command again.")
+def changed(shard: object) -> Problem:
+    return Problem("has changed since it was indexed. Run the command again.", str(shard))

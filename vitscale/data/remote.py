@@ -1,5 +1,6 @@
 """Files behind a URL, read in ranges and with retries, and what a user's path or URL names."""
 
+import errno
 import io
 import logging
 import os
@@ -20,7 +21,15 @@ from urllib.parse import quote, unquote
 from vitscale.config import DataConfig
 from vitscale.config.duration import to_seconds
 from vitscale.credentials import MASK, USER_INFO, redact
-from vitscale.data.storage import ByteSource, LocalPath, Missing, Pipe, Status, StoragePath
+from vitscale.data.storage import (
+    MAX_TEXT_BYTES,
+    ByteSource,
+    LocalPath,
+    Missing,
+    Pipe,
+    Status,
+    StoragePath,
+)
 from vitscale.errors import Unreachable, UserError, missing_extra
 
 log = logging.getLogger(__name__)
@@ -59,7 +68,10 @@ def _filesystem(process: int, scheme: str, user_info: str, seconds: float) -> An
             options = _s3_options(configured, user_info)
         elif scheme != "hf":
             options = _http_options(configured, seconds)
-        return fsspec.filesystem(scheme, skip_instance_cache=True, **options)
+        made = fsspec.filesystem(scheme, skip_instance_cache=True, **options)
+        if scheme == "s3":
+            made.retries = 1  # or s3fs's would multiply ours
+        return made
     except ImportError as error:
         raise missing_extra(f"{scheme}://", *_EXTRAS[scheme]) from error
 
@@ -78,6 +90,8 @@ def _http_options(configured: dict[str, Any], seconds: float) -> dict[str, Any]:
 
 
 def _s3_options(configured: dict[str, Any], user_info: str) -> dict[str, Any]:
+    # Each worker asks the instance for its credentials, and botocore would try once, for 1 s.
+    os.environ.setdefault("AWS_METADATA_SERVICE_NUM_ATTEMPTS", "10")
     client = {
         "max_pool_connections": CONCURRENT_REQUESTS,
         "retries": {"total_max_attempts": 1},  # or botocore's would multiply ours
@@ -93,6 +107,11 @@ T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
 _QUIET_RETRIES = 4
+# S3 sends these with status 400, and botocore's own retries count them as transient.
+_PASSING = (
+    *("RequestTimeout", "RequestTimeoutException", "PriorRequestNotComplete"),
+    *("Throttling", "ThrottlingException", "RequestThrottled", "SlowDown"),
+)
 _JITTER = random.SystemRandom()  # forked workers must not all come back at the same moment
 
 
@@ -112,6 +131,8 @@ def retrying(request: Callable[[], T], subject: object, retries: int) -> T:
         try:
             return request()
         except Exception as error:
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise  # of the disk that it downloads to
             causes = list(_causes(error))
             refusal, failure = _refusal(causes), _describe(causes)
         # Raised out here, so that no traceback shows a library's message with the whole URL.
@@ -132,6 +153,9 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _refusal(causes: list[BaseException]) -> str | None:
+    responses = (getattr(cause, "response", None) for cause in causes)
+    if any(isinstance(r, dict) and r.get("Error", {}).get("Code") in _PASSING for r in responses):
+        return None
     if status := _http_status(causes):
         return f"HTTP {status}" if 400 <= status < 500 and status not in (408, 429) else None
     # The root alone, since fsspec's `info` calls any failure "not found".
@@ -267,7 +291,15 @@ class RemotePath(StoragePath):
         info = self._info()
         version = next(filter(None, map(info.get, _VERSION_FIELDS)), None)
         # Without the user, so that a new password doesn't mean a new index.
-        return Status(info["size"], f"{replace(self, user_info='')._url} {info['size']} {version}")
+        url = replace(self, user_info="")._url
+        return Status(info["size"], f"{url} {info['size']} {version}", url)
+
+    def forget_listings(self) -> None:
+        self._request(lambda fs: fs.invalidate_cache())
+
+    def can_seek(self, status: Status) -> bool:
+        """The Hub allows too few requests for one a sample, so its shards are copied."""
+        return self.scheme != "hf" and super().can_seek(status)
 
     def content(self) -> bytes:
         return self._request(lambda fs: fs.cat_file(self._address, **self._limit))
@@ -287,8 +319,10 @@ class RemotePath(StoragePath):
         return cast(BinaryIO, RangeFile(self.read, status.size or 0))
 
     def download(self, target: Path, status: Status) -> None:
+        if self.scheme == "hf":  # in one request
+            return self._request(lambda fs: fs.get_file(self._address, str(target)))
         with self.open(status) as source, target.open("wb") as file:
-            shutil.copyfileobj(source, file)
+            return shutil.copyfileobj(source, file)
 
     @property
     def _url(self) -> str:
@@ -395,8 +429,6 @@ def locate(text: str, retry_policy: RetryPolicy) -> ByteSource:
 
 
 # The text files that come with data: label tables, class lists and side files.
-
-MAX_TEXT_BYTES = 2 * 2**30
 
 
 def locate_file(name: str, retry_policy: RetryPolicy) -> StoragePath:

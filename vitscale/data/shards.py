@@ -23,13 +23,17 @@ from vitscale.data.index import (
     cache_shards,
     names_of_samples,
 )
-from vitscale.data.problems import Problem
-from vitscale.data.reading import DiskCache, Reader
+from vitscale.data.problems import Problem, printable
+from vitscale.data.reading import DiskCache, Reader, changed
 from vitscale.data.remote import RetryPolicy, locate_file
 from vitscale.data.storage import StoragePath
 from vitscale.data.tables import Asked
 from vitscale.data.tar import Fields
-from vitscale.errors import did_you_mean
+from vitscale.errors import UserError, did_you_mean
+
+_AS_INDEXED = (
+    "The run goes on with the samples and labels that it began with; a resume compares them."
+)
 
 
 class Shards(DataSource):
@@ -47,7 +51,9 @@ class Shards(DataSource):
         self.shards: list[Shard] = [cached.shard for cached in self._cached]
         self.index, self.table = self._labelled_index(table)
         self.rows, summary = self.index.rows, self.index.summary
-        self.reader = Reader([each.file for each in self._cached], self.rows, DiskCache.of(data))
+        files = [each.file for each in self._cached]
+        self.reader = Reader(files, self.rows, summary.probes, DiskCache.of(data))
+        self._found, self._table_status = found, self.table and self.table.status()
         self.is_remote = self.reader.is_remote
 
         self.class_names = (
@@ -80,6 +86,52 @@ class Shards(DataSource):
 
     def sizes(self) -> np.ndarray:
         return self.rows["size"]
+
+    def files(self) -> list[tuple[str, int, int]]:
+        starts = [bisect_left(self.rows["shard"], n) for n in range(len(self.shards) + 1)]
+        names = (printable(shard.source.name) for shard in self.shards)
+        return list(zip(names, np.diff(starts).tolist(), self.index.summary.probes, strict=True))
+
+    def changes(self) -> list[Problem]:
+        places = (s.source for s in self.shards if isinstance(s.source, StoragePath))
+        for folder in {place.parent for place in places}:
+            folder.forget_listings()
+        try:
+            found = find_shards(self.paths, self.role, RetryPolicy.of(self.data))
+            now = {shard.source: shard for shard in found.shards}
+            problems = [
+                self._change(number, now.pop(cached.shard.source, None))
+                for number, cached in enumerate(self._cached)
+            ]
+            has_other_table = self.table and self.table.status() != self._table_status
+        except UserError as error:
+            return [Problem(f"The data can't be listed again. {error}", stops_training=False)]
+        remarks: list[tuple[str, str | None]] = [
+            (f"has been added since the run began. {_AS_INDEXED}", str(s)) for s in now
+        ]
+        if has_other_table:
+            remarks.append((f"{self.table} has been written to or touched. {_AS_INDEXED}", None))
+        if found.class_names != self._found.class_names:
+            remarks.append(
+                (f"The class list of {_listed(self.paths)} has changed. {_AS_INDEXED}", None)
+            )
+        return [*filter(None, problems), *(Problem(*r, stops_training=False) for r in remarks)]
+
+    def _change(self, number: int, now: Shard | None) -> Problem | None:
+        then = self.shards[number]
+        if now and now.status == then.status:
+            return None
+        place = self.reader.files[number][0]
+        if (
+            now
+            and not then.needs_staging
+            and not self.reader.is_same(number, now.status.size, place.read)
+        ):
+            return changed(then)
+        what = "has been written to or touched" if now else "is gone"
+        return Problem(
+            f"{what} since the run began. {_AS_INDEXED}", str(then), stops_training=False
+        )
 
     def label_column(self) -> LabelColumn:
         summary = self.index.summary

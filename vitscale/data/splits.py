@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _UNDECODABLE_FRACTION, _UNDECODABLE_COUNT = 0.01, 10
 _LABELS_COMPARED = 100_000
+_FEW_CLASSES = 100
 
 
 def open_data(data: DataConfig) -> tuple[Dataset, Dataset | None]:
@@ -109,6 +110,7 @@ def with_classes(config: Config, train: Dataset, val: Dataset | None) -> Config:
         return config.with_model(num_classes=own)
     classes, problems = settle_classes(train, val, config.model.num_classes)
     refuse(problems)
+    _log([], problems)
     return config.with_model(num_classes=classes)
 
 
@@ -133,11 +135,13 @@ def settle_classes(
         )
     else:
         problems += _out_of_range(train.classes, classes, source)
+    if not (num_classes or names or problems):
+        problems += _mostly_empty(train.classes, classes)
     if val is None:
         return classes, problems
     val.classes.read_like(train.classes)
     conflicts = train.source.conflicts_with(val.source)
-    if not problems and not val.label_problems:
+    if not any(problem.stops_training for problem in problems) and not val.label_problems:
         problems += _match(val.classes, names, classes, "the training data")
         problems += _out_of_range(val.classes, classes, source)
     return classes, conflicts + problems + val.label_problems
@@ -175,6 +179,18 @@ def _match(val: Labels, names: list[str] | None, classes: int, owner: str) -> li
             )
         ]
     return []
+
+
+def _mostly_empty(labels: Labels, classes: int) -> list[Problem]:
+    used = len(np.unique(labels.numbers)) - 1
+    if classes <= max(10 * used, _FEW_CLASSES):
+        return []
+    highest = int(labels.numbers.argmax())
+    message = (
+        f"has the label {labels.written[highest]}, which makes a head of {classes:,} classes, of "
+        f"which only {used:,} have a sample. Fix the label, or else set model.num_classes."
+    )
+    return [labels.blame(highest, message)._replace(stops_training=False)]
 
 
 def _out_of_range(labels: Labels, classes: int, source: str) -> list[Problem]:

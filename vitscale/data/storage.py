@@ -1,6 +1,5 @@
-"""Where shards are stored: the interface, local files, `pipe:` commands, and staged copies."""
+"""Where shards are stored: the interface, local files and `pipe:` commands."""
 
-import lzma
 import os
 import re
 import select
@@ -8,19 +7,18 @@ import shutil
 import signal
 import stat
 import subprocess
-import tarfile
 import tempfile
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, BinaryIO, NamedTuple, Self, cast
+from typing import IO, BinaryIO, NamedTuple, Self
 
 from vitscale.credentials import redact
 from vitscale.errors import Unreachable, UserError
-from vitscale.files import staged
+
+MAX_TEXT_BYTES = 2 * 2**30  # of a label table or a class list
 
 
 class Missing(Unreachable):
@@ -30,6 +28,12 @@ class Missing(Unreachable):
 class Status(NamedTuple):
     size: int | None  # None if only reading it through would tell
     identity: str  # it changes with the content. It may hold credentials: store only its hash
+    location: str  # it stays when the content changes. Likewise.
+    changed_ns: int = 0  # a local file's ctime, which no tool can set back as it can the mtime
+
+    @property
+    def version(self) -> str:
+        return f"{self.identity} {self.changed_ns}"
 
 
 class ByteSource(ABC):
@@ -67,8 +71,14 @@ class StoragePath(ByteSource):
     def content(self) -> bytes: ...
 
     @abstractmethod
+    def read(self, start: int, size: int) -> bytes: ...
+
+    @abstractmethod
     def open(self, status: Status) -> BinaryIO:
         """For reading forwards, with skips."""
+
+    def forget_listings(self) -> None:
+        """So that the next status is today's."""
 
     def can_seek(self, status: Status) -> bool:
         return status.size is not None
@@ -110,11 +120,18 @@ class LocalPath(StoragePath):
             found = self.path.stat()
         if not stat.S_ISREG(found.st_mode):  # opening a FIFO would wait for ever
             raise UserError(f"{self} is not a file. For a stream, give 'pipe:COMMAND'.")
-        return Status(found.st_size, f"{self.path.resolve()} {found.st_size} {found.st_mtime_ns}")
+        place, size = str(self.path.resolve()), found.st_size
+        return Status(size, f"{place} {size} {found.st_mtime_ns}", place, found.st_ctime_ns)
 
     def content(self) -> bytes:
         with self._reaching():
+            if self.path.stat().st_size > MAX_TEXT_BYTES:
+                raise UserError(f"{self} is over the limit of {MAX_TEXT_BYTES >> 30} GiB.")
             return self.path.read_bytes()
+
+    def read(self, start: int, size: int) -> bytes:
+        with self._reaching(), self.path.open("rb", buffering=0) as file:
+            return os.pread(file.fileno(), size, start)
 
     def open(self, status: Status) -> BinaryIO:
         with self._reaching():
@@ -155,8 +172,9 @@ class Pipe(ByteSource):
     def status(self) -> Status:
         """Only the local shards that the command names can be seen to change."""
         files = map(Path, filter(os.path.isfile, _SHARD_WORD.findall(self.command)))
-        identities = [LocalPath(file).status().identity for file in files]
-        return Status(None, " ".join([self.command, *identities]))
+        named = [LocalPath(file).status() for file in files]
+        identity = " ".join([self.command, *(each.identity for each in named)])
+        return Status(None, identity, self.command, max((s.changed_ns for s in named), default=0))
 
     def download(self, target: Path, status: Status) -> None:
         with target.open("wb") as file, tempfile.TemporaryFile() as complaints:
@@ -187,33 +205,3 @@ class Pipe(ByteSource):
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
         return f"gave nothing for {self.seconds:g} s (data.timeout)"
-
-
-# Copying what can't seek into the cache, uncompressed.
-
-
-def stage(source: ByteSource, status: Status, target: Path) -> None:
-    """`target` appears once it is whole. Raises tarfile.ReadError if the stream is damaged."""
-    with staged(target, replace=False) as draft:
-        if isinstance(source, LocalPath):
-            return _uncompress(source.path, draft)
-        download = draft.with_suffix(".download")
-        try:
-            source.download(download, status)
-            return _uncompress(download, draft)
-        finally:
-            download.unlink(missing_ok=True)
-
-
-def _uncompress(archive: Path, target: Path) -> None:
-    try:
-        with tarfile.open(archive) as tar, target.open("wb") as file:
-            plain = cast(BinaryIO, tar.fileobj)  # tarfile has found the decompressor
-            plain.seek(0)
-            shutil.copyfileobj(plain, file)
-    except tarfile.ReadError as error:
-        raise tarfile.ReadError("it is no tar, plain or in gzip, bzip2 or xz") from error
-    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
-        if getattr(error, "errno", None):
-            raise
-        raise tarfile.ReadError(f"its compression is cut short or damaged ({error})") from error

@@ -4,8 +4,10 @@ import io
 import json
 import posixpath
 import tarfile
+import zipfile
+import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, cast
@@ -38,6 +40,7 @@ class ScanResult:
     strays: int = 0  # members that belong to no image
     first_stray: str | None = None
     folders: list[str] = field(default_factory=list)  # up to two that images are in
+    probe: int = 0  # a checksum of a few images, which tells a replaced shard from a touched one
 
 
 @dataclass(frozen=True)
@@ -56,19 +59,41 @@ class Contents:
             np.savez_compressed(file, rows=self.rows, **texts)  # type: ignore[arg-type]
 
 
+class DamagedScan(Exception):
+    pass
+
+
 def load_rows(path: Path) -> np.ndarray:
-    with np.load(path) as parts:
-        return parts["rows"]
+    return _load(path, "rows")
 
 
 def load_names(path: Path) -> list[str]:
-    with np.load(path) as parts:
-        return json.loads(parts["names"].tobytes())
+    return json.loads(_load(path, "names").tobytes())
 
 
 def load_scan(path: Path) -> ScanResult:
-    with np.load(path) as parts:
-        return ScanResult(**json.loads(parts["findings"].tobytes()))
+    return ScanResult(**json.loads(_load(path, "findings").tobytes()))
+
+
+def _load(path: Path, part: str) -> np.ndarray:
+    """Through zipfile, which verifies the member's checksum before numpy reads any of it."""
+    try:
+        with zipfile.ZipFile(path) as parts:
+            return np.load(io.BytesIO(parts.read(f"{part}.npy")))
+    except Exception as error:  # each kind of damage has an error of its own
+        raise DamagedScan from error
+
+
+_IMAGES_PROBED, _BYTES_PROBED = 4, 2**15
+
+
+def probe(rows: np.ndarray, read: Callable[[int, int], bytes]) -> int:
+    """A checksum of the middles of a few images. `read` takes an offset and a size."""
+    checksum, count = 0, min(len(rows), _IMAGES_PROBED)
+    for offset, size, *_ in rows[np.linspace(0, len(rows) - 1, count, dtype=int)].tolist():
+        length = min(size, _BYTES_PROBED)
+        checksum = zlib.crc32(read(offset + (size - length) // 2, length), checksum)
+    return checksum
 
 
 # A tar's members, through tarfile, with the checks that tarfile leaves out.

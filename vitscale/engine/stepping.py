@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -31,6 +31,7 @@ class Stepper(torch.optim.Optimizer):
         self._updates: dict[tuple[int, ...], Update] = {}
         self._grad_scale: Tensor | None = None
         self._found_inf: Tensor | None = None
+        self._squares: dict[str, Tensor] | None = None
 
     def bind(
         self,
@@ -75,10 +76,36 @@ class Stepper(torch.optim.Optimizer):
         if self._tensors:
             self.update([master for group in self.param_groups for master in group["params"]])
 
+    def measure_next_update(self) -> None:
+        self._squares = {}
+
+    def measured_squares(self) -> dict[str, list[float]]:
+        """By name, the squared norms of the gradient and of the update. All ranks call it."""
+        measured, self._squares = self._squares or {}, None
+        trained = {tensor.name for tensors in self._tensors.values() for tensor in tensors}
+        names = [name for name in self.sharding.shapes if name in trained]
+        squares = torch.stack([measured.get(name, torch.zeros(2).double()) for name in names])
+        return dict(zip(names, self.sharding.sum(squares).tolist(), strict=True))
+
     @torch.no_grad()
     def update(self, masters: list[Tensor]) -> None:
-        if not (masters := [master for master in masters if master.grad is not None]):
-            return
+        if masters := [master for master in masters if master.grad is not None]:
+            with nullcontext() if self._squares is None else self._measuring(masters):
+                self._update(masters)
+
+    @contextmanager
+    def _measuring(self, masters: list[Tensor]) -> Iterator[None]:
+        """The old weights wait on the host, since the device may have no room for them."""
+        tensors = [t for master in masters for t in self._tensors[master] if len(t.weight)]
+        gradients = [norms([tensor.grad]) for tensor in tensors]
+        before = [tensor.weight.to("cpu", copy=True) for tensor in tensors]
+        yield
+        assert self._squares is not None
+        for tensor, gradient, old in zip(tensors, gradients, before, strict=True):
+            update = norms([tensor.weight - old.to(tensor.weight.device)])
+            self._squares[tensor.name] = torch.cat([gradient, update]).square().cpu()
+
+    def _update(self, masters: list[Tensor]) -> None:
         counts, skipped = [self.state[master]["step"] for master in masters], self._found_inf
         torch._foreach_add_(counts, 1)
         if (key := tuple(map(id, masters))) not in self._updates:

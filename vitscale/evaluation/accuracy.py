@@ -3,6 +3,7 @@
 import csv
 import logging
 import math
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from vitscale.data.splits import match_to_model, open_evaluation_data
 from vitscale.engine.engine import Engine
 from vitscale.engine.world import World, join_world
 from vitscale.errors import UserError
-from vitscale.files import staged
+from vitscale.files import refuse_to_overwrite, staged, starts_with
 from vitscale.model import RandomKey
 from vitscale.objectives import Scores
 from vitscale.objectives.supervised import Supervised
@@ -155,6 +156,10 @@ def score(config: Config, source: Source, predictions: Path | None) -> Evaluatio
     samples = open_evaluation_data(config.data)
     names = match_to_model(samples, card.class_names, card.model.classes)
     world = join_world()
+    if predictions:
+        inputs = config.data.labels, config.data.val_labels, config.data.classes, *config.data.val
+        is_ours = starts_with(b"shard,key,label,class_1,probability_1")
+        world.on_first(lambda: refuse_to_overwrite(predictions, is_ours, inputs))
     tally, ranking = _run(config, source, samples, world)
     metrics = tally.finish()
 
@@ -208,6 +213,12 @@ def _write(
                     names[samples.label(sample)],
                     *cells,
                 ]
-                writer.writerow(row + [""] * (len(titles) - len(cells)))
+                writer.writerow(list(map(_as_text, row)) + [""] * (len(titles) - len(cells)))
     except OSError as error:
         raise UserError(f"Can't write the predictions to {path}: {error.strerror}.") from error
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run it as a formula, unless it starts with an apostrophe."""
+    is_formula = re.match(r"[\t\r]|\s*[-=+@]", cell) and not re.fullmatch(r"-\d+", cell)
+    return f"'{cell}" if is_formula else cell

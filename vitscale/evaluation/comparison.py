@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from vitscale.config import dotted_settings
 from vitscale.config.loading import read_saved_config
-from vitscale.errors import UserError, did_you_mean
-from vitscale.run_folder import Extent, RunFolder, is_loss, newest_first
+from vitscale.errors import Damaged, UserError, did_you_mean
+from vitscale.run_folder import Extent, RunFolder, is_loss, read_metrics
 
 _MEASURES = re.compile(r"(val|ema)_(?!samples$|undecodable$).+|fewshot_\d+")
 
@@ -22,20 +22,25 @@ class Experiment:
     step: int
     extent: Extent
     curves: dict[str, dict[int, float]]  # by metric, and then by step
+    has_diverged: bool = False
 
     @classmethod
     def read(cls, path: Path) -> Self:
         run = RunFolder(path)
-        try:
-            extent = Extent.model_validate_json(run.extent.read_bytes())
-        except (OSError, ValueError) as error:
-            raise UserError(f"{path} is no run folder: its run.json can't be read.") from error
+        if not (run.extent.exists() or run.holds_a_run):
+            raise UserError(f"{path} is no run folder: it has no run.json.")
+        extent = Extent.read(run.extent)
+        if run.config.exists() and not extent.vouches_for(run.config.read_bytes()):
+            raise Damaged(
+                f"{run.config} has changed since the run wrote it, so it may not say how that was "
+                "trained. The run's own command writes the settings again."
+            )
         config = read_saved_config(run.config)
         if not extent.flops_per_image:  # a run.json of the first release
             from vitscale.planning.trace import run_flops
 
             extent.flops_per_image = {0: run_flops(config)}
-        lines = [line for _, line in newest_first(run.metrics)][::-1]
+        lines = list(read_metrics(run.metrics))[::-1]
         curves: dict[str, dict[int, float]] = {}
         for line in lines:
             for name in filter(_MEASURES.fullmatch, line):
@@ -48,11 +53,12 @@ class Experiment:
             step=lines[-1]["step"] if lines else 0,
             extent=extent,
             curves=curves,
+            has_diverged=run.divergence.exists(),
         )
 
     @property
     def is_finished(self) -> bool:
-        return self.step >= self.extent.total_steps
+        return self.step >= self.extent.total_steps and not self.has_diverged
 
     @property
     def last(self) -> dict[str, float]:

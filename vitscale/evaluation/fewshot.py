@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vitscale.config import Config, DataConfig
@@ -22,7 +24,7 @@ from vitscale.data.splits import open_data, places_in_class, settle_classes, war
 from vitscale.engine.world import World, join_world
 from vitscale.errors import UserError
 from vitscale.evaluation.accuracy import evaluation_loader, inference
-from vitscale.files import staged
+from vitscale.files import refuse_to_overwrite, staged
 from vitscale.model import Network, new_network
 from vitscale.objectives import Objective
 from vitscale.weights.loading import build_model
@@ -179,6 +181,8 @@ def probe_source(
 ) -> dict[int, list[float]]:
     """By shots, each draw's top-1. All ranks call it together, and get the same result."""
     probe, world = Probe.open(config), join_world()
+    if saved:
+        world.on_first(lambda: refuse_to_overwrite(saved, _holds_features))
     sets = {"train": probe.examples, "val": probe.val}
     with (
         evaluation_loader(probe.examples, config, world) as examples,
@@ -201,6 +205,12 @@ def _encoder(config: Config, source: Source | None) -> Network:
     log.warning("There is no --init, so these are random weights, from train.seed.")
     torch.manual_seed(config.train.seed)
     return new_network(config.with_model(num_classes=0).model)
+
+
+def _holds_features(path: Path) -> bool:
+    with suppress(SafetensorError), safe_open(path, "pt") as file:
+        return {"format_version", "train_keys", "val_keys"} <= set(file.metadata() or ())
+    return False
 
 
 def _save(

@@ -1,6 +1,5 @@
 """A model's filters, positions and attention, measured and written to a folder."""
 
-import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +15,8 @@ from vitscale.data.device import lone_device
 from vitscale.errors import UserError
 from vitscale.evaluation import plots
 from vitscale.evaluation.predicting import load_pixels, normalised
-from vitscale.files import write_text
+from vitscale.files import refuse_to_overwrite, starts_with, write_text
+from vitscale.formats import as_json
 from vitscale.model import Network, VisionTransformer
 from vitscale.model.positions import offset_rows
 from vitscale.weights.loading import build_model
@@ -80,14 +80,13 @@ _COMPONENTS, _IMAGES_MEASURED, _IMAGES_SHOWN = 28, 128, 24  # the first two are 
 @torch.no_grad()
 def inspect(config: Config, source: Source, paths: list[Path], folder: Path) -> Iterator[Path]:
     """Yields each file that it writes. In fp32, on a GPU if there is one."""
+    _refuse_foreign_files(folder, paths)
     if len(paths) > _IMAGES_MEASURED:
         log.info("Of %s images, %d are taken at even strides.", f"{len(paths):,}", _IMAGES_MEASURED)
         paths = [paths[i * len(paths) // _IMAGES_MEASURED] for i in range(_IMAGES_MEASURED)]
     pixels = [_pixels(path, config) for path in paths]
     device = lone_device()
     model = build_model(source, config.model).to(device)
-    if not all(parameter.isfinite().all() for parameter in model.parameters()):
-        raise UserError(f"{source.name} has weights that are not finite.")
 
     drawn = {"filters": plots.draw_filters(filter_components(model, _COMPONENTS).cpu().numpy())}
     numbers: dict[str, Any] = {"format_version": 1, "images": list(map(str, paths))}
@@ -110,12 +109,24 @@ def inspect(config: Config, source: Source, paths: list[Path], folder: Path) -> 
         for name in _FIGURES - drawn.keys():  # or another model's would pass for this one's
             (folder / f"{name}.png").unlink(missing_ok=True)
         for name, figure in drawn.items():
-            figure.savefig(folder / f"{name}.png", dpi=110)
+            plots.save(figure, folder / f"{name}.png")
             yield folder / f"{name}.png"
-        write_text(folder / "inspection.json", json.dumps(numbers) + "\n")
+        write_text(folder / "inspection.json", as_json(numbers) + "\n")
     except OSError as error:
         raise UserError(f"Can't write to {folder}: {error.strerror}.") from error
     yield folder / "inspection.json"
+
+
+def _refuse_foreign_files(folder: Path, inputs: list[Path]) -> None:
+    numbers = folder / "inspection.json"
+    refuse_to_overwrite(numbers, starts_with(b'{"format_version": 1, "images": '))
+
+    def is_ours(path: Path) -> bool:
+        """The first release left its figures unsigned."""
+        return plots.is_ours(path) or (numbers.exists() and plots.is_ours(path, "Matplotlib"))
+
+    for name in sorted(_FIGURES):
+        refuse_to_overwrite(folder / f"{name}.png", is_ours, inputs)
 
 
 def _pixels(path: Path, config: Config) -> np.ndarray:

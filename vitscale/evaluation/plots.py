@@ -5,6 +5,7 @@ import statistics
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -14,8 +15,20 @@ from PIL import Image
 from vitscale.config.free import is_free
 from vitscale.config.names import SET_BY_NAME
 from vitscale.evaluation.comparison import Experiment, differences
+from vitscale.files import staged
 
 _FILTERS_IN_A_ROW, _IMAGES_IN_A_ROW = 7, 6
+_SOFTWARE = "vitscale"
+
+
+def save(figure: Figure, path: Path) -> None:
+    with staged(path) as draft:
+        figure.savefig(draft, format="png", dpi=110, metadata={"Software": _SOFTWARE})
+
+
+def is_ours(path: Path, software: str = _SOFTWARE) -> bool:
+    with Image.open(path) as image:
+        return str(image.info.get("Software")).startswith(software)
 
 
 def draw_filters(components: np.ndarray) -> Figure:

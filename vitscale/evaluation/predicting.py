@@ -1,5 +1,6 @@
 """Classifying image files."""
 
+import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -60,8 +61,13 @@ def predict(
                 name = str(path) if isinstance(path, Path) else getattr(path, "filename", "")
                 if isinstance(each, str):
                     yield Prediction(name, [], error=each)
+                elif math.isfinite((best := next(guesses))[0].probability):
+                    yield Prediction(name, best)
                 else:
-                    yield Prediction(name, next(guesses))
+                    raise UserError(
+                        f"The output of {source.name} for {name or 'an image'} is not finite. "
+                        "Check data.mean and data.std, or use an earlier checkpoint."
+                    )
 
 
 # Image files that are in no shard, as a model takes them.

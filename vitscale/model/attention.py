@@ -21,10 +21,15 @@ _BACKENDS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "math": SDPBackend.MATH,
 }
+_QUERIES_AT_A_TIME = 128  # to bound the memory of logits
 
 
 class Attention(nn.Module):
     """In parts, so that a block can recompute what comes before the kernel, and scale `proj`."""
+
+    largest_logit: Tensor | None = (
+        None  # if it is set, a call raises it to the largest that it sees
+    )
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -60,8 +65,11 @@ class Attention(nn.Module):
         """The heads' outputs side by side, ready for `proj`."""
         # Flash needs four dimensions, the last one dense, and no mask.
         q, k, v = self._split_heads(q, k, v)
+        bias = self._bias(q, grid or self.grid)
+        if self.largest_logit is not None:
+            _raise_to_largest(self.largest_logit, q, k, bias)
         with _only(self.kernel):
-            mixed = F.scaled_dot_product_attention(q, k, v, self._bias(q, grid or self.grid))
+            mixed = F.scaled_dot_product_attention(q, k, v, bias)
         return mixed.transpose(1, 2).flatten(2)
 
     def weights(self, x: Tensor, grid: Size) -> Tensor:
@@ -81,6 +89,14 @@ class Attention(nn.Module):
         table = resize_offsets(self.rel_pos, self.grid, grid) * q.shape[-1] ** -0.5
         rows = offset_rows(grid, self.has_class_token, q.device)[: q.shape[2]]
         return torch.einsum("bhqd,qkd->bhqk", q, F.embedding(rows, table))
+
+
+def _raise_to_largest(largest: Tensor, q: Tensor, k: Tensor, bias: Tensor | None) -> None:
+    for start in range(0, q.shape[2], _QUERIES_AT_A_TIME):
+        rows = slice(start, start + _QUERIES_AT_A_TIME)
+        logits = q[:, :, rows] @ k.mT * q.shape[-1] ** -0.5
+        logits = logits if bias is None else logits + bias[:, :, rows]
+        largest.copy_(largest.maximum(logits.max()))
 
 
 def kernel_in_use(config: ModelConfig, device: torch.device, precision: Precision) -> str:

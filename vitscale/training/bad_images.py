@@ -91,7 +91,7 @@ class BadImages:
             rewind(self._file, step, keep_evaluation=True)
         lines = (line for _, line in newest_first(self._file))
         of_this_epoch = takewhile(lambda line: self._epoch_of(line["step"]) == self._epoch, lines)
-        return sum(line["split"] == "train" for line in of_this_epoch)
+        return sum(line.get("split") == "train" for line in of_this_epoch)
 
     def _epoch_of(self, step: int) -> int:
         return (step - 1) // self._spec.schedule.steps_per_epoch

@@ -1,49 +1,53 @@
-"""Resuming from a checkpoint, checking that the experiment is the same, and saving."""
+"""Resuming from a checkpoint, saving one, and which are kept."""
 
-import json
 import logging
 import math
 import shutil
 import time
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
-from pydantic_core import to_json
 from torch import Tensor, nn
 
-from vitscale.config import Config, dotted_settings
-from vitscale.config.free import free_settings
-from vitscale.config.loading import to_sections
-from vitscale.config.plugins import declared_settings, objective_class
+from vitscale.config import dotted_settings
+from vitscale.config.plugins import objective_class
 from vitscale.engine.state import TrainingState
 from vitscale.engine.world import World
 from vitscale.errors import Failure, Unreachable, UserError, storage_failure
+from vitscale.files import set_aside
 from vitscale.run_folder import RunFolder, merit, newest_first
+from vitscale.training.changes import check_changes, learned_changes
+from vitscale.training.health import Diverged
 from vitscale.training.lock import RunLock
-from vitscale.training.schedule import Schedule
 from vitscale.training.spec import RunSpec
-from vitscale.weights.card import describe_model
+from vitscale.weights.card import Change, describe_model
 from vitscale.weights.checkpoint import (
     BUFFER,
     HEADER,
     Checkpoint,
     DamagedCheckpoint,
     Header,
+    Health,
     Stored,
+    best_of,
     checkpoint_path,
     commit,
     list_checkpoints,
-    read_milestones,
-    read_scores,
-    step_of,
+    read_headers,
 )
 from vitscale.weights.sources import listed
-from vitscale.weights.tensor_files import read_checked, read_mapped, stored_kinds, write_tensors
+from vitscale.weights.tensor_files import (
+    check_listed,
+    not_finite,
+    read_checked,
+    read_mapped,
+    stored_kinds,
+    write_tensors,
+)
 
 log = logging.getLogger(__name__)
 
@@ -54,10 +58,19 @@ class Start:
     branched_from: str | None = None
     damaged: tuple[Path, ...] = ()  # the newer ones that were passed over
     seconds_checking: float = 0.0
+    changes: tuple[Change, ...] = ()  # since the checkpoint
 
     @property
     def step(self) -> int:
         return self.checkpoint.header.step if self.checkpoint else 0
+
+    @property
+    def health(self) -> Health:
+        """The loss is judged afresh if it has come to mean something else."""
+        health = self.checkpoint.header.health if self.checkpoint else Health()
+        if all(change.name.startswith(("optim.", "train.")) for change in self.changes):
+            return health.model_copy(deep=True)
+        return Health(skipped_steps=health.skipped_steps, recent_skips=health.recent_skips)
 
     @property
     def may_owe_evaluation(self) -> bool:
@@ -77,10 +90,12 @@ def find_start(folder: RunFolder, spec: RunSpec, world: World) -> Start:
         except DamagedCheckpoint as damage:
             if not is_own:
                 raise
-            log.warning("%s It is passed over.", damage)
+            log.warning("%s It is passed over.", damage.what)
             continue
         origin = checkpoint.header.branched_from if is_own else str(path)
-        return Start(checkpoint, origin, tuple(candidates[:number]), time.monotonic() - began)
+        changes = tuple(world.on_first(partial(learned_changes, checkpoint, spec)))
+        damaged = tuple(candidates[:number])
+        return Start(checkpoint, origin, damaged, time.monotonic() - began, changes)
     if candidates:
         raise UserError(
             f"All {len(candidates)} checkpoints in {folder.checkpoints} are damaged. "
@@ -119,9 +134,9 @@ def resume(
             buffer.copy_(saved)
         else:
             log.warning("The checkpoint has no %s of this shape, so that starts afresh.", name)
-    world.on_first(lambda: _set_aside("damaged", start.damaged))
+    world.on_first(lambda: set_aside("damaged", start.damaged))
     if start.step < spec.schedule.total:  # an earlier end's weights must not pass for the run's
-        world.on_first(lambda: _set_aside("superseded", (folder.model, folder.ema_model)))
+        world.on_first(lambda: set_aside("superseded", (folder.model, folder.ema_model)))
     seconds = start.seconds_checking + time.monotonic() - began
     log.info("Resumed from %s in %.1f s.", checkpoint.path, seconds)
 
@@ -133,7 +148,7 @@ def check_resumable(folder: RunFolder, spec: RunSpec) -> None:
             _open_if_compatible(path, folder, spec)
             return
         except DamagedCheckpoint as damage:
-            log.warning("%s", damage)
+            log.warning("%s", damage.what)
 
 
 def _candidates(folder: RunFolder, spec: RunSpec) -> list[Path]:
@@ -183,110 +198,8 @@ def _verify_part(checkpoint: Checkpoint, world: World) -> None:
             read_checked(checkpoint, kind, name)
     for name in checkpoint.buffers[world.rank :: world.ranks]:
         read_checked(checkpoint, BUFFER, name)
-
-
-def _set_aside(reason: str, paths: tuple[Path, ...]) -> None:
-    """Out of the way of what will replace each, but not deleted."""
-    for path in filter(Path.exists, paths):
-        path.rename(path.with_name(f"{reason}-{path.name}-{time.time_ns()}"))
-
-
-# Whether a run is still the experiment that its checkpoint belongs to.
-
-# Under a constant or rsqrt schedule, these may bear only on the steps that are still to come.
-_OF_THE_FUTURE = (
-    *("train.duration", "train.cooldown", "optim.final_lr"),
-    *("train.early_sizes_until", "train.patch_dropout_until"),
-)
-_LEAST_JUMP = 0.01
-
-
-def changed_settings(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any]]:
-    """By dotted name, the value then and now."""
-    then, now = checkpoint.header.all_settings, dotted_settings(config)
-    # A plug-in that is the same, but has gained a setting since, had its default.
-    declared = {name: each.field.default for name, each in declared_settings().items()}
-    then = json.loads(to_json(declared, serialize_unknown=True)) | then
-    return {name: (then.get(name), new) for name, new in now.items() if new != then.get(name)}
-
-
-def continued_schedule(checkpoint: Checkpoint, spec: RunSpec) -> Schedule:
-    """A warm-up that is given in percent keeps its steps when an open-ended run is made longer."""
-    then, now, warmup = _schedule_of(checkpoint), spec.schedule, spec.config.train.warmup
-    is_same_fraction = "%" in str(warmup) and warmup == checkpoint.header.settings["train.warmup"]
-    is_pinned = is_same_fraction and then.optim.is_open_ended and now.optim.is_open_ended
-    return replace(now, warmup=then.warmup) if is_pinned else now
-
-
-def check_changes(checkpoint: Checkpoint, spec: RunSpec) -> None:
-    header, step = checkpoint.header, checkpoint.header.step
-    then, now = _schedule_of(checkpoint), continued_schedule(checkpoint, spec)
-    is_open_ended = then.optim.is_open_ended and now.optim.is_open_ended
-    obstacles = list(_changes_of_the_past(then, now, step)) if is_open_ended else []
-    free = free_settings(spec.config).union(_OF_THE_FUTURE * (is_open_ended and not obstacles))
-    changes = [
-        f"  {name}: {before} -> {after}"
-        for name, (before, after) in changed_settings(checkpoint, spec.config).items()
-        if name not in free
-    ]
-    changes += [
-        f"  data.{split}: {header.data[split]} -> {fingerprint}"
-        for split, fingerprint in spec.fingerprints.items()
-        if header.data.get(split, fingerprint) != fingerprint
-    ]
-    if changes:
-        title = f"The run differs from its checkpoint {checkpoint.path}:"
-        listing = "\n".join([title, *changes, *_jump(then, now, step), *obstacles])
-        if not spec.config.checkpoint.allow_changes:
-            raise UserError(
-                f"{listing}\nIf that is meant, add --checkpoint.allow_changes true. "
-                "For a new experiment, change --output."
-            )
-        log.warning("%s", listing)
-    if step > now.total:
-        raise UserError(
-            f"The checkpoint {checkpoint.path} is past the run's {now.total:,} steps. "
-            "Raise train.duration."
-        )
-    if now.warmup != spec.schedule.warmup:
-        log.info("The warm-up keeps its length of %d steps.", now.warmup)
-
-
-def _schedule_of(checkpoint: Checkpoint) -> Schedule:
-    header = checkpoint.header
-    config = Config.parse(to_sections(header.all_settings))
-    schedule = Schedule.of(config, header.train_samples // config.train.batch_size)
-    return schedule if header.warmup is None else replace(schedule, warmup=header.warmup)
-
-
-def _changes_of_the_past(then: Schedule, now: Schedule, step: int) -> Iterator[str]:
-    """Why the steps so far would have gone otherwise under the new length."""
-
-    def so_far(schedule: Schedule) -> list[tuple[int, str]]:
-        return [(p.steps.start, p.words) for p in schedule.phases if p.steps.start < step]
-
-    def ending(schedule: Schedule) -> tuple[float, ...]:
-        return schedule.total, schedule.cooldown, schedule.optim.final_lr
-
-    if ending(then) != ending(now):
-        if step > then.cooldown_start:
-            yield (
-                f"The checkpoint has cooled down since step {then.cooldown_start:,}. Branch from "
-                "that step's, with --checkpoint.branch_from."
-            )
-        elif step > now.cooldown_start and now.cooldown:
-            yield (
-                "The cool-down would begin before this step. A train.duration of "
-                f"{step + now.cooldown} and a train.cooldown of {now.cooldown} begin it here."
-            )
-    if so_far(then) != so_far(now):
-        yield "The resolution or the patch dropout would have changed at other steps."
-
-
-def _jump(then: Schedule, now: Schedule, step: int) -> Iterator[str]:
-    before, after = (each.lr(min(step, each.total - 1)) for each in (then, now))
-    if not math.isclose(before, after, rel_tol=_LEAST_JUMP):
-        yield f"After step {step:,} the learning rate jumps from {before:.3g} to {after:.3g}."
+    for part in sorted(checkpoint.path.glob("part-*.safetensors"))[world.rank :: world.ranks]:
+        check_listed(checkpoint, part)
 
 
 # Writing checkpoints while training goes on.
@@ -319,11 +232,10 @@ class Saver:
         self._blocked_seconds = 0.0
         self._attempt = world.on_first(time.time_ns)
         self._best_by = objective_class(spec.config).best_by
-        self._scores = world.on_first(self._tidy_up)
-        kept = world.on_first(lambda: read_milestones(self._folder))
+        self._scores, kept = world.on_first(self._tidy_up)
         self._milestones = spec.schedule.milestones.union(kept)
-        evaluation = start.checkpoint.header.evaluation if start.checkpoint else {}
-        self.header = Header(  # the newest checkpoint's, but for its tensors
+        earlier = start.checkpoint.header if start.checkpoint else None
+        self._template = Header(
             step=start.step,
             optimizer_steps=0,
             settings=dotted_settings(spec.config),
@@ -331,13 +243,16 @@ class Saver:
             card=describe_model(spec.config, spec.class_names),
             score=None,
             score_name=self._best_by,
-            evaluation=evaluation,
             branched_from=start.branched_from,
             fit=spec.fit,
             warmup=spec.schedule.warmup,
             shapes=state.shapes,
             frozen=state.frozen,
+            changes=[*(earlier.changes if earlier else ()), *start.changes],
+            files=spec.files if world.is_first else {},
         )
+        # The newest checkpoint's. New settings enter only with a step taken under them.
+        self.header = earlier or self._template
 
     def __enter__(self) -> Self:
         return self
@@ -355,7 +270,7 @@ class Saver:
             self._merit(score) > self._merit(earlier) for earlier in self._scores.values()
         )
 
-    def begin(self, step: int, evaluation: dict[str, float]) -> None:
+    def begin(self, step: int, evaluation: dict[str, float], health: Health) -> None:
         """Copy this rank's shard of the state to the host, and write it in the background."""
         self.finish()
         self.last_began = time.monotonic()
@@ -369,12 +284,16 @@ class Saver:
                 "exactly. Change state only in after_step, from its sums.",
                 listed(unequal),
             )
+        now = {
+            "optimizer_steps": self._state.optimizer_steps,
+            "health": health.model_copy(deep=True),
+            "is_milestone": step in self._milestones,
+        }
+        self.header = self._template.model_copy(update=now)
         self._note(step, evaluation)
-        now = {"optimizer_steps": self._state.optimizer_steps, "tensors": {}}
-        now |= {"is_milestone": step in self._milestones, "format_version": 2 if buffers else 1}
         # The name is this run's own, in case one that was taken for dead still writes.
         path = self._folder / f".step-{step}.{self._attempt}{_UNWANTED}"
-        draft = Checkpoint(path, self.header.model_copy(update=now))
+        draft = Checkpoint(path, self.header.model_copy(update={"tensors": {}}))
         self._in_flight = draft, self._thread.submit(self._write, draft, tensors)
         self._blocked_seconds = time.monotonic() - self.last_began
 
@@ -405,6 +324,7 @@ class Saver:
             if (path := checkpoint_path(self._folder, step)).exists():
                 checkpoint = Checkpoint.open(path)
                 checkpoint.header.score = self.header.score
+                checkpoint.header.score_name = self._best_by
                 checkpoint.header.evaluation = self.header.evaluation
                 checkpoint.write_header()
 
@@ -414,12 +334,19 @@ class Saver:
     def _note(self, step: int, evaluation: dict[str, float]) -> None:
         score = self._score(evaluation)
         self.header = self.header.model_copy(
-            update={"step": step, "score": score, "evaluation": evaluation}
+            update={
+                "step": step,
+                "score": score,
+                "score_name": self._best_by,
+                "evaluation": evaluation,
+            }
         )
         if score is not None:
             self._scores[step] = score
 
     def _write(self, draft: Checkpoint, tensors: dict[str, dict[str, Tensor]]) -> dict[str, Stored]:
+        if found := not_finite(tensors["weights"]):
+            raise Diverged(f"after step {draft.header.step:,}, {min(found)} is not finite")
         try:
             draft.path.mkdir(parents=True, exist_ok=True)
             return write_tensors(draft.path / f"part-{self._world.rank:05d}.safetensors", tensors)
@@ -438,20 +365,25 @@ class Saver:
         return path
 
     def _prune(self) -> None:
-        existing = list_checkpoints(self._folder)
-        scored = [path for path in existing if step_of(path) in self._scores]
-        best = max(scored, key=lambda path: self._merit(self._scores[step_of(path)]), default=None)
-        for path in existing[: -self._keep]:
-            if path != best and step_of(path) not in self._milestones:
-                # Renamed first, so that a crash leaves no half-deleted checkpoint.
-                unwanted = path.rename(path.with_name(f".{path.name}{_UNWANTED}"))
-                self._thread.submit(shutil.rmtree, unwanted, ignore_errors=True)
+        """What can't be read stays, since it may be the best."""
+        headers = read_headers(self._folder, aloud=False)
+        healthy = [step for step, header in headers.items() if header.is_healthy]
+        kept = {*list(headers)[-self._keep :], *healthy[-self._keep :], *self._milestones}
+        if best := best_of(headers.values(), self._best_by):
+            kept.add(best.step)
+        for path in (checkpoint_path(self._folder, step) for step in headers.keys() - kept):
+            # Renamed first, so that a crash leaves no half-deleted checkpoint.
+            unwanted = path.rename(path.with_name(f".{path.name}{_UNWANTED}"))
+            self._thread.submit(shutil.rmtree, unwanted, ignore_errors=True)
 
-    def _tidy_up(self) -> dict[int, float]:
-        """Delete what a killed run left half done. Returns the scores of what it left whole."""
+    def _tidy_up(self) -> tuple[dict[int, float], list[int]]:
+        """Delete what a killed run left half done. Returns the scores and the milestones."""
         for path in self._folder.glob(f".*{_UNWANTED}"):
             shutil.rmtree(path, ignore_errors=True)
-        return read_scores(self._folder, self._best_by)
+        headers = read_headers(self._folder).values()
+        scored = [h for h in headers if h.score_name == self._best_by]
+        scores = {h.step: h.score for h in scored if h.score is not None}
+        return scores, [h.step for h in headers if h.is_milestone]
 
     def _failure(self, draft: Checkpoint, error: OSError) -> Failure:
         return storage_failure(f"Can't save step {draft.header.step} in {self._folder}", error)

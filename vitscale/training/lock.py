@@ -14,6 +14,7 @@ from itertools import count
 from pathlib import Path
 
 from vitscale.errors import Failure, UserError
+from vitscale.processes import machine, started_at
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ class RunLock:
 
     def _write(self, state: str) -> None:
         # In place and of one length, so that it works on a full disk.
-        fields = [socket.gethostname(), _machine(), str(os.getpid()), _birth(os.getpid()), state]
+        fields = [socket.gethostname(), machine(), str(os.getpid()), started_at(os.getpid()), state]
         with self._claim.open("r+") as file:
             file.write(" ".join(fields).ljust(512))
 
@@ -76,10 +77,12 @@ def live_owner(folder: Path, number: int | None = None) -> str | None:
         fields = _read(claim)
         if fields is None or _RELEASED in fields[4:]:
             break
-        if len(fields) == 5:  # it is empty for a moment after it is created
-            host, machine, pid, birth, _ = fields
-            if machine == _machine():
-                return f"process {pid} on {host}" if _birth(int(pid)) == birth else None
+        if (
+            len(fields) == 5 and fields[2].isdecimal()
+        ):  # it is empty for a moment after it is created
+            host, its_machine, pid, birth, _ = fields
+            if its_machine == machine():
+                return f"process {pid} on {host}" if started_at(int(pid)) == birth else None
             if fields != first:
                 return f"process {pid} on {host}"
         if time.monotonic() > deadline:
@@ -100,26 +103,11 @@ def _in_use(folder: Path, owner: str) -> UserError:
 
 
 def _latest(folder: Path) -> int:
-    return max((int(path.name) for path in folder.glob("*") if path.name.isdigit()), default=0)
+    return max((int(path.name) for path in folder.glob("*") if path.name.isdecimal()), default=0)
 
 
 def _read(claim: Path) -> list[str] | None:
     try:
-        return claim.read_text().split()
+        return claim.read_text(errors="replace").split()
     except FileNotFoundError:
         return None
-
-
-def _machine() -> str:
-    """The same for two processes only if a pid means the same to both."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot}/{Path('/proc/self/ns/pid').stat().st_ino}"
-
-
-def _birth(pid: int) -> str:
-    """A process's start time, which tells it from a later one with its pid."""
-    try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
-        return "dead"
-    return "dead" if state == "Z" else fields[18]

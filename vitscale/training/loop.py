@@ -17,16 +17,21 @@ from vitscale.config.plugins import needs_labels
 from vitscale.data.device import Batch
 from vitscale.data.loader import Loader
 from vitscale.data.order import keyed_seed
+from vitscale.errors import Damaged
 from vitscale.evaluation.accuracy import Tally, evaluate
 from vitscale.evaluation.fewshot import as_metrics, extract
+from vitscale.files import set_aside
 from vitscale.model import RandomKey
 from vitscale.objectives import Scores
 from vitscale.objectives.base import Objective
 from vitscale.run_folder import latest_metrics
+from vitscale.training.diagnostics import diagnose, sample_of, tell
+from vitscale.training.health import Diverged
 from vitscale.training.metrics import own_metric
 from vitscale.training.setup import Run, open_run
+from vitscale.weights.card import ModelCard
 from vitscale.weights.sources import model_part
-from vitscale.weights.tensor_files import write_model
+from vitscale.weights.tensor_files import not_finite, read_weights, write_model
 
 log = logging.getLogger(__name__)
 
@@ -57,20 +62,31 @@ def pretrain(config: Config, owns_process: bool = True) -> Outcome:
 def train(run: Run) -> int:
     """Returns the last step taken. A checkpoint of it is then whole."""
     config, schedule = run.spec.config, run.spec.schedule
-    consensus, saver = run.consensus, run.saver
+    consensus, saver, monitor = run.consensus, run.saver, run.monitor
     step = run.start.step
-    if run.start.may_owe_evaluation and (evaluation := validate(run, step)):
+    if (
+        run.start.may_owe_evaluation
+        and (evaluation := validate(run, step))
+        and not run.start.changes
+    ):
         saver.add_evaluation(step, evaluation)
 
     batches = iter(run.loader)
     while step < run.last_step and not consensus.stopping:
         lr, phase = schedule.lr(step), schedule.phase(step)
         if step in (run.start.step, phase.steps.start) and len(schedule.phases) > 1:
-            _enter(run, phase)
-        reports = schedule.is_due(config.log.every, step + 1) or step == phase.steps[-1]
+            _enter(run, phase, step)
+        is_alarmed, monitor.wants_diagnosis = monitor.wants_diagnosis, False
+        every = config.log.diagnostics
+        diagnoses = is_alarmed or (every is not None and schedule.is_due(every, step + 1))
+        reports = (
+            diagnoses or schedule.is_due(config.log.every, step + 1) or step == phase.steps[-1]
+        )
         with run.profiler.watching(step + 1), run.meter.split.step(is_reported=reports):
-            results = _accumulate_gradients(run, step, batches)
+            results, sample = _accumulate_gradients(run, step, batches, diagnoses)
             consensus.propose()
+            if diagnoses:
+                run.engine.optimizer.measure_next_update()
             grad_norm = run.engine.update(lr)
             run.engine.after_update(step + 1, grad_norm)
             consensus.agree()
@@ -79,30 +95,38 @@ def train(run: Run) -> int:
 
         run.meter.add(step, lr, results | {"grad_norm": grad_norm})
         if reports:
-            run.meter.report()
+            run.meter.report(
+                diagnosis=_diagnose(run, step, sample, grad_norm, is_alarmed) if sample else {}
+            )
         evaluation = validate(run, step)
         is_last = step == run.last_step or consensus.stopping
         is_due = consensus.time_to_save or schedule.is_due(config.checkpoint.every, step)
         if is_last or is_due or step in schedule.milestones or saver.is_best(evaluation):
             run.meter.report(only_skipped=True)
             run.records.flush()
-            saver.begin(step, evaluation)
+            if not consensus.stopping:  # a pre-empted job has no time for it
+                run.data_watch.look(is_last)
+            saver.begin(step, evaluation, monitor.health)
     consensus.close()
     saver.finish()
     return step
 
 
-def _enter(run: Run, phase: Phase) -> None:
+def _enter(run: Run, phase: Phase, done: int) -> None:
     """The loader knows the image size by the step, and the model by the images."""
     log.info("Steps %d to %d: %s.", phase.steps.start + 1, phase.steps.stop, phase.words)
     run.objective.model.patch_dropout = phase.config.model.patch_dropout
+    if done == phase.steps.start:
+        run.monitor.expect_another_loss()
     run.watchdog.expect_a_slow_step()
     if run.engine.graphs:
         run.engine.graphs.discard()
 
 
-def _accumulate_gradients(run: Run, done: int, batches: Iterator[Batch]) -> dict[str, Tensor]:
-    """Forward and backward over this rank's local batch. Returns its mean loss and metrics."""
+def _accumulate_gradients(
+    run: Run, done: int, batches: Iterator[Batch], keeps_sample: bool
+) -> tuple[dict[str, Tensor], Batch | None]:
+    """Over this rank's local batch. Returns its mean loss and metrics, and a few of its images."""
     config, rank, means = run.spec.config, run.world.rank, defaultdict(list)
     seed = config.train.seed
     for micro_step in range(run.batch_shard.accumulation):
@@ -119,7 +143,19 @@ def _accumulate_gradients(run: Run, done: int, batches: Iterator[Batch]) -> dict
         for name, values in scores.metrics.items():
             means[own_metric(name)].append(values.detach().float().mean())
         run.meter.split.end_micro_step()
-    return {name: torch.stack(each).mean() for name, each in means.items()}
+    return {name: torch.stack(each).mean() for name, each in means.items()}, sample_of(
+        batch
+    ) if keeps_sample else None
+
+
+def _diagnose(
+    run: Run, step: int, batch: Batch, grad_norm: Tensor, aloud: bool
+) -> dict[str, float]:
+    with run.meter.paused():
+        metrics = diagnose(run.engine, batch, grad_norm)
+    if aloud:
+        tell(step, metrics)
+    return metrics
 
 
 def _show_pictures(run: Run, batch: Batch, key: RandomKey, scores: Scores) -> None:
@@ -153,12 +189,30 @@ def _report_stop(run: Run, step: int) -> Ending:
 
 def _save_final_models(run: Run) -> None:
     state, header = run.engine.state, run.saver.header
+    run.monitor.check_end(header.step)
     # `model` is last, so that it marks a finished run.
     for kind, folder in ("ema", run.folder.ema_model), ("weights", run.folder.model):
-        if kind in state.kinds:
+        if kind in state.kinds and (kind == "weights" or header.settings.get("optim.ema")):
             weights = model_part(state.collect(kind, dict.fromkeys(state.shapes, 0)))
-            run.world.on_first(partial(write_model, folder, weights, header.card_of(kind)))
+            run.world.on_first(partial(_write_once, folder, weights, header.card_of(kind)))
     log.info("Finished. The final weights are in %s", run.folder.model)
+
+
+def _write_once(folder: Path, weights: dict[str, Tensor], card: ModelCard) -> None:
+    """A finished run's model stays as it is, with any edits to its card, unless it is damaged."""
+    if found := not_finite(weights):
+        raise Diverged(f"at its end, {min(found)} is not finite")
+    if folder.exists():
+        try:
+            stored = read_weights(folder)
+            if stored.keys() == weights.keys() and all(stored[n].equal(weights[n]) for n in stored):
+                return
+            reason = "superseded"
+        except Damaged:
+            reason = "damaged"
+        log.warning("%s is %s. It is set aside, and written again.", folder, reason)
+        set_aside(reason, [folder])
+    write_model(folder, weights, card)
 
 
 # Evaluation in the course of a run. A request to stop doesn't wait for it.

@@ -1,11 +1,10 @@
 """Measuring training steps, and recording the metrics."""
 
-import json
 import logging
 import math
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Self
 
@@ -19,12 +18,14 @@ from vitscale.config.phases import Phase
 from vitscale.config.plugins import chosen
 from vitscale.console import progress_bar
 from vitscale.engine.world import World
-from vitscale.errors import Failure, UserError
+from vitscale.errors import UserError
+from vitscale.formats import as_json
 from vitscale.planning.trace import run_flops
-from vitscale.run_folder import RunFolder, rewind, without_nan
+from vitscale.run_folder import RunFolder, rewind
 from vitscale.training.bad_images import BadImages
 from vitscale.training.checkpointing import Start
 from vitscale.training.devices import peak_flops, peak_memory
+from vitscale.training.health import Monitor
 from vitscale.training.sinks.base import GuardedSink
 from vitscale.training.spec import RunSpec
 from vitscale.training.time_split import TimeSplit
@@ -52,6 +53,7 @@ _GRID_IMAGES, _GRID_COLUMNS = 32, 8
 _OURS = re.compile(
     r"step|loss|lr|grad_norm|skipped|images_per_s|mfu|data_wait|peak_memory_gib|replaced_samples"
     r"|top[15]|samples|undecodable|.*_ms|(val|ema|fewshot)_.*"
+    r"|(attention_logit|grad_norm|update_norm)(/.*)?"
 )
 
 
@@ -92,7 +94,7 @@ class Records:
     def write(self, step: int, metrics: dict[str, float]) -> None:
         if not self._writes:
             return
-        self._lines.write(json.dumps({"step": step, **without_nan(metrics)}) + "\n")
+        self._lines.write(as_json({"step": step, **metrics}) + "\n")
         for sink in self._sinks:
             sink.send("scalars", step, {name: float(value) for name, value in metrics.items()})
 
@@ -134,7 +136,13 @@ def _text(metrics: dict[str, float], names: tuple[str, ...]) -> str:
 
 class Meter:
     def __init__(
-        self, spec: RunSpec, world: World, split: TimeSplit, records: Records, bad_images: BadImages
+        self,
+        spec: RunSpec,
+        world: World,
+        split: TimeSplit,
+        records: Records,
+        bad_images: BadImages,
+        monitor: Monitor,
     ) -> None:
         self._config = spec.config
         self._world = world
@@ -148,7 +156,7 @@ class Meter:
         self._results: list[Tensor] = []
         self._names: list[str] = []
         self._flops = {phase.steps: run_flops(phase.config) for phase in spec.schedule.phases}
-        self._skipped_in_a_row = 0
+        self._monitor = monitor
         self._since = time.perf_counter()
 
     def add(self, step: int, lr: float, results: dict[str, Tensor]) -> None:
@@ -157,8 +165,8 @@ class Meter:
         self._results.append(torch.stack(list(results.values())))
         self._records.advance(step)
 
-    def report(self, only_skipped: bool = False) -> None:
-        """Record the latest step, and any skipped since the last report. All ranks call it."""
+    def report(self, only_skipped: bool = False, diagnosis: Mapping[str, float] = {}) -> None:
+        """Record the latest step, and any skip or spike since the last time. All ranks call it."""
         if not self._steps:
             return
         results = torch.stack(self._results)
@@ -170,14 +178,21 @@ class Meter:
 
         for (step, lr), values in zip(steps, means, strict=True):
             own = dict(zip(self._names, values, strict=True))
-            metrics = {"loss": own["loss"], "lr": lr, **own, **pace}
+            is_latest = step == steps[-1][0]
+            metrics = {
+                "loss": own["loss"],
+                "lr": lr,
+                **own,
+                **pace,
+                **(diagnosis if is_latest else {}),
+            }
             if not math.isfinite(own["grad_norm"]):
                 self._records.write(step, {**metrics, "skipped": True})
-                self._count_skip(step)
+                self._monitor.note_skip(step)
                 continue
-            self._skipped_in_a_row = 0
-            if step == steps[-1][0] and not only_skipped:
-                self._records.write(step, metrics | replaced)
+            is_spike = self._monitor.note_loss(step, own["loss"])
+            if is_spike or (is_latest and not only_skipped):
+                self._records.write(step, metrics | (replaced if is_latest else {}))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -187,16 +202,6 @@ class Meter:
         start = time.perf_counter()
         yield
         self._since += time.perf_counter() - start
-
-    def _count_skip(self, step: int) -> None:
-        log.warning("Step %d was skipped: its gradient is not finite.", step)
-        self._skipped_in_a_row += 1
-        if self._skipped_in_a_row >= self._config.train.max_skipped:
-            raise Failure(
-                f"The run has diverged: {self._skipped_in_a_row} steps in a row, up to step "
-                f"{step}, had non-finite gradients. Branch from an earlier checkpoint with a "
-                "lower optim.lr, or start again with a longer train.warmup."
-            )
 
     def _pace(self, steps: int, phase: Phase) -> dict[str, float]:
         """Each phase ends with a report, so all of these steps are in one."""

@@ -4,22 +4,26 @@ import json
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
+import yaml
 
 from vitscale.config import Config, to_yaml
 from vitscale.config.duration import to_seconds
+from vitscale.config.loading import to_sections
 from vitscale.data.batches import BatchShard, TrainBatches
 from vitscale.data.loader import Loader
 from vitscale.data.reading import DiskCache
 from vitscale.data.shards import Shards
 from vitscale.engine.engine import Engine
 from vitscale.engine.world import World, device_type, join_world
-from vitscale.errors import UserError
+from vitscale.errors import UserError, explaining_failures
 from vitscale.evaluation.accuracy import evaluation_loader
-from vitscale.files import write_text
+from vitscale.files import remove_abandoned_drafts
+from vitscale.formats import text_checksum
 from vitscale.launcher import placement
 from vitscale.model.network import compile_blocks
 from vitscale.objectives import Objective, create_objective
@@ -27,21 +31,23 @@ from vitscale.planning.trace import run_flops
 from vitscale.processes import listening
 from vitscale.run_folder import Extent, RunFolder
 from vitscale.training.bad_images import BadImages
+from vitscale.training.changes import continued_schedule
 from vitscale.training.checkpointing import (
     Saver,
     Start,
-    continued_schedule,
     find_start,
     load_untrained,
     resume,
 )
+from vitscale.training.data_watch import DataWatch
 from vitscale.training.devices import explaining_memory, fit_to_devices, log_summary
+from vitscale.training.health import Monitor, ending_if_diverged
 from vitscale.training.initial_weights import objective_from_init
 from vitscale.training.lock import RunLock
 from vitscale.training.metrics import Meter, Records
 from vitscale.training.profiling import Profiler
 from vitscale.training.spec import RunSpec, make_spec
-from vitscale.training.stopping import Consensus, Watchdog, explaining_failures
+from vitscale.training.stopping import Consensus, Watchdog
 from vitscale.training.time_split import TimeSplit
 from vitscale.weights.sources import shapes_of
 
@@ -64,6 +70,8 @@ class Run:
     records: Records
     bad_images: BadImages
     meter: Meter
+    monitor: Monitor
+    data_watch: DataWatch
     profiler: Profiler
     saver: Saver
     consensus: Consensus
@@ -114,12 +122,14 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
         objective = _create_objective(spec, start)
         engine = enter(closing(Engine(objective, config.optim, layout, world)))
         resume(start, folder, spec, engine.state, world)
-        world.on_first(lambda: _record_settings(folder, spec))
+        world.on_first(lambda: _record_settings(folder, spec, start, start.step < last_step))
         records = enter(Records(folder, spec, start, world.is_first))
         saver = enter(Saver(folder, spec, engine.state, start, world, lock))
         consensus = Consensus(world, folder.stop_file, saver, to_seconds(config.checkpoint.every))
         bad_images = BadImages(folder.undecodable, spec, world, start.step)
-        meter = Meter(spec, world, TimeSplit(engine, loader), records, bad_images)
+        monitor = Monitor(start.health, config.train.max_skipped)
+        meter = Meter(spec, world, TimeSplit(engine, loader), records, bad_images, monitor)
+        enter(ending_if_diverged(folder, world, start.branched_from, saver.finish))
         yield Run(
             spec=spec,
             world=world,
@@ -135,6 +145,8 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
             records=records,
             bad_images=bad_images,
             meter=meter,
+            monitor=monitor,
+            data_watch=DataWatch(spec, world),
             profiler=enter(closing(Profiler(config.log.profile, folder, world, meter))),
             saver=saver,
             consensus=consensus,
@@ -155,6 +167,7 @@ def _deterministic_kernels() -> Iterator[None]:
 
 def _claim_folder(spec: RunSpec, world: World, stack: ExitStack) -> tuple[RunFolder, RunLock]:
     folder = world.on_first(lambda: RunFolder.create(spec.config.output))
+    world.on_first(folder.refuse_foreign_files)
     lock = RunLock(folder.lock)
     world.on_first(lambda: stack.enter_context(lock))
     log.info("Run folder: %s", folder.path)
@@ -171,16 +184,37 @@ def _claim_folder(spec: RunSpec, world: World, stack: ExitStack) -> tuple[RunFol
     return folder, lock
 
 
-def _record_settings(folder: RunFolder, spec: RunSpec) -> None:
-    extent = Extent(
+def _record_settings(folder: RunFolder, spec: RunSpec, start: Start, takes_a_step: bool) -> None:
+    """With no step to take, they stay those that the run was trained with."""
+    remove_abandoned_drafts(folder.path)
+    folder.divergence.unlink(missing_ok=True)
+    earlier = Extent.read_if_sound(folder.extent)
+    is_ours, written = partial(_is_as_written, earlier), {}
+    config = spec.config
+    if start.checkpoint and start.changes and not takes_a_step:
+        config = Config.parse(to_sections(start.checkpoint.header.all_settings))
+    texts = to_yaml(config), json.dumps(spec.layout.deepspeed, indent=2)
+    for path, text in zip((folder.config, folder.ds_config), texts, strict=True):
+        if not takes_a_step and path.exists() and is_ours(path.read_bytes()):
+            text = path.read_text()
+        written[folder.write_settings(path, text, is_ours).name] = text_checksum(text.encode())
+    Extent(
         total_steps=spec.schedule.total,
         batch_size=spec.config.train.batch_size,
         train_samples=len(spec.train),
         flops_per_image={p.steps.start: run_flops(p.config) for p in spec.schedule.phases},
-    )
-    write_text(folder.config, to_yaml(spec.config))
-    write_text(folder.ds_config, json.dumps(spec.layout.deepspeed, indent=2))
-    write_text(folder.extent, extent.model_dump_json(indent=2))
+        written=written,
+    ).write(folder.extent)
+
+
+def _is_as_written(extent: Extent | None, text: bytes) -> bool:
+    if extent and not extent.written:  # format 1: a comment or another layout shows an edit
+        with suppress(ValueError, RecursionError, yaml.YAMLError):
+            if text.startswith(b"{"):
+                return text.decode() == json.dumps(json.loads(text), indent=2)
+            content = yaml.safe_load(text)
+            return text.decode() == yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+    return extent is not None and extent.vouches_for(text)
 
 
 def _create_objective(spec: RunSpec, start: Start) -> Objective:

@@ -45,8 +45,15 @@ class RunSpec:
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        splits = {"train": self.train, "val": self.val}
-        return {split: samples.fingerprint for split, samples in splits.items() if samples}
+        return {split: samples.fingerprint for split, samples in self.sets.items()}
+
+    @property
+    def files(self) -> dict[str, list[tuple[str, int, str]]]:
+        return {split: samples.files for split, samples in self.sets.items()}
+
+    @property
+    def sets(self) -> dict[str, Dataset]:
+        return {"train": self.train} | ({"val": self.val} if self.val else {})
 
 
 def make_spec(config: Config, ranks: int, on_gpu: bool, origin: ModelCard | None = None) -> RunSpec:

@@ -1,13 +1,10 @@
-"""Stopping a run: by agreement among the ranks, on a stall, or on a failure."""
+"""Stopping a run: by agreement among the ranks, or on a stall."""
 
 import faulthandler
 import os
-import re
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +13,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from vitscale.engine.world import TIMEOUT, World
-from vitscale.errors import Fault, storage_failure
 from vitscale.processes import stop_signalled
 from vitscale.training.checkpointing import Saver
 
@@ -136,25 +132,3 @@ class Watchdog:
                 if self._may_exit:
                     os._exit(1)
                 self._idle = 0.0
-
-
-# Errors that can surface at any write or any collective, as one message each.
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """By its text: only torch's CUDA allocator has a type for it, and the compiler wraps that."""
-    return bool(re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)))
-
-
-@contextmanager
-def explaining_failures() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno is None:
-            raise
-        raise storage_failure("Can't go on", error) from error
-    except RuntimeError as error:
-        if not re.search("Connection (closed|reset) by peer", str(error)):
-            raise
-        raise Fault("Another rank has died; see its output. The same command resumes.") from error

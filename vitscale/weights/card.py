@@ -1,38 +1,66 @@
 """All that is needed to use a model's weights. It travels with them."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
 from vitscale.config import Config, ModelConfig
+from vitscale.formats import EDITED_ON_PURPOSE, StoredFile
 
 # A loaded model runs on any device, and all of it can be trained, however it was trained before.
 _PLAIN_LAYOUT = {"attention": "auto", "recompute": "none", "recompute_blocks": None, "freeze": None}
 
 
+Spread = Annotated[FiniteFloat, Field(gt=0)]
+
+
 class Preprocessing(BaseModel):
-    mean: tuple[float, float, float]
-    std: tuple[float, float, float]
-    interpolation: str
-    center_crop: float
-    resize: str = "crop"
+    mean: tuple[FiniteFloat, FiniteFloat, FiniteFloat]
+    std: tuple[Spread, Spread, Spread]
+    interpolation: Literal["bilinear", "bicubic"]
+    center_crop: Annotated[float, Field(gt=0, le=1)]
+    resize: Literal["crop", "squash"] = "crop"
+
+
+class Change(BaseModel):
+    """Of a setting or of the data, in the course of a run."""
+
+    step: int  # the last with the old value
+    name: str
+    before: Any
+    after: Any
 
 
 class Training(BaseModel):
     """How the weights came about."""
 
-    settings: dict[str, Any]  # the run's config, by dotted name
+    settings: dict[str, Any]  # those of its last step, by dotted name
     step: int
     is_ema: bool
     evaluation: dict[str, float | None]  # the run's validation metrics at that step, if any
+    changes: list[Change] = []
+    skipped_steps: int = 0
 
 
-class ModelCard(BaseModel):
-    format_version: Literal[1] = 1
+class ModelCard(StoredFile):
+    editable = ("class_names",)
+    fix = f"Restore it, or run its training's command again. {EDITED_ON_PURPOSE}"
+
+    format_version: int = 2
     model: ModelConfig
     preprocessing: Preprocessing
     class_names: list[str] | None
     training: Training | None = None
+    weights_checksum: str | None = None  # in a model folder
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        names, classes = self.class_names, self.model.classes
+        if names and len(names) < classes and self.format_version == 1:
+            self.class_names = _with_numbers(names, classes)  # it left a head's spare rows unnamed
+        elif names and len(names) != classes:
+            raise ValueError(f"class_names has {len(names):,} names for {classes:,} classes.")
+        return self
 
     @property
     def labels(self) -> list[str]:
@@ -44,5 +72,10 @@ def describe_model(config: Config, class_names: list[str] | None) -> ModelCard:
     return ModelCard(
         model=config.model.model_copy(update=_PLAIN_LAYOUT),
         preprocessing=Preprocessing.model_validate(config.data, from_attributes=True),
-        class_names=class_names,
+        class_names=class_names and _with_numbers(class_names, config.model.classes),
     )
+
+
+def _with_numbers(names: list[str], classes: int) -> list[str]:
+    """For a head with more rows than the data has classes."""
+    return [*names, *map(str, range(len(names), classes))]

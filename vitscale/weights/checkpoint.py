@@ -1,35 +1,40 @@
 """A checkpoint's folder and its JSON header. docs/checkpoints.md describes the format."""
 
-import json
+import logging
 import re
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from vitscale.config import Config, dotted_settings
 from vitscale.config.layout import Fit
 from vitscale.config.plugins import declared_settings
-from vitscale.errors import UserError
-from vitscale.files import make_durable, write_text
+from vitscale.errors import Damaged, UserError
+from vitscale.files import make_durable
+from vitscale.formats import StoredFile
 from vitscale.run_folder import merit
-from vitscale.weights.card import ModelCard, Training
+from vitscale.weights.card import Change, ModelCard, Training
 
-FORMAT_VERSION = 2  # it adds buffers. A checkpoint without any is still written as 1.
+log = logging.getLogger(__name__)
+
 BUFFER = "buffer"
 HEADER = "checkpoint.json"
+_NAME = r"step-\d+"
 
 
-class DamagedCheckpoint(UserError):
-    """Missing or wrong content. A read that fails for another reason may work the next time."""
-
+class DamagedCheckpoint(Damaged):
     def __init__(self, path: Path, cause: object) -> None:
         super().__init__(path, str(cause))
 
     def __str__(self) -> str:
+        return f"{self.what} Restore it from a backup, or use an earlier one."
+
+    @property
+    def what(self) -> str:
         return "The checkpoint {} is damaged: {}.".format(*self.args)
 
 
@@ -38,10 +43,23 @@ class Stored(BaseModel):
 
     file: str
     crc32: int
+    dtype: str = "float32"
+    shape: tuple[int, ...] | None = None  # a buffer's; the others have their parameter's
 
 
-class Header(BaseModel):
-    format_version: int = 1
+class Health(BaseModel):
+    """What tells whether a run is diverging. It is saved so that no restart forgets it."""
+
+    skipped_steps: int = 0
+    recent_skips: list[int] = []
+    losses_seen: int = 0
+    loss_mean: float = 0.0
+    loss_variance: float = 0.0
+    spike_since: int | None = None  # the step at which the loss rose, until it has come back
+
+
+class Header(StoredFile):
+    format_version: int = 2  # 1 has no checksum, buffers, health, changes or files
     step: int
     optimizer_steps: int  # fewer than `step` after skipped updates
     settings: dict[str, Any]  # the run's config, by dotted name
@@ -57,6 +75,31 @@ class Header(BaseModel):
     shapes: dict[str, tuple[int, ...]]  # by parameter name
     frozen: list[str] = []  # the parameters that have no optimiser state
     tensors: dict[str, Stored] = {}  # by "kind/parameter name"
+    health: Health = Health()
+    changes: list[Change] = []
+    files: dict[str, list[tuple[str, int, str]]] = {}  # of each set: name, samples and checksum
+
+    @classmethod
+    def needs_checksum(cls, version: int) -> bool:
+        return version != 1
+
+    @classmethod
+    def damaged(cls, place: Path, cause: str) -> Damaged:
+        return DamagedCheckpoint(place.parent, f"{HEADER} can't be used ({cause})")
+
+    @model_validator(mode="after")
+    def _check_sense(self) -> Self:
+        """All that can be checked in format 1."""
+        if not 0 <= self.optimizer_steps <= self.step:
+            raise ValueError(f"it has {self.optimizer_steps} updates in {self.step} steps")
+        if not re.match(r"[\d,]+ samples", self.data.get("train", "")):
+            raise ValueError("it has no fingerprint of the training data")
+        return self
+
+    @property
+    def is_healthy(self) -> bool:
+        """Whether a run that diverges later can go back to it."""
+        return self.health.spike_since is None and self.step not in self.health.recent_skips
 
     @property
     def all_settings(self) -> dict[str, Any]:
@@ -72,7 +115,12 @@ class Header(BaseModel):
     def card_of(self, kind: str) -> ModelCard:
         """For the `weights` or the `ema`, with how they were trained."""
         training = Training(
-            settings=self.settings, step=self.step, is_ema=kind == "ema", evaluation=self.evaluation
+            settings=self.settings,
+            step=self.step,
+            is_ema=kind == "ema",
+            evaluation=self.evaluation,
+            changes=self.changes,
+            skipped_steps=self.health.skipped_steps,
         )
         return self.card.model_copy(update={"training": training})
 
@@ -84,13 +132,9 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        try:
-            content = json.loads((path / HEADER).read_bytes())
-            header = Header(**content) if content["format_version"] <= FORMAT_VERSION else None
-        except (FileNotFoundError, ValueError, LookupError, TypeError) as error:
-            raise DamagedCheckpoint(path, f"{HEADER} can't be read ({error})") from error
-        if header is None:
-            raise UserError(f"The checkpoint {path} is from a newer vitscale. Upgrade to open it.")
+        header = Header.read(path / HEADER)
+        if re.fullmatch(_NAME, path.name) and header.step != step_of(path):
+            raise DamagedCheckpoint(path, f"{HEADER} is of step {header.step}")
         return cls(path, header)
 
     @cached_property
@@ -103,7 +147,7 @@ class Checkpoint:
         return [name for kind, _, name in keys if kind == BUFFER]
 
     def write_header(self) -> None:
-        write_text(self.path / HEADER, self.header.model_dump_json(indent=1))
+        self.header.write(self.path / HEADER)
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:
@@ -116,36 +160,28 @@ def step_of(path: Path) -> int:
 
 def list_checkpoints(folder: Path) -> list[Path]:
     """The committed checkpoints, oldest first."""
-    return sorted((p for p in folder.glob("*") if re.fullmatch(r"step-\d+", p.name)), key=step_of)
+    return sorted((p for p in folder.glob("*") if re.fullmatch(_NAME, p.name)), key=step_of)
 
 
 def newest_step(folder: Path) -> int | None:
     return max(map(step_of, list_checkpoints(folder)), default=None)
 
 
-def read_scores(folder: Path, name: str) -> dict[int, float]:
-    """By step, for the checkpoints that have one of that name."""
-    headers = _headers(folder).items()
-    return {step: h.score for step, h in headers if h.score is not None and h.score_name == name}
-
-
-def read_best(folder: Path) -> Header | None:
-    """By the metric of the newest checkpoint."""
-    headers = list(_headers(folder).values())
-    scored = [h for h in headers if h.score is not None and h.score_name == headers[-1].score_name]
-    return max(scored, key=lambda h: merit(h.score_name, h.score or 0), default=None)
-
-
-def read_milestones(folder: Path) -> list[int]:
-    return [step for step, header in _headers(folder).items() if header.is_milestone]
-
-
-def _headers(folder: Path) -> dict[int, Header]:
+def read_headers(folder: Path, aloud: bool = True) -> dict[int, Header]:
+    """By step, oldest first, of the checkpoints that can be read."""
     headers = {}
     for path in list_checkpoints(folder):
-        with suppress(DamagedCheckpoint):
+        try:
             headers[step_of(path)] = Checkpoint.open(path).header
+        except (UserError, OSError) as error:
+            if aloud and path.exists():  # a live run may have pruned it
+                log.warning("%s It is kept, and not counted.", getattr(error, "what", error))
     return headers
+
+
+def best_of(headers: Iterable[Header], metric: str) -> Header | None:
+    scored = [h for h in headers if h.score is not None and h.score_name == metric]
+    return max(scored, key=lambda h: merit(metric, h.score or 0), default=None)
 
 
 def commit(draft: Checkpoint, path: Path) -> None:

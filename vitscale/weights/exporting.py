@@ -13,7 +13,7 @@ from vitscale.config import Config
 from vitscale.config.plugins import find
 from vitscale.errors import UserError
 from vitscale.files import new_folder, staged
-from vitscale.weights.card import ModelCard, Training, describe_model
+from vitscale.weights.card import Change, ModelCard, Training, describe_model
 from vitscale.weights.formats import Converted, WeightFormat
 from vitscale.weights.loading import build_model
 from vitscale.weights.sources import Source, match_id, shapes_of
@@ -125,7 +125,20 @@ def _recipe(training: Training | None) -> str:
     start = f"from {_as_text(_without_folders(init))}" if init else "from scratch"
     weights = "The averaged weights" if training.is_ema else "The weights"
     text = yaml.safe_dump(recipe, sort_keys=False)
-    return f"{weights} after {training.step:,} steps {start}.\n\n```yaml\n{text}```"
+    skipped = f", of which {training.skipped_steps:,} were skipped" * bool(training.skipped_steps)
+    paragraphs = [
+        f"{weights} after {training.step:,} steps {start}{skipped}.",
+        f"```yaml\n{text}```",
+        *map(_change, training.changes),
+    ]
+    return "\n\n".join(paragraphs)
+
+
+def _change(change: Change) -> str:
+    name = change.name
+    is_public = name.partition(".")[0] in _SECTIONS or name in _SETTINGS
+    before = _as_text(str(change.before)) if is_public else "another"
+    return f"Until step {change.step:,}, {_as_text(name)} was {before}."
 
 
 def _without_folders(source: str) -> str:

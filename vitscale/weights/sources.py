@@ -1,7 +1,7 @@
 """Weights from anywhere, under our names: a run, checkpoint, folder, file or Hugging Face id."""
 
 import argparse
-import json
+import logging
 import os
 import pickle
 import re
@@ -20,16 +20,28 @@ from vitscale.config import ModelConfig
 from vitscale.config.loading import to_sections
 from vitscale.config.plugins import find, names
 from vitscale.errors import Unreachable, UserError
+from vitscale.formats import parse_json, read_limited
 from vitscale.model import new_network
+from vitscale.run_folder import Divergence, RunFolder
 from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import (
     BUFFER,
     HEADER,
     Checkpoint,
+    DamagedCheckpoint,
     checkpoint_path,
     list_checkpoints,
 )
-from vitscale.weights.tensor_files import CARD, WEIGHTS, read_card, read_checked, read_weights
+from vitscale.weights.tensor_files import (
+    CARD,
+    WEIGHTS,
+    not_finite,
+    read_card,
+    read_checked,
+    read_weights,
+)
+
+log = logging.getLogger(__name__)
 
 Tensors = dict[str, Tensor]
 
@@ -60,7 +72,13 @@ class Source:
         ):
             if found:
                 raise UserError(f"{self.name} {fault}, so it can't be loaded: {listed(found)}.")
-        return {name: tensors[name].float().contiguous() for name in expected}
+        tensors = {name: tensors[name].detach().float().contiguous() for name in expected}
+        if found := not_finite(tensors):
+            raise UserError(
+                f"{self.name} has weights that are not finite: {listed(found)}. It is damaged, or "
+                "its training diverged. Use an earlier checkpoint."
+            )
+        return tensors
 
 
 def shapes_of(config: ModelConfig) -> dict[str, torch.Size]:
@@ -125,12 +143,25 @@ def _open_own(path: Path, ema: bool) -> Source | None:
     """A run folder gives its final model or, until it has one, its newest checkpoint's."""
     finals = [path / "model_ema"] if ema else [path / "model", path]
     for folder in [path.parent] if path.name == WEIGHTS and not ema else finals:
-        if (folder / WEIGHTS).is_file() and (folder / CARD).is_file():
+        # Half of a model is damaged, unless the half is a manifest or another library's weights.
+        is_of_a_run = folder.name in ("model", "model_ema") and RunFolder(folder.parent).holds_a_run
+        halves = (folder / WEIGHTS).is_file(), (folder / CARD).is_file()
+        if all(halves) or (is_of_a_run and any(halves)):
             card = read_card(folder)
             of_objective = partial(_objective_beside, folder, card)
             return _own_source(folder, card, partial(read_weights, folder), of_objective)
-    found = [path] if (path / HEADER).is_file() else list_checkpoints(path / "checkpoints")
-    return checkpoint_source(Checkpoint.open(found[-1]), ema) if found else None
+    if (path / HEADER).is_file() or any(path.glob("part-*.safetensors")):
+        return checkpoint_source(Checkpoint.open(path), ema)
+    run = RunFolder(path)
+    if run.divergence.is_file():
+        raise UserError(f"{path} has no model. {Divergence.read(run.divergence).message}")
+    saved = list_checkpoints(run.checkpoints)
+    for newer in saved[:0:-1]:
+        try:
+            return checkpoint_source(Checkpoint.open(newer), ema)
+        except DamagedCheckpoint as damage:
+            log.warning("%s It is passed over.", damage.what)
+    return checkpoint_source(Checkpoint.open(saved[0]), ema) if saved else None
 
 
 def _objective_beside(folder: Path, card: ModelCard) -> Tensors:
@@ -174,7 +205,7 @@ def find_weights(folder: Path) -> Path | None:
 
 def read_json(path: Path) -> dict[str, Any] | None:
     try:
-        return dict(json.loads(path.read_bytes()))
+        return dict(parse_json(read_limited(path)))
     except FileNotFoundError:
         return None
     except (OSError, ValueError, TypeError) as error:

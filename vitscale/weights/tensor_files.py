@@ -1,23 +1,24 @@
-"""Our safetensors files: a checkpoint's parts, with checksums, and a model folder."""
+"""Our safetensors files, with their checksums: a checkpoint's parts, and a model folder."""
 
 import errno
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
-from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from vitscale.errors import UserError, storage_failure
-from vitscale.files import make_durable, staged, write_text
+from vitscale.errors import Damaged, storage_failure
+from vitscale.files import make_durable, staged
+from vitscale.formats import text_checksum
 from vitscale.weights.card import ModelCard
-from vitscale.weights.checkpoint import Checkpoint, DamagedCheckpoint, Stored
+from vitscale.weights.checkpoint import BUFFER, HEADER, Checkpoint, DamagedCheckpoint, Stored
 
 
 def write_tensor_file(
@@ -34,6 +35,17 @@ def write_tensor_file(
     make_durable(path)
 
 
+_LARGEST_WEIGHT = 1e19  # its square is the largest that fp32 holds
+
+
+def not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
+    """The names of those with a NaN, or a value that overflows in the first norm that it meets."""
+    arrays = {name: tensor.numpy() for name, tensor in tensors.items() if tensor.numel()}
+    return [
+        n for n, a in arrays.items() if not -_LARGEST_WEIGHT < a.min() <= a.max() < _LARGEST_WEIGHT
+    ]
+
+
 # A checkpoint's tensors: whole, in fp32, by kind and parameter name, each with a checksum.
 
 
@@ -42,7 +54,15 @@ def write_tensors(path: Path, tensors: dict[str, dict[str, Tensor]]) -> dict[str
     by_key = {f"{kind}/{name}": t for kind, named in tensors.items() for name, t in named.items()}
     if by_key:
         write_tensor_file(path, by_key)
-    return {key: Stored(file=path.name, crc32=_checksum(t)) for key, t in by_key.items()}
+    return {
+        key: Stored(
+            file=path.name,
+            crc32=_checksum(tensor),
+            dtype=_dtype(tensor),
+            shape=tuple(tensor.shape) if key.startswith(f"{BUFFER}/") else None,
+        )
+        for key, tensor in by_key.items()
+    }
 
 
 def stored_kinds(checkpoint: Checkpoint, name: str) -> set[str]:
@@ -56,16 +76,35 @@ def read_mapped(checkpoint: Checkpoint, kind: str, name: str) -> Tensor:
     key = f"{kind}/{name}"
     stored = checkpoint.header.tensors.get(key)
     if stored is None:
-        raise DamagedCheckpoint(checkpoint.path, f"it lacks {key}")
-    path = checkpoint.path / stored.file
+        raise DamagedCheckpoint(checkpoint.path, f"{HEADER} lacks {key}")
+    with _part(checkpoint, stored.file) as file:
+        tensor = file.get_tensor(key)
+    shape = checkpoint.header.shapes.get(name) if stored.shape is None else stored.shape
+    if (_dtype(tensor), tensor.shape) != (stored.dtype, shape):
+        raise DamagedCheckpoint(
+            checkpoint.path, f"{key} in {stored.file} has another type or shape than in {HEADER}"
+        )
+    return tensor
+
+
+def check_listed(checkpoint: Checkpoint, part: Path) -> None:
+    """A kind that the header had lost would start afresh."""
+    with _part(checkpoint, part.name) as file:
+        if unlisted := set(file.keys()) - checkpoint.header.tensors.keys():
+            raise DamagedCheckpoint(
+                checkpoint.path, f"{part.name} has {min(unlisted)}, which {HEADER} lacks"
+            )
+
+
+@contextmanager
+def _part(checkpoint: Checkpoint, name: str) -> Iterator[Any]:
+    path = checkpoint.path / name
     try:
         # Opened first, because safetensors reports every failure to open as a missing file.
         with path.open("rb"), safe_open(path, "pt") as file:
-            return file.get_tensor(key)
+            yield file
     except (FileNotFoundError, SafetensorError) as error:
-        raise DamagedCheckpoint(
-            checkpoint.path, f"{stored.file} can't be read ({error})"
-        ) from error
+        raise DamagedCheckpoint(checkpoint.path, f"{name} can't be read ({error})") from error
 
 
 def read_checked(checkpoint: Checkpoint, kind: str, name: str) -> Tensor:
@@ -80,6 +119,10 @@ def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data)
 
 
+def _dtype(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 # A finished model: its weights in safetensors, beside its card.
 
 WEIGHTS = "model.safetensors"
@@ -87,28 +130,36 @@ CARD = "vitscale.json"
 
 
 def write_model(folder: Path, weights: dict[str, Tensor], card: ModelCard) -> None:
+    """`folder` must be new or empty. It appears once it is whole."""
+    card = card.model_copy(update={"weights_checksum": _checksum_of_all(weights)})
     try:
-        folder.mkdir(exist_ok=True)
-        write_text(folder / CARD, card.model_dump_json(indent=2))
-        with staged(folder / WEIGHTS) as draft:
-            write_tensor_file(draft, weights)
+        with staged(folder) as draft:
+            draft.mkdir(parents=True)
+            write_tensor_file(draft / WEIGHTS, weights)
+            card.write(draft / CARD)
     except OSError as error:
         raise storage_failure(f"Can't write the model to {folder}", error) from error
 
 
 def read_card(folder: Path) -> ModelCard:
-    with _reading(folder):
-        return ModelCard.model_validate_json((folder / CARD).read_bytes())
+    return ModelCard.read(folder / CARD)
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
-    with _reading(folder):
-        return load_file(folder / WEIGHTS)
-
-
-@contextmanager
-def _reading(folder: Path) -> Iterator[None]:
+    path, expected = folder / WEIGHTS, read_card(folder).weights_checksum
+    fix = "Restore it, or run its training's command again."
     try:
-        yield
-    except (OSError, ValidationError, SafetensorError) as error:
-        raise UserError(f"{folder} is damaged, or from a newer vitscale: {error}") from error
+        weights = load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise Damaged(f"{path} is damaged: {error}. {fix}") from error
+    if expected and expected != _checksum_of_all(weights):
+        raise Damaged(
+            f"{path} is damaged: it fails its checksum. {fix} To change weights on purpose, save "
+            "them with vitscale.save_model."
+        )
+    return weights
+
+
+def _checksum_of_all(weights: Mapping[str, Tensor]) -> str:
+    each = (f"{n} {_dtype(t)} {list(t.shape)} {_checksum(t)}" for n, t in weights.items())
+    return text_checksum("\n".join(sorted(each)).encode())

@@ -1,10 +1,15 @@
 """TensorBoard's event files, in the run folder."""
 
+import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import summary
 
 from vitscale.config import Config
 from vitscale.run_folder import RunFolder
@@ -12,20 +17,26 @@ from vitscale.training.sinks.base import Sink
 
 
 class TensorBoard(Sink):
+    """Not through SummaryWriter, whose own thread dies with a traceback when a write fails."""
+
     def __init__(self, config: Config, folder: Path, step: int) -> None:
         super().__init__(config, folder, step)
-        # TensorBoard hides what earlier attempts logged from `purge_step` on.
-        self._writer = SummaryWriter(str(RunFolder(folder).tensorboard), purge_step=step + 1)
+        name = f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+        (path := RunFolder(folder).tensorboard / name).parent.mkdir(exist_ok=True)
+        self._writer = RecordWriter(path.open("xb", buffering=0))
+        self._write(step + 1, file_version="brain.Event:2")
+        # TensorBoard hides what earlier attempts logged from this step on.
+        self._write(step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def scalars(self, step: int, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
-            self._writer.add_scalar(name, value, step)
+            self._write(step, summary=summary.scalar(name, value))
 
     def image(self, step: int, title: str, pixels: np.ndarray) -> None:
-        self._writer.add_image(title, pixels, step, dataformats="HWC")
-
-    def flush(self) -> None:
-        self._writer.flush()
+        self._write(step, summary=summary.image(title, pixels, dataformats="HWC"))
 
     def close(self) -> None:
         self._writer.close()
+
+    def _write(self, step: int, **content: Any) -> None:
+        self._writer.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())

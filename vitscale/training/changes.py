@@ -1,0 +1,153 @@
+"""Whether a run is still the experiment that its checkpoint belongs to."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from pydantic_core import to_json
+
+from vitscale.config import Config, dotted_settings
+from vitscale.config.free import free_settings
+from vitscale.config.loading import to_sections
+from vitscale.config.plugins import declared_settings
+from vitscale.errors import UserError
+from vitscale.training.schedule import Schedule
+from vitscale.training.spec import RunSpec
+from vitscale.weights.card import Change
+from vitscale.weights.checkpoint import Checkpoint, Header
+from vitscale.weights.sources import listed
+
+log = logging.getLogger(__name__)
+
+# Under a constant or rsqrt schedule, these may bear only on the steps that are still to come.
+_OF_THE_FUTURE = (
+    *("train.duration", "train.cooldown", "optim.final_lr"),
+    *("train.early_sizes_until", "train.patch_dropout_until"),
+)
+_LEAST_JUMP = 0.01
+
+
+def changed_settings(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any]]:
+    """By dotted name, the value then and now."""
+    then, now = checkpoint.header.all_settings, dotted_settings(config)
+    # A plug-in that is the same, but has gained a setting since, had its default.
+    declared = {name: each.field.default for name, each in declared_settings().items()}
+    then = json.loads(to_json(declared, serialize_unknown=True)) | then
+    return {name: (then.get(name), new) for name, new in now.items() if new != then.get(name)}
+
+
+def continued_schedule(checkpoint: Checkpoint, spec: RunSpec) -> Schedule:
+    """A warm-up that is given in percent keeps its steps when an open-ended run is made longer."""
+    then, now, warmup = _schedule_of(checkpoint), spec.schedule, spec.config.train.warmup
+    is_same_fraction = "%" in str(warmup) and warmup == checkpoint.header.settings["train.warmup"]
+    is_pinned = is_same_fraction and then.optim.is_open_ended and now.optim.is_open_ended
+    return replace(now, warmup=then.warmup) if is_pinned else now
+
+
+def learned_changes(checkpoint: Checkpoint, spec: RunSpec) -> list[Change]:
+    """Those of the settings and of the data that bear on what is learned."""
+    header, free = checkpoint.header, free_settings(spec.config)
+    found = {
+        n: pair for n, pair in changed_settings(checkpoint, spec.config).items() if n not in free
+    }
+    found |= _changed_data(header, spec) | _changed_classes(header, spec)
+    return [Change(step=header.step, name=n, before=b, after=a) for n, (b, a) in found.items()]
+
+
+def _changed_data(header: Header, spec: RunSpec) -> dict[str, tuple[str, str]]:
+    """The same samples in the same order are no change, however they are sharded or named."""
+    found = {}
+    for split, now in spec.fingerprints.items():
+        then, old, new = header.data.get(split, now), header.files.get(split, []), spec.files[split]
+        is_sharded_alike = [count for _, count, _ in old] == [count for _, count, _ in new]
+        if then != now or (is_sharded_alike and [f[2] for f in old] != [f[2] for f in new]):
+            found[f"data.{split}"] = then, now + _naming_files(old, new) * bool(old)
+    return found
+
+
+def _naming_files(old: list[tuple[str, int, str]], new: list[tuple[str, int, str]]) -> str:
+    before, after = ({name for name, *_ in files} for files in (old, new))
+    altered = {name for name, *_ in set(new) - set(old)} & before
+    kinds = {"added": after - before, "gone": before - after, "replaced or relabelled": altered}
+    return "".join(f"; {kind}: {listed(names)}" for kind, names in kinds.items() if names)
+
+
+def _changed_classes(header: Header, spec: RunSpec) -> dict[str, tuple[str, str]]:
+    """A class may get a new name, but not another one's."""
+    old, new = header.card.class_names or [], spec.class_names or []
+    names = set(old)
+    for number, (before, after) in enumerate(zip(old, new, strict=False)):
+        if before != after and after in names:
+            return {f"class {number} of the class list": (repr(before), repr(after))}
+    return {}
+
+
+def check_changes(checkpoint: Checkpoint, spec: RunSpec) -> None:
+    header, step = checkpoint.header, checkpoint.header.step
+    then, now = _schedule_of(checkpoint), continued_schedule(checkpoint, spec)
+    is_open_ended = then.optim.is_open_ended and now.optim.is_open_ended
+    obstacles = list(_changes_of_the_past(then, now, step)) if is_open_ended else []
+    changes = [
+        f"  {change.name}: {change.before} -> {change.after}"
+        for change in learned_changes(checkpoint, spec)
+        if change.name not in _OF_THE_FUTURE or obstacles or not is_open_ended
+    ]
+    if changes:
+        title = f"The run differs from its checkpoint {checkpoint.path}:"
+        listing = "\n".join([title, *changes, *_jump(then, now, step), *obstacles])
+        if not spec.config.checkpoint.allow_changes:
+            raise UserError(
+                f"{listing}\nIf that is meant, add --checkpoint.allow_changes true. "
+                "For a new experiment, change --output."
+            )
+        log.warning("%s", listing)
+    names = zip(header.card.class_names or (), spec.class_names or (), strict=False)
+    if renamed := next(((old, new) for old, new in names if old != new), None):
+        log.warning("Classes have other names than in the checkpoint: %r is now %r.", *renamed)
+    if step > now.total:
+        raise UserError(
+            f"The checkpoint {checkpoint.path} is past the run's {now.total:,} steps. "
+            "Raise train.duration."
+        )
+    if now.warmup != spec.schedule.warmup:
+        log.info("The warm-up keeps its length of %d steps.", now.warmup)
+
+
+def _schedule_of(checkpoint: Checkpoint) -> Schedule:
+    header = checkpoint.header
+    config = Config.parse(to_sections(header.all_settings))
+    schedule = Schedule.of(config, header.train_samples // config.train.batch_size)
+    return schedule if header.warmup is None else replace(schedule, warmup=header.warmup)
+
+
+def _changes_of_the_past(then: Schedule, now: Schedule, step: int) -> Iterator[str]:
+    """Why the steps so far would have gone otherwise under the new length."""
+
+    def so_far(schedule: Schedule) -> list[tuple[int, str]]:
+        return [(p.steps.start, p.words) for p in schedule.phases if p.steps.start < step]
+
+    def ending(schedule: Schedule) -> tuple[float, ...]:
+        return schedule.total, schedule.cooldown, schedule.optim.final_lr
+
+    if ending(then) != ending(now):
+        if step > then.cooldown_start:
+            yield (
+                f"The checkpoint has cooled down since step {then.cooldown_start:,}. Branch from "
+                "that step's, with --checkpoint.branch_from."
+            )
+        elif step > now.cooldown_start and now.cooldown:
+            yield (
+                "The cool-down would begin before this step. A train.duration of "
+                f"{step + now.cooldown} and a train.cooldown of {now.cooldown} begin it here."
+            )
+    if so_far(then) != so_far(now):
+        yield "The resolution or the patch dropout would have changed at other steps."
+
+
+def _jump(then: Schedule, now: Schedule, step: int) -> Iterator[str]:
+    before, after = (each.lr(min(step, each.total - 1)) for each in (then, now))
+    if not math.isclose(before, after, rel_tol=_LEAST_JUMP):
+        yield f"After step {step:,} the learning rate jumps from {before:.3g} to {after:.3g}."

@@ -1,0 +1,77 @@
+"""What explains a loss spike in a large ViT: attention logits, and norms by block."""
+
+import logging
+import re
+from collections import defaultdict
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from vitscale.data.device import Batch
+from vitscale.engine.engine import Engine
+from vitscale.model.attention import Attention
+
+log = logging.getLogger(__name__)
+
+_IMAGES = 8  # on each rank
+
+
+def sample_of(batch: Batch) -> Batch:
+    images = batch.images[:_IMAGES].clone()
+    return Batch(images, batch.labels[:_IMAGES], len(images))
+
+
+def diagnose(engine: Engine, sample: Batch, grad_norm: Tensor) -> dict[str, float]:
+    """After an update that the engine has measured. All ranks call it."""
+    logits = _largest_logits(engine, sample)
+    metrics = {"attention_logit": max(logits.values())} if logits else {}
+    metrics |= {f"attention_logit/{block}": value for block, value in logits.items()}
+
+    gradients, updates = defaultdict[str, float](float), defaultdict[str, float](float)
+    for name, (gradient, update) in engine.optimizer.measured_squares().items():
+        gradients[_block_of(name)] += gradient
+        updates[_block_of(name)] += update
+    # The optimiser may have seen them clipped or not, which scales all alike.
+    if grad_norm.isfinite() and (total := sum(gradients.values())):
+        scale = grad_norm.item() / total**0.5
+        metrics |= {f"grad_norm/{block}": scale * s**0.5 for block, s in gradients.items()}
+        metrics["update_norm"] = sum(updates.values()) ** 0.5
+        metrics |= {f"update_norm/{block}": s**0.5 for block, s in updates.items()}
+    return metrics
+
+
+def tell(step: int, metrics: dict[str, float]) -> None:
+    parts = []
+    for kind in "attention_logit", "grad_norm", "update_norm":
+        own = {n.partition("/")[2]: v for n, v in metrics.items() if n.startswith(f"{kind}/")}
+        if block := max(own, key=own.__getitem__, default=None):
+            parts.append(f"{kind} {own[block]:.4g} in {block}")
+    if parts:
+        log.info("At step %d the largest are: %s.", step, ", ".join(parts))
+
+
+@torch.no_grad()
+def _largest_logits(engine: Engine, sample: Batch) -> dict[str, float]:
+    """In a pass of its own: a fused kernel never forms them, and a compiled block can't tell."""
+    modules = engine.module.model.named_modules()
+    layers = {_block_of(name): layer for name, layer in modules if isinstance(layer, Attention)}
+    if not layers:
+        return {}
+    largest = torch.full((len(layers),), -torch.inf, device=engine.world.device)
+    for layer, own in zip(layers.values(), largest, strict=True):
+        layer.largest_logit = own
+    engine.train(False)
+    engine(sample)
+    engine.train(True)
+    for layer in layers.values():
+        layer.largest_logit = None
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    return dict(zip(layers, largest.tolist(), strict=True))
+
+
+def _block_of(name: str) -> str:
+    """Such as blocks.3, patch_embed or decoder.blocks.0."""
+    name = name.removeprefix("model.")
+    numbered = re.match(r".*?\.\d+(?=\.)", name)
+    return numbered[0] if numbered else name.partition(".")[0]
