@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 from harness import pack_noise_jpegs, read_metrics, record, start_ranks, wait_while_running
 
+from vitscale.weights.checkpoint import Header
+
 RANKS = 2
 SAVED = r"Saved .* in ([\d.]+) s, of which copying held training up for ([\d.]+) s"
 
@@ -76,8 +78,8 @@ def seconds_to_resume_at(step: int, work: Path) -> float:
     flags = "--output", folder, "--train.duration", 2_000_000, "--log.every", 1
     start_ranks(RANKS, log, *flags, "--train.stop_at", 1).wait()
     (first,) = folder.glob("checkpoints/step-*")
-    header = first.rename(first.with_name(f"step-{step:08d}")) / "checkpoint.json"
-    header.write_text(json.dumps(json.loads(header.read_text()) | {"step": step}))
+    header = Header.read(first / "checkpoint.json").model_copy(update={"step": step})
+    header.write(first.rename(first.with_name(f"step-{step:08d}")) / "checkpoint.json")
     (line,) = read_metrics(folder, "loss")
     with (folder / "metrics.jsonl").open("w") as file:
         file.writelines(json.dumps(line | {"step": s + 1}) + "\n" for s in range(step))

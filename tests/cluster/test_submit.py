@@ -8,6 +8,7 @@ from tests.support.processes import command
 from tests.support.runs import as_arguments, saved_steps, tiny_config, tiny_flags
 from vitscale import UserError
 from vitscale.cluster import after_attempt
+from vitscale.cluster.job import FIRST_WORDS
 from vitscale.cluster.slurm import job_state
 from vitscale.cluster.submission import Report, Submission
 from vitscale.cluster.submit import submit
@@ -148,3 +149,25 @@ def test_a_rank_that_is_stuck_at_the_time_limit_exits_in_time_to_be_requeued():
     result = command(sys.executable, "-c", script, timeout=50)
     assert result.returncode == 1
     assert "not saved 1 s after the warning" in result.stdout
+
+
+WATCHDOG = "terminate called after throwing an instance of 'c10::DistBackendError'\n  what(): "
+
+
+@pytest.mark.parametrize(
+    ("last_words", "node"),
+    [
+        (WATCHDOG + "CUDA error: uncorrectable ECC error encountered", "b"),
+        (WATCHDOG + "CUDA error: uncorrectable NVLink error detected during the execution", "b"),
+        ("error on rank 1: No CUDA device works on this node, though it has GPUs.", "b"),
+        (WATCHDOG + "CUDA error: an illegal memory access was encountered", None),
+        ("RuntimeError: CUDA error: device-side assert triggered", None),
+        ("torch.OutOfMemoryError: CUDA out of memory.", None),
+    ],
+)
+def test_only_this_attempts_hardware_errors_blame_a_node(last_words, node, tmp_path):
+    earlier = f"{FIRST_WORDS}c\nCUDA error: uncorrectable ECC error encountered\n"
+    (tmp_path / "7_0_log.out").write_text(f"{earlier}{FIRST_WORDS}a\nAnother rank has died\n")
+    (tmp_path / "7_1_log.out").write_text(f"{FIRST_WORDS}b\n{last_words}\n")
+    (tmp_path / "6_0_log.out").write_text(earlier)
+    assert after_attempt.find_bad_node(Submission(tmp_path), "7") == node

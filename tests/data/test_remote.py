@@ -212,3 +212,57 @@ def test_a_missing_extra_says_what_to_install(scheme, module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(UserError, match=f"pip install {module.partition('.')[0]}"):
         filesystem(scheme, "", 1.234)
+
+
+def test_a_shard_on_the_hub_costs_a_few_requests_and_its_samples_none(site, train_shards):
+    script = (
+        "import sys; from vitscale.data.dataset import open_dataset as o; d = o([sys.argv[1]]);"
+        "print(sum(len(d.read(n)) for n in range(len(d))))"
+    )
+    with Server(servers.hub(site)) as server:
+        for most in 6, 0:
+            server.reset()
+            url = "hf://datasets/org/name/my set/*.tar"
+            result = command(sys.executable, "-c", script, url, env={"HF_ENDPOINT": server.url})
+            expected = sum(len(image) for image, _ in read_with_tarfile(train_shards))
+            assert result.stdout.split()[-1] == str(expected), result.stdout
+            assert server.shard_requests <= most
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "attempts"),
+    [(400, "RequestTimeout", 4), (503, "SlowDown", 4), (400, "InvalidArgument", 1)],
+)
+def test_a_passing_fault_of_s3_is_retried_as_often_as_was_asked(
+    status, code, attempts, monkeypatch
+):
+    body = f"<Error><Code>{code}</Code><Message>No.</Message></Error>".encode()
+    with Server(lambda *_: (status, {}, body)) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        remote._filesystem.cache_clear()
+        with pytest.raises(UserError, match=f"HTTP {status}"):
+            remote.remote_path("s3://bucket/0.tar", remote.RetryPolicy(10, 3)).read(0, 5)
+        assert server.shard_requests == attempts
+    remote._filesystem.cache_clear()
+
+
+def test_an_instances_credentials_are_asked_for_again(monkeypatch):
+    asked, keys = [], {"AccessKeyId": "a", "SecretAccessKey": "b", "Token": "c"}
+
+    def answer(_, url, headers):
+        if url.endswith("security-credentials/"):
+            asked.append(url)
+            return (200, {}, b"role") if len(asked) > 3 else (503, {}, b"")
+        content = keys | {"Expiration": "2999-01-01T00:00:00Z"}
+        return 200, {}, json.dumps(content).encode() if url.endswith("role") else b"bytes"
+
+    with Server(answer) as server:
+        for name in "ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "METADATA_SERVICE_NUM_ATTEMPTS":
+            monkeypatch.delenv(f"AWS_{name}", raising=False)
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", server.url)  # ours, on loopback
+        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "false")
+        remote._filesystem.cache_clear()
+        path = remote.remote_path("s3://bucket/0.tar", remote.RetryPolicy(10, 0))
+        assert (path.read(0, 5), len(asked)) == (b"bytes", 4)
+    remote._filesystem.cache_clear()

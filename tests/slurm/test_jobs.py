@@ -49,7 +49,9 @@ BAD_GPU_ON_THE_FIRST_NODE = """
 import os, sys
 def fail(event, arguments):
     if event == "import" and arguments[0] == "torch":
-        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+        # As NCCL's watchdog does it: no Python runs afterwards.
+        os.write(2, b"what(): CUDA error: uncorrectable ECC error encountered\\n")
+        os.abort()
 if os.environ.get("SLURMD_NODENAME") == "127.0.0.1":
     sys.addaudithook(fail)
 """
@@ -215,6 +217,21 @@ def test_a_job_moves_off_a_node_whose_gpu_fails(cluster, train_shards, tmp_path)
     assert job.wait_until_gone() == "COMPLETED", job.log()
     assert (job.field("ExcNodeList"), job.field("NodeList")) == ("127.0.0.1", "127.0.0.2")
     assert job.status()["state"] == "FINISHED"
+
+
+def test_the_users_environment_does_not_override_the_script(cluster, train_shards, tmp_path):
+    env = {"SBATCH_EXPORT": "NONE", "SLURM_EXPORT_ENV": "NONE", "SUBMITIT_PREEMPT_SIGNAL": "USR1"}
+    env |= {"SBATCH_TIMELIMIT": "7", "SBATCH_NO_REQUEUE": "1", "SBATCH_OUTPUT": "/dev/null"}
+    env |= {"SBATCH_MEM_PER_CPU": "1", "SBATCH_ARRAY_INX": "0-1", "SBATCH_PARTITION": "high"}
+    flags = {"slurm.nodes": 1, "slurm.setup": "export MARK=kept"}
+    job = Job(cluster, tmp_path, tiny_flags(train_shards, tmp_path, flags), env=env)
+    fields = [job.field(name) for name in ("TimeLimit", "Requeue", "Partition")]
+    assert fields == ["01:00:00", "1", "high"]
+    assert "--signal=USR2@" in cluster("scontrol", "write", "batch_script", job.id, "-")
+    wait_for(lambda: "an attempt begins" in job.log())
+    variables = rank_process(job.processes(), 0).environ()
+    assert (variables["MARK"], "/code" in variables["PYTHONPATH"]) == ("kept", True)
+    assert job.wait_until_gone() == "COMPLETED", job.log()
 
 
 def test_slurms_refusal_is_one_message(cluster, train_shards, tmp_path):

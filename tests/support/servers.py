@@ -91,7 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
             with suppress(OSError):
                 self.connection.shutdown(socket.SHUT_RDWR)
 
-    do_HEAD = do_GET
+    do_HEAD = do_PUT = do_GET
 
 
 def _file(path, headers, ranges=True):

@@ -19,7 +19,7 @@ from vitscale.config.plugins import module_name
 from vitscale.config.section import Section
 from vitscale.config.slurm import SlurmConfig
 from vitscale.credentials import MASK
-from vitscale.errors import Damaged, UserError
+from vitscale.errors import Damaged, UserError, storage_failure
 from vitscale.files import write_text
 from vitscale.formats import EDITED_ON_PURPOSE, StoredFile
 from vitscale.run_folder import RunFolder, fresh_folder
@@ -66,18 +66,23 @@ class Submission:
         `code` is a copy of the package that several jobs share.
         """
         submission = cls(fresh_folder(run.slurm))
-        _pass_on_credentials(submission, config)
-        if code:
-            submission.code.symlink_to(os.path.relpath(code, submission.path))
-        else:
-            freeze_code(submission.code)
-        _freeze_plugins(config.plugins, submission.plugins)
-        ds_config = shutil.copyfile(
-            find_ds_config(config.ds_config), submission.path / "ds_config.json"
-        )
-        config = config.model_copy(update={"output": str(run.path), "ds_config": str(ds_config)})
-        submission.record_job(Job(config=config, slurm=slurm))
+        try:
+            submission._fill(config, slurm, code)
+        except BaseException:
+            shutil.rmtree(submission.path)
+            raise
         return submission
+
+    def _fill(self, config: Config, slurm: SlurmConfig, code: Path | None) -> None:
+        _pass_on_credentials(self, config)
+        if code:
+            self.code.symlink_to(os.path.relpath(code, self.path))
+        else:
+            freeze_code(self.code)
+        _freeze_plugins(config.plugins, self.plugins)
+        ds_config = shutil.copyfile(find_ds_config(config.ds_config), self.path / "ds_config.json")
+        paths = {"output": str(self.run.path), "ds_config": str(ds_config)}
+        self.record_job(Job(config=config.model_copy(update=paths), slurm=slurm))
 
     @classmethod
     def latest_queued(cls, run: RunFolder) -> "Submission | None":
@@ -169,8 +174,18 @@ class Submission:
 
 def freeze_code(folder: Path) -> Path:
     ignore = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(Path(vitscale.__file__).parent, folder / "vitscale", ignore=ignore)
+    shutil.copytree(
+        Path(vitscale.__file__).parent, folder / "vitscale", ignore=ignore, copy_function=_copy
+    )
     return folder
+
+
+def _copy(source: str, target: str) -> None:
+    """copytree would go on after an OSError, and then list one for each file."""
+    try:
+        shutil.copy2(source, target)
+    except OSError as error:
+        raise storage_failure("Can't copy the job's code", error) from error
 
 
 def _freeze_plugins(entries: Sequence[str], folder: Path) -> None:
@@ -186,7 +201,9 @@ def _freeze_plugins(entries: Sequence[str], folder: Path) -> None:
             if getattr(module, "__file__", None) == str(root / f"{name}.py"):
                 shutil.copy(root / f"{name}.py", folder)
             elif (root / name).is_dir() and str(root / name) in getattr(module, "__path__", ()):
-                shutil.copytree(root / name, folder / name, ignore=_all_but_code)
+                shutil.copytree(
+                    root / name, folder / name, ignore=_all_but_code, copy_function=_copy
+                )
 
 
 def _all_but_code(folder: str, names: list[str]) -> list[str]:
@@ -218,7 +235,6 @@ def _pass_on_credentials(submission: Submission, config: Config) -> None:
     own = {name: found for name, section in sections.items() if (found := masked(section))}
     settings = json.dumps(_credentials() | ({str(submission.path): own} if own else {}))
     if len(settings) > _MAX_VARIABLE_BYTES:
-        shutil.rmtree(submission.path)
         raise UserError(
             "The URLs with credentials are too many for the job's environment. "
             "Use a brace pattern, or list them in a wids file."

@@ -126,7 +126,7 @@ class _RecipeLoader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         is_alias, self._level = self.check_event(yaml.AliasEvent), self._level + 1
-        node = super().compose_node(parent, index) if self._level <= MAX_NESTING else None
+        node = super().compose_node(parent, index) if self._level <= MAX_NESTING + 1 else None
         self._level -= 1
         if node and not is_alias:
             self._sizes[node] = self._measure(node)
@@ -140,7 +140,7 @@ class _RecipeLoader(yaml.SafeLoader):
         if isinstance(node, yaml.ScalarNode):
             if node.tag.endswith((":int", ":float")) and len(node.value) > _LONGEST_NUMBER:
                 raise ValueError(f"a number is over the limit of {_LONGEST_NUMBER} characters")
-            return 1 + len(node.value), 1
+            return 1 + len(node.value), 0
         children = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
         sizes = [self._sizes[child] for child in children]
         return 1 + sum(size for size, _ in sizes), 1 + max((n for _, n in sizes), default=0)

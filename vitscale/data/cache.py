@@ -32,7 +32,7 @@ def writing_the_cache() -> Iterator[None]:
         yield
     except OSError as error:
         raise Unreachable(
-            f"Can't write to the cache {cache_folder('')}: {error.strerror}. "
+            f"Can't write the index or a copy in {cache_folder('')}: {error.strerror}. "
             "Set VITSCALE_CACHE to a folder that you can write, and that has room."
         ) from error
 
