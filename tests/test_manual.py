@@ -29,5 +29,6 @@ def test_each_command_is_shown_and_has_the_flags_that_are_shown(name):
     manual = "\n".join(page.read_text() for page in PAGES).replace("\\\n", " ")
     examples = re.findall(rf"(?:vitscale |launch/){name}\b([^`#\n]*)", manual)
     assert examples
+    examples = [each for each in examples if "--plugins" not in each]  # it brings flags of its own
     known = re.findall(r"--[\w.]+", succeed(name, "--help"))
     assert set(re.findall(r"--[\w.]+\w(?= |$)", " ".join(examples))) <= set(known)

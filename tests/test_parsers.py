@@ -46,8 +46,9 @@ def file(tmp_path_factory):
         "{a,b}",
         "{1..3}",
         "{08..12..2}",
-        "{Y..b}",
-        "{2..-1}",
+        "{Z..a}",
+        "{1..-1}",
+        most=9,
     )
 )
 def test_braces_are_counted_exactly_before_they_are_expanded(pattern):

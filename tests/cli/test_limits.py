@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.commands import call, succeed
 from tests.support.models import save_small_model
+from tests.support.processes import limit_file_size
 from tests.support.ranks import run_ranks
 from tests.support.runs import as_arguments, at_step, tiny_config, tiny_flags, train
 from tests.support.shards import write_labelled
@@ -28,14 +29,14 @@ CHAIN = "about:\n  a0: &a0 [1]\n" + "".join(f"  a{n}: &a{n} [*a{n - 1}]\n" for n
 INFO = '{"splits": {"train": {"filenames": "%s"}}}' % ("{a,b}" * 30)
 
 
-def under_limits(folder, cases, **limits):
+def under_limits(folder, cases, file_size=2**30):
     """In one process, with 1 GiB more than it has at first, and a minute of CPU time for all."""
 
     def each():
         os.chdir(folder)
-        limits_ = {"AS": psutil.Process().memory_info().vms + 2**30, "CPU": 60, **limits}
-        for name, most in limits_.items():
-            resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (most, most))
+        limit_file_size(file_size)
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**30,) * 2)
+        resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
         results = []
         for words, file, text in cases:
             if file:
@@ -110,7 +111,7 @@ def test_a_failed_write_names_its_file_and_leaves_no_draft(
         f"export {run} exported --format timm": "exported",
         f"submit pretrain --slurm.local --slurm.gpus_per_node 0 {flags}": "job/slurm",
     }
-    results = under_limits(tmp_path, [(words, None, None) for words in cases], FSIZE=200)
+    results = under_limits(tmp_path, [(words, None, None) for words in cases], file_size=200)
     for name, (status, _, err) in zip(cases.values(), results, strict=True):
         assert status in (1, 2)
         assert name in err
@@ -123,14 +124,14 @@ def test_a_failed_write_names_its_file_and_leaves_no_draft(
 def test_the_demo_and_tensorboard_without_room(train_shards, tmp_path, monkeypatch):
     def fill_up():
         os.dup2(os.open(tmp_path / "err", os.O_WRONLY | os.O_CREAT), 2)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
+        limit_file_size(8000)
 
     with pytest.raises(Failure, match="File too large"):
         train(1, tiny_config(train_shards, tmp_path / "run"), fill_up)
     assert "Traceback" not in (tmp_path / "err").read_text()
 
     monkeypatch.setenv("VITSCALE_CACHE", str(tmp_path / "cache"))
-    ((status, _, err),) = under_limits(tmp_path, [("pretrain", None, None)], FSIZE=8000)
+    ((status, _, err),) = under_limits(tmp_path, [("pretrain", None, None)], file_size=8000)
     assert status == 2
     assert "Set VITSCALE_CACHE" in err
 

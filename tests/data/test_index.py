@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 
+from tests.support.processes import limit_file_size
 from tests.support.ranks import run_ranks
 from tests.support.runs import tiny_config
 from tests.support.shards import contents, open_samples, read_with_tarfile, write_labelled
@@ -77,7 +78,7 @@ def test_a_cache_without_room_is_named(tmp_path):
     shard = write_labelled(tmp_path / "0.tar", [1, 2])
 
     def index_without_room():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        limit_file_size(100)
         open_samples(shard)
 
     with pytest.raises(UserError, match=r"Can't write the index .* VITSCALE_CACHE"):

@@ -1,12 +1,18 @@
 """The examples, as a user runs them, and the check that they call."""
 
+import math
+import os
+import re
+
 import pytest
 import torch
 
 import vitscale
+from tests.support.commands import succeed
 from tests.support.marks import slow
 from tests.support.processes import REPOSITORY, command
-from tests.support.ranks import free_port
+from tests.support.ranks import free_port, run_ranks
+from tests.support.runs import as_arguments, column, tiny_flags
 
 EXAMPLES = REPOSITORY / "examples"
 
@@ -64,3 +70,13 @@ def test_the_check_finds_a_shard_taken_for_the_whole_however_small_the_steps():
 
     with pytest.raises(AssertionError, match="The weights on 2 ranks"):
         vitscale.check_plugin(optimizer=Faulty, settings={"optim.lr": 1e-4}, stages=[2])
+
+
+def test_the_plugin_that_is_shown_trains(train_shards, tmp_path):
+    page = (REPOSITORY / "docs" / "plugins.md").read_text()
+    (tmp_path / "focal.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    words = re.search("vitscale (pretrain --plugins focal.py.*)", page)[1].split()
+    words += as_arguments(tiny_flags(train_shards, "run", {"train.warmup": 0, "train.duration": 1}))
+    run_ranks(1, lambda: (os.chdir(tmp_path), succeed(*words)))
+    # The head starts at zero, so each of the 7 classes has a probability of 1/7.
+    assert column(tmp_path / "run", "loss") == pytest.approx([6 / 7 * math.log(7)])

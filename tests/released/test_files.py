@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ import pytest
 import vitscale
 from tests.support.commands import succeed
 from tests.support.runs import column, train
-from tests.support.shards import contents, open_samples, read_with_tarfile, write_labelled
+from tests.support.shards import contents, open_samples, write_labelled
 from vitscale.cluster.submission import Submission
 from vitscale.config import load_config
 from vitscale.data import cache, index
@@ -45,7 +46,13 @@ def test_a_job_and_a_run_folder_open(copy):
     assert (job.config.optim.lr, job.slurm.nodes) == (0.25, 3)
     status = json.loads(succeed("status", copy / "lamb", "--json"))
     assert (status["step"], status["total_steps"]) == (5, 10)
-    assert json.loads(succeed("compare", copy / "lamb", "--json"))[0]["optim.name"] == "lamb"
+    assert json.loads(succeed("compare", copy / "lamb", "--json"))[0]["step"] == 5
+
+
+def with_tarfile(path):
+    with tarfile.open(path) as tar:
+        parts = [tar.extractfile(member).read() for member in tar]
+    return list(zip(parts[1::2], map(int, parts[::2]), strict=True))
 
 
 def named_in_v2(path, *more):
@@ -63,7 +70,9 @@ def index_as_v2(shard):
 def test_an_index_is_migrated_without_a_scan(copy, monkeypatch):
     index_as_v2(copy / "packed" / "shard-000000.tar")
     monkeypatch.setattr(index, "scan_shard", None)
-    assert contents(open_samples(copy / "packed")) == read_with_tarfile(copy / "packed")
+    assert contents(open_samples(copy / "packed")) == with_tarfile(
+        copy / "packed" / "shard-000000.tar"
+    )
 
 
 def test_an_uncompressed_copy_is_adopted(copy, tmp_path, monkeypatch):
@@ -73,7 +82,7 @@ def test_an_uncompressed_copy_is_adopted(copy, tmp_path, monkeypatch):
     index_as_v2(shutil.copyfile(plain, tmp_path / "cache/staged" / f"{named_in_v2(archive)}.tar"))
     monkeypatch.setattr(cache, "_uncompress", None)
     monkeypatch.setattr(index, "scan_shard", None)
-    assert contents(open_samples(archive)) == read_with_tarfile(copy / "packed")
+    assert contents(open_samples(archive)) == with_tarfile(copy / "packed" / "shard-000000.tar")
 
 
 def test_an_index_of_a_shard_that_has_changed_since_is_not_migrated(copy):

@@ -1,6 +1,7 @@
 """Commands in processes of their own."""
 
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -58,3 +59,9 @@ def command(*words, cwd=None, env=None, timeout=300):
         text=True,
         timeout=timeout,
     )
+
+
+def limit_file_size(most):
+    """As `ulimit -f` does."""
+    sys.dont_write_bytecode = True  # or an import would leave a .pyc that is cut short
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import shutil
 import sys
 import time
@@ -11,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from tests.support.processes import wait_for
+from tests.support.processes import limit_file_size, wait_for
 from tests.support.runs import (
     assert_same_run,
     at_step,
@@ -218,7 +217,7 @@ def test_the_last_k_and_the_best_are_kept_across_resumes(train_shards, val_shard
 
 def test_a_failed_write_on_one_rank_is_clear_and_loses_nothing(stopped, unbroken, train_shards):
     def run_out_of_room():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+        limit_file_size(10_000)
 
     config = tiny_config(train_shards, stopped, {"checkpoint.every": 2, "checkpoint.keep": 1})
     with pytest.raises(Failure, match=r"Can't save step 8 .*File too large.* untouched"):

@@ -30,10 +30,10 @@ class Experiment:
         if not (run.extent.exists() or run.holds_a_run):
             raise UserError(f"{path} is no run folder: it has no run.json.")
         extent = Extent.read(run.extent)
-        if run.config.exists() and not extent.vouches_for(run.config.read_bytes()):
+        if not (run.config.exists() and extent.vouches_for(run.config.read_bytes())):
             raise Damaged(
-                f"{run.config} has changed since the run wrote it, so it may not say how that was "
-                "trained. The run's own command writes the settings again."
+                f"{run.config} is gone, or has changed since the run wrote it. "
+                "The run's own command writes the settings again."
             )
         config = read_saved_config(run.config)
         if not extent.flops_per_image:  # a run.json of the first release
