@@ -75,7 +75,7 @@ class StoredFile(BaseModel):
     def read(cls, path: Path) -> Self:
         try:
             text = read_limited(path)
-        except FileNotFoundError as error:
+        except (FileNotFoundError, NotADirectoryError) as error:
             raise cls.damaged(path, "it is missing") from error
         except ValueError as error:
             raise cls.damaged(path, str(error)) from error

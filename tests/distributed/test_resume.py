@@ -25,6 +25,7 @@ from tests.support.runs import (
 )
 from vitscale import load_model
 from vitscale.data.batches import TrainBatches
+from vitscale.weights.checkpoint import Header
 
 BF16 = {"bf16": {"enabled": True}}
 AUTOCAST = {"torch_autocast": {"enabled": True}}
@@ -167,7 +168,7 @@ def test_resuming_at_step_a_million_reads_no_earlier_batch(train_shards, tmp_pat
         tmp_path / "checkpoints" / "step-01000000"
     )
     header = json.loads((path / "checkpoint.json").read_text())
-    (path / "checkpoint.json").write_text(json.dumps(header | {"step": 1_000_000}))
+    Header(**header | {"step": 1_000_000}).write(path / "checkpoint.json")
 
     def note_batches():
         make = TrainBatches.begin

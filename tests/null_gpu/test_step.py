@@ -112,6 +112,7 @@ def test_nor_do_other_recipes_and_levers(recipe, settings, graphs):
 def test_a_whole_run_waits_only_to_report(train_shards, tmp_path):
     flags = {"recipe": "deit3/h14", "data.train": train_shards, "output": tmp_path}
     flags |= {"model.depth": 3, "train.batch_size": 64, "data.workers": 1, "log.every": 15}
+    flags |= {"log.diagnostics": 15}  # it must leave nothing behind that slows the next steps
     counted = measure("run", 2, flags=as_arguments(flags), first=16, last=30)
     assert counted["syncs"] == counted["compiled_graphs"] == 0
     assert counted["compiled_graphs_in_all"] == 3  # two for the blocks, and the augmentation

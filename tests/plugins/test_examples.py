@@ -39,7 +39,7 @@ def test_the_run_from_python(ranks, tmp_path):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("state", "after a resume from stage 2"),
+        slow("state", "after a resume from stage 2"),
         slow("layout", "on 2 ranks"),
         slow("key", "on 2 ranks"),
     ],

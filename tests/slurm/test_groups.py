@@ -13,6 +13,7 @@ from tests.support.runs import as_arguments, column, last_step, tiny_flags
 pytestmark = pytest.mark.xdist_group("slurm")
 
 
+@pytest.mark.slow
 def test_a_chain_survives_preemption_in_each_part_and_a_failed_run_is_listed(
     cluster, train_shards, few_val_shards, tmp_path
 ):

@@ -219,6 +219,7 @@ def test_a_job_moves_off_a_node_whose_gpu_fails(cluster, train_shards, tmp_path)
     assert job.status()["state"] == "FINISHED"
 
 
+@pytest.mark.slow
 def test_the_users_environment_does_not_override_the_script(cluster, train_shards, tmp_path):
     env = {"SBATCH_EXPORT": "NONE", "SLURM_EXPORT_ENV": "NONE", "SUBMITIT_PREEMPT_SIGNAL": "USR1"}
     env |= {"SBATCH_TIMELIMIT": "7", "SBATCH_NO_REQUEUE": "1", "SBATCH_OUTPUT": "/dev/null"}

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple
 from unittest.mock import patch
@@ -18,7 +19,12 @@ class Result(NamedTuple):
 def call(*words):
     logger, out, err, status = logging.getLogger("vitscale"), io.StringIO(), io.StringIO(), 0
     kept = {name: getattr(logger, name) for name in ("handlers", "propagate", "level")}
-    with patch.multiple(logger, **kept), redirect_stdout(out), redirect_stderr(err):
+    with (
+        patch.multiple(logger, **kept),
+        patch.dict(os.environ),
+        redirect_stdout(out),
+        redirect_stderr(err),
+    ):
         try:
             main(list(map(str, words)))
         except SystemExit as ending:

@@ -13,6 +13,7 @@ from tests.support.commands import refusal, succeed
 from tests.support.runs import (
     column,
     in_training,
+    learning,
     metrics,
     saved_steps,
     saved_tensors,
@@ -139,7 +140,13 @@ def test_the_diagnostics_are_those_of_timm_and_plain_torch(ranks, name, train_sh
     (tmp_path / "zero0.json").write_text("{}")
     ds_config = str(tmp_path / "zero0.json") if name == "zero0" else shipped_with(name, tmp_path)
     flags = {"ds_config": ds_config, "log.diagnostics": 4, "train.stop_at": 5, "model.pool": "mean"}
-    flags |= {"checkpoint.every": 1, "checkpoint.keep": 9, "train.batch_size": 8, "optim.clip": 0.1}
+    flags |= {
+        "checkpoint.every": 1,
+        "checkpoint.keep": 9,
+        "train.batch_size": 40,
+        "optim.clip": 0.1,
+    }
+    flags |= {"train.micro_batch_size": 10}
     flags |= {"optim.name": "sgd", "optim.momentum": 0, "optim.weight_decay": 0, "optim.lr": 0.5}
     folder = train(ranks, tiny_config(train_shards, tmp_path / "run", flags), in_training(note))
     (line,) = metrics(folder, "attention_logit")
@@ -167,7 +174,7 @@ def test_the_diagnostics_are_those_of_timm_and_plain_torch(ranks, name, train_sh
 
     for block in peer.blocks:
         block.attn.qkv.register_forward_hook(watch)
-    peer(torch.cat([torch.load(path) for path in tmp_path.glob("images-*")]))
+    peer(torch.cat([torch.load(tmp_path / f"images-{first}") for first in (0, 10)])[:16])
     assert [line[f"attention_logit/blocks.{n}"] for n in (0, 1)] == pytest.approx(largest, rel=1e-4)
     assert line["attention_logit"] == pytest.approx(max(largest), rel=1e-4)
 
@@ -201,3 +208,25 @@ def test_a_models_record_says_how_it_was_really_trained(train_shards, tmp_path):
     train(1, tiny_config(train_shards, folder, allowed | {"optim.lr": 0.5, "train.seed": 9}))
     assert (record(), (folder / "config.yaml").read_text()) == (true, settings)
     assert (true["settings"]["optim.lr"], true["settings"]["train.seed"]) == (0.001, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "sections", "flags"),
+    [
+        ("zero2_bf16", {}, {"objective.name": "mae"}),
+        ("zero2", {}, {"train.cuda_graphs": True, "model.freeze": 1}),
+        ("zero3", {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}, {}),
+        ("zero1", {}, {"optim.name": "lamb", "model.positions": "relative"}),
+    ],
+    ids=str,
+)
+def test_diagnostics_agree_across_layouts(name, sections, flags, train_shards, tmp_path):
+    flags = flags | {"log.diagnostics": 2, "train.duration": 2}
+    layout = {"ds_config": shipped_with(name, tmp_path, **sections)}
+    found, expected = (
+        learning(train(ranks, tiny_config(train_shards, tmp_path / str(ranks), flags | own)))[-1]
+        for ranks, own in [(2, layout), (1, {})]
+    )
+    assert {"attention_logit/blocks.1", "update_norm/blocks.1"} < found.keys()
+    assert found == pytest.approx(expected, rel=0.1 if "bf16" in name else 1e-3)

@@ -15,7 +15,7 @@ from vitscale.training.lock import RunLock, live_owner
 @pytest.fixture
 def on_other_nodes(monkeypatch):
     """No two looks at the machine agree, so only the heartbeat can tell."""
-    monkeypatch.setattr(lock, "_machine", lambda: str(time.perf_counter_ns()))
+    monkeypatch.setattr(lock, "machine", lambda: str(time.perf_counter_ns()))
     monkeypatch.setattr(lock, "BEAT_SECONDS", 0.02)
     monkeypatch.setattr(lock, "SILENCE_SECONDS", 1)
 

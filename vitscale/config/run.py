@@ -7,6 +7,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PlainSerializer,
     PositiveFloat,
     PositiveInt,
@@ -87,7 +88,7 @@ class DataConfig(OpenSection):
     """In training, decode JPEGs at 1/2, 1/4 or 1/8 scale, down to this short side."""
     augment_on: Literal["auto", "device", "workers"] = "auto"
     """Where photometric augmentation runs. auto: on a GPU, if the run is compiled."""
-    workers: Annotated[int, Field(ge=0, le=1024)] | None = None
+    workers: NonNegativeInt | None = None
     """Loader processes for each rank. Unset: from the CPUs that the rank may use."""
     mean: Annotated[tuple[float, float, float], Commas] = (0.5, 0.5, 0.5)
     """Subtracted from each channel, with pixels from 0 to 1."""

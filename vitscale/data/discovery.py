@@ -119,15 +119,18 @@ def expand_braces(pattern: str, most: int = MAX_SHARDS) -> list[str]:
 def _count_expansions(pattern: str) -> int:
     """Without making them. Counts are capped, since only the limit matters."""
     sums, products, past = [0], [1], MAX_SHARDS + 1  # for each open brace
+    unopened = 0
     for token in re.finditer(rf"{_RANGE}|[{{}},]", pattern):
-        if token[0] == "{":
+        if unopened or (token[0] == "}" and len(sums) == 1):  # such as }{ is plain text
+            unopened += {"}": 1, "{": -1}.get(token[0], 0)
+        elif token[0] == "{":
             sums.append(0)
             products.append(1)
             if len(sums) > MAX_NESTING:
                 raise UserError(f"Braces are nested deeper than the limit of {MAX_NESTING} levels.")
         elif token[0] == "," and len(sums) > 1:
             sums[-1], products[-1] = sums[-1] + products[-1], 1
-        elif token[0] == "}" and len(sums) > 1:
+        elif token[0] == "}":
             inner = sums.pop() + products.pop()
             products[-1] = min(past, products[-1] * inner)
         elif token[1]:

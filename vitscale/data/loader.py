@@ -14,11 +14,11 @@ from torch.utils.data import DataLoader, get_worker_info
 from vitscale.config import DataConfig
 from vitscale.data.batches import HostBatch, HostBatches
 from vitscale.data.device import Batch, device_batches
-from vitscale.errors import Failure
+from vitscale.errors import Failure, UserError
 from vitscale.launcher import cpus_per_rank
 from vitscale.processes import die_with, forking_workers, keep_freed_memory
 
-_MAX_DEFAULT_WORKERS = 16
+_MAX_DEFAULT_WORKERS, _MAX_WORKERS = 16, 1024
 _BATCHES_AHEAD, _SAMPLES_AHEAD = 2, 256  # for each worker: made, and asked of remote storage
 _MOST_PICKLED_BYTES = 2**16
 
@@ -43,6 +43,8 @@ class Loader:
         self.config = config
         self.device = device
         self.workers = default_workers(device) if config.workers is None else config.workers
+        if self.workers > _MAX_WORKERS:
+            raise UserError(f"data.workers is over the limit of {_MAX_WORKERS:,} for each rank.")
         self.seconds_waited = 0.0
         self._source = batches.samples.source
         self._stages = batches.stages

@@ -134,6 +134,7 @@ def resume(
             buffer.copy_(saved)
         else:
             log.warning("The checkpoint has no %s of this shape, so that starts afresh.", name)
+    checkpoint.open_parts.clear()  # or their room would stay in use after they are pruned
     world.on_first(lambda: set_aside("damaged", start.damaged))
     if start.step < spec.schedule.total:  # an earlier end's weights must not pass for the run's
         world.on_first(lambda: set_aside("superseded", (folder.model, folder.ema_model)))

@@ -14,17 +14,31 @@ from vitscale.model.attention import Attention
 
 log = logging.getLogger(__name__)
 
-_IMAGES = 8  # on each rank
+_IMAGES = 16
 
 
-def sample_of(batch: Batch) -> Batch:
-    images = batch.images[:_IMAGES].clone()
-    return Batch(images, batch.labels[:_IMAGES], len(images))
+class Sample:
+    """This rank's part of the global batch's first images, which are the same in every layout."""
+
+    def __init__(self) -> None:
+        self._images: list[Tensor] = []
+        self._count = 0
+
+    def add(self, batch: Batch, first_position: int) -> None:
+        count = max(0, min(len(batch.images), _IMAGES - first_position))
+        if count or not self._images:  # in stage 3, a rank that has none must still take part
+            self._images.append(batch.images[: max(1, count)].clone())
+        self._count += count
+
+    @property
+    def batch(self) -> Batch:
+        images = torch.cat(self._images)
+        return Batch(images, images.new_zeros(len(images), dtype=torch.long), self._count)
 
 
-def diagnose(engine: Engine, sample: Batch, grad_norm: Tensor) -> dict[str, float]:
+def diagnose(engine: Engine, sample: Sample, grad_norm: Tensor) -> dict[str, float]:
     """After an update that the engine has measured. All ranks call it."""
-    logits = _largest_logits(engine, sample)
+    logits = _largest_logits(engine, sample.batch)
     metrics = {"attention_logit": max(logits.values())} if logits else {}
     metrics |= {f"attention_logit/{block}": value for block, value in logits.items()}
 
@@ -60,7 +74,7 @@ def _largest_logits(engine: Engine, sample: Batch) -> dict[str, float]:
         return {}
     largest = torch.full((len(layers),), -torch.inf, device=engine.world.device)
     for layer, own in zip(layers.values(), largest, strict=True):
-        layer.largest_logit = own
+        layer.largest_logit = own if sample.counted else None
     engine.train(False)
     engine(sample)
     engine.train(True)

@@ -25,7 +25,7 @@ from vitscale.model import RandomKey
 from vitscale.objectives import Scores
 from vitscale.objectives.base import Objective
 from vitscale.run_folder import latest_metrics
-from vitscale.training.diagnostics import diagnose, sample_of, tell
+from vitscale.training.diagnostics import Sample, diagnose, tell
 from vitscale.training.health import Diverged
 from vitscale.training.metrics import own_metric
 from vitscale.training.setup import Run, open_run
@@ -77,15 +77,15 @@ def train(run: Run) -> int:
         if step in (run.start.step, phase.steps.start) and len(schedule.phases) > 1:
             _enter(run, phase, step)
         is_alarmed, monitor.wants_diagnosis = monitor.wants_diagnosis, False
-        every = config.log.diagnostics
-        diagnoses = is_alarmed or (every is not None and schedule.is_due(every, step + 1))
+        is_due = schedule.recurs_at(config.log.diagnostics, step + 1)
+        sample = Sample() if is_alarmed or is_due else None
         reports = (
-            diagnoses or schedule.is_due(config.log.every, step + 1) or step == phase.steps[-1]
+            bool(sample) or schedule.is_due(config.log.every, step + 1) or step == phase.steps[-1]
         )
         with run.profiler.watching(step + 1), run.meter.split.step(is_reported=reports):
-            results, sample = _accumulate_gradients(run, step, batches, diagnoses)
+            results = _accumulate_gradients(run, step, batches, sample)
             consensus.propose()
-            if diagnoses:
+            if sample:
                 run.engine.optimizer.measure_next_update()
             grad_norm = run.engine.update(lr)
             run.engine.after_update(step + 1, grad_norm)
@@ -124,9 +124,9 @@ def _enter(run: Run, phase: Phase, done: int) -> None:
 
 
 def _accumulate_gradients(
-    run: Run, done: int, batches: Iterator[Batch], keeps_sample: bool
-) -> tuple[dict[str, Tensor], Batch | None]:
-    """Over this rank's local batch. Returns its mean loss and metrics, and a few of its images."""
+    run: Run, done: int, batches: Iterator[Batch], sample: Sample | None
+) -> dict[str, Tensor]:
+    """Forward and backward over this rank's local batch. Returns its mean loss and metrics."""
     config, rank, means = run.spec.config, run.world.rank, defaultdict(list)
     seed = config.train.seed
     for micro_step in range(run.batch_shard.accumulation):
@@ -134,6 +134,8 @@ def _accumulate_gradients(
         run.bad_images.add(done + 1, batch.bad)
         _seed_dropout(run.world.device, keyed_seed("dropout", seed, done, rank, micro_step))
         key = RandomKey(seed, done, run.batch_shard.first_position(micro_step))
+        if sample:
+            sample.add(batch, key.first)
         scores = run.engine(batch, key)
         if micro_step == 0 and run.world.is_first:
             _show_pictures(run, batch, key, scores)
@@ -143,16 +145,14 @@ def _accumulate_gradients(
         for name, values in scores.metrics.items():
             means[own_metric(name)].append(values.detach().float().mean())
         run.meter.split.end_micro_step()
-    return {name: torch.stack(each).mean() for name, each in means.items()}, sample_of(
-        batch
-    ) if keeps_sample else None
+    return {name: torch.stack(each).mean() for name, each in means.items()}
 
 
 def _diagnose(
-    run: Run, step: int, batch: Batch, grad_norm: Tensor, aloud: bool
+    run: Run, step: int, sample: Sample, grad_norm: Tensor, aloud: bool
 ) -> dict[str, float]:
     with run.meter.paused():
-        metrics = diagnose(run.engine, batch, grad_norm)
+        metrics = diagnose(run.engine, sample, grad_norm)
     if aloud:
         tell(step, metrics)
     return metrics

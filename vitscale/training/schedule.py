@@ -48,8 +48,9 @@ class Schedule:
 
     def is_due(self, every: int | str | None, step: int) -> bool:
         """Whether something that recurs, and also happens at the end, follows this step."""
-        if step == self.total:
-            return True
+        return step == self.total or self.recurs_at(every, step)
+
+    def recurs_at(self, every: int | str | None, step: int) -> bool:
         if every is None or to_seconds(every):  # clocks differ, so the ranks must agree on those
             return False
         return step % to_steps(every, self.steps_per_epoch, self.total) == 0

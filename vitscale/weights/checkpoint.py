@@ -141,6 +141,11 @@ class Checkpoint:
     def kinds(self) -> set[str]:
         return {key.partition("/")[0] for key in self.header.tensors} - {BUFFER}
 
+    @cached_property
+    def open_parts(self) -> dict[str, Any]:
+        """By file name. Opening one for each of its tensors would take longer than reading them."""
+        return {}
+
     @property
     def buffers(self) -> list[str]:
         keys = (key.partition("/") for key in self.header.tensors)

@@ -100,9 +100,11 @@ def check_listed(checkpoint: Checkpoint, part: Path) -> None:
 def _part(checkpoint: Checkpoint, name: str) -> Iterator[Any]:
     path = checkpoint.path / name
     try:
-        # Opened first, because safetensors reports every failure to open as a missing file.
-        with path.open("rb"), safe_open(path, "pt") as file:
-            yield file
+        if name not in checkpoint.open_parts:
+            # Opened first, because safetensors reports every failure to open as a missing file.
+            with path.open("rb"):
+                checkpoint.open_parts[name] = safe_open(path, "pt")
+        yield checkpoint.open_parts[name]
     except (FileNotFoundError, SafetensorError) as error:
         raise DamagedCheckpoint(checkpoint.path, f"{name} can't be read ({error})") from error
 
