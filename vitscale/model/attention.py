@@ -35,6 +35,7 @@ class Attention(nn.Module):
         super().__init__()
         self.heads = config.heads
         self.kernel = config.attention
+        self.largest_logit: Tensor | None = None  # if set, a call raises it to the largest it sees
         head_width = config.width // config.heads
         norm = nn.LayerNorm if config.qk_norm else nn.Identity
         self.qkv = nn.Linear(config.width, 3 * config.width)
