@@ -100,7 +100,7 @@ class StoredFile(BaseModel):
             if not is_newer:
                 if checksum != cls._checksum(content) and (checksum or cls.needs_checksum(version)):
                     raise ValueError("it fails its checksum")
-                return cls.model_validate(content | {"format_version": version})
+                return cls.model_validate(content)
         except ValidationError as error:
             first = error.errors()[0]
             parts = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")

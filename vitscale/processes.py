@@ -19,12 +19,21 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def forking_workers() -> Iterator[None]:
     """Slurm and terminals signal every process, so those forked here keep stop signals blocked."""
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    gc.freeze()  # a child that collected the parent's CUDA objects would crash
+    try:
+        with frozen_for_a_fork():
+            yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+@contextmanager
+def frozen_for_a_fork() -> Iterator[None]:
+    """A child that collected the parent's CUDA objects would crash, and its groups' would hang."""
+    gc.freeze()
     try:
         yield
     finally:
         gc.unfreeze()
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 def die_with(parent: int) -> None:

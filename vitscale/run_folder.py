@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import ConfigDict
+
 from vitscale.errors import Damaged, UserError
 from vitscale.files import refuse_to_overwrite, set_aside, write_text
 from vitscale.formats import StoredFile, parse_json, text_checksum
@@ -21,6 +23,7 @@ class Extent(StoredFile):
     """How long the run is, for tools that don't open its data."""
 
     fix = "The run's own command writes it again."
+    model_config = ConfigDict(extra="forbid")  # many tools have a run.json
     format_version: int = 2
     total_steps: int
     batch_size: int
@@ -71,7 +74,7 @@ class RunFolder:
         if self.has_saved.exists() or any(self.lock.glob("[0-9]*")):
             return True
         with suppress(Damaged):
-            return bool(Extent.read(self.extent))
+            return "format_version" in Extent.read(self.extent).model_fields_set
         return False
 
     def refuse_foreign_files(self) -> None:
@@ -204,16 +207,15 @@ def newest_first(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 def _our_line(text: bytes) -> dict[str, Any] | None:
     with suppress(ValueError):
         if isinstance(line := parse_json(text), dict) and type(line.get("step")) is int:
-            return line
+            has_a_metric = sum(isinstance(v, int | float | None) for v in line.values()) > 1
+            return line if has_a_metric or "split" in line else None
     return None
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
-    """Newest first. Someone's note among them is left out."""
+    """Newest first, without any text that someone has added."""
     for _, line in newest_first(path):
-        own = {name: v for name, v in line.items() if isinstance(v, int | float | None)}
-        if len(own) > 1:
-            yield own
+        yield {name: v for name, v in line.items() if isinstance(v, int | float | None)}
 
 
 def latest_metrics(path: Path) -> dict[str, Any]:
@@ -233,12 +235,16 @@ def rewind(path: Path, step: int, keep_evaluation: bool) -> None:
     end = next((end for end, line in newest_first(path) if stays(line)), 0)
     with path.open("r+b") as file:
         file.seek(end)
-        # What a crash left torn has no line break, or is filled with zeros.
-        whole = (text for text in file if text.endswith(b"\n") and b"\0" not in text)
-        notes = b"".join(text for text in whole if not _our_line(text))
+        notes = b"".join(text.rstrip(b"\n") + b"\n" for text in file if _is_a_note(text))
         file.seek(end)
         file.write(notes)
         file.truncate()
+
+
+def _is_a_note(text: bytes) -> bool:
+    """What a crash left torn is the start of a line of ours, or is filled with zeros."""
+    is_torn = not text.endswith((b"\n", b"}")) and text.startswith(b'{"step": '[: len(text)])
+    return not (is_torn or b"\0" in text or _our_line(text))
 
 
 # The folder of a sweep or a chain: a run folder for each of its runs, and a list of them.

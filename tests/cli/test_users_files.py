@@ -17,6 +17,7 @@ from tests.support.runs import tiny_config, train
 from tests.support.shards import flat_png, write_labelled, write_tar
 from vitscale import UserError
 from vitscale.formats import as_json
+from vitscale.run_folder import rewind
 
 
 @pytest.fixture
@@ -74,7 +75,7 @@ def test_an_input_is_never_an_output(work):
 @pytest.mark.parametrize("name", ["run.json", "metrics.jsonl", "model_ema/notes.txt"])
 def test_a_run_refuses_a_folder_that_has_its_names_in_use(name, train_shards, tmp_path):
     (path := tmp_path / name).parent.mkdir(exist_ok=True)
-    path.write_text('{"step": 3, "loss": 1}\n')
+    path.write_text('{"total_steps": 1000, "batch_size": 256}\n')
     with pytest.raises(UserError, match=f"{name.partition('/')[0]} is in the way"):
         train(1, tiny_config(train_shards, tmp_path))
     assert [each.name for each in tmp_path.iterdir()] == [name.partition("/")[0]]
@@ -142,3 +143,10 @@ def test_a_pack_that_is_ended_leaves_nothing_for_good(number, tmp_path):
     (tmp_path / ".dest.0123abcd.partial").mkdir()
     assert "Another command began" in succeed(*words[:3])
     assert [path.name for path in tmp_path.glob(".dest.*")] == [".dest.0123abcd.partial"]
+
+
+def test_notes_among_the_metrics_outlast_a_resume(tmp_path):
+    kept, notes = '{"step": 1, "loss": 2}\n', '{"step": 2, "note": "x"}\nplain\n{"note": "y"}'
+    (path := tmp_path / "metrics.jsonl").write_text(kept + '{"step": 2, "loss": 1}\n' + notes)
+    rewind(path, 1, keep_evaluation=True)
+    assert path.read_text() == kept + notes + "\n"

@@ -160,6 +160,8 @@ WATCHDOG = "terminate called after throwing an instance of 'c10::DistBackendErro
         (WATCHDOG + "CUDA error: uncorrectable ECC error encountered", "b"),
         (WATCHDOG + "CUDA error: uncorrectable NVLink error detected during the execution", "b"),
         ("error on rank 1: No CUDA device works on this node, though it has GPUs.", "b"),
+        ("error on rank 7: No CUDA device for local rank 7, which sees 7.", "b"),
+        ("RuntimeError: No CUDA GPUs are available", "b"),
         (WATCHDOG + "CUDA error: an illegal memory access was encountered", None),
         ("RuntimeError: CUDA error: device-side assert triggered", None),
         ("torch.OutOfMemoryError: CUDA out of memory.", None),

@@ -106,11 +106,16 @@ def test_the_same_samples_in_other_files_are_no_change(shards, stopped, tmp_path
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_shard_that_is_overwritten_stops_the_run_before_a_save(workers, shards, tmp_path):
+def test_a_shard_that_is_overwritten_stops_the_run(workers, shards, tmp_path):
     config = tiny_config(shards, tmp_path / "run", {"checkpoint.every": 3, "data.workers": workers})
-    with pytest.raises(Fault, match=r"/5\.tar has changed"):
-        train(1, config, at_step(7, lambda: overwrite(shards / "5.tar", bitmaps(999))))
-    assert set(saved_steps(tmp_path / "run")) <= {3, 6, 9}
+
+    def overwrite_some():
+        for number in range(50, 60):
+            overwrite(shards / f"{number}.tar", bitmaps(999))
+
+    with pytest.raises(Fault, match=r"/5\d\.tar has changed"):
+        train(1, config, at_step(4, overwrite_some))
+    assert not (tmp_path / "run" / "model").exists()
 
 
 def test_no_byte_of_an_overwritten_shard_is_given_out(shards):
@@ -180,3 +185,21 @@ def test_a_stray_label_is_named(tmp_path, caplog):
     shard = write_labelled(tmp_path / "0.tar", [0, 1, 999_999, 2])
     assert open_labelled(shard)[2] == 1_000_000
     assert f"2.png in {shard} has the label 999999" in caplog.text
+
+
+def test_the_validation_sets_classes_may_not_be_reordered_either(shards, tmp_path):
+    flags = {"data.val": str(val := write_set(tmp_path / "val")), "train.stop_at": 1}
+    run = train(1, config := tiny_config(shards, tmp_path / "run", flags))
+    write_set(val, "bacdefg")
+    with pytest.raises(UserError, match=r"data\.val: .*relabelled: 0\.tar"):
+        check_resumable(RunFolder(run), make_spec(config, 1, False))
+
+
+def test_a_class_list_that_changes_or_goes_is_named(shards, stopped, tmp_path, caplog):
+    (shards / "vitscale.json").unlink()
+    resume(shards, stopped)
+    assert "class list is gone" in caplog.text
+    (classes := tmp_path / "classes.txt").write_text("a\nb\n")
+    source = open_samples(shards, classes=classes).source
+    classes.write_text("b\na\n")
+    assert "class list of" in str(*source.changes())

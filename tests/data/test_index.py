@@ -1,3 +1,4 @@
+import gc
 import os
 import resource
 import shutil
@@ -14,6 +15,7 @@ from vitscale import UserError
 from vitscale.data import index as indexing
 from vitscale.data.batches import BatchShard, EvalBatches
 from vitscale.data.loader import Loader
+from vitscale.data.parallel import map_with_progress
 from vitscale.errors import Fault
 
 
@@ -99,3 +101,8 @@ def test_4096_shards_work_with_1024_open_files(tmp_path):
             return sum(int((batch.labels == 5).sum()) for batch in loader)
 
     assert run_ranks(1, count_samples) == [4096]
+
+
+def test_workers_never_collect_the_parents_objects():
+    """Among them may be an earlier run's process groups, whose threads no fork has."""
+    assert map_with_progress(lambda _: gc.get_freeze_count() > 0, [1], "Indexing") == [True]

@@ -38,7 +38,7 @@ def test_a_model_folder_and_a_manifest_give_what_they_gave(copy):
     (first,) = (n for n in range(6) if samples.key(n).endswith("_0.png"))
     (prediction,) = vitscale.predict(copy / "model", decode(samples.read(first)), top=4)
     assert prediction.top[0].probability == pytest.approx(0.4126070439815521, rel=1e-5)
-    assert sorted(guess.label for guess in prediction.top) == ["3", "ant", "bee", "cat"]
+    assert sorted(guess.label for guess in prediction.top) == ["ant", "bee", "cat", "unused 3"]
 
 
 def test_a_job_and_a_run_folder_open(copy):
@@ -112,11 +112,16 @@ def test_a_checkpoint_without_checksums_is_checked_for_sense(name, old, new, cop
         )
 
 
-def test_a_run_whose_recipe_is_its_own_config_keeps_the_users_comments(copy):
+@pytest.mark.parametrize(
+    "edit", [("model:", "# My notes\nmodel:"), ("keep: 2", "keep: 3"), ("", "")]
+)
+def test_a_run_whose_recipe_is_its_own_config_keeps_the_users_edits(edit, copy):
     recipe = copy / "lamb" / "config.yaml"
-    recipe.write_text(text := "# My notes\n" + recipe.read_text())
+    recipe.write_text(text := recipe.read_text().replace(*edit, 1))
     config = load_config([str(recipe)], {"output": "lamb"})
     train(1, config, lambda: os.chdir(copy), random_head=False)
-    assert recipe.read_text() == text
+    assert (recipe.read_text() == text) == any(edit)
     assert len(column(copy / "lamb", "loss")) == 10
-    assert [path.name for path in (copy / "lamb").glob("*.used.*")] == ["config.used.yaml"]
+    assert [path.name for path in (copy / "lamb").glob("*.used.*")] == ["config.used.yaml"] * any(
+        edit
+    )

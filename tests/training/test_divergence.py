@@ -130,6 +130,25 @@ def test_a_spike_is_explained_and_keeps_the_checkpoints_before_it(train_shards, 
     assert saved_steps(tmp_path) == [15, 30]
     assert column(tmp_path, "step") == [5, 10, 15, 17, 19, 20, 25, 30]
 
+    train(
+        1,
+        tiny_config(train_shards, tmp_path, flags | {"train.duration": 45, "model.drop_path": 0.1}),
+    )
+    assert saved_steps(tmp_path) == [15, 45]
+
+
+@pytest.mark.parametrize("is_format_1", [False, True])
+def test_a_gross_rise_counts_while_the_loss_is_learned_afresh(is_format_1, train_shards, tmp_path):
+    flags = {"train.duration": 24, "checkpoint.every": 4, "checkpoint.keep": 1}
+    train(1, tiny_config(train_shards, tmp_path, flags | {"train.stop_at": 12}))
+    if is_format_1:
+        (path,) = tmp_path.glob("checkpoints/*/checkpoint.json")
+        header = json.loads(path.read_text()) | {"format_version": 1}
+        path.write_text(json.dumps({k: header[k] for k in header.keys() - {"checksum", "health"}}))
+    flags |= {"optim.lr": 30, "augment.flip": 0.4, "checkpoint.allow_changes": True}
+    train(1, tiny_config(train_shards, tmp_path, flags))
+    assert saved_steps(tmp_path) == [12, 24]
+
 
 @pytest.mark.parametrize(("ranks", "name"), [(1, "zero0"), (2, "zero2"), (2, "zero3")])
 def test_the_diagnostics_are_those_of_timm_and_plain_torch(ranks, name, train_shards, tmp_path):
@@ -206,6 +225,8 @@ def test_a_models_record_says_how_it_was_really_trained(train_shards, tmp_path):
 
     (folder / "model" / "model.safetensors").unlink()
     train(1, tiny_config(train_shards, folder, allowed | {"optim.lr": 0.5, "train.seed": 9}))
+    train(1, tiny_config(train_shards, folder, allowed | {"train.batch_size": 48}))
+    assert json.loads((folder / "run.json").read_text())["batch_size"] == 12
     assert (record(), (folder / "config.yaml").read_text()) == (true, settings)
     assert (true["settings"]["optim.lr"], true["settings"]["train.seed"]) == (0.001, 0)
 

@@ -16,7 +16,7 @@ from vitscale.weights.checkpoint import newest_step
 # Not an illegal memory access, a failed assertion or a lack of memory: those are the code's doing.
 _HARDWARE_FAULT = re.compile(
     "uncorrectable (ECC|NVLink) error|fallen off the bus|GPU is lost|or a hardware error"
-    "|No CUDA device works|no CUDA-capable device|CUDA-capable device.* busy or unavailable"
+    "|No CUDA (device|GPUs)|no CUDA-capable device|CUDA-capable device.* busy or unavailable"
     "|CUDA driver initialization failed|system not yet initialized"
     "|CUDA (driver )?(error: )?unknown error",
     re.IGNORECASE,

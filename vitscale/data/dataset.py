@@ -200,13 +200,16 @@ class Dataset:
         self.source.cancel_requests()
         return f"{len(self):,} samples ({digest.hexdigest()[:16]})"
 
-    @cached_property
-    def files(self) -> list[tuple[str, int, str]]:
-        """The source's, each with a checksum that covers its samples' sizes and labels too."""
+    def files(self, as_matched: bool) -> list[tuple[str, int, str]]:
+        """The source's, each with a checksum that covers its samples' sizes and labels too.
+
+        `as_matched` takes the labels as they are numbered by the training set's class list.
+        """
+        numbers = self.classes.numbers if as_matched else self.classes.own_numbers
         files, start, sizes = [], 0, self.source.sizes()
         for name, count, checksum in self.source.files():
             own, start = slice(start, start + count), start + count
-            labels = self.classes.own_numbers[self._column.places[own]].astype("<i4")
+            labels = numbers[self._column.places[own]].astype("<i4")
             for part in labels, labels[:0] if sizes is None else sizes[own]:
                 checksum = zlib.crc32(part.tobytes(), checksum)
             files.append((name, count, f"{checksum:08x}"))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from vitscale.console import progress_bar
 from vitscale.launcher import cpus_per_rank
-from vitscale.processes import die_with
+from vitscale.processes import die_with, frozen_for_a_fork
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +33,8 @@ def map_with_progress(
     fork = multiprocessing.get_context("fork")
     with ProcessPoolExecutor(workers, fork, _start, (os.getpid(), work, jobs)) as pool:
         try:
-            # This forks, so it comes before the bar's thread.
-            futures = [pool.submit(_do, n) for n in range(len(jobs))]
+            with frozen_for_a_fork():  # this forks, so it comes before the bar's thread
+                futures = [pool.submit(_do, n) for n in range(len(jobs))]
             with progress_bar() as bar:
                 finished = bar.track(as_completed(futures), len(jobs), description=description)
                 told = -float("inf")

@@ -23,9 +23,10 @@ from vitscale.data.index import (
     cache_shards,
     names_of_samples,
 )
+from vitscale.data.labels import given_class_list
 from vitscale.data.problems import Problem, printable
 from vitscale.data.reading import DiskCache, Reader, changed
-from vitscale.data.remote import RetryPolicy, locate_file
+from vitscale.data.remote import RemotePath, RetryPolicy, locate_file
 from vitscale.data.storage import StoragePath
 from vitscale.data.tables import Asked
 from vitscale.data.tar import Fields
@@ -53,7 +54,8 @@ class Shards(DataSource):
         self.rows, summary = self.index.rows, self.index.summary
         files = [each.file for each in self._cached]
         self.reader = Reader(files, self.rows, summary.probes, DiskCache.of(data))
-        self._found, self._table_status = found, self.table and self.table.status()
+        self._class_lists = found.class_names, given_class_list(data)
+        self._table_status = self.table and self.table.status()
         self.is_remote = self.reader.is_remote
 
         self.class_names = (
@@ -104,6 +106,7 @@ class Shards(DataSource):
                 for number, cached in enumerate(self._cached)
             ]
             has_other_table = self.table and self.table.status() != self._table_status
+            class_lists = found.class_names, given_class_list(self.data)
         except UserError as error:
             return [Problem(f"The data can't be listed again. {error}", stops_training=False)]
         remarks: list[tuple[str, str | None]] = [
@@ -111,7 +114,7 @@ class Shards(DataSource):
         ]
         if has_other_table:
             remarks.append((f"{self.table} has been written to or touched. {_AS_INDEXED}", None))
-        if found.class_names != self._found.class_names:
+        if class_lists != self._class_lists:
             remarks.append(
                 (f"The class list of {_listed(self.paths)} has changed. {_AS_INDEXED}", None)
             )
@@ -121,10 +124,11 @@ class Shards(DataSource):
         then = self.shards[number]
         if now and now.status == then.status:
             return None
+        # A local one is checked at each read, so no step has used its new bytes.
         place = self.reader.files[number][0]
         if (
             now
-            and not then.needs_staging
+            and isinstance(place, RemotePath)
             and not self.reader.is_same(number, now.status.size, place.read)
         ):
             return changed(then)

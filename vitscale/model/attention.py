@@ -27,10 +27,6 @@ _QUERIES_AT_A_TIME = 128  # to bound the memory of logits
 class Attention(nn.Module):
     """In parts, so that a block can recompute what comes before the kernel, and scale `proj`."""
 
-    largest_logit: Tensor | None = (
-        None  # if it is set, a call raises it to the largest that it sees
-    )
-
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.heads = config.heads

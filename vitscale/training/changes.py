@@ -104,6 +104,8 @@ def check_changes(checkpoint: Checkpoint, spec: RunSpec) -> None:
                 "For a new experiment, change --output."
             )
         log.warning("%s", listing)
+    if header.card.class_names and not spec.class_names:
+        log.warning("The data's class list is gone, so the model's classes will have no names.")
     names = zip(header.card.class_names or (), spec.class_names or (), strict=False)
     if renamed := next(((old, new) for old, new in names if old != new), None):
         log.warning("Classes have other names than in the checkpoint: %r is now %r.", *renamed)

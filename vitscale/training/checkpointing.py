@@ -5,7 +5,7 @@ import math
 import shutil
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -21,7 +21,7 @@ from vitscale.errors import Failure, Unreachable, UserError, storage_failure
 from vitscale.files import set_aside
 from vitscale.run_folder import RunFolder, merit, newest_first
 from vitscale.training.changes import check_changes, learned_changes
-from vitscale.training.health import Diverged
+from vitscale.training.health import Diverged, health_after
 from vitscale.training.lock import RunLock
 from vitscale.training.spec import RunSpec
 from vitscale.weights.card import Change, describe_model
@@ -59,18 +59,11 @@ class Start:
     damaged: tuple[Path, ...] = ()  # the newer ones that were passed over
     seconds_checking: float = 0.0
     changes: tuple[Change, ...] = ()  # since the checkpoint
+    health: Health = field(default_factory=Health)
 
     @property
     def step(self) -> int:
         return self.checkpoint.header.step if self.checkpoint else 0
-
-    @property
-    def health(self) -> Health:
-        """The loss is judged afresh if it has come to mean something else."""
-        health = self.checkpoint.header.health if self.checkpoint else Health()
-        if all(change.name.startswith(("optim.", "train.")) for change in self.changes):
-            return health.model_copy(deep=True)
-        return Health(skipped_steps=health.skipped_steps, recent_skips=health.recent_skips)
 
     @property
     def may_owe_evaluation(self) -> bool:
@@ -95,7 +88,8 @@ def find_start(folder: RunFolder, spec: RunSpec, world: World) -> Start:
         origin = checkpoint.header.branched_from if is_own else str(path)
         changes = tuple(world.on_first(partial(learned_changes, checkpoint, spec)))
         damaged = tuple(candidates[:number])
-        return Start(checkpoint, origin, damaged, time.monotonic() - began, changes)
+        health = world.on_first(partial(health_after, checkpoint, changes))
+        return Start(checkpoint, origin, damaged, time.monotonic() - began, changes, health)
     if candidates:
         raise UserError(
             f"All {len(candidates)} checkpoints in {folder.checkpoints} are damaged. "

@@ -3,14 +3,16 @@
 import logging
 import math
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 from vitscale.engine.world import World
 from vitscale.errors import Failure, UserError
 from vitscale.files import set_aside
-from vitscale.run_folder import Divergence, RunFolder
+from vitscale.run_folder import Divergence, RunFolder, read_metrics
+from vitscale.weights.card import Change
 from vitscale.weights.checkpoint import Checkpoint, Health, checkpoint_path, read_headers
 from vitscale.weights.tensor_files import not_finite, read_mapped
 
@@ -21,6 +23,7 @@ _FINAL_STREAK = 5
 # A spike is a loss this far above its moving mean, both in standard deviations and as a fraction.
 _DEVIATIONS, _LEAST_RISE = 8, 0.2
 _HORIZON, _LEAST_SEEN = 50, 10  # steps
+_GROSS_RISE = 2  # the fraction, while too few losses are seen to know their deviation
 
 
 class Diverged(Failure):
@@ -53,13 +56,16 @@ class Monitor:
             return False
         rise = loss - health.loss_mean
         usual = max(_DEVIATIONS * health.loss_variance**0.5, _LEAST_RISE * abs(health.loss_mean))
+        if health.losses_seen < _LEAST_SEEN:
+            is_known = step > _LEAST_SEEN and health.loss_mean
+            usual = _GROSS_RISE * abs(health.loss_mean) if is_known else math.inf
         # The mean stands still in a spike, or a loss that stays high would come to look normal.
         if health.spike_since is not None:
             if rise > usual / 2:
                 return False
             log.info("The loss has come back from its spike at step %d.", health.spike_since)
             health.spike_since = None
-        elif health.losses_seen >= _LEAST_SEEN and rise > usual:
+        elif rise > usual:
             health.spike_since, self.wants_diagnosis = step, True
             log.warning(
                 "The loss has spiked at step %d, from about %.4g to %.4g. The checkpoints from "
@@ -89,6 +95,22 @@ class Monitor:
     def _streak(self, step: int) -> int:
         skips = self.health.recent_skips[::-1]
         return sum(skipped == step - back for back, skipped in enumerate(skips))
+
+
+def health_after(checkpoint: Checkpoint, changes: Sequence[Change]) -> Health:
+    """Where a change may shift the loss, its deviation is learned afresh."""
+    header, health = checkpoint.header, checkpoint.header.health.model_copy(deep=True)
+    if not health.loss_mean:  # in format 1
+        lines = read_metrics(RunFolder(checkpoint.path.parent.parent).metrics)
+        losses = (
+            line["loss"] for line in lines if line["step"] <= header.step and line.get("loss")
+        )
+        health.loss_mean = max(islice(losses, 3), default=0)
+    sections = {change.name.partition(".")[0] for change in changes}
+    if health.spike_since is None and sections - {"optim", "train"}:
+        health.losses_seen = 0
+        health.loss_mean *= "objective" not in sections  # another loss has another scale
+    return health
 
 
 def _skipped(which: str, step: int) -> Diverged:

@@ -13,7 +13,7 @@ import yaml
 
 from vitscale.config import Config, to_yaml
 from vitscale.config.duration import to_seconds
-from vitscale.config.loading import to_sections
+from vitscale.config.loading import dotted, to_sections
 from vitscale.data.batches import BatchShard, TrainBatches
 from vitscale.data.loader import Loader
 from vitscale.data.reading import DiskCache
@@ -49,6 +49,7 @@ from vitscale.training.profiling import Profiler
 from vitscale.training.spec import RunSpec, make_spec
 from vitscale.training.stopping import Consensus, Watchdog
 from vitscale.training.time_split import TimeSplit
+from vitscale.weights.checkpoint import Header
 from vitscale.weights.sources import shapes_of
 
 log = logging.getLogger(__name__)
@@ -189,10 +190,12 @@ def _record_settings(folder: RunFolder, spec: RunSpec, start: Start, takes_a_ste
     remove_abandoned_drafts(folder.path)
     folder.divergence.unlink(missing_ok=True)
     earlier = Extent.read_if_sound(folder.extent)
-    is_ours, written = partial(_is_as_written, earlier), {}
-    config = spec.config
-    if start.checkpoint and start.changes and not takes_a_step:
-        config = Config.parse(to_sections(start.checkpoint.header.all_settings))
+    header = start.checkpoint.header if start.checkpoint else None
+    is_ours, written = partial(_is_as_written, earlier, header), {}
+    config, samples = spec.config, len(spec.train)
+    if header and start.changes and not takes_a_step:
+        config, samples = Config.parse(to_sections(header.all_settings)), header.train_samples
+    flops = {p.steps.start: run_flops(p.config) for p in spec.schedule.phases}
     texts = to_yaml(config), json.dumps(spec.layout.deepspeed, indent=2)
     for path, text in zip((folder.config, folder.ds_config), texts, strict=True):
         if not takes_a_step and path.exists() and is_ours(path.read_bytes()):
@@ -200,21 +203,24 @@ def _record_settings(folder: RunFolder, spec: RunSpec, start: Start, takes_a_ste
         written[folder.write_settings(path, text, is_ours).name] = text_checksum(text.encode())
     Extent(
         total_steps=spec.schedule.total,
-        batch_size=spec.config.train.batch_size,
-        train_samples=len(spec.train),
-        flops_per_image={p.steps.start: run_flops(p.config) for p in spec.schedule.phases},
+        batch_size=config.train.batch_size,
+        train_samples=samples,
+        flops_per_image=flops if takes_a_step or not earlier else earlier.flops_per_image or flops,
         written=written,
     ).write(folder.extent)
 
 
-def _is_as_written(extent: Extent | None, text: bytes) -> bool:
-    if extent and not extent.written:  # format 1: a comment or another layout shows an edit
-        with suppress(ValueError, RecursionError, yaml.YAMLError):
-            if text.startswith(b"{"):
-                return text.decode() == json.dumps(json.loads(text), indent=2)
-            content = yaml.safe_load(text)
-            return text.decode() == yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
-    return extent is not None and extent.vouches_for(text)
+def _is_as_written(extent: Extent | None, header: Header | None, text: bytes) -> bool:
+    if extent is None or extent.written:
+        return extent is not None and extent.vouches_for(text)
+    # Format 1 has no checksums. A comment, another layout or another value shows an edit.
+    with suppress(ValueError, AttributeError, RecursionError, yaml.YAMLError):
+        if text.startswith(b"{"):
+            return text.decode() == json.dumps(json.loads(text), indent=2)
+        content, stored = yaml.safe_load(text), header.settings if header else {}
+        is_tidy = text.decode() == yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+        return is_tidy and all(stored.get(name, v) == v for name, v in dotted(content))
+    return False
 
 
 def _create_objective(spec: RunSpec, start: Start) -> Objective:

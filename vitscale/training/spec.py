@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 
 from vitscale.config import Config
 from vitscale.config.layout import Fit, Layout
@@ -47,9 +48,10 @@ class RunSpec:
     def fingerprints(self) -> dict[str, str]:
         return {split: samples.fingerprint for split, samples in self.sets.items()}
 
-    @property
+    @cached_property
     def files(self) -> dict[str, list[tuple[str, int, str]]]:
-        return {split: samples.files for split, samples in self.sets.items()}
+        as_matched = needs_labels(self.config)
+        return {split: samples.files(as_matched) for split, samples in self.sets.items()}
 
     @property
     def sets(self) -> dict[str, Dataset]:

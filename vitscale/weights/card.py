@@ -57,7 +57,7 @@ class ModelCard(StoredFile):
     def _check_names(self) -> Self:
         names, classes = self.class_names, self.model.classes
         if names and len(names) < classes and self.format_version == 1:
-            self.class_names = _with_numbers(names, classes)  # it left a head's spare rows unnamed
+            self.class_names = _padded(names, classes)  # it left a head's spare rows unnamed
         elif names and len(names) != classes:
             raise ValueError(f"class_names has {len(names):,} names for {classes:,} classes.")
         return self
@@ -72,10 +72,10 @@ def describe_model(config: Config, class_names: list[str] | None) -> ModelCard:
     return ModelCard(
         model=config.model.model_copy(update=_PLAIN_LAYOUT),
         preprocessing=Preprocessing.model_validate(config.data, from_attributes=True),
-        class_names=class_names and _with_numbers(class_names, config.model.classes),
+        class_names=class_names and _padded(class_names, config.model.classes),
     )
 
 
-def _with_numbers(names: list[str], classes: int) -> list[str]:
+def _padded(names: list[str], classes: int) -> list[str]:
     """For a head with more rows than the data has classes."""
-    return [*names, *map(str, range(len(names), classes))]
+    return [*names, *(f"unused {number}" for number in range(len(names), classes))]
