@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 from harness import OUT_OF_MEMORY, host_is_out_of_memory, kill_tree
 
-from vitscale.training.stopping import is_out_of_memory
+from vitscale.errors import is_out_of_memory
 
 Row = dict[str, Any]
 Clock = Callable[[], float]  # in seconds; it stands still while its process is stopped
