@@ -40,7 +40,7 @@ def parse_json(text: bytes, pairs: Callable[[Any], Any] | None = None) -> Any:
     raise too_deep
 
 
-def as_json(content: Any, indent: int | None = None) -> str:
+def as_json(content: Any) -> str:
     """JSON has no NaN or infinity, so those are null."""
 
     def valid(value: Any) -> Any:
@@ -50,7 +50,7 @@ def as_json(content: Any, indent: int | None = None) -> str:
             return list(map(valid, value))
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    return json.dumps(valid(content), indent=indent)
+    return json.dumps(valid(content))
 
 
 class StoredFile(BaseModel):

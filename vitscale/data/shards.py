@@ -102,8 +102,8 @@ class Shards(DataSource):
             found = find_shards(self.paths, self.role, RetryPolicy.of(self.data))
             now = {shard.source: shard for shard in found.shards}
             problems = [
-                self._change(number, now.pop(cached.shard.source, None))
-                for number, cached in enumerate(self._cached)
+                self._change(number, now.pop(shard.source, None))
+                for number, shard in enumerate(self.shards)
             ]
             has_other_table = self.table and self.table.status() != self._table_status
             class_lists = found.class_names, given_class_list(self.data)

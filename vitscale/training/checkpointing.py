@@ -38,6 +38,7 @@ from vitscale.weights.checkpoint import (
     commit,
     list_checkpoints,
     read_headers,
+    step_of,
 )
 from vitscale.weights.sources import listed
 from vitscale.weights.tensor_files import (
@@ -366,7 +367,8 @@ class Saver:
         kept = {*list(headers)[-self._keep :], *healthy[-self._keep :], *self._milestones}
         if best := best_of(headers.values(), self._best_by):
             kept.add(best.step)
-        for path in (checkpoint_path(self._folder, step) for step in headers.keys() - kept):
+        pruned = headers.keys() - kept
+        for path in (p for p in list_checkpoints(self._folder) if step_of(p) in pruned):
             # Renamed first, so that a crash leaves no half-deleted checkpoint.
             unwanted = path.rename(path.with_name(f".{path.name}{_UNWANTED}"))
             self._thread.submit(shutil.rmtree, unwanted, ignore_errors=True)

@@ -45,7 +45,7 @@ class Monitor:
         health.recent_skips = [*(s for s in health.recent_skips if s > step - window), step]
         if (streak := self._streak(step)) >= self._max_skipped:
             raise _skipped(f"{streak} steps in a row", step)
-        if 2 * len(health.recent_skips) > max(window, 2 * self._max_skipped):
+        if 2 * len(health.recent_skips) > window:
             raise _skipped(f"{len(health.recent_skips)} of the last {window} steps", step)
         self.wants_diagnosis |= streak == 1
 
