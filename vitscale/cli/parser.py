@@ -20,6 +20,7 @@ _MOST_NEEDED = (
 )
 _OF_A_SOURCE = (
     *("model.image_size", "model.heads", "model.gelu", "model.norm_eps", "plugins"),
+    *("model.pool", "model.positions", "model.head_activation", "model.antialias_positions"),
     *("data.mean", "data.std", "data.interpolation", "data.center_crop", "data.resize"),
 )
 

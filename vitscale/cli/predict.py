@@ -28,12 +28,18 @@ def run(parser: Parser, args: Sequence[str]) -> None:
             if prediction.error:
                 failures.append(f"Can't decode {prediction.path}: {prediction.error}.")
             if wants_json:
-                line = {
-                    name: value for name, value in asdict(prediction).items() if value is not None
-                }
-                print(as_json(line), file=out)
+                print(as_json(asdict(prediction, dict_factory=_without_none)), file=out)
             elif prediction.top:
-                guesses = "; ".join(f"{g.label} {g.probability:.1%}" for g in prediction.top)
+                guesses = "; ".join(
+                    f"{g.label} {g.value:.6g}"
+                    if g.probability is None
+                    else f"{g.label} {g.probability:.1%}"
+                    for g in prediction.top
+                )
                 print(f"{prediction.path}: {guesses}", file=out)
     if failures:
         raise UserError("\n".join(failures))
+
+
+def _without_none(fields: list[tuple[str, object]]) -> dict[str, object]:
+    return {name: value for name, value in fields if value is not None}

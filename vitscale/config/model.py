@@ -9,12 +9,19 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    TypeAdapter,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
-from vitscale.config.names import SET_BY_NAME, sizes_of, stride_of, with_timm_name_expanded
+from vitscale.config.names import (
+    SET_BY_NAME,
+    sizes_of,
+    stride_of,
+    usual_mlp_size,
+    with_timm_name_expanded,
+)
 from vitscale.config.section import Counts, Rate, Section
 
 Recompute = Literal["none", "cheap", "mlp", "full"]
@@ -25,10 +32,13 @@ Size = tuple[int, int]  # height, width
 ARCHITECTURE = (
     *SET_BY_NAME,
     *("positions", "class_position", "gelu", "norm_eps", "qk_norm", "layer_scale"),
+    *("registers", "rope_base", "pre_norm", "patch_bias", "qkv_bias", "proj_bias"),
 )
+POOLING = ("pool", "class_token", "fc_norm", "final_norm")
+_POOLS_WITH_THE_TOKEN = ("token", "token_and_mean")
 _OF_A_RESNET = {
     *("name", "image_size", "depth", "resnet_stages", "resnet_width", "num_classes"),
-    *("initialisation", "freeze", "recompute"),
+    *("head_activation", "initialisation", "freeze", "recompute"),
 }
 
 
@@ -46,26 +56,43 @@ def _read_size(value: Any) -> Any:
 
 ImageSize = Annotated[PositiveInt | tuple[PositiveInt, PositiveInt], BeforeValidator(_read_size)]
 
+
+def image_sides(value: Any) -> Size | None:
+    """Of an image_size as it is written. None if the settings will refuse it."""
+    try:
+        size = TypeAdapter(ImageSize).validate_python(value)
+    except ValueError:
+        return None
+    return (size, size) if isinstance(size, int) else size
+
+
 # Far past any published model. They keep a slip from filling the memory.
-_LIMITS = {"depth": 1024, "width": 2**16, "mlp_width": 2**18, "classes": 10**7, "patches": 2**16}
+_LIMITS = {
+    **{"depth": 1024, "width": 2**16, "mlp_width": 2**18, "classes": 10**7},
+    **{"patches": 2**16, "registers": 1024},
+}
 _LONGEST_SIDE = 2**14
 
 
 class ModelConfig(Section):
     name: str = "B/16"
-    """A size (Ti, S, B, L, H, g or G) and a patch, as in B/16; R50+B/16; R50x1; or timm's name."""
+    """A size and a patch, as in B/16 or So400m/14; R50+B/16; R50x1; or timm's name."""
     image_size: ImageSize = 224
     """The input's side in pixels, or HEIGHTxWIDTH."""
     patch_size: PositiveInt = 16
     """Side of a patch, in pixels. The name sets it."""
+    drop_remainder: bool = False
+    """Allow sides that the patch doesn't divide, and ignore the last rows and columns."""
     depth: NonNegativeInt = 12
     """Number of blocks: 0 in a ResNet. The name sets it."""
     width: PositiveInt = 768
     """Size of a token. The name sets it."""
     heads: PositiveInt = 12
     """Number of attention heads. The name sets it."""
+    mlp: Literal["gelu", "swiglu"] = "gelu"
+    """The MLP's kind. The name sets it."""
     mlp_size: PositiveInt | None = None
-    """Hidden size of the MLP. Unset: the name's for g and G, otherwise 4 x width."""
+    """Hidden size of the MLP. Unset: the name's, or else 4 x width, or for SwiGLU 2/3 of that."""
     resnet_stages: Counts = ()
     """Units in each stage of a hybrid's or a ResNet's convolutions. The name sets it."""
     resnet_width: Annotated[float, Field(gt=0, le=16, multiple_of=0.5)] = 1
@@ -74,18 +101,38 @@ class ModelConfig(Section):
     """Unset: the data's in a run, 1,000 in create_model. Outside a run, 0 gives no head."""
     pre_logits: bool = False
     """Put the paper's Linear and tanh before the head."""
-    pool: Literal["token", "mean"] = "token"
-    """Classify from a class token, or from the mean of the patch tokens."""
+    head_activation: Literal["softmax", "sigmoid", "none"] | None = None
+    """From logits to predictions. Unset: the source's; sigmoid for one output; or softmax."""
+    pool: Literal["token", "mean", "attention", "token_and_mean"] = "token"
+    """Classify from a class token, the patches' mean, a learned query, or the first two joined."""
     class_token: bool | None = None
-    """Have a class token, even if pool is mean. Unset: only if pool is token."""
+    """Have a class token, even if the pooling doesn't use it. Unset: only if it does."""
+    registers: NonNegativeInt = 0
+    """Learned tokens that have no position and are never pooled."""
+    pre_norm: bool = False
+    """Put a norm before the blocks, as CLIP does."""
+    final_norm: bool = True
+    """Have a norm after the blocks. transformers' CLIP classifier doesn't."""
     fc_norm: bool = False
     """Put the final norm after the pooling, as timm and MAE do with the mean."""
-    positions: Literal["learned", "none", "2d", "relative", "sincos"] = "learned"
-    """One learned table; none; a table for each axis; for each offset; or fixed sines."""
+    positions: Literal["learned", "none", "2d", "relative", "sincos", "rope"] = "learned"
+    """One learned table; none; one for each axis; for each offset; fixed sines; or 2-D RoPE."""
     class_position: bool = True
     """Learn a position for the class token too. DeiT III doesn't."""
-    gelu: Literal["exact", "tanh"] = "exact"
-    """timm and transformers use the exact GELU; Google's code uses the tanh form."""
+    antialias_positions: bool = True
+    """Antialias when the learned table is resized. DINOv2 without registers doesn't."""
+    rope_base: Annotated[float, Field(gt=1)] = 100
+    """RoPE's periods run from 1 up to this, where the image's side is 2."""
+    rope_rescale: Annotated[float, Field(ge=1)] = 1
+    """Each training step scales RoPE's coordinates by up to this factor. DINOv3 has 2."""
+    gelu: Literal["exact", "tanh", "quick"] = "exact"
+    """timm and transformers use the exact GELU, Google the tanh form, and OpenAI QuickGELU."""
+    patch_bias: bool = True
+    """Have a bias in the patch embedding. CLIP doesn't."""
+    qkv_bias: bool | Literal["qv"] = True
+    """Have biases for the queries, keys and values. qv leaves the keys' out, as DINOv3 does."""
+    proj_bias: bool = True
+    """Have biases in attention's output and in the MLP."""
     norm_eps: PositiveFloat = 1e-6
     """LayerNorm's epsilon."""
     qk_norm: bool = False
@@ -123,7 +170,7 @@ class ModelConfig(Section):
     @classmethod
     def _only_if_unusual(cls, value: bool | None, info: ValidationInfo) -> bool | None:
         """So that equal models have equal settings."""
-        return None if value == (info.data.get("pool") == "token") else value
+        return None if value == (info.data.get("pool") in _POOLS_WITH_THE_TOKEN) else value
 
     @model_validator(mode="after")
     def _check_resnet(self) -> Self:
@@ -161,12 +208,21 @@ class ModelConfig(Section):
     def _check_shapes(self) -> Self:
         if self.width % self.heads:
             raise ValueError(f"width {self.width} must be a multiple of heads {self.heads}.")
-        if not self.is_resnet and any(side % self.patch_size for side in self.input_size):
+        is_uneven = any(side % self.patch_size for side in self.input_size)
+        if not self.is_resnet and is_uneven and not (self.drop_remainder and self.patches):
             raise ValueError(
                 f"image_size {self.image_size} must be a multiple of patch_size {self.patch_size}."
             )
-        if self.pool == "token" and self.class_token is False:
-            raise ValueError("pool: token needs a class token. Leave class_token unset.")
+        if self.drop_remainder and self.resnet_stages:
+            raise ValueError("A hybrid's convolutions see every pixel. Leave drop_remainder unset.")
+        if self.pool in _POOLS_WITH_THE_TOKEN and self.class_token is False:
+            raise ValueError(f"pool: {self.pool} needs a class token. Leave class_token unset.")
+        if self.fc_norm and (self.pool == "token_and_mean" or not self.final_norm):
+            raise ValueError("fc_norm needs a final_norm, and doesn't go with token_and_mean.")
+        if self.positions == "rope" and self.width // self.heads % 4:
+            raise ValueError(
+                f"RoPE needs heads that 4 divides, not {self.width // self.heads} wide."
+            )
         if self.width % (parts := {"sincos": 4, "2d": 2}.get(self.positions, 1)):
             raise ValueError(f"{self.positions} positions need a width that {parts} divides.")
         if self.positions == "relative" and self.patch_dropout:
@@ -191,7 +247,14 @@ class ModelConfig(Section):
     @property
     def features(self) -> int:
         """What the head takes."""
-        return self.resnet_channels[-1] if self.is_resnet else self.width
+        if self.is_resnet:
+            return self.resnet_channels[-1]
+        return 2 * self.width if self.pool == "token_and_mean" else self.width
+
+    @property
+    def activation(self) -> str:
+        """The head's. A softmax over one output would always be 1."""
+        return self.head_activation or ("sigmoid" if self.classes == 1 else "softmax")
 
     @property
     def resnet_channels(self) -> list[int]:
@@ -240,15 +303,20 @@ class ModelConfig(Section):
 
     @property
     def has_class_token(self) -> bool:
-        return self.pool == "token" or bool(self.class_token)
+        return self.pool in _POOLS_WITH_THE_TOKEN or bool(self.class_token)
 
     @property
     def has_class_position(self) -> bool:
         return self.has_class_token and self.class_position and self.positions == "learned"
 
     @property
+    def prefix_tokens(self) -> int:
+        """The class token and the registers, which come before the patches."""
+        return self.has_class_token + self.registers
+
+    @property
     def tokens(self) -> int:
-        return self.patches + self.has_class_token
+        return self.patches + self.prefix_tokens
 
     @property
     def visible_patches(self) -> int:
@@ -260,11 +328,11 @@ class ModelConfig(Section):
 
     @property
     def training_tokens(self) -> int:
-        return self.visible_patches + self.has_class_token
+        return self.visible_patches + self.prefix_tokens
 
     @property
     def mlp_width(self) -> int:
-        return self.mlp_size or 4 * self.width
+        return self.mlp_size or usual_mlp_size(self.width, self.mlp)
 
     @property
     def classes(self) -> int:

@@ -52,6 +52,7 @@ BUILT_IN = {
         "npz": "weights.npz:Npz",
         "transformers": "weights.transformers:Transformers",
         "timm": "weights.timm:Timm",
+        "bare": "weights.bare:Bare",
     },
 }
 SEAMS_WITH_SETTINGS = ("objective.name", "optim.name", "data.source", "log.sinks")

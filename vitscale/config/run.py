@@ -232,6 +232,8 @@ class FinetuneConfig(Section):
     """auto keeps a linear head whose classes are the data's, and replaces any other."""
     final_norm: Literal["keep", "new"] = "keep"
     """Whether the norm before the head carries over. MAE's fine-tuning starts a new one."""
+    normalisation: Literal["inception", "imagenet", "clip"] | None = None
+    """The mean and std of weights whose files don't say theirs. Unset: their family's, or 0.5."""
 
 
 class CheckpointConfig(Section):

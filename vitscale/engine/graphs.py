@@ -250,14 +250,15 @@ def _compare(ordinary: dict[str, Tensor], replayed: dict[str, Tensor]) -> None:
 
 
 def _indices(options: dict[str, Any]) -> list[list[Tensor]]:
-    """Drop path's tensors, in a list for each type, which one kernel can copy."""
+    """Drop path's tensors and RoPE's, in a list for each type, which one kernel can copy."""
     kept = [value for value in options.values() if isinstance(value, Kept)]
-    return [[t for k in kept for t in (k.rows, k.slots)], [k.scale for k in kept]] if kept else []
+    floats = [k.scale for k in kept] + [v for v in options.values() if isinstance(v, Tensor)]
+    return list(filter(None, ([t for k in kept for t in (k.rows, k.slots)], floats)))
 
 
 def _signature(forward: Callable[..., Tensor], x: Tensor, options: dict[str, Any]) -> object:
-    sizes = [kept.rows.shape if isinstance(kept, Kept) else kept for kept in options.values()]
-    return forward, x.shape, x.requires_grad, sizes
+    values = (value.rows if isinstance(value, Kept) else value for value in options.values())
+    return forward, x.shape, x.requires_grad, [getattr(v, "shape", v) for v in values]
 
 
 def _fill(static: Tensor, given: Tensor) -> None:

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -25,12 +25,13 @@ from vitscale.data.splits import match_to_model, open_evaluation_data
 from vitscale.engine.engine import Engine
 from vitscale.engine.world import World, join_world
 from vitscale.errors import UserError
+from vitscale.evaluation.predicting import probabilities_of
 from vitscale.files import refuse_to_overwrite, staged, starts_with
 from vitscale.model import RandomKey
 from vitscale.objectives import Scores
 from vitscale.objectives.supervised import Supervised
 from vitscale.weights.loading import build_model
-from vitscale.weights.sources import Source
+from vitscale.weights.sources import Source, Tensors, listed
 
 log = logging.getLogger(__name__)
 
@@ -151,9 +152,16 @@ class Evaluation:
 
 def score(config: Config, source: Source, predictions: Path | None) -> Evaluation:
     """All ranks call it together, and get the same result."""
-    card = source.card
     source.require_head()
+    if config.model.activation == "none":
+        raise UserError(
+            f"{source.name} is a regression: its outputs are values, and only classes can be "
+            "scored. Use vitscale predict. If they are logits, set model.head_activation."
+        )
     samples = open_evaluation_data(config.data)
+    if config.model.classes == 1:
+        config, source = _with_two_classes(config, source, samples)
+    card = source.card
     names = match_to_model(samples, card.class_names, card.model.classes)
     world = join_world()
     if predictions:
@@ -177,6 +185,34 @@ def score(config: Config, source: Source, predictions: Path | None) -> Evaluatio
     return Evaluation(metrics | {"val_mean_class_top1": mean}, classes)
 
 
+def _with_two_classes(config: Config, source: Source, samples: Dataset) -> tuple[Config, Source]:
+    """A sigmoid of one logit is a softmax over 0 and that logit, with the same loss."""
+    (name,), names = source.card.class_names or [""], samples.class_names
+    if names and name in names and len(names) <= 2:
+        names = [next((other for other in names if other != name), f"not {name}"), name]
+    elif names and (len(names) > 2 or not (samples.data.classes or all(map(str.isdecimal, names)))):
+        raise UserError(
+            f"{source.name} has one output{f', for {name!r}' if name else ''}, and the data has "
+            f"the classes {listed(names)}. It needs two: list them as data.classes, with the one "
+            "that a high output stands for last."
+        )
+    elif not samples.data.classes:
+        names = None
+
+    def read() -> Tensors:
+        tensors = source.tensors()
+        head = {n: t for n, t in tensors.items() if n.startswith("head.")}
+        return tensors | {n: torch.cat([torch.zeros_like(t), t]) for n, t in head.items()}
+
+    two = {"num_classes": 2, "head_activation": "softmax"}
+    card = source.card.model_copy(
+        update={"model": source.card.model.model_copy(update=two), "class_names": names}
+    )
+    objective = config.objective.model_copy(update={"loss": "cross_entropy"})
+    config = config.with_model(**two).model_copy(update={"objective": objective})
+    return config, replace(source, card=card, read=read)
+
+
 def _run(config: Config, source: Source, samples: Dataset, world: World) -> tuple[Tally, Ranking]:
     tally, ranked = Tally(config.model.classes, world.device), []
     with evaluation_loader(samples, config, world) as loader:
@@ -186,8 +222,8 @@ def _run(config: Config, source: Source, samples: Dataset, world: World) -> tupl
             for batch in loader:
                 tally.add(batch, scores := objective(batch, evaluation_key(batch)))
                 assert scores.outputs is not None
-                probabilities = scores.outputs[: batch.counted].softmax(dim=1)
-                ranked.append(probabilities.topk(min(TOP, config.model.classes)))
+                of_batch = probabilities_of(scores.outputs[: batch.counted], config.model)
+                ranked.append(of_batch.topk(min(TOP, config.model.classes)))
     probabilities, best = (torch.cat(parts).cpu().numpy() for parts in zip(*ranked, strict=True))
     return tally, (best, probabilities)
 

@@ -46,7 +46,7 @@ def position_similarity(model: VisionTransformer) -> Tensor | None:
     grid = model.config.grid
     if model.config.positions == "relative":
         table = model.get_parameter("blocks.0.attn.rel_pos")
-        offsets = table[offset_rows(grid, False, table.device)]
+        offsets = table[offset_rows(grid, 0, table.device)]
         return F.cosine_similarity(offsets, offsets[:1, :1], dim=-1).view(*grid, *grid)
     if (positions := model.positions_on(grid)) is None:
         return None
@@ -63,11 +63,16 @@ def follow_attention(model: VisionTransformer, images: Tensor) -> Attending:
 
     distances, flow = [], identity
     for weights in model.attention_maps(images):
-        # The class token is at no distance, so a patch's attention to it is left out.
+        # A prefix token is at no distance, so a patch's attention to it is left out.
         between_patches = F.normalize(weights[..., patches, patches], p=1, dim=-1)
         distances.append((between_patches * pixels_apart).sum(dim=-1).mean(dim=-1))
         flow = (weights.mean(dim=1) + identity) / 2 @ flow  # half passes by the residual
-    pooled = flow[:, 0] if config.pool == "token" else flow[:, patches].mean(dim=1)
+    token, mean = flow[:, 0], flow[:, patches].mean(dim=1)
+    if model.attn_pool is not None:
+        weights = model.attn_pool.weights(model.patch_tokens(model.forward_features(images)))
+        pooled = (weights @ flow[:, patches]).mean(dim=1)
+    else:
+        pooled = {"token": token, "mean": mean, "token_and_mean": (token + mean) / 2}[config.pool]
     return Attending(torch.stack(distances, dim=1), pooled[:, patches].unflatten(1, config.grid))
 
 

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vitscale.config import Config, DataConfig
+from vitscale.config import Config, DataConfig, ModelConfig
 from vitscale.data.device import lone_device, normaliser
 from vitscale.data.images import Undecodable, decode, files_under, has_image_suffix, read_image_file
 from vitscale.data.transforms import evaluation_pixels
@@ -28,7 +28,8 @@ _BATCH_SIZE = 32
 class Guess:
     index: int
     label: str
-    probability: float
+    probability: float | None
+    value: float | None = None  # in its place, from a head with no activation
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,12 @@ def predict(
     model, names = build_model(source, config.model).to(device), source.card.labels
 
     def classify(pixels: list[np.ndarray]) -> Iterator[list[Guess]]:
-        best = model(normalised(pixels, config.data, device)).softmax(1).topk(min(top, len(names)))
+        outputs = model(normalised(pixels, config.data, device))
+        if config.model.activation == "none":  # they have no order, so all are given
+            for values in outputs.tolist():
+                yield [Guess(i, names[i], None, value) for i, value in enumerate(values)]
+            return
+        best = probabilities_of(outputs, config.model).topk(min(top, len(names)))
         for indices, probabilities in zip(best.indices.tolist(), best.values.tolist(), strict=True):
             yield [Guess(i, names[i], p) for i, p in zip(indices, probabilities, strict=True)]
 
@@ -61,13 +67,19 @@ def predict(
                 name = str(path) if isinstance(path, Path) else getattr(path, "filename", "")
                 if isinstance(each, str):
                     yield Prediction(name, [], error=each)
-                elif math.isfinite((best := next(guesses))[0].probability):
+                    continue
+                best = next(guesses)
+                if all(math.isfinite(guess.probability or guess.value or 0) for guess in best):
                     yield Prediction(name, best)
                 else:
                     raise UserError(
                         f"The output of {source.name} for {name or 'an image'} is not finite. "
                         "Check data.mean and data.std, or use an earlier checkpoint."
                     )
+
+
+def probabilities_of(logits: Tensor, model: ModelConfig) -> Tensor:
+    return logits.sigmoid() if model.activation == "sigmoid" else logits.softmax(dim=1)
 
 
 # Image files that are in no shard, as a model takes them.

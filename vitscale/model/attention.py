@@ -13,7 +13,7 @@ from vitscale.config.layout import Precision
 from vitscale.config.model import Size
 from vitscale.errors import UserError
 from vitscale.model.network import is_plain
-from vitscale.model.positions import offset_grid, offset_rows, resize_offsets
+from vitscale.model.positions import offset_grid, offset_rows, resize_offsets, rotate
 
 _BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -29,63 +29,91 @@ class Attention(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.heads = config.heads
+        self.heads, self.width = config.heads, config.width
         self.kernel = config.attention
         self.largest_logit: Tensor | None = None  # if set, a call raises it to the largest it sees
         head_width = config.width // config.heads
         norm = nn.LayerNorm if config.qk_norm else nn.Identity
-        self.qkv = nn.Linear(config.width, 3 * config.width)
+        self.qkv = nn.Linear(config.width, 3 * config.width, bias=config.qkv_bias is True)
+        self.q_bias = self.v_bias = None
+        if config.qkv_bias == "qv":
+            self.q_bias, self.v_bias = (nn.Parameter(torch.zeros(config.width)) for _ in "qv")
         self.q_norm = norm(head_width, eps=config.norm_eps)
         self.k_norm = norm(head_width, eps=config.norm_eps)
-        self.proj = nn.Linear(config.width, config.width)
-        self.grid, self.has_class_token = config.grid, config.has_class_token
+        self.proj = nn.Linear(config.width, config.width, bias=config.proj_bias)
+        self.grid, self.prefix_tokens = config.grid, config.prefix_tokens
         self.rel_pos = None
         if config.positions == "relative":
             offsets = math.prod(offset_grid(config.grid))
             self.rel_pos = nn.Parameter(torch.zeros(offsets + 1, head_width))
 
-    def forward(self, x: Tensor, grid: Size | None = None) -> Tensor:
+    def forward(self, x: Tensor, grid: Size | None = None, rope: Tensor | None = None) -> Tensor:
         """(batch, tokens, width) -> the same"""
-        return self.proj(self.attend(*self.project(x, None), grid))
+        return self.proj(self.attend(*self.project(x, None), grid, rope))
 
     def project(self, x: Tensor, queries: int | None) -> tuple[Tensor, Tensor, Tensor]:
         """(batch, tokens, width) -> q, k and v, each (batch, tokens or `queries`, width)"""
-        if queries and is_plain(self.qkv, nn.Linear):
-            width, weight, bias = x.shape[-1], self.qkv.weight, self.qkv.bias
-            q = F.linear(x[:, :queries], weight[:width], bias[:width])
-            k, v = F.linear(x, weight[width:], bias[width:]).chunk(2, dim=-1)
-            return q, k, v
-        q, k, v = self.qkv(x).chunk(3, dim=-1)
-        return q[:, :queries] if queries else q, k, v
+        own = None
+        if self.q_bias is not None and self.v_bias is not None:
+            own = torch.cat([self.q_bias, torch.zeros_like(self.q_bias), self.v_bias])
+        if not is_plain(self.qkv, nn.Linear):
+            qkv = self.qkv(x)
+            q, k, v = (qkv if own is None else qkv + own.to(qkv.dtype)).chunk(3, dim=-1)
+            return q[:, :queries] if queries else q, k, v
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, grid: Size | None = None) -> Tensor:
+        width, weight, bias = self.width, self.qkv.weight, self.qkv.bias if own is None else own
+        if queries:
+            of_q, of_kv = (None, None) if bias is None else (bias[:width], bias[width:])
+            q = F.linear(x[:, :queries], weight[:width], of_q)
+            k, v = F.linear(x, weight[width:], of_kv).chunk(2, dim=-1)
+        else:
+            q, k, v = (self.qkv(x) if own is None else F.linear(x, weight, own)).chunk(3, dim=-1)
+        return q, k, v
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, grid: Size | None = None, rope: Tensor | None = None
+    ) -> Tensor:
         """The heads' outputs side by side, ready for `proj`."""
+        if rope is not None:  # or a view of v would keep the unturned q and k in memory
+            v = v.contiguous()
         # Flash needs four dimensions, the last one dense, and no mask.
-        q, k, v = self._split_heads(q, k, v)
+        q, k, v = self._split_heads(q, k, v, rope)
         bias = self._bias(q, grid or self.grid)
         if self.largest_logit is not None:
             _raise_to_largest(self.largest_logit, q, k, bias)
-        with _only(self.kernel):
-            mixed = F.scaled_dot_product_attention(q, k, v, bias)
-        return mixed.transpose(1, 2).flatten(2)
+        return fused_attention(q, k, v, bias, self.kernel)
 
-    def weights(self, x: Tensor, grid: Size) -> Tensor:
+    def weights(self, x: Tensor, grid: Size, rope: Tensor | None = None) -> Tensor:
         """Normed tokens -> the attention that `forward` gives them (batch, heads, queries, keys)"""
-        q, k, _ = self._split_heads(*self.project(x, None))
+        q, k, _ = self._split_heads(*self.project(x, None), rope)
         logits, bias = q @ k.mT * q.shape[-1] ** -0.5, self._bias(q, grid)
         return (logits if bias is None else logits + bias).softmax(dim=-1)
 
-    def _split_heads(self, *parts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
-        return self.q_norm(q), self.k_norm(k), v
+    def _split_heads(
+        self, q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = (split_heads(part, self.heads) for part in (q, k, v))
+        q, k = self.q_norm(q), self.k_norm(k)
+        return (q, k, v) if rope is None else (rotate(q, rope), rotate(k, rope), v)
 
     def _bias(self, q: Tensor, grid: Size) -> Tensor | None:
         """Each query also attends to an embedding of its offset from the key."""
         if self.rel_pos is None:
             return None
         table = resize_offsets(self.rel_pos, self.grid, grid) * q.shape[-1] ** -0.5
-        rows = offset_rows(grid, self.has_class_token, q.device)[: q.shape[2]]
+        rows = offset_rows(grid, self.prefix_tokens, q.device)[: q.shape[2]]
         return torch.einsum("bhqd,qkd->bhqk", q, F.embedding(rows, table))
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """(batch, tokens, width) -> (batch, heads, tokens, head width)"""
+    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
+
+
+def fused_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: str) -> Tensor:
+    """Split heads -> (batch, queries, width)"""
+    with _only(kernel):
+        return F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)
 
 
 def _raise_to_largest(largest: Tensor, q: Tensor, k: Tensor, bias: Tensor | None) -> None:

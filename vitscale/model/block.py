@@ -15,6 +15,7 @@ from vitscale.config import ModelConfig
 from vitscale.config.model import Recompute, Size
 from vitscale.model.attention import Attention
 from vitscale.model.drop_path import Kept, select, select_sum, spread, weigh
+from vitscale.model.mlp import Mlp
 from vitscale.model.network import Unit, is_plain
 
 T = TypeVar("T")
@@ -31,18 +32,6 @@ class LayerScale(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.gamma
-
-
-class Mlp(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.fc1 = nn.Linear(config.width, config.mlp_width)
-        self.act = nn.GELU(approximate="tanh" if config.gelu == "tanh" else "none")
-        self.drop = nn.Dropout(config.dropout)
-        self.fc2 = nn.Linear(config.mlp_width, config.width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(self.drop(self.act(self.fc1(x))))
 
 
 class Block(Unit):
@@ -68,9 +57,12 @@ class Block(Unit):
         mlp_kept: Kept | None = None,
         queries: int | None = None,
         grid: Size | None = None,  # of the patches, if it isn't the model's own
+        rope: Tensor | None = None,  # (tokens, head width), or one such for each sample
     ) -> Tensor:
         """(batch, tokens, width) -> the same, or only the first `queries` tokens"""
-        return self.run(x, attn_kept=attn_kept, mlp_kept=mlp_kept, queries=queries, grid=grid)
+        return self.run(
+            x, attn_kept=attn_kept, mlp_kept=mlp_kept, queries=queries, grid=grid, rope=rope
+        )
 
     def run(self, x: Tensor, **options: Any) -> Tensor:
         """What CUDA graphs record, and then stand in for."""
@@ -88,12 +80,14 @@ class Block(Unit):
         mlp_kept: Kept | None,
         queries: int | None,
         grid: Size | None,
+        rope: Tensor | None,
     ) -> Tensor:
         ls1 = _foldable(self.ls1, self.attn, Attention, "proj")
         ls2 = _foldable(self.ls2, self.mlp, Mlp, "fc2")
 
         def branches(x: Tensor) -> tuple[Tensor, Tensor]:
-            attended = self._attention_branch(select(x, attn_kept), queries, grid, ls1)
+            own = rope if rope is None or rope.ndim == 2 else select(rope, attn_kept)
+            attended = self._attention_branch(select(x, attn_kept), queries, grid, own, ls1)
             attended = weigh(_scaled(self.drop(attended), self.ls1, ls1), attn_kept, x.dtype)
             between = select_sum(x[:, :queries], attended, attn_kept, mlp_kept)
             update = self._recomputed_at(("mlp",), lambda x: self._mlp_branch(x, ls2), between)
@@ -105,17 +99,23 @@ class Block(Unit):
         return x[:, :queries] + spread(attended, attn_kept) + spread(update, mlp_kept)
 
     def _attention_branch(
-        self, x: Tensor, queries: int | None, grid: Size | None, scale: LayerScale | None
+        self,
+        x: Tensor,
+        queries: int | None,
+        grid: Size | None,
+        rope: Tensor | None,
+        scale: LayerScale | None,
     ) -> Tensor:
         if not is_plain(self.attn, Attention):
-            options = {"grid": grid} if self.has_relative_positions else {}
+            options: dict[str, Any] = {"grid": grid} if self.has_relative_positions else {}
+            options |= {} if rope is None else {"rope": rope}
             return self.attn(self.norm1(x), **options)[:, :queries]
 
         def project(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             return self.attn.project(self.norm1(x), queries)
 
         q, k, v = self._recomputed_at(("cheap", "mlp"), project, x, save_matmuls=True)
-        return _linear_before(scale, self.attn.proj, self.attn.attend(q, k, v, grid))
+        return _linear_before(scale, self.attn.proj, self.attn.attend(q, k, v, grid, rope))
 
     def _mlp_branch(self, x: Tensor, scale: LayerScale | None) -> Tensor:
         if not is_plain(self.mlp, Mlp):
@@ -166,7 +166,8 @@ def _foldable(
 def _linear_before(folded: LayerScale | None, linear: nn.Linear, x: Tensor) -> Tensor:
     if folded is None or not torch.is_grad_enabled():
         return linear(x)
-    return F.linear(x, *_ScaleGradient.apply(linear.weight, linear.bias, folded.gamma))
+    parameters = [each for each in (linear.weight, linear.bias) if each is not None]
+    return F.linear(x, *_ScaleGradient.apply(folded.gamma, *parameters))
 
 
 def _scaled(output: Tensor, scale: LayerScale | None, folded: LayerScale | None) -> Tensor:
@@ -188,15 +189,17 @@ class _ScaleGradient(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, bias: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(weight, bias, gamma)
-        return weight.view_as(weight), bias.view_as(bias)
+    def forward(ctx: Any, gamma: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(gamma, *parameters)
+        return tuple(each.view_as(each) for each in parameters)
 
     @staticmethod
-    def backward(ctx: Any, of_weight: Tensor, of_bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        weight, bias, gamma = ctx.saved_tensors
-        rows = (of_weight.float() * weight).sum(dim=1) + of_bias.float() * bias
-        return of_weight, of_bias, (rows / _nonzero(gamma)).to(gamma.dtype)
+    def backward(ctx: Any, of_weight: Tensor, *of_bias: Tensor) -> tuple[Tensor, ...]:
+        gamma, weight, *bias = ctx.saved_tensors
+        rows = (of_weight.float() * weight).sum(dim=1)
+        if bias:
+            rows = rows + of_bias[0].float() * bias[0]
+        return (rows / _nonzero(gamma)).to(gamma.dtype), of_weight, *of_bias
 
 
 @cache

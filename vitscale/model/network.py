@@ -44,9 +44,7 @@ def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether a shortcut may stand in for it: nobody has wrapped, hooked or quantised it."""
     if type(module) is not kind or count_hooks(module) > getattr(module, "engine_hooks", 0):
         return False
-    if kind in (nn.Linear, nn.Conv2d):
-        return module.bias is not None and not hasattr(module.weight, "__tensor_flatten__")
-    return True
+    return kind not in (nn.Linear, nn.Conv2d) or not hasattr(module.weight, "__tensor_flatten__")
 
 
 class Network(nn.Module):
@@ -106,7 +104,9 @@ class Network(nn.Module):
 
     def reset_classifier(self, num_classes: int) -> None:
         """A new head, which starts at zero."""
-        self.config = self.config.model_copy(update={"num_classes": num_classes})
+        self.config = self.config.model_copy(
+            update={"num_classes": num_classes, "head_activation": None}
+        )
         self.head = self._new_head().to(next(self.parameters()))
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
@@ -136,13 +136,16 @@ class Network(nn.Module):
 
     def config_for(self, images: Tensor) -> ModelConfig:
         """At these images' size, and with the patch dropout that is in force."""
-        shape, patch = tuple(images.shape), 1 if self.config.is_resnet else self.config.patch_size
-        if len(shape) != 4 or shape[1] != 3 or shape[2] % patch or shape[3] % patch:
-            raise UserError(f"Expected (batch, 3, {patch}m, {patch}n), got {shape}.")
-        if (shape[2:], self.patch_dropout) == (self.config.input_size, self.config.patch_dropout):
-            return self.config
-        now = {"image_size": shape[2:], "patch_dropout": self.patch_dropout}
-        return self.config.model_copy(update=now)
+        config, patch = self.config, 1 if self.config.is_resnet else self.config.patch_size
+        # Not the batch's size, which an exported graph leaves free.
+        channels, *size = [int(n) for n in images.shape[1:]] or [0]
+        fits = (side >= patch and (config.drop_remainder or not side % patch) for side in size)
+        if channels != 3 or len(size) != 2 or not all(fits):
+            raise UserError(f"Expected (batch, 3, {patch}m, {patch}n), got {tuple(images.shape)}.")
+        if (tuple(size), self.patch_dropout) == (config.input_size, config.patch_dropout):
+            return config
+        now = {"image_size": tuple(size), "patch_dropout": self.patch_dropout}
+        return config.model_copy(update=now)
 
     def _layers_among(self, numbers: Sequence[int]) -> list[int]:
         count = self.config.layers
@@ -177,14 +180,15 @@ def timm_preprocessing(size: Size, data: Any) -> dict[str, Any]:
 
 @torch.no_grad()
 def initialise_layers(module: nn.Module, is_xavier: bool) -> None:
-    """Every Linear and, if `is_xavier`, the patch embedding. A ResNet's layers have no bias."""
+    """Every Linear and, if `is_xavier`, the patch embedding. Not a hybrid's ResNet."""
     kinds = (nn.Linear, nn.Conv2d) if is_xavier else nn.Linear
     for name, layer in module.named_modules():
-        if not isinstance(layer, kinds) or layer.bias is None:
+        if not isinstance(layer, kinds) or "backbone" in name.split("."):
             continue
         if is_xavier:
             for kernel in layer.weight.flatten(1).chunk(3 if name.endswith("qkv") else 1):
                 nn.init.xavier_uniform_(kernel)
         else:
             nn.init.normal_(layer.weight, std=0.02)
-        nn.init.zeros_(layer.bias)
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)

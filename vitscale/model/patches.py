@@ -20,7 +20,9 @@ class PatchEmbedding(nn.Module):
 
             self.backbone = create_body(config)
         channels, self.size = config.embedded_patch
-        self.proj = nn.Conv2d(channels, config.width, self.size, stride=self.size)
+        self.proj = nn.Conv2d(
+            channels, config.width, self.size, stride=self.size, bias=config.patch_bias
+        )
 
     def forward(self, images: Tensor, visible: Tensor | None = None) -> Tensor:
         """(batch, 3, height, width) -> (batch, patches or visible ones, width)"""
@@ -38,7 +40,8 @@ def take_patches(patches: Tensor, visible: Tensor | None) -> Tensor:
 
 def cut_patches(images: Tensor, size: int) -> Tensor:
     """(batch, channels, height, width) -> (batch, patches, channels, size, size)"""
-    grid = images.unflatten(3, (-1, size)).unflatten(2, (-1, size))
+    height, width = (int(side) // size * size for side in images.shape[2:])
+    grid = images[:, :, :height, :width].unflatten(3, (-1, size)).unflatten(2, (-1, size))
     return grid.permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
 
 

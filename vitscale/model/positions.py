@@ -1,4 +1,4 @@
-"""Position embeddings: fixed ones, relative ones, and learned ones on another grid."""
+"""Position embeddings: fixed ones, rotary ones, relative ones, and learned ones on another grid."""
 
 from functools import lru_cache
 
@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vitscale.config.model import Size
-from vitscale.data.draws import upload
+from vitscale.config.model import ModelConfig, Size
+from vitscale.data.draws import ROPE_STREAM, RandomKey, uniform, upload
 
 
 def sincos_positions(grid: Size, width: int, endpoint: bool = True) -> Tensor:
@@ -32,33 +32,64 @@ def _sincos(grid: Size, width: int, endpoint: bool) -> np.ndarray:
     return table.astype(np.float32)[None]
 
 
+def rope_table(config: ModelConfig, key: RandomKey | None, device: torch.device) -> Tensor:
+    """(tokens, head width): the cosines and then the sines of DINOv3's angles, rows first.
+
+    The prefix tokens' angles are 0. With a `key`, the whole step's coordinates are rescaled.
+    """
+    scale = config.rope_rescale ** (2 * uniform(ROPE_STREAM, key, 0, (1,)) - 1) if key else 1
+    count = config.width // config.heads // 4
+    frequencies = 2 * np.pi * scale * config.rope_base ** -(np.arange(count) / count)
+    rows, columns = (np.outer((2 * np.arange(n) + 1) / n - 1, frequencies) for n in config.grid)
+    table = np.zeros((config.tokens, 2, 2, count), np.float32)
+    table[:, 0] = 1
+    patches = table[config.prefix_tokens :].reshape(*config.grid, 2, 2, count)
+    for part, function in enumerate((np.cos, np.sin)):
+        patches[:, :, part, 0], patches[:, :, part, 1] = function(rows)[:, None], function(columns)
+    return upload(table.reshape(config.tokens, -1), device)
+
+
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
+    """(batch, heads, tokens, head width), by one table or by one for each sample, in fp32.
+
+    A channel pairs with the one half a head away.
+    """
+    cos, sin = rope[..., : x.shape[2], None, :].unsqueeze(-4).chunk(2, dim=-1)
+    # With no slices of x to join, the compiler makes one kernel of it in each direction.
+    halves = x.unflatten(-1, (2, -1))
+    turned = halves * cos + halves.flip(-2) * torch.cat([-sin, sin], dim=-2)
+    return turned.flatten(-2).to(x.dtype)
+
+
 def join_axes(rows: Tensor, columns: Tensor) -> Tensor:
     """(1, rows, width / 2) and (1, columns, width / 2) -> (1, patches, width), X before Y"""
     halves = torch.broadcast_tensors(columns[:, None], rows[:, :, None])
     return torch.cat(halves, dim=-1).flatten(1, 2)
 
 
-def resize_positions(table: Tensor, grid: Size, new_grid: Size) -> Tensor:
-    """(1, patches, width) on `grid` -> on `new_grid`. Bicubic and antialiased, as in timm."""
+def resize_positions(table: Tensor, grid: Size, new_grid: Size, antialias: bool = True) -> Tensor:
+    """(1, patches, width) on `grid` -> on `new_grid`. Bicubic, and as in timm, antialiased."""
     if grid == new_grid:
         return table
     if table.requires_grad and torch.is_grad_enabled():
         # As matmuls: on a GPU, interpolate's backward pass is slow and not deterministic.
         rows, columns = (
-            _resizing(*sides, table.device) for sides in zip(grid, new_grid, strict=True)
+            _resizing(*sides, antialias, table.device) for sides in zip(grid, new_grid, strict=True)
         )
         with torch.autocast(table.device.type, enabled=False):
             narrower = columns @ table.float().view(*grid, -1)
             return (rows @ narrower.flatten(1)).view(1, -1, table.shape[2]).to(table.dtype)
     planes = table.float().unflatten(1, grid).permute(0, 3, 1, 2)
-    resized = F.interpolate(planes, new_grid, mode="bicubic", antialias=True)
+    resized = F.interpolate(planes, new_grid, mode="bicubic", antialias=antialias)
     return resized.flatten(2).transpose(1, 2).to(table.dtype)
 
 
-def _resizing(length: int, new_length: int, device: torch.device) -> Tensor:
+def _resizing(length: int, new_length: int, antialias: bool, device: torch.device) -> Tensor:
     """(new_length, length): the matrix that resizes one axis"""
     identity = torch.eye(length, dtype=torch.float32, device=device)[None, None]
-    return F.interpolate(identity, (length, new_length), mode="bicubic", antialias=True)[0, 0].T
+    return F.interpolate(identity, (length, new_length), mode="bicubic", antialias=antialias)[
+        0, 0
+    ].T
 
 
 def resize_axis(table: Tensor, length: int) -> Tensor:
@@ -71,17 +102,17 @@ def offset_grid(grid: Size) -> Size:
 
 
 def resize_offsets(table: Tensor, grid: Size, new_grid: Size) -> Tensor:
-    """(offsets + 1, head width). The last row is for the pairs that have the class token."""
+    """(offsets + 1, head width). The last row is for the pairs that have a prefix token."""
     if grid == new_grid:
         return table
     resized = resize_positions(table[None, :-1], offset_grid(grid), offset_grid(new_grid))
     return torch.cat([resized[0], table[-1:]])
 
 
-def offset_rows(grid: Size, has_class_token: bool, device: torch.device) -> Tensor:
+def offset_rows(grid: Size, prefix_tokens: int, device: torch.device) -> Tensor:
     """(tokens, tokens): the table's row for each query's place less each key's."""
     rows, columns = offset_grid(grid)
     patches = torch.arange(grid[0] * grid[1], device=device)
     places = patches // grid[1] * columns + patches % grid[1]
     between_patches = places[:, None] - places + rows * columns // 2
-    return F.pad(between_patches, (int(has_class_token), 0) * 2, value=rows * columns)
+    return F.pad(between_patches, (prefix_tokens, 0) * 2, value=rows * columns)

@@ -15,10 +15,12 @@ from vitscale.model.block import Block
 from vitscale.model.drop_path import Kept, choose_kept
 from vitscale.model.network import Network, Output, count_hooks, initialise_layers, is_plain
 from vitscale.model.patches import PatchEmbedding, choose_visible, take_patches
+from vitscale.model.pooling import AttentionPool
 from vitscale.model.positions import (
     join_axes,
     resize_axis,
     resize_positions,
+    rope_table,
     sincos_on,
     sincos_positions,
 )
@@ -27,25 +29,30 @@ from vitscale.model.positions import (
 class VisionTransformer(Network):
     blocks: Any
     pos_embed: Tensor  # (1, patches, width), after the class token's row if that has one
-    blocks_name, after_blocks = "blocks", ("norm", "fc_norm", "pre_logits", "head")
+    blocks_name, after_blocks = "blocks", ("norm", "attn_pool", "fc_norm", "pre_logits", "head")
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         width = config.width
         self.cls_token = nn.Parameter(torch.zeros(1, 1, width)) if config.has_class_token else None
+        self.reg_token = None
+        if config.registers:
+            self.reg_token = nn.Parameter(torch.zeros(1, config.registers, width))
         self._add_positions()
         self.patch_embed = PatchEmbedding(config)
         self.pos_drop = nn.Dropout(config.dropout)
+        self.norm_pre = self._norm_if(config.pre_norm)
         self.blocks = nn.ModuleList(
             Block(config, config.recompute_level(i), config.drop_path_rate(i))
             for i in range(config.depth)
         )
-        final_norm = nn.LayerNorm(width, eps=config.norm_eps)
-        self.norm = nn.Identity() if config.fc_norm else final_norm
-        self.fc_norm = final_norm if config.fc_norm else nn.Identity()
+        self.norm = self._norm_if(config.final_norm and not config.fc_norm)
+        self.attn_pool = AttentionPool(config) if config.pool == "attention" else None
+        self.fc_norm = self._norm_if(config.fc_norm)
         self.pre_logits: nn.Module = nn.Identity()
         if config.pre_logits:
-            self.pre_logits = nn.Sequential(OrderedDict(fc=nn.Linear(width, width), act=nn.Tanh()))
+            fc = nn.Linear(config.features, config.features)
+            self.pre_logits = nn.Sequential(OrderedDict(fc=fc, act=nn.Tanh()))
         self.head = self._new_head()
         self._initialise()
         self._freeze()
@@ -64,15 +71,14 @@ class VisionTransformer(Network):
         if visible is None and self.training and config.patch_dropout:
             sizes = len(images), config.patches, config.visible_patches
             visible = upload(choose_visible(key or fresh_key(), *sizes), images.device)
-        x = self._embed(images, grid := config.grid, visible, corrupt)
+        x = self._embed(images, config.grid, visible, corrupt)
+        shared = self._block_options(config, x.device, key, visible)
 
         class_token_only = output != "tokens" and self._may_skip_patches()
         kept, last = self._choose_kept(x, key), len(self.blocks) - 1
         for i, block in enumerate(self.blocks):
             queries = 1 if class_token_only and i == last else None
-            x = block(
-                x, attn_kept=kept[2 * i], mlp_kept=kept[2 * i + 1], queries=queries, grid=grid
-            )
+            x = block(x, attn_kept=kept[2 * i], mlp_kept=kept[2 * i + 1], queries=queries, **shared)
         x = self.norm(x)
         return x if output == "tokens" else self.forward_head(x, pre_logits=output == "features")
 
@@ -82,44 +88,44 @@ class VisionTransformer(Network):
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         """Those tokens -> logits, or with `pre_logits` the head's input (batch, width)"""
-        pooled = x[:, 0] if self.config.pool == "token" else self.patch_tokens(x).mean(dim=1)
-        features = self.pre_logits(self.fc_norm(pooled))
+        features = self.pre_logits(self.fc_norm(self._pool(x)))
         return features if pre_logits else self.head(features)
 
     @property
     def num_prefix_tokens(self) -> int:
-        return int(self.config.has_class_token)
+        return self.config.prefix_tokens
 
     def feature_maps(
         self, images: Tensor, blocks: Sequence[int] = (-1,), norm: bool = False
     ) -> list[Tensor]:
         """Normalised images of any size -> each block's patches (batch, width, rows, columns)"""
-        wanted, grid, maps = self._layers_among(blocks), self.config_for(images).grid, {}
-        x = self._embed(images, grid)
-        kept = self._choose_kept(x, None)
+        wanted, config, maps = self._layers_among(blocks), self.config_for(images), {}
+        x = self._embed(images, config.grid)
+        kept, shared = self._choose_kept(x, None), self._block_options(config, x.device)
         for i in range(max(wanted) + 1):
-            x = self.blocks[i](x, attn_kept=kept[2 * i], mlp_kept=kept[2 * i + 1], grid=grid)
+            x = self.blocks[i](x, attn_kept=kept[2 * i], mlp_kept=kept[2 * i + 1], **shared)
             if i in wanted:
                 tokens = self.patch_tokens(self.fc_norm(self.norm(x)) if norm else x)
-                maps[i] = tokens.transpose(1, 2).unflatten(2, grid)
+                maps[i] = tokens.transpose(1, 2).unflatten(2, config.grid)
         return [maps[block] for block in wanted]
 
     def attention_maps(self, images: Tensor) -> Iterator[Tensor]:
         """Each block's weights (batch, heads, queries, keys), which training never forms."""
-        grid = self.config_for(images).grid
-        x = self._embed(images, grid)
+        config = self.config_for(images)
+        x, shared = self._embed(images, config.grid), self._block_options(config, images.device)
         for block in self.blocks:
-            yield block.attn.weights(block.norm1(x), grid)
-            x = block(x, grid=grid)
+            yield block.attn.weights(block.norm1(x), **shared)
+            x = block(x, **shared)
 
     def patch_tokens(self, x: Tensor) -> Tensor:
-        return x[:, 1:] if self.config.has_class_token else x
+        return x[:, self.num_prefix_tokens :] if self.num_prefix_tokens else x
 
     def positions_on(self, grid: Size) -> Tensor | None:
         """What is added to the patches (1, patches, width), if anything."""
         config = self.config
         if config.positions == "learned":
-            return resize_positions(self.pos_embed[:, -config.patches :], config.grid, grid)
+            table = self.pos_embed[:, -config.patches :]
+            return resize_positions(table, config.grid, grid, config.antialias_positions)
         if config.positions == "2d":
             return join_axes(resize_axis(self.pos_y, grid[0]), resize_axis(self.pos_x, grid[1]))
         if config.positions == "sincos" and grid != config.grid:
@@ -143,12 +149,37 @@ class VisionTransformer(Network):
         if (positions := self.positions_on(grid)) is not None:
             positions = positions.to(x.dtype)  # DeepSpeed's bf16 section casts no buffer
             x = x + (positions if visible is None else F.embedding(visible, positions[0]))
-        if self.cls_token is not None:
-            class_token: Tensor = self.cls_token
-            if self.config.has_class_position:
-                class_token = class_token + self.pos_embed[:, :1]
-            x = torch.cat([class_token.expand(len(x), -1, -1), x], dim=1)
-        return self.pos_drop(x)
+        class_token: Tensor | None = self.cls_token
+        if class_token is not None and self.config.has_class_position:
+            class_token = class_token + self.pos_embed[:, :1]
+        if prefix := [each for each in (class_token, self.reg_token) if each is not None]:
+            x = torch.cat([*(each.expand(x.shape[0], -1, -1) for each in prefix), x], dim=1)
+        return self.norm_pre(self.pos_drop(x))
+
+    def _block_options(
+        self,
+        config: ModelConfig,
+        device: torch.device,
+        key: RandomKey | None = None,
+        visible: Tensor | None = None,
+    ) -> dict[str, Any]:
+        """What every block is told of the tokens' places."""
+        if config.positions != "rope":
+            return {"grid": config.grid}
+        rescales = self.training and config.rope_rescale > 1
+        rope = rope_table(config, key or fresh_key() if rescales else None, device)
+        if visible is not None:  # all prefix tokens have the first row's angles
+            prefix = config.prefix_tokens
+            rope = F.embedding(F.pad(visible + prefix, (prefix, 0)), rope)
+        return {"grid": config.grid, "rope": rope}
+
+    def _pool(self, x: Tensor) -> Tensor:
+        if self.config.pool == "token":
+            return x[:, 0]
+        if self.attn_pool is not None:
+            return self.attn_pool(self.patch_tokens(x))
+        mean = self.patch_tokens(x).mean(dim=1)
+        return mean if self.config.pool == "mean" else torch.cat([x[:, 0], mean], dim=1)
 
     def _may_skip_patches(self) -> bool:
         """In the last block, unless someone else would see that only the class token is left."""
@@ -159,7 +190,11 @@ class VisionTransformer(Network):
 
     def _new_head(self) -> nn.Module:
         config = self.config
-        return nn.Linear(config.width, config.classes) if config.classes else nn.Identity()
+        return nn.Linear(config.features, config.classes) if config.classes else nn.Identity()
+
+    def _norm_if(self, is_there: bool) -> nn.Module:
+        config = self.config
+        return nn.LayerNorm(config.width, eps=config.norm_eps) if is_there else nn.Identity()
 
     def _choose_kept(self, x: Tensor, key: RandomKey | None) -> list[Kept | None]:
         """One entry for each residual branch."""
@@ -170,7 +205,7 @@ class VisionTransformer(Network):
         return choose_kept(rates, len(x), key or fresh_key(), x.device, compiled, static)
 
     def _add_positions(self) -> None:
-        """Relative ones are in each block."""
+        """Relative and rotary ones are in each block."""
         config = self.config
         table = torch.zeros(1, config.patches + config.has_class_position, config.width)
         if config.positions == "learned":
@@ -187,7 +222,7 @@ class VisionTransformer(Network):
         is_xavier = self.config.initialisation == "xavier"
         initialise_layers(self, is_xavier)
         for name, parameter in self.named_parameters():
-            if "pos" in name or (name == "cls_token" and not is_xavier):
+            if "pos" in name or name == "reg_token" or (name == "cls_token" and not is_xavier):
                 nn.init.normal_(parameter, std=0.02)
         if is_xavier and self.config.classes:
             nn.init.zeros_(self.classifier.weight)

@@ -27,7 +27,7 @@ class Decoder(nn.Module):
 
     def __init__(self, config: ModelConfig, encoder_width: int) -> None:
         super().__init__()
-        self.has_class_token, self.grid = config.has_class_token, config.grid
+        self.prefix_tokens, self.grid = config.prefix_tokens, config.grid
         self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, config.width))
         positions = sincos_positions(config.grid, config.width, endpoint=False)[0]
         self.register_buffer("pos_embed", positions, persistent=False)
@@ -45,7 +45,7 @@ class Decoder(nn.Module):
         if grid != self.grid:
             table = sincos_on(grid, table.shape[1], table.device, endpoint=False)[0]
         table = table.to(self.mask_token.dtype)
-        seen = self.embed(encoded) + F.pad(table[visible], (0, 0, int(self.has_class_token), 0))
+        seen = self.embed(encoded) + F.pad(table[visible], (0, 0, self.prefix_tokens, 0))
         # Attention knows no order. With the masked tokens first, the last block computes only them.
         x = torch.cat([self.mask_token + table[masked], seen], dim=1)
         for block in self.blocks:
@@ -97,6 +97,7 @@ class MaskedAutoencoder(Objective):
                 "heads": settings.decoder_heads or (16 if width == 512 else model.heads),
                 "pool": "mean",
                 "class_token": model.has_class_token,
+                "registers": model.registers,
             }
         )
 

@@ -68,7 +68,7 @@ class MaskedPatch(Objective):
             return torch.cat([patches, mask], dim=1).take_along_dim(stand_ins[..., None], dim=1)
 
         tokens = self.model(images, key, output="tokens", corrupt=corrupt)
-        tokens = tokens.take_along_dim(config.has_class_token + chosen[..., None], dim=1)
+        tokens = tokens.take_along_dim(config.prefix_tokens + chosen[..., None], dim=1)
         logits = self.colour_head(tokens).float()  # (batch, corrupted, colours)
         colours = self._colours(batch.images).take_along_dim(chosen, dim=1)
         losses = F.cross_entropy(logits.flatten(0, 1), colours.flatten(), reduction="none")

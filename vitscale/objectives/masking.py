@@ -16,6 +16,9 @@ def check_maskable(config: Config, also: Mapping[str, object] | None = None) -> 
         "a ResNet, whose convolutions would see the masked pixels": model.resnet_stages,
         "model.pre_logits, which it would not train": model.pre_logits,
         "model.fc_norm, which it would not train": model.fc_norm,
+        "attention pooling, which it would not train. Set model.pool to mean": (
+            model.pool == "attention"
+        ),
         "model.freeze all, which leaves nothing to train": model.freeze == "all",
         "model.patch_dropout. Set objective.mask_ratio": model.patch_dropout,
         "an image of one patch": model.patches == 1,

@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from vitscale.data.dataset import Dataset
 from vitscale.data.views import views_of
 from vitscale.model.block import Block
+from vitscale.model.mlp import SwiGLU
 from vitscale.planning.hardware import Cluster, Gpu
 from vitscale.planning.memory import saved_by
 from vitscale.planning.trace import Call
@@ -116,6 +117,8 @@ _REPEATED = {"none": 0, "cheap": 0, "mlp": 4, "full": 8}
 # Fitted to the null GPU: bytes moved for each number in a block's kept samples x tokens x width.
 _RECOMPUTED = {"none": 0, "cheap": 11, "mlp": 11, "full": 35}
 _ATTENTION, _NORMS_AND_SUMS, _MASKS, _FP8_CASTS, _UNFUSED = 24, 82, 12, 110, 120
+_ROPE = 20
+_GELU, _SWIGLU = 12, 20  # for each hidden number
 _FP8_PADDING = 47  # of rows that 16 doesn't divide
 _OF_A_RESNET = 4.4  # for each byte that a unit saves
 
@@ -145,7 +148,8 @@ def _block_bytes(workload: Workload, call: Call) -> float:
     layout, (samples, kept) = workload.layout, workload.samples_in(call)
     (tokens, width), (queries, _) = call.shapes
     has_masks = call.keep < 1 or bool(workload.model.dropout)
-    each = _ATTENTION + _NORMS_AND_SUMS + 12 * call.hidden / width  # the last is GELU
+    activation = _SWIGLU if isinstance(getattr(call.unit.mlp, "act", None), SwiGLU) else _GELU
+    each = _ATTENTION + _NORMS_AND_SUMS + _ROPE * call.rotates + activation * call.hidden / width
     each += _MASKS * has_masks + _RECOMPUTED[call.level(workload.model)]
     is_ragged = kept * tokens % 16 > 0
     each += (_FP8_CASTS + _FP8_PADDING * is_ragged) * layout.fp8 + _UNFUSED * (not layout.compiles)

@@ -85,6 +85,7 @@ class Call:
     parameters: int
     kernels: int  # the weights of its matmuls
     hidden: int  # the widest input of its Linear layers
+    rotates: bool  # its queries and keys
     trace_at: Callable[[Recompute], UnitTrace]
     compiled_less_eager: Callable[[], Bytes]
 
@@ -193,6 +194,8 @@ class _Tracer:
         keep = 1 - unit.drop_path if isinstance(unit, Block) and drops else 1.0
         trains = torch.is_grad_enabled() and (learns or x.requires_grad)
         plain = {name: value for name, value in options.items() if not isinstance(value, Kept)}
+        if (rope := plain.get("rope")) is not None:
+            plain["rope"] = (_SAMPLES,) * (rope.ndim - 2) + rope.shape[-2:]
         kept = 0 if not drops else _MOST_KEPT if keep >= 0.5 else _FEW_KEPT
         shapes = tuple(p.shape for p in unit.parameters())
         inputs = _Inputs(
@@ -216,6 +219,7 @@ class _Tracer:
                 parameters=sum(shape.numel() for shape in shapes),
                 kernels=sum(shape.numel() for shape in shapes if len(shape) > 1),
                 hidden=max((shape[1] for shape in shapes if len(shape) == 2), default=0),
+                rotates=rope is not None,
                 trace_at=partial(self._unit_at, unit, inputs),
                 compiled_less_eager=partial(self._compiled_less_eager, unit, inputs),
             )
@@ -244,7 +248,8 @@ class _Tracer:
     def _compiled_less_eager(self, unit: Unit, inputs: "_Inputs") -> Bytes:
         """The compiler recomputes some cheap results of its own accord, and saves others."""
         model, (precision, _, on_gpu) = self._config.model, self._numerics
-        if (key := (inputs, precision, on_gpu, model.dropout, model.attention)) not in _DIFFERENCES:
+        key = inputs, precision, on_gpu, model.dropout, model.attention, model.gelu
+        if key not in _DIFFERENCES:
             eager = self._unit_at(unit, inputs, "none")
             compiled = self._trace_unit(unit, inputs, "none", _partitioned)
             stream = inputs.shape.numel() * inputs.dtype.itemsize
@@ -294,6 +299,8 @@ class _Inputs(NamedTuple):
     def make(self) -> tuple[Tensor, dict[str, Any]]:
         x = torch.empty(_SAMPLES, *self.shape, dtype=self.dtype, requires_grad=self.needs_gradient)
         options = dict(self.options)
+        if options.get("rope"):  # its shape
+            options["rope"] = torch.empty(options["rope"])
         for name in ("attn_kept", "mlp_kept") if self.kept else ():
             rows, slots = (torch.empty(n, dtype=torch.int64) for n in (self.kept, _SAMPLES))
             options[name] = Kept(rows, torch.empty(self.kept), slots)
@@ -417,7 +424,7 @@ def _partitioned(unit: Unit, x: Tensor, **options: Any) -> Tensor:
     def as_it_is(graph: Any, _: object) -> Any:
         return make_boxed_func(graph)
 
-    names = "native_layer_norm", "gelu", "native_dropout", "_softmax", "index_select"
+    names = "native_layer_norm", "gelu", "silu", "native_dropout", "_softmax", "index_select"
     ops = [getattr(torch.ops.aten, name) for name in (*names, "native_layer_norm_backward")]
     partitioned = cast(Any, aot_function)(
         run, as_it_is, as_it_is, min_cut_rematerialization_partition, get_decompositions(ops)

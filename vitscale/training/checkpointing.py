@@ -236,7 +236,9 @@ class Saver:
             optimizer_steps=0,
             settings=dotted_settings(spec.config),
             data=world.on_first(lambda: spec.fingerprints),
-            card=describe_model(spec.config, spec.class_names),
+            card=describe_model(
+                spec.config, spec.class_names, earlier.card.origin if earlier else spec.origin
+            ),
             score=None,
             score_name=self._best_by,
             branched_from=start.branched_from,

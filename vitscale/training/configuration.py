@@ -63,7 +63,7 @@ def config_after(flags: dict[str, Any], earlier: "RunSpec") -> tuple[Config, Mod
     taken = {f"data.{field}": getattr(before.data, field) for field in fields}
     taken |= {"ds_config": before.ds_config, "train.seed": before.train.seed}
     taken["plugins"] = before.plugins
-    card = describe_model(before, earlier.class_names)
+    card = describe_model(before, earlier.class_names, earlier.origin)
     source = Source(str(before.output), card, dict, objective=before.objective.model_dump())
     return inherit([("the run before it", taken), *layers], source, False, demo=True), card
 
@@ -99,10 +99,14 @@ def _layers_as_begun(flags: dict[str, Any]) -> list[Layer]:
 
 
 def _hints(layers: list[Layer]) -> dict[str, Any]:
-    """For a bare weights file. A recipe may be for another model, unless it names the file."""
-    return last_values(
-        [*(layer for layer in layers[:-1] if layer[1].get("init")), layers[-1]], "model"
-    )
+    """For a bare weights file. A recipe may be for another model, unless it names the file.
+
+    So of any other, only what no shape shows is taken, with the width that its heads are for.
+    """
+    *recipes, flags = layers
+    sure = last_values([*(layer for layer in recipes if layer[1].get("init")), flags], "model")
+    unseen = ("image_size", "gelu", "norm_eps", *(() if "heads" in sure else ("heads", "width")))
+    return {f: value for f, value in last_values(recipes, "model").items() if f in unseen} | sure
 
 
 def _start(layers: list[Layer]) -> Config:

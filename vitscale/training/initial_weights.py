@@ -74,7 +74,9 @@ def _kept_rows(config: Config, origin: ModelCard, names: list[str] | None) -> li
         return None
     rows = _matching_rows(origin, names, new.classes)
     if choice == "auto":
-        same_features = (old.pool, old.fc_norm) == (new.pool, new.fc_norm)
+        same_features = all(
+            getattr(old, f) == getattr(new, f) for f in ("pool", "fc_norm", "final_norm")
+        )
         same_features &= config.finetune.final_norm == "keep"
         is_linear = not (old.pre_logits or new.pre_logits)
         return rows if same_features and is_linear and old.classes == new.classes else None

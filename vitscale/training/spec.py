@@ -17,7 +17,7 @@ from vitscale.evaluation.fewshot import Probe
 from vitscale.optim.base import create_optimizer
 from vitscale.training.initial_weights import open_initial_weights, with_head
 from vitscale.training.schedule import Schedule
-from vitscale.weights.card import ModelCard
+from vitscale.weights.card import ModelCard, Origin
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ class RunSpec:
     schedule: Schedule
     layout: Layout
     fit: Fit | None = None  # once the devices are known
+    origin: Origin | None = None  # of the weights that it starts from
 
     @property
     def fitted_config(self) -> Config:
@@ -65,11 +66,10 @@ def make_spec(config: Config, ranks: int, on_gpu: bool, origin: ModelCard | None
     class_names = train.class_names if needs_labels(config) else None
     probe = Probe.open(config, (train, val)) if config.fewshot.every else None
     train = training_subset(train, config.data)
-    if config.init and config.model.classes:
+    if config.init and not origin:
         hints = config.model.model_dump()
-        origin = (
-            origin or open_initial_weights(config.init, config.init_ema, config.output, hints).card
-        )
+        origin = open_initial_weights(config.init, config.init_ema, config.output, hints).card
+    if origin and config.init and config.model.classes:
         config, class_names = with_head(config, origin, class_names)
     warn_about_settings(config)
     create_optimizer(config.optim).check(config)
@@ -94,7 +94,16 @@ def make_spec(config: Config, ranks: int, on_gpu: bool, origin: ModelCard | None
             f"don't both fit in the run's {schedule.total:,}. Shorten train.cooldown."
         )
     layout = resolve_layout(config, ranks, on_gpu, schedule.warmup, schedule.total)
-    return RunSpec(config, train, val, class_names, probe, schedule, layout)
+    return RunSpec(
+        config,
+        train,
+        val,
+        class_names,
+        probe,
+        schedule,
+        layout,
+        origin=origin.origin if origin else None,
+    )
 
 
 def warn_about_settings(config: Config) -> None:
@@ -108,6 +117,8 @@ def warn_about_settings(config: Config) -> None:
         log.warning("The few-shot probe has shards, but never runs. Set fewshot.every.")
     if config.optim.final_lr and config.optim.schedule == "constant" and not config.train.cooldown:
         log.warning("Without a train.cooldown, a constant schedule ignores optim.final_lr.")
+    if config.model.rope_rescale > 1 and config.model.positions != "rope":
+        log.warning("The model has no RoPE, so the run ignores model.rope_rescale.")
     if config.init_ema and not config.init:
         log.warning("Without an --init, the run ignores init_ema.")
     if config.augment.transform:

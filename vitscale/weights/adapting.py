@@ -55,19 +55,26 @@ def adapt(
     """
     check_architecture(source, config)
     old, tensors, expected = source.card.model, source.tensors(), shapes_of(config)
-    changes = [] if config.is_resnet else _fit_positions(tensors, old, config)
+    changes = [*source.notes, *([] if config.is_resnet else _fit_positions(tensors, old, config))]
     if not keeps_final_norm:
         for name in [name for name in tensors if name.startswith(("norm.", "fc_norm."))]:
             changes.append(f"dropped  {name} {tuple(tensors.pop(name).shape)}")
-    elif old.fc_norm != config.fc_norm:
+    elif old.fc_norm != config.fc_norm and old.final_norm and config.final_norm:
         before, after = ("fc_norm", "norm") if old.fc_norm else ("norm", "fc_norm")
         for part in "weight", "bias":
             tensors[f"{after}.{part}"] = tensors.pop(f"{before}.{part}")
             changes.append(f"moved    {before}.{part} to {after}.{part}")
 
+    is_as_wide = old.features == config.features
+    if head_rows and not is_as_wide:
+        raise UserError(
+            f"The head of {source.name} takes {old.pool} pooling, which has another width than "
+            f"{config.pool}. Leave model.pool unset, or replace the head."
+        )
     for name in list(tensors):
         is_head = name.startswith("head.")
-        if name not in expected or (is_head and head_rows is None):
+        fits = name in expected and (is_as_wide or not name.startswith("pre_logits."))
+        if not fits or (is_head and head_rows is None):
             changes.append(f"dropped  {name} {tuple(tensors.pop(name).shape)}")
         elif is_head and head_rows is not None and list(head_rows) != list(range(old.classes)):
             tensors[name] = tensors[name][list(head_rows)]
@@ -115,7 +122,12 @@ def _fit_positions(tensors: Tensors, old: ModelConfig, new: ModelConfig) -> list
     if _grid_in_words(old) == _grid_in_words(new):
         return []
     names = ["the sincos positions"] if new.positions == "sincos" else before
-    return [f"resized  {n}: from {_grid_in_words(old)} to {_grid_in_words(new)}" for n in names]
+    is_smoothed = new.antialias_positions or new.positions != "learned"
+    rule = f", bicubic with{'' if is_smoothed else 'out'} antialiasing"
+    rule *= old.grid != new.grid and new.positions != "sincos"
+    return [
+        f"resized  {n}: from {_grid_in_words(old)} to {_grid_in_words(new)}{rule}" for n in names
+    ]
 
 
 def _grid_in_words(config: ModelConfig) -> str:
@@ -131,5 +143,7 @@ def _learned_table(tensors: Tensors, old: ModelConfig, new: ModelConfig) -> torc
     else:
         table = tensors["pos_embed"]
     of_class = table[:, :1] if old.has_class_position else torch.zeros_like(table[:, :1])
-    of_patches = resize_positions(table[:, -old.patches :], old.grid, new.grid)
+    of_patches = resize_positions(
+        table[:, -old.patches :], old.grid, new.grid, new.antialias_positions
+    )
     return torch.cat([of_class, of_patches], dim=1) if new.has_class_position else of_patches

@@ -11,6 +11,15 @@ from vitscale.formats import EDITED_ON_PURPOSE, StoredFile
 _PLAIN_LAYOUT = {"attention": "auto", "recompute": "none", "recompute_blocks": None, "freeze": None}
 
 
+NORMALISATIONS = {
+    "inception": {"mean": (0.5, 0.5, 0.5), "std": (0.5, 0.5, 0.5)},
+    "imagenet": {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)},
+    "clip": {
+        "mean": (0.48145466, 0.4578275, 0.40821073),
+        "std": (0.26862954, 0.26130258, 0.27577711),
+    },
+}
+
 Spread = Annotated[FiniteFloat, Field(gt=0)]
 
 
@@ -42,6 +51,15 @@ class Training(BaseModel):
     skipped_steps: int = 0
 
 
+class Origin(BaseModel):
+    """The outside weights that these derive from. It stays with them through every run."""
+
+    name: str
+    family: str | None = None
+    licence: dict[str, str] = {}  # the Hub's license, license_name and license_link
+    licence_files: dict[str, str] = {}  # their text, by name
+
+
 class ModelCard(StoredFile):
     editable = ("class_names",)
     fix = f"Restore it, or run its training's command again. {EDITED_ON_PURPOSE}"
@@ -51,6 +69,7 @@ class ModelCard(StoredFile):
     preprocessing: Preprocessing
     class_names: list[str] | None
     training: Training | None = None
+    origin: Origin | None = None
     weights_checksum: str | None = None  # in a model folder
 
     @model_validator(mode="after")
@@ -63,16 +82,23 @@ class ModelCard(StoredFile):
         return self
 
     @property
+    def family(self) -> str | None:
+        return self.origin.family if self.origin else None
+
+    @property
     def labels(self) -> list[str]:
         """The classes' names, or else their numbers."""
         return self.class_names or list(map(str, range(self.model.classes)))
 
 
-def describe_model(config: Config, class_names: list[str] | None) -> ModelCard:
+def describe_model(
+    config: Config, class_names: list[str] | None, origin: Origin | None = None
+) -> ModelCard:
     return ModelCard(
         model=config.model.model_copy(update=_PLAIN_LAYOUT),
         preprocessing=Preprocessing.model_validate(config.data, from_attributes=True),
         class_names=class_names and _padded(class_names, config.model.classes),
+        origin=origin,
     )
 
 

@@ -13,10 +13,11 @@ from vitscale.config import Config
 from vitscale.config.plugins import find
 from vitscale.errors import UserError
 from vitscale.files import new_folder, staged
-from vitscale.weights.card import Change, ModelCard, Training, describe_model
+from vitscale.weights.card import Change, ModelCard, Origin, Training, describe_model
 from vitscale.weights.formats import Converted, WeightFormat
+from vitscale.weights.licences import files_of, licence_of
 from vitscale.weights.loading import build_model
-from vitscale.weights.sources import Source, match_id, shapes_of
+from vitscale.weights.sources import Source, shapes_of, without_folders
 from vitscale.weights.tensor_files import write_tensor_file
 
 log = logging.getLogger(__name__)
@@ -44,12 +45,20 @@ def export(
     converted = target.convert(model, card)
     for remark in converted.remarks:
         log.info("%s", remark)
+    if card.origin and card.origin.licence.get("license") == "other" and not files_of(card.origin):
+        log.warning(
+            "The licence of %s is %s, and its text didn't come with the weights. Add a copy "
+            "before you share the export.",
+            *(card.origin.name, licence_of(card.origin)),
+        )
     try:
         with staged(folder) as draft:
             draft.mkdir(parents=True)
             write_tensor_file(draft / "model.safetensors", converted.tensors)
             for name, content in converted.configs.items():
                 (draft / name).write_text(json.dumps(content, indent=2) + "\n")
+            for name, text in files_of(card.origin).items():
+                (draft / name).write_text(text, encoding="utf-8", newline="")
             write_readme(
                 draft / "README.md", folder.name, card, library, target.usage(card), converted
             )
@@ -58,11 +67,16 @@ def export(
 
 
 def _card(source: Source, config: Config, target: WeightFormat, headless: bool) -> ModelCard:
-    old, card = source.card, describe_model(config, None if headless else source.card.class_names)
+    old, card = (
+        source.card,
+        describe_model(config, None if headless else source.card.class_names, source.card.origin),
+    )
     training = old.training
     if training and (card.preprocessing, card.model.grid) != (old.preprocessing, old.model.grid):
         training = training.model_copy(update={"evaluation": {}})  # it was measured otherwise
     model = card.model.model_copy(update={"num_classes": 0} if headless else {})
+    if headless and model.pool == "token_and_mean":  # no library joins them without a head
+        model = model.model_copy(update={"pool": "token", "pre_logits": False})
     if headless and not target.holds_pre_logits(model):
         model = model.model_copy(update={"pre_logits": False})
     return card.model_copy(update={"model": model, "training": training})
@@ -76,6 +90,11 @@ _SETTINGS = (
     *("train.batch_size", "train.duration", "train.warmup", "train.seed", "data.run_length"),
     *("data.mean", "data.std", "data.interpolation", "data.center_crop", "data.resize"),
 )
+_OUTPUTS = {
+    "softmax": "A softmax over the outputs gives the classes' probabilities.",
+    "sigmoid": "A sigmoid of each output gives that class's probability. Don't take a softmax.",
+    "none": "The outputs are predicted values. Don't take a softmax.",
+}
 
 
 def write_readme(
@@ -86,8 +105,10 @@ def write_readme(
     head = f"{model.classes:,} classes" if model.classes else "no head"
     kind = "ResNet" if model.is_resnet else "Vision Transformer"
     parameters = sum(shape.numel() for shape in shapes_of(model).values())
+    metadata = {"library_name": library, "pipeline_tag": task, "tags": ["vit", "vitscale"]}
+    metadata |= card.origin.licence if card.origin else {}
     sections = [
-        f"---\nlibrary_name: {library}\npipeline_tag: {task}\ntags: [vit, vitscale]\n---",
+        f"---\n{yaml.safe_dump(metadata, sort_keys=False, default_flow_style=None)}---",
         f"# {_as_text(title)}",
         f"A {kind} of {parameters:,} parameters: {model.shape}, {model.pixels}, "
         f"{head}. Exported by vitscale {__version__}.",
@@ -95,10 +116,20 @@ def write_readme(
         "## Use" + f"\n\n```python\n{usage}```" * bool(usage),
         f"Images are resized ({data.interpolation}, {data.resize}), cut to their central "
         f"{data.center_crop:.1%}, and normalised with mean {data.mean} and std {data.std}.",
+        *([_OUTPUTS[model.activation]] if model.classes else []),
         f"## Accuracy\n\n{_accuracy(card)}",
         f"## Recipe\n\n{_recipe(card.training)}",
+        *([f"## Licence\n\n{_licence(card.origin)}"] if card.origin else []),
     ]
     path.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+
+
+def _licence(origin: Origin) -> str:
+    start, licence = f"These weights derive from {_as_text(origin.name)}", licence_of(origin)
+    see = f" See {', '.join(files)}." if (files := files_of(origin)) else ""
+    if licence:
+        return f"{start}, whose licence is {_as_text(licence)}.{see}"
+    return f"{start}.{see or ' Its files state no licence, so check it before you share them.'}"
 
 
 def _accuracy(card: ModelCard) -> str:
@@ -122,7 +153,7 @@ def _recipe(training: Training | None) -> str:
         if section in _SECTIONS or name in _SETTINGS:
             recipe.setdefault(section, {})[field] = value
     init = training.settings.get("init")
-    start = f"from {_as_text(_without_folders(init))}" if init else "from scratch"
+    start = f"from {_as_text(without_folders(init))}" if init else "from scratch"
     weights = "The averaged weights" if training.is_ema else "The weights"
     text = yaml.safe_dump(recipe, sort_keys=False)
     skipped = f", of which {training.skipped_steps:,} were skipped" * bool(training.skipped_steps)
@@ -139,10 +170,6 @@ def _change(change: Change) -> str:
     is_public = name.partition(".")[0] in _SECTIONS or name in _SETTINGS
     before = _as_text(str(change.before)) if is_public else "another"
     return f"Until step {change.step:,}, {_as_text(name)} was {before}."
-
-
-def _without_folders(source: str) -> str:
-    return source if match_id(source) else Path(source).name
 
 
 def _as_text(text: str) -> str:

@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from vitscale.config import DataConfig, ModelConfig
-from vitscale.config.names import name_for
+from vitscale.config.names import name_for, usual_mlp_size
 from vitscale.config.plugins import Plugin
 from vitscale.errors import UserError
-from vitscale.model import Network, VisionTransformer
-from vitscale.weights.card import ModelCard, Preprocessing
-from vitscale.weights.sources import Source, Tensors
+from vitscale.model import Network
+from vitscale.weights.card import ModelCard, Origin, Preprocessing
+from vitscale.weights.sources import Source, Tensors, without_folders
+
+_ACTIVATIONS = {"multi_label_classification": "sigmoid", "regression": "none"}
 
 
 class Converted(NamedTuple):
@@ -59,12 +59,17 @@ def make_card(
     model: dict[str, Any],
     data: dict[str, Any] | None = None,
     class_names: Sequence[str] | None = None,
+    origin: Origin | None = None,
 ) -> ModelCard:
     """From `model.` settings, with at least depth, width and patch_size, and `data.` settings."""
-    if model["depth"] and model.get("mlp_size") == 4 * model["width"]:
+    if model["depth"] and model.get("mlp_size") == usual_mlp_size(
+        model["width"], model.get("mlp", "gelu")
+    ):
         model = model | {"mlp_size": None}
     try:
         fields = {"name": name_for(model), "recompute": "none", **model}
+        if model["depth"]:  # or the nearest name's would count
+            fields = {"mlp": "gelu", "mlp_size": None} | fields
         config = ModelConfig.parse(fields, section="model")
         preprocessing = DataConfig.parse(data or {}, section="data")
     except UserError as error:
@@ -75,18 +80,17 @@ def make_card(
         model=config,
         preprocessing=Preprocessing.model_validate(preprocessing, from_attributes=True),
         class_names=None if are_numbers or len(names) != config.classes else names,
+        origin=origin or Origin(name=without_folders(name)),
     )
 
 
-def with_position_table(model: Network) -> Tensors:
-    """Both libraries have one table, whether it is learned, joined from two, fixed or empty."""
-    config, tensors = model.config, model.state_dict()
-    if not isinstance(model, VisionTransformer) or config.positions == "learned":
-        return tensors
-    if config.positions == "relative":
-        raise UserError(
-            "Neither library's ViT has these relative positions. Use vitscale.load_model."
-        )
-    table = model.positions_on(config.grid)
-    table = torch.zeros(1, config.patches, config.width) if table is None else table.detach()
-    return {name: t for name, t in tensors.items() if "pos" not in name} | {"pos_embed": table}
+def problem_type(model: ModelConfig) -> dict[str, str]:
+    """For a config.json: transformers' word for a head that isn't a softmax."""
+    kinds = {activation: kind for kind, activation in _ACTIVATIONS.items()}
+    is_usual = model.activation == "softmax" or not model.classes
+    return {} if is_usual else {"problem_type": kinds[model.activation]}
+
+
+def head_activation(config: Mapping[str, Any]) -> str | None:
+    """From a config.json"""
+    return _ACTIVATIONS.get(config.get("problem_type") or "")

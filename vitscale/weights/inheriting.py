@@ -6,7 +6,7 @@ from typing import Any
 
 from vitscale.config import Config, ModelConfig
 from vitscale.config.loading import Layer, last_values, merge_layers, plugins_of
-from vitscale.config.model import ARCHITECTURE
+from vitscale.config.model import ARCHITECTURE, POOLING
 from vitscale.config.names import sizes_of
 from vitscale.config.plugins import find, import_plugins
 from vitscale.errors import UserError
@@ -15,12 +15,13 @@ from vitscale.weights.adapting import (
     architecture_differences,
     check_architecture,
 )
+from vitscale.weights.card import NORMALISATIONS
 from vitscale.weights.sources import Source
 
 log = logging.getLogger(__name__)
 
-_POOLING = ("pool", "class_token", "fc_norm")
-_HEAD = (*_POOLING, "num_classes", "pre_logits")
+_INPUT = ("image_size", "drop_remainder", "antialias_positions")
+_HEAD = (*POOLING, "num_classes", "pre_logits")
 
 
 def inherit(layers: Sequence[Layer], source: Source, with_head: bool, demo: bool) -> Config:
@@ -31,13 +32,23 @@ def inherit(layers: Sequence[Layer], source: Source, with_head: bool, demo: bool
     """
     card, origin, (*recipes, flags) = source.card, f"the weights of {source.name}", layers
     of_recipes = last_values(recipes, "model")
-    model = card.model.model_dump() | {"class_token": card.model.has_class_token or None}
-    defaults = {f"model.{field}": model[field] for field in ("image_size", *_POOLING)}
+    model = source.model_fields
+    defaults = {f"model.{field}": model[field] for field in (*_INPUT, *POOLING)}
     defaults |= {f"data.{field}": value for field, value in card.preprocessing}
-    head = _HEAD if with_head else ()
+    assumed = last_values(layers, "finetune").get("normalisation")
+    if "data.mean" in source.guessed and not card.family and str(assumed) in NORMALISATIONS:
+        defaults |= {
+            f"data.{field}": value for field, value in NORMALISATIONS[str(assumed)].items()
+        }
+    head: tuple[str, ...] = _HEAD if with_head else ()
+    if "model.pool" in source.guessed and "model.pool" in flags[1]:
+        head = tuple(field for field in head if field not in ("pool", "class_token"))
     fixed = {f"model.{field}": model[field] for field in ("name", *ARCHITECTURE, *head)}
     if with_head:  # it is used as a classifier, whatever trained it
         fixed |= {"objective.name": Config().objective.name}
+        defaults |= {"model.head_activation": model["head_activation"]}
+        activation = last_values(layers, "model").get("head_activation") or card.model.activation
+        defaults |= {"objective.loss": "sigmoid"} if activation == "sigmoid" else {}
         if source.objective.get("name") == Config().objective.name and "loss" in source.objective:
             defaults |= {"objective.loss": source.objective["loss"]}
     elif (name := last_values(layers, "objective").get("name")) == source.objective.get("name", ""):
@@ -58,11 +69,17 @@ def inherit(layers: Sequence[Layer], source: Source, with_head: bool, demo: bool
             raise UserError(f"model.{field} comes with the head of {source.name}. Leave it unset.")
     if overruled := _overruled(of_recipes, card.model):
         log.warning("The recipe's %s give way to those of %s.", ", ".join(overruled), source.name)
+    if not {"mean", "std"} <= last_values(layers, "data").keys():
+        source.tell_normalisation(config.data.mean, config.data.std)
     return config
 
 
 def _overruled(of_recipes: dict[str, Any], model: ModelConfig) -> list[str]:
     asked = {field: of_recipes[field] for field in ("name", *ARCHITECTURE) if field in of_recipes}
     if "name" in asked:
-        asked = {"mlp_size": None, "resnet_stages": ()} | sizes_of(asked.pop("name")) | asked
+        asked = (
+            {"mlp": "gelu", "mlp_size": None, "resnet_stages": ()}
+            | sizes_of(asked.pop("name"))
+            | asked
+        )
     return [f"model.{f}" for f in architecture_differences(model, model.model_copy(update=asked))]

@@ -23,9 +23,12 @@ def load_model(
     another `num_classes` gives a new head. `model.card` has the preprocessing and the class names.
     """
     opened = open_source(os.fspath(source), ema, model_fields)
-    own = opened.card.model
-    kept = own.model_dump(exclude=set(SET_BY_NAME) if "name" in model_fields else None)
-    config = plain_config(kept | {"class_token": own.has_class_token or None} | model_fields)
+    replaced: tuple[str, ...] = SET_BY_NAME if "name" in model_fields else ()
+    if model_fields.get("num_classes", opened.card.model.classes) != opened.card.model.classes:
+        replaced += ("head_activation",)
+    kept = {field: value for field, value in opened.model_fields.items() if field not in replaced}
+    config, data = plain_config(kept | model_fields), opened.card.preprocessing
+    opened.tell_normalisation(data.mean, data.std)
     return build_model(opened, config)
 
 
@@ -43,7 +46,9 @@ def source_of(model: Network) -> Source:
             f"The model's {odd[0] or 'class'} is replaced, so its settings don't describe it."
         )
     config = Config(model=model.config, data=model.preprocessing)
-    card = describe_model(config, model.card.class_names if model.card else None)
+    card = describe_model(
+        config, model.card and model.card.class_names, model.card and model.card.origin
+    )
     tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     return Source("the model", card, tensors.copy)
 

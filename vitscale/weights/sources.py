@@ -1,11 +1,9 @@
 """Weights from anywhere, under our names: a run, checkpoint, folder, file or Hugging Face id."""
 
-import argparse
 import logging
 import os
-import pickle
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from vitscale.config import ModelConfig
 from vitscale.config.loading import to_sections
+from vitscale.config.model import Size
 from vitscale.config.plugins import find, names
 from vitscale.errors import Unreachable, UserError
 from vitscale.formats import parse_json, read_limited
@@ -32,6 +30,7 @@ from vitscale.weights.checkpoint import (
     checkpoint_path,
     list_checkpoints,
 )
+from vitscale.weights.licences import LICENCE_FILES, README
 from vitscale.weights.tensor_files import (
     CARD,
     WEIGHTS,
@@ -55,6 +54,28 @@ class Source:
     # A self-supervised objective's settings, and its own tensors, such as a decoder's.
     objective: Mapping[str, Any] = field(default_factory=dict)
     read_objective: Callable[[], Tensors] = dict
+    notes: Sequence[str] = ()  # for the log: what was taken from the files, and what was dropped
+    guessed: Collection[str] = ()  # of data.mean and model.pool, those that the files don't say
+    image_size: Size | None = None  # its preprocessing's, if its positions are for another
+    is_averaged: bool = False
+
+    @property
+    def model_fields(self) -> dict[str, Any]:
+        """Its `model.` settings, underneath those that a user gives."""
+        model = self.card.model
+        fields = model.model_dump() | {"class_token": model.has_class_token or None}
+        if self.image_size:
+            is_uneven = any(side % model.patch_size for side in self.image_size)
+            fields |= {"image_size": self.image_size, "drop_remainder": is_uneven}
+        return fields
+
+    def tell_normalisation(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        if "data.mean" in self.guessed:
+            log.warning(
+                "%s doesn't say how images are normalised, so mean %s and std %s are assumed. If "
+                "it was trained with others, set data.mean and data.std.",
+                *(self.name, ",".join(map(str, mean)), ",".join(map(str, std))),
+            )
 
     def require_head(self) -> None:
         if not self.card.model.classes:
@@ -102,14 +123,18 @@ def listed(names: Iterable[str], most: int = 6) -> str:
 
 def open_source(name: str, ema: bool, hints: Mapping[str, Any]) -> Source:
     """`hints` are the user's model settings, for what a bare weights file doesn't say."""
-    path = Path(name).expanduser()
+    path, (before, _, key) = Path(name).expanduser(), name.rpartition("#")
     if not name or not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a long name)
-        path = download(name)
+        if os.path.isfile(file := Path(before).expanduser()):  # noqa: PTH113
+            path, hints = file, {**hints, "init_key": key}
+        else:
+            path = download(name)
     if own := _open_own(path, ema):
         return own
-    if ema:
+    source = import_weights(name, path, {**hints, "init_ema": True} if ema else hints)
+    if ema and not source.is_averaged:
         raise UserError(f"{name} has no averaged weights: only a run or a checkpoint can.")
-    return import_weights(name, path, hints)
+    return source
 
 
 def checkpoint_source(checkpoint: Checkpoint, ema: bool = False) -> Source:
@@ -136,6 +161,9 @@ def _own_source(
     path: Path, card: ModelCard, read: Callable[[], Tensors], read_objective: Callable[[], Tensors]
 ) -> Source:
     objective = to_sections(card.training.settings).get("objective", {}) if card.training else {}
+    if objective.get("loss") in ("sigmoid", "bce") and not card.model.head_activation:
+        model = card.model.model_copy(update={"head_activation": "sigmoid"})
+        card = card.model_copy(update={"model": model})
     return Source(str(path), card, read, objective=objective, read_objective=read_objective)
 
 
@@ -193,10 +221,13 @@ def import_weights(name: str, path: Path, hints: Mapping[str, Any]) -> Source:
         raise UserError(f"Can't make sense of {name}: {error!r}") from error
 
 
-# Other libraries' files, read without running anything in them.
+# Other libraries' files.
 
-CONFIG, PREPROCESSOR = "config.json", "preprocessor_config.json"
-WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+CONFIG, PREPROCESSOR, PROCESSOR = "config.json", "preprocessor_config.json", "processor_config.json"
+WEIGHT_FILES = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
 
 
 def find_weights(folder: Path) -> Path | None:
@@ -217,31 +248,6 @@ def parts_of(index: Path) -> list[str]:
     return sorted({Path(part).name for part in (read_json(index) or {})["weight_map"].values()})
 
 
-def read_tensors(file: Path) -> Tensors:
-    if file.name.endswith(".index.json"):
-        parts = (read_tensors(file.with_name(part)) for part in parts_of(file))
-        return {name: tensor for part in parts for name, tensor in part.items()}
-    try:
-        content = load_file(file) if file.suffix.lower() == ".safetensors" else _unpickle(file)
-    except pickle.UnpicklingError as error:
-        raise UserError(
-            f"{file} is no weights file, or holds more than tensors, which could run code. "
-            "Save its state dict alone, with safetensors."
-        ) from error
-    except Exception as error:  # torch.load fails in a new way for each kind of damage
-        raise UserError(f"Can't read the weights in {file}: {error}") from error
-    for key in "state_dict", "model":  # where training scripts put it
-        content = content.get(key, content) if isinstance(content, dict) else content
-    if not isinstance(content, dict) or not all(isinstance(t, Tensor) for t in content.values()):
-        raise UserError(f"{file} holds no state dict.")
-    return {n.removeprefix("module.").replace("_orig_mod.", ""): t for n, t in content.items()}
-
-
-def _unpickle(file: Path) -> Any:
-    with torch.serialization.safe_globals([argparse.Namespace]):  # timm's and DeiT's flags
-        return torch.load(file, map_location="cpu", weights_only=True)
-
-
 # A model's files from the Hugging Face Hub, through its cache.
 
 _ID = re.compile(r"(?:hf[-_]hub:|hf://)?(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)
@@ -251,6 +257,11 @@ def match_id(name: str) -> re.Match[str] | None:
     """ORG/MODEL, or ORG/MODEL@REVISION. A mistyped runs/name must not be taken for one."""
     match = _ID.fullmatch(name)
     return match if match and not Path(name).parent.is_dir() else None
+
+
+def without_folders(name: str) -> str:
+    """A source's name, as it may be published."""
+    return name if match_id(name) else Path(name).name
 
 
 def download(name: str) -> Path:
@@ -266,8 +277,9 @@ def download(name: str) -> Path:
 
     try:
         folder = fetch(CONFIG).parent
-        with suppress(errors.EntryNotFoundError):
-            fetch(PREPROCESSOR)
+        for file in PREPROCESSOR, PROCESSOR, README, *LICENCE_FILES:
+            with suppress(errors.EntryNotFoundError):
+                fetch(file)
         for file in WEIGHT_FILES:
             with suppress(errors.EntryNotFoundError):
                 weights = fetch(file)

@@ -1,6 +1,5 @@
-"""timm's ViTs, hybrids and BiT ResNets, both ways. Their tensors already have our names."""
+"""timm's ViTs, hybrids and BiT ResNets, both ways. Nearly all their tensors have our names."""
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,28 +10,41 @@ import torch
 from torch import nn
 
 from vitscale.config import ModelConfig
-from vitscale.config.names import SIZES, size_name, sizes_of, stride_of
+from vitscale.config.names import FAMILIES, sizes_of, stride_of
 from vitscale.errors import UserError
 from vitscale.model import Network, new_network
 from vitscale.model.network import timm_preprocessing
 from vitscale.model.positions import sincos_positions
+from vitscale.weights.bare import (
+    drop_projection,
+    fold_register_positions,
+    is_projection,
+    under_our_names,
+)
 from vitscale.weights.card import ModelCard
+from vitscale.weights.equivalents import restated
 from vitscale.weights.formats import (
     Converted,
     WeightFormat,
+    head_activation,
     make_card,
+    problem_type,
     refuse,
-    with_position_table,
 )
-from vitscale.weights.sources import CONFIG, Source, Tensors, listed, read_json, read_tensors
+from vitscale.weights.licences import licence_of, origin_in
+from vitscale.weights.sources import CONFIG, Source, Tensors, read_json, without_folders
+from vitscale.weights.state_dicts import read_state_dict
 
 # They would have timm itself open a file or a URL.
 _LOADING_ARGUMENTS = ("pretrained", "checkpoint", "cache_dir")
-_OUR_NAMES = re.compile(
-    r"cls_token|pos_embed|(patch_embed\.proj|norm|fc_norm|pre_logits\.fc|head"
-    r"|blocks\.\d+\.(norm[12]|attn\.(qkv|proj|[qk]_norm)|mlp\.fc[12]))\.(weight|bias)"
-    r"|blocks\.\d+\.ls[12]\.gamma"
-)
+_POOLS = {"token": "token", "avg": "mean", "map": "attention"}
+_GELUS = {
+    "none": "exact",
+    "GELU": "exact",
+    "tanh": "tanh",
+    "GELUTanh": "tanh",
+    "QuickGELU": "quick",
+}
 _USAGE = """\
 import timm
 from PIL import Image
@@ -45,14 +57,10 @@ outputs = model(transform(Image.open("photo.jpg").convert("RGB"))[None])
 
 class Timm(WeightFormat):
     def detect(self, file: Path) -> bool:
-        """It is asked last. A bare state dict is taken to have timm's names."""
-        return True
+        return "architecture" in (read_json(file.with_name(CONFIG)) or {})
 
     def open(self, name: str, file: Path, hints: Mapping[str, Any]) -> Source:
-        config = read_json(file.with_name(CONFIG)) or {}
-        if "architecture" in config:
-            return open_described(name, config, file)
-        return open_bare(name, read_tensors(file), hints)
+        return open_described(name, read_json(file.with_name(CONFIG)) or {}, file, hints)
 
     def convert(self, model: Network, card: ModelCard) -> Converted:
         return convert(model, card)
@@ -61,7 +69,9 @@ class Timm(WeightFormat):
         return _USAGE
 
 
-def open_described(name: str, config: dict[str, Any], file: Path) -> Source:
+def open_described(
+    name: str, config: dict[str, Any], file: Path, hints: Mapping[str, Any]
+) -> Source:
     """From its config.json, by building timm's model without storage and looking at it."""
     import timm
 
@@ -76,25 +86,74 @@ def open_described(name: str, config: dict[str, Any], file: Path) -> Source:
             "model_args that load files": any(a.startswith(_LOADING_ARGUMENTS) for a in arguments),
         },
     )
-    if about.get("input_size") and about.get("fixed_input_size"):
-        arguments.setdefault("img_size", tuple(about["input_size"][1:]))
-    arguments["num_classes"] = config.get("num_classes", about.get("num_classes", 1000))
-    family = timm.models.model_entrypoint(architecture).__module__
-    if architecture.endswith("_bit") and arguments.keys() == {"num_classes"}:
-        model = sizes_of(architecture) | arguments | {"image_size": about["input_size"][1:]}
-    else:
-        is_vit = family.endswith(("transformer", "deit", "hybrid"))
-        refuse(name, {f"the architecture {architecture}": not is_vit})
-        with torch.device("meta"):
-            theirs = timm.create_model(architecture, **arguments)
-        model = _describe(f"{name} ({architecture})", theirs)
+    saved = read_state_dict(file, hints)
+    tensors, notes = under_our_names(saved.tensors)
+    names = config.get("label_names") or about.get("labels")
+    classes = config.get("num_classes", about.get("num_classes", 1000))
+    if has_projection := not names and is_projection(tensors):
+        classes, notes = 0, notes + drop_projection(tensors)
+    family = next((each for each in FAMILIES if each in architecture.split("_")), None)
 
-    tensors = {n.removeprefix("timm_model."): t for n, t in read_tensors(file).items()}
-    names = config.get("label_names") or about.get("labels") or _imagenet_names(config, about)
+    if architecture.endswith("_bit") and not arguments:
+        model = sizes_of(architecture) | {
+            "num_classes": classes,
+            "image_size": about["input_size"][1:],
+        }
+    else:
+        module = timm.models.model_entrypoint(architecture).__module__
+        is_vit = module.endswith(("transformer", "deit", "hybrid", "eva"))
+        refuse(name, {f"the architecture {architecture}": not is_vit})
+        if about.get("input_size") and (about.get("fixed_input_size") or family == "dinov3"):
+            arguments.setdefault("img_size", tuple(about["input_size"][1:]))
+        if family == "dinov3" and not classes and "global_pool" not in arguments:
+            arguments["global_pool"] = "token"
+            notes.append("pooled   by the class token, as its authors do, and not by timm's mean")
+        elif config.get("global_pool") in _POOLS:
+            arguments.setdefault("global_pool", config["global_pool"])
+        with torch.device("meta"):
+            theirs = timm.create_model(architecture, **arguments | {"num_classes": classes})
+        model = _describe(f"{name} ({architecture})", theirs)
+        if model["registers"] and theirs.pos_embed is not None and not theirs.no_embed_class:
+            fold_register_positions(tensors, model["class_token"])
+
+    assumptions = ""
+    if gelu := _authors_gelu(architecture, about.get("tag"), model, has_projection):
+        # A wrong QuickGELU costs accuracy. The tanh form differs by little, so timm's stays.
+        model["gelu"] = hints.get("gelu", gelu if gelu == "quick" else "exact")
+        assumptions = (
+            f"{name} was trained with the {gelu} GELU, and timm's {architecture} has the exact "
+            f"one. It gets {model['gelu']}; model.gelu chooses."
+        )
+    model["head_activation"] = head_activation(config)
+    origin = origin_in(file.parent, without_folders(name), family, about.get("license"))
+    names = names or _imagenet_names(config, about)
+    card = make_card(name, model, preprocessing_of(name, about), names, origin)
     source = Source(
-        name, make_card(name, model, preprocessing_of(name, about), names), tensors.copy
+        name,
+        card,
+        tensors.copy,
+        assumptions,
+        notes=saved.notes + notes,
+        is_averaged=saved.is_averaged,
     )
     return _with_fixed_positions(source, tensors)
+
+
+def _authors_gelu(
+    architecture: str, tag: str | None, model: dict[str, Any], has_projection: bool
+) -> str | None:
+    """If timm runs these weights with another, and nobody has fine-tuned them under that."""
+    import timm
+
+    if model.get("gelu") != "exact" or model["num_classes"] or not tag:
+        return None
+    if "siglip" in architecture:
+        return "tanh"
+    quick = f"{architecture.replace('_clip_', '_clip_quickgelu_')}.{tag}"
+    is_quick = (
+        has_projection and "quickgelu" in quick and quick in timm.list_pretrained("*quickgelu*")
+    )
+    return "quick" if is_quick else None
 
 
 def preprocessing_of(name: str, about: dict[str, Any]) -> dict[str, Any]:
@@ -110,95 +169,114 @@ def preprocessing_of(name: str, about: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def open_bare(name: str, tensors: Tensors, hints: Mapping[str, Any]) -> Source:
-    """From the shapes alone. What they don't tell is from `hints`, or else is timm's usual."""
-    if any("embeddings.patch_embeddings" in key for key in tensors):
-        raise UserError(f"{name} is from transformers, and needs its config.json beside it.")
-    # DeiT III's and early timm's names for LayerScale.
-    tensors = {re.sub(r"gamma_(\d)$", r"ls\1.gamma", key): t for key, t in tensors.items()}
-    unknown = [key for key in tensors if not _OUR_NAMES.fullmatch(key)]
-    refuse(name, {f"unexpected tensors: {listed(unknown)}": unknown})
-    width, _, patch, _ = tensors["patch_embed.proj.weight"].shape
-    depth = len({key.split(".")[1] for key in tensors if key.startswith("blocks.")})
-    size = size_name(depth, width)
-    if not (heads := hints.get("heads") or (size and SIZES[size]["heads"])):
-        raise UserError(f"{name} doesn't say how many attention heads it has. Set model.heads.")
-
-    has_token, has_fc_norm = "cls_token" in tensors, "fc_norm.weight" in tensors
-    rows = tensors["pos_embed"].shape[1]
-    side = math.isqrt(rows)
-    refuse(name, {"positions that form no square, and no config.json": rows - side**2 > has_token})
-    guessed = {"heads": heads, "gelu": "exact", "norm_eps": 1e-6}
-    model = {
-        **{field: hints.get(field, usual) for field, usual in guessed.items()},
-        "image_size": side * patch,
-        "patch_size": patch,
-        "depth": depth,
-        "width": width,
-        "mlp_size": len(tensors["blocks.0.mlp.fc1.weight"]),
-        "num_classes": len(tensors.get("head.weight", ())),
-        "pre_logits": "pre_logits.fc.weight" in tensors,
-        "pool": "token" if has_token and not has_fc_norm else "mean",
-        "class_token": has_token,
-        "class_position": not has_token or rows > side**2,
-        "fc_norm": has_fc_norm,
-        "qk_norm": "blocks.0.attn.q_norm.weight" in tensors,
-        "layer_scale": 1e-4 if "blocks.0.ls1.gamma" in tensors else None,
-    }
-    assumptions = (
-        f"{name} has no config.json, so it is taken to have {heads} heads, {model['gelu']} GELU, "
-        f"norm_eps {model['norm_eps']} and {model['pool']} pooling, and says nothing of its "
-        "normalisation. Set the model and data settings that differ."
-    )
-    return Source(name, make_card(name, model, {}, None), tensors.copy, assumptions)
-
-
 def _describe(name: str, model: Any) -> dict[str, Any]:
-    from timm.layers import Attention, Mlp
-    from timm.models.vision_transformer import Block, VisionTransformer
+    from timm.models.eva import Eva
+    from timm.models.vision_transformer import VisionTransformer
 
-    refuse(name, {f"the class {type(model).__name__}": type(model) is not VisionTransformer})
-    stem, block = model.patch_embed, model.blocks[0]
-    patches = _describe_stem(name, stem)
-    refuse(name, {f"blocks of the kind {type(block).__name__}": type(block) is not Block})
-    parts = {type(block.attn): Attention, type(block.mlp): Mlp}
-    refuse(name, {f"a {kind.__name__}": kind is not usual for kind, usual in parts.items()})
-    gelu = _GELUS.get(getattr(block.mlp.act, "approximate", type(block.mlp.act).__name__))
-    has_fc_norm = not isinstance(model.fc_norm, nn.Identity)
+    refuse(name, {f"the class {type(model).__name__}": type(model) not in (VisionTransformer, Eva)})
+    stem = model.patch_embed
+    patches, block = _describe_stem(name, stem), _describe_block(name, model.blocks[0])
+    has_token, has_fc_norm = model.cls_token is not None, _is_there(model.fc_norm)
+    pools_all = getattr(model, "pool_include_prefix", False) and model.num_prefix_tokens
+    pool = model.attn_pool if model.global_pool == "map" else None
+    gelu = _gelu_of(pool.mlp) if pool and block["mlp"] == "swiglu" else block["gelu"]
     refuse(
         name,
         {
-            f"the activation {type(block.mlp.act).__name__}": gelu is None,
-            f"the norm {type(block.norm1).__name__}": not isinstance(block.norm1, nn.LayerNorm),
-            f"{model.global_pool or 'no'} pooling": model.global_pool not in ("token", "avg"),
-            "the class token in its mean": model.pool_include_prefix and model.has_class_token,
-            "register tokens": model.num_reg_tokens,
-            "a norm before its blocks (pre_norm)": not isinstance(model.norm_pre, nn.Identity),
-            "no final norm": isinstance(model.norm, nn.Identity) and not has_fc_norm,
-            "no positions": model.pos_embed is None,
-            "no qkv bias": block.attn.qkv.bias is None,
+            f"{model.global_pool or 'no'} pooling": model.global_pool not in _POOLS,
+            "the class token or registers in its mean": pools_all and model.global_pool != "token",
+            "attention pooling with other heads or another activation than its blocks": pool
+            and (pool.num_heads != block["heads"] or not gelu or gelu != _gelu_of(pool.mlp)),
             "patches that are not square": len(set(stem.patch_size)) > 1,
         },
     )
     return {
         "image_size": tuple(stem.img_size),
+        "drop_remainder": any(side % patches["patch_size"] for side in stem.img_size),
         **patches,
+        **block,
+        **_describe_positions(name, model),
+        "gelu": gelu,
         "depth": len(model.blocks),
         "width": model.embed_dim,
-        "heads": block.attn.num_heads,
-        "mlp_size": block.mlp.fc1.out_features,
         "num_classes": model.num_classes,
-        "pool": "token" if model.global_pool == "token" else "mean",
-        "class_token": model.has_class_token,
-        "class_position": not (model.has_class_token and model.no_embed_class),
+        "pool": _POOLS[model.global_pool],
+        "class_token": has_token,
+        "registers": model.num_prefix_tokens - has_token,
+        "class_position": not (has_token and model.no_embed_class),
+        "patch_bias": stem.proj.bias is not None,
+        "pre_norm": _is_there(model.norm_pre),
+        "final_norm": has_fc_norm or _is_there(model.norm),
         "fc_norm": has_fc_norm,
-        "gelu": gelu,
-        "norm_eps": block.norm1.eps,
-        "qk_norm": not isinstance(block.attn.q_norm, nn.Identity),
-        "layer_scale": getattr(block.ls1, "init_values", 1e-4)
-        if hasattr(block.ls1, "gamma")
-        else None,
     }
+
+
+def _describe_block(name: str, block: Any) -> dict[str, Any]:
+    from timm.layers import Attention, AttentionRope, GluMlp, Mlp, SwiGLU
+    from timm.models.eva import EvaAttention, EvaBlock
+    from timm.models.vision_transformer import Block
+
+    refuse(
+        name, {f"blocks of the kind {type(block).__name__}": type(block) not in (Block, EvaBlock)}
+    )
+    attn, mlp = block.attn, block.mlp
+    known = Attention, AttentionRope, EvaAttention, Mlp, GluMlp, SwiGLU
+    refuse(name, {f"a {type(part).__name__}": type(part) not in known for part in (attn, mlp)})
+    is_gated = type(mlp) is not Mlp
+    is_known = type(mlp.act) is nn.SiLU if is_gated else _gelu_of(mlp)
+    refuse(
+        name,
+        {
+            f"the activation {type(mlp.act).__name__}": not is_known,
+            "a gate in the second half of its MLP": getattr(mlp, "gate_last", False),
+            f"the norm {type(block.norm1).__name__}": not isinstance(block.norm1, nn.LayerNorm),
+            "separate layers for q, k and v": attn.qkv is None,
+        },
+    )
+    scale = getattr(block, "ls1", block)
+    has_scale = hasattr(scale, "gamma") or getattr(scale, "gamma_1", None) is not None
+    return {
+        "heads": attn.num_heads,
+        "mlp": "swiglu" if is_gated else "gelu",
+        "mlp_size": mlp.fc2.in_features,
+        "gelu": _gelu_of(mlp) or "exact",
+        "norm_eps": block.norm1.eps,
+        "qkv_bias": attn.qkv.bias is not None if getattr(attn, "q_bias", None) is None else "qv",
+        "proj_bias": attn.proj.bias is not None,
+        "qk_norm": _is_there(attn.q_norm),
+        "layer_scale": getattr(scale, "init_values", 1e-4) if has_scale else None,
+    }
+
+
+def _describe_positions(name: str, model: Any) -> dict[str, Any]:
+    if (rope := getattr(model, "rope", None)) is None:
+        return {"positions": "none" if model.pos_embed is None else "learned"}
+    as_in_dinov3 = {
+        "rotate_half": True,
+        "grid_indexing": "ij",
+        "grid_offset": 0,
+        "normalize_coords": "separate",
+        "min_period": None,
+    }
+    is_known = type(rope).__name__ == "RotaryEmbeddingDinoV3" and all(
+        getattr(rope, field) == value for field, value in as_in_dinov3.items()
+    )
+    refuse(
+        name,
+        {
+            "another RoPE than DINOv3's": not is_known,
+            "learned positions beside its RoPE": model.pos_embed is not None,
+        },
+    )
+    return {"positions": "rope", "rope_base": rope.temperature}
+
+
+def _gelu_of(mlp: Any) -> str | None:
+    return _GELUS.get(getattr(mlp.act, "approximate", type(mlp.act).__name__))
+
+
+def _is_there(layer: nn.Module) -> bool:
+    return not isinstance(layer, nn.Identity)
 
 
 def _describe_stem(name: str, stem: Any) -> dict[str, Any]:
@@ -211,9 +289,6 @@ def _describe_stem(name: str, stem: Any) -> dict[str, Any]:
     refuse(name, {f"{channels} input channels": channels != 3})
     stages = [len(stage.blocks) for stage in getattr(body, "stages", ())]
     return {"patch_size": stride_of(stages) * stem.patch_size[0], "resnet_stages": stages}
-
-
-_GELUS = {"none": "exact", "GELU": "exact", "tanh": "tanh", "GELUTanh": "tanh"}
 
 
 def _imagenet_names(config: dict[str, Any], about: dict[str, Any]) -> list[str] | None:
@@ -242,8 +317,11 @@ def _with_fixed_positions(source: Source, tensors: Tensors) -> Source:
 
 # For timm.create_model("local-dir:FOLDER", pretrained=True).
 
-# A config.json can't set LayerNorm's epsilon, so it comes with the architecture's name.
-_ARCHITECTURES = {1e-6: "vit_base_patch16_224", 1e-5: "vit_base_patch16_clip_224"}
+# A config.json can't set LayerNorm's epsilon or a gated MLP, so they come with the architecture.
+_PLAIN = {1e-6: "vit_base_patch16_224", 1e-5: "vit_base_patch16_clip_224"}
+_DINOV2 = _PLAIN | {1e-6: "vit_base_patch14_dinov2"}
+_GATED = {1e-6: "vit_giant_patch14_dinov2"}
+_ROTARY = {1e-6: "vit_base_patch16_rope_224", 1e-5: "vit_base_patch16_dinov3"}
 _HYBRIDS = {
     (3, 4, 9): "vit_base_r50_s16_224",
     (3, 4, 6, 3): "vit_large_r50_s32_224",
@@ -253,28 +331,59 @@ _HYBRIDS = {
 
 def convert(model: Network, card: ModelCard) -> Converted:
     config = card.model
+    if lacking := timm_lacks(config):
+        raise UserError(
+            f"timm has no {lacking}, so it can't hold this model. Use vitscale.load_model."
+        )
     if config.resnet_stages:
-        architecture, eps = _with_resnet(config), 1e-6
+        by_eps = {1e-6: _with_resnet(config)}
         first_conv = "stem.conv" if config.is_resnet else "patch_embed.backbone.stem.conv"
     else:
-        eps = min(_ARCHITECTURES, key=lambda known: abs(known - config.norm_eps))
-        architecture, first_conv = _ARCHITECTURES[eps], "patch_embed.proj"
+        by_eps = (
+            _GATED if config.mlp == "swiglu" else _DINOV2 if card.family == "dinov2" else _PLAIN
+        )
+        by_eps, first_conv = _ROTARY if config.positions == "rope" else by_eps, "patch_embed.proj"
+    eps = min(by_eps, key=lambda known: abs(known - config.norm_eps))
     about = {
         "num_classes": config.classes,
         "first_conv": first_conv,
         "classifier": "head.fc" if config.is_resnet else "head",
         "fixed_input_size": not config.is_resnet,
     }
+    about |= {"license": licence} if (licence := licence_of(card.origin)) else {}
+    tensors, remarks, arguments = (_as_eva if config.positions == "rope" else _as_vit)(model)
     content = {
-        "architecture": architecture,
+        "architecture": by_eps[eps],
         "num_classes": config.classes,
         "num_features": config.features,
         "label_names": card.labels,  # given none, timm would take 1,000 for ImageNet's
-        "model_args": {} if config.is_resnet else _arguments(config),
+        **problem_type(config),
+        "model_args": {} if config.is_resnet else _shared_arguments(config) | arguments,
         "pretrained_cfg": timm_preprocessing(card.model.input_size, card.preprocessing) | about,
     }
-    remarks = [] if eps == config.norm_eps else [_effect_of_eps(model, eps)]
-    return Converted(with_position_table(model), {"config.json": content}, remarks)
+    remarks += [] if eps == config.norm_eps else [_effect_of_eps(model, eps)]
+    return Converted(tensors, {"config.json": content}, remarks)
+
+
+def timm_lacks(config: ModelConfig) -> str:
+    is_gated, is_pooled, is_rotary = (
+        config.mlp == "swiglu",
+        config.pool == "attention",
+        config.positions == "rope",
+    )
+    has = {
+        "pooling that joins the class token to the mean": config.pool == "token_and_mean",
+        "attention pooling after SwiGLU, unless with RoPE": is_gated
+        and is_pooled
+        and not is_rotary,
+        f"{config.gelu} GELU with RoPE": is_rotary
+        and config.gelu != "exact"
+        and (is_pooled or not is_gated),
+        "patch bias with RoPE and pre_norm": is_rotary and config.pre_norm and config.patch_bias,
+        "hybrid with RoPE, SwiGLU or pre_norm": config.resnet_stages
+        and (is_rotary or is_gated or config.pre_norm),
+    }
+    return " or ".join(feature for feature, is_used in has.items() if is_used)
 
 
 def _with_resnet(config: ModelConfig) -> str:
@@ -295,23 +404,63 @@ def _with_resnet(config: ModelConfig) -> str:
     return name
 
 
-def _arguments(config: ModelConfig) -> dict[str, Any]:
+def _shared_arguments(config: ModelConfig) -> dict[str, Any]:
     return {
         "img_size": config.input_size,
         "patch_size": config.embedded_patch[1],
         "embed_dim": config.width,
         "depth": config.depth,
         "num_heads": config.heads,
-        "mlp_ratio": _mlp_ratio(config.mlp_width, config.width),
-        "act_layer": "gelu_tanh" if config.gelu == "tanh" else "gelu",
+        "qkv_bias": bool(config.qkv_bias),
         "qk_norm": config.qk_norm,
         "init_values": config.layer_scale,
         "class_token": config.has_class_token,
-        "no_embed_class": config.has_class_token and not config.has_class_position,
-        "global_pool": "token" if config.pool == "token" else "avg",
-        "fc_norm": config.fc_norm,
-        "pre_norm": False,
+        "global_pool": next(theirs for theirs, ours in _POOLS.items() if ours == config.pool),
     }
+
+
+def _as_vit(model: Network) -> tuple[Tensors, list[str], dict[str, Any]]:
+    """The tensors, remarks on them, and the arguments of timm's VisionTransformer."""
+    config, is_gated = model.config, model.config.mlp == "swiglu"
+    has_class_row = config.has_class_position and not config.registers
+    tensors, remarks = restated(
+        model,
+        class_position=has_class_row,
+        patch_bias=not config.pre_norm,
+        qkv_bias=bool(config.qkv_bias),
+    )
+    activation = {"exact": "gelu", "tanh": "gelu_tanh", "quick": "quick_gelu"}[config.gelu]
+    arguments = {
+        "mlp_ratio": _mlp_ratio((1 + is_gated) * config.mlp_width, config.width),
+        "act_layer": "silu" if is_gated else activation,
+        "reg_tokens": config.registers,
+        "no_embed_class": bool(config.prefix_tokens) and not has_class_row,
+        "proj_bias": config.proj_bias,
+        "pre_norm": config.pre_norm,
+        "final_norm": config.final_norm,
+        "fc_norm": config.fc_norm,
+    }
+    return tensors, remarks, arguments
+
+
+def _as_eva(model: Network) -> tuple[Tensors, list[str], dict[str, Any]]:
+    """The same for the class that has RoPE."""
+    config = model.config
+    tensors, remarks = restated(model, patch_bias=not config.pre_norm, proj_bias=True)
+    arguments = {
+        "mlp_ratio": _mlp_ratio(config.mlp_width, config.width),
+        "swiglu_mlp": config.mlp == "swiglu",
+        "attn_type": "rope" if config.qkv_bias is True else "eva",
+        "num_reg_tokens": config.registers,
+        **{"rope_type": "dinov3", "rope_grid_indexing": "ij", "rope_rotate_half": True},
+        "rope_temperature": config.rope_base,
+        "dynamic_img_size": True,
+        "use_pre_transformer_norm": config.pre_norm,
+        "use_post_transformer_norm": config.final_norm and not config.fc_norm,
+        "use_fc_norm": config.fc_norm,
+    }
+    renamed = {re.sub(r"ls(\d)\.gamma", r"gamma_\1", name): t for name, t in tensors.items()}
+    return renamed, remarks, arguments
 
 
 def _mlp_ratio(hidden: int, width: int) -> float:

@@ -1,4 +1,4 @@
-"""transformers' ViT and ViTMAE models, both ways. transformers itself isn't needed."""
+"""transformers' folders, both ways. transformers itself isn't needed."""
 
 import re
 from collections.abc import Mapping
@@ -10,56 +10,37 @@ import torch
 from PIL import Image
 
 from vitscale.config import ModelConfig
+from vitscale.config.model import Size
 from vitscale.errors import UserError
 from vitscale.model import Network
 from vitscale.model.network import timm_preprocessing
 from vitscale.model.positions import sincos_positions
 from vitscale.weights.card import ModelCard
+from vitscale.weights.equivalents import restated
 from vitscale.weights.formats import (
     Converted,
     WeightFormat,
+    head_activation,
     make_card,
+    problem_type,
     refuse,
-    with_position_table,
 )
+from vitscale.weights.licences import origin_in
 from vitscale.weights.sources import (
     CONFIG,
     PREPROCESSOR,
+    PROCESSOR,
     Source,
     Tensors,
     listed,
     read_json,
-    read_tensors,
     shapes_of,
+    without_folders,
 )
-from vitscale.weights.timm import Timm, preprocessing_of
+from vitscale.weights.state_dicts import dropping, read_state_dict
+from vitscale.weights.timm import Timm, preprocessing_of, timm_lacks
+from vitscale.weights.transformers_families import FAMILIES, GELUS, Family, ViT, features_of
 
-_ENDS = {
-    "cls_token": "embeddings.cls_token",
-    "pos_embed": "embeddings.position_embeddings",
-    "patch_embed.proj": "embeddings.patch_embeddings.projection",
-    "norm": "layernorm",
-    "pre_logits.fc": "pooler.dense",
-    "head": "classifier",
-}
-_IN_A_BLOCK = {
-    "norm1": ["layernorm_before"],
-    "attn.qkv": [f"attention.attention.{part}" for part in ("query", "key", "value")],
-    "attn.proj": ["attention.output.dense"],
-    "norm2": ["layernorm_after"],
-    "mlp.fc1": ["intermediate.dense"],
-    "mlp.fc2": ["output.dense"],
-}
-# transformers 5 has other names in memory, and they reach a file that save_pretrained didn't write.
-_IN_MEMORY = {
-    "layers.": "encoder.layer.",
-    ".q_proj": ".attention.query",
-    ".k_proj": ".attention.key",
-    ".v_proj": ".attention.value",
-    ".o_proj": ".output.dense",
-    ".mlp.fc1": ".intermediate.dense",
-    ".mlp.fc2": ".output.dense",
-}
 _USAGE = """\
 from PIL import Image
 from transformers import AutoImageProcessor, {auto}
@@ -76,112 +57,107 @@ class Transformers(WeightFormat):
         return "model_type" in config and "architecture" not in config  # that wraps a timm model
 
     def open(self, name: str, file: Path, hints: Mapping[str, Any]) -> Source:
-        return open_folder(name, read_json(file.with_name(CONFIG)) or {}, file)
+        return open_folder(name, read_json(file.with_name(CONFIG)) or {}, file, hints)
 
     def convert(self, model: Network, card: ModelCard) -> Converted:
         return convert(model, card)
 
     def holds_pre_logits(self, model: ModelConfig) -> bool:
         """ViTModel calls it the pooler. The classifier has none."""
-        return not (model.classes or beyond_their_vit(model))
+        return not (model.classes or ViT().lacks(model))
 
     def usage(self, card: ModelCard) -> str:
         auto = "AutoModelForImageClassification" if card.model.classes else "AutoModel"
         return _USAGE.format(auto=auto)
 
 
-def saved_name(key: str) -> str:
-    """As `their_names` gives it."""
-    key = key.removeprefix("vit.")
-    for in_memory, saved in _IN_MEMORY.items():
-        key = key.replace(in_memory, saved)
-    return key
-
-
-def their_names(ours: str) -> list[str]:
-    """Without the leading `vit.`. Our qkv is three of theirs."""
-    if ours in _ENDS:
-        return [_ENDS[ours]]
-    module, _, part = ours.rpartition(".")
-    if module in _ENDS:
-        return [f"{_ENDS[module]}.{part}"]
-    _, number, inner = module.split(".", 2)
-    return [f"encoder.layer.{number}.{theirs}.{part}" for theirs in _IN_A_BLOCK[inner]]
-
-
 # Reading.
 
-# ViTConfig's, since a saved config may leave out what has its default.
-_DEFAULTS: dict[str, Any] = {
-    "image_size": 224,
-    "patch_size": 16,
-    "num_hidden_layers": 12,
-    "hidden_size": 768,
-    "num_attention_heads": 12,
-    "intermediate_size": 3072,
-    "hidden_act": "gelu",
-    "layer_norm_eps": 1e-12,
-    "num_channels": 3,
-    "qkv_bias": True,
-    "pooler_act": "tanh",
-}
-_GELUS = {"gelu": "exact", "gelu_pytorch_tanh": "tanh", "gelu_new": "tanh"}
 _FILTERS = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 
 
-def open_folder(name: str, config: dict[str, Any], file: Path) -> Source:
-    kind = config["model_type"]
-    refuse(name, {f"the model type {kind}": kind not in ("vit", "vit_mae")})
-    config, stored = _DEFAULTS | config, read_tensors(file)
-    decoder = {k: t for k, t in stored.items() if kind == "vit_mae" and k.startswith("decoder.")}
-    tensors = {saved_name(key): tensor for key, tensor in stored.items() if key not in decoder}
+def open_folder(name: str, whole: dict[str, Any], file: Path, hints: Mapping[str, Any]) -> Source:
+    kind = whole["model_type"]
+    family = next((each for each in FAMILIES if kind in each.model_types), None)
+    is_naflex = kind.startswith("siglip2")
+    refuse(
+        name,
+        {f"the model type {kind}" + ", for images of any size (NaFlex)" * is_naflex: not family},
+    )
+    assert family
+    refuse(name, {"code of its own (auto_map)": whole.get("auto_map")})
+    config = (
+        family.defaults
+        | whole.get("vision_config", whole)
+        | (whole.get("vision_config_dict") or {})
+    )
+    saved = read_state_dict(file, hints)
+    decoder = {
+        k: t for k, t in saved.tensors.items() if kind == "vit_mae" and k.startswith("decoder.")
+    }
+    tensors = {family.saved_name(k): t for k, t in saved.tensors.items() if k not in decoder}
+    model = _settings(name, family, config, tensors) | {"head_activation": head_activation(whole)}
+
+    processor = read_json(file.with_name(PREPROCESSOR))
+    processor = (read_json(file.with_name(PROCESSOR)) or {}).get("image_processor", processor)
+    is_ours = "pretrained_cfg" in whole  # as `vitscale export` writes it
+    if is_ours:
+        data, size = preprocessing_of(name, whole["pretrained_cfg"]), None
+    else:
+        data, size = _preprocessing(name, family.processor | (processor or {}))
+    labels = whole.get("id2label") or {}
+    origin = origin_in(file.parent, without_folders(name), family.name)
+    card = make_card(name, model, data, [labels[n] for n in sorted(labels, key=int)], origin)
+
+    matches = {key: re.match(rf"({family.unused(card.model)})(?=\.|$)", key) for key in tensors}
+    used = {key: tensor for key, tensor in tensors.items() if not matches[key]}
+    objective = decoder_settings(config) if decoder else {}
+    decoder = decoder and decoder_tensors(name, decoder, card.model, objective["decoder_depth"])
+    return Source(
+        *(name, card, partial(_under_our_names, name, family, used, card.model)),
+        objective=objective,
+        read_objective=decoder.copy,
+        notes=saved.notes + dropping(match[0] for match in matches.values() if match),
+        guessed=() if processor or is_ours else ("data.mean",),
+        image_size=size if processor and family.follows_processor else None,
+        is_averaged=saved.is_averaged,
+    )
+
+
+def _settings(
+    name: str, family: Family, config: dict[str, Any], tensors: Tensors
+) -> dict[str, Any]:
     patch_sides = set(torch.tensor(config["patch_size"]).view(-1).tolist())
-    has_pooler = "pooler.dense.weight" in tensors
+    is_gated = config.get("use_gated_mlp") or config.get("use_swiglu_ffn")
     refuse(
         name,
         {
-            f"the activation {config['hidden_act']}": config["hidden_act"] not in _GELUS,
-            f"the pooler's {config['pooler_act']}": has_pooler and config["pooler_act"] != "tanh",
-            "a pooler that its classifier doesn't use": has_pooler and "classifier.bias" in tensors,
-            "no qkv bias": not config["qkv_bias"],
+            f"the activation {config['hidden_act']}": config["hidden_act"] not in GELUS
+            and not is_gated,
             "patches that are not square": len(patch_sides) > 1,
             f"{config['num_channels']} input channels": config["num_channels"] != 3,
-            "code of its own (auto_map)": config.get("auto_map"),
+            **family.obstacles(config, tensors),
         },
     )
-    model = {
+    patch = patch_sides.pop()
+    return {
         "image_size": config["image_size"],
-        "patch_size": patch_sides.pop(),
+        "patch_size": patch,
+        "drop_remainder": bool((torch.tensor(config["image_size"]) % patch).any()),
         "depth": config["num_hidden_layers"],
         "width": config["hidden_size"],
         "heads": config["num_attention_heads"],
         "mlp_size": config["intermediate_size"],
         "num_classes": len(tensors.get("classifier.weight", ())),
-        "pre_logits": has_pooler,
-        "gelu": _GELUS[config["hidden_act"]],
+        "gelu": GELUS.get(config["hidden_act"], "exact"),
         "norm_eps": config["layer_norm_eps"],
+        **family.settings(config, tensors),
     }
-    labels = config.get("id2label") or {}
-    processor, assumptions = read_json(file.with_name(PREPROCESSOR)), ""
-    if "pretrained_cfg" in config:  # as `vitscale export` writes it
-        data = preprocessing_of(name, config["pretrained_cfg"])
-    else:
-        data = _preprocessing(name, processor or {})
-        if processor is None:
-            assumptions = (
-                f"{name} has no {PREPROCESSOR}, so ViTImageProcessor's defaults are taken."
-            )
-    card = make_card(name, model, data, [labels[number] for number in sorted(labels, key=int)])
-    read = partial(_under_our_names, name, tensors, card.model)
-    if not decoder:
-        return Source(name, card, read, assumptions)
-    objective = decoder_settings(config)
-    decoder = decoder_tensors(name, decoder, card.model, objective["decoder_depth"])
-    return Source(name, card, read, assumptions, objective, decoder.copy)
 
 
-def _under_our_names(name: str, tensors: Tensors, model: ModelConfig) -> Tensors:
-    parts = {ours: their_names(ours) for ours in shapes_of(model)}
+def _under_our_names(name: str, family: Family, saved: Tensors, model: ModelConfig) -> Tensors:
+    tensors = family.unpack(saved.copy(), model)
+    parts = {ours: family.names(ours, model.mlp) for ours in shapes_of(model)}
     expected = {theirs for several in parts.values() for theirs in several}
     refuse(
         name,
@@ -192,10 +168,14 @@ def _under_our_names(name: str, tensors: Tensors, model: ModelConfig) -> Tensors
     return {ours: torch.cat([tensors[t] for t in theirs]) for ours, theirs in parts.items()}
 
 
-def _preprocessing(name: str, processor: dict[str, Any]) -> dict[str, Any]:
+def _preprocessing(name: str, processor: dict[str, Any]) -> tuple[dict[str, Any], Size]:
+    """The `data.` settings, and the size of what the processor gives."""
     size, resample = processor.get("size", 224), processor.get("resample", 2)
     refuse(name, {f"Pillow's resampling filter {resample}": resample not in _FILTERS})
-    keeps_aspect = isinstance(size, dict) and size.get("shortest_edge")
+    kind = processor.get("image_processor_type") or processor.get("feature_extractor_type", "")
+    keeps_aspect = (
+        size.get("shortest_edge") if isinstance(size, dict) else kind.startswith(("Bit", "CLIP"))
+    )
     crop = processor.get("crop_size") if processor.get("do_center_crop") else None
     # Their pixels are scaled first, and by default to ours: from 0 to 1.
     scale = (
@@ -206,17 +186,20 @@ def _preprocessing(name: str, processor: dict[str, Any]) -> dict[str, Any]:
         value = processor.get(field, 0.5) if processor.get("do_normalize", True) else without
         return [round(v / scale, 12) for v in (value if isinstance(value, list) else [value] * 3)]
 
-    return {
+    data = {
         "mean": in_our_units("image_mean", without=0),
         "std": in_our_units("image_std", without=1),
         "interpolation": _FILTERS[resample],
-        "center_crop": _height(crop) / _height(size) if crop else 1.0,
+        "center_crop": _sides(crop)[0] / _sides(size)[0] if crop else 1.0,
         "resize": "crop" if keeps_aspect else "squash",
     }
+    return data, _sides(crop or size)
 
 
-def _height(size: Any) -> int:
-    return size.get("shortest_edge") or size["height"] if isinstance(size, dict) else size
+def _sides(size: Any) -> Size:
+    if isinstance(size, dict):
+        size = size.get("shortest_edge") or (size["height"], size["width"])
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
 # The decoder of transformers' ViTMAEForPreTraining, for going on with its pre-training.
@@ -237,86 +220,72 @@ def decoder_settings(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def decoder_tensors(name: str, theirs: Tensors, model: ModelConfig, depth: int) -> Tensors:
-    left = {saved_name(re.sub(r"^decoder\.(decoder_)?", "", key)): t for key, t in theirs.items()}
+    vit = ViT()
+    left = {vit.saved_name(re.sub(r"^decoder\.(decoder_)?", "", k)): t for k, t in theirs.items()}
     stored = left.pop("pos_embed")[:, 1:].float()
     fixed = sincos_positions(model.grid, stored.shape[-1], endpoint=False)
     refuse(name, {"other decoder positions than MAE's": not stored.allclose(fixed, atol=1e-2)})
     for block in range(depth):
         for ours in (f"blocks.{block}.{m}.{p}" for m in _BLOCK_PARTS for p in ("weight", "bias")):
-            left[ours] = torch.cat([left.pop(part) for part in their_names(ours)])
+            left[ours] = torch.cat([left.pop(part) for part in vit.names(ours)])
     return {f"decoder.{key}": tensor.float() for key, tensor in left.items()}
 
 
 # For AutoModelForImageClassification and AutoImageProcessor.
 
 
-def beyond_their_vit(config: ModelConfig) -> str:
-    """What the model has that only transformers' wrapper of timm can hold."""
-    has = {
-        "mean pooling": config.pool == "mean",
-        "QK-norm": config.qk_norm,
-        "ResNet stages": config.resnet_stages,
-    }
-    return " or ".join(feature for feature, is_used in has.items() if is_used)
-
-
 def convert(model: Network, card: ModelCard) -> Converted:
     config = card.model
-    if features := beyond_their_vit(config):
+    # The family that it came from, or else the first that has what sets it apart.
+    fitting = [each for each in FAMILIES if each.name == card.family]
+    fitting += [each for each in FAMILIES if each.signs & features_of(config)]
+    family = next((each for each in fitting if not each.lacks(config)), None)
+    if family is None:
+        nearest = min(fitting or FAMILIES, key=lambda each: len(each.lacks(config)))
+        features = " or ".join(sorted(nearest.lacks(config)))
+        lack = f"transformers' {type(nearest).__name__} has no {features}"
+        if lacking := timm_lacks(config):
+            raise UserError(f"{lack}, and timm has no {lacking}. Use vitscale.load_model.")
         tensors, configs, remarks = Timm().convert(model, card)
-        remark = f"transformers' ViT has no {features}, so this is a timm model in its wrapper."
-        return Converted(tensors, configs, [remark, *remarks])
+        return Converted(
+            tensors, configs, [f"{lack}, so this is a timm model in its wrapper.", *remarks]
+        )
 
-    ours, remarks = _plain(model)
-    if not (config.classes or config.pre_logits):
+    has_biases = {} if config.positions == "rope" else {"proj_bias": True}
+    ours, remarks = restated(
+        model, class_position=True, fc_norm=False, **has_biases, **family.restates
+    )
+    if family.name == "vit" and not (config.classes or config.pre_logits):
         remarks.append(
             "It has no pooler, so ViTModel's pooler_output is random. Pass "
             "add_pooling_layer=False, and take last_hidden_state[:, 0]."
         )
     tensors = {}
     for name, tensor in ours.items():
-        prefix = "vit." if config.classes and not name.startswith("head.") else ""
-        parts = zip(their_names(name), tensor.chunk(len(their_names(name))), strict=True)
-        tensors |= {prefix + theirs: part.clone() for theirs, part in parts}
+        theirs = family.names(name, config.mlp)
+        tensors |= {
+            n: part.clone() for n, part in zip(theirs, tensor.chunk(len(theirs)), strict=True)
+        }
+    tensors, own = family.pack(tensors, config)
     names = card.labels
     content = {
-        "model_type": "vit",
-        "architectures": ["ViTForImageClassification" if config.classes else "ViTModel"],
         "image_size": config.image_size,
         "patch_size": config.patch_size,
         "num_hidden_layers": config.depth,
         "hidden_size": config.width,
         "num_attention_heads": config.heads,
-        "intermediate_size": config.mlp_width,
-        "hidden_act": "gelu_pytorch_tanh" if config.gelu == "tanh" else "gelu",
+        "hidden_act": next(theirs for theirs, gelu in GELUS.items() if gelu == config.gelu),
         "layer_norm_eps": config.norm_eps,
+        **own,
         "id2label": dict(enumerate(names)),
         "label2id": {name: number for number, name in enumerate(names)},
+        **problem_type(config),
         # ViTImageProcessor resizes and rounds its crop otherwise, so Auto is sent to timm's.
         "image_processor_type": "TimmWrapperImageProcessor",
         "pretrained_cfg": timm_preprocessing(card.model.input_size, card.preprocessing),
     }
     configs = {"config.json": content, "preprocessor_config.json": _nearest_processor(card)}
     return Converted(tensors, configs, remarks)
-
-
-def _plain(model: Network) -> tuple[Tensors, list[str]]:
-    """The same function, from the tensors that the paper's ViT has."""
-    tensors = {
-        name.replace("fc_norm.", "norm."): t for name, t in with_position_table(model).items()
-    }
-    remarks = []
-    if not model.config.has_class_position:
-        tensors["pos_embed"] = torch.nn.functional.pad(tensors["pos_embed"], (0, 0, 1, 0))
-        remarks.append("The class token is given a position of zeros, which changes no output.")
-    for scale in [name for name in tensors if name.endswith(".gamma")]:
-        linear = scale.replace("ls1.gamma", "attn.proj").replace("ls2.gamma", "mlp.fc2")
-        gamma = tensors.pop(scale)
-        tensors[f"{linear}.weight"] = gamma[:, None] * tensors[f"{linear}.weight"]
-        tensors[f"{linear}.bias"] = gamma * tensors[f"{linear}.bias"]
-    if model.config.layer_scale:
-        remarks.append("LayerScale is multiplied into the weights, which changes no output.")
-    return tensors, remarks
 
 
 def _nearest_processor(card: ModelCard) -> dict[str, Any]:

@@ -1,0 +1,37 @@
+"""The MLP of a block, with a GELU or gated."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vitscale.config import ModelConfig
+
+
+class QuickGELU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x * torch.sigmoid(1.702 * x)
+
+
+class SwiGLU(nn.Module):
+    """One matmul gives both halves, the gate first, as in DINOv2."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = x.chunk(2, dim=-1)
+        return F.silu(gate) * value
+
+
+class Mlp(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        is_gated, hidden = config.mlp == "swiglu", config.mlp_width
+        self.fc1 = nn.Linear(config.width, (1 + is_gated) * hidden, bias=config.proj_bias)
+        self.act = SwiGLU() if is_gated else _gelu(config.gelu)
+        self.drop = nn.Dropout(config.dropout)
+        self.fc2 = nn.Linear(hidden, config.width, bias=config.proj_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(self.drop(self.act(self.fc1(x))))
+
+
+def _gelu(kind: str) -> nn.Module:
+    return QuickGELU() if kind == "quick" else nn.GELU("tanh" if kind == "tanh" else "none")

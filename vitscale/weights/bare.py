@@ -1,0 +1,313 @@
+"""A state dict with no config: from timm, torchvision, OpenCLIP, or the authors' own code."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitscale.config import ModelConfig
+from vitscale.config.model import image_sides
+from vitscale.config.names import FAMILIES, SIZES, size_name
+from vitscale.errors import UserError
+from vitscale.weights.card import NORMALISATIONS, Origin
+from vitscale.weights.formats import WeightFormat, make_card, refuse
+from vitscale.weights.licences import as_metadata
+from vitscale.weights.sources import Source, Tensors, listed, without_folders
+from vitscale.weights.state_dicts import dropping, read_state_dict
+
+_OUR_NAMES = re.compile(
+    r"(cls|reg)_token|pos_embed|attn_pool\.latent|blocks\.\d+\.(ls[12]\.gamma|attn\.[qv]_bias)"
+    r"|(patch_embed\.proj|norm(_pre)?|fc_norm|pre_logits\.fc|head"
+    r"|attn_pool\.(q|kv|proj|norm|mlp\.fc[12])"
+    r"|blocks\.\d+\.(norm[12]|attn\.(qkv|proj|[qk]_norm)|mlp\.fc[12]))\.(weight|bias)"
+)
+_RENAMED = {
+    # DeiT III's, DINOv2's and DINOv3's, and timm's Eva.
+    r"^blocks\.\d+\.(\d+)\.": r"blocks.\1.",
+    r"gamma_(\d)$": r"ls\1.gamma",
+    r"^(register|storage)_tokens$": "reg_token",
+    r"mlp\.w12\.": "mlp.fc1.",
+    r"mlp\.w1\.": "mlp.fc1_g.",
+    r"mlp\.w2\.": "mlp.fc1_x.",
+    r"mlp\.w3\.": "mlp.fc2.",
+    # torchvision's and OpenCLIP's.
+    r"^class_(token|embedding)$": "cls_token",
+    r"^(conv_proj|conv1)\.": "patch_embed.proj.",
+    r"^(encoder\.pos|positional)_embedding$": "pos_embed",
+    r"^(encoder\.layers\.encoder_layer_|transformer\.resblocks\.)": "blocks.",
+    r"^(encoder\.ln|ln_post)\.": "norm.",
+    r"^ln_pre\.": "norm_pre.",
+    r"\.ln_(\d)\.": r".norm\1.",
+    r"\.(self_attention|attn)\.in_proj_": ".attn.qkv.",
+    r"\.(self_attention|attn)\.out_proj\.": ".attn.proj.",
+    r"(?<=\d)\.mlp\.(0|linear_1|c_fc)\.": ".mlp.fc1.",
+    r"(?<=\d)\.mlp\.(3|linear_2|c_proj)\.": ".mlp.fc2.",
+    r"^heads\.pre_logits\.": "pre_logits.fc.",
+    r"^heads\.(head\.)?": "head.",
+}
+# Of pre-training, of a head with several layers, or computed anew.
+_NOT_NEEDED = re.compile(
+    r"(mask_token|masked_embed|decoder\w*|head\.(\d+|mlp|last_layer\w*)|(dino|ibot|lm)_head"
+    r"|proj(ectors?|ection_head)?|predictor|local_cls_norm|rope_embed)(?=\.|$)"
+)
+# A tensor that only this family's files have, in the order in which they are tried.
+_SIGNS = {
+    r"storage_tokens|rope_embed\.periods": "dinov3",
+    r"register_tokens": "dinov2",
+    r"(ln|norm)_pre\.weight": "clip",
+    r"attn_pool\.latent": "siglip",
+    r"conv_proj\.weight": "torchvision",
+    r"decoder_pred\.weight": "mae",
+}
+_IMAGENET: dict[str, Any] = {**NORMALISATIONS["imagenet"], "interpolation": "bicubic"}
+_WHOLE_IMAGE = {"center_crop": 1.0, "resize": "squash"}
+_PREPROCESSING: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("dino", "dinov2", "mae"), _IMAGENET),
+    "dinov3": _IMAGENET | _WHOLE_IMAGE | {"interpolation": "bilinear"},
+    "clip": {**NORMALISATIONS["clip"], "interpolation": "bicubic", "center_crop": 1.0},
+    "siglip": {"interpolation": "bicubic", **_WHOLE_IMAGE},
+    "torchvision": _IMAGENET | {"interpolation": "bilinear"},
+}
+_SATELLITE = {"mean": (0.430, 0.411, 0.296), "std": (0.213, 0.156, 0.143)}
+_AUTHORS_FILE = re.compile(r"(dinov[23])_vit\w+_pretrain(_sat493m)?")
+_LICENCES = {"dinov2": "apache-2.0", "dinov3": "dinov3-license"}
+_SIDE_WITHOUT_POSITIONS = 256
+
+
+class Bare(WeightFormat):
+    def detect(self, file: Path) -> bool:
+        """It is asked last."""
+        return True
+
+    def open(self, name: str, file: Path, hints: Mapping[str, Any]) -> Source:
+        """From the shapes. What they don't tell is from `hints`, or else is the family's usual."""
+        saved = read_state_dict(file, hints)
+        if any("embeddings.patch_embedding" in key for key in saved.tensors):
+            raise UserError(f"{name} is from transformers, and needs its config.json beside it.")
+        tensors, notes = under_our_names(saved.tensors)
+        _require_a_vit(name, tensors)
+        family = _family_of(
+            saved.tensors, tensors, is_teacher=any("teacher" in n for n in saved.notes[:1])
+        )
+        if is_projection(tensors):
+            notes += drop_projection(tensors)
+        model = _from_shapes(tensors)
+        model |= _positions(name, tensors, model, saved.tensors.get("rope_embed.periods"), hints)
+        model |= _guesses(name, model, family, saved.tensors, hints)
+
+        published = _AUTHORS_FILE.match(file.name)
+        data = _PREPROCESSING.get(family or "", {}) | (
+            _SATELLITE if published and published[2] else {}
+        )
+        licence = as_metadata(published and _LICENCES[published[1]])
+        origin = Origin(name=without_folders(name), family=family, licence=licence)
+        card = make_card(name, model, data, None, origin)
+        return Source(
+            *(name, card, tensors.copy, _assumptions(name, card.model)),
+            notes=saved.notes + notes,
+            guessed=("data.mean", "model.pool"),
+            is_averaged=saved.is_averaged,
+        )
+
+
+def under_our_names(saved: Tensors) -> tuple[Tensors, list[str]]:
+    """Without what a classifier doesn't need, and with notes on that for the log."""
+    tensors, notes = {}, []
+    for name, tensor in saved.items():
+        for theirs, ours in _RENAMED.items():
+            name = re.sub(theirs, ours, name)
+        tensors[name] = tensor
+    for name in list(tensors):
+        if ".fc1_g." in name:
+            halves = tensors.pop(name), tensors.pop(name.replace("fc1_g", "fc1_x"))
+            tensors[name.replace("fc1_g", "fc1")] = torch.cat(halves)
+        elif name.endswith("qkv.bias_mask"):  # DINOv3 multiplies the keys' part by 0
+            del tensors[name]
+            q, _, v = tensors.pop(name.removesuffix("_mask")).chunk(3)
+            tensors |= {
+                name.replace("qkv.bias_mask", n): t for n, t in (("q_bias", q), ("v_bias", v))
+            }
+    for name in {"cls_token", "pos_embed"} & tensors.keys():
+        tensors[name] = tensors[name].reshape(1, -1, tensors[name].shape[-1])
+
+    layers = {name.rpartition(".")[0] for name in tensors if name.startswith("head.")}
+    if len(layers) == 1 and re.fullmatch(r"head\.\d+", only := layers.pop()):
+        tensors = {name.replace(f"{only}.", "head."): t for name, t in tensors.items()}
+        notes.append(f"moved    {only} to head, as if only dropout came before it")
+    unneeded = {name: match[0] for name in tensors if (match := _NOT_NEEDED.match(name))}
+    kept = {name: tensor for name, tensor in tensors.items() if name not in unneeded}
+    return kept, notes + dropping(unneeded.values())
+
+
+def is_projection(tensors: Tensors) -> bool:
+    """timm stores CLIP's as a head, with a bias that is exactly zero."""
+    is_there = {"norm_pre.weight", "head.bias", "head.weight"} <= tensors.keys()
+    return is_there and bool(tensors["head.weight"].any() and not tensors["head.bias"].any())
+
+
+def drop_projection(tensors: Tensors) -> list[str]:
+    del tensors["head.weight"], tensors["head.bias"]
+    return ["dropped  head, which is CLIP's projection and no classifier"]
+
+
+def fold_register_positions(tensors: Tensors, has_class_token: bool) -> None:
+    """timm may give the registers positions, which are only added to them."""
+    table, start = tensors["pos_embed"].float(), int(has_class_token)
+    end = start + tensors["reg_token"].shape[1]
+    tensors["reg_token"] = tensors["reg_token"] + table[:, start:end]
+    tensors["pos_embed"] = torch.cat([table[:, :start], table[:, end:]], dim=1)
+
+
+def _require_a_vit(name: str, tensors: Tensors) -> None:
+    if "patch_embed.proj.weight" not in tensors:
+        raise UserError(f"{name} holds no ViT that vitscale knows. It has {listed(tensors, 3)}.")
+    unknown = [key for key in tensors if not _OUR_NAMES.fullmatch(key)]
+    kernel = tensors["patch_embed.proj.weight"].shape
+    refuse(
+        name,
+        {
+            "a distillation token": "dist_token" in tensors,
+            f"unexpected tensors: {listed(unknown)}": unknown,
+            f"a patch embedding of shape {tuple(kernel)}, which is not for square patches of "
+            "3 channels": kernel[1:] != (3, kernel[-1], kernel[-1]),
+        },
+    )
+    if missing := {f"blocks.0.mlp.fc{n}.weight" for n in "12"} - tensors.keys():
+        raise UserError(f"{name} lacks tensors, so it can't be loaded: {listed(missing)}.")
+
+
+def _family_of(saved: Tensors, tensors: Tensors, is_teacher: bool) -> str | None:
+    for sign, family in _SIGNS.items():
+        if any(re.fullmatch(sign, name) for name in saved):
+            return family
+    if "blocks.0.ls1.gamma" in tensors:
+        if "pos_embed" not in tensors:
+            return "dinov3"
+        if "mask_token" in saved or tensors["pos_embed"].shape[1] in (37**2, 37**2 + 1):
+            return "dinov2"
+    return "dino" if is_teacher else None
+
+
+def _from_shapes(tensors: Tensors) -> dict[str, Any]:
+    width, _, patch, _ = tensors["patch_embed.proj.weight"].shape
+    hidden = tensors["blocks.0.mlp.fc2.weight"].shape[1]
+    has_qv_bias = "blocks.0.attn.q_bias" in tensors
+    if "head.weight" in tensors:
+        tensors.setdefault("head.bias", torch.zeros(len(tensors["head.weight"])))
+    return {
+        "patch_size": patch,
+        "depth": len({key.split(".")[1] for key in tensors if key.startswith("blocks.")}),
+        "width": width,
+        "mlp": "swiglu" if len(tensors["blocks.0.mlp.fc1.weight"]) == 2 * hidden else "gelu",
+        "mlp_size": hidden,
+        "num_classes": len(tensors.get("head.weight", ())),
+        "pre_logits": "pre_logits.fc.weight" in tensors,
+        "class_token": "cls_token" in tensors,
+        "registers": tensors["reg_token"].shape[1] if "reg_token" in tensors else 0,
+        "pre_norm": "norm_pre.weight" in tensors,
+        "fc_norm": "fc_norm.weight" in tensors,
+        "patch_bias": "patch_embed.proj.bias" in tensors,
+        "qkv_bias": "qv" if has_qv_bias else "blocks.0.attn.qkv.bias" in tensors,
+        "proj_bias": "blocks.0.attn.proj.bias" in tensors,
+        "qk_norm": "blocks.0.attn.q_norm.weight" in tensors,
+        "layer_scale": 1e-4 if "blocks.0.ls1.gamma" in tensors else None,
+    }
+
+
+def _positions(
+    name: str,
+    tensors: Tensors,
+    model: dict[str, Any],
+    periods: Tensor | None,
+    hints: Mapping[str, Any],
+) -> dict[str, Any]:
+    patch, has_token, registers = model["patch_size"], model["class_token"], model["registers"]
+    if "pos_embed" not in tensors:
+        if (
+            periods is None
+            and not (registers and model["layer_scale"])
+            and hints.get("positions") != "rope"
+        ):
+            raise UserError(
+                f"{name} has no pos_embed. If it has RoPE, set model.positions to rope."
+            )
+        side = _SIDE_WITHOUT_POSITIONS // patch * patch
+        return {
+            "positions": "rope",
+            "image_size": side,
+            **_rope_of(name, periods, model["width"], hints),
+        }
+
+    # The user's size is the file's own if it has as many patches. Otherwise the file's is square.
+    rows, extras = tensors["pos_embed"].shape[1], (has_token, 0, has_token + registers)
+    asked = image_sides(hints["image_size"]) if "image_size" in hints else None
+    sizes = filter(None, (asked, (math.isqrt(rows) * patch,) * 2))
+    for height, width in sizes:
+        if (extra := rows - (height // patch) * (width // patch)) in extras:
+            if extra > has_token:
+                fold_register_positions(tensors, has_token)
+            is_uneven = bool(height % patch or width % patch)
+            fields = {"image_size": (height, width), "drop_remainder": is_uneven}
+            return fields | {"class_position": bool(extra) or not has_token}
+    raise UserError(
+        f"{name} has {rows:,} positions for patches of {patch} px, which form no square. Set "
+        "model.image_size to the HEIGHTxWIDTH that it was trained at. To use it at another size, "
+        "export it first."
+    )
+
+
+def _rope_of(
+    name: str, periods: Tensor | None, width: int, hints: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The authors store the periods, which may be rounded to bf16."""
+    if periods is None:
+        return {"rope_base": hints.get("rope_base", 100)}
+    periods, exponents = periods.float(), torch.arange(len(periods)) / len(periods)
+    fitted = float(periods[-1] ** (1 / exponents[-1]))
+    bases = (b for b in (100, fitted) if periods.allclose(b**exponents, rtol=0.01))
+    refuse(name, {"RoPE periods that are no powers of one base": not (base := next(bases, None))})
+    return {"rope_base": base, "heads": width // (4 * len(periods))}
+
+
+def _guesses(
+    name: str, model: dict[str, Any], family: str | None, saved: Tensors, hints: Mapping[str, Any]
+) -> dict[str, Any]:
+    size = size_name(model["depth"], model["width"], model["mlp"])
+    given = hints.get("heads") if hints.get("width", model["width"]) == model["width"] else None
+    if not (heads := model.get("heads") or given or (size and SIZES[size]["heads"])):
+        raise UserError(f"{name} doesn't say how many attention heads it has. Set model.heads.")
+    # timm's DINOv3 classifies from the mean, and the authors' code has no head.
+    is_mean = (
+        model["fc_norm"]
+        or not model["class_token"]
+        or (family == "dinov3" and model["num_classes"])
+    )
+    usual = {"gelu": "exact", "norm_eps": FAMILIES.get(family or "", {}).get("norm_eps", 1e-6)}
+    return {
+        **{field: hints.get(field, value) for field, value in usual.items()},
+        "heads": heads,
+        "pool": "attention" if "attn_pool.latent" in saved else "mean" if is_mean else "token",
+        "antialias_positions": family != "dinov2"
+        or bool(model["registers"])
+        or "mask_token" not in saved,
+    }
+
+
+def _assumptions(name: str, model: ModelConfig) -> str:
+    parts = [f"{model.heads} heads", f"{model.gelu} GELU" * (model.mlp == "gelu")]
+    parts += [f"norm_eps {model.norm_eps:g}", f"{model.pool} pooling"]
+    if model.positions == "rope":
+        parts.append(f"DINOv3's RoPE with base {model.rope_base:g}")
+    else:
+        parts.append("a grid of {}x{}".format(*model.grid))
+    if model.classes:
+        parts.append(f"a {model.activation} head")
+    advice = " OpenAI's CLIP needs model.gelu quick." * (model.pre_norm and model.gelu != "quick")
+    return (
+        f"{name} has no config.json, so it is taken to have {', '.join(filter(None, parts))}. Set "
+        f"the model settings that differ.{advice}"
+    )

@@ -1,0 +1,73 @@
+"""The same function from other tensors, for a library that lacks one of our settings."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from vitscale.config import ModelConfig
+from vitscale.errors import UserError
+from vitscale.model import Network, VisionTransformer
+from vitscale.weights.sources import Tensors, shapes_of
+
+
+def restated(model: Network, **fields: Any) -> tuple[Tensors, list[str]]:
+    """Its state dict under these settings, and remarks on what that changes.
+
+    They may add biases, and add or remove the patch bias, the class position and LayerScale.
+    Any positions that are added to the patches become one learned table.
+    """
+    old, tensors = model.config, model.state_dict()
+    if not isinstance(model, VisionTransformer):
+        return tensors, []
+    if old.positions == "relative":
+        raise UserError(
+            "Neither library's ViT has these relative positions. Use vitscale.load_model."
+        )
+    new = old.model_copy(
+        update=fields if old.positions == "rope" else {"positions": "learned"} | fields
+    )
+    remarks = _restate_table(tensors, model, new) if old.positions != "rope" else []
+    if old.fc_norm and not new.fc_norm:
+        tensors = {name.replace("fc_norm.", "norm."): t for name, t in tensors.items()}
+    if old.layer_scale and not new.layer_scale:
+        _fold_layer_scale(tensors)
+        remarks.append("LayerScale is multiplied into the weights, which changes no output.")
+    if new.qkv_bias is True:
+        for name in [name for name in tensors if name.endswith(".q_bias")]:
+            q, v = tensors.pop(name), tensors.pop(name.replace("q_bias", "v_bias"))
+            tensors[name.replace("q_bias", "qkv.bias")] = torch.cat([q, torch.zeros_like(q), v])
+    for name, shape in shapes_of(new).items():
+        if name not in tensors:
+            tensors[name] = torch.ones(shape) if name.endswith(".gamma") else torch.zeros(shape)
+    return tensors, remarks
+
+
+def _restate_table(tensors: Tensors, model: VisionTransformer, new: ModelConfig) -> list[str]:
+    old, remarks = model.config, []
+    table = model.positions_on(old.grid)
+    table = torch.zeros(1, old.patches, old.width) if table is None else table.detach()
+    if old.patch_bias and not new.patch_bias:
+        table = table + tensors.pop("patch_embed.proj.bias")
+        remarks.append("The patches' bias is added to their positions, which changes no output.")
+    if old.has_class_position and new.has_class_position:
+        table = torch.cat([tensors["pos_embed"][:, :1], table], dim=1)
+    elif old.has_class_position:
+        tensors["cls_token"] = tensors["cls_token"] + tensors["pos_embed"][:, :1]
+        remarks.append("The class token's position is added to it, which changes no output.")
+    elif new.has_class_position:
+        table = F.pad(table, (0, 0, 1, 0))
+        remarks.append("The class token is given a position of zeros, which changes no output.")
+    for axis in "pos_x", "pos_y":
+        tensors.pop(axis, None)
+    tensors["pos_embed"] = table.contiguous()
+    return remarks
+
+
+def _fold_layer_scale(tensors: Tensors) -> None:
+    for scale in [name for name in tensors if name.endswith(".gamma")]:
+        linear = scale.replace("ls1.gamma", "attn.proj").replace("ls2.gamma", "mlp.fc2")
+        gamma = tensors.pop(scale)
+        tensors[f"{linear}.weight"] = gamma[:, None] * tensors[f"{linear}.weight"]
+        if f"{linear}.bias" in tensors:
+            tensors[f"{linear}.bias"] = gamma * tensors[f"{linear}.bias"]
