@@ -19,6 +19,7 @@ from vitscale.model.network import compile_blocks
 from vitscale.objectives import create_objective
 
 Step = Callable[[int], None]
+DINOV3 = "vit_huge_plus_patch16_dinov3_qkvb"  # the peer of a model with RoPE
 
 
 def configure(recipe: str, settings: dict[str, Any]) -> Config:
@@ -47,20 +48,20 @@ def vitscale_step(config: Config, world: World) -> Step:
 
 def timm_step(config: Config, world: World) -> Step:
     """Compiled blocks, autocast, clipping and fused AdamW. It pays nothing for DDP."""
+    import timm
     from timm.layers import DropPath
     from timm.models.vision_transformer import VisionTransformer
 
     model, on_gpu = config.model, world.device.type == "cuda"
     with world.device:
-        network = VisionTransformer(
-            img_size=model.input_size,
-            patch_size=model.patch_size,
-            embed_dim=model.width,
-            depth=model.depth,
-            num_heads=model.heads,
-            init_values=model.layer_scale,
-            no_embed_class=not model.class_position,
-        )
+        shared = {"img_size": model.input_size, "patch_size": model.patch_size}
+        shared |= {"embed_dim": model.width, "depth": model.depth, "num_heads": model.heads}
+        if model.positions == "rope":
+            head = {"num_classes": model.classes, "global_pool": "token"}
+            network = timm.create_model(DINOV3, **shared, **head)
+        else:
+            scale, is_unplaced = model.layer_scale, not model.class_position
+            network = VisionTransformer(**shared, init_values=scale, no_embed_class=is_unplaced)
     for block in network.blocks:
         block.drop_path1, block.drop_path2 = DropPath(model.drop_path), DropPath(model.drop_path)
         if config.train.compiles(on_gpu):

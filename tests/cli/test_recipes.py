@@ -5,15 +5,19 @@ import re
 
 import pytest
 
+from tests.support.backbones import save_backbone
 from tests.support.commands import call, succeed
 from tests.support.marks import slow
 from tests.support.models import save_small_model
 from tests.support.ranks import run_ranks
 from tests.support.runs import TINY, as_arguments, column
+from vitscale import load_model
 from vitscale.config import dotted_settings, load_config
 from vitscale.config.loading import shipped_recipes
+from vitscale.weights.adapting import architecture_differences
 
-PUBLISHED = [name for name in shipped_recipes() if "/" in name]
+OF_BACKBONES = [name for name in shipped_recipes() if name.endswith("/finetune")]
+PUBLISHED = [name for name in shipped_recipes() if "/" in name and name not in OF_BACKBONES]
 # A family's sizes differ only in numbers, which the tests below hold against the papers.
 ONE_OF_EACH = {re.sub(r"/\w\d\d", "", name): name for name in PUBLISHED[::-1]}.values()
 SIZES = {"s16": 384, "b16": 768, "l16": 1024, "h14": 1280}
@@ -98,3 +102,21 @@ def test_it_takes_steps_at_a_reduced_size(name, train_shards, few_val_shards, tm
     assert status == 0, out + err
     assert len(set(column(tmp_path / "run", "loss")) - {None}) == 3
     assert column(tmp_path / "run", "val_samples") == [11]
+
+
+@pytest.mark.parametrize("name", OF_BACKBONES)
+def test_a_backbones_recipe_keeps_its_architecture_and_licence(name, train_shards, tmp_path):
+    family = name.partition("/")[0]
+    save_backbone(tmp_path / "old", family)
+    (tmp_path / "old" / "README.md").write_text("---\nlicense: cc-by-nc-4.0\n---\n")
+    flags = {"recipe": name, "init": tmp_path / "old", "output": tmp_path / "run"}
+    flags |= {"data.train": train_shards, "data.workers": 0, "model.image_size": 12}
+    flags |= {"train.batch_size": 12, "train.duration": 3, "log.every": 1}
+    status, out, err = run_ranks(1, call, "finetune", *as_arguments(flags))[0]
+    assert status == 0, out + err
+    assert "warning" not in out + err
+    assert len(set(column(tmp_path / "run", "loss"))) == 3
+    old, new = (load_model(tmp_path / each) for each in ("old", "run"))
+    assert not architecture_differences(old.config, new.config)
+    assert (new.config.pool, new.card.preprocessing) == (old.config.pool, old.card.preprocessing)
+    assert (new.card.family, new.card.origin.licence) == (family, {"license": "cc-by-nc-4.0"})

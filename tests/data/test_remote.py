@@ -1,6 +1,8 @@
 import gzip
 import json
+import os
 import random
+import resource
 import shutil
 import sys
 import threading
@@ -11,6 +13,7 @@ import torch
 
 from tests.support import servers
 from tests.support.processes import command
+from tests.support.ranks import run_ranks
 from tests.support.runs import EVERYTHING_RANDOM, tiny_config
 from tests.support.servers import Server, web
 from tests.support.shards import contents, open_samples, read_with_tarfile, write_labelled
@@ -151,6 +154,18 @@ def test_a_failing_pipe_is_named_and_nothing_of_it_is_kept(text, message, tmp_pa
     with pytest.raises(UserError, match=message):
         open_samples("pipe:" + text.replace("SHARD", str(shard)), timeout="1s")
     assert {path.suffix for path in (tmp_path / "cache" / "staged").iterdir()} <= {".lock"}
+
+
+def test_a_pipe_is_read_in_a_process_with_many_open_files(tmp_path):
+    shard = write_labelled(tmp_path / "0.tar", [1, 2])
+
+    def read():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
+        for _ in range(1024):
+            os.dup(2)
+        return len(open_samples(f"pipe:cat {shard}"))
+
+    assert run_ranks(1, read) == [2]
 
 
 def test_retries_are_bounded_and_a_refusal_is_not_retried(tmp_path):

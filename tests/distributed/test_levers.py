@@ -135,6 +135,16 @@ def test_static_buffers_get_each_steps_inputs(stage, flags, train_shards, few_va
     "flags",
     [
         {"objective.name": "mae", "model.positions": "sincos", "model.patch_dropout": 0},
+        {"model.positions": "rope", "model.rope_rescale": 2, "model.width": 24}
+        | {"model.patch_dropout": 0.25, "model.qkv_bias": "qv"},
+        slow(
+            {
+                "model.positions": "rope",
+                "model.rope_rescale": 2,
+                "model.width": 24,
+                "model.drop_path": 0,
+            }
+        ),
         slow({"model.freeze": 2}),
         slow({"model.drop_path_by_depth": "linear", "model.positions": "2d"}),
     ],

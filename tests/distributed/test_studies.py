@@ -5,6 +5,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.commands import call, succeed
+from tests.support.marks import slow
 from tests.support.ranks import run_ranks
 from tests.support.runs import (
     assert_same_run,
@@ -22,14 +23,21 @@ RESNET = {"model.name": "R26x1", "model.resnet_stages": "1,2", "model.resnet_wid
 RESNET |= {"model.depth": 0, "model.width": 768, "model.heads": 12, "model.patch_size": 16}
 # A gentle SGD, or a ReLU at its kink would magnify rounding.
 GENTLE = {"optim.name": "sgd", "optim.lr": 1e-3}
+ROPE = {"model.positions": "rope", "model.width": 24, "model.rope_rescale": 2, "model.registers": 2}
+ROPE |= {"model.mlp": "swiglu", "model.qkv_bias": "qv", "model.drop_path": 0.3}
 VARIANTS = {
     "hybrid": GENTLE
     | {"model.resnet_stages": "1", "model.resnet_width": 0.5, "model.positions": "2d"},
     "resnet": GENTLE | RESNET | {"optim.layer_decay": 0.8},
     "relative": {"model.positions": "relative", "model.drop_path": 0.3},
+    "dinov3": ROPE | {"model.patch_dropout": 0.25, "model.freeze": 0, "optim.layer_decay": 0.8},
+    "clip and siglip": {"model.pre_norm": True, "model.patch_bias": False, "model.gelu": "quick"}
+    | {"model.pool": "attention", "model.proj_bias": False, "model.layer_scale": 0.5},
+    "mae with rope": ROPE | {"objective.name": "mae"},
     "masked_patch": {"objective.name": "masked_patch", "model.positions": "none"},
     "mae": {"objective.name": "mae", "model.positions": "sincos", "model.drop_path": 0.3},
 }
+RARE = "resnet", "relative", "mae with rope"
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +59,7 @@ def config_of(train_shards, unlabelled, few_val_shards, tmp_path):
     return make
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [slow(v) if v in RARE else v for v in VARIANTS])
 def test_a_chain_through_the_stages_follows_one_plain_rank(variant, config_of, tmp_path):
     plain = train(1, config_of(variant, "plain", {"ds_config": "zero0"}))
     for stage, recompute, stop_at in (
@@ -69,7 +77,14 @@ def test_a_chain_through_the_stages_follows_one_plain_rank(variant, config_of, t
 
 @pytest.mark.parametrize(
     ("variant", "stage"),
-    [("hybrid", "zero2_bf16"), ("mae", "zero2_bf16"), ("masked_patch", "zero3")],
+    [
+        ("hybrid", "zero2_bf16"),
+        ("mae", "zero2_bf16"),
+        ("masked_patch", "zero3"),
+        ("dinov3", "zero2_bf16"),
+        ("clip and siglip", "zero2_bf16"),
+        ("dinov3", "zero3"),
+    ],
 )
 @pytest.mark.slow
 def test_it_resumes_bit_for_bit(variant, stage, config_of, tmp_path):

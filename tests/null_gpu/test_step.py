@@ -21,6 +21,8 @@ pytestmark = [
 
 RANKS, DEPTH = 64, 8
 H14 = {"model.depth": DEPTH, "train.batch_size": 32 * RANKS}
+DINOV3 = {"model.name": "vit_huge_plus_patch16_dinov3_qkvb", "model.depth": 3}
+DINOV3 |= {"model.drop_path_by_depth": "constant"}
 STAGES = ["zero0", "zero1", "zero2", "zero3"]
 
 
@@ -98,6 +100,11 @@ def test_bf16_reduction_sends_four_bytes_a_parameter(tmp_path):
         ),
         slow("deit3/h14", {"model.drop_path_by_depth": "linear"}, 3),
         slow("deit3/h14", {"train.fp8": True, "model.depth": 2}, 2),
+        slow("dinov3/finetune", DINOV3, 2),
+        slow(
+            "dinov3/finetune", DINOV3 | {"train.cuda_graphs": True, "model.patch_dropout": 0.5}, 2
+        ),
+        slow("siglip/finetune", DINOV3 | {"model.name": "vit_so400m_patch14_siglip_224"}, 1),
         slow("mae/l16", {"train.cuda_graphs": True, "model.depth": 2}, 3),
     ],
     ids=str,
@@ -106,6 +113,7 @@ def test_nor_do_other_recipes_and_levers(recipe, settings, graphs):
     counted, _ = step(recipe, **settings)
     assert counted["syncs"] == counted["compiled_graphs"] == counted["escaped_in_all"] == 0
     assert counted["compiled_graphs_in_all"] == graphs
+    assert any("flash" in kernel for kernel in counted.get("kernels_ms", ["flash"]))
     assert ("_scaled_mm" in counted.get("kernels_ms", ())) == ("train.fp8" in settings)
 
 

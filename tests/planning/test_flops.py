@@ -46,6 +46,13 @@ def test_the_papers_table_6(name, epochs, exaflops):
     [
         *({}, {"pool": "mean", "pre_logits": True}, {"drop_path": 0.75}, {"patch_dropout": 0.4}),
         *({"freeze": 1}, {"freeze": "all"}),
+        {
+            "positions": "rope",
+            "mlp": "swiglu",
+            "registers": 2,
+            "patch_dropout": 0.4,
+            "drop_path": 0.5,
+        },
     ],
     ids=str,
 )
@@ -68,6 +75,7 @@ def test_peaks_by_the_names_that_cuda_reports():
     [
         {"objective.name": "mae", "objective.decoder_width": 16},
         {"objective.name": "masked_patch", "model.positions": "relative"},
+        {"objective.name": "masked_patch", "model.registers": 3, "model.pre_norm": True},
         {"model.resnet_stages": "2,1", "model.positions": "2d"},
         {"model.name": "R26x1", "model.image_size": "30x50"},
         {"model.name": "R26x1", "model.freeze": 0},

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+from tests.support.marks import slow
 from tests.support.models import saved_activations
 from tests.support.runs import shipped_with
 from vitscale.config import load_config
@@ -78,6 +79,13 @@ DEIT = {"drop_path": 0.5, "layer_scale": 1e-4}
         ("bf16", {"name": "L/16", "recompute": "none", **DEIT}),
         ("autocast", {"name": "B/16", "recompute": "none", "freeze": 8}),
         ("bf16", {"name": "B/16", "recompute": "mlp"}),
+        ("autocast", {"name": "vit_huge_plus_patch16_dinov3_qkvb", "recompute": "none", **DEIT}),
+        (
+            "autocast",
+            {"name": "vit_base_patch16_dinov3", "recompute": "cheap", "patch_dropout": 0.5},
+        ),
+        ("autocast", {"name": "vit_so400m_patch14_siglip_384", "recompute": "mlp"}),
+        ("autocast", {"name": "vit_large_patch14_clip_quickgelu_224", "recompute": "none"}),
         ("autocast, fp32 Linears", {"name": "L/16", "recompute": "none", **DEIT}),
         ("fp32", {"name": "B/16", "recompute": "none", "attention": "math"}),
         ("fp32", {"name": "B/16", "recompute": "cheap", **DEIT, "drop_path_by_depth": "linear"}),
@@ -98,6 +106,8 @@ def test_activations_of_full_sized_models(precision, fields, tmp_path):
         {"recompute": "cheap", **DEIT},
         {"recompute": "mlp"},
         {"recompute": "none", "drop_path": 0.75},
+        {"recompute": "none", "positions": "rope", "mlp": "swiglu"},
+        slow({"recompute": "cheap", "gelu": "quick"}),
     ],
     ids=str,
 )

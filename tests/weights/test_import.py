@@ -12,13 +12,12 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from timm.models._hub import save_for_hf
 
+from tests.support.backbones import TIMM, disturbed, save_timm, timm_model
 from tests.support.commands import succeed
 from tests.support.models import images
 from vitscale import UserError, load_model
 
-TIMM = {"img_size": 20, "patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 2}
 TRANSFORMERS = {
     "image_size": 20,
     "patch_size": 4,
@@ -28,25 +27,6 @@ TRANSFORMERS = {
     "intermediate_size": 50,
     "id2label": dict(enumerate("abcdefghijkl")),
 }
-
-
-def disturbed(model):
-    torch.manual_seed(0)
-    for parameter in model.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    return model.eval()
-
-
-def timm_model(architecture="vit_base_patch16_224", **arguments):
-    return disturbed(timm.create_model(architecture, num_classes=5, **TIMM | arguments))
-
-
-def save_timm(folder, architecture="vit_base_patch16_224", safe=True, **arguments):
-    model = timm_model(architecture, **arguments)
-    model.pretrained_cfg["input_size"] = (3, *model.patch_embed.img_size)
-    about = {"label_names": list("abcde")}
-    save_for_hf(model, folder, about, model_args=TIMM | arguments, safe_serialization=safe)
-    return model
 
 
 def save_transformers(folder, options=None, **fields):
@@ -85,18 +65,22 @@ def test_a_timm_folder_gives_timms_prediction(architecture, arguments, photograp
 @pytest.mark.parametrize(
     ("architecture", "arguments", "named"),
     [
-        ("vit_base_patch16_224", {"reg_tokens": 2}, "register tokens"),
-        ("vit_base_patch16_224", {"qkv_bias": False}, "no qkv bias"),
         ("vit_base_patch16_224", {"act_layer": "relu"}, "activation ReLU"),
         ("vit_base_patch16_224", {"norm_layer": "rmsnorm"}, "norm RmsNorm"),
         ("vit_base_patch16_224", {"global_pool": "max"}, "max pooling"),
         ("vit_base_patch16_224", {"in_chans": 1}, "1 input channels"),
         ("vit_base_patch16_224", {"scale_attn_norm": True}, "attn.norm"),
-        ("vit_base_patch16_224", {"proj_bias": False}, "lacks tensors.*proj.bias"),
-        ("vit_base_patch16_clip_224", {}, "pre_norm"),
-        ("vit_base_patch16_siglip_224", {}, "map pooling"),
+        (
+            "vit_base_patch16_224",
+            {"pool_include_prefix": True, "global_pool": "avg"},
+            "its pooling",
+        ),
+        ("vit_base_patch16_dinov3", {"global_pool": "map"}, "its pooling"),
+        ("vit_base_patch16_dinov3", {"rope_grid_indexing": "xy"}, "another RoPE"),
+        ("vit_base_patch16_dinov3", {"use_abs_pos_emb": True}, "learned positions beside"),
+        ("vit_base_patch16_rope_224", {}, "another RoPE"),
         ("vit_base_patch16_rpn_224", {}, "ResPostBlock"),
-        ("vit_giant_patch14_dinov2", {}, "GluMlp"),
+        ("vit_giant_patch14_dinov2", {"act_layer": "gelu"}, "activation GELU"),
         ("deit_base_distilled_patch16_224", {}, "VisionTransformerDistilled"),
         ("eva02_base_patch14_224", {}, "eva02_base_patch14_224"),
     ],
@@ -147,6 +131,7 @@ def test_a_damaged_file_is_named(name, content, tmp_path):
     [
         ({}, {}),
         ({"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-3}, {"max_shard_size": 20_000}),
+        ({"hidden_act": "quick_gelu", "qkv_bias": False}, {}),
         ({"image_size": [12, 20]}, {"save_original_format": False}),
     ],
     ids=str,
@@ -178,9 +163,10 @@ def test_its_preprocessing_travels_with_it(kind, settings, photograph, tmp_path)
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"hidden_act": "quick_gelu"}, "activation quick_gelu"),
-        ({"qkv_bias": False}, "no qkv bias"),
-        ({"model_type": "dinov2"}, "model type dinov2"),
+        ({"hidden_act": "relu"}, "activation relu"),
+        ({"qkv_bias": False}, "unexpected tensors.*key.bias"),
+        ({"model_type": "swin"}, "model type swin"),
+        ({"model_type": "siglip2"}, "NaFlex"),
         ({"num_hidden_layers": 1}, "unexpected tensors: encoder.layer.1"),
         ({"num_hidden_layers": 3}, "lacks tensors.*encoder.layer.2"),
         ({"intermediate_size": 51}, "wrong shape.*fc1"),

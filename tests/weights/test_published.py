@@ -6,15 +6,18 @@ import numpy as np
 import pytest
 import timm
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from timm.models.vision_transformer import checkpoint_filter_fn
 from transformers import (
     AutoImageProcessor,
+    AutoModel,
     ViTForImageClassification,
     ViTMAEForPreTraining,
     ViTModel,
 )
 
+from tests.support.backbones import pooler_output
 from tests.support.commands import refusal, succeed
 from tests.support.models import images
 from vitscale import load_model
@@ -28,6 +31,7 @@ from vitscale.training.initial_weights import objective_from_init
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hub")]  # each is downloaded once
 
+DINOV2, SIGLIP2 = "facebook/dinov2-small", "google/siglip2-base-patch16-224"
 MAE = "facebook/vit-mae-base"
 IN1K, IN21K = "google/vit-base-patch16-224", "google/vit-base-patch16-224-in21k"
 
@@ -99,3 +103,27 @@ def test_inspection_finds_what_the_paper_found(photograph, tmp_path):
 
 def test_another_architecture_is_refused_by_name(photograph):
     assert "architecture resnet18" in refusal("predict", "timm/resnet18.a1_in1k", photograph)
+
+
+@pytest.mark.parametrize(
+    ("name", "native"),
+    [(DINOV2, 518), ("facebook/dinov2-with-registers-small", 518), (SIGLIP2, 224)],
+)
+def test_an_open_backbone_gives_its_pooler_output_and_keeps_its_licence(
+    name, native, photograph, tmp_path
+):
+    theirs, ours = AutoModel.from_pretrained(name), load_model(name)
+    processor = AutoImageProcessor.from_pretrained(name, backend="pil")
+    pixels = processor(image := Image.open(photograph), return_tensors="pt").pixel_values
+    torch.testing.assert_close(ours(pixels), pooler_output(theirs, pixels), atol=1e-4, rtol=0)
+    assert F.cosine_similarity(ours(ours.transform(image)[None]), ours(pixels)) > 0.99
+
+    pixels = (ours := load_model(name, image_size=native)).transform(image)[None]
+    torch.testing.assert_close(ours(pixels), pooler_output(theirs, pixels), atol=1e-4, rtol=0)
+    succeed("export", name, tmp_path / "out", "--format", "transformers")
+    assert "\nlicense: apache-2.0\n" in (tmp_path / "out" / "README.md").read_text()
+
+
+def test_timms_dinov2_is_transformers():
+    ours = load_model("timm/vit_small_patch14_dinov2.lvd142m")
+    torch.testing.assert_close(ours.state_dict(), load_model(DINOV2, image_size=518).state_dict())

@@ -13,7 +13,7 @@ _FREE = {
     *("data.key_column", "data.image_field", "data.max_undecodable"),
     *("data.source", "data.disk_cache", "data.disk_cache_gb", "data.augment_on"),
     *("model.name", "model.attention", "model.recompute", "model.recompute_blocks"),
-    "model.head_activation",
+    *("model.head_activation", "finetune.normalisation"),  # data.mean and data.std have its effect
     *("train.micro_batch_size", "train.compile", "train.deterministic"),
     *("train.cuda_graphs", "train.fp8"),
     *("train.stop_at", "train.max_skipped", "train.stall_timeout"),

@@ -194,8 +194,10 @@ class Pipe(ByteSource):
             process_group=0,
         ) as process:
             assert process.stdout
+            output = select.poll()  # select() fails in a process with over 1,024 open files
+            output.register(process.stdout, select.POLLIN)
             try:
-                while select.select([process.stdout], [], [], self.seconds)[0]:
+                while output.poll(min(1e3 * self.seconds, 2**31 - 1)):
                     if not file.write(os.read(process.stdout.fileno(), 2**20)):
                         status = process.wait(self.seconds)
                         return f"ended with status {status}" if status else None

@@ -62,6 +62,8 @@ class BlockCall:
         self.follows = follows
         self.signature = _signature(forward, x, options)
         self.x = x.new_empty(0) if follows else x.detach().clone()
+        # The blocks are given one RoPE table, and each needs a buffer of its own.
+        options = {n: v.clone() if isinstance(v, Tensor) else v for n, v in options.items()}
         self.indices = _indices(options)
         self._needs_gradient = x.requires_grad
         self._forward = partial(forward, **options)

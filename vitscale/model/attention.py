@@ -107,7 +107,7 @@ class Attention(nn.Module):
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
     """(batch, tokens, width) -> (batch, heads, tokens, head width)"""
-    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
+    return x.view(*x.shape[:2], heads, x.shape[2] // heads).transpose(1, 2)
 
 
 def fused_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: str) -> Tensor:

@@ -40,8 +40,10 @@ def take_patches(patches: Tensor, visible: Tensor | None) -> Tensor:
 
 def cut_patches(images: Tensor, size: int) -> Tensor:
     """(batch, channels, height, width) -> (batch, patches, channels, size, size)"""
-    height, width = (int(side) // size * size for side in images.shape[2:])
-    grid = images[:, :, :height, :width].unflatten(3, (-1, size)).unflatten(2, (-1, size))
+    rows, columns = (int(side) // size for side in images.shape[2:])
+    whole = images[:, :, : rows * size, : columns * size]
+    # Not unflatten, which fixes the batch's size in a traced ONNX graph.
+    grid = whole.reshape(*images.shape[:2], rows, size, columns, size)
     return grid.permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
 
 

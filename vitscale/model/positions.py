@@ -56,7 +56,7 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
     """
     cos, sin = rope[..., : x.shape[2], None, :].unsqueeze(-4).chunk(2, dim=-1)
     # With no slices of x to join, the compiler makes one kernel of it in each direction.
-    halves = x.unflatten(-1, (2, -1))
+    halves = x.view(*x.shape[:3], 2, x.shape[3] // 2)
     turned = halves * cos + halves.flip(-2) * torch.cat([-sin, sin], dim=-2)
     return turned.flatten(-2).to(x.dtype)
 

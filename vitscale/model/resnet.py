@@ -80,7 +80,7 @@ class ResNet(Network):
         return self.head.fc
 
     def forward(
-        self, images: Tensor, key: RandomKey | None = None, *, output: Output = "logits"
+        self, images: Tensor, key: RandomKey | None = None, output: Output = "logits"
     ) -> Tensor:
         """Normalised images (batch, 3, height, width) -> logits (batch, classes)"""
         maps = self.forward_features(images)

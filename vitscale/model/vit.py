@@ -61,7 +61,6 @@ class VisionTransformer(Network):
         self,
         images: Tensor,
         key: RandomKey | None = None,
-        *,
         output: Output = "logits",
         visible: Tensor | None = None,  # (batch, n): the only patches to encode
         corrupt: Callable[[Tensor], Tensor] | None = None,  # alters the patches' embeddings

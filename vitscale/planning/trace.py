@@ -415,11 +415,11 @@ def _partitioned(unit: Unit, x: Tensor, **options: Any) -> Tensor:
     from torch._functorch.aot_autograd import aot_function, make_boxed_func
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-    kept = {name: value for name, value in options.items() if isinstance(value, Kept)}
+    tensors = {name: value for name, value in options.items() if isinstance(value, Kept | Tensor)}
 
-    def run(weights: dict[str, Tensor], x: Tensor, kept: dict[str, Kept]) -> Tensor:
+    def run(weights: dict[str, Tensor], x: Tensor, tensors: dict[str, Any]) -> Tensor:
         with torch.nn.utils.stateless._reparametrize_module(unit, weights):
-            return type(unit).forward(unit, x, **options | kept)
+            return type(unit).forward(unit, x, **options | tensors)
 
     def as_it_is(graph: Any, _: object) -> Any:
         return make_boxed_func(graph)
@@ -429,4 +429,4 @@ def _partitioned(unit: Unit, x: Tensor, **options: Any) -> Tensor:
     partitioned = cast(Any, aot_function)(
         run, as_it_is, as_it_is, min_cut_rematerialization_partition, get_decompositions(ops)
     )
-    return partitioned(dict(unit.named_parameters()), x, kept)
+    return partitioned(dict(unit.named_parameters()), x, tensors)

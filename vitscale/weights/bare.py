@@ -163,7 +163,7 @@ def fold_register_positions(tensors: Tensors, has_class_token: bool) -> None:
 
 
 def _require_a_vit(name: str, tensors: Tensors) -> None:
-    if "patch_embed.proj.weight" not in tensors:
+    if not {"patch_embed.proj.weight", "blocks.0.attn.qkv.weight"} <= tensors.keys():
         raise UserError(f"{name} holds no ViT that vitscale knows. It has {listed(tensors, 3)}.")
     unknown = [key for key in tensors if not _OUR_NAMES.fullmatch(key)]
     kernel = tensors["patch_embed.proj.weight"].shape

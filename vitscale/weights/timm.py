@@ -100,18 +100,19 @@ def open_described(
             "image_size": about["input_size"][1:],
         }
     else:
-        module = timm.models.model_entrypoint(architecture).__module__
-        is_vit = module.endswith(("transformer", "deit", "hybrid", "eva"))
+        create = timm.models.model_entrypoint(architecture)  # create_model would drop a None
+        is_vit = create.__module__.endswith(("transformer", "deit", "hybrid", "eva"))
         refuse(name, {f"the architecture {architecture}": not is_vit})
         if about.get("input_size") and (about.get("fixed_input_size") or family == "dinov3"):
             arguments.setdefault("img_size", tuple(about["input_size"][1:]))
-        if family == "dinov3" and not classes and "global_pool" not in arguments:
+        if config.get("global_pool") in _POOLS:
+            arguments.setdefault("global_pool", config["global_pool"])
+        is_published = family == "dinov3" and about.get("tag") and not classes
+        if is_published and arguments.get("global_pool", "avg") == "avg":
             arguments["global_pool"] = "token"
             notes.append("pooled   by the class token, as its authors do, and not by timm's mean")
-        elif config.get("global_pool") in _POOLS:
-            arguments.setdefault("global_pool", config["global_pool"])
         with torch.device("meta"):
-            theirs = timm.create_model(architecture, **arguments | {"num_classes": classes})
+            theirs = create(**arguments | {"num_classes": classes})
         model = _describe(f"{name} ({architecture})", theirs)
         if model["registers"] and theirs.pos_embed is not None and not theirs.no_embed_class:
             fold_register_positions(tensors, model["class_token"])
@@ -177,14 +178,15 @@ def _describe(name: str, model: Any) -> dict[str, Any]:
     stem = model.patch_embed
     patches, block = _describe_stem(name, stem), _describe_block(name, model.blocks[0])
     has_token, has_fc_norm = model.cls_token is not None, _is_there(model.fc_norm)
-    pools_all = getattr(model, "pool_include_prefix", False) and model.num_prefix_tokens
     pool = model.attn_pool if model.global_pool == "map" else None
+    pools_all = getattr(model, "pool_include_prefix", pool) and model.num_prefix_tokens
     gelu = _gelu_of(pool.mlp) if pool and block["mlp"] == "swiglu" else block["gelu"]
     refuse(
         name,
         {
             f"{model.global_pool or 'no'} pooling": model.global_pool not in _POOLS,
-            "the class token or registers in its mean": pools_all and model.global_pool != "token",
+            "the class token or registers in its pooling": pools_all
+            and model.global_pool != "token",
             "attention pooling with other heads or another activation than its blocks": pool
             and (pool.num_heads != block["heads"] or not gelu or gelu != _gelu_of(pool.mlp)),
             "patches that are not square": len(set(stem.patch_size)) > 1,
@@ -379,6 +381,9 @@ def timm_lacks(config: ModelConfig) -> str:
         f"{config.gelu} GELU with RoPE": is_rotary
         and config.gelu != "exact"
         and (is_pooled or not is_gated),
+        "attention pooling with RoPE that leaves out the class token and registers": is_rotary
+        and is_pooled
+        and config.prefix_tokens,
         "patch bias with RoPE and pre_norm": is_rotary and config.pre_norm and config.patch_bias,
         "hybrid with RoPE, SwiGLU or pre_norm": config.resnet_stages
         and (is_rotary or is_gated or config.pre_norm),
@@ -413,7 +418,6 @@ def _shared_arguments(config: ModelConfig) -> dict[str, Any]:
         "num_heads": config.heads,
         "qkv_bias": bool(config.qkv_bias),
         "qk_norm": config.qk_norm,
-        "init_values": config.layer_scale,
         "class_token": config.has_class_token,
         "global_pool": next(theirs for theirs, ours in _POOLS.items() if ours == config.pool),
     }
@@ -432,6 +436,7 @@ def _as_vit(model: Network) -> tuple[Tensors, list[str], dict[str, Any]]:
     activation = {"exact": "gelu", "tanh": "gelu_tanh", "quick": "quick_gelu"}[config.gelu]
     arguments = {
         "mlp_ratio": _mlp_ratio((1 + is_gated) * config.mlp_width, config.width),
+        "init_values": config.layer_scale or 0,  # None would give the architecture's own
         "act_layer": "silu" if is_gated else activation,
         "reg_tokens": config.registers,
         "no_embed_class": bool(config.prefix_tokens) and not has_class_row,
@@ -446,8 +451,12 @@ def _as_vit(model: Network) -> tuple[Tensors, list[str], dict[str, Any]]:
 def _as_eva(model: Network) -> tuple[Tensors, list[str], dict[str, Any]]:
     """The same for the class that has RoPE."""
     config = model.config
-    tensors, remarks = restated(model, patch_bias=not config.pre_norm, proj_bias=True)
+    scale = config.layer_scale or 1.0  # no argument turns it off
+    tensors, remarks = restated(
+        model, patch_bias=not config.pre_norm, proj_bias=True, layer_scale=scale
+    )
     arguments = {
+        "init_values": scale,
         "mlp_ratio": _mlp_ratio(config.mlp_width, config.width),
         "swiglu_mlp": config.mlp == "swiglu",
         "attn_type": "rope" if config.qkv_bias is True else "eva",

@@ -60,6 +60,7 @@ class Family:
     in_memory: ClassVar[dict[str, str]] = {}
 
     holds: ClassVar[set[str]]  # of `features_of`
+    needs: ClassVar[set[str]] = {"class token"}
     signs: ClassVar[set[str]] = set()  # a model of another origin needs one, to be written as this
     restates: ClassVar[Settings] = {}
 
@@ -80,7 +81,8 @@ class Family:
         return r"decoder|embeddings\.(mask_token|position_ids)"
 
     def lacks(self, model: ModelConfig) -> set[str]:
-        return features_of(model) - self.holds
+        has = features_of(model)
+        return has - self.holds | {f"way to leave out the {each}" for each in self.needs - has}
 
     def pack(self, tensors: Tensors, model: ModelConfig) -> tuple[Tensors, Settings]:
         """The reverse of `unpack`, with the config's own part."""
@@ -278,6 +280,7 @@ class DINOv3(Family):
     }
     in_memory: ClassVar = {r"^model\.layer\.": "layer."}
     signs: ClassVar = {"RoPE"}
+    needs = signs | {"class token"}
     holds = signs | {"class token", "registers", "SwiGLU", "grid that isn't square"}
     restates: ClassVar = {"layer_scale": 1.0, "patch_bias": True}
     _BIASES: ClassVar = {(True, True, True): True, (True, False, True): "qv", (False,) * 3: False}
@@ -304,9 +307,6 @@ class DINOv3(Family):
 
     def unused(self, model: ModelConfig) -> str:
         return super().unused(model) + r"|embeddings\.register_tokens" * (not model.registers)
-
-    def lacks(self, model: ModelConfig) -> set[str]:
-        return super().lacks(model) | (set() if model.positions == "rope" else {"position table"})
 
     def pack(self, tensors: Tensors, model: ModelConfig) -> tuple[Tensors, Settings]:
         biases = next(theirs for theirs, ours in self._BIASES.items() if ours == model.qkv_bias)
@@ -357,7 +357,7 @@ class CLIP(Family):
         **{"attn.qkv": "self_attn.{}_proj", "attn.proj": "self_attn.out_proj"},
     }
     signs: ClassVar = {"norm before the blocks"}
-    holds = signs | {"class token"}
+    holds = needs = signs | {"class token"}
     restates = ViT.restates | {"patch_bias": False}
 
     def settings(self, config: Settings, tensors: Tensors) -> Settings:
@@ -373,10 +373,6 @@ class CLIP(Family):
     def unused(self, model: ModelConfig) -> str:
         others = r"|text_model|(text|visual)_projection|logit_(scale|bias)"
         return super().unused(model) + others + "|post_layernorm" * (not model.final_norm)
-
-    def lacks(self, model: ModelConfig) -> set[str]:
-        missing = self.holds - features_of(model)
-        return super().lacks(model) | {f"way to leave out the {feature}" for feature in missing}
 
     def pack(self, tensors: Tensors, model: ModelConfig) -> tuple[Tensors, Settings]:
         tensors[self.ends["pos_embed"]] = tensors[self.ends["pos_embed"]][0]
@@ -400,7 +396,7 @@ class SigLIP(CLIP):
         **{"attn_pool.proj": "head.attention.out_proj", "attn_pool.norm": "head.layernorm"},
         **{"attn_pool.mlp.fc1": "head.mlp.fc1", "attn_pool.mlp.fc2": "head.mlp.fc2"},
     }
-    signs = holds = {"attention pooling"}
+    signs = holds = needs = {"attention pooling"}
     restates = ViT.restates
 
     def settings(self, config: Settings, tensors: Tensors) -> Settings:

@@ -10,6 +10,8 @@ model:
   class_position: false
   layer_scale: 1.0e-4
   drop_path: 0.2
+finetune:
+  normalisation: imagenet
 objective:
   smoothing: 0.1
 augment:

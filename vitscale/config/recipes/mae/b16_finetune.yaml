@@ -14,6 +14,7 @@ model:
 objective:
   smoothing: 0.1
 finetune:
+  normalisation: imagenet
   final_norm: new  # and the head is zero, where the authors' has a deviation of 2e-5
 data:
   interpolation: bicubic
