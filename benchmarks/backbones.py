@@ -35,6 +35,7 @@ FINE_TUNING = {
     "ds_config": "zero2",
     "model.image_size": 112,
     "data.workers": 0,
+    "optim.lr": 2e-5,
     "train.batch_size": 32,
     "train.duration": "2ep",
     "eval.every": "null",

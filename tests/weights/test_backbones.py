@@ -82,6 +82,14 @@ def test_its_preprocessing_comes_with_it(name, photograph, tmp_path):
     torch.testing.assert_close(load_model(tmp_path).transform(image), expected, atol=0.04, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["dinov2", "clip"])
+def test_a_processor_of_another_family_keeps_its_own_defaults(name, tmp_path):
+    save_backbone(tmp_path, name)
+    transformers.ViTImageProcessorPil(size=20).save_pretrained(tmp_path)
+    found = load_model(tmp_path).card.preprocessing
+    assert (found.center_crop, found.resize, found.mean) == (1, "squash", (0.5,) * 3)
+
+
 def test_a_whole_models_processor_and_an_old_one_are_read(tmp_path, caplog):
     save_backbone(tmp_path, "clip whole")
     (file := tmp_path / "preprocessor_config.json").unlink()
@@ -180,6 +188,7 @@ def test_timms_clip_loses_its_projection_and_gets_the_gelu_of_its_weights(tag, g
     save_file(tensors | {"head.bias": torch.zeros(512)}, file)
     ours = load_model(tmp_path)
     assert (ours.num_classes, ours.config.gelu) == (0, gelu)
+    assert not ours.card.origin.licence  # timm's default tag
     assert load_model(tmp_path, gelu="exact").config.gelu == "exact"
 
 

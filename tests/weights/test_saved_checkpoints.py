@@ -109,8 +109,10 @@ def test_a_list_that_holds_itself_many_times_over_is_read_at_once(saved):
             | under("module.momentum_encoder.", OTHER)
         },
         {"encoder": WEIGHTS, "target_encoder": OTHER},
+        {"model": WEIGHTS, "modelEMA": OTHER},
+        {"current_model_state": WEIGHTS, "state_dict": OTHER},
     ],
-    ids=["timm", "torchvision", "Lightning", "MoCo", "I-JEPA"],
+    ids=["timm", "torchvision", "Lightning", "MoCo", "I-JEPA", "camel case", "WeightAveraging"],
 )
 def test_an_average_is_taken_when_it_is_asked_for(content, saved):
     assert_loads(saved(content), WEIGHTS)
@@ -136,10 +138,56 @@ def test_dinos_teacher_is_its_model_and_any_other_is_chosen_by_key(saved, caplog
     assert load_model(file, heads=2).card.preprocessing.mean == IMAGENET
     assert_loads(f"{file}#student", HEADLESS)
 
-    file = saved({"student": HEADLESS, "teacher": timm_model(depth=1).state_dict()})
-    with pytest.raises(UserError, match=r"under student, teacher\. Choose one, as ") as refused:
-        load_model(file, heads=2)
-    assert_loads(str(refused.value).rpartition(" as ")[2].removesuffix("."), HEADLESS)
+    with_mask = HEADLESS | {"masked_embed": torch.ones(1, 32)}  # as in iBOT
+    assert_loads(saved({"student": with_mask, "teacher": teacher}), teacher, ema=True)
+
+
+def test_any_other_teacher_is_only_a_guide(saved):
+    assert_loads(saved({"student": WEIGHTS, "teacher": timm_model(depth=1).state_dict()}), WEIGHTS)
+    assert_loads(
+        saved({"state_dict": under("model.", WEIGHTS) | under("teacher.", OTHER)}), WEIGHTS
+    )
+
+
+@pytest.mark.parametrize("first", ["", "backbone."])
+def test_the_advice_among_several_models_leads_to_each(first, saved):
+    with pytest.raises(UserError, match="Choose one of the models") as refused:
+        load_model(saved(under(first, WEIGHTS) | under("ref.backbone.", OTHER)), heads=2)
+    choices = str(refused.value).partition(": ")[2].split(", ")
+    for choice, expected in zip(choices, (WEIGHTS, OTHER), strict=True):
+        assert_loads(choice, expected)
+
+
+@pytest.mark.parametrize("head", ["head.", "fc.", "classifier.1."])
+def test_a_linear_head_beside_the_backbone_is_kept(head, saved, photograph):
+    own = {head + part: WEIGHTS[f"head.{part}"] for part in ("weight", "bias")}
+    own["criterion.weight"] = torch.ones(5)
+    assert_loads(saved(HEADLESS | own), WEIGHTS)
+    assert_loads(saved({"state_dict": under("backbone.", HEADLESS) | own}), WEIGHTS)
+    file = saved(under("backbone.", HEADLESS) | own | {"neck.weight": torch.ones(32, 32)})
+    assert "neck" in refusal("predict", file, photograph, "--model.heads", 2)
+
+
+@pytest.mark.parametrize(("rows", "classes"), [(3, 3), (512, 0)])
+def test_only_a_projections_size_makes_a_bare_head_a_projection(rows, classes, saved):
+    tensors = timm_model("vit_base_patch16_clip_224", num_classes=rows).state_dict()
+    file = saved(tensors | {"head.bias": torch.zeros(rows)})
+    assert load_model(file, heads=2).num_classes == classes
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_torch_cannot_read_safely_is_named(saved, tmp_path):
+    with pytest.raises(UserError, match="pickle protocol 4"):
+        load_model(saved(WEIGHTS, pickle_protocol=4))
+    torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save(tmp_path / "ViT-B-32.pt")
+    with pytest.raises(UserError, match="TorchScript program"):
+        load_model(tmp_path / "ViT-B-32.pt")
+
+
+def test_neither_a_recipe_nor_a_config_for_another_model_changes_it(saved, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "clip"}')
+    flags = {"init": saved(WEIGHTS), "model.heads": 2, "recipe": ["big_vision/s16"]}
+    assert run_config(flags, demo=False).model.gelu == "exact"
 
 
 def test_what_a_classifier_does_not_need_is_dropped_aloud(saved, caplog):
@@ -169,6 +217,9 @@ def test_a_head_behind_dropout_is_kept(saved):
         (timm_model(img_size=(12, 24)).state_dict(), "19 positions.*HEIGHTxWIDTH"),
         ({n: t for n, t in WEIGHTS.items() if n != "pos_embed"}, "no pos_embed"),
         ({n: t for n, t in WEIGHTS.items() if n != "norm.bias"}, "lacks tensors.*norm.bias"),
+        ({"module": dict.fromkeys(WEIGHTS, torch.zeros(0))}, "zero_to_fp32"),
+        (timm_model("vit_base_patch16_rope_reg1_gap_256").state_dict(), "no other, such as"),
+        (timm_model("vit_pe_core_base_patch16_224").state_dict(), "Perception Encoder"),
         ({"epoch": 3}, "no state dict"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -101,11 +101,11 @@ def _layers_as_begun(flags: dict[str, Any]) -> list[Layer]:
 def _hints(layers: list[Layer]) -> dict[str, Any]:
     """For a bare weights file. A recipe may be for another model, unless it names the file.
 
-    So of any other, only what no shape shows is taken, with the width that its heads are for.
+    Of any other, the size is taken, in case it is the file's, and the heads with their width.
     """
     *recipes, flags = layers
     sure = last_values([*(layer for layer in recipes if layer[1].get("init")), flags], "model")
-    unseen = ("image_size", "gelu", "norm_eps", *(() if "heads" in sure else ("heads", "width")))
+    unseen = ("image_size", *(() if "heads" in sure else ("heads", "width")))
     return {f: value for f, value in last_values(recipes, "model").items() if f in unseen} | sure
 
 

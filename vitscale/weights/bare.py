@@ -48,11 +48,13 @@ _RENAMED = {
     r"(?<=\d)\.mlp\.(3|linear_2|c_proj)\.": ".mlp.fc2.",
     r"^heads\.pre_logits\.": "pre_logits.fc.",
     r"^heads\.(head\.)?": "head.",
+    # Users' own.
+    r"^(fc|classifier)\.": "head.",
 }
 # Of pre-training, of a head with several layers, or computed anew.
 _NOT_NEEDED = re.compile(
     r"(mask_token|masked_embed|decoder\w*|head\.(\d+|mlp|last_layer\w*)|(dino|ibot|lm)_head"
-    r"|proj(ectors?|ection_head)?|predictor|local_cls_norm|rope_embed)(?=\.|$)"
+    r"|proj(ectors?|ection_head)?|predictor|criterion|loss\w*|local_cls_norm|rope_embed)(?=\.|$)"
 )
 # A tensor that only this family's files have, in the order in which they are tried.
 _SIGNS = {
@@ -88,13 +90,15 @@ class Bare(WeightFormat):
         saved = read_state_dict(file, hints)
         if any("embeddings.patch_embedding" in key for key in saved.tensors):
             raise UserError(f"{name} is from transformers, and needs its config.json beside it.")
-        tensors, notes = under_our_names(saved.tensors)
+        inner = {re.sub(r"^head\.fc\.", "head.", key): t for key, t in saved.tensors.items()}
+        tensors, notes = under_our_names(inner)
         _require_a_vit(name, tensors)
-        family = _family_of(
-            saved.tensors, tensors, is_teacher=any("teacher" in n for n in saved.notes[:1])
-        )
-        if is_projection(tensors):
+        family = _family_of(saved.tensors, tensors, is_teacher="teacher" in saved.prefix)
+        # A bias of zero may be a zero-shot head's, but its size would hardly be a projection's.
+        if is_projection(tensors) and not len(tensors["head.weight"]) % 128:
             notes += drop_projection(tensors)
+        if "head.weight" not in tensors:
+            notes += _take_head_beside(tensors, saved.beside)
         model = _from_shapes(tensors)
         model |= _positions(name, tensors, model, saved.tensors.get("rope_embed.periods"), hints)
         model |= _guesses(name, model, family, saved.tensors, hints)
@@ -143,6 +147,22 @@ def under_our_names(saved: Tensors) -> tuple[Tensors, list[str]]:
     return kept, notes + dropping(unneeded.values())
 
 
+def _take_head_beside(tensors: Tensors, beside: Mapping[str, Tensor]) -> list[str]:
+    """From a module of a backbone and one Linear, as fine-tuning scripts write it."""
+    layers = {name.rpartition(".")[0] for name in beside if not re.match("criterion|loss", name)}
+    if len(layers) != 1 or not re.fullmatch(
+        r"(head|fc|classifier|linear)(\.\d+)?", only := layers.pop()
+    ):
+        return []
+    weight = beside.get(f"{only}.weight")
+    if weight is None or weight.shape[1:] != tensors["patch_embed.proj.weight"].shape[:1]:
+        return []
+    tensors |= {
+        name.replace(only, "head"): t for name, t in beside.items() if name.startswith(only)
+    }
+    return [f"kept     {only} after all, as the head"]
+
+
 def is_projection(tensors: Tensors) -> bool:
     """timm stores CLIP's as a head, with a bias that is exactly zero."""
     is_there = {"norm_pre.weight", "head.bias", "head.weight"} <= tensors.keys()
@@ -171,6 +191,8 @@ def _require_a_vit(name: str, tensors: Tensors) -> None:
         name,
         {
             "a distillation token": "dist_token" in tensors,
+            "a norm before its blocks and attention pooling, as the Perception Encoder, whose RoPE "
+            "no tensor shows": {"norm_pre.weight", "attn_pool.latent"} <= tensors.keys(),
             f"unexpected tensors: {listed(unknown)}": unknown,
             f"a patch embedding of shape {tuple(kernel)}, which is not for square patches of "
             "3 channels": kernel[1:] != (3, kernel[-1], kernel[-1]),
@@ -227,13 +249,11 @@ def _positions(
 ) -> dict[str, Any]:
     patch, has_token, registers = model["patch_size"], model["class_token"], model["registers"]
     if "pos_embed" not in tensors:
-        if (
-            periods is None
-            and not (registers and model["layer_scale"])
-            and hints.get("positions") != "rope"
-        ):
+        is_dinov3 = registers == 4 and model["layer_scale"] and not model["fc_norm"]
+        if periods is None and not is_dinov3 and hints.get("positions") != "rope":
             raise UserError(
-                f"{name} has no pos_embed. If it has RoPE, set model.positions to rope."
+                f"{name} has no pos_embed. If it has DINOv3's RoPE, set model.positions to rope. "
+                "vitscale has no other, such as those of timm's _rope_ models."
             )
         side = _SIDE_WITHOUT_POSITIONS // patch * patch
         return {

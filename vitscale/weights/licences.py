@@ -8,7 +8,7 @@ from vitscale.formats import read_limited
 from vitscale.weights.card import Origin
 
 README = "README.md"
-LICENCE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE")
+LICENCE_FILES = [name + suffix for name in ("LICENSE", "NOTICE") for suffix in ("", ".md", ".txt")]
 _LONGEST = 4 * 2**20
 # The Hub takes any other only as the `license_name` of an "other".
 _STANDARD = re.compile(r"mit|(apache|bsd|cc|cc0|[al]?gpl|mpl)-[\w.-]+")

@@ -17,7 +17,7 @@ from vitscale.config import ModelConfig
 from vitscale.config.loading import to_sections
 from vitscale.config.model import Size
 from vitscale.config.plugins import find, names
-from vitscale.errors import Unreachable, UserError
+from vitscale.errors import Unreachable, UserError, is_out_of_memory
 from vitscale.formats import parse_json, read_limited
 from vitscale.model import new_network
 from vitscale.run_folder import Divergence, RunFolder
@@ -79,7 +79,11 @@ class Source:
 
     def require_head(self) -> None:
         if not self.card.model.classes:
-            raise UserError(f"{self.name} has no head, so it can't classify. Fine-tune it first.")
+            dropped = [note.removeprefix("dropped  ") for note in self.notes if "dropped" in note]
+            raise UserError(
+                f"{self.name} has no head, so it can't classify. Fine-tune it first."
+                + f" These were dropped: {'; '.join(dropped)}." * bool(dropped)
+            )
 
     def tensors(self) -> Tensors:
         """In fp32. They are exactly those of the card's model."""
@@ -217,7 +221,16 @@ def import_weights(name: str, path: Path, hints: Mapping[str, Any]) -> Source:
         return next(each for each in formats if each.detect(file)).open(name, file, hints)
     except UserError:
         raise
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        ArithmeticError,
+        RuntimeError,
+    ) as error:
+        if is_out_of_memory(error):
+            raise
         raise UserError(f"Can't make sense of {name}: {error!r}") from error
 
 

@@ -22,7 +22,8 @@ _FIRST_LAYER = re.compile(
     r"embeddings\.patch_embeddings?(\.projection)?)\.weight$"
 )
 _INNER_WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|(checkpoint|fsdp)_wrapped_module)\.")
-_AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow|momentum|target)(?![a-z])", re.I)
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_AVERAGED = {"ema", "swa", "avg", "average", "averaged", "shadow", "momentum", "target"}
 _USUAL_KEYS = "state_dict.", "model."
 _DEEPEST = 8
 
@@ -31,6 +32,8 @@ class StateDict(NamedTuple):
     tensors: Tensors
     is_averaged: bool
     notes: list[str]  # for the log
+    prefix: str = ""
+    beside: Mapping[str, Tensor] = {}  # the other layers of the module that holds it
 
 
 def read_state_dict(file: Path, hints: Mapping[str, Any]) -> StateDict:
@@ -38,6 +41,11 @@ def read_state_dict(file: Path, hints: Mapping[str, Any]) -> StateDict:
     tensors = _read_tensors(file)
     if not tensors:
         raise UserError(f"{file} holds no state dict.")
+    if any(not tensor.numel() for name, tensor in tensors.items() if _FIRST_LAYER.search(name)):
+        raise UserError(
+            f"{file} has empty tensors, as ZeRO-3 and FSDP leave them. Join the shards first, as "
+            "DeepSpeed's zero_to_fp32.py does."
+        )
     firsts = filter(None, map(_FIRST_LAYER.search, tensors))
     prefixes = sorted({first.string[: first.start()] for first in firsts}, key=len, reverse=True)
     if not prefixes:
@@ -53,7 +61,11 @@ def read_state_dict(file: Path, hints: Mapping[str, Any]) -> StateDict:
     notes = [f"took     {chosen}*"] if chosen else []
     notes += [f"dropped  another model, {other}*" for other in models if other != chosen]
     notes += dropping(_beside(chosen, name) for name in others)
-    return StateDict(models[chosen], is_averaged, notes)
+    parent = re.sub(r"[^.]*\.$", "", chosen)
+    beside = {
+        name.removeprefix(parent): tensors[name] for name in others if name.startswith(parent)
+    }
+    return StateDict(models[chosen], is_averaged, notes, chosen, beside)
 
 
 def dropping(names: Iterable[str]) -> list[str]:
@@ -63,30 +75,38 @@ def dropping(names: Iterable[str]) -> list[str]:
 def _choose(file: Path, models: dict[str, Tensors], hints: Mapping[str, Any]) -> tuple[str, bool]:
     """A prefix, and whether its weights are an average."""
     key, wants_average = hints.get("init_key"), bool(hints.get("init_ema"))
-    teachers = _averaged_teachers(models)
-    averaged = [prefix for prefix in models if _AVERAGED.search(prefix) or prefix in teachers]
-    if key:
-        fitting = [prefix for prefix in models if f".{key}." in f".{prefix}"]
+    words = {prefix: set(map(str.lower, _WORD.findall(prefix))) for prefix in models}
+    teachers = [prefix for prefix in models if "teacher" in words[prefix]]
+    # In DINO the teacher is the student's average, and the model. Any other is a frozen guide.
+    students = [prefix for prefix in models if "student" in words[prefix]]
+    is_dino = len(teachers) == len(models) or any(
+        _block_shapes(models[t]) == _block_shapes(models[s]) for t in teachers for s in students
+    )
+    averaged = [prefix for prefix in models if words[prefix] & _AVERAGED] + teachers * is_dino
+    if any(prefix.startswith("current_model_state.") for prefix in models):  # Lightning's layout
+        averaged += [prefix for prefix in models if prefix.startswith("state_dict.")]
+    if key is not None:
+        fitting = [prefix for prefix in models if prefix.removesuffix(".") == key]
+        fitting = fitting or [prefix for prefix in models if f".{key}." in f".{prefix}"]
     elif wants_average:
         fitting = averaged
     else:
-        fitting = teachers or [prefix for prefix in models if prefix not in averaged] or averaged
+        plain = [prefix for prefix in models if prefix not in averaged + teachers]
+        fitting = teachers * is_dino or plain or averaged
         for usual in _USUAL_KEYS:
             fitting = [prefix for prefix in fitting if prefix.startswith(usual)] or fitting
-    if wants_average and not (fitting or key):
-        raise UserError(f"{file} has no averaged weights, as under state_dict_ema or model_ema.")
+    if wants_average and not fitting and key is None:
+        raise UserError(
+            f"{file} has no averaged weights by name, as under state_dict_ema or model_ema."
+        )
     if not fitting or not all(_are_equal(models[fitting[0]], models[p]) for p in fitting[1:]):
-        keys = sorted(prefix.removesuffix(".") or "no key" for prefix in fitting or models)
-        raise UserError(f"{file} has models under {listed(keys)}. Choose one, as {file}#{keys[0]}.")
+        choices = (f"{file}#{prefix.removesuffix('.')}" for prefix in fitting or models)
+        raise UserError(f"Choose one of the models in {file.name}: {listed(choices)}")
     return fitting[0], fitting[0] in averaged
 
 
-def _averaged_teachers(models: dict[str, Tensors]) -> list[str]:
-    """In DINO, the teacher is the model. In distillation, it has other shapes than the student."""
-    shapes = ({name: t.shape for name, t in model.items()} for model in models.values())
-    first = next(shapes)
-    are_alike = all(each == first for each in shapes)
-    return [prefix for prefix in models if "teacher" in prefix and are_alike]
+def _block_shapes(model: Tensors) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in model.items() if re.search(r"\.\d+\.", name)}
 
 
 def _are_equal(first: Tensors, second: Tensors) -> bool:
@@ -108,12 +128,22 @@ def _read_tensors(file: Path) -> Tensors:
     try:
         content = load_file(file) if file.suffix.lower() == ".safetensors" else _unpickle(file)
     except pickle.UnpicklingError as error:
+        if "Unsupported operand 149" in str(error):  # the frame that such a pickle starts with
+            raise UserError(
+                f"{file} has pickle protocol 4 or later, which torch can't read safely. Save it "
+                "with torch.save's default, or with safetensors."
+            ) from error
         named = re.search(r"GLOBAL ([\w.]{1,200})", str(error))
         cause = f"holds a {named[1]}" if named else "is no weights file, or holds more than tensors"
         raise UserError(
             f"{file} {cause}, which could run code. Save its state dict alone, with safetensors."
         ) from error
     except Exception as error:  # torch.load fails in a new way for each kind of damage
+        if "TorchScript" in str(error):
+            raise UserError(
+                f"{file} is a TorchScript program, which could run code. If you trust it, save "
+                "torch.jit.load(FILE).state_dict(), and give that."
+            ) from error
         raise UserError(f"Can't read the weights in {file}: {error}") from error
 
     tensors, waiting, seen = {}, deque([("", content, 0)]), set()
@@ -163,6 +193,7 @@ _HARMLESS = {
         "typing": "Any",
         "pathlib pathlib._local": _PATHS,
         "torch.torch_version": "TorchVersion",
+        "torchvision.transforms.functional": "InterpolationMode",
         "numpy": "dtype ndarray float32 float64 int32 int64",
         "numpy.core.multiarray numpy._core.multiarray": "_reconstruct scalar",
         "omegaconf.base": "ContainerMetadata Metadata",

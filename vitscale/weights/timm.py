@@ -126,7 +126,9 @@ def open_described(
             f"one. It gets {model['gelu']}; model.gelu chooses."
         )
     model["head_activation"] = head_activation(config)
-    origin = origin_in(file.parent, without_folders(name), family, about.get("license"))
+    # For CLIP, Apache's is merely timm's default.
+    tag = None if (family, about.get("license")) == ("clip", "apache-2.0") else about.get("license")
+    origin = origin_in(file.parent, without_folders(name), family, tag)
     names = names or _imagenet_names(config, about)
     card = make_card(name, model, preprocessing_of(name, about), names, origin)
     source = Source(

@@ -15,6 +15,7 @@ from vitscale.errors import UserError
 from vitscale.model import Network
 from vitscale.model.network import timm_preprocessing
 from vitscale.model.positions import sincos_positions
+from vitscale.weights.bare import Bare
 from vitscale.weights.card import ModelCard
 from vitscale.weights.equivalents import restated
 from vitscale.weights.formats import (
@@ -39,7 +40,16 @@ from vitscale.weights.sources import (
 )
 from vitscale.weights.state_dicts import dropping, read_state_dict
 from vitscale.weights.timm import Timm, preprocessing_of, timm_lacks
-from vitscale.weights.transformers_families import FAMILIES, GELUS, Family, ViT, features_of
+from vitscale.weights.transformers_families import (
+    CLIP,
+    FAMILIES,
+    GELUS,
+    DINOv3,
+    Family,
+    SigLIP,
+    ViT,
+    features_of,
+)
 
 _USAGE = """\
 from PIL import Image
@@ -92,6 +102,8 @@ def open_folder(name: str, whole: dict[str, Any], file: Path, hints: Mapping[str
         | (whole.get("vision_config_dict") or {})
     )
     saved = read_state_dict(file, hints)
+    if {"ln_pre.weight", "patch_embed.proj.weight"} & saved.tensors.keys():
+        return Bare().open(name, file, hints)  # the config beside it is another file's
     decoder = {
         k: t for k, t in saved.tensors.items() if kind == "vit_mae" and k.startswith("decoder.")
     }
@@ -104,7 +116,7 @@ def open_folder(name: str, whole: dict[str, Any], file: Path, hints: Mapping[str
     if is_ours:
         data, size = preprocessing_of(name, whole["pretrained_cfg"]), None
     else:
-        data, size = _preprocessing(name, family.processor | (processor or {}))
+        data, size = _preprocessing(name, _with_defaults(processor or {}, family))
     labels = whole.get("id2label") or {}
     origin = origin_in(file.parent, without_folders(name), family.name)
     card = make_card(name, model, data, [labels[n] for n in sorted(labels, key=int)], origin)
@@ -168,11 +180,21 @@ def _under_our_names(name: str, family: Family, saved: Tensors, model: ModelConf
     return {ours: torch.cat([tensors[t] for t in theirs]) for ours, theirs in parts.items()}
 
 
+def _with_defaults(processor: dict[str, Any], family: Family) -> dict[str, Any]:
+    """Those of the processor's class, which need not be the model's."""
+    kind = processor.get("image_processor_type") or processor.get("feature_extractor_type")
+    if kind is None:
+        return family.processor | processor
+    owners = {"Bit": CLIP, "CLIP": CLIP, "DINOv3": DINOv3, "Siglip": SigLIP}
+    owner = next((each for start, each in owners.items() if kind.startswith(start)), ViT)
+    return owner.processor | processor | {"image_processor_type": kind}
+
+
 def _preprocessing(name: str, processor: dict[str, Any]) -> tuple[dict[str, Any], Size]:
     """The `data.` settings, and the size of what the processor gives."""
     size, resample = processor.get("size", 224), processor.get("resample", 2)
     refuse(name, {f"Pillow's resampling filter {resample}": resample not in _FILTERS})
-    kind = processor.get("image_processor_type") or processor.get("feature_extractor_type", "")
+    kind = processor.get("image_processor_type", "")
     keeps_aspect = (
         size.get("shortest_edge") if isinstance(size, dict) else kind.startswith(("Bit", "CLIP"))
     )
