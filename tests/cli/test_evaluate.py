@@ -8,6 +8,7 @@ from PIL import Image
 from timm.data import create_transform
 
 from tests.support.commands import call, refusal
+from tests.support.marks import slow
 from tests.support.models import save_small_model
 from tests.support.peers import plain_evaluation, timm_twin
 from tests.support.processes import REPOSITORY, command
@@ -32,12 +33,16 @@ def rows_of(path):
     return list(csv.DictReader(io.StringIO(path.read_text())))
 
 
-def test_on_two_ranks_every_figure_and_prediction_is_timms(saved, val_shards, tmp_path):
-    launcher = "deepspeed", "--num_gpus", 2, "--master_port", free_port()
+@pytest.mark.parametrize("launched", [False, slow(True)])
+def test_on_two_ranks_every_figure_and_prediction_is_timms(launched, saved, val_shards, tmp_path):
     flags = "--init", saved[0], "--data.val", val_shards, "--train.micro_batch_size", 17
     flags += "--output", tmp_path, "--predictions", tmp_path / "each.csv"
-    result = command(*launcher, REPOSITORY / "launch" / "evaluate.py", *flags)
-    assert (result.returncode, result.stdout.count("on 103 images")) == (0, 1), result.stdout
+    if launched:
+        launcher = "deepspeed", "--num_gpus", 2, "--master_port", free_port()
+        result = command(*launcher, REPOSITORY / "launch" / "evaluate.py", *flags)
+        assert (result.returncode, result.stdout.count("on 103 images")) == (0, 1), result.stdout
+    else:
+        evaluate(2, *flags)
     report = json.loads((tmp_path / "evaluation.json").read_text())
     expected = plain_evaluation(saved[0], val_shards)
     assert {name: report[name] for name in expected} == pytest.approx(expected)

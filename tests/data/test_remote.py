@@ -212,6 +212,7 @@ def test_a_server_that_stops_answering_is_a_fault_and_no_undecodable_image(site)
     ],
     ids=["gs", "hf"],
 )
+@pytest.mark.slow
 def test_google_storage_and_the_hub_through_their_own_clients(make, variable, url, site):
     def report(source, env=None):
         output = command("vitscale", "check", source, "--json", "--decode", env=env).stdout

@@ -74,8 +74,8 @@ def test_bf16_linears_with_fp32_masters_follow_plain_autocast(stage, train_shard
     ("stage", "zero", "wire"),
     [
         ("zero2", {}, "fp32"),
-        ("zero2", {}, "bf16"),
-        ("zero2", {"reduce_scatter": False}, "bf16"),
+        slow("zero2", {}, "bf16"),
+        slow("zero2", {"reduce_scatter": False}, "bf16"),
         slow("zero2", {"reduce_scatter": False}, "fp32"),
         *(slow(stage, {}, "bf16") for stage in ("zero0", "zero1", "zero3", "zero3_offload")),
     ],

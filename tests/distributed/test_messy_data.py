@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.support import servers
+from tests.support.marks import slow
 from tests.support.ranks import run_ranks
 from tests.support.runs import (
     EVERYTHING_RANDOM,
@@ -122,7 +123,7 @@ def local_run(photos, tmp_path_factory):
     return train(2, tiny_config(photos / "set", tmp_path_factory.mktemp("local"), REMOTE))
 
 
-@pytest.mark.parametrize("kind", ["http", "s3"])
+@pytest.mark.parametrize("kind", ["http", slow("s3")])
 def test_unreliable_storage_gives_the_local_run(
     kind, photos, local_run, tmp_path, monkeypatch, capfd
 ):

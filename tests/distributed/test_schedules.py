@@ -153,7 +153,7 @@ def test_the_phases_resume_and_their_flops_are_counted(train_shards, few_val_sha
     "flags",
     [
         {"objective.name": "mae", "model.positions": "sincos"},
-        {"objective.name": "masked_patch", "model.positions": "relative"},
+        slow({"objective.name": "masked_patch", "model.positions": "relative"}),
         slow(
             {"model.positions": "2d", "model.image_size": "16x24", "train.early_sizes": "8x12 12"}
         ),

@@ -174,7 +174,7 @@ def test_a_wrapped_layer_changes_nothing(name):
     torch.testing.assert_close(ours(images()), theirs(images()))
 
 
-@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize("name", [DINOV3, SIGLIP, slow(GATED), slow(CLIP)])
 def test_torch_export_leaves_the_batch_free(name):
     ours, theirs = (each.eval() for each in twins(name))
     free = ({0: torch.export.Dim("batch")},)

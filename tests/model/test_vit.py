@@ -29,6 +29,7 @@ def test_parameter_counts_are_timms(name, count):
         assert sum(p.numel() for p in create_model(name).parameters()) == count
 
 
+@pytest.mark.slow
 def test_b16_is_interchangeable_with_timms():
     ours, theirs = create_model("B/16").eval(), timm.create_model("vit_base_patch16_224").eval()
     ours.load_state_dict(theirs.state_dict())

@@ -55,7 +55,8 @@ def test_it_does_as_a_script_too(name, tmp_path):
     assert float(result.stdout.split()[-1]) < 1e-4
 
 
-@pytest.mark.parametrize("ranks", [2, slow(1)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 1])
 def test_the_run_from_python(ranks, tmp_path):
     launcher = ("torchrun", "--nproc_per_node", ranks, "--master_port", free_port())
     script = EXAMPLES / "train_from_python.py"
