@@ -1,6 +1,7 @@
 """The device's augmentation, against Pillow's and against the pixels of a released version."""
 
 import json
+import random
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +10,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
+from torchvision.transforms.functional import adjust_hue
 
+from tests.support.marks import slow
 from tests.support.runs import tiny_config
 from vitscale.data.batches import BatchShard, TrainBatches
 from vitscale.data.dataset import open_dataset
 from vitscale.data.device import device_batches
 from vitscale.data.effects import Effects, Stages, apply_effects, split_draws
-from vitscale.data.photometric import apply_draws
+from vitscale.data.photometric import Photometric, apply_draws, turn_hue
 from vitscale.data.views import Augmentation, crops_of
 
 RELEASED = Path(__file__).parents[1] / "released" / "a84cd1c"
@@ -71,7 +74,9 @@ def test_all_stages_together_at_any_size(photograph, seed, size):
     assert np.abs(pixels[0].astype(int) - pixels[1]).max() <= 4
 
 
-@pytest.mark.parametrize(("on_device", "compiles"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(
+    ("on_device", "compiles"), [(False, False), (True, False), slow(True, True)]
+)
 def test_the_batches_are_those_of_a84cd1c(on_device, compiles):
     """Its loader made batches.safetensors from these settings: one rank's first 3 batches."""
     stored = load_file(RELEASED / "batches.safetensors")
@@ -85,3 +90,30 @@ def test_the_batches_are_those_of_a84cd1c(on_device, compiles):
         finished = device_batches(made, config.data, CPU, batches.stages, compiles)
         pixels = torch.cat([127.5 * (batch.images + 1) for batch in finished]).round().numpy()
         assert_equal_but_for_rounding(pixels, stored[name], most=4 * on_device)
+
+
+DINO = {"color_jitter": 0.4, "saturation_jitter": 0.2, "hue_jitter": 0.1, "jitter_probability": 0.8}
+DINO |= {"grey": 0.2, "blur": 0.5, "solarise": 0.2}
+
+
+def test_dinos_distortions_are_the_same_in_workers_and_on_the_device(photograph):
+    here, there, _ = in_workers_and_on_the_device(photograph.read_bytes(), DINO, range(64))
+    differences = np.abs(here.astype(int) - there)
+    assert (differences > 2).mean() < 1e-3
+
+
+def test_they_have_their_probabilities_and_torchvisions_hue():
+    config = tiny_config("unused", flags={f"augment.{name}": value for name, value in DINO.items()})
+    drawer = Photometric(config.augment, config.data, (16, 16))
+    draws = [drawer.draw(random.Random(seed)) for seed in range(3000)]
+    found = np.mean([[bool(part) for part in (d.jitter, *d.distortion)] for d in draws], axis=0)
+    assert found == pytest.approx([0.8, 0.8, 0.2, 0.5, 0.2], abs=0.03)
+    for name, most in ("Color", 1.2), ("Contrast", 1.4):
+        assert max(dict(d.jitter).get(name, 0) for d in draws) == pytest.approx(most, abs=0.01)
+
+    pixels = torch.randint(
+        256, (40, 40, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
+    )
+    for turns in -0.5, -0.07, 0, 0.3:
+        expected = 255 * adjust_hue(pixels.permute(2, 0, 1) / 255, turns).permute(1, 2, 0)
+        assert (turn_hue(pixels, torch.tensor(turns)) - expected).abs().max() < 0.51

@@ -125,6 +125,20 @@ class AugmentConfig(Section):
     """DeiT III's 3-Augment: one of grey, solarise and blur."""
     color_jitter: Probability = 0.0
     """Scale brightness, contrast and saturation, each by up to this much."""
+    saturation_jitter: Probability | None = None
+    """In its place, for saturation."""
+    hue_jitter: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """Then turn the hue by up to this fraction of the circle."""
+    jitter_probability: Probability = 1.0
+    """Probability that a sample's colours are jittered at all."""
+    grey: Probability = 0.0
+    """Probability of then removing the colour, as in DINO."""
+    blur: Probability = 0.0
+    """Probability of then blurring."""
+    blur_radius: Annotated[float, Field(ge=0.1, le=2)] = 2.0
+    """The blur's deviation is uniform from 0.1 pixels to this."""
+    solarise: Probability = 0.0
+    """Probability of then inverting the brighter half of the values."""
     erase: Probability = 0.0
     """Probability of filling a random rectangle with noise."""
     mixup: NonNegativeFloat = 0.0
@@ -140,8 +154,16 @@ class AugmentConfig(Section):
 
     @property
     def is_photometric(self) -> bool:
-        any_of = self.rand_augment or self.three_augment or self.color_jitter or self.erase
-        return bool(any_of) and not self.transform
+        any_of = self.rand_augment or self.three_augment or self.jitters or self.erase
+        return bool(any_of or self.distorts) and not self.transform
+
+    @property
+    def jitters(self) -> bool:
+        return bool(self.color_jitter or self.saturation_jitter)
+
+    @property
+    def distorts(self) -> bool:
+        return bool(self.hue_jitter or self.grey or self.blur or self.solarise)
 
     @field_validator("crop_scale", "crop_ratio")
     @classmethod
@@ -252,6 +274,10 @@ class CheckpointConfig(Section):
 class EvalConfig(Section):
     every: Interval | None = "5%"
     """How often to evaluate: 1000, 1ep or 5%. null: only at the end."""
+    knn: Annotated[int, Field(ge=0, le=1000)] | None = None
+    """Also score by so many nearest neighbours. Unset: 20 for dino, if there are labels."""
+    knn_bank: PositiveInt = 100_000
+    """The most training samples that the neighbours are sought among."""
 
 
 class FewshotConfig(Section):

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from vitscale.config import AugmentConfig, DataConfig
 from vitscale.config.model import Size
-from vitscale.data.photometric import Draws, Operation, fill_colour
+from vitscale.data.photometric import Draws, Operation, fill_colour, turn_hue
 
 # RandAugment's other operations cost a worker little, or need a histogram.
 _WARPS = ("Rotate", "ShearX", "ShearY", "TranslateXRel", "TranslateYRel")
 _MOST_WARPS = 2
 _NO_WARP = (1, 0, 0, 0, 1, 0)
 _BLUR_PASSES = 3
-_COLUMNS = (6 * _MOST_WARPS, 5, 9, 5)  # the warps, 3-Augment, jitter and erasing
+_COLUMNS = (6 * _MOST_WARPS, 5, 9, 6, 5)  # the warps, 3-Augment, jitter, distortions and erasing
 
 
 class Effects(NamedTuple):
@@ -37,7 +37,16 @@ class Effects(NamedTuple):
             warps = [_matrix(operation, size) for operation in draws.operations]
             warps += [_NO_WARP] * (_MOST_WARPS - len(warps))
             box = draws.erasure.box if draws.erasure else (0, 0, 0, 0)
-            numbers = *warps, _three_augment_row(draws), _jitter_row(draws), box, [offset]
+            hue, is_grey, blur, is_solarised = draws.distortion
+            distortion = hue, is_grey, is_solarised, *_blur_taps(blur)
+            numbers = (
+                *warps,
+                _three_augment_row(draws),
+                _jitter_row(draws),
+                distortion,
+                box,
+                [offset],
+            )
             rows.append([number for part in numbers for number in part])
             if draws.erasure:
                 noise.append(draws.erasure.noise.ravel())
@@ -63,23 +72,26 @@ class Stages(NamedTuple):
     fill: tuple[int, ...]
     three_augment: bool
     jitter: bool
+    distortion: bool
 
     @classmethod
     def of(cls, augment: AugmentConfig, data: DataConfig) -> Self:
         warping = bool(augment.rand_augment), data.interpolation == "bicubic", fill_colour(data)
-        return cls(*warping, augment.three_augment, bool(augment.color_jitter))
+        return cls(*warping, augment.three_augment, augment.jitters, augment.distorts)
 
 
 def apply_effects(pixels: Tensor, effects: Effects, stages: Stages) -> Tensor:
     """uint8 (rows, height, width, 3) -> the same. As in Pillow, each stage rounds to uint8."""
     columns = effects.table.T[..., None, None, None]  # each (rows, 1, 1, 1)
-    warps, three, jitter, erased = columns.split(list(_COLUMNS))
+    warps, three, jitter, distortion, erased = columns.split(list(_COLUMNS))
     for matrix in warps.split(6) if stages.warps else ():
         pixels = _warp(pixels, matrix, stages)
     if stages.three_augment:
         pixels = _three_augment(pixels, three.float())
     if stages.jitter:
         pixels = _jitter(pixels, jitter.float())
+    if stages.distortion:
+        pixels = _distort(pixels, distortion.float())
     return pixels if effects.noise is None else _erase(pixels, erased.long(), effects.noise)
 
 
@@ -146,7 +158,16 @@ def _blur_taps(deviation: float) -> tuple[float, float, float]:
 
 
 def _three_augment(pixels: Tensor, numbers: Tensor) -> Tensor:
-    is_grey, is_solarised, centre, near, far = numbers
+    is_grey, is_solarised, *taps = numbers
+    return _grey(_solarise(_blur(pixels, *taps), is_solarised), is_grey)
+
+
+def _distort(pixels: Tensor, numbers: Tensor) -> Tensor:
+    hue, is_grey, is_solarised, *taps = numbers
+    return _solarise(_blur(_grey(turn_hue(pixels, hue), is_grey), *taps), is_solarised)
+
+
+def _blur(pixels: Tensor, centre: Tensor, near: Tensor, far: Tensor) -> Tensor:
     for axis in (2,) * _BLUR_PASSES + (1,) * _BLUR_PASSES:
         places = torch.arange(length := pixels.shape[axis], device=pixels.device)
         a, b, c, d, e = (
@@ -154,7 +175,14 @@ def _three_augment(pixels: Tensor, numbers: Tensor) -> Tensor:
             for tap in range(-2, 3)
         )
         pixels = (centre * c + near * (b + d) + far * (a + e) + 0.5).byte()
-    pixels = torch.where((is_solarised > 0) & (pixels >= 128), 255 - pixels, pixels)
+    return pixels
+
+
+def _solarise(pixels: Tensor, is_solarised: Tensor) -> Tensor:
+    return torch.where((is_solarised > 0) & (pixels >= 128), 255 - pixels, pixels)
+
+
+def _grey(pixels: Tensor, is_grey: Tensor) -> Tensor:
     return torch.where(is_grey > 0, _luma(pixels).byte(), pixels)
 
 

@@ -1,4 +1,5 @@
-"""What follows the crop and the flip: RandAugment, 3-Augment, colour jitter and erasing.
+"""What follows the crop and the flip: RandAugment, 3-Augment, colour jitter, DINO's
+distortions and erasing.
 
 They are drawn apart from being applied, so that a worker or the device can apply the same draws.
 """
@@ -9,7 +10,9 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
+from torch import Tensor
 
 from vitscale.config import AugmentConfig, DataConfig
 from vitscale.config.model import Size
@@ -36,12 +39,22 @@ class Erasure(NamedTuple):
     noise: np.ndarray  # uint8, in the box's shape
 
 
+class Distortion(NamedTuple):
+    """DINO's, in the order in which they apply."""
+
+    hue: float = 0.0
+    grey: bool = False
+    blur: float = 0.0
+    solarise: bool = False
+
+
 class Draws(NamedTuple):
     """One sample's, in the order in which they apply."""
 
     operations: tuple[Operation, ...] = ()
     three_augment: Literal["grey", "solarise"] | float | None = None  # a number blurs by it
     jitter: tuple[tuple[Enhancer, float], ...] = ()
+    distortion: Distortion = Distortion()
     erasure: Erasure | None = None
 
 
@@ -53,13 +66,27 @@ class Photometric:
         self._rand_augment = self._recorder(config.rand_augment) if config.rand_augment else None
 
     def draw(self, rng: random.Random) -> Draws:
-        config, most = self.config, self.config.color_jitter
+        config = self.config
         operations = self._rand_augment(rng) if self._rand_augment else ()
         one_of_three = _one_of_three(rng) if config.three_augment else None
-        order = rng.sample(_ENHANCERS, len(_ENHANCERS)) if most else []
-        jitter = tuple((enhancer, rng.uniform(1 - most, 1 + most)) for enhancer in order)
+        is_jittered = config.jitter_probability == 1 or rng.random() < config.jitter_probability
+        order = rng.sample(_ENHANCERS, len(_ENHANCERS)) if config.jitters and is_jittered else []
+        most = dict.fromkeys(_ENHANCERS, config.color_jitter)
+        if config.saturation_jitter is not None:
+            most["Color"] = config.saturation_jitter
+        jitter = tuple((each, rng.uniform(1 - most[each], 1 + most[each])) for each in order)
+        distortion = self._distortion(rng, is_jittered) if config.distorts else Distortion()
         erasure = self._erasure(rng) if rng.random() < config.erase else None
-        return Draws(operations, one_of_three, jitter, erasure)
+        return Draws(operations, one_of_three, jitter, distortion, erasure)
+
+    def _distortion(self, rng: random.Random, is_jittered: bool) -> Distortion:
+        config = self.config
+        return Distortion(
+            hue=rng.uniform(-config.hue_jitter, config.hue_jitter) * is_jittered,
+            grey=rng.random() < config.grey,
+            blur=rng.uniform(0.1, config.blur_radius) * (rng.random() < config.blur),
+            solarise=rng.random() < config.solarise,
+        )
 
     def _erasure(self, rng: random.Random) -> Erasure | None:
         """Noise that is standard normal once normalised, as far as uint8 can hold it."""
@@ -117,10 +144,29 @@ def apply_draws(pixels: np.ndarray, draws: Draws) -> np.ndarray:
         for enhancer, factor in draws.jitter:
             image = getattr(ImageEnhance, enhancer)(image).enhance(factor)
         pixels = np.array(image)
+    hue, is_grey, blur, is_solarised = draws.distortion
+    if hue and not (pixels[..., :2] == pixels[..., 1:]).all():
+        pixels = turn_hue(torch.from_numpy(pixels.copy()), torch.tensor(hue)).numpy()
+    if is_grey or blur or is_solarised:
+        image = Image.fromarray(pixels)
+        image = image.convert("L").convert("RGB") if is_grey else image
+        image = image.filter(ImageFilter.GaussianBlur(blur)) if blur else image
+        pixels = np.array(ImageOps.solarize(image) if is_solarised else image)
     if draws.erasure:
         left, top, right, bottom = draws.erasure.box
         pixels[top:bottom, left:right] = draws.erasure.noise
     return pixels
+
+
+def turn_hue(pixels: Tensor, turns: Tensor) -> Tensor:
+    """uint8 (..., 3). Not through Pillow's HSV, which rounds the hue to 8 bits."""
+    red, green, blue = pixels.float().split(1, dim=-1)
+    value = red.maximum(green).maximum(blue)
+    chroma = value - red.minimum(green).minimum(blue)
+    of_others = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    sixths = torch.where(value == red, green - blue, of_others) / chroma.clamp(min=1) + 6 * turns
+    places = (sixths + torch.arange(5, 0, -2, device=pixels.device)) % 6
+    return (value - chroma * places.minimum(4 - places).clamp(0, 1) + 0.5).byte()
 
 
 def _one_of_three(rng: random.Random) -> Literal["grey", "solarise"] | float:
