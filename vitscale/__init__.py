@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from vitscale.data.draws import RandomKey
     from vitscale.data.views import View
     from vitscale.model import create_model
-    from vitscale.objectives.base import Objective, Scores
+    from vitscale.objectives.base import Head, Objective, Scores
     from vitscale.optim.base import Optimizer, TensorShard, Treatment, Update
     from vitscale.testing import check_plugin
     from vitscale.training.sinks.base import Sink
@@ -29,6 +29,7 @@ __all__ = [
     "Config",
     "Converted",
     "DataSource",
+    "Head",
     "Objective",
     "Optimizer",
     "RandomKey",
@@ -65,7 +66,7 @@ _LAZY = {
     "data.draws": ("RandomKey",),
     "data.views": ("View",),
     "model": ("create_model",),
-    "objectives.base": ("Objective", "Scores"),
+    "objectives.base": ("Head", "Objective", "Scores"),
     "optim.base": ("Optimizer", "TensorShard", "Treatment", "Update"),
     "testing": ("check_plugin",),
     "training.sinks.base": ("Sink",),

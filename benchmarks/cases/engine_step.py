@@ -4,6 +4,7 @@ It also serves an older commit's vitscale, so it uses no name that is newer than
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ DINOV3 = "vit_huge_plus_patch16_dinov3_qkvb"  # the peer of a model with RoPE
 
 def configure(recipe: str, settings: dict[str, Any]) -> Config:
     config = load_config([recipe], {"model.recompute": "none"} | settings, demo=False)
-    classes = config.model.classes if config.objective.name == "supervised" else 0
+    classes = config.model.classes if config.objective.name in ("supervised", "distill") else 0
     return config.with_model(num_classes=classes)
 
 
@@ -36,12 +37,21 @@ def vitscale_step(config: Config, world: World) -> Step:
         compile_blocks(objective)
     engine = Engine(objective, config.optim, layout, world)
     batch = _batch(config, layout.micro_batch_size, world.device)
+    if is_self_distilled := config.objective.name == "dino":
+        sizes = [view.size for view in objective.views(config)[1:]]
+        others = [torch.randn(len(batch.images), *s, 3, device=world.device) for s in sizes]
+        batch = replace(batch, other_views=[view.permute(0, 3, 1, 2) for view in others])
 
     def step(number: int) -> None:
-        for micro_step in range(layout.accumulation):
-            key = DropKey(0, number, micro_step * layout.micro_batch_size)
-            engine.backward(engine(batch, key).losses.mean())
-        engine.update(1e-4)
+        firsts = range(0, layout.local_batch, layout.micro_batch_size)
+        inputs = [(batch, DropKey(0, number, first)) for first in firsts]
+        for each in engine.couple(inputs) if getattr(engine, "previews", False) else inputs:
+            engine.backward(engine(*each).losses.mean())
+        if is_self_distilled:
+            engine.before_update(number + 1)
+        norm = engine.update(1e-4)
+        if is_self_distilled:
+            engine.after_update(number + 1, norm)
 
     return step
 

@@ -13,11 +13,16 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import TINY, as_arguments, column
 from vitscale import load_model
 from vitscale.config import dotted_settings, load_config
-from vitscale.config.loading import shipped_recipes
+from vitscale.config.loading import read_recipe, shipped_recipes
 from vitscale.weights.adapting import architecture_differences
 
 OF_BACKBONES = [name for name in shipped_recipes() if name.endswith("/finetune")]
-PUBLISHED = [name for name in shipped_recipes() if "/" in name and name not in OF_BACKBONES]
+OF_METHODS = [
+    name for name in shipped_recipes() if re.match(r"dino/|distill/|dinov2/(l|adapt)", name)
+]
+PUBLISHED = [
+    name for name in shipped_recipes() if "/" in name and name not in OF_BACKBONES + OF_METHODS
+]
 # A family's sizes differ only in numbers, which the tests below hold against the papers.
 ONE_OF_EACH = {re.sub(r"/\w\d\d", "", name): name for name in PUBLISHED[::-1]}.values()
 SIZES = {"s16": 384, "b16": 768, "l16": 1024, "h14": 1280}
@@ -120,3 +125,38 @@ def test_a_backbones_recipe_keeps_its_architecture_and_licence(name, train_shard
     assert not architecture_differences(old.config, new.config)
     assert (new.config.pool, new.card.preprocessing) == (old.config.pool, old.card.preprocessing)
     assert (new.card.family, new.card.origin.licence) == (family, {"license": "cc-by-nc-4.0"})
+
+
+@pytest.mark.parametrize("name", [name if "21k" in name else slow(name) for name in OF_METHODS])
+def test_a_methods_recipe_is_planned_and_takes_steps(name, train_shards, few_val_shards, tmp_path):
+    save_small_model(tmp_path / "teacher", None, num_classes=7)
+    own = {"objective.teacher": tmp_path / "teacher"} if "distill" in name else {}
+    plan = succeed("plan", "--recipe", name, "--gpus", 32, "--json", *as_arguments(own))
+    assert json.loads(plan)["recommended"]["fits"]
+    assert re.search("not been reproduced|is unknown", read_recipe(name).about["note"])
+
+    flags = {k: v for k, v in TINY.items() if not k.startswith("optim.")} | {"recipe": name}
+    flags |= {"data.train": train_shards, "data.val": few_val_shards, "output": tmp_path / "run"}
+    flags |= {"train.duration": 3, "train.warmup": 1} | (own or {"objective.prototypes": 64})
+    status, out, err = run_ranks(1, call, "pretrain", *as_arguments(flags))[0]
+    assert status == 0, out + err
+    assert "warning" not in out + err
+    assert len(set(column(tmp_path / "run", "loss")) - {None}) == 3
+
+
+@pytest.mark.parametrize(
+    ("flag", "name", "metric"),
+    [
+        ("objective", "dino", "val_knn_top1"),
+        slow("objective", "distill", "val_loss"),
+        slow("optim", "muon", "val_top1"),
+    ],
+)
+def test_a_method_runs_on_the_demo_by_its_name_alone(flag, name, metric, tmp_path):
+    save_small_model(tmp_path / "teacher")
+    flags = {f"{flag}.name": name, "train.duration": 2, "output": tmp_path / "run"}
+    flags |= {"objective.teacher": tmp_path / "teacher"} if name == "distill" else {}
+    status, out, err = run_ranks(1, call, "pretrain", *as_arguments(flags | {"data.workers": 0}))[0]
+    assert status == 0, out + err
+    assert "warning" not in out + err
+    assert column(tmp_path / "run", metric)[-1] > 0

@@ -33,11 +33,14 @@ VARIANTS = {
     "dinov3": ROPE | {"model.patch_dropout": 0.25, "model.freeze": 0, "optim.layer_decay": 0.8},
     "clip and siglip": {"model.pre_norm": True, "model.patch_bias": False, "model.gelu": "quick"}
     | {"model.pool": "attention", "model.proj_bias": False, "model.layer_scale": 0.5},
+    "dino": {"objective.name": "dino", "objective.local_crops": 2, "model.drop_path": 0.3}
+    | {"objective.ibot": 1, "objective.koleo": 0.1, "objective.koleo_group": 4, "model.freeze": 0}
+    | {"objective.sinkhorn": True, "optim.ema": None, "optim.name": "muon"},
     "mae with rope": ROPE | {"objective.name": "mae"},
     "masked_patch": {"objective.name": "masked_patch", "model.positions": "none"},
     "mae": {"objective.name": "mae", "model.positions": "sincos", "model.drop_path": 0.3},
 }
-RARE = "resnet", "relative", "mae with rope"
+RARE = "resnet", "relative", "masked_patch", "clip and siglip", "dino", "mae with rope"
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +52,7 @@ def unlabelled(train_shards, tmp_path_factory):
 @pytest.fixture
 def config_of(train_shards, unlabelled, few_val_shards, tmp_path):
     def make(variant, name, flags):
-        flags = VARIANTS[variant] | {"train.duration": 6, "optim.ema": 0.9, "eval.every": 3} | flags
+        flags = {"train.duration": 6, "optim.ema": 0.9, "eval.every": 3} | VARIANTS[variant] | flags
         flags |= {"data.val": str(few_val_shards), "fewshot.train": str(train_shards)}
         flags |= {"fewshot.every": 4, "fewshot.shots": "2", "fewshot.draws": 1}
         return tiny_config(
@@ -84,6 +87,8 @@ def test_a_chain_through_the_stages_follows_one_plain_rank(variant, config_of, t
         ("dinov3", "zero2_bf16"),
         ("clip and siglip", "zero2_bf16"),
         ("dinov3", "zero3"),
+        ("dino", "zero2_bf16"),
+        ("dino", "zero3"),
     ],
 )
 @pytest.mark.slow

@@ -23,7 +23,7 @@ RANKS, DEPTH = 64, 8
 H14 = {"model.depth": DEPTH, "train.batch_size": 32 * RANKS}
 DINOV3 = {"model.name": "vit_huge_plus_patch16_dinov3_qkvb", "model.depth": 3}
 DINOV3 |= {"model.drop_path_by_depth": "constant"}
-STAGES = ["zero0", "zero1", "zero2", "zero3"]
+STAGES = [slow("zero0"), slow("zero1"), "zero2", "zero3"]
 
 
 @cache
@@ -42,7 +42,7 @@ def test_a_step_neither_waits_for_the_gpu_nor_compiles_again(stage):
 
 
 @pytest.mark.parametrize(
-    ("stage", "each"), [("zero0", 8), ("zero1", 6), ("zero2", 6), ("zero3", 8)]
+    ("stage", "each"), [slow("zero0", 8), slow("zero1", 6), ("zero2", 6), ("zero3", 8)]
 )
 def test_gradients_go_to_their_owners_in_fp32_and_weights_come_back_in_bf16(stage, each):
     counted, workload = step(ds_config=stage)
@@ -105,6 +105,10 @@ def test_bf16_reduction_sends_four_bytes_a_parameter(tmp_path):
             "dinov3/finetune", DINOV3 | {"train.cuda_graphs": True, "model.patch_dropout": 0.5}, 2
         ),
         slow("siglip/finetune", DINOV3 | {"model.name": "vit_so400m_patch14_siglip_224"}, 1),
+        slow("deit3/h14", {"optim.name": "muon"}, 2),
+        slow("dinov2/l14_21k", {"model.depth": 2}, 4),
+        slow("dinov2/l14_21k", {"model.depth": 2, "ds_config": "zero3"}, 4),
+        slow("dino/b16", {"model.depth": 2, "model.drop_path": 0, "train.cuda_graphs": True}, 6),
         slow("mae/l16", {"train.cuda_graphs": True, "model.depth": 2}, 3),
     ],
     ids=str,

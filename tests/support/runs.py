@@ -113,6 +113,14 @@ def train(ranks, config, prepare=None, random_head=True):
     return run_ranks(ranks, rank)[0]
 
 
+def train_across_layouts(shards, folder, flags, stop_at=4):
+    """Stopped on 2 ranks in stage 2, with two micro-steps each, and resumed on 1 in stage 3."""
+    first = {"ds_config": "zero2", "train.micro_batch_size": 3, "train.stop_at": stop_at}
+    train(2, tiny_config(shards, folder / "run", flags | first))
+    last = tiny_config(shards, folder / "run", flags | {"ds_config": shipped_with("zero3", folder)})
+    return train(1, last), last
+
+
 def in_training(action):
     """A `prepare` that calls `action(images, key)` before each loss. The planner's is left out."""
 

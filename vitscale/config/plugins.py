@@ -33,11 +33,14 @@ BUILT_IN = {
         "supervised": "objectives.supervised:Supervised",
         "masked_patch": "objectives.masked_patch:MaskedPatch",
         "mae": "objectives.mae:MaskedAutoencoder",
+        "distill": "objectives.distill:Distillation",
+        "dino": "objectives.dino:Dino",
     },
     "optim.name": {
         "adamw": "optim.adamw:AdamW",
         "sgd": "optim.sgd:SGD",
         "lamb": "optim.lamb:Lamb",
+        "muon": "optim.muon:Muon",
     },
     "data.source": {
         "shards": "data.shards:Shards",

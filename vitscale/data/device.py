@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ class Batch:
     bad: Sequence[BadImage] = ()
     first: int = 0  # in evaluation, the number of its first sample
     other_views: Sequence[Tensor] = ()  # like `images`, if the objective has several views
+    coupled: Any = None  # in training, from the objective's `couple`
 
     @property
     def views(self) -> list[Tensor]:

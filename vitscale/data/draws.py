@@ -11,7 +11,7 @@ from torch import Tensor
 from vitscale.data.order import keyed_seed
 
 # They set each kind of draw apart from others that are keyed by the seed and the step.
-DROP_PATH_STREAM, PATCH_STREAM, CORRUPTION_STREAM, ROPE_STREAM = 1, 2, 3, 4
+DROP_PATH_STREAM, PATCH_STREAM, CORRUPTION_STREAM, ROPE_STREAM, BLOCK_MASK_STREAM = 1, 2, 3, 4, 5
 
 
 class RandomKey(NamedTuple):

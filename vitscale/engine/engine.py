@@ -1,16 +1,20 @@
 """A DeepSpeed engine that behaves alike in every stage and precision."""
 
 import copy
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import deepspeed
 import torch
+import torch.distributed as dist
 from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
 from vitscale.config import OptimConfig
 from vitscale.config.layout import Layout
+from vitscale.data.device import Batch
+from vitscale.data.draws import RandomKey
 from vitscale.engine import internals
 from vitscale.engine.exchange import DTYPES, Exchange
 from vitscale.engine.flat import flatten
@@ -38,7 +42,8 @@ class Engine:
         self.world = world
         self._micro_steps = 0
         self._names: dict[bool, list[str]] = {}  # of the metrics and sums, in training and not
-        named = dict(module.named_parameters())
+        self.previews = module.previews(layout.micro_batch_size)
+        named = module.saved_parameters()
         shapes = {name: tuple(p.shape) for name, p in named.items()}
         treatments = {name: module.treatment(name, p) for name, p in named.items()}
         # DeepSpeed makes its masters from the weights that it is given, rounded or not.
@@ -80,10 +85,7 @@ class Engine:
         """The module's forward pass. In stage 3 all ranks must make it together."""
         if self.graphs and self.module.training:
             if not self.graphs.calls:
-                device, enabled = self.world.device.type, self.layout.precision == "bf16 autocast"
-                self.graphs.capture(
-                    inputs, partial(torch.autocast, device, torch.bfloat16, enabled)
-                )
+                self.graphs.capture(inputs, self._autocast)
             self.graphs.rewind()
         scores = self._engine(*inputs)
         if isinstance(scores, Scores):
@@ -91,6 +93,20 @@ class Engine:
             if self._own.has_hook and self.module.training:
                 self._own.add(scores.sums, self.world.device)
         return scores
+
+    @torch.no_grad()
+    def couple(self, inputs: Iterable[tuple[Batch, RandomKey]]) -> list[tuple[Batch, RandomKey]]:
+        """A step's micro-batches, each with what its loss needs of the whole global batch."""
+
+        def total(own: Tensor) -> Tensor:
+            dist.all_reduce(own)
+            return own
+
+        inputs = list(inputs)
+        previews = [self._engine(batch, key, True) for batch, key in inputs]
+        with self._autocast():
+            pairs = zip(inputs, self.module.couple(previews, total), strict=True)
+        return [(replace(batch, coupled=coupled), key) for (batch, key), coupled in pairs]
 
     def train(self, mode: bool = True) -> None:
         self._engine.train(mode)
@@ -101,6 +117,10 @@ class Engine:
         self._micro_steps += 1
         if self._micro_steps % self.layout.accumulation:
             self._engine.step()  # between updates it only counts
+
+    def before_update(self, step: int) -> None:
+        """The objective's schedules, for the update that makes `step`."""
+        self.optimizer.rescale(self.module.schedule(step))
 
     def update(self, lr: float) -> Tensor:
         """Clip and step. Returns the norm before clipping; if not finite, no step was made."""
@@ -126,6 +146,10 @@ class Engine:
         if self.exchange:
             self.exchange.finish_gathering()
         self._engine.destroy()
+
+    def _autocast(self) -> torch.autocast:
+        enabled = self.layout.precision == "bf16 autocast"
+        return torch.autocast(self.world.device.type, torch.bfloat16, enabled)
 
     def _check_names(self, names: list[str]) -> None:
         """Each is reduced over the ranks, which would hang or pair up the wrong ones."""
@@ -159,7 +183,8 @@ def _sharding(
 ) -> Sharding:
     own = {part.name: part.span for part in trained if part.length}
     if not layout.stage:
-        return Sharding(shapes, [own], 0, None)
+        replicas = Sharding(shapes, [own] * world.ranks, world.rank, world.host_group)
+        return Sharding(shapes, [own], 0, None, replicas)
     return Sharding(shapes, world.on_all(lambda: own), world.rank, world.host_group)
 
 

@@ -1,7 +1,7 @@
 """Between DeepSpeed's flat shards and an optimiser's named tensors. It never waits for the GPU."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -32,6 +32,7 @@ class Stepper(torch.optim.Optimizer):
         self._grad_scale: Tensor | None = None
         self._found_inf: Tensor | None = None
         self._squares: dict[str, Tensor] | None = None
+        self._is_rescaled = False
 
     def bind(
         self,
@@ -41,7 +42,7 @@ class Stepper(torch.optim.Optimizer):
         sharding: Sharding,
     ) -> None:
         """Call it once DeepSpeed has partitioned. Until then, its trial steps do nothing."""
-        self.sharding, kinds = sharding, self.optimizer.state
+        self.sharding, self._treatments, kinds = sharding, treatments, self.optimizer.state
         for master in masters:
             # Made early, state can be restored into, and a skipped first step leaves it defined.
             self.state[master] = {kind: torch.zeros_like(master) for kind in kinds}
@@ -57,6 +58,18 @@ class Stepper(torch.optim.Optimizer):
                     name, shape, part.span, lr_scale, decay, weight, state, master, part.offset
                 )
             )
+
+    def rescale(self, factors_of: Callable[[str], Treatment] | None) -> None:
+        """Until the next call, each tensor has its treatment times these factors."""
+        if not (factors_of or self._is_rescaled):
+            return
+        self._is_rescaled = bool(factors_of)
+        for tensor in (tensor for tensors in self._tensors.values() for tensor in tensors):
+            own = self._treatments[tensor.name]
+            factors = factors_of(tensor.name) if factors_of else Treatment(1, 1)
+            tensor.lr_scale, tensor.weight_decay = own[0] * factors[0], own[1] * factors[1]
+        for update in self._updates.values():
+            vars(update).pop("groups", None)
 
     @torch.no_grad()
     def clip(self, summed_over: int) -> Tensor:

@@ -66,8 +66,7 @@ class Block(Unit):
 
     def run(self, x: Tensor, **options: Any) -> Tensor:
         """What CUDA graphs record, and then stand in for."""
-        # Evaluation stays eager: its last batch has a new size, and it is a small part of a run.
-        run = _compiled_run(self.any_batch_size) if self.compiled and self.training else Block._run
+        run = _compiled_run(self.any_batch_size) if self.runs_compiled else Block._run
         return run(self, x, **options)
 
     # Each recomputed region ends in a Linear. Recomputation stops once that Linear's input is

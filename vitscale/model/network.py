@@ -22,6 +22,12 @@ class Unit(nn.Module):
     compiled = False
     any_batch_size = False  # outside a run, one compiled graph must serve them all
     static_shapes = False  # its arguments must have the same shapes in every step
+    teaches = False  # it is in evaluation mode, but a part of training steps
+
+    @property
+    def runs_compiled(self) -> bool:
+        """Evaluation stays eager: its last batch has a new size, and it is a small part."""
+        return self.compiled and (self.training or self.teaches)
 
 
 def compile_blocks(module: nn.Module, any_batch_size: bool = False) -> None:

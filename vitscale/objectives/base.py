@@ -1,8 +1,8 @@
 """What the loop, the loader, the planner and the checkpoint know of an objective."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from vitscale.data.device import Batch
 from vitscale.data.views import View
 from vitscale.errors import UserError
 from vitscale.model import Network, RandomKey
-from vitscale.model.network import is_kernel
+from vitscale.model.network import Unit, is_kernel
 from vitscale.optim.base import Treatment
 
 
@@ -22,6 +22,14 @@ class Scores(NamedTuple):
     outputs: Tensor | None = None  # detached. Logits (batch, classes) give top-1 and top-5.
     metrics: Mapping[str, Tensor] = {}  # (batch,) each. Their means are logged.
     sums: Mapping[str, Tensor] = {}  # `after_step` gets each one's total over the global batch
+
+
+class Head(NamedTuple):
+    """Classes that an objective fixes, as a teacher does."""
+
+    classes: int
+    names: list[str] | None
+    activation: str | None = None  # as model.head_activation
 
 
 class Objective(nn.Module, Plugin):
@@ -35,6 +43,8 @@ class Objective(nn.Module, Plugin):
     needs_labels: ClassVar[bool] = True
     best_by: ClassVar[str] = "top1"  # the validation metric that chooses the best checkpoint
     mixes_labels: ClassVar[bool] = False  # it reads `batch.partner_labels` and `mix_weight`
+    result: ClassVar[str] = "model"  # the network that the run gives, and that probes judge
+    follows_length: ClassVar[bool] = False  # its schedules are laid out over `total_steps`
     total_steps: int  # of the run
 
     def __init__(self, model: Network, config: Config) -> None:
@@ -53,6 +63,16 @@ class Objective(nn.Module, Plugin):
         return None if cls.needs_labels else 0
 
     @classmethod
+    def head(cls, config: Config) -> Head | None:
+        """The model's classes, if they aren't the data's. Any labels are matched to them."""
+        return None
+
+    @classmethod
+    def fingerprints(cls, config: Config) -> Mapping[str, str]:
+        """Of what it reads from files, by setting. A resumed run refuses a change to one."""
+        return {}
+
+    @classmethod
     def views(cls, config: Config) -> Sequence[View]:
         """What the loader makes of each sample. They arrive as `batch.views`."""
         return [View.of(config)]
@@ -65,8 +85,24 @@ class Objective(nn.Module, Plugin):
         """`images` are the first view. Whatever is random must be drawn from `key`."""
         raise NotImplementedError
 
+    def previews(self, micro_batch_size: int) -> bool:
+        """Whether a loss needs the whole global batch, so that `preview` must see it first."""
+        return False
+
+    def preview(self, images: Tensor, batch: Batch, key: RandomKey) -> Any:
+        """With no gradient, on each of a step's micro-batches, before any is scored."""
+        raise NotImplementedError
+
+    def couple(self, previews: list[Any], total: Callable[[Tensor], Tensor]) -> list[Any]:
+        """From this rank's previews, each one's `batch.coupled`. `total` sums over the ranks."""
+        raise NotImplementedError
+
     def frozen(self) -> Sequence[nn.Module]:
         """Modules that never change. They stay in eval mode, and ZeRO-3 shards them."""
+        return ()
+
+    def unsaved(self) -> Sequence[nn.Module]:
+        """Those of `frozen` that `__init__` always loads, and checkpoints therefore leave out."""
         return ()
 
     def averaged(self) -> Mapping[nn.Module, nn.Module]:
@@ -89,6 +125,10 @@ class Objective(nn.Module, Plugin):
             optim.layer_decay ** (top - layer), optim.weight_decay * is_kernel(name, parameter)
         )
 
+    def schedule(self, step: int) -> Callable[[str], Treatment] | None:
+        """By a parameter's name, the factors on its treatment in the update that makes `step`."""
+        return None
+
     def illustrate(self, batch: Batch, key: RandomKey, scores: Scores) -> Tensor | None:
         """Normalised pictures (batch, 3, height, width) of what the model made of the batch.
 
@@ -98,7 +138,7 @@ class Objective(nn.Module, Plugin):
 
     # Not for overriding.
 
-    def forward(self, batch: Batch, key: RandomKey | None = None) -> Scores | Tensor:
+    def forward(self, batch: Batch, key: RandomKey | None = None, previewing: bool = False) -> Any:
         """With no key, the features alone: ZeRO-3 gathers weights only for a call of the whole."""
         images = batch.images
         if not torch.is_autocast_enabled(images.device.type):
@@ -108,7 +148,9 @@ class Objective(nn.Module, Plugin):
                 others = [view.to(dtype) for view in batch.other_views]
                 batch = replace(batch, images=images, other_views=others)
         if key is None:
-            return self.model(images, output="features")
+            return self.get_submodule(self.result)(images, output="features")
+        if previewing:
+            return self.preview(images, batch, key)
         scores = self.score(images, batch, key)
         if not isinstance(scores, Scores) or scores.losses.shape != (len(images),):
             raise UserError(
@@ -124,8 +166,14 @@ class Objective(nn.Module, Plugin):
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for module in *self.frozen(), *self.averaged():
-            module.eval()
+            for inner in module.eval().modules():
+                if isinstance(inner, Unit):
+                    inner.teaches = mode
         return self
+
+    def saved_parameters(self) -> dict[str, nn.Parameter]:
+        unsaved = {parameter for module in self.unsaved() for parameter in module.parameters()}
+        return {name: p for name, p in self.named_parameters() if p not in unsaved}
 
     def start_averages(self) -> None:
         """From the weights that the modules which they follow have now."""

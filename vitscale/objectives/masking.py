@@ -2,12 +2,44 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from vitscale.config import Config, ModelConfig
+from vitscale.config.model import Size
+from vitscale.data.draws import BLOCK_MASK_STREAM, RandomKey, uniform
 from vitscale.errors import UserError
+
+_RECTANGLES = 12
+_DRAWS = 2 + 4 * _RECTANGLES  # for each image
 
 
 def masked_patches(model: ModelConfig, ratio: float) -> int:
     return model.patches - model.patches_left_by(ratio)
+
+
+def block_masks(
+    key: RandomKey, count: int, grid: Size, probability: float, ratios: tuple[float, float]
+) -> np.ndarray:
+    """(count, patches) booleans, as iBOT's: rectangles are added until a ratio is reached."""
+    draws = uniform(BLOCK_MASK_STREAM, key, key.first * _DRAWS, (count, _DRAWS))
+    patches = grid[0] * grid[1]
+    ratio = ratios[0] + draws[:, 1] * (ratios[1] - ratios[0])
+    wanted = np.maximum(1, (ratio * patches).astype(int)) * (draws[:, 0] < probability)
+
+    # Each (count, rectangles, 1). Areas are up to what is wanted, and aspects from 0.3 to 1 / 0.3.
+    area, aspect, *corner = np.moveaxis(draws[:, 2:].reshape(count, _RECTANGLES, 4, 1), 2, 0)
+    area, aspect = np.maximum(1, area * wanted[:, None, None]), 0.3 ** (2 * aspect - 1)
+    covers = []
+    for side, squared, start in zip(grid, (area * aspect, area / aspect), corner, strict=True):
+        length = np.sqrt(squared).round().clip(1, side)
+        offsets = np.arange(side) - np.floor(start * (side - length + 1))
+        covers.append((offsets >= 0) & (offsets < length))
+    covered = (covers[0][..., None] & covers[1][:, :, None]).reshape(count, _RECTANGLES, patches)
+    # Patches are taken in the order of the first rectangle that covers them, so the last is cut.
+    first = np.where(covered.any(axis=1), covered.argmax(axis=1), _RECTANGLES)
+    masks = np.zeros((count, patches), bool)
+    np.put_along_axis(masks, first.argsort(kind="stable"), np.arange(patches) < wanted[:, None], 1)
+    return masks
 
 
 def check_maskable(config: Config, also: Mapping[str, object] | None = None) -> None:

@@ -42,11 +42,17 @@ class Supervised(Objective):
 
     def _targets(self, batch: Batch, logits: Tensor) -> Tensor:
         """(batch, classes) probabilities"""
-        targets = torch.zeros_like(logits).scatter_(1, batch.labels[:, None], 1.0)
-        if batch.partner_labels is not None and batch.mix_weight is not None:
-            own = batch.mix_weight[:, None]
-            targets.mul_(own).scatter_add_(1, batch.partner_labels[:, None], 1 - own)
+        targets = mixed_targets(batch, logits)
         if self.settings.loss == "bce":  # both images of a mix are wholly there
             targets = (targets > 0).float()
         smoothing = self.settings.smoothing if self.training else 0.0
         return targets.mul_(1 - smoothing).add_(smoothing / targets.shape[1])
+
+
+def mixed_targets(batch: Batch, logits: Tensor) -> Tensor:
+    """Like `logits`: each label's part in the mix."""
+    targets = torch.zeros_like(logits).scatter_(1, batch.labels[:, None], 1.0)
+    if batch.partner_labels is not None and batch.mix_weight is not None:
+        own = batch.mix_weight[:, None]
+        targets.mul_(own).scatter_add_(1, batch.partner_labels[:, None], 1 - own)
+    return targets

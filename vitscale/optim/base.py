@@ -19,7 +19,7 @@ class Treatment(NamedTuple):
     weight_decay: float
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class TensorShard:
     """This rank's part of one parameter: a run of its flattened elements, which may be empty."""
 
@@ -82,6 +82,10 @@ class Optimizer(Plugin):
     def buffers(self, name: str, shape: tuple[int, ...]) -> dict[str, Tensor]:
         """A parameter's state of any other shape. Every rank has it, and must keep it the same."""
         return {}
+
+    def flops(self, name: str, shape: tuple[int, ...]) -> float:
+        """For the planner: of the matmuls in one update of this parameter, which one rank makes."""
+        return 0
 
     def check(self, config: Config) -> None:
         """Raise a UserError, or log a warning, if the run doesn't suit it."""

@@ -17,7 +17,7 @@ class Lamb(AdamW):
 
     def __init__(self, config: OptimConfig) -> None:
         super().__init__(config)
-        self._columns: dict[int, Tensor] = {}
+        self._columns: dict[tuple[TensorShard, ...], Tensor] = {}
 
     def check(self, config: Config) -> None:
         is_zero = config.model.initialisation == "xavier" and config.finetune.head != "keep"
@@ -52,10 +52,11 @@ class Lamb(AdamW):
     ) -> Tensor:
         """Each whole tensor's weight norm over its update norm."""
         device = update.count.device
-        if id(update) not in self._columns:  # once, as the host waits for an upload
+        # A schedule may regroup the tensors, but seldom, so the upload is kept.
+        if (key := tuple(tensors)) not in self._columns:
             column = {tensor: number for number, tensor in enumerate(update.tensors)}
-            self._columns[id(update)] = torch.tensor([column[t] for t in tensors]).long().to(device)
-        columns = self._columns[id(update)]
+            self._columns[key] = torch.tensor([column[t] for t in tensors]).long().to(device)
+        columns = self._columns[key]
         squares = torch.zeros(2, len(update.tensors), dtype=torch.float64, device=device)
         if tensors:
             own = norms([tensor.weight for tensor in tensors] + directions).view(2, -1)

@@ -1,7 +1,7 @@
 """Sums and whole tensors from their shards. All ranks call each method together."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,8 +21,10 @@ class Sharding:
         spans: Sequence[Mapping[str, slice]],
         rank: int,
         host_group: Any,
+        replicas: "Sharding | None" = None,  # in stage 0: all ranks, each of which spans it all
     ) -> None:
         """`spans` are each rank's, by name. They ascend with the rank, and don't overlap."""
+        self._replicas = replicas
         self.shapes = shapes
         self.spans = spans
         self.rank, self.ranks = rank, len(spans)
@@ -54,6 +56,14 @@ class Sharding:
         for names, parts in zip(by_owner, self._exchange(sent, wanted, shards), strict=True):
             if names:
                 torch._foreach_copy_([shards[name] for name in names], parts)
+
+    def transform(self, function: Callable[[Shards], Shards], shards: Shards) -> None:
+        """In place, by a function of whole tensors. In stage 0 too, each goes to one rank only."""
+        if (replicas := self._replicas) is None:
+            self.scatter(function(self.gather(shards)), shards)
+            return
+        own = (name for name, rank in replicas._owners_of(shards).items() if rank == replicas.rank)
+        replicas.scatter(function({n: shards[n].view(self.shapes[n]) for n in own}), shards)
 
     def _exchange(
         self, sent: list[list[Tensor]], wanted: list[list[int]], like: Shards

@@ -78,11 +78,13 @@ def engine_host_ms(workload: Workload) -> float:
     """As the null GPU would measure it."""
     layout, calls = workload.layout, workload.trace.calls
     mode = "graphs" if layout.cuda_graphs else "compiled" if layout.compiles else "eager"
-    blocks = sum(isinstance(call.unit, Block) and call.unit.training for call in calls)
-    units = len(calls) - blocks  # always eager
+    blocks = sum(isinstance(call.unit, Block) and call.trains for call in calls)
+    units = sum(not isinstance(call.unit, Block) for call in calls)  # always eager
+    untrained = len(calls) - blocks - units  # such as a teacher's. No graph records them.
     micro_step = _HOST_PER_MICRO_STEP + units * _HOST_PER_BLOCK["eager"]
     micro_step += blocks * _HOST_PER_BLOCK[mode] * (1.4 if layout.fp8 and mode != "graphs" else 1)
-    micro_step += (blocks + units) * _HOST_PER_GATHERED_BLOCK * (layout.stage == 3)
+    micro_step += untrained * _HOST_PER_BLOCK["compiled" if layout.compiles else "eager"] / 3
+    micro_step += len(calls) * _HOST_PER_GATHERED_BLOCK * (layout.stage == 3)
     return layout.accumulation * micro_step + _HOST_PER_UPDATE
 
 
@@ -134,7 +136,11 @@ def roofline_seconds(workload: Workload, gpu: Gpu) -> float:
             moved += _OF_A_RESNET * saved_by(call, "none", workload)
     peak = gpu.bf16_peak * _OF_PEAK_FLOPS * (_FP8_SPEEDUP if layout.fp8 else 1)
     moved = layout.accumulation * moved + _parameter_bytes(workload)
-    return layout.accumulation * flops / peak + moved / (gpu.bandwidth * _OF_PEAK_BANDWIDTH)
+    optimizer = workload.optimizer
+    of_update = sum(optimizer.flops(*each) for each in workload.trace.trained_shapes.items())
+    return (layout.accumulation * flops + of_update / layout.ranks) / peak + moved / (
+        gpu.bandwidth * _OF_PEAK_BANDWIDTH
+    )
 
 
 def _repeated_flops(workload: Workload, call: Call) -> float:
@@ -232,7 +238,11 @@ def images_per_core(workload: Workload, image_bytes: float) -> float:
     in_workers = not layout.augments_on_device
     used = {
         "output": True,
-        "three_augment": in_workers and (augment.three_augment or bool(augment.color_jitter)),
+        "three_augment": in_workers
+        and any(
+            v.augment.three_augment or v.augment.jitters or v.augment.distorts
+            for v in views_of(workload.config)
+        ),
         "rand_augment": bool(augment.rand_augment),
         "warps": in_workers and bool(augment.rand_augment),
     }

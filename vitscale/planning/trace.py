@@ -8,7 +8,7 @@ traced once for each level of recomputation.
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple, cast
 
@@ -105,6 +105,7 @@ class Trace:
     linear: int  # the parameters that autocast lets be held in bf16
     averaged: int
     state_bytes: int
+    trained_shapes: dict[str, tuple[int, ...]]
     pixels: int = 0  # of all views of a sample
     calls: list[Call] = field(default_factory=list)
     # Outside the units:
@@ -123,7 +124,11 @@ def trace_of(config: Config, numerics: Numerics | None = None) -> Trace:
     model = {"recompute": "full", "recompute_blocks": None, "num_classes": config.model.classes}
     if (own := objective_class(config).classes(config)) is not None:
         model["num_classes"] = own
+    if head := objective_class(config).head(config):
+        model["num_classes"] = head.classes
     alike = config.with_model(**model).with_train(cuda_graphs=False)
+    if objective_class(config).previews is not Objective.previews:  # it needs the whole batch
+        alike = alike.with_train(batch_size=_SAMPLES)
     alike = alike.model_copy(update={"ds_config": "", "output": None})
     return _trace(alike, objective_class(config), numerics or Numerics())
 
@@ -179,7 +184,12 @@ class _Tracer:
         with self._faking(), self._outer.counting():
             images, *others = (torch.empty(_SAMPLES, *s, 3).permute(0, 3, 1, 2) for s in sizes)
             labels = torch.empty(_SAMPLES, dtype=torch.int64)
-            self._objective(Batch(images, labels, _SAMPLES, other_views=others), _KEY)
+            batch, objective = Batch(images, labels, _SAMPLES, other_views=others), self._objective
+            if objective.previews(_SAMPLES):
+                with torch.no_grad():
+                    (coupled,) = objective.couple([objective(batch, _KEY, True)], torch.as_tensor)
+                batch = replace(batch, coupled=coupled)
+            objective(batch, _KEY)
         streams = {stream.storage: stream for call in trace.calls for stream in call.streams}
         trace.saved_streams = {streams[s] for s in self._outer.saved.keys() & streams}
         trace.saved = self._outer.bytes_without(self._weights | streams.keys())
@@ -320,6 +330,7 @@ def _count(objective: Objective) -> Trace:
         linear=total(*linears),
         averaged=total(*averaged),
         state_bytes=sum(buffer.nbytes for buffer in objective.buffers()),
+        trained_shapes={n: p.shape for n, p in objective.named_parameters() if p.requires_grad},
     )
 
 

@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from vitscale.config import Config, dotted_settings
 from vitscale.config.free import free_settings
 from vitscale.config.loading import to_sections
-from vitscale.config.plugins import declared_settings
+from vitscale.config.plugins import declared_settings, objective_class
 from vitscale.errors import UserError
 from vitscale.training.schedule import Schedule
 from vitscale.training.spec import RunSpec
@@ -54,6 +54,8 @@ def learned_changes(checkpoint: Checkpoint, spec: RunSpec) -> list[Change]:
         n: pair for n, pair in changed_settings(checkpoint, spec.config).items() if n not in free
     }
     found |= _changed_data(header, spec) | _changed_classes(header, spec)
+    inputs = ((name, header.inputs.get(name, now), now) for name, now in spec.inputs.items())
+    found |= {name: (then, now) for name, then, now in inputs if then != now}
     return [Change(step=header.step, name=n, before=b, after=a) for n, (b, a) in found.items()]
 
 
@@ -89,6 +91,7 @@ def check_changes(checkpoint: Checkpoint, spec: RunSpec) -> None:
     header, step = checkpoint.header, checkpoint.header.step
     then, now = _schedule_of(checkpoint), continued_schedule(checkpoint, spec)
     is_open_ended = then.optim.is_open_ended and now.optim.is_open_ended
+    is_open_ended &= then.total == now.total or not objective_class(spec.config).follows_length
     obstacles = list(_changes_of_the_past(then, now, step)) if is_open_ended else []
     changes = [
         f"  {change.name}: {change.before} -> {change.after}"

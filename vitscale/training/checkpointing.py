@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from vitscale.config import dotted_settings
 from vitscale.config.plugins import objective_class
@@ -19,6 +19,7 @@ from vitscale.engine.state import TrainingState
 from vitscale.engine.world import World
 from vitscale.errors import Failure, Unreachable, UserError, storage_failure
 from vitscale.files import set_aside
+from vitscale.objectives import Objective
 from vitscale.run_folder import RunFolder, merit, newest_first
 from vitscale.training.changes import check_changes, learned_changes
 from vitscale.training.health import Diverged, health_after
@@ -100,9 +101,9 @@ def find_start(folder: RunFolder, spec: RunSpec, world: World) -> Start:
 
 
 @torch.no_grad()
-def load_untrained(checkpoint: Checkpoint, objective: nn.Module) -> None:
+def load_untrained(checkpoint: Checkpoint, objective: Objective) -> None:
     """Set the frozen parameters, which the engine takes as they are. Checks all the shapes too."""
-    parameters = dict(objective.named_parameters())
+    parameters = objective.saved_parameters()
     if checkpoint.header.shapes != {name: tuple(p.shape) for name, p in parameters.items()}:
         raise UserError(
             f"The model has other tensors than the checkpoint {checkpoint.path}, which no flag can "
@@ -239,6 +240,8 @@ class Saver:
             card=describe_model(
                 spec.config, spec.class_names, earlier.card.origin if earlier else spec.origin
             ),
+            inputs=world.on_first(lambda: spec.inputs),
+            result=objective_class(spec.config).result,
             score=None,
             score_name=self._best_by,
             branched_from=start.branched_from,

@@ -68,7 +68,7 @@ def tell(step: int, metrics: dict[str, float]) -> None:
 @torch.no_grad()
 def _largest_logits(engine: Engine, sample: Batch) -> dict[str, float]:
     """In a pass of its own: a fused kernel never forms them, and a compiled block can't tell."""
-    modules = engine.module.model.named_modules()
+    modules = engine.module.get_submodule(engine.module.result).named_modules()
     layers = {_block_of(name): layer for name, layer in modules if isinstance(layer, Attention)}
     if not layers:
         return {}

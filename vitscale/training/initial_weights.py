@@ -61,7 +61,7 @@ def objective_from_init(
     frozen = {
         f"{name}." for name, module in objective.named_modules() if module in objective.frozen()
     }
-    without = "model.", *frozen
+    without = "model.", f"{objective.result}.", *frozen
     shapes = {n: t.shape for n, t in objective.state_dict().items() if not n.startswith(without)}
     objective.load_state_dict(adapt_objective(source, shapes, without), strict=False)
     return objective

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,13 +13,13 @@ from torch import Tensor
 
 from vitscale.config import Config
 from vitscale.config.phases import Phase
-from vitscale.config.plugins import needs_labels
 from vitscale.data.device import Batch
 from vitscale.data.loader import Loader
 from vitscale.data.order import keyed_seed
 from vitscale.errors import Damaged
 from vitscale.evaluation.accuracy import Tally, evaluate
-from vitscale.evaluation.fewshot import as_metrics, extract
+from vitscale.evaluation.fewshot import Features, as_metrics, extract
+from vitscale.evaluation.neighbours import KNN
 from vitscale.files import set_aside
 from vitscale.model import RandomKey
 from vitscale.objectives import Scores
@@ -87,6 +87,7 @@ def train(run: Run) -> int:
             consensus.propose()
             if sample:
                 run.engine.optimizer.measure_next_update()
+            run.engine.before_update(step + 1)
             grad_norm = run.engine.update(lr)
             run.engine.after_update(step + 1, grad_norm)
             consensus.agree()
@@ -129,11 +130,15 @@ def _accumulate_gradients(
     """Forward and backward over this rank's local batch. Returns its mean loss and metrics."""
     config, rank, means = run.spec.config, run.world.rank, defaultdict(list)
     seed = config.train.seed
-    for micro_step in range(run.batch_shard.accumulation):
-        batch = next(batches)
+    firsts = map(run.batch_shard.first_position, range(run.batch_shard.accumulation))
+    inputs: Iterable[tuple[Batch, RandomKey]]
+    inputs = ((next(batches), RandomKey(seed, done, first)) for first in firsts)
+    if run.engine.previews:
+        _seed_dropout(run.world.device, keyed_seed("preview", seed, done, rank))
+        inputs = run.engine.couple(inputs)
+    for micro_step, (batch, key) in enumerate(inputs):
         run.bad_images.add(done + 1, batch.bad)
         _seed_dropout(run.world.device, keyed_seed("dropout", seed, done, rank, micro_step))
-        key = RandomKey(seed, done, run.batch_shard.first_position(micro_step))
         if sample:
             sample.add(batch, key.first)
         scores = run.engine(batch, key)
@@ -193,7 +198,8 @@ def _save_final_models(run: Run) -> None:
     # `model` is last, so that it marks a finished run.
     for kind, folder in ("ema", run.folder.ema_model), ("weights", run.folder.model):
         if kind in state.kinds and (kind == "weights" or header.settings.get("optim.ema")):
-            weights = model_part(state.collect(kind, dict.fromkeys(state.shapes, 0)))
+            names = (name for name in state.shapes if name.startswith(f"{header.result}."))
+            weights = model_part(state.collect(kind, dict.fromkeys(names, 0)), header.result)
             run.world.on_first(partial(_write_once, folder, weights, header.card_of(kind)))
     log.info("Finished. The final weights are in %s", run.folder.model)
 
@@ -230,6 +236,8 @@ def validate(run: Run, step: int) -> dict[str, float]:
     with run.meter.paused(), torch.no_grad():
         tally = _evaluate(run) if evaluates else None
         metrics = tally.finish() | _of_average(run) if tally else {}
+        if tally and run.spec.neighbours:
+            metrics |= _nearest_neighbours(run)
         if probes and not run.consensus.stopping:
             metrics |= _few_shot(run)
     run.engine.train(True)
@@ -238,14 +246,14 @@ def validate(run: Run, step: int) -> dict[str, float]:
     run.bad_images.report_validation(step, tally.bad if tally else ())
     run.records.write(step, metrics)
     best_by = run.objective.best_by
-    if tally and best_by != Objective.best_by and f"val_{best_by}" not in metrics:
+    if tally and best_by not in (Objective.best_by, KNN) and f"val_{best_by}" not in metrics:
         log.warning("No checkpoint is best: the objective gives no metric %s.", best_by)
     return metrics
 
 
 def _evaluate(run: Run) -> Tally:
     assert run.val_loader
-    classes = run.spec.config.model.classes * needs_labels(run.spec.config)
+    classes = run.spec.config.model.classes * run.spec.scores_classes
     return evaluate(run.engine, _until_stopped(run, run.val_loader), classes)
 
 
@@ -260,12 +268,23 @@ def _of_average(run: Run) -> dict[str, float]:
 
 def _few_shot(run: Run) -> dict[str, float]:
     assert run.spec.probe
+    features = _features(run, run.probe_loaders)
+    return as_metrics(run.spec.probe.accuracies(*features)) if features else {}
+
+
+def _nearest_neighbours(run: Run) -> dict[str, float]:
+    assert run.spec.neighbours
+    features = _features(run, run.neighbour_loaders)
+    return {f"val_{KNN}": run.spec.neighbours.accuracy(*features)} if features else {}
+
+
+def _features(run: Run, loaders: list[Loader]) -> list[Features]:
+    """None at all if the run is stopping."""
     features = []
-    for loader in run.probe_loaders:
-        features.append(extract(run.engine, _until_stopped(run, loader)))
-        if run.consensus.stopping:
-            return {}
-    return as_metrics(run.spec.probe.accuracies(*features))
+    for loader in loaders:
+        if not run.consensus.stopping:
+            features.append(extract(run.engine, _until_stopped(run, loader)))
+    return [] if run.consensus.stopping else features
 
 
 def _until_stopped(run: Run, loader: Loader) -> Iterator[Batch]:

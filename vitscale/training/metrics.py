@@ -42,6 +42,7 @@ _SHOWN = {
     "peak_memory_gib": "{:.1f} GiB",
     "replaced_samples": "{:,} replaced this epoch",
     "val_top1": "top-1 {:.2f}%",
+    "val_knn_top1": "k-NN {:.2f}%",
     "val_top5": "top-5 {:.2f}%",
     "val_loss": "val loss {:.4f}",
     "ema_top1": "EMA top-1 {:.2f}%",
@@ -52,7 +53,7 @@ _SHOWN_ON_BAR = ("loss", "images_per_s")
 _GRID_IMAGES, _GRID_COLUMNS = 32, 8
 _OURS = re.compile(
     r"step|loss|lr|grad_norm|skipped|images_per_s|mfu|data_wait|peak_memory_gib|replaced_samples"
-    r"|top[15]|samples|undecodable|.*_ms|(val|ema|fewshot)_.*"
+    r"|top[15]|knn_top1|samples|undecodable|.*_ms|(val|ema|fewshot)_.*"
     r"|(attention_logit|grad_norm|update_norm)(/.*)?"
 )
 

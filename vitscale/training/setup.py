@@ -68,6 +68,7 @@ class Run:
     loader: Loader
     val_loader: Loader | None
     probe_loaders: list[Loader]
+    neighbour_loaders: list[Loader]
     records: Records
     bad_images: BadImages
     meter: Meter
@@ -117,9 +118,11 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
             else None
         )
         probed = (spec.probe.examples, spec.probe.val) if spec.probe else ()
-        probe_loaders = [
-            enter(evaluation_loader(samples, config, world, batch_shard)) for samples in probed
-        ]
+        searched = (spec.neighbours.bank, spec.neighbours.val) if spec.neighbours else ()
+        probe_loaders, neighbour_loaders = (
+            [enter(evaluation_loader(samples, config, world, batch_shard)) for samples in sets]
+            for sets in (probed, searched)
+        )
         objective = _create_objective(spec, start)
         engine = enter(closing(Engine(objective, config.optim, layout, world)))
         resume(start, folder, spec, engine.state, world)
@@ -143,6 +146,7 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
             loader=loader,
             val_loader=val_loader,
             probe_loaders=probe_loaders,
+            neighbour_loaders=neighbour_loaders,
             records=records,
             bad_images=bad_images,
             meter=meter,

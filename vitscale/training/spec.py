@@ -4,16 +4,18 @@ import logging
 from dataclasses import dataclass
 from functools import cached_property
 
-from vitscale.config import Config
+from vitscale.config import Config, DataConfig
 from vitscale.config.layout import Fit, Layout
 from vitscale.config.plugins import chosen, needs_labels, objective_class
-from vitscale.data.dataset import Dataset
+from vitscale.data.dataset import Dataset, open_dataset
 from vitscale.data.problems import refuse
-from vitscale.data.splits import open_data, too_few, training_subset, with_classes
+from vitscale.data.splits import match_to_model, open_data, too_few, training_subset, with_classes
 from vitscale.data.views import views_of
 from vitscale.engine.ds_config import resolve_layout
 from vitscale.errors import UserError
 from vitscale.evaluation.fewshot import Probe
+from vitscale.evaluation.neighbours import Neighbours
+from vitscale.objectives.base import Head
 from vitscale.optim.base import create_optimizer
 from vitscale.training.initial_weights import open_initial_weights, with_head
 from vitscale.training.schedule import Schedule
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 _OF_OUR_TRANSFORM = (
     *("crop_scale", "crop_ratio", "crop_by", "crop_padding", "flip"),
     *("rand_augment", "three_augment", "color_jitter", "erase"),
+    *("saturation_jitter", "hue_jitter", "grey", "blur", "solarise"),
 )
 _OF_SHARDS = ("labels", "val_labels", "label_column", "key_column", "disk_cache")
 
@@ -38,6 +41,8 @@ class RunSpec:
     schedule: Schedule
     layout: Layout
     fit: Fit | None = None  # once the devices are known
+    neighbours: Neighbours | None = None
+    scores_classes: bool = True  # the validation labels are the head's classes
     origin: Origin | None = None  # of the weights that it starts from
 
     @property
@@ -48,6 +53,11 @@ class RunSpec:
     @property
     def fingerprints(self) -> dict[str, str]:
         return {split: samples.fingerprint for split, samples in self.sets.items()}
+
+    @cached_property
+    def inputs(self) -> dict[str, str]:
+        """The fingerprints of what the objective reads."""
+        return dict(objective_class(self.config).fingerprints(self.config))
 
     @cached_property
     def files(self) -> dict[str, list[tuple[str, int, str]]]:
@@ -62,9 +72,15 @@ class RunSpec:
 def make_spec(config: Config, ranks: int, on_gpu: bool, origin: ModelCard | None = None) -> RunSpec:
     """`origin` stands for the weights of `init`, if they don't exist yet."""
     train, val = open_data(config.data)
+    if head := objective_class(config).head(config):
+        config = _with_own_head(config, head, train)
     config = with_classes(config, train, val)
     class_names = train.class_names if needs_labels(config) else None
     probe = Probe.open(config, (train, val)) if config.fewshot.every else None
+    neighbours, scores_classes = Neighbours.open(config, train, val), needs_labels(config)
+    class_names = class_names or (head.names if head else None)
+    if head and val and not scores_classes and (matched := _matched_to(head, val.data)):
+        val, scores_classes = matched, True
     train = training_subset(train, config.data)
     if config.init and not origin:
         hints = config.model.model_dump()
@@ -95,15 +111,35 @@ def make_spec(config: Config, ranks: int, on_gpu: bool, origin: ModelCard | None
         )
     layout = resolve_layout(config, ranks, on_gpu, schedule.warmup, schedule.total)
     return RunSpec(
-        config,
-        train,
-        val,
-        class_names,
-        probe,
-        schedule,
-        layout,
+        *(config, train, val, class_names, probe, schedule, layout),
+        neighbours=neighbours,
+        scores_classes=scores_classes,
         origin=origin.origin if origin else None,
     )
+
+
+def _with_own_head(config: Config, head: Head, train: Dataset) -> Config:
+    if needs_labels(config):
+        try:
+            match_to_model(train, head.names, head.classes)
+        except UserError as error:
+            name = config.objective.name
+            raise UserError(
+                f"The labels must be of the classes that {name} fixes. {error}"
+            ) from error
+    activation = config.model.head_activation or head.activation
+    return config.with_model(num_classes=head.classes, head_activation=activation)
+
+
+def _matched_to(head: Head, data: DataConfig) -> Dataset | None:
+    """The validation set once more, since a probe numbers its classes as the training set's."""
+    val = open_dataset(data.val, data, "val")
+    try:
+        match_to_model(val, head.names, head.classes)
+    except UserError as error:
+        log.info("There will be no top-1. %s", str(error).partition("\n")[0])
+        return None
+    return val
 
 
 def warn_about_settings(config: Config) -> None:

@@ -64,7 +64,9 @@ class Header(StoredFile):
     optimizer_steps: int  # fewer than `step` after skipped updates
     settings: dict[str, Any]  # the run's config, by dotted name
     data: dict[str, str]  # a fingerprint for each of train and val
+    inputs: dict[str, str] = {}  # and for what the objective reads, by setting
     card: ModelCard
+    result: str = "model"  # the module that the card describes
     score: float | None  # at this step, if it was evaluated
     score_name: str = "top1"
     evaluation: dict[str, float | None] = {}  # all its metrics

@@ -152,6 +152,8 @@ def _recipe(training: Training | None) -> str:
         section, _, field = name.partition(".")
         if section in _SECTIONS or name in _SETTINGS:
             recipe.setdefault(section, {})[field] = value
+    if teacher := training.settings.get("objective.teacher"):
+        recipe["objective"]["teacher"] = without_folders(teacher)
     init = training.settings.get("init")
     start = f"from {_as_text(without_folders(init))}" if init else "from scratch"
     weights = "The averaged weights" if training.is_ema else "The weights"

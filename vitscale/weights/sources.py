@@ -111,9 +111,10 @@ def shapes_of(config: ModelConfig) -> dict[str, torch.Size]:
         return {name: p.shape for name, p in new_network(config).named_parameters()}
 
 
-def model_part(tensors: Tensors) -> Tensors:
+def model_part(tensors: Tensors, module: str = "model") -> Tensors:
     """The ViT's own state dict, from an objective's."""
-    return {k.removeprefix("model."): v for k, v in tensors.items() if k.startswith("model.")}
+    prefix = f"{module}."
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
 
 def listed(names: Iterable[str], most: int = 6) -> str:
@@ -147,11 +148,10 @@ def checkpoint_source(checkpoint: Checkpoint, ema: bool = False) -> Source:
         raise UserError(f"{checkpoint.path} has no averaged weights: its run had no optim.ema.")
 
     def read(of_model: bool) -> Tensors:
-        names = (name for name in checkpoint.header.shapes if name.startswith("model.") == of_model)
+        prefix = f"{checkpoint.header.result}."
+        names = (name for name in checkpoint.header.shapes if name.startswith(prefix) == of_model)
         # Copied out of their files, which a live run may prune.
-        tensors = {
-            n.removeprefix("model."): read_checked(checkpoint, kind, n).clone() for n in names
-        }
+        tensors = {n.removeprefix(prefix): read_checked(checkpoint, kind, n).clone() for n in names}
         buffers = (
             n for n in checkpoint.buffers if not (of_model or n.startswith(("model.", "optim/")))
         )

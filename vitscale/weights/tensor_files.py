@@ -133,7 +133,7 @@ CARD = "vitscale.json"
 
 def write_model(folder: Path, weights: dict[str, Tensor], card: ModelCard) -> None:
     """`folder` must be new or empty. It appears once it is whole."""
-    card = card.model_copy(update={"weights_checksum": _checksum_of_all(weights)})
+    card = card.model_copy(update={"weights_checksum": checksum_of_all(weights)})
     try:
         with staged(folder) as draft:
             draft.mkdir(parents=True)
@@ -154,7 +154,7 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
         weights = load_file(path)
     except (OSError, SafetensorError) as error:
         raise Damaged(f"{path} is damaged: {error}. {fix}") from error
-    if expected and expected != _checksum_of_all(weights):
+    if expected and expected != checksum_of_all(weights):
         raise Damaged(
             f"{path} is damaged: it fails its checksum. {fix} To change weights on purpose, save "
             "them with vitscale.save_model."
@@ -162,6 +162,6 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     return weights
 
 
-def _checksum_of_all(weights: Mapping[str, Tensor]) -> str:
+def checksum_of_all(weights: Mapping[str, Tensor]) -> str:
     each = (f"{n} {_dtype(t)} {list(t.shape)} {_checksum(t)}" for n, t in weights.items())
     return text_checksum("\n".join(sorted(each)).encode())

@@ -1,0 +1,446 @@
+"""Self-distillation: DINO (Caron et al., arXiv 2104.14294), and with iBOT's patch loss, KoLeo and
+Sinkhorn's targets, DINOv2 (Oquab et al., arXiv 2304.07193).
+
+Crops are laid out sample by sample, so that each has a position in the global batch.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from vitscale.config import Config
+from vitscale.config.run import Fraction
+from vitscale.config.section import Commas, Probability, Section
+from vitscale.data.device import Batch
+from vitscale.data.draws import upload
+from vitscale.data.views import View
+from vitscale.errors import UserError
+from vitscale.model import Network, RandomKey
+from vitscale.model.network import initialise_layers
+from vitscale.objectives.base import Objective, Scores
+from vitscale.objectives.masking import block_masks
+from vitscale.optim.base import Treatment
+
+_GLOBAL_CROPS, _STUDENT_TEMPERATURE, _CENTRE_MOMENTUM, _SINKHORN_ROUNDS = 2, 0.1, 0.9, 3
+_SMALLEST_PUBLISHED = 384  # a narrower model gets a smaller head
+_ROWS_AT_A_TIME = 1024  # of logits, in Sinkhorn's rounds
+
+Total = Callable[[Tensor], Tensor]
+
+
+class ProjectionHead(nn.Module):
+    def __init__(
+        self, width: int, hidden: int, bottleneck: int, prototypes: int, gain: bool
+    ) -> None:
+        super().__init__()
+        layers = nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, hidden), nn.GELU()
+        self.mlp = nn.Sequential(*layers, nn.Linear(hidden, bottleneck))
+        self.last_layer = nn.Linear(bottleneck, prototypes, bias=False)
+        self.last_gain = nn.Parameter(torch.ones(prototypes)) if gain else None
+        initialise_layers(self, is_xavier=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """(rows, width) -> unit vectors (rows, bottleneck), to multiply by the prototypes"""
+        return F.normalize(self.mlp(features).float(), dim=1)
+
+    def prototypes(self) -> Tensor:
+        """(prototypes, bottleneck)"""
+        directions = F.normalize(self.last_layer.weight.float(), dim=1)
+        return directions if self.last_gain is None else directions * self.last_gain[:, None]
+
+
+class Masks(NamedTuple):
+    """Of a micro-batch's global crops. Rows that are only padding have a weight of 0."""
+
+    is_masked: Tensor  # (crops, patches)
+    crops: Tensor  # (rows,): the crop of each masked patch
+    patches: Tensor  # (rows,): its number in that crop
+    weights: Tensor  # (rows,): 1 over its crop's masked patches
+
+
+@dataclass(frozen=True)
+class Taught:
+    """The teacher's part. Its logits are formed only when a loss needs them."""
+
+    first: int  # the micro-batch's position
+    step: int
+    features: Tensor  # (crops, features)
+    masks: Masks | None
+    embeddings: list[Tensor]  # the class tokens', and any masked patches' (rows, bottleneck)
+    biases: list[Tensor] | None = None  # Sinkhorn's for each of those (prototypes,)
+    students: Tensor | None = None  # for KoLeo (samples, 2, features): these, or then the batch's
+
+
+class Dino(Objective):
+    class Settings(Section):
+        global_scale: Annotated[tuple[Fraction, Fraction], Commas] = (0.4, 1.0)
+        """Range of the two global crops' fraction of the area."""
+        local_scale: Annotated[tuple[Fraction, Fraction], Commas] = (0.05, 0.4)
+        """The same for the local crops."""
+        local_crops: Annotated[int, Field(ge=0, le=64)] = 8
+        """How many small crops the student sees too."""
+        local_size: PositiveInt | None = None
+        """Their side in pixels. Unset: 3/7 of the model's, in whole patches."""
+        distort: bool = True
+        """DINO's colour jitter, grey, blur and solarising. false: the augment settings' own."""
+        prototypes: Annotated[int, Field(ge=2, le=2**20)] | None = None
+        """Outputs of the head. Unset: 65,536, or under a width of 384, 16 x width."""
+        head_width: PositiveInt | None = None
+        """Its hidden size. Unset: 2,048, or under a width of 384, 4 x width."""
+        bottleneck: PositiveInt | None = None
+        """Size of the class token's embedding. Unset: 256, or the width if less."""
+        train_gain: bool = False
+        """Learn each prototype's norm, as DINOv2 does."""
+        teacher_temperature: Annotated[tuple[PositiveFloat, PositiveFloat], Commas] = (0.04, 0.04)
+        """At first, and after its warm-up. The student's is 0.1."""
+        temperature_warmup: Probability = 0.3
+        """That warm-up, as a fraction of the run."""
+        teacher_momentum: Probability | None = None
+        """At first; a cosine takes it to 1. Unset: 0.996, or less in under 5,000 steps."""
+        final_weight_decay: NonNegativeFloat | None = 0.4
+        """A cosine takes optim.weight_decay to this, unless that is 0. null: it stays."""
+        freeze_prototypes: Probability = 0.01
+        """Fraction of the run, at its start, in which the head's last layer isn't trained."""
+        freeze_backbone: Probability = 0.0
+        """The same for the backbone, so that a new head can't spoil pre-trained weights."""
+        patch_embedding_lr: Probability = 1.0
+        """The patch embedding's fraction of the learning rate. DINOv2 has 0.2."""
+        sinkhorn: bool = False
+        """Balance the teacher's targets over the global batch, in place of centring them."""
+        ibot: NonNegativeFloat = 0.0
+        """Weight of iBOT's loss on masked patches. DINOv2 has 1."""
+        ibot_head: bool = False
+        """Give the patches a head of their own."""
+        ibot_probability: Probability = 0.5
+        """Probability that a global crop is masked."""
+        ibot_ratio: Annotated[tuple[Fraction, Fraction], Commas] = (0.1, 0.5)
+        """Range of the masked fraction of its patches."""
+        koleo: NonNegativeFloat = 0.0
+        """Weight of KoLeo, which spreads the features apart. DINOv2 has 0.1."""
+        koleo_group: Annotated[int, Field(ge=2, le=4096)] = 32
+        """Neighbours are sought in groups: the largest up to this size that divide the batch."""
+
+        inherited = ("prototypes", "head_width", "bottleneck", "train_gain", "ibot_head")
+
+    needs_labels, follows_length = False, True
+    best_by, result = "knn_top1", "teacher"
+    heads: Any  # the class token's, and last the patches', which may be the same
+    teacher_heads: Any
+    centres: Tensor  # (kinds, prototypes): of the class tokens' logits, and any patches'
+    signs: Tensor  # of collapse, in the last step: the prototypes' entropy and the features' spread
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        model, settings = config.model, cls.settings_in(config.objective)
+        patch = 1 if model.is_resnet or model.drop_remainder else model.patch_size
+        obstacles = {
+            "optim.ema: its teacher is the average": config.optim.ema,
+            "model.freeze all, which leaves the backbone as it is": model.freeze == "all",
+            f"a local_size that the patch, {patch}, doesn't divide": (settings.local_size or 0)
+            % patch,
+            "objective.ibot and convolutions, which would see the masked pixels": settings.ibot
+            and model.resnet_stages,
+            "objective.ibot and model.patch_dropout": settings.ibot and model.patch_dropout,
+            "objective.ibot and model.fc_norm, which skips the patches": settings.ibot
+            and model.fc_norm,
+            "objective.koleo and a batch of 1": settings.koleo and config.train.batch_size == 1,
+        }
+        if found := [obstacle for obstacle, is_there in obstacles.items() if is_there]:
+            raise UserError(f"The objective dino doesn't go with {found[0]}.")
+
+    @classmethod
+    def views(cls, config: Config) -> Sequence[View]:
+        model, settings = config.model, cls.settings_in(config.objective)
+        side, patch = min(model.input_size), model.patch_size
+        local = settings.local_size or patch * max(1, round(3 / 7 * side / patch))
+
+        def view(size: int | None, scale: Any, blur: float, solarise: float = 0) -> View:
+            colours = {"color_jitter": 0.4, "saturation_jitter": 0.2, "hue_jitter": 0.1}
+            colours |= {"jitter_probability": 0.8, "grey": 0.2, "solarise": solarise, "blur": blur}
+            colours["blur_radius"] = min(2, max(0.1, side / 112))  # 2 at 224 px
+            return View.of(config, size, crop_scale=scale, **colours if settings.distort else {})
+
+        wide = view(None, settings.global_scale, 1), view(None, settings.global_scale, 0.1, 0.2)
+        return [*wide, *[view(local, settings.local_scale, 0.5)] * settings.local_crops]
+
+    def __init__(self, model: Network, config: Config) -> None:
+        super().__init__(model, config)
+        settings, width = self.settings, model.num_features
+        is_small = width < _SMALLEST_PUBLISHED
+        prototypes = settings.prototypes or (16 * width if is_small else 65_536)
+        hidden, usual = settings.head_width or (4 * width if is_small else 2048), min(256, width)
+        sizes = [(width, hidden, settings.bottleneck or usual)]
+        if settings.ibot and (settings.ibot_head or width != model.config.width):
+            sizes.append((model.config.width, hidden, usual))
+        self.heads = nn.ModuleList(
+            ProjectionHead(*s, prototypes, settings.train_gain) for s in sizes
+        )
+        self.mask_token = nn.Parameter(torch.zeros(model.config.width)) if settings.ibot else None
+        self.teacher, self.teacher_heads = copy.deepcopy(model), copy.deepcopy(self.heads)
+        self.register_buffer("centres", torch.zeros(1 + bool(settings.ibot), prototypes))
+        self.register_buffer("signs", torch.ones(2))
+        batch = config.train.batch_size
+        self.group = next((n for n in range(settings.koleo_group, 1, -1) if not batch % n), batch)
+
+    def averaged(self) -> Mapping[nn.Module, nn.Module]:
+        return {self.teacher: self.model, self.teacher_heads: self.heads}
+
+    # The schedules.
+
+    def momentum(self, step: int) -> float:
+        first = self.settings.teacher_momentum
+        if first is None:
+            first = min(0.996, max(0.9, 1 - 20 / self.total_steps))
+        return self._cosine(first, 1, step - 1)
+
+    def treatment(self, name: str, parameter: Tensor) -> Treatment:
+        lr_scale, decay = super().treatment(name, parameter)
+        if name.startswith("model.patch_embed."):
+            lr_scale *= self.settings.patch_embedding_lr
+        elif name == "mask_token":  # it is an embedding
+            lr_scale = super().treatment("model.cls_token", parameter).lr_scale
+        return Treatment(lr_scale, decay)
+
+    def schedule(self, step: int) -> Callable[[str], Treatment]:
+        settings, done = self.settings, (step - 1) / self.total_steps
+        first, last = self.config.optim.weight_decay, settings.final_weight_decay
+        decay = self._cosine(1, last / first, step - 1) if first and last is not None else 1
+
+        def factors(name: str) -> Treatment:
+            until = settings.freeze_prototypes if ".last_" in name else 0
+            until = settings.freeze_backbone if name.startswith("model.") else until
+            return Treatment(float(done >= until), decay)
+
+        return factors
+
+    def _temperature(self, done: int) -> float:
+        """Evaluation has the last, so that its losses can be compared."""
+        first, last = self.settings.teacher_temperature
+        warmup = self.settings.temperature_warmup * self.total_steps
+        return first + (last - first) * done / warmup if self.training and done < warmup else last
+
+    def _cosine(self, first: float, last: float, done: int) -> float:
+        return last + (first - last) * (1 + math.cos(math.pi * done / self.total_steps)) / 2
+
+    # What needs the whole global batch.
+
+    def previews(self, micro_batch_size: int) -> bool:
+        return self.settings.sinkhorn or self._cuts_groups(micro_batch_size)
+
+    def preview(self, images: Tensor, batch: Batch, key: RandomKey) -> Taught:
+        crops = _by_sample(batch.views[:_GLOBAL_CROPS])
+        taught = self._teach(crops, key)
+        if not self._cuts_groups(len(images)):
+            return taught
+        features, _ = self._encode(self.model, crops, _of_crops(key, "global", 2), taught.masks)
+        return replace(taught, students=features.float().unflatten(0, (-1, _GLOBAL_CROPS)))
+
+    def couple(self, previews: list[Taught], total: Total) -> list[Taught]:
+        biases = students = None
+        if self.settings.sinkhorn:
+            biases = [self._sinkhorn(previews, kind, total) for kind in range(len(self.centres))]
+        if (like := previews[0].students) is not None:
+            students = like.new_zeros(self.config.train.batch_size, *like.shape[1:])
+            for each in previews:
+                students[each.first : each.first + len(like)] = each.students  # type: ignore[assignment]
+            students = total(students)
+        return [replace(each, biases=biases, students=students) for each in previews]
+
+    def _cuts_groups(self, micro_batch_size: int) -> bool:
+        return bool(self.settings.koleo and micro_batch_size % self.group)
+
+    def _sinkhorn(self, previews: list[Taught], kind: int, total: Total) -> Tensor:
+        """The rounds scale each prototype and each sample. A softmax does the second, so all that
+        they leave is a bias for each prototype, and no logits need be kept."""
+        scaled = torch.cat([each.embeddings[kind] for each in previews])
+        scaled = scaled / self._temperature(previews[0].step)
+        counts = torch.cat([_counts(each, kind) for each in previews])
+        prototypes = self.teacher_heads[-kind].prototypes()
+        bias = torch.zeros_like(self.centres[kind], dtype=torch.float32)
+        for number in range(_SINKHORN_ROUNDS):
+            mass = torch.zeros_like(bias)
+            for rows, count in zip(
+                *(t.split(_ROWS_AT_A_TIME) for t in (scaled, counts)), strict=True
+            ):
+                logits = F.linear(rows, prototypes) + bias
+                mass += _weighted_sum(logits.softmax(dim=1) if number else logits.exp(), count)
+            bias -= total(mass).clamp(min=torch.finfo(mass.dtype).tiny).log()
+            bias -= bias.mean()
+        return bias
+
+    # The loss.
+
+    def score(self, images: Tensor, batch: Batch, key: RandomKey) -> Scores:
+        settings, count, views = self.settings, len(images), batch.views
+        crops = _by_sample(views[:_GLOBAL_CROPS])
+        with torch.no_grad():
+            taught = batch.coupled or self._teach(crops, key)
+            targets, sums = self._targets(taught)
+        wide, patches = self._encode(self.model, crops, _of_crops(key, "global", 2), taught.masks)
+        features = wide.unflatten(0, (count, -1))
+        if local := views[_GLOBAL_CROPS:]:
+            small, _ = self._encode(
+                self.model, _by_sample(local), _of_crops(key, "local", len(local))
+            )
+            features = torch.cat([features, small.unflatten(0, (count, -1))], dim=1)
+
+        # A crop's target is the sum of the teacher's on the other global crops.
+        own = targets[0].unflatten(0, (count, _GLOBAL_CROPS))
+        both = own.sum(dim=1, keepdim=True).expand(-1, len(local), -1)
+        prototypes = [head.prototypes() for head in self.heads]
+        embedded = self.heads[0](features.flatten(0, 1))
+        terms = _cross_entropy(
+            embedded, prototypes[0], torch.cat([own.flip(1), both], 1).flatten(0, 1)
+        )
+        losses = terms.view(count, -1).sum(dim=1) / (_GLOBAL_CROPS * (len(views) - 1))
+        metrics = {"dino_loss": losses.detach()}
+        if masks := taught.masks:
+            terms = _cross_entropy(self.heads[-1](patches), prototypes[-1], targets[1])
+            by_patch = terms.new_zeros(masks.is_masked.shape)
+            by_patch = by_patch.index_put((masks.crops, masks.patches), terms * masks.weights, True)
+            ibot = by_patch.view(count, -1).sum(dim=1) / _GLOBAL_CROPS
+            losses, metrics["ibot_loss"] = losses + settings.ibot * ibot, ibot.detach()
+        if settings.koleo and self.training:
+            koleo = self._koleo(features[:, :_GLOBAL_CROPS].float(), taught)
+            losses, metrics["koleo_loss"] = losses + settings.koleo * koleo, koleo.detach()
+
+        entropy = torch.special.entr(own).sum(dim=2).mean(dim=1)
+        metrics["teacher_entropy"] = entropy / math.log(own.shape[2])
+        if self.training:
+            metrics |= {
+                "prototype_entropy": self.signs[0].clone(),
+                "feature_spread": self.signs[1].clone(),
+            }
+        return Scores(losses, metrics=metrics, sums=sums)
+
+    def after_step(self, step: int, sums: Mapping[str, Tensor]) -> None:
+        counts = sums["counts"][:, None]
+        means = torch.where(counts > 0, sums["logits"] / counts, self.centres)
+        self.centres.lerp_(means, 1 - _CENTRE_MOMENTUM)
+        usage, direction = sums["targets"] / counts[0], sums["directions"] / counts[0]
+        self.signs[0] = torch.special.entr(usage).sum() / math.log(len(usage))
+        self.signs[1] = 1 - direction.square().sum()
+
+    def _teach(self, crops: Tensor, key: RandomKey) -> Taught:
+        masks = self._masks(crops, key) if self.settings.ibot else None
+        features, patches = self._encode(self.teacher, crops, None, masks)
+        embeddings = [self.teacher_heads[0](features)]
+        embeddings += [self.teacher_heads[-1](patches)] if masks else []
+        return Taught(key.first, key.step, features.float(), masks, embeddings)
+
+    def _targets(self, taught: Taught) -> tuple[list[Tensor], dict[str, Tensor]]:
+        """For each kind (rows, prototypes), and the sums for the centres and the signs."""
+        temperature, targets, logits, counts = self._temperature(taught.step), [], [], []
+        for kind, embeddings in enumerate(taught.embeddings):
+            prototypes, count = self.teacher_heads[-kind].prototypes(), _counts(taught, kind)
+            bias = taught.biases[kind] if taught.biases else -self.centres[kind] / temperature
+            targets.append((F.linear(embeddings / temperature, prototypes) + bias).softmax(dim=1))
+            logits.append(_weighted_sum(prototypes.T, _weighted_sum(embeddings, count)))
+            counts.append(count.sum())
+        sums = {"logits": torch.stack(logits), "counts": torch.stack(counts)}
+        directions = F.normalize(taught.features, dim=1).sum(dim=0)
+        return targets, sums | {"targets": targets[0].sum(dim=0), "directions": directions}
+
+    def _encode(
+        self, network: Any, crops: Tensor, key: RandomKey | None, masks: Masks | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The features, and the masked patches' tokens. Only from the student are they hidden."""
+        if masks is None:
+            return network(crops, key, output="features"), None
+
+        def corrupt(patches: Tensor) -> Tensor:
+            assert self.mask_token is not None
+            return torch.where(masks.is_masked[..., None], self.mask_token, patches)
+
+        tokens = network(crops, key, output="tokens", corrupt=corrupt if key else None)
+        rows = masks.crops * tokens.shape[1] + network.num_prefix_tokens + masks.patches
+        return network.forward_head(tokens, pre_logits=True), tokens.flatten(0, 1).index_select(
+            0, rows
+        )
+
+    def _masks(self, crops: Tensor, key: RandomKey) -> Masks:
+        settings, grid = self.settings, self.model.config_for(crops).grid
+        own = _of_crops(key, "masks", _GLOBAL_CROPS)
+        is_masked = block_masks(
+            own, len(crops), grid, settings.ibot_probability, settings.ibot_ratio
+        )
+        rows, patches = is_masked.nonzero()
+        weights = (1 / is_masked.sum(axis=1)[rows]).astype(np.float32)
+        # Whole rows for each sample: the head always runs, and the planner sees what grows.
+        samples = len(crops) // _GLOBAL_CROPS
+        padding = 0, -len(rows) % samples if len(rows) else samples
+        padded = (np.pad(each, padding) for each in (rows, patches, weights))
+        return Masks(*(upload(each, crops.device) for each in (is_masked, *padded)))
+
+    def _koleo(self, features: Tensor, taught: Taught) -> Tensor:
+        """(samples, 2, features) -> (samples,), with the gradient of all in their groups."""
+        start, end = taught.first % self.group, taught.first + len(features)
+        if taught.students is not None:
+            before, after = (
+                slice(taught.first - start, taught.first),
+                slice(end, end + -end % self.group),
+            )
+            whole = torch.cat([taught.students[before], features, taught.students[after]])
+        else:
+            whole = features
+        with torch.autocast(features.device.type, enabled=False):
+            points = (
+                F.normalize(whole, dim=2, eps=1e-8).unflatten(0, (-1, self.group)).transpose(1, 2)
+            )
+            cosines = points.detach() @ points.detach().mT
+            cosines.diagonal(dim1=2, dim2=3).fill_(-2)
+            nearest = points.take_along_dim(cosines.argmax(dim=3, keepdim=True), dim=2)
+            terms = (
+                -(F.pairwise_distance(points, nearest, eps=1e-8) + 1e-8).log().sum(dim=1).flatten()
+            )
+        own, summed = terms[start : start + len(features)].detach(), terms.sum()
+        return own + (summed - summed.detach()) / len(features)
+
+
+def _by_sample(views: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(views), dim=1).flatten(0, 1)
+
+
+def _of_crops(key: RandomKey, name: str, crops: int) -> RandomKey:
+    return key.fork(name)._replace(first=key.first * crops)
+
+
+def _counts(taught: Taught, kind: int) -> Tensor:
+    """1 for each row, but 0 for padding."""
+    if kind and taught.masks:
+        return (taught.masks.weights > 0).float()
+    return taught.features.new_ones(len(taught.features))
+
+
+def _weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
+    with torch.autocast(rows.device.type, enabled=False):
+        return weights @ rows
+
+
+def _cross_entropy(embeddings: Tensor, prototypes: Tensor, targets: Tensor) -> Tensor:
+    return _CrossEntropy.apply(F.linear(embeddings / _STUDENT_TEMPERATURE, prototypes), targets)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """It keeps one tensor in the logits' type, where autograd would keep two in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        logs = logits.log_softmax(dim=1, dtype=torch.float32)
+        losses = -(targets * logs).sum(dim=1)
+        gradient = logs.exp_().mul_(targets.sum(dim=1, keepdim=True))
+        ctx.save_for_backward(torch.sub(gradient, targets, out=torch.empty_like(logits)))
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, of_losses: Tensor) -> tuple[Tensor, None]:
+        (gradient,) = ctx.saved_tensors
+        return gradient * of_losses[:, None].to(gradient.dtype), None

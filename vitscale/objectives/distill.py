@@ -1,0 +1,186 @@
+"""Distillation from a frozen teacher that sees the student's input (Beyer et al., 2106.05237)."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveFloat
+from torch import Tensor, nn
+
+from vitscale.config import Config
+from vitscale.config.section import Probability, Rate, Section
+from vitscale.data.device import Batch
+from vitscale.errors import UserError
+from vitscale.formats import text_checksum
+from vitscale.model import Network, RandomKey, new_network, plain_config
+from vitscale.objectives.base import Head, Objective, Scores
+from vitscale.objectives.supervised import mixed_targets
+from vitscale.weights.card import ModelCard
+from vitscale.weights.loading import build_model
+from vitscale.weights.sources import Source, open_source
+from vitscale.weights.tensor_files import checksum_of_all
+
+
+class Distillation(Objective):
+    class Settings(Section):
+        teacher: str | None = None
+        """The model to learn from: any source that --init takes."""
+        teacher_ema: bool = False
+        """Take its averaged weights."""
+        match: Literal["soft", "hard", "features"] | None = None
+        """Its probabilities, its top class or its features. Unset: soft if it has a head."""
+        temperature: PositiveFloat = 1.0
+        """Divides both models' logits, for soft targets."""
+        label_weight: Probability = 0.0
+        """The labels' part of the loss. The teacher has the rest. At 0, no labels are needed."""
+        smoothing: Rate = 0.0
+        """Label smoothing."""
+
+        free = ("teacher",)  # it may move: its fingerprint stands for it
+
+    mixes_labels = True
+    gain: Tensor
+    offset: Tensor
+
+    @classmethod
+    def classes(cls, config: Config) -> int | None:
+        if cls.settings_in(config.objective).label_weight:
+            return None
+        return head.classes if (head := cls.head(config)) else 0
+
+    @classmethod
+    def head(cls, config: Config) -> Head | None:
+        card = cls._card(config)
+        if cls._match(config) == "features":
+            return None
+        if not card.model.classes or card.model.activation == "none":
+            raise UserError("The teacher has no classifier. Set objective.match to features.")
+        return Head(card.model.classes, card.class_names, card.model.head_activation)
+
+    @classmethod
+    def fingerprints(cls, config: Config) -> Mapping[str, str]:
+        source, card = cls._open(config), cls._card(config)
+        # Without what is at its default, or a new setting would change every teacher.
+        unused = {"name", "dropout", "drop_path", "drop_path_by_depth", "patch_dropout"}
+        settings = card.model.model_dump_json(exclude=unused, exclude_defaults=True)
+        settings += f"{card.preprocessing.mean} {card.preprocessing.std}"
+        weights = checksum_of_all(source.tensors())
+        return {
+            "objective.teacher": f"weights {weights}, settings {text_checksum(settings.encode())}"
+        }
+
+    def __init__(self, model: Network, config: Config) -> None:
+        super().__init__(model, config)
+        card, self.match = self._card(config), self._match(config)
+        self.is_sigmoid = self.match != "features" and card.model.activation == "sigmoid"
+        own = card.model.model_copy(update={"num_classes": 0} if self.match == "features" else {})
+        if next(model.parameters()).is_meta:  # for the planner
+            self.teacher = new_network(own)
+        else:
+            source = self._open(config)
+            source.tell_normalisation(card.preprocessing.mean, card.preprocessing.std)
+            self.teacher = build_model(source, own)
+        widths = model.num_features, self.teacher.num_features
+        projects = self.match == "features" and widths[0] != widths[1]
+        self.projection = nn.Linear(*widths) if projects else nn.Identity()
+
+        ours, theirs = config.data, card.preprocessing
+        mean, std, its_mean, its_std = (
+            torch.tensor(each).view(3, 1, 1)
+            for each in (ours.mean, ours.std, theirs.mean, theirs.std)
+        )
+        self.renormalises = (ours.mean, ours.std) != (theirs.mean, theirs.std)
+        self.register_buffer("gain", std / its_std, persistent=False)
+        self.register_buffer("offset", (mean - its_mean) / its_std, persistent=False)
+
+    def frozen(self) -> Sequence[nn.Module]:
+        return [self.teacher]
+
+    unsaved = frozen
+
+    def score(self, images: Tensor, batch: Batch, key: RandomKey) -> Scores:
+        with torch.no_grad():
+            taught = self.teacher(self._for_teacher(batch.images).to(images.dtype)).float()
+        if self.match == "features":
+            features = self.model(images, key, output="features")
+            predicted = self.projection(features).float()
+            losses = (predicted - taught).square().mean(dim=1)
+            metrics = {"teacher_cosine": F.cosine_similarity(predicted.detach(), taught)}
+            logits = self._classify(features) if self.settings.label_weight else None
+        else:
+            logits = self.model(images, key).float()
+            losses = self._from_logits(logits, taught)
+            metrics = {"teacher_agreement": 100.0 * self._agrees(logits, taught)}
+        if logits is not None and (weight := self.settings.label_weight):
+            smoothing = self.settings.smoothing * self.training
+            targets = mixed_targets(batch, logits) * (1 - smoothing) + smoothing / logits.shape[1]
+            metrics["teacher_loss"] = losses.detach()
+            losses = (1 - weight) * losses + weight * self._cross_entropy(logits, targets)
+        return Scores(losses, None if logits is None else logits.detach(), metrics)
+
+    def _for_teacher(self, images: Tensor) -> Tensor:
+        if images.shape[2:] != (size := self.teacher.config.input_size):
+            images = F.interpolate(images, size, mode="bicubic", antialias=True)
+        return torch.addcmul(self.offset, images, self.gain) if self.renormalises else images
+
+    def _classify(self, features: Tensor) -> Tensor:
+        maps = features[..., None, None] if self.model.config.is_resnet else features
+        return self.model.classifier(maps).flatten(1).float()
+
+    def _from_logits(self, logits: Tensor, taught: Tensor) -> Tensor:
+        if self.match == "hard":
+            top = torch.zeros_like(taught).scatter_(1, taught.argmax(dim=1, keepdim=True), 1.0)
+            return self._cross_entropy(logits, (taught > 0).float() if self.is_sigmoid else top)
+        # The square keeps the gradient's size, whatever the temperature.
+        temperature = self.settings.temperature
+        logits, taught = logits / temperature, taught / temperature
+        targets = taught.sigmoid() if self.is_sigmoid else taught.softmax(dim=1)
+        divergence = self._cross_entropy(logits, targets) - self._cross_entropy(taught, targets)
+        return temperature**2 * divergence
+
+    def _cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if self.is_sigmoid:
+            return F.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(dim=1)
+        return F.cross_entropy(logits, targets, reduction="none")
+
+    @staticmethod
+    def _agrees(logits: Tensor, taught: Tensor) -> Tensor:
+        if logits.shape[1] == 1:
+            return (logits[:, 0] > 0) == (taught[:, 0] > 0)
+        return logits.argmax(dim=1) == taught.argmax(dim=1)
+
+    @classmethod
+    def _match(cls, config: Config) -> str:
+        model = cls._card(config).model
+        usual = "soft" if model.classes and model.activation != "none" else "features"
+        return cls.settings_in(config.objective).match or usual
+
+    @classmethod
+    def _open(cls, config: Config) -> Source:
+        settings = cls.settings_in(config.objective)
+        return open_source(settings.teacher, settings.teacher_ema, {})
+
+    @classmethod
+    def _card(cls, config: Config) -> ModelCard:
+        settings = cls.settings_in(config.objective)
+        if not settings.teacher:
+            raise UserError("Give the model to learn from, as --objective.teacher SOURCE.")
+        return _read_card(settings.teacher, settings.teacher_ema, _last_changed(settings.teacher))
+
+
+@lru_cache(maxsize=4)
+def _read_card(name: str, ema: bool, _changed: object) -> ModelCard:
+    """At the size that the teacher takes. Set-up asks for it often, and a file may be large."""
+    source = open_source(name, ema, {})
+    model = plain_config(source.model_fields)
+    return source.card.model_copy(update={"model": model})
+
+
+def _last_changed(name: str) -> object:
+    path = Path(name).expanduser()
+    files = [path, *path.glob("*")] if os.path.exists(path) else []  # noqa: PTH110 (a long name)
+    return tuple((file.resolve(), file.lstat().st_mtime_ns) for file in files)

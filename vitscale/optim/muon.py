@@ -1,0 +1,142 @@
+"""Muon (Jordan et al., 2024) for the blocks' matrices, and AdamW for all else."""
+
+import re
+from collections import defaultdict
+from typing import Annotated, Literal
+
+import torch
+from pydantic import PositiveFloat
+from torch import Tensor
+
+from vitscale.config import Config
+from vitscale.config.section import Commas, Rate, Section
+from vitscale.errors import UserError
+from vitscale.optim.adamw import AdamW
+from vitscale.optim.base import TensorShard, Update
+from vitscale.optim.sharding import Shards
+
+_COEFFICIENTS, _ITERATIONS, _EPS = (3.4445, -4.7750, 2.0315), 5, 1e-7
+_MOST_AT_ONCE = 2**28  # elements in one batch of matrices, which bounds its memory
+_IN_A_BLOCK = re.compile(r"(^|\.)blocks\.\d+\..*\.weight$")
+
+
+class Muon(AdamW):
+    class Settings(Section):
+        betas: Annotated[tuple[Rate, Rate], Commas] = (0.9, 0.999)
+        """The decays of the gradients' first and second moments."""
+        eps: PositiveFloat = 1e-8
+        """Added to the root of the second moment."""
+        muon_momentum: Rate = 0.95
+        """The matrices' Nesterov momentum."""
+        muon_scale: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
+        """A matrix's step is times 0.2 sqrt(its longer side), or sqrt(max(1, rows / columns))."""
+        muon_lr: PositiveFloat = 1.0
+        """The matrices' learning rate, as a multiple of optim.lr."""
+        muon_split_qkv: bool = False
+        """Orthogonalise the queries', keys' and values' matrices apart."""
+
+    temporaries, bytes_moved = 3, 70
+
+    def check(self, config: Config) -> None:
+        if config.model.is_resnet:
+            raise UserError("Muon is for a Transformer's matrices, and a ResNet has none.")
+
+    def flops(self, name: str, shape: tuple[int, ...]) -> float:
+        if not _is_matrix(name, shape):
+            return 0
+        parts = self._parts(name)
+        short, long = sorted((shape[0] // parts, shape[1]))
+        return parts * _ITERATIONS * 2 * short**2 * (2 * long + short)
+
+    def step(self, update: Update) -> None:
+        matrices = [tensor for tensor in update.tensors if _is_matrix(tensor.name, tensor.shape)]
+        directions = self._directions(update, matrices) if matrices else {}
+        for (lr_scale, weight_decay), tensors in update.groups.items():
+            lr = update.lr * lr_scale
+            if rest := [tensor for tensor in tensors if tensor.name not in directions]:
+                self.adamw(update, rest, [tensor.weight for tensor in rest], lr, weight_decay)
+            if own := [tensor for tensor in tensors if tensor.name in directions]:
+                # Plain SGD's decay is decoupled, and the fused kernel can skip the step.
+                weights, steps = [t.weight for t in own], [directions[t.name] for t in own]
+                _sgd(weights, steps, [], lr * self.settings.muon_lr, weight_decay, 0, None, update)
+
+    def _directions(self, update: Update, matrices: list[TensorShard]) -> dict[str, Tensor]:
+        """This rank's shards of the orthogonalised momenta."""
+        lengths = [len(tensor.weight) for tensor in matrices]
+        flat = matrices[0].weight.new_zeros(sum(lengths))
+        directions = dict(zip((t.name for t in matrices), flat.split(lengths), strict=True))
+        momentum = self.settings.muon_momentum
+        if own := [tensor for tensor in matrices if len(tensor.weight)]:
+            # From zero, at a learning rate of -1, SGD gives the clipped gradients' momentum.
+            targets, grads = [directions[t.name] for t in own], [t.grad for t in own]
+            sums = [tensor.state["exp_avg"] for tensor in own] if momentum else []
+            _sgd(targets, grads, sums, -1.0, 0, momentum, update.grad_scale, update)
+        # As a running mean, which is what the epsilon is set for. A CPU is slow in bf16.
+        sent = (flat * (1 - momentum)).to(torch.bfloat16 if flat.is_cuda else flat.dtype)
+        update.sharding.transform(
+            self._orthogonalise_all, dict(zip(directions, sent.split(lengths), strict=True))
+        )
+        flat.copy_(sent)
+        return directions
+
+    def _orthogonalise_all(self, wholes: Shards) -> Shards:
+        by_shape, results = defaultdict(list), dict[str, Tensor]()
+        for name, whole in wholes.items():
+            by_shape[self._parts(name), *whole.shape].append(name)
+        for (parts, rows, columns), names in by_shape.items():
+            side, count = rows // parts, max(1, _MOST_AT_ONCE // (rows * columns))
+            matches_adamw = self.settings.muon_scale == "match_rms_adamw"
+            scale = (
+                0.2 * max(side, columns) ** 0.5 if matches_adamw else max(1, side / columns) ** 0.5
+            )
+            for batch in (names[start : start + count] for start in range(0, len(names), count)):
+                stacked = torch.stack([wholes[name] for name in batch]).view(-1, side, columns)
+                steps = (scale * orthogonalise(stacked)).reshape(-1, rows, columns)
+                results |= dict(zip(batch, steps, strict=True))
+        return results
+
+    def _parts(self, name: str) -> int:
+        return 3 if self.settings.muon_split_qkv and name.endswith("qkv.weight") else 1
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """(batch, rows, columns). Newton-Schulz iterations bring the singular values near 1."""
+    is_tall, (a, b, c) = matrices.shape[1] > matrices.shape[2], _COEFFICIENTS
+    x = matrices.mT if is_tall else matrices
+    # Row by row, since the host's norm of a large tensor is off by 1e-3.
+    norms = torch.linalg.vector_norm(x, dim=2, keepdim=True, dtype=torch.float32)
+    x = x / norms.norm(dim=1, keepdim=True).clamp(min=_EPS).to(x.dtype)
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if is_tall else x
+
+
+def _is_matrix(name: str, shape: tuple[int, ...]) -> bool:
+    return len(shape) == 2 and bool(_IN_A_BLOCK.search(name))
+
+
+def _sgd(
+    targets: list[Tensor],
+    grads: list[Tensor],
+    sums: list[Tensor],
+    lr: float,
+    weight_decay: float,
+    momentum: float,
+    grad_scale: Tensor | None,
+    update: Update,
+) -> None:
+    torch._fused_sgd_(
+        targets,
+        grads,
+        sums,
+        lr=lr,
+        weight_decay=weight_decay,
+        momentum=momentum,
+        dampening=0.0,
+        nesterov=bool(momentum),
+        maximize=False,
+        is_first_step=False,
+        grad_scale=grad_scale,
+        found_inf=update.found_inf,
+    )
