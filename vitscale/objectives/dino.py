@@ -258,8 +258,10 @@ class Dino(Objective):
         return bool(self.settings.koleo and micro_batch_size % self.group)
 
     def _sinkhorn(self, previews: list[Taught], kind: int, total: Total) -> Tensor:
-        """The rounds scale each prototype and each sample. A softmax does the second, so all that
-        they leave is a bias for each prototype, and no logits need be kept."""
+        """A bias for each prototype, so that no logits need be kept.
+
+        The rounds scale each prototype and then each sample, which is what a softmax does.
+        """
         scaled = torch.cat([each.embeddings[kind] for each in previews])
         scaled = scaled / self._temperature(previews[0].step)
         counts = torch.cat([_counts(each, kind) for each in previews])
@@ -285,48 +287,44 @@ class Dino(Objective):
             taught = batch.coupled or self._teach(crops, key)
             targets, sums = self._targets(taught)
         wide, patches = self._encode(self.model, crops, _of_crops(key, "global", 2), taught.masks)
-        features = wide.unflatten(0, (count, -1))
+        features = wide.unflatten(0, (count, -1))  # (samples, crops, features)
         if local := views[_GLOBAL_CROPS:]:
-            small, _ = self._encode(
-                self.model, _by_sample(local), _of_crops(key, "local", len(local))
-            )
+            own = _of_crops(key, "local", len(local))
+            small, _ = self._encode(self.model, _by_sample(local), own)
             features = torch.cat([features, small.unflatten(0, (count, -1))], dim=1)
 
-        # A crop's target is the sum of the teacher's on the other global crops.
-        own = targets[0].unflatten(0, (count, _GLOBAL_CROPS))
-        both = own.sum(dim=1, keepdim=True).expand(-1, len(local), -1)
         prototypes = [head.prototypes() for head in self.heads]
-        embedded = self.heads[0](features.flatten(0, 1))
-        terms = _cross_entropy(
-            embedded, prototypes[0], torch.cat([own.flip(1), both], 1).flatten(0, 1)
-        )
-        losses = terms.view(count, -1).sum(dim=1) / (_GLOBAL_CROPS * (len(views) - 1))
-        metrics = {"dino_loss": losses.detach()}
+        terms = {"dino": self._class_loss(features, prototypes[0], targets[0])}
         if masks := taught.masks:
-            terms = _cross_entropy(self.heads[-1](patches), prototypes[-1], targets[1])
-            by_patch = terms.new_zeros(masks.is_masked.shape)
-            by_patch = by_patch.index_put((masks.crops, masks.patches), terms * masks.weights, True)
-            ibot = by_patch.view(count, -1).sum(dim=1) / _GLOBAL_CROPS
-            losses, metrics["ibot_loss"] = losses + settings.ibot * ibot, ibot.detach()
+            each = _cross_entropy(self.heads[-1](patches), prototypes[-1], targets[1])
+            by_crop = each.new_zeros(len(crops)).index_add(0, masks.crops, each * masks.weights)
+            terms["ibot"] = by_crop.view(count, -1).mean(dim=1)
         if settings.koleo and self.training:
-            koleo = self._koleo(features[:, :_GLOBAL_CROPS].float(), taught)
-            losses, metrics["koleo_loss"] = losses + settings.koleo * koleo, koleo.detach()
+            terms["koleo"] = self._koleo(features[:, :_GLOBAL_CROPS].float(), taught)
+        weights = {"dino": 1, "ibot": settings.ibot, "koleo": settings.koleo}
+        losses = torch.stack([weights[name] * term for name, term in terms.items()]).sum(dim=0)
 
-        entropy = torch.special.entr(own).sum(dim=2).mean(dim=1)
-        metrics["teacher_entropy"] = entropy / math.log(own.shape[2])
+        metrics = {f"{name}_loss": term.detach() for name, term in terms.items()}
+        metrics["teacher_entropy"] = _entropy(targets[0]).view(count, -1).mean(dim=1)
         if self.training:
-            metrics |= {
-                "prototype_entropy": self.signs[0].clone(),
-                "feature_spread": self.signs[1].clone(),
-            }
+            metrics["prototype_entropy"], metrics["feature_spread"] = self.signs.clone()
         return Scores(losses, metrics=metrics, sums=sums)
+
+    def _class_loss(self, features: Tensor, prototypes: Tensor, targets: Tensor) -> Tensor:
+        """The mean over the pairs. A crop's target is the sum of the other global crops'."""
+        count, crops, _ = features.shape
+        own = targets.unflatten(0, (count, _GLOBAL_CROPS))
+        both = own.sum(dim=1, keepdim=True).expand(-1, crops - _GLOBAL_CROPS, -1)
+        summed = torch.cat([own.flip(1), both], dim=1).flatten(0, 1)
+        each = _cross_entropy(self.heads[0](features.flatten(0, 1)), prototypes, summed)
+        return each.view(count, crops).sum(dim=1) / (_GLOBAL_CROPS * (crops - 1))
 
     def after_step(self, step: int, sums: Mapping[str, Tensor]) -> None:
         counts = sums["counts"][:, None]
         means = torch.where(counts > 0, sums["logits"] / counts, self.centres)
         self.centres.lerp_(means, 1 - _CENTRE_MOMENTUM)
         usage, direction = sums["targets"] / counts[0], sums["directions"] / counts[0]
-        self.signs[0] = torch.special.entr(usage).sum() / math.log(len(usage))
+        self.signs[0] = _entropy(usage)
         self.signs[1] = 1 - direction.square().sum()
 
     def _teach(self, crops: Tensor, key: RandomKey) -> Taught:
@@ -362,9 +360,8 @@ class Dino(Objective):
 
         tokens = network(crops, key, output="tokens", corrupt=corrupt if key else None)
         rows = masks.crops * tokens.shape[1] + network.num_prefix_tokens + masks.patches
-        return network.forward_head(tokens, pre_logits=True), tokens.flatten(0, 1).index_select(
-            0, rows
-        )
+        masked = tokens.flatten(0, 1).index_select(0, rows)
+        return network.forward_head(tokens, pre_logits=True), masked
 
     def _masks(self, crops: Tensor, key: RandomKey) -> Masks:
         settings, grid = self.settings, self.model.config_for(crops).grid
@@ -383,24 +380,18 @@ class Dino(Objective):
     def _koleo(self, features: Tensor, taught: Taught) -> Tensor:
         """(samples, 2, features) -> (samples,), with the gradient of all in their groups."""
         start, end = taught.first % self.group, taught.first + len(features)
-        if taught.students is not None:
-            before, after = (
-                slice(taught.first - start, taught.first),
-                slice(end, end + -end % self.group),
-            )
-            whole = torch.cat([taught.students[before], features, taught.students[after]])
-        else:
-            whole = features
+        whole = features
+        if (others := taught.students) is not None:  # the rest of the groups that it cuts
+            before, after = others[: taught.first], others[end : end + -end % self.group]
+            whole = torch.cat([before[len(before) - start :], features, after])
         with torch.autocast(features.device.type, enabled=False):
-            points = (
-                F.normalize(whole, dim=2, eps=1e-8).unflatten(0, (-1, self.group)).transpose(1, 2)
-            )
+            groups = F.normalize(whole, dim=2, eps=1e-8).unflatten(0, (-1, self.group))
+            points = groups.transpose(1, 2)  # (groups, 2, members, features)
             cosines = points.detach() @ points.detach().mT
             cosines.diagonal(dim1=2, dim2=3).fill_(-2)
             nearest = points.take_along_dim(cosines.argmax(dim=3, keepdim=True), dim=2)
-            terms = (
-                -(F.pairwise_distance(points, nearest, eps=1e-8) + 1e-8).log().sum(dim=1).flatten()
-            )
+            distances = F.pairwise_distance(points, nearest, eps=1e-8)
+        terms = -(distances + 1e-8).log().sum(dim=1).flatten()
         own, summed = terms[start : start + len(features)].detach(), terms.sum()
         return own + (summed - summed.detach()) / len(features)
 
@@ -418,6 +409,11 @@ def _counts(taught: Taught, kind: int) -> Tensor:
     if kind and taught.masks:
         return (taught.masks.weights > 0).float()
     return taught.features.new_ones(len(taught.features))
+
+
+def _entropy(probabilities: Tensor) -> Tensor:
+    """As a fraction of the most."""
+    return torch.special.entr(probabilities).sum(dim=-1) / math.log(probabilities.shape[-1])
 
 
 def _weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
