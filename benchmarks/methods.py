@@ -118,7 +118,7 @@ def accuracy(work: Path, options: argparse.Namespace) -> dict[str, Any]:
 
 
 def null_gpu(work: Path, _: argparse.Namespace) -> dict[str, Any]:
-    """A step on 32 ranks of 64 samples."""
+    """A step on 32 ranks of 64 samples. The host's time is the least of three rounds'."""
     vitscale.save_model(vitscale.create_model("H/14"), work / "h14")
     taught = {"objective.teacher": str(work / "h14")}
     cases = {
@@ -139,17 +139,20 @@ def null_gpu(work: Path, _: argparse.Namespace) -> dict[str, Any]:
         "peak_bytes",
         "kinds_ms",
     )
+    cases = {name: (r, s | {"train.batch_size": 32 * 64}) for name, (r, s) in cases.items()}
+    rounds = [
+        {n: measure("engine", 32, recipe=r, settings=s, steps=10) for n, (r, s) in cases.items()}
+        for _ in range(3)
+    ]
     rows = []
     for name, (recipe, settings) in cases.items():
-        settings = settings | {"train.batch_size": 32 * 64}
-        counted = measure("engine", 32, recipe=recipe, settings=settings, steps=10)
+        counted = min((each[name] for each in rounds), key=lambda each: each["host_ms"])
         workload = Workload.of(configure(recipe, settings), 32, on_gpu=True)
         planner = {
             "roofline_ms": 1e3 * roofline_seconds(workload, GPUS["h100"]),
             "peak_bytes": predict_memory(workload).total,
         }
         rows.append({"case": name, **{key: counted[key] for key in kept}, "planner": planner})
-        print(rows[-1], flush=True)
     return {"rows": rows}
 
 

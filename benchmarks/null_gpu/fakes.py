@@ -1,10 +1,12 @@
 """Inside a process on the null GPU: the other ranks, and what the driver has counted."""
 
 import ctypes
+import math
 import os
 from collections import Counter
 from collections.abc import Callable
 from importlib import import_module
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 _ROUNDS = {"all_reduce": 2} | dict.fromkeys(
     [
         *("reduce", "broadcast", "all_gather_into_tensor", "all_gather_single"),
-        *("reduce_scatter_tensor", "reduce_scatter_single"),
+        *("reduce_scatter_tensor", "reduce_scatter_single", "all_to_all_single"),
     ],
     1,
 )
@@ -61,6 +63,23 @@ def install(ranks: int) -> None:
     dist.broadcast_object_list = lambda *_, **__: None
     for name in filter(vars(dist).__contains__, _ROUNDS):
         setattr(dist, name, _counting(name))
+
+
+def give_others_their_shards() -> None:
+    """`gather_own` has every rank claim rank 0's spans, which don't add up to whole tensors."""
+    from vitscale.optim.sharding import Sharding
+
+    build = Sharding.__init__
+
+    def with_the_rest(self: Sharding, *args: Any, **kwargs: Any) -> None:
+        build(self, *args, **kwargs)
+        if self.ranks > 1:
+            own, others = self.spans[0], [dict[str, slice]() for _ in self.spans[1:]]
+            for (name, shape), other in zip(self.shapes.items(), cycle(others)):
+                other[name] = slice(own[name].stop if name in own else 0, math.prod(shape))
+            self.spans = [own, *others]
+
+    Sharding.__init__ = with_the_rest
 
 
 def _counting(name: str) -> Callable[..., FakeWork]:

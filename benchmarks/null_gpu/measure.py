@@ -43,6 +43,8 @@ def of_engine(
     from vitscale.objectives import create_objective
 
     config = configure(recipe, settings)
+    if config.optim.name == "muon":
+        fakes.give_others_their_shards()
     with torch.device("meta"):
         parameters = sum(p.numel() for p in create_objective(config).parameters())
     step = STEPS[library](config, join_world())

@@ -30,6 +30,7 @@ from vitscale.data.device import Batch
 from vitscale.data.images import decode
 from vitscale.model import RandomKey
 from vitscale.objectives import create_objective
+from vitscale.objectives.dino import _cross_entropy
 from vitscale.objectives.masking import block_masks
 from vitscale.training.configuration import run_config
 
@@ -202,6 +203,20 @@ def test_the_signs_tell_collapse_from_health(train_shards):
     )
     assert alike[1] == pytest.approx(0, abs=1e-5)
     assert (varied[0] > alike[0] + 0.1, varied[1] > 0.5) == (True, True)
+
+
+def test_the_loss_in_parts_is_torchs_cross_entropy():
+    torch.manual_seed(0)
+    embeddings, prototypes = (torch.randn(n, 4, requires_grad=True) for n in (1100, 9))
+    targets, weights = torch.rand(1100, 9), torch.rand(1100)
+    results = [
+        (losses, torch.autograd.grad(losses @ weights, [embeddings, prototypes]))
+        for losses in (
+            _cross_entropy(embeddings, prototypes, targets.__getitem__),
+            F.cross_entropy(embeddings @ prototypes.T / 0.1, targets, reduction="none"),
+        )
+    ]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
 
 
 def test_only_masked_patches_have_logits(train_shards):

@@ -93,6 +93,19 @@ def test_frozen_layers_stay_as_they_are(stage, freeze, train_shards, tmp_path):
     assert_follows_plain_torch(tmp_path / "run", config_of(tmp_path / "run"), model=twin)
 
 
+@pytest.mark.parametrize("bf16", [slow(False), True])
+def test_stage_3_trains_alike_when_it_keeps_small_frozen_tensors_whole(
+    bf16, train_shards, tmp_path
+):
+    save_small_model(init := tmp_path / "old")
+    for name, most in ("sharded", 0), ("whole", 100):
+        sections = {"zero_optimization": {"stage3_param_persistence_threshold": most}}
+        sections |= {"bf16": {"enabled": bf16}, "torch_autocast": {"enabled": False}}
+        flags = {"model.freeze": 2, "ds_config": shipped_with("zero3", tmp_path, **sections)}
+        finetune(2, init, train_shards, tmp_path / name, flags | {"train.duration": 3})
+    assert_same_run(tmp_path / "whole", tmp_path / "sharded")
+
+
 @pytest.mark.parametrize("stage", ["zero2_bf16", slow("zero3")])
 def test_it_resumes_exactly_once_its_source_is_gone(stage, train_shards, few_val_shards, tmp_path):
     old = save_small_model(init := tmp_path / "old")

@@ -23,7 +23,7 @@ from vitscale.engine.graphs import BlockGraphs
 from vitscale.engine.internals import Fragment
 from vitscale.engine.state import TrainingState, shard_of_frozen
 from vitscale.engine.stepping import Stepper
-from vitscale.engine.untrained import Averages, ObjectiveState, hold_as_buffers
+from vitscale.engine.untrained import Averages, ObjectiveState, hold_as_buffers, hold_small_frozen
 from vitscale.engine.world import World
 from vitscale.errors import UserError
 from vitscale.launcher import cpus_per_rank
@@ -58,6 +58,8 @@ class Engine:
         _prepare_units(module, layout, world)
         hold_as_buffers(module, changing)
         self.flats = flatten(module, layout)
+        if layout.stage == 3:
+            hold_small_frozen(module, layout)
         self._initialise_deepspeed(create_optimizer(optim))
         for layer in module.modules():  # so that the model's shortcuts can tell a user's from ours
             vars(layer)["engine_hooks"] = count_hooks(layer) - hooks.get(layer, 0)

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from vitscale.config.layout import Layout
 from vitscale.engine.flat import Flat
 from vitscale.engine.internals import Fragment
 from vitscale.engine.stepping import undone_if
@@ -19,11 +20,23 @@ from vitscale.errors import UserError
 from vitscale.objectives import Objective
 from vitscale.optim.sharding import Sharding
 
+_PERSISTENCE_THRESHOLD = 1e5  # DeepSpeed's default
+
 
 def hold_as_buffers(objective: Objective, names: list[str]) -> None:
     for name in names:
         layer, attribute = _owner(objective, name)
         layer._buffers[attribute] = layer._parameters.pop(attribute).detach()
+
+
+def hold_small_frozen(objective: Objective, layout: Layout) -> None:
+    """Stage 3 keeps them whole too, but gathers them again after each step, and waits for that."""
+    most = float(layout.zero.get("stage3_param_persistence_threshold", _PERSISTENCE_THRESHOLD))
+    named = objective.named_parameters()
+    small = {name: p for name, p in named if not p.requires_grad and p.numel() <= most}
+    for parameter in small.values() if layout.precision == "bf16" else ():
+        parameter.data = parameter.data.bfloat16()
+    hold_as_buffers(objective, list(small))
 
 
 class ObjectiveState:

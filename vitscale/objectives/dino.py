@@ -31,9 +31,10 @@ from vitscale.optim.base import Treatment
 
 _GLOBAL_CROPS, _STUDENT_TEMPERATURE, _CENTRE_MOMENTUM, _SINKHORN_ROUNDS = 2, 0.1, 0.9, 3
 _SMALLEST_PUBLISHED = 384  # a narrower model gets a smaller head
-_ROWS_AT_A_TIME = 1024  # of logits, in Sinkhorn's rounds
+_ROWS_AT_A_TIME = 512  # of logits in fp32. All masked patches' would take gigabytes.
 
 Total = Callable[[Tensor], Tensor]
+Targets = Callable[[slice], Tensor]  # of those rows (rows, prototypes)
 
 
 class ProjectionHead(nn.Module):
@@ -285,18 +286,19 @@ class Dino(Objective):
         crops = _by_sample(views[:_GLOBAL_CROPS])
         with torch.no_grad():
             taught = batch.coupled or self._teach(crops, key)
-            targets, sums = self._targets(taught)
+            targets = self._targets(taught, 0)(slice(None))
+            sums = self._sums(taught) | {"targets": targets.sum(dim=0)}
         wide, patches = self._encode(self.model, crops, _of_crops(key, "global", 2), taught.masks)
         features = wide.unflatten(0, (count, -1))  # (samples, crops, features)
         if local := views[_GLOBAL_CROPS:]:
-            own = _of_crops(key, "local", len(local))
-            small, _ = self._encode(self.model, _by_sample(local), own)
+            its_key = _of_crops(key, "local", len(local))
+            small, _ = self._encode(self.model, _by_sample(local), its_key)
             features = torch.cat([features, small.unflatten(0, (count, -1))], dim=1)
 
         prototypes = [head.prototypes() for head in self.heads]
-        terms = {"dino": self._class_loss(features, prototypes[0], targets[0])}
+        terms = {"dino": self._class_loss(features, prototypes[0], targets)}
         if masks := taught.masks:
-            each = _cross_entropy(self.heads[-1](patches), prototypes[-1], targets[1])
+            each = _cross_entropy(self.heads[-1](patches), prototypes[-1], self._targets(taught, 1))
             by_crop = each.new_zeros(len(crops)).index_add(0, masks.crops, each * masks.weights)
             terms["ibot"] = by_crop.view(count, -1).mean(dim=1)
         if settings.koleo and self.training:
@@ -305,7 +307,7 @@ class Dino(Objective):
         losses = torch.stack([weights[name] * term for name, term in terms.items()]).sum(dim=0)
 
         metrics = {f"{name}_loss": term.detach() for name, term in terms.items()}
-        metrics["teacher_entropy"] = _entropy(targets[0]).view(count, -1).mean(dim=1)
+        metrics["teacher_entropy"] = _entropy(targets).view(count, -1).mean(dim=1)
         if self.training:
             metrics["prototype_entropy"], metrics["feature_spread"] = self.signs.clone()
         return Scores(losses, metrics=metrics, sums=sums)
@@ -316,7 +318,7 @@ class Dino(Objective):
         own = targets.unflatten(0, (count, _GLOBAL_CROPS))
         both = own.sum(dim=1, keepdim=True).expand(-1, crops - _GLOBAL_CROPS, -1)
         summed = torch.cat([own.flip(1), both], dim=1).flatten(0, 1)
-        each = _cross_entropy(self.heads[0](features.flatten(0, 1)), prototypes, summed)
+        each = _cross_entropy(self.heads[0](features.flatten(0, 1)), prototypes, summed.__getitem__)
         return each.view(count, crops).sum(dim=1) / (_GLOBAL_CROPS * (crops - 1))
 
     def after_step(self, step: int, sums: Mapping[str, Tensor]) -> None:
@@ -334,18 +336,29 @@ class Dino(Objective):
         embeddings += [self.teacher_heads[-1](patches)] if masks else []
         return Taught(key.first, key.step, features.float(), masks, embeddings)
 
-    def _targets(self, taught: Taught) -> tuple[list[Tensor], dict[str, Tensor]]:
-        """For each kind (rows, prototypes), and the sums for the centres and the signs."""
-        temperature, targets, logits, counts = self._temperature(taught.step), [], [], []
-        for kind, embeddings in enumerate(taught.embeddings):
-            prototypes, count = self.teacher_heads[-kind].prototypes(), _counts(taught, kind)
-            bias = taught.biases[kind] if taught.biases else -self.centres[kind] / temperature
-            targets.append((F.linear(embeddings / temperature, prototypes) + bias).softmax(dim=1))
-            logits.append(_weighted_sum(prototypes.T, _weighted_sum(embeddings, count)))
-            counts.append(count.sum())
-        sums = {"logits": torch.stack(logits), "counts": torch.stack(counts)}
-        directions = F.normalize(taught.features, dim=1).sum(dim=0)
-        return targets, sums | {"targets": targets[0].sum(dim=0), "directions": directions}
+    def _targets(self, taught: Taught, kind: int) -> Targets:
+        temperature = self._temperature(taught.step)
+        scaled, prototypes = (
+            taught.embeddings[kind] / temperature,
+            self.teacher_heads[-kind].prototypes(),
+        )
+        bias = taught.biases[kind] if taught.biases else -self.centres[kind] / temperature
+        return lambda rows: (F.linear(scaled[rows], prototypes) + bias).softmax(dim=1)
+
+    def _sums(self, taught: Taught) -> dict[str, Tensor]:
+        """For the centres and the features' spread."""
+        counts = [_counts(taught, kind) for kind in range(len(taught.embeddings))]
+        logits = [
+            _weighted_sum(
+                self.teacher_heads[-kind].prototypes().T, _weighted_sum(each, counts[kind])
+            )
+            for kind, each in enumerate(taught.embeddings)
+        ]
+        return {
+            "logits": torch.stack(logits),
+            "counts": torch.stack([count.sum() for count in counts]),
+            "directions": F.normalize(taught.features, dim=1).sum(dim=0),
+        }
 
     def _encode(
         self, network: Any, crops: Tensor, key: RandomKey | None, masks: Masks | None = None
@@ -421,20 +434,24 @@ def _weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
         return weights @ rows
 
 
-def _cross_entropy(embeddings: Tensor, prototypes: Tensor, targets: Tensor) -> Tensor:
+def _cross_entropy(embeddings: Tensor, prototypes: Tensor, targets: Targets) -> Tensor:
     return _CrossEntropy.apply(F.linear(embeddings / _STUDENT_TEMPERATURE, prototypes), targets)
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """It keeps one tensor in the logits' type, where autograd would keep two in fp32."""
+    """It writes the gradient over the logits, where autograd would keep two tensors in fp32."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        logs = logits.log_softmax(dim=1, dtype=torch.float32)
-        losses = -(targets * logs).sum(dim=1)
-        gradient = logs.exp_().mul_(targets.sum(dim=1, keepdim=True))
-        ctx.save_for_backward(torch.sub(gradient, targets, out=torch.empty_like(logits)))
-        return losses
+    def forward(ctx: Any, logits: Tensor, targets_of: Targets) -> Tensor:
+        gradient, losses = logits.detach(), []
+        for start in range(0, len(logits), _ROWS_AT_A_TIME):
+            targets = targets_of(rows := slice(start, start + _ROWS_AT_A_TIME))
+            logs = gradient[rows].log_softmax(dim=1, dtype=torch.float32)
+            losses.append((targets * logs).sum(dim=1))
+            probabilities = logs.exp_().mul_(targets.sum(dim=1, keepdim=True))
+            torch.sub(probabilities, targets, out=gradient[rows])
+        ctx.save_for_backward(gradient)
+        return -torch.cat(losses)
 
     @staticmethod
     def backward(ctx: Any, of_losses: Tensor) -> tuple[Tensor, None]:

@@ -14,7 +14,7 @@ augment:
   rand_augment: rand-m9-mstd0.5-inc1
 optim:
   name: adamw
-  lr: 2.0e-4
+  lr: 8.0e-5  # scale it with the square root of the batch
   final_lr: 1.0e-6
   weight_decay: 0.05
   layer_decay: 0.8
