@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.commands import refusal, succeed
 from tests.support.runs import column, tiny_config, train
-from vitscale.evaluation.comparison import Experiment
+from vitscale.evaluation.comparison import Experiment, choose_metric
 from vitscale.evaluation.plots import against_compute, against_data
 from vitscale.planning.trace import run_flops
 
@@ -52,6 +52,11 @@ def test_a_line_is_named_by_its_model_and_not_by_its_layout(runs):
     variants = [replace(run, settings=run.settings | change) for change in changes]
     lines = against_data(variants, "val_top1").axes[0].lines
     assert [line.get_label() for line in lines] == ["model.name B/16", "model.name S/16"]
+
+
+def test_the_usual_metric_is_no_sign_of_collapse(runs):
+    curves = {name: {1: 1.0} for name in ("val_teacher_entropy", "val_knn_top1", "val_loss")}
+    assert choose_metric([replace(Experiment.read(runs[0]), curves=curves)], None) == "val_knn_top1"
 
 
 def test_mistakes_are_named(runs, tmp_path):

@@ -219,6 +219,16 @@ def test_the_loss_in_parts_is_torchs_cross_entropy():
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
 
 
+def test_sinkhorn_stays_finite_at_a_low_temperature(train_shards):
+    flags = DINO | {"objective.sinkhorn": True, "objective.teacher_temperature": "0.004,0.004"}
+    objective = create_objective(tiny_config(train_shards, flags=flags))
+    images = torch.randn(12, 3, 16, 16)
+    with torch.no_grad():
+        batch = Batch(images, torch.zeros(12), 12, other_views=[images])
+        (taught,) = objective.couple([objective(batch, RandomKey(0, 0, 0), True)], torch.as_tensor)
+    assert taught.biases[0].isfinite().all()
+
+
 def test_only_masked_patches_have_logits(train_shards):
     objective = create_objective(
         tiny_config(train_shards, flags=DINO | IBOT | {"objective.local_crops": 0})
@@ -255,7 +265,7 @@ def test_it_goes_on_from_a_backbone_and_then_from_itself_with_its_heads(train_sh
     torch.testing.assert_close(
         final_weights(first), dict(load_model(tmp_path / "dinov3").state_dict())
     )
-    del flags["objective.prototypes"]
+    del flags["objective.prototypes"], flags["objective.ibot"]
     second = train(
         1, run_config(flags | {"init": str(first), "output": str(tmp_path / "b"), "train.seed": 1})
     )
@@ -277,6 +287,8 @@ def test_its_schedules_tie_it_to_its_length(train_shards, tmp_path):
         ({"objective.local_size": 12}, "local_size"),
         ({"objective.ibot": 1, "model.patch_dropout": 0.5}, "patch_dropout"),
         ({"augment.mixup": 1}, "can't be mixed"),
+        ({"augment.crop_padding": 4}, "would replace its crops"),
+        ({"objective.global_scale": "1,0.4"}, "objective.global_scale whose larger end"),
     ],
 )
 def test_what_it_cannot_go_with_is_named(flags, named):

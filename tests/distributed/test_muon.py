@@ -14,6 +14,7 @@ from tests.support.runs import (
     EVERYTHING_RANDOM,
     poison,
     randomise_heads,
+    saved_tensors,
     shipped_with,
     tiny_config,
     train,
@@ -116,6 +117,15 @@ def test_each_matrix_goes_to_one_rank_and_like_ones_are_batched(stage, train_sha
     assert run_ranks(2, rank) == [
         sorted([*of_attention, mlp]) for mlp in ((4, 80, 20), (4, 20, 80))
     ]
+
+
+def test_adamw_does_not_take_over_its_state(train_shards, tmp_path):
+    train(1, tiny_config(train_shards, tmp_path, MUON | {"train.stop_at": 3}))
+    flags = {"optim.name": "adamw", "train.stop_at": 4, "checkpoint.allow_changes": True}
+    train(1, tiny_config(train_shards, tmp_path, MUON | flags))
+    name = "weights/model.blocks.1.mlp.fc1.weight"
+    moved = saved_tensors(tmp_path, 4)[name] - saved_tensors(tmp_path, 3)[name]
+    assert 0 < moved.abs().max() < 3e-3  # Adam's first step is the learning rate at most
 
 
 def test_a_resnet_is_refused():

@@ -20,7 +20,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
     add("runs", type=Path, nargs="+", metavar="RUN", help="Runs, finished or not, or a sweep.")
     add("--output", type=Path, metavar="DIR", help="Plot into compute.png and data.png there.")
-    add("--metric", help="What to plot and rank by. Default: val_top1, or the probe's accuracy.")
+    add("--metric", help="What to plot and rank by. Default: val_top1, or else a probe's.")
     add("--json", action="store_true", help="Print a JSON list, with an object for each run.")
     options = parser.parse(args)
     with redirect_stdout(sys.stderr):  # a warning is no part of the results

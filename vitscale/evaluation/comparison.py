@@ -12,6 +12,7 @@ from vitscale.errors import Damaged, UserError, did_you_mean
 from vitscale.run_folder import Extent, RunFolder, is_loss, read_metrics
 
 _MEASURES = re.compile(r"(val|ema)_(?!samples$|undecodable$).+|fewshot_\d+")
+_USUAL = "val_top1", "val_knn_top1"
 
 
 @dataclass(frozen=True)
@@ -76,13 +77,14 @@ def differences(runs: Sequence[Experiment]) -> list[str]:
 
 
 def choose_metric(runs: Sequence[Experiment], asked: str | None) -> str | None:
-    """Unless one is asked for: top-1 or the probe with the most shots, whichever more runs have."""
+    """Unless one is asked for: of the usual scores, the one that most runs have."""
     names = [name for run in runs for name in run.curves]
     if asked and asked not in names:
         raise UserError(f"No run has the metric {asked}.{did_you_mean(asked, names)}")
 
-    def merit(name: str) -> tuple[bool, int, bool, int]:
+    def merit(name: str) -> tuple[bool, bool, int, int, int]:
         shots = int(name.removeprefix("fewshot_")) if name.startswith("fewshot_") else 0
-        return not is_loss(name), names.count(name), name == "val_top1", shots
+        usual = len(_USUAL) - _USUAL.index(name) if name in _USUAL else 0
+        return bool(usual or shots), not is_loss(name), names.count(name), usual, shots
 
     return asked or max(names, key=merit, default=None)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitscale.config import Config
-from vitscale.config.plugins import objective_class
+from vitscale.config.plugins import needs_labels, objective_class
 from vitscale.data.dataset import Dataset
 from vitscale.data.problems import refuse
 from vitscale.data.splits import settle_classes
@@ -41,12 +41,15 @@ class Neighbours:
         try:
             if val is None:
                 raise UserError("There is no data.val.")
-            classes, problems = settle_classes(train, val, config.model.num_classes or None)
+            given = config.model.num_classes if needs_labels(config) else None
+            classes, problems = settle_classes(train, val, given)
             refuse(problems)
         except UserError as error:
             if k:
                 raise UserError(f"eval.knn needs labelled shards. {error}") from error
-            log.info("k-NN accuracy needs labelled data.train and data.val, so there is none.")
+            is_labelled = val and all(s.label(0) >= 0 for s in (train, val))
+            reason = str(error).partition("\n")[0]
+            (log.warning if is_labelled else log.info)("There will be no k-NN accuracy. %s", reason)
             return None
         # The same in every run, whatever its seed, so that runs can be compared.
         count = min(len(train), config.eval.knn_bank)

@@ -44,6 +44,7 @@ class Objective(nn.Module, Plugin):
     best_by: ClassVar[str] = "top1"  # the validation metric that chooses the best checkpoint
     mixes_labels: ClassVar[bool] = False  # it reads `batch.partner_labels` and `mix_weight`
     result: ClassVar[str] = "model"  # the network that the run gives, and that probes judge
+    optional: ClassVar[tuple[str, ...]] = ()  # prefixes of its tensors that `init` may lack
     follows_length: ClassVar[bool] = False  # its schedules are laid out over `total_steps`
     total_steps: int  # of the run
 

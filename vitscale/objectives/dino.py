@@ -7,7 +7,6 @@ Crops are laid out sample by sample, so that each has a position in the global b
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -31,6 +30,7 @@ from vitscale.optim.base import Treatment
 
 _GLOBAL_CROPS, _STUDENT_TEMPERATURE, _CENTRE_MOMENTUM, _SINKHORN_ROUNDS = 2, 0.1, 0.9, 3
 _SMALLEST_PUBLISHED = 384  # a narrower model gets a smaller head
+_MOST_LOGIT = 60
 _ROWS_AT_A_TIME = 512  # of logits in fp32. All masked patches' would take gigabytes.
 
 Total = Callable[[Tensor], Tensor]
@@ -67,8 +67,7 @@ class Masks(NamedTuple):
     weights: Tensor  # (rows,): 1 over its crop's masked patches
 
 
-@dataclass(frozen=True)
-class Taught:
+class Taught(NamedTuple):
     """The teacher's part. Its logits are formed only when a loss needs them."""
 
     first: int  # the micro-batch's position
@@ -133,6 +132,7 @@ class Dino(Objective):
 
     needs_labels, follows_length = False, True
     best_by, result = "knn_top1", "teacher"
+    optional = "mask_token", "centres", "heads.1.", "teacher_heads.1."  # iBOT changes them
     heads: Any  # the class token's, and last the patches', which may be the same
     teacher_heads: Any
     centres: Tensor  # (kinds, prototypes): of the class tokens' logits, and any patches'
@@ -152,6 +152,14 @@ class Dino(Objective):
             "objective.ibot and model.patch_dropout": settings.ibot and model.patch_dropout,
             "objective.ibot and model.fc_norm, which skips the patches": settings.ibot
             and model.fc_norm,
+            "augment.crop_padding or augment.transform, which would replace its crops": (
+                config.augment.crop_padding is not None or config.augment.transform
+            ),
+            **{
+                f"an objective.{name} whose larger end is first": ends[0] > ends[1]
+                for name in ("global_scale", "local_scale", "ibot_ratio")
+                if (ends := getattr(settings, name))
+            },
             "objective.koleo and a batch of 1": settings.koleo and config.train.batch_size == 1,
         }
         if found := [obstacle for obstacle, is_there in obstacles.items() if is_there]:
@@ -242,7 +250,7 @@ class Dino(Objective):
         if not self._cuts_groups(len(images)):
             return taught
         features, _ = self._encode(self.model, crops, _of_crops(key, "global", 2), taught.masks)
-        return replace(taught, students=features.float().unflatten(0, (-1, _GLOBAL_CROPS)))
+        return taught._replace(students=features.float().unflatten(0, (-1, _GLOBAL_CROPS)))
 
     def couple(self, previews: list[Taught], total: Total) -> list[Taught]:
         biases = students = None
@@ -253,7 +261,7 @@ class Dino(Objective):
             for each in previews:
                 students[each.first : each.first + len(like)] = each.students  # type: ignore[assignment]
             students = total(students)
-        return [replace(each, biases=biases, students=students) for each in previews]
+        return [each._replace(biases=biases, students=students) for each in previews]
 
     def _cuts_groups(self, micro_batch_size: int) -> bool:
         return bool(self.settings.koleo and micro_batch_size % self.group)
@@ -263,11 +271,12 @@ class Dino(Objective):
 
         The rounds scale each prototype and then each sample, which is what a softmax does.
         """
-        scaled = torch.cat([each.embeddings[kind] for each in previews])
-        scaled = scaled / self._temperature(previews[0].step)
+        temperature = self._temperature(previews[0].step)
+        scaled = torch.cat([each.embeddings[kind] for each in previews]) / temperature
         counts = torch.cat([_counts(each, kind) for each in previews])
         prototypes = self.teacher_heads[-kind].prototypes()
-        bias = torch.zeros_like(self.centres[kind], dtype=torch.float32)
+        # The first round cancels this start, which only keeps exp() finite.
+        bias = (_MOST_LOGIT - prototypes.norm(dim=1) / temperature).clamp(max=0)
         for number in range(_SINKHORN_ROUNDS):
             mass = torch.zeros_like(bias)
             for rows, count in zip(

@@ -1,5 +1,6 @@
 """Distillation from a frozen teacher that sees the student's input (Beyer et al., 2106.05237)."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -23,6 +24,13 @@ from vitscale.weights.card import ModelCard
 from vitscale.weights.loading import build_model
 from vitscale.weights.sources import Source, open_source
 from vitscale.weights.tensor_files import checksum_of_all
+
+log = logging.getLogger(__name__)
+
+_GIVING_SETTINGS = (
+    "In this run, model. and data. settings are the student's. Give the teacher's to `vitscale "
+    "export FILE DIR --format timm`, and use DIR."
+)
 
 
 class Distillation(Objective):
@@ -82,7 +90,12 @@ class Distillation(Objective):
             self.teacher = new_network(own)
         else:
             source = self._open(config)
-            source.tell_normalisation(card.preprocessing.mean, card.preprocessing.std)
+            if source.guessed or source.assumptions:
+                log.warning(
+                    "The teacher's file doesn't say all of its settings. Its mean is taken as %s "
+                    "and its std as %s. %s",
+                    *(card.preprocessing.mean, card.preprocessing.std, _GIVING_SETTINGS),
+                )
             self.teacher = build_model(source, own)
         widths = model.num_features, self.teacher.num_features
         projects = self.match == "features" and widths[0] != widths[1]
@@ -175,7 +188,12 @@ class Distillation(Objective):
 @lru_cache(maxsize=4)
 def _read_card(name: str, ema: bool, _changed: object) -> ModelCard:
     """At the size that the teacher takes. Set-up asks for it often, and a file may be large."""
-    source = open_source(name, ema, {})
+    try:
+        source = open_source(name, ema, {})
+    except UserError as error:
+        if "model." not in str(error).replace(name, ""):
+            raise
+        raise UserError(f"{error} {_GIVING_SETTINGS}") from error
     model = plain_config(source.model_fields)
     return source.card.model_copy(update={"model": model})
 

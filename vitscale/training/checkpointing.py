@@ -121,8 +121,16 @@ def resume(
     began, checkpoint = time.monotonic(), start.checkpoint
     if checkpoint is None:
         return
-    read, stored = partial(read_mapped, checkpoint), partial(stored_kinds, checkpoint)
-    is_same_optimizer = checkpoint.kinds >= set(state.kinds) - {"ema"}
+    read = partial(read_mapped, checkpoint)
+    # Muon's state has the names of AdamW's, and another meaning. LAMB's has the same.
+    names = {checkpoint.header.all_settings["optim.name"], spec.config.optim.name}
+    is_same_optimizer = len(names) == 1 or names == {"adamw", "lamb"}
+    is_same_optimizer &= checkpoint.kinds >= set(state.kinds) - {"ema"}
+
+    def stored(name: str) -> list[str]:
+        kinds = stored_kinds(checkpoint, name)
+        return [kind for kind in kinds if is_same_optimizer or kind in ("weights", "ema")]
+
     state.restore(read, stored, checkpoint.header.optimizer_steps * is_same_optimizer)
     for name, buffer in state.buffers.items():
         saved = read(BUFFER, name) if name in checkpoint.buffers else None

@@ -63,7 +63,8 @@ def objective_from_init(
     }
     without = "model.", f"{objective.result}.", *frozen
     shapes = {n: t.shape for n, t in objective.state_dict().items() if not n.startswith(without)}
-    objective.load_state_dict(adapt_objective(source, shapes, without), strict=False)
+    kept = adapt_objective(source, shapes, without, objective.optional)
+    objective.load_state_dict(kept, strict=False)
     return objective
 
 

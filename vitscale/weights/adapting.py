@@ -92,14 +92,20 @@ def adapt(
 
 
 def adapt_objective(
-    source: Source, expected: Mapping[str, torch.Size], without: tuple[str, ...]
+    source: Source,
+    expected: Mapping[str, torch.Size],
+    without: tuple[str, ...],
+    optional: tuple[str, ...],
 ) -> Tensors:
-    """A decoder, or the like, carries over whole or not at all, `without` those prefixes."""
+    """A decoder, or the like, carries over whole or not at all, but for `optional` prefixes."""
     stored = source.read_objective() if expected else {}
     tensors = {name: tensor for name, tensor in stored.items() if not name.startswith(without)}
-    if expected and {name: tensor.shape for name, tensor in tensors.items()} == expected:
-        log.info("  kept     the objective's %s", listed(expected, 3))
-        return tensors
+    fitting = {name: t for name, t in tensors.items() if t.shape == expected.get(name)}
+    if fitting and all(n in fitting or n.startswith(optional) for n in (*tensors, *expected)):
+        log.info("  kept     the objective's %s", listed(fitting, 3))
+        if new := expected.keys() - fitting.keys():
+            log.info("  new      the objective's %s", listed(new, 3))
+        return fitting
     if source.objective and (tensors or not (expected or source.card.model.classes)):
         log.info("  dropped  all that only %s uses", source.objective["name"])
     if expected:

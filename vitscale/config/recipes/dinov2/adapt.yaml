@@ -25,4 +25,4 @@ optim:
 train:
   batch_size: 512
   duration: 10000
-  warmup: 10%
+  warmup: 20%  # past the freeze, or the backbone would start at the peak
