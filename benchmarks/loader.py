@@ -24,9 +24,9 @@ from timm.data.loader import fast_collate
 
 from vitscale.config import Config, load_config
 from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.dataset import open_dataset
 from vitscale.data.images import open_image
 from vitscale.data.loader import Loader
+from vitscale.data.opening import open_dataset
 from vitscale.data.pack import pack
 from vitscale.data.transforms import random_box, widest_box
 from vitscale.planning.speed import images_per_core

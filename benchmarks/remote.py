@@ -17,8 +17,8 @@ from harness import ROOT, record
 
 from vitscale.config import load_config
 from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.dataset import open_dataset
 from vitscale.data.loader import Loader
+from vitscale.data.opening import open_dataset
 from vitscale.data.reading import DiskCache
 
 sys.path.append(str(ROOT))

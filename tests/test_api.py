@@ -21,7 +21,7 @@ from tests.support.runs import TINY, at_step, column, saved_steps, tiny_config, 
 from tests.support.shards import read_with_tarfile
 from vitscale.config.plugins import registering
 from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.dataset import open_dataset
+from vitscale.data.opening import open_dataset
 
 
 def decoded(shards):

@@ -3,7 +3,7 @@ import pytest
 from vitscale import UserError
 from vitscale.config import load_config, to_yaml
 from vitscale.credentials import redact
-from vitscale.data.dataset import open_dataset
+from vitscale.data.opening import open_dataset
 
 
 @pytest.mark.parametrize(

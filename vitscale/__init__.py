@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from vitscale.errors import UserError
 
 if TYPE_CHECKING:
-    from vitscale.api import evaluate, export, predict, save_model, train
+    from vitscale.api import embed, evaluate, export, knn, linear_probe, predict, save_model, train
     from vitscale.config import Config
     from vitscale.config.plugins import register
     from vitscale.config.section import Section
@@ -45,8 +45,11 @@ __all__ = [
     "WeightFormat",
     "check_plugin",
     "create_model",
+    "embed",
     "evaluate",
     "export",
+    "knn",
+    "linear_probe",
     "load_model",
     "make_card",
     "predict",
@@ -57,7 +60,7 @@ __all__ = [
 
 # Imported on first use, so that the command line answers without loading torch.
 _LAZY = {
-    "api": ("evaluate", "export", "predict", "save_model", "train"),
+    "api": ("embed", "evaluate", "export", "knn", "linear_probe", "predict", "save_model", "train"),
     "config": ("Config",),
     "config.plugins": ("register",),
     "config.section": ("Section",),

@@ -18,7 +18,9 @@ from vitscale.console import showing_log
 from vitscale.data.map_style import MapStyle
 from vitscale.engine.world import leave_world
 from vitscale.errors import UserError, explaining_failures
-from vitscale.evaluation import accuracy, predicting
+from vitscale.evaluation import accuracy, embeddings, predicting, stored
+from vitscale.evaluation.inference import launched_world
+from vitscale.evaluation.logistic import ITERATIONS, PENALTY
 from vitscale.files import new_folder
 from vitscale.launcher import placement
 from vitscale.model import Network
@@ -73,10 +75,11 @@ def evaluate(
     *,
     ema: bool = False,
     predictions: PathLike | None = None,
+    report: PathLike | None = None,
 ) -> dict[str, Any]:
-    """`vitscale evaluate`, on shards or a map-style dataset. Under a launcher every rank calls it.
+    """`vitscale evaluate`, on paths or a map-style dataset. Under a launcher every rank calls it.
 
-    It returns the metrics, and as "classes" each one's name, samples and top-1.
+    It returns the metrics, and as "classes" each one's name, samples and scores.
     """
     is_named = isinstance(data, str | os.PathLike) or (
         isinstance(data, list | tuple) and all(isinstance(each, str | os.PathLike) for each in data)
@@ -84,8 +87,8 @@ def evaluate(
     with _borrowing_the_process() as stack:
         flags = _flags({"data.val": data}) if is_named else _data_flags(stack, val=data)
         config, source = _open(model, ema, _flags(settings) | flags)
-        result = accuracy.score(config, source, Path(predictions) if predictions else None)
-    return {**result.metrics, "classes": list(map(vars, result.classes))}
+        files = (Path(each) if each else None for each in (predictions, report))
+        return accuracy.score(config, source, *files).as_dict()
 
 
 def predict(
@@ -96,13 +99,37 @@ def predict(
     top: int = 5,
     ema: bool = False,
 ) -> list[predicting.Prediction]:
-    """`vitscale predict`, on files, folders or PIL images."""
+    """`vitscale predict`, on files, folders, shards or PIL images."""
     given = [images] if isinstance(images, str | os.PathLike | Image.Image) else images
-    found: list[Path | Image.Image] = []
-    for each in given:
-        found += [each] if isinstance(each, Image.Image) else predicting.find_images([Path(each)])
+    inputs = [each if isinstance(each, Image.Image) else os.fspath(each) for each in given]
     with _borrowing_the_process():
-        return list(predicting.predict(*_open(model, ema, _flags(settings)), found, top))
+        return list(predicting.predict(*_open(model, ema, _flags(settings)), inputs, top))
+
+
+def embed(
+    model: Network | PathLike,
+    data: PathLike | Sequence[PathLike],
+    output: PathLike,
+    settings: Settings = None,
+    *,
+    ema: bool = False,
+) -> None:
+    """`vitscale embed`. Under a launcher every rank calls it."""
+    paths = [os.fspath(p) for p in ([data] if isinstance(data, str | os.PathLike) else data)]
+    with _borrowing_the_process(), launched_world() as world:
+        embeddings.embed(*_open(model, ema, _flags(settings)), paths, Path(output), world)
+
+
+def knn(train: PathLike, val: PathLike, k: int = 20) -> dict[str, float]:
+    """`vitscale knn`, on two files from `embed`."""
+    return stored.knn(Path(train), Path(val), [k])[k]
+
+
+def linear_probe(
+    train: PathLike, val: PathLike, penalty: float = PENALTY, iterations: int = ITERATIONS
+) -> dict[str, float]:
+    """`vitscale probe`, on two files from `embed`."""
+    return stored.linear_probe(Path(train), Path(val), penalty, iterations)
 
 
 def export(

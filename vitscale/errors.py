@@ -3,7 +3,7 @@
 import difflib
 import errno
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
 
@@ -82,6 +82,18 @@ def _explained(error: Exception) -> Failure | None:
     if re.search("Connection (closed|reset) by peer", text):
         return Fault("Another rank has died; see its output. The same command resumes.")
     return None
+
+
+def check_all(checks: Iterable[Callable[[], object]]) -> None:
+    """One error for all that fail, so that the user needs one attempt and not one for each."""
+    lines = []
+    for check in checks:
+        try:
+            check()
+        except UserError as error:
+            lines += str(error).splitlines()
+    if lines:
+        raise UserError("\n".join(dict.fromkeys(lines)))
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -18,6 +18,8 @@ from vitscale.formats import StoredFile, parse_json, text_checksum
 
 log = logging.getLogger(__name__)
 
+BEST = ":best"  # after a run's folder, it names the weights that scored best
+
 
 class Extent(StoredFile):
     """How long the run is, for tools that don't open its data."""
@@ -183,12 +185,19 @@ def fresh_folder(parent: Path) -> Path:
 
 
 def is_loss(metric: str) -> bool:
-    return metric.endswith(("loss", "error"))
+    return metric.partition("/")[0].endswith(("loss", "error"))
 
 
 def merit(metric: str, value: float) -> float:
     """The higher, the better."""
     return -value if is_loss(metric) else value
+
+
+def named_sets(metrics: dict[str, float]) -> dict[str, dict[str, float]]:
+    """The metrics of each of eval.sets, without the /NAME that they are logged with."""
+    sets = (name.partition("/")[2] for name in metrics if name.startswith("val_samples/"))
+    split = [(*name.rpartition("/"), value) for name, value in metrics.items()]
+    return {own: {name: value for name, _, of, value in split if of == own} for own in sets}
 
 
 def newest_first(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -18,8 +18,8 @@ from PIL import Image
 from cases.turns import PROCESSES, Row
 from vitscale.config import load_config
 from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.dataset import open_dataset
 from vitscale.data.loader import Loader
+from vitscale.data.opening import open_dataset
 from vitscale.data.tar import Fields, scan_shard
 
 EPOCHS = 3

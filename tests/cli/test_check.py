@@ -1,18 +1,10 @@
-import json
-
 import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.commands import call
+from tests.support.commands import call, check
 from tests.support.processes import command
 from tests.support.shards import encode, flat_png, write_labelled, write_tar
-
-
-def check(*words):
-    """Gives the exit status and the report."""
-    status, report, _ = call("check", "--json", *words)
-    return status, json.loads(report)
 
 
 def places(report):
@@ -21,9 +13,9 @@ def places(report):
 
 def test_a_sound_set_is_described(tmp_path):
     members = [
-        ("owl/1.png", encode(Image.new("RGB", (10, 40)))),
+        ("owl/1.png", encode(Image.new("RGB", (10, 40), "red"))),
         ("owl/2.jpg", encode(Image.new("L", (20, 50)), "JPEG")),
-        ("elk/3.jpg", encode(Image.new("RGB", (90, 60)))),
+        ("elk/3.jpg", encode(Image.new("RGB", (90, 60), "red"))),
     ]
     status, report = check(write_tar(tmp_path / "0.tar", members))
     assert (status, report["samples"], report["problems"]) == (0, 3, [])
@@ -43,7 +35,7 @@ def test_a_sound_set_is_described(tmp_path):
 def test_every_problem_is_listed_by_shard_and_key(tmp_path):
     write_labelled(tmp_path / "0.tar", [0, 1])
     (tmp_path / "1.tar").write_bytes((tmp_path / "0.tar").read_bytes()[:2048])
-    members = [("a.png", flat_png()), ("b.cls", b"1"), ("c.png", flat_png()), ("c.cls", b"-4")]
+    members = [("a.png", flat_png(99)), ("b.cls", b"1"), ("c.png", flat_png(99)), ("c.cls", b"-4")]
     write_tar(tmp_path / "2.tar", [*members, ("d.png", b"<html>"), ("d.cls", b"0")])
     status, report = check(tmp_path)
     keys = "b.cls", "a.png", "c.png", "d.png"
@@ -52,7 +44,7 @@ def test_every_problem_is_listed_by_shard_and_key(tmp_path):
 
 
 def test_decoding_everything_finds_what_a_sample_of_them_misses(tmp_path):
-    members = [(f"{n % 2}/{n}.png", b"bad" if n == 1001 else flat_png()) for n in range(1002)]
+    members = [(f"{n % 2}/{n}.png", b"bad" if n == 1001 else flat_png(99)) for n in range(1002)]
     shard = write_tar(tmp_path / "0.tar", members)
     assert check(shard)[1]["problems"] == []
     status, report = check(shard, "--decode")
@@ -97,3 +89,23 @@ def test_the_report_for_people_and_the_contact_sheet(tmp_path):
     pixels = np.asarray(Image.open(sheet))
     assert pixels[86, [86, 252, 418], 0].tolist() == [50, 50, 200]
     assert pixels[168:186, 6:60].min() < 100  # the first label's ink
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--ds_config", "fp16.json"], "fp16.enabled"),
+        (["--ranks", 3], "doesn't divide among 3 ranks"),
+        (["--init", "absent/"], "absent"),
+        (["--eval.patience", 2], "data.val"),
+        (["--output", "fp16.json"], "fp16.json"),
+    ],
+)
+def test_it_passes_only_if_that_very_run_would_start(flags, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "fp16.json").write_text('{"fp16": {"enabled": true}}')
+    run = write_labelled(tmp_path / "0.tar", [0, 1, 2, 2]), "--recipe", "demo"
+    assert check(*run, "--train.batch_size", 4)[0] == 0
+    status, out, err = call("check", *run, "--train.batch_size", 4, *flags)
+    assert status == 2
+    assert message in out + err

@@ -1,4 +1,3 @@
-import csv
 import io
 import json
 
@@ -7,12 +6,12 @@ import torch
 from PIL import Image
 from timm.data import create_transform
 
-from tests.support.commands import call, refusal
+from tests.support.commands import evaluate, refusal, rows_of
 from tests.support.marks import slow
 from tests.support.models import save_small_model
 from tests.support.peers import plain_evaluation, timm_twin
 from tests.support.processes import REPOSITORY, command
-from tests.support.ranks import free_port, run_ranks
+from tests.support.ranks import free_port
 from tests.support.runs import column, tiny_config, train
 from tests.support.shards import CLASSES, flat_png, read_with_tarfile, write_tar
 
@@ -21,16 +20,6 @@ from tests.support.shards import CLASSES, flat_png, read_with_tarfile, write_tar
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     return folder, save_small_model(folder, "tuvwxyz", image_size=16, num_classes=CLASSES)
-
-
-def evaluate(ranks, *words):
-    status, out, err = run_ranks(ranks, call, "evaluate", "--json", "--data.workers", 0, *words)[0]
-    assert status == 0, err
-    return json.loads(out)
-
-
-def rows_of(path):
-    return list(csv.DictReader(io.StringIO(path.read_text())))
 
 
 @pytest.mark.parametrize("launched", [False, slow(True)])
@@ -60,7 +49,7 @@ def test_on_two_ranks_every_figure_and_prediction_is_timms(launched, saved, val_
     for number, each in enumerate(report["classes"]):
         hits = best[torch.tensor(labels) == number] == number
         top1 = pytest.approx(100 * hits.double().mean().item())
-        assert each == {"name": "tuvwxyz"[number], "samples": len(hits), "top1": top1}
+        assert (each["name"], each["samples"], each["top1"]) == ("tuvwxyz"[number], len(hits), top1)
 
 
 def test_classes_go_by_name_and_a_bad_image_is_a_miss_with_more_ranks_than_samples(saved, tmp_path):

@@ -3,9 +3,11 @@ import json
 import pytest
 import torch
 
-from tests.support.commands import call, refusal, succeed
-from tests.support.models import save_small_model
-from tests.support.shards import flat_png
+from tests.support.commands import call, refusal, rows_of, succeed
+from tests.support.models import WHOLE, save_small_model
+from tests.support.ranks import run_ranks
+from tests.support.shards import flat_png, write_noise
+from vitscale.data.pack import pack
 
 
 def test_files_and_folders_give_a_line_each_and_a_bad_one_hides_none(tmp_path):
@@ -34,4 +36,22 @@ def test_files_and_folders_give_a_line_each_and_a_bad_one_hides_none(tmp_path):
 def test_what_is_missing_is_named(tmp_path):
     save_small_model(tmp_path / "model")
     assert "absent.jpg" in refusal("predict", tmp_path, tmp_path / "absent.jpg")
-    assert "holds no images" in refusal("predict", tmp_path, tmp_path)
+    assert "No images" in refusal("predict", tmp_path, tmp_path)
+
+
+def test_on_two_ranks_packed_shards_give_a_csv_row_for_each_original_path(tmp_path):
+    model, names = (
+        save_small_model(tmp_path / "model", image_size=16, data=WHOLE),
+        [f"{'=b'[n % 2]}/x, {n}.png" for n in range(11)],
+    )
+    probabilities, best = model(write_noise(tmp_path / "photos", names)).softmax(1).max(1)
+    pack(tmp_path / "photos", tmp_path / "shards", 3, workers=1)
+    flags = "--output", tmp_path / "each.csv", "--train.micro_batch_size", 2, "--data.workers", 0
+    results = run_ranks(2, call, "predict", tmp_path / "model", tmp_path / "shards", *flags)
+    assert [result.status for result in results] == [0, 0], results
+    rows = sorted(rows_of(tmp_path / "each.csv"), key=lambda r: names.index(r["path"].lstrip("'")))
+    assert [row["path"] for row in rows] == [name.replace("=", "'=") for name in names]
+    assert [row["label"] for row in rows] == [("'=", "b")[n % 2] for n in range(11)]
+    assert [row["class_1"] for row in rows] == ["abcde"[n] for n in best]
+    found = [float(row["probability_1"]) for row in rows]
+    assert found == pytest.approx(probabilities.tolist(), abs=1e-5)

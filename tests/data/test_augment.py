@@ -1,5 +1,6 @@
 import io
 import random
+from collections import Counter
 from unittest import mock
 
 import numpy as np
@@ -199,3 +200,32 @@ def test_the_padded_crop_takes_every_window_of_the_mirrored_image():
 @given(st.sampled_from([{}, {"crop_padding": 2}, {"crop_scale": (0.1, 1)}]), st.integers(1, 99))
 def test_an_input_that_is_not_square(fields, width):
     assert plainly((8, 24), erase=1, **fields)(stored(noise(width, 30)), width).shape == (8, 24, 3)
+
+
+@pytest.mark.parametrize(
+    ("fields", "size", "turns"),
+    [
+        ({"vertical_flip": 0.5}, (16, 16), ["FLIP_TOP_BOTTOM"]),
+        ({"quarter_turns": True}, (16, 16), ["ROTATE_90", "ROTATE_180", "ROTATE_270"]),
+        ({"quarter_turns": True}, (16, 24), ["ROTATE_180"]),
+    ],
+    ids=str,
+)
+def test_flips_and_turns_are_pillows_and_equally_likely(fields, size, turns):
+    config, image = AugmentConfig(crop_scale=None, flip=0, **fields), noise(*size[::-1])
+    augment = Augmentation(config, DataConfig(center_crop=1), size)
+    counts = Counter(augment(stored(image), seed).tobytes() for seed in range(400))
+    expected = [image, *(image.transpose(Image.Transpose[turn]) for turn in turns)]
+    assert set(counts) == {each.tobytes() for each in expected}
+    assert min(counts.values()) > 0.75 * 400 / len(expected)
+
+
+def test_rotation_stays_within_its_angle_and_fills_with_the_mean():
+    pixels = np.zeros((65, 65, 3), np.uint8)
+    pixels[31:34, 55:58] = 255
+    config = AugmentConfig(crop_scale=None, flip=0, rotation=30)
+    augment = Augmentation(config, DataConfig(center_crop=1), (65, 65))
+    turned = [augment(encode(pixels), seed)[..., 0] for seed in range(100)]
+    angles = [np.degrees(np.arctan2(*np.argwhere(each > 200).mean(0) - 32)) for each in turned]
+    assert -32 < min(angles) < -25 < 25 < max(angles) < 32
+    assert turned[np.argmax(angles)][0, 0] == 128

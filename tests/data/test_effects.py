@@ -15,9 +15,9 @@ from torchvision.transforms.functional import adjust_hue
 from tests.support.marks import slow
 from tests.support.runs import tiny_config
 from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.dataset import open_dataset
 from vitscale.data.device import device_batches
 from vitscale.data.effects import Effects, Stages, apply_effects, split_draws
+from vitscale.data.opening import open_dataset
 from vitscale.data.photometric import Photometric, apply_draws, turn_hue
 from vitscale.data.views import Augmentation, crops_of
 

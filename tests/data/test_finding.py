@@ -61,7 +61,7 @@ def test_a_real_name_is_not_a_pattern(tmp_path):
         (["/{0..3.tar"], "braces"),
         (["/" + "x" * 300], "too long"),
         (["", "/1.tar"], "1.tar is given twice"),
-        (["/.."], "No .tar shards are found"),
+        (["/.."], "No images or .tar shards are found"),
         (["/{0..999999999999}.tar"], "more than 1,000,000"),
         (["/1.tar::"], "is empty"),
     ],

@@ -58,7 +58,8 @@ def test_a_json_field(field, expected, tmp_path):
     [
         ("{}", "json.label", r"1\.png in .* has no label in its field json\.label"),
         ("{", "json.label", r"1\.json in .* is not JSON"),
-        ('{"label": [1, 2]}', "json.label", r"1\.json in .* holds '\[1, 2\]'"),
+        ('{"label": [[1]]}', "json.label", r"1\.json in .* holds '\[\[1\]\]'"),
+        ('{"label": [1, 2]}', "json.label", r"1\.png in .* one class or several"),
         ("{}", "label", r"Did you mean json\.label\?"),
     ],
 )

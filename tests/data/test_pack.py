@@ -1,6 +1,8 @@
 import io
 import os
+import re
 import signal
+import tarfile
 from collections import Counter
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import webdataset
 from PIL import ExifTags, Image
 
+from tests.support.commands import refusal, succeed
 from tests.support.processes import command, start, wait_for
 from tests.support.shards import (
     contents,
@@ -17,11 +20,12 @@ from tests.support.shards import (
     open_labelled,
     open_samples,
     tar_bytes,
+    write_files,
     write_tar,
 )
 from vitscale import UserError
 from vitscale.config import DataConfig
-from vitscale.data.dataset import open_dataset
+from vitscale.data.opening import open_dataset
 from vitscale.data.pack import pack
 
 CLASSES = ["ant", "bee & wasp", "chèvre"]
@@ -41,6 +45,7 @@ def tree(tmp_path):
 
 
 def test_plain_webdataset_reads_every_image_with_its_label(tree, tmp_path, caplog):
+    caplog.set_level("INFO", "vitscale")
     pack(tree, tmp_path / "shards", samples_per_shard=25)
     assert "Left out 1 files" in caplog.text
     shards = sorted(map(str, (tmp_path / "shards").glob("*.tar")))
@@ -131,11 +136,9 @@ def test_no_members_name_becomes_a_path(tmp_path):
     written = {path.name for path in tmp_path.rglob("*")}
     assert written == {"deep", "er", "0.tar", "shards", "shard-000000.tar", "vitscale.json"}
     samples = open_samples(archive.parent / "shards")
-    assert sorted(samples.key(n)[10:] for n in range(3)) == [
-        "__x___y__.png",
-        "absolute.png",
-        "out.png",
-    ]
+    assert sorted(map(samples.key, range(3))) == sorted(name.lstrip("/") for name in names)
+    with tarfile.open(archive.parent / "shards" / "shard-000000.tar") as tar:
+        assert all(re.fullmatch(r"\w+\.\w+", name) for name in tar.getnames())
 
 
 def test_only_images_over_the_cap_are_encoded_again(tmp_path):
@@ -184,14 +187,17 @@ def test_images_may_be_packed_without_labels(tree, tmp_path):
 
 
 def test_a_killed_pack_leaves_nothing_that_looks_whole(tree, tmp_path):
-    os.mkfifo(tree / "ant" / "never ends.png")
-    dest = tmp_path / "out" / "shards"
-    packing = start("vitscale", "pack", tree, dest, "--samples_per_shard", 5, log=tmp_path / "log")
+    noise = np.random.default_rng(0).integers(0, 256, (2000, 2000, 3), np.uint8)
+    (tmp_path / "slow.png").write_bytes(encode(noise, compress_level=0))
+    for number in range(200):
+        (tree / "ant" / f"{number}.png").symlink_to(tmp_path / "slow.png")
+    dest, flags = tmp_path / "out" / "shards", ("--samples_per_shard", 1, "--max_side", 1999)
+    packing = start("vitscale", "pack", tree, dest, *flags, log=tmp_path / "log")
     wait_for(lambda: list(tmp_path.glob("out/*/*.tar")))
     os.killpg(packing.pid, signal.SIGKILL)
     packing.wait()
     for source in dest, dest.parent, dest.parent / "*" / "*.tar":
-        with pytest.raises(UserError, match=r"No such file|No \.tar shards|No shard at"):
+        with pytest.raises(UserError, match=r"No such file|No images or \.tar shards|No shard at"):
             open_samples(source)
 
 
@@ -210,3 +216,21 @@ def test_a_folder_that_would_be_misread_is_refused(folders, options, message, tm
         (tmp_path / "in" / folder / "0.png").write_bytes(flat_png())
     with pytest.raises(UserError, match=message):
         pack(tmp_path / "in", tmp_path / "out", 10, **options)
+
+
+def test_each_image_keeps_its_path_through_two_packings(tree, tmp_path):
+    pack(tree, tmp_path / "once", 25)
+    pack(tmp_path / "once", tmp_path / "twice", 7, seed=1)
+    samples = open_samples(tmp_path / "twice")
+    assert len(samples) == 60
+    assert all((tree / samples.key(n)).read_bytes() == samples.read(n) for n in range(60))
+
+
+def test_one_folder_with_a_list_for_each_split(tmp_path):
+    photos = write_files(tmp_path / "photos", {f"pet_{n}.png": flat_png(99 + n) for n in range(8)})
+    (table := tmp_path / "train.txt").write_text("".join(f"pet_{n} {n % 2}\n" for n in range(4)))
+    words = "pack", photos, tmp_path / "out", "--data.labels", table, "--workers", 1
+    assert "as --list" in refusal(*words)
+    succeed(*words, "--list", table)
+    expected = [(flat_png(99 + n), n % 2) for n in range(4)]
+    assert sorted(contents(open_samples(tmp_path / "out"))) == sorted(expected)

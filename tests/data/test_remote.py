@@ -20,8 +20,8 @@ from tests.support.shards import contents, open_samples, read_with_tarfile, writ
 from vitscale import UserError
 from vitscale.data import remote
 from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.dataset import open_dataset
 from vitscale.data.loader import Loader
+from vitscale.data.opening import open_dataset
 from vitscale.data.remote import filesystem
 from vitscale.errors import Fault
 
@@ -57,7 +57,7 @@ def test_a_web_folder_glob_or_brace_pattern(source, site, train_shards):
 
 def test_without_a_listing_the_side_files_name_the_shards(site):
     with Server(web(site, listings=False)) as server:
-        with pytest.raises(UserError, match=r"No \.tar shards are found"):
+        with pytest.raises(UserError, match=r"No images or \.tar shards are found"):
             open_samples(f"{server.url}/my%20set")
         (site / "my set" / "sizes.json").write_text('{"part-02.tar": 50, "part-01.tar": 13}')
         assert len(open_samples(f"{server.url}/my%20set")) == 63
@@ -232,7 +232,7 @@ def test_a_missing_extra_says_what_to_install(scheme, module, monkeypatch):
 
 def test_a_shard_on_the_hub_costs_a_few_requests_and_its_samples_none(site, train_shards):
     script = (
-        "import sys; from vitscale.data.dataset import open_dataset as o; d = o([sys.argv[1]]);"
+        "import sys; from vitscale.data.opening import open_dataset as o; d = o([sys.argv[1]]);"
         "print(sum(len(d.read(n)) for n in range(len(d))))"
     )
     with Server(servers.hub(site)) as server:

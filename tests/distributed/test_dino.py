@@ -25,9 +25,9 @@ from tests.support.runs import (
 from tests.support.shards import read_with_tarfile
 from vitscale import load_model
 from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.dataset import open_dataset
 from vitscale.data.device import Batch
 from vitscale.data.images import decode
+from vitscale.data.opening import open_dataset
 from vitscale.model import RandomKey
 from vitscale.objectives import create_objective
 from vitscale.objectives.dino import _cross_entropy

@@ -132,3 +132,26 @@ def test_a_config_as_people_save_it(saved, layout):
 
 def test_null_is_the_same_as_leaving_a_key_out(layout):
     assert layout({"zero_optimization": {"stage": None}}) == layout({})
+
+
+def test_one_attempt_names_every_conflict(layout):
+    content = {
+        "train_batch_size": 8,
+        "optimizer": {"params": {"lr": 0.0007, "betas": [0.85, 0.99], "weight_decay": 0.002}},
+        "scheduler": {"type": "WarmupLR"},
+        "fp16": {"enabled": True},
+        "zero_optimization": {"stge": 2},
+        "steps_per_print": "often",
+    }
+    with pytest.raises(UserError) as refused:
+        layout(content)
+    assert {line.split()[0] for line in str(refused.value).splitlines()} == {
+        *("train_batch_size", "scheduler.type", "fp16.enabled", "zero_optimization.stge"),
+        *(f"optimizer.params.{key}" for key in ("lr", "betas", "weight_decay")),
+        "steps_per_print",
+    }
+
+
+@pytest.mark.parametrize("never", [b'"inf"', b"Infinity"])
+def test_accelerates_way_to_print_never(never, layout):
+    assert layout(b'{"steps_per_print": %s}' % never) == layout({})

@@ -29,8 +29,8 @@ from tests.support.runs import (
 )
 from vitscale.console import show_log
 from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.dataset import open_dataset
 from vitscale.data.device import device_batches
+from vitscale.data.opening import open_dataset
 from vitscale.engine.world import leave_world
 from vitscale.errors import Failure
 from vitscale.model import RandomKey

@@ -9,6 +9,7 @@ from benchmarks.cases.engine_step import configure
 from benchmarks.null_gpu.measure import measure
 from tests.support.marks import slow
 from tests.support.runs import as_arguments, shipped_with
+from tests.support.shards import write_noise
 from vitscale.planning.hardware import GPUS
 from vitscale.planning.memory import predict_memory
 from vitscale.planning.speed import exchanged_bytes, roofline_seconds
@@ -130,6 +131,19 @@ def test_a_whole_run_waits_only_to_report(train_shards, tmp_path):
     assert counted["syncs"] == counted["compiled_graphs"] == 0
     assert counted["compiled_graphs_in_all"] == 3  # two for the blocks, and the augmentation
     assert "Predicted at 154 px: a step of" in counted["log"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["multi_label", "regression"])
+def test_rows_as_labels_make_no_step_wait(task, tmp_path):
+    write_noise(tmp_path / "photos", [f"{n}.png" for n in range(128)])
+    (tmp_path / "t.csv").write_text("".join(f"{n}.png;[{n % 3}, {n % 5}]\n" for n in range(128)))
+    flags = {"recipe": "deit3/h14", "data.train": tmp_path / "photos", "output": tmp_path / "run"}
+    flags |= {"model.depth": 3, "train.batch_size": 64, "data.workers": 1, "log.every": 100}
+    flags |= {"data.labels": tmp_path / "t.csv", "data.task": task, "objective.class_weights": 1}
+    flags |= {"optim.ema": 0.99, "optim.ema_warmup": True}
+    counted = measure("run", 2, flags=as_arguments(flags), first=4, last=10)
+    assert counted["syncs"] == counted["compiled_graphs"] == 0
 
 
 @pytest.mark.slow

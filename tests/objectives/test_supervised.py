@@ -1,7 +1,9 @@
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from sklearn.utils.class_weight import compute_class_weight
 from timm.loss import BinaryCrossEntropy
 
 from tests.support.models import SMALL, images, small_model
@@ -40,3 +42,25 @@ def test_bce_on_binary_targets_is_timms():
     mixed = own[:, None] * F.one_hot(LABELS) + (1 - own[:, None]) * F.one_hot(partners)
     expected = BinaryCrossEntropy(smoothing=0, target_threshold=0)(logits, mixed)
     torch.testing.assert_close(losses.mean(), expected)
+
+
+def weighted(frequencies, **sections):
+    objective = Supervised(small_model(), Config.parse({"model": SMALL} | sections))
+    objective.see_classes(lambda: frequencies)
+    return objective
+
+
+def test_class_weights_are_scikit_learns_balanced_ones_and_only_for_training():
+    objective = weighted(LABELS.bincount() / 6, objective={"class_weights": 1})
+    weights = compute_class_weight("balanced", classes=np.arange(5), y=LABELS.numpy())
+    for is_training, each in (True, torch.from_numpy(weights).float()[LABELS]), (False, 1):
+        losses, logits, *_ = objective.train(is_training)(Batch(images(), LABELS, 6), KEY)
+        torch.testing.assert_close(losses, each * F.cross_entropy(logits, LABELS, reduction="none"))
+
+
+def test_with_several_classes_the_positives_are_weighed_against_the_negatives():
+    marks = torch.ones(6, 5).tril(-1)
+    settings = {"objective": {"class_weights": 1, "loss": "bce"}, "data": {"task": "multi_label"}}
+    losses, logits, *_ = weighted(marks.mean(0), **settings)(Batch(images(), marks, 6), KEY)
+    theirs = torch.nn.BCEWithLogitsLoss(pos_weight=(1 - marks).sum(0) / marks.sum(0))
+    torch.testing.assert_close(losses.mean(), theirs(logits, marks))

@@ -27,7 +27,7 @@ from vitscale.config import load_config
 from vitscale.config.plugins import registering
 from vitscale.data import views
 from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.dataset import open_dataset
+from vitscale.data.opening import open_dataset
 from vitscale.objectives import create_objective
 from vitscale.planning.trace import run_flops, trace_of
 
@@ -262,3 +262,13 @@ def test_an_objective_that_needs_data_is_planned_as_its_model_with_a_warning(cap
         flops = run_flops(load_config([], {"objective.name": "choosy"}))
     assert "can't be traced" in caplog.text
     assert flops == pytest.approx(run_flops(load_config([], {"model.pool": "mean"})), rel=0.1)
+
+
+def test_a_module_that_a_method_would_hide_is_refused_by_name():
+    class Clashing(vitscale.Objective):
+        def __init__(self, model, config):
+            super().__init__(model, config)
+            self.head, self.momentum = torch.nn.Identity(), torch.nn.Identity()
+
+    with registering("clashing", Clashing), pytest.raises(vitscale.UserError, match="momentum is"):
+        create_objective(load_config([], {"objective.name": "clashing", "model.num_classes": 2}))

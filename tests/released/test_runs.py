@@ -11,7 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.runs import column, train
+from tests.support.commands import evaluate
+from tests.support.runs import column, tiny_flags, train
+from tests.support.shards import write_noise
+from vitscale import load_model
 from vitscale.config import dotted_settings, load_config
 from vitscale.config.plugins import declared_settings
 from vitscale.training.configuration import run_config
@@ -76,3 +79,22 @@ def test_a_flag_still_wins_and_a_new_run_gets_the_corrected_values(tmp_path):
     corrected = load_config(["vit/l16"], {"output": str(tmp_path / "new")}, demo=False)
     begun_with(dotted_settings(corrected), tmp_path / "new")
     assert run_config({"recipe": ["vit/l16"], "output": corrected.output}, demo=False) == corrected
+
+
+def test_a_run_in_which_each_combination_of_names_was_a_class_keeps_those_classes(tmp_path):
+    write_noise(tmp_path / "photos", [f"{n}.png" for n in range(12)])
+    cells = ["ash", "elm", "ash|elm"] * 4
+    (tmp_path / "t.csv").write_text("".join(f"{n}.png,{cell}\n" for n, cell in enumerate(cells)))
+    flags = {"data.labels": str(tmp_path / "t.csv"), "model.num_classes": None}
+    flags = tiny_flags(tmp_path / "photos", run := tmp_path / "run", flags)
+    train(1, load_config([], flags | {"data.task": "single_label", "train.stop_at": 2}))
+    (path,) = run.glob("checkpoints/*/checkpoint.json")
+    header = json.loads(path.read_text())
+    del header["checksum"], header["settings"]["data.task"]
+    path.write_text(json.dumps(header | {"format_version": 1}))
+
+    data = "--data.val", tmp_path / "photos", "--data.labels", tmp_path / "t.csv"
+    assert len(evaluate(1, "--init", run, *data)["classes"]) == 3
+    for stop_at in 3, None:
+        train(1, run_config(flags | {"train.stop_at": stop_at}, demo=False))
+    assert load_model(run).card.class_names == ["ash", "ash|elm", "elm"]

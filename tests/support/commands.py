@@ -1,12 +1,15 @@
 """A `vitscale` command in this process, which saves importing torch again."""
 
+import csv
 import io
+import json
 import logging
 import os
 from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple
 from unittest.mock import patch
 
+from tests.support.ranks import run_ranks
 from vitscale.cli import main
 
 
@@ -44,3 +47,23 @@ def refusal(*words):
     status, out, err = call(*words)
     assert status == 2, out + err
     return err
+
+
+def check(*words):
+    """The exit status and the report of `vitscale check`."""
+    status, report, _ = call("check", "--json", *words)
+    return status, json.loads(report)
+
+
+def remarks(report):
+    return " ".join([problem["message"] for problem in report["problems"]] + report["notes"])
+
+
+def evaluate(ranks, *words):
+    status, out, err = run_ranks(ranks, call, "evaluate", "--json", "--data.workers", 0, *words)[0]
+    assert status == 0, err
+    return json.loads(out)
+
+
+def rows_of(path):
+    return list(csv.DictReader(io.StringIO(path.read_text())))

@@ -9,6 +9,7 @@ from vitscale.weights.card import describe_model
 from vitscale.weights.tensor_files import write_model
 
 SMALL = {"image_size": 20, "patch_size": 4, "depth": 3, "width": 32, "heads": 2, "num_classes": 5}
+WHOLE = {"center_crop": 1.0}  # so that an image of the model's size is its input
 
 
 def small_model(**fields):

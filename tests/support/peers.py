@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from sklearn.metrics import f1_score, recall_score
 from timm.data import create_transform
 from timm.models.vision_transformer import VisionTransformer
 from timm.optim import Lamb, param_groups_layer_decay
@@ -16,7 +17,7 @@ from tests.support.runs import final_weights, metrics, objective_with_random_hea
 from tests.support.shards import read_with_tarfile
 from vitscale import load_model
 from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.dataset import open_dataset
+from vitscale.data.opening import open_dataset
 from vitscale.model import RandomKey
 from vitscale.model.drop_path import keep_mask
 from vitscale.model.patches import choose_visible
@@ -79,8 +80,12 @@ def drop_patches(twin, config, key, count):
     twin.patch_drop = Gathered(with_class_token if config.pool == "token" else visible)
 
 
-def plain_run(config, skip=(), after_step=None, model=None, other=None):
-    """Losses, gradient norms and final weights, with no DeepSpeed and no vitscale model."""
+def plain_run(config, skip=(), after_step=None, model=None, other=None, rows=None, loss=None):
+    """Losses, gradient norms and final weights, with no DeepSpeed and no vitscale model.
+
+    `rows` are each sample's targets, in place of its class, for the function `loss`.
+    """
+    criterion = loss or partial(F.cross_entropy, label_smoothing=config.objective.smoothing)
     optim, size, steps = config.optim, config.train.batch_size, config.train.duration
     torch.manual_seed(config.train.seed)
     model = model or timm_twin(objective_with_random_head(config).model)
@@ -94,7 +99,9 @@ def plain_run(config, skip=(), after_step=None, model=None, other=None):
     for step, lr in enumerate(rates):
         if step + 1 in skip:
             continue
-        images, targets = plain_batch(batches[step], config.model.classes)
+        epoch, start = batches.order.locate(step)
+        own = None if rows is None else rows[batches.order.samples_at(epoch, start + np.r_[:size])]
+        images, targets = plain_batch(batches[step], config.model.classes, own)
         drop_rates = [config.model.drop_path] * config.model.depth
         mask_branches(model, drop_rates, RandomKey(config.train.seed, step, 0), size)
         is_dropping = step < (config.train.patch_dropout_until or steps)
@@ -102,7 +109,7 @@ def plain_run(config, skip=(), after_step=None, model=None, other=None):
         drop_patches(
             model, config.with_model(**now).model, RandomKey(config.train.seed, step, 0), size
         )
-        loss = F.cross_entropy(model(images), targets, label_smoothing=config.objective.smoothing)
+        loss = criterion(model(images), targets)
         optimizer.zero_grad()
         loss.backward()
         norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip or 1e30)))
@@ -139,10 +146,10 @@ def assert_follows_plain_torch(folder, config, skip=(), model=None, atol=2e-5, o
     torch.testing.assert_close(final_weights(folder), dict(weights), atol=atol, rtol=0)
 
 
-def plain_batch(batch, classes):
+def plain_batch(batch, classes, rows=None):
     """Normalise to [-1, 1], then mix one sample at a time."""
     images = batch.pixels.permute(0, 3, 1, 2) / 127.5 - 1
-    targets = F.one_hot(batch.labels, classes).float()
+    targets = F.one_hot(batch.labels, classes).float() if rows is None else rows
     if batch.mixes is None:
         return images, targets
     mixed_images, mixed_targets = [], []
@@ -161,9 +168,12 @@ def plain_evaluation(folder, shards):
     images = torch.stack([transform(Image.open(io.BytesIO(each))) for each in encoded])
     logits, labels = timm_twin(load_model(folder))(images), torch.tensor(labels)
     better = (logits > logits.gather(1, labels[:, None])).sum(1)
+    of_those_present = {"labels": labels.unique(), "average": "macro", "zero_division": 0}
     return {
         "val_top1": 100 * (better < 1).sum().item() / len(labels),
         "val_top5": 100 * (better < 5).sum().item() / len(labels),
+        "val_mean_class_top1": 100 * recall_score(labels, logits.argmax(1), **of_those_present),
+        "val_macro_f1": 100 * f1_score(labels, logits.argmax(1), **of_those_present),
         "val_loss": F.cross_entropy(logits, labels).item(),
         "val_samples": len(labels),
     }

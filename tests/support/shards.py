@@ -5,10 +5,11 @@ import tarfile
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
 
 from vitscale.config import DataConfig, load_config
-from vitscale.data.dataset import open_dataset
+from vitscale.data.opening import open_dataset
 from vitscale.data.splits import open_data, with_classes
 
 CLASSES = 7
@@ -102,3 +103,19 @@ def read_with_tarfile(folder):
             parts = [tar.extractfile(member).read() for member in tar]
         samples += zip(parts[::2], map(int, parts[1::2]), strict=True)
     return samples
+
+
+def write_files(folder, files):
+    """Each is given by its path in `folder`, as bytes or text."""
+    for name, content in files.items():
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def write_noise(folder, names, seed=0):
+    """Loose 16 x 16 PNGs. Gives their pixels as a model takes them, (images, 3, 16, 16)."""
+    pixels = np.random.default_rng(seed).integers(0, 256, (len(names), 4, 4, 3), dtype=np.uint8)
+    pixels = pixels.repeat(4, axis=1).repeat(4, axis=2)
+    write_files(folder, dict(zip(names, map(encode, pixels), strict=True)))
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1

@@ -25,7 +25,7 @@ from tests.support.runs import (
 from tests.support.shards import write_random_shards
 from vitscale import UserError, load_model
 from vitscale.errors import Failure, Fault
-from vitscale.evaluation.accuracy import Tally
+from vitscale.evaluation.metrics import Tally
 from vitscale.run_folder import RunFolder
 from vitscale.training import checkpointing
 from vitscale.training.checkpointing import check_resumable

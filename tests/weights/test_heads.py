@@ -94,9 +94,8 @@ def test_evaluation_takes_the_sigmoid(kind, classes, tmp_path):
 
 
 def test_evaluation_refuses_what_it_would_have_to_guess(tmp_path):
-    assert (
-        "is a regression" in evaluated(save(tmp_path / "values", "regression"), "ab", tmp_path).err
-    )
+    values = save(tmp_path / "values", "regression")
+    assert "a regression needs a number" in evaluated(values, "ab", tmp_path).err
     source = save(tmp_path / "in", "one logit")
     assert "list them as data.classes" in evaluated(source, "ab", tmp_path).err
     (tmp_path / "classes.txt").write_text("b\na\n")

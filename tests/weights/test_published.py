@@ -22,8 +22,7 @@ from tests.support.commands import refusal, succeed
 from tests.support.models import images
 from vitscale import load_model
 from vitscale.data.device import Batch
-from vitscale.evaluation.inspection import position_similarity
-from vitscale.evaluation.predicting import load_pixels, normalised
+from vitscale.evaluation.inspection import load_pixels, normalised, position_similarity
 from vitscale.model import RandomKey
 from vitscale.model.patches import shuffle_patches
 from vitscale.training.configuration import run_config

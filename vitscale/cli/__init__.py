@@ -14,17 +14,20 @@ from vitscale.errors import Failure, explaining_failures
 COMMANDS = {
     "pretrain": "Train a ViT from scratch. With no data, run the demo.",
     "finetune": "Train on from pre-trained weights, at any size and on any classes.",
-    "evaluate": "Measure a model's exact top-1, top-5 and per-class accuracy.",
+    "evaluate": "Score a model exactly, by class too, and report its mistakes.",
+    "embed": "Write a model's features of folders or shards to a safetensors file.",
+    "knn": "Score stored features by their nearest neighbours.",
+    "probe": "Score stored features by a linear probe.",
     "fewshot": "Judge a model by a linear probe on a few images of each class.",
     "submit": "Queue a run on Slurm. It survives pre-emption, time limits and crashes.",
     "status": "Show a run's state, step, speed and time left.",
     "doctor": "Report on this machine, or a job's, and name what would stop or slow a run.",
     "plan": "Predict what fits a cluster, and what a run costs. It needs no GPU.",
-    "pack": "Turn folders or archives of images into shuffled shards.",
-    "check": "Report what shards hold, and all that is wrong with them.",
+    "pack": "Turn folders, archives or Parquet files of images into shuffled shards.",
+    "check": "Report what the data holds, and whether a run on it would start.",
     "recipes": "List the shipped recipes, or print one.",
     "export": "Write a model as a folder that timm or transformers loads.",
-    "predict": "Classify image files and folders.",
+    "predict": "Classify image files, folders and shards.",
     "inspect": "Draw a model's filters, positions and attention.",
     "compare": "Tabulate and plot runs against each other.",
 }
@@ -38,13 +41,16 @@ _EXAMPLES = {
         "--init runs/b16 --data.train pets/train --data.val pets/val --output runs/pets",
         "--init timm/vit_base_patch16_224.augreg_in21k --model.image_size 384 --data.train pets",
     ),
-    "evaluate": ("--init runs/b16 --data.val shards/val",),
+    "evaluate": ("--init runs/b16:best --data.val shards/val --report report.html",),
+    "embed": ("facebook/dinov2-small photos/train --output train.safetensors",),
+    "knn": ("train.safetensors val.safetensors",),
+    "probe": ("train.safetensors val.safetensors",),
     "submit": (
         "pretrain --slurm.nodes 8 --recipe deit3/h14 --data.train shards --output runs/h14",
     ),
     "plan": ("--recipe deit3/h14 --gpus 64",),
     "export": ("runs/b16 exported --format timm",),
-    "predict": ("runs/b16 photos/",),
+    "predict": ("runs/b16 photos/", "runs/b16 shards/test --output predictions.csv"),
 }
 _FILTERS = ("predict", "check", "compare", "recipes")  # their output is piped, as into `head`
 

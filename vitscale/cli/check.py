@@ -2,12 +2,13 @@
 
 import statistics
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vitscale.cli.parser import Parser
+from vitscale.cli.parser import Parser, positive
 from vitscale.config import Config
 from vitscale.config.plugins import needs_labels
 from vitscale.credentials import redact
@@ -28,6 +29,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("--decode", action="store_true", help="Decode every image, instead of 1,000.")
     add("--contact_sheet", type=Path, metavar="FILE", help="Draw 48 labelled samples into it.")
     add("--unlabelled", action="store_true", help="Don't ask for labels.")
+    add("--ranks", type=positive, default=1, metavar="N", help="Of the run. Default: 1.")
     add("--json", action="store_true", help="Print one JSON object.")
     parser.usage = "%(prog)s SHARDS [--data.labels FILE] [--json] [the flags of pretrain]"
     own, flags = parser.parse_with_run(args)
@@ -38,8 +40,8 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         parser.error("give the shards to check")
 
     with redirect_stdout(sys.stderr):  # progress is no part of the report
-        labelled = needs_labels(config) and not own.unlabelled
-        report = _check(config, own.decode, labelled, own.contact_sheet)
+        is_of_a_run = any(not name.startswith("data.") and flags[name] for name in flags)
+        report = _check(config, own, is_of_a_run)
     if own.json:
         print(as_json(_as_object(report)))
     else:
@@ -48,27 +50,31 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         sys.exit(UserError.exit_status)
 
 
-def _check(config: Config, decode_all: bool, labelled: bool, sheet: Path | None) -> "Report":
+def _check(config: Config, own: Namespace, is_of_a_run: bool) -> "Report":
     from vitscale.data.check import Report, check, is_contact_sheet, write_contact_sheet
     from vitscale.data.problems import Problem
     from vitscale.data.splits import open_sets
 
-    if sheet:
-        refuse_to_overwrite(sheet, is_contact_sheet)
+    if own.contact_sheet:
+        refuse_to_overwrite(own.contact_sheet, is_contact_sheet)
     try:
         train, val = open_sets(config.data, strict=False)
-        report = check(config, train, val, decode_all, labelled)
+        report = check(config, train, val, own.decode, needs_labels(config) and not own.unlabelled)
     except UserError as error:
         return Report(problems=[Problem(str(error))])
-    if config.fewshot.every and report.training_would_start:
-        from vitscale.evaluation.fewshot import Probe
+    if own.contact_sheet and len(train):
+        write_contact_sheet(train, own.contact_sheet)
+    if not report.training_would_start:
+        return report
+    if not is_of_a_run and len(train) < config.train.batch_size:
+        report.notes.append(f"A run needs a train.batch_size of {len(train):,} at most.")
+        config = config.with_train(batch_size=own.ranks)
 
-        try:
-            Probe.open(config, (train, val))
-        except UserError as error:
-            report.problems.append(Problem(str(error)))
-    if sheet and len(train):
-        write_contact_sheet(train, sheet)
+    from vitscale.training.rehearsal import rehearse
+
+    sets = None if own.unlabelled and needs_labels(config) else (train, val)
+    known = set(map(str, report.problems))
+    report.problems.extend(p for p in rehearse(config, own.ranks, sets) if str(p) not in known)
     return report
 
 
@@ -86,6 +92,7 @@ def _as_object(report: "Report") -> dict[str, Any]:
         "training_would_start": report.training_would_start,
         **of_set(report.train),
         "classes": report.classes,
+        "task": report.task,
         "val": report.val and of_set(report.val),
         "problems": [p._asdict() | {"message": redact(str(p))} for p in report.problems],
         "notes": report.notes,

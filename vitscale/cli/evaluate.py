@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import asdict
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,49 +11,61 @@ from vitscale.cli.parser import Parser
 from vitscale.cli.results import prepare_outputs, save_results
 from vitscale.formats import as_json
 from vitscale.launcher import placement
+from vitscale.run_folder import named_sets
 from vitscale.training.configuration import source_config
 
 if TYPE_CHECKING:
     from vitscale.evaluation.accuracy import Evaluation
 
 _WORST_SHOWN = 10
+_SUMMARIES = {
+    "val_top1": "top-1 {val_top1:.2f}%  top-5 {val_top5:.2f}%",
+    "val_map": "mAP {val_map:.2f}%  F1 {val_micro_f1:.2f}%",
+    "val_mean_error": "mean error {val_mean_error:.4g}  RMS {val_rms_error:.4g}  R2 {val_r2:.3f}",
+}
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
     add("--predictions", type=Path, metavar="FILE", help="Write each sample's top 5, as CSV.")
+    add("--report", type=Path, metavar="FILE", help="Write an HTML page, with the worst mistakes.")
     add("--json", action="store_true", help="Print one JSON object, with every class.")
-    parser.usage = "%(prog)s --init SOURCE --data.val SHARDS [--predictions FILE] [--output DIR]"
+    parser.usage = "%(prog)s --init SOURCE --data.val SHARDS [--report FILE] [--predictions FILE]"
     own, flags = parser.parse_with_run(args)
 
     with redirect_stdout(sys.stderr if own.json else sys.stdout):
         config, source = source_config(flags)
         if not config.data.val:
             parser.error("give the shards to evaluate on, as --data.val")
-        prepare_outputs(config, "evaluation.json", own.predictions)
+        prepare_outputs(config, "evaluation.json", own.predictions, own.report)
 
         from vitscale.engine.world import leave_world
         from vitscale.evaluation.accuracy import score
 
-        evaluation = score(config, source, own.predictions)
+        evaluation = score(config, source, own.predictions, own.report)
         leave_world()
     if placement().rank:
         return
     metrics = evaluation.metrics
-    report = as_json({**metrics, "classes": list(map(asdict, evaluation.classes))})
+    report = as_json(evaluation.as_dict())
     save_results(config, source, "evaluation.json", report, metrics)
     print(report if own.json else _in_words(evaluation))
 
 
 def _in_words(evaluation: "Evaluation") -> str:
     metrics, classes = evaluation.metrics, evaluation.classes
-    lines = [
-        f"top-1 {metrics['val_top1']:.2f}%  top-5 {metrics['val_top5']:.2f}%  "
-        f"loss {metrics['val_loss']:.4f}  on {metrics['val_samples']:,} images",
-        f"Mean of {len(classes):,} classes: {metrics['val_mean_class_top1']:.2f}%. The lowest:",
-    ]
-    for worst in sorted(classes, key=lambda each: each.top1)[:_WORST_SHOWN]:
-        lines.append(f"  {worst.top1:6.2f}% of {worst.samples:<7,}{worst.name}")
+    lines = [_summary(metrics)]
+    for mean, score in ("val_mean_class_top1", "top1"), ("val_map", "average_precision"):
+        if mean in metrics:
+            lines.append(f"Mean of {len(classes):,} classes: {metrics[mean]:.2f}%. The lowest:")
+            for worst in sorted(classes, key=itemgetter(score))[:_WORST_SHOWN]:
+                lines.append(f"  {worst[score]:6.2f}% of {worst['samples']:<7,}{worst['name']}")
     if undecodable := metrics.get("val_undecodable"):
-        lines.append(f"{undecodable:,} images can't be decoded, and count as misses.")
-    return "\n".join(lines)
+        outcome = "are left out" if "val_mean_error" in metrics else "count as misses"
+        lines.append(f"{undecodable:,} images can't be decoded, and {outcome}.")
+    return "\n".join(lines + [f"{n}: {_summary(own)}" for n, own in named_sets(metrics).items()])
+
+
+def _summary(metrics: dict[str, float]) -> str:
+    scores = next(text for name, text in _SUMMARIES.items() if name in metrics)
+    return (scores + "  loss {val_loss:.4f}  on {val_samples:,} images").format(**metrics)

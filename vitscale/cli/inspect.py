@@ -17,8 +17,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     flags = parser.parse(args)
     paths, folder = flags.pop("images"), flags.pop("output")
 
-    from vitscale.evaluation.inspection import inspect
-    from vitscale.evaluation.predicting import find_images
+    from vitscale.evaluation.inspection import find_images, inspect
 
     images, (config, source) = find_images(paths), source_config(flags)
     make_folder(folder)

@@ -9,12 +9,20 @@ from vitscale.cli.parser import Parser, positive, take_section
 from vitscale.config import DataConfig
 from vitscale.processes import cleaning_up_on_term
 
-_DATA_SETTINGS = ("labels", "key_column", "label_column", "label_field", "image_field", "classes")
+_DATA_SETTINGS = (
+    "labels",
+    "key_column",
+    "label_column",
+    "label_field",
+    "image_field",
+    "classes",
+    "task",
+)
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
-    add("source", help="A folder of class folders, a flat folder, an archive, or shards.")
+    add("source", help="A folder of images or Parquet files, hf://datasets/ORG/NAME, or tars.")
     add("dest", type=Path, help="A new folder for the shards.")
     add(
         "--val_share",
@@ -25,6 +33,8 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     )
     add("--max_side", type=positive, metavar="PIXELS", help="Reduce images with a longer side.")
     add("--short_side", type=positive, metavar="PIXELS", help="The same for the short side.")
+    add("--list", metavar="FILE", help="Take only the images that this list or table names.")
+    add("--white_level", type=positive, metavar="VALUE", help="Make 8-bit PNGs with it as white.")
     add("--unlabelled", action="store_true", help="Pack the images alone.")
     add("--skip_unreadable", action="store_true", help="Decode all, and leave out those that fail.")
     add("--samples_per_shard", type=positive, default=2000, metavar="N", help="Default: 2000.")
@@ -32,14 +42,17 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("--workers", type=positive, metavar="N", help="Default: one for each CPU.")
     parser.add_settings((f"data.{name}", DataConfig.model_fields[name]) for name in _DATA_SETTINGS)
     options = parser.parse(args)
-    data = DataConfig.parse(take_section(options, "data"), section="data")
+    data = DataConfig.parse(
+        take_section(options, "data") | {"train_list": options.pop("list")}, section="data"
+    )
 
     from vitscale.data.pack import pack
 
     with cleaning_up_on_term():
         packed = pack(**options, data=data)
     for folder, manifest in packed.items():
-        classes = f" of {len(manifest.classes):,} classes" if manifest.classes else ""
+        named = manifest.classes if manifest.task != "regression" else None
+        classes = f" of {len(named):,} classes" if named else ""
         print(
             f"Packed {sum(manifest.shards.values()):,} images{classes} "
             f"into {len(manifest.shards):,} shards in {folder}"

@@ -23,6 +23,11 @@ _OF_A_SOURCE = (
     *("model.pool", "model.positions", "model.head_activation", "model.antialias_positions"),
     *("data.mean", "data.std", "data.interpolation", "data.center_crop", "data.resize"),
 )
+_OF_INPUTS = (
+    *("data.labels", "data.label_column", "data.key_column", "data.label_field", "data.task"),
+    *("data.image_field", "data.classes", "data.workers", "data.timeout", "data.retries"),
+    *("data.val_list", "train.micro_batch_size"),
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -76,14 +81,15 @@ class Parser(argparse.ArgumentParser):
         self.add_settings([(name, settings.pop(name)) for name in _MOST_NEEDED], "most needed")
         self.add_settings(settings.items())
 
-    def add_source_flags(self) -> None:
+    def add_source_flags(self, reads_data: bool = False, *more: str) -> None:
         """For a command that uses a model as it is."""
         self.add_argument("init", metavar="SOURCE", help=Config.model_fields["init"].description)
         self.add_argument(
             "--ema", dest="init_ema", action="store_true", help="Its averaged weights."
         )
         self._import_plugins()
-        self.add_settings(each for each in Config.settings() if each[0] in _OF_A_SOURCE)
+        names = *_OF_A_SOURCE, *_OF_INPUTS * reads_data, *more
+        self.add_settings(each for each in Config.settings() if each[0] in names)
 
     def _import_plugins(self) -> None:
         first = Parser(prog=self.prog, add_help=False)

@@ -81,7 +81,7 @@ def _amount(text: str) -> float:
 
 
 def _with_data(config: Config, samples: int | None) -> tuple[Config, "DataSet"]:
-    from vitscale.data.dataset import open_dataset
+    from vitscale.data.opening import open_dataset
     from vitscale.data.splits import training_subset, with_classes
     from vitscale.planning.forecast import IMAGENET, DataSet
     from vitscale.planning.speed import mean_bytes

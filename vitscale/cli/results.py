@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_REPORTS = b'{"val_top1": ', b'{"fewshot_'  # how they begin
+_REPORTS = b'{"val_top1": ', b'{"val_map": ', b'{"val_mean_error": ', b'{"fewshot_'  # beginnings
 
 
-def prepare_outputs(config: Config, report: str, file: Path | None) -> None:
+def prepare_outputs(config: Config, report: str, *files: Path | None) -> None:
     """Before the work, so that a wrong path loses none of it."""
     if config.output:
         output = RunFolder(Path(config.output).expanduser())
@@ -31,13 +31,15 @@ def prepare_outputs(config: Config, report: str, file: Path | None) -> None:
         refuse_to_overwrite(output.path / report, starts_with(*_REPORTS))
         if not output.holds_a_run:
             refuse_to_overwrite(output.metrics, _holds_our_results)
-    if file:
+    for file in filter(None, files):
         make_folder(file.parent)
 
 
 def _holds_our_results(path: Path) -> bool:
     with path.open("rb") as file:
-        return bool(re.match(rb'{"step": \d+, "(val_top1|fewshot_\d+)": ', file.read(100)))
+        return bool(
+            re.match(rb'{"step": \d+, "(val_(top1|map|mean_error)|fewshot_\d+)": ', file.read(100))
+        )
 
 
 def make_folder(folder: Path) -> None:

@@ -11,7 +11,7 @@ from vitscale.cli.parser import Parser
 from vitscale.cli.results import best_first, show_table
 from vitscale.cluster.status import Status, read_status
 from vitscale.formats import as_json
-from vitscale.run_folder import merit, with_members
+from vitscale.run_folder import BEST, merit, with_members
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
@@ -21,7 +21,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     with redirect_stdout(sys.stderr):  # a warning is no part of the results
         statuses = {path: read_status(path) for path in with_members(options["run"])}
     if list(statuses) == options["run"][:1]:
-        _show_one(statuses[options["run"][0]], options["json"])
+        _show_one(*statuses.popitem(), options["json"])
         return
     ranked = best_first(statuses, lambda path: _merit(statuses[path]))
     if options["json"]:
@@ -36,11 +36,12 @@ def _merit(status: Status) -> float | None:
     return status.best_score and merit(str(status.best_metric), status.best_score)
 
 
-def _show_one(status: Status, wants_json: bool) -> None:
+def _show_one(path: Path, status: Status, wants_json: bool) -> None:
     if wants_json:
         print(as_json(asdict(status)))
     else:
-        print("\n".join(f"{name:12}{text}" for name, text in _lines(status).items()))
+        lines = _lines(status) | ({"its source": f"{path}{BEST}"} if status.best_step else {})
+        print("\n".join(f"{name:12}{text}" for name, text in lines.items()))
 
 
 def _lines(status: Status) -> dict[str, str]:
@@ -61,4 +62,6 @@ def _lines(status: Status) -> dict[str, str]:
         lines["best"] = f"step {status.best_step:,}, top-1 {status.best_top1:.2f}%"
     elif status.best_step:
         lines["best"] = f"step {status.best_step:,}, {status.best_metric} {status.best_score:.4g}"
+    if status.best_is_ema:
+        lines["best"] += ", by the averaged weights"
     return lines

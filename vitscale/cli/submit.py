@@ -109,7 +109,7 @@ def _submit_group(parts: list[list[Variant]]) -> None:
             raise UserError(f"--{name} belongs before the first --then. A later part's follows.")
     folder, names = Path(output).expanduser().absolute(), set()
 
-    from vitscale.cluster.submit import Member, check, submit_group
+    from vitscale.cluster.submit import Member, check, end_of, submit_group
 
     def members(number: int, earlier: "tuple[Member, RunSpec] | None") -> "Iterator[Member]":
         for variant in parts[number] if number < len(parts) else ():
@@ -131,7 +131,7 @@ def _submit_group(parts: list[list[Variant]]) -> None:
                 spec = check(config, settings, run, origin)
             except UserError as error:
                 raise UserError(f"In the run {run.path.name}: {error}") from error
-            member = Member(run, config, settings, swept, spec.schedule.total)
+            member = Member(run, config, settings, swept, end_of(run, spec))
             member.followers.extend(members(number + 1, (member, spec)))
             yield member
 

@@ -25,8 +25,9 @@ class Status:
     checkpoint_step: int | None
     best_step: int | None
     best_top1: float | None
-    best_metric: str | None  # the objective's choice, which is top1 for a classifier
+    best_metric: str | None  # eval.best_by, which is top1 for a classifier
     best_score: float | None
+    best_is_ema: bool
     milestones: list[int]
 
 
@@ -59,6 +60,7 @@ def read_status(path: Path) -> Status:
         best_top1=best.score if best and best.score_name == "top1" else None,
         best_metric=best.score_name if best else None,
         best_score=best.score if best else None,
+        best_is_ema=bool(best and best.score_is_ema),
         milestones=[step for step, header in headers.items() if header.is_milestone],
     )
 

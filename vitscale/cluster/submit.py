@@ -16,11 +16,11 @@ from vitscale.config import Config
 from vitscale.config.slurm import SlurmConfig
 from vitscale.errors import Failure, UserError
 from vitscale.run_folder import GROUP, Group, RunFolder, fresh_folder
-from vitscale.training.checkpointing import check_resumable
+from vitscale.training.checkpointing import check_resumable, final_step
 from vitscale.training.lock import refuse_if_held
 from vitscale.training.spec import RunSpec, make_spec
 from vitscale.weights.card import ModelCard
-from vitscale.weights.checkpoint import newest_step
+from vitscale.weights.checkpoint import newest_step, read_headers
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +84,11 @@ def check(
     run.refuse_foreign_files()
     check_resumable(run, spec)
     return spec
+
+
+def end_of(run: RunFolder, spec: RunSpec) -> int:
+    headers = read_headers(run.checkpoints, aloud=False)
+    return final_step(headers[max(headers)] if headers else None, spec)
 
 
 def submit_group(folder: Path, firsts: list[Member]) -> None:

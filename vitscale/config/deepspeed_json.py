@@ -1,11 +1,13 @@
 """A DeepSpeed JSON as the user wrote it, and which of its parts are honoured or refused."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from vitscale.config.loading import MAX_SETTINGS_BYTES, find_ds_config, without_repeats
-from vitscale.errors import UserError, did_you_mean
+from vitscale.errors import UserError, check_all, did_you_mean
 from vitscale.formats import parse_json, read_limited
 
 
@@ -60,6 +62,8 @@ def read_ds_file(name_or_path: str) -> DsFile:
         raise UserError(f"Can't read the DeepSpeed config {name_or_path}: {error}") from error
     if "bfloat16" in content:  # DeepSpeed's older name
         content.setdefault("bf16", content["bfloat16"])
+    if content.get("steps_per_print") in ("inf", math.inf):  # accelerate's way to say never
+        del content["steps_per_print"]
     return DsFile(name_or_path, content)
 
 
@@ -79,10 +83,14 @@ _SECTIONS = (
 )
 _VALUES = (
     *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
-    *("gradient_clipping", "communication_data_type", "prescale_gradients"),
-    *("gradient_predivide_factor", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"),
-    *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
+    *("gradient_clipping", "communication_data_type", "gradient_predivide_factor"),
+    "steps_per_print",
 )
+_SWITCHES = (
+    *("prescale_gradients", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
+    *("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"),
+)
+_MOST_NAMED = 20  # unknown keys of one section
 _KEYS_WITHIN = {
     "torch_autocast": ("enabled", "dtype", "lower_precision_safe_modules"),
     "data_types": ("grad_accum_dtype",),
@@ -117,39 +125,52 @@ _ALLOWED: dict[str, tuple[tuple[Any, ...], str]] = {
     "zero_optimization.offload_optimizer.super_offload": ((False,), _WHOLE_STATE),
     "zero_optimization.zenflow": ((), "it changes the optimiser's updates"),
     "zero_optimization.reflow": ((), "it replaces the optimiser"),
+    **dict.fromkeys(_SWITCHES, ((True, False), "it must be true or false")),
 }
 
 
 def check_sections(file: DsFile) -> None:
-    only_keys(file, "", _SECTIONS + _VALUES)
+    known = {"": _SECTIONS + _VALUES + _SWITCHES} | _KEYS_WITHIN
+    checks = [partial(only_keys, file, section, keys) for section, keys in known.items()]
+    check_all(
+        [*checks, partial(_raise_all, _refusals(file)), partial(file.count, "steps_per_print")]
+    )
+
+
+def _refusals(file: DsFile) -> Iterator[UserError]:
     for section in _SECTIONS:
         if not isinstance(file.content.get(section, {}), dict):
-            raise file.refusal(section, "it must be a JSON object")
-    for section, keys in _KEYS_WITHIN.items():
-        only_keys(file, section, keys)
+            yield file.refusal(section, "it must be a JSON object")
     for dotted, (allowed, reason) in _ALLOWED.items():
         if file.get(dotted) not in (None, *allowed):
-            raise file.refusal(dotted, reason)
-
-    stage = int(file.get("zero_optimization.stage") or 0)
-    for offload, lowest_stage in ("offload_optimizer", 1), ("offload_param", 3):
+            yield file.refusal(dotted, reason)
+    factor = file.get("gradient_predivide_factor")
+    if factor is not None and not (isinstance(factor, int | float) and factor > 0):
+        yield file.refusal("gradient_predivide_factor", "it must be a number above 0")
+    stage = str(file.get("zero_optimization.stage") or 0)
+    for offload, lowest_stage in ("offload_optimizer", "1"), ("offload_param", "3"):
         dotted = f"zero_optimization.{offload}"
         if not isinstance(file.get(dotted) or {}, dict):
-            raise file.refusal(dotted, "it must be a JSON object")
+            yield file.refusal(dotted, "it must be a JSON object")
         if file.get(f"{dotted}.device") == "cpu" and stage < lowest_stage:
-            raise file.refusal(dotted, f"it needs stage {lowest_stage}")
+            yield file.refusal(dotted, f"it needs stage {lowest_stage}")
 
 
 def only_keys(file: DsFile, section: str, known: tuple[str, ...]) -> None:
     """DeepSpeed itself passes over keys that it doesn't know."""
+
+    def refusal(key: str) -> UserError:
+        if (dotted := f"{section}.{key}".lstrip(".")) in _OWNED_ELSEWHERE:
+            return file.refusal(dotted, _OWNED_ELSEWHERE[dotted])
+        hint = did_you_mean(key, known)
+        return UserError(f"{dotted} in {file.name} is unknown or unsupported.{hint}")
+
     content = (file.get(section) or {}) if section else file.content
     if not isinstance(content, dict):
         raise file.refusal(section, "it must be a JSON object")
-    for key in content:
-        dotted = f"{section}.{key}".lstrip(".")
-        if dotted in _OWNED_ELSEWHERE:
-            raise file.refusal(dotted, _OWNED_ELSEWHERE[dotted])
-        if key not in known:
-            raise UserError(
-                f"{dotted} in {file.name} is unknown or unsupported.{did_you_mean(key, known)}"
-            )
+    _raise_all(map(refusal, [key for key in content if key not in known][:_MOST_NAMED]))
+
+
+def _raise_all(errors: Iterator[UserError]) -> None:
+    if text := "\n".join(map(str, errors)):
+        raise UserError(text)

@@ -11,6 +11,7 @@ _FREE = {
     *("data.train", "data.val", "data.workers", "data.timeout", "data.retries"),
     *("data.labels", "data.val_labels", "data.label_column", "data.label_field", "data.classes"),
     *("data.key_column", "data.image_field", "data.max_undecodable"),
+    *("data.task", "data.train_list", "data.val_list"),
     *("data.source", "data.disk_cache", "data.disk_cache_gb", "data.augment_on"),
     *("model.name", "model.attention", "model.recompute", "model.recompute_blocks"),
     *("model.head_activation", "finetune.normalisation"),  # data.mean and data.std have its effect

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from vitscale.config.deepspeed_json import DsFile, check_sections, read_ds_file
 from vitscale.config.model import Recompute
 from vitscale.config.run import Config
-from vitscale.errors import UserError
+from vitscale.errors import UserError, check_all
 
 Precision = Literal["fp32", "bf16 autocast", "bf16"]
 NumberType = Literal["fp32", "bf16"]
@@ -113,13 +113,20 @@ class Layout:
 
 def derive_layout(config: Config, ranks: int, on_gpu: bool) -> Layout:
     file = read_ds_file(config.ds_config)
-    check_sections(file)
     local_batch = _local_batch(config.train.batch_size, ranks)
+    check_all(
+        [
+            lambda: check_sections(file),
+            lambda: file.must_agree(
+                "train_batch_size", config.train.batch_size, "train.batch_size"
+            ),
+            lambda: _given_micro_batch(file, config, ranks),
+        ]
+    )
     micro_batch_size = _given_micro_batch(file, config, ranks)
     zero = _zero_section(file, on_gpu)
     precision = _precision(file, on_gpu, zero["stage"])
 
-    file.must_agree("train_batch_size", config.train.batch_size, "train.batch_size")
     given = file.without_auto()
     for section in ("optimizer", "scheduler", "fp16", "bfloat16"):
         given.pop(section, None)

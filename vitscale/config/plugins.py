@@ -44,6 +44,7 @@ BUILT_IN = {
     },
     "data.source": {
         "shards": "data.shards:Shards",
+        "folders": "data.folders:ImageFolders",
     },
     "augment.transform": {},
     "log.sinks": {

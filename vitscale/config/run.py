@@ -27,12 +27,25 @@ def _as_several(value: Any) -> Any:
     return (value,) if isinstance(value, str) else value
 
 
+def _as_named(value: Any) -> Any:
+    """A recipe may give a mapping, and a flag NAME=PATH."""
+    pairs = (
+        [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else _as_several(value)
+    )
+    for pair in pairs if isinstance(pairs, list | tuple) else ():
+        if not re.match(r"(?!val=)[A-Za-z][\w-]*=.", str(pair), re.ASCII):
+            raise ValueError(f"{redact(str(pair))!r} is not NAME=PATH, with any name but val.")
+    return pairs
+
+
 def _size_as_text(size: int | tuple[int, int]) -> int | str:
     return size if isinstance(size, int) else f"{size[0]}x{size[1]}"
 
 
 Address = Annotated[str, PlainSerializer(redact)]  # so that nothing that is saved has credentials
 Shards = Annotated[tuple[Address, ...], BeforeValidator(_as_several)]
+Named = Annotated[tuple[Address, ...], BeforeValidator(_as_named)]
+Task = Literal["single_label", "multi_label", "regression"]
 Column = Annotated[str, Field(coerce_numbers_to_str=True)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 # A pair is saved as text, since in a list it would read as two sizes.
@@ -49,15 +62,21 @@ class DataConfig(OpenSection):
     source: str = "shards"
     """What reads data.train and data.val."""
     train: Shards = ()
-    """Training shards: folders, files, globs, brace patterns or URLs. Unset: the demo set."""
+    """A folder of images, or shards: folders, files, patterns or URLs. Unset: the demo set."""
     val: Shards = ()
-    """Validation shards, in the same forms."""
+    """The validation data, in the same forms."""
     labels: Address | None = None
-    """A table of images and their labels: CSV, TSV or space-separated."""
+    """A table of images and their labels: CSV, TSV, space-separated, JSON Lines or Parquet."""
     val_labels: Address | None = None
-    """A table for the validation shards alone. Unset: data.labels."""
+    """A table for the validation data alone. Unset: data.labels."""
+    task: Task | None = None
+    """Whether an image has one class, any number, or values. Unset: what the labels show."""
+    train_list: Address | None = None
+    """Take only the images of the training folder that this list or table names."""
+    val_list: Address | None = None
+    """The same for the validation folder."""
     label_column: Column | None = None
-    """The table's column of labels, by title or by number from 1. Unset: the obvious one."""
+    """The table's column of labels, by title or number from 1, or a,b,c. Unset: the obvious."""
     key_column: Column | None = None
     """Its column of images, likewise."""
     label_field: str | None = None
@@ -65,7 +84,15 @@ class DataConfig(OpenSection):
     image_field: str | None = None
     """The image's suffix, such as jpg or left.png, if a sample has several. Unset: any."""
     classes: Address | None = None
-    """A file with a class's name on each line. Unset: the shards' list, or the sorted names."""
+    """A class's name on each line, or JSON. Unset: the shards' list, or the sorted names."""
+    weights: Annotated[tuple[PositiveFloat, ...], Words] = ()
+    """For each entry of data.train, which is then a set of its own, its part of every epoch."""
+    balance: Probability = 0.0
+    """Draw rare classes more often. 1: all classes equally; 0.5: by the root of their size."""
+    target_mean: Annotated[tuple[float, ...], Words] = ()
+    """A regression's values are standardised by this for training. Unset: the training data's."""
+    target_std: Annotated[tuple[PositiveFloat, ...], Words] = ()
+    """And by this."""
     subset: Fraction | None = None
     """Train on this fraction of the samples, drawn by data.subset_seed. Unset: on all."""
     images_per_class: PositiveInt | None = None
@@ -105,6 +132,13 @@ class DataConfig(OpenSection):
     def _check_subset(self) -> Self:
         if self.subset and self.images_per_class:
             raise ValueError("Give either subset or images_per_class, not both.")
+        if self.weights and len(self.weights) != len(self.train):
+            raise ValueError(
+                f"data.weights has {len(self.weights)} weights for the {len(self.train)} entries "
+                "of data.train. Give one for each. To join shards into one entry, write A::B."
+            )
+        if (self.weights or self.balance) and self.run_length > 1:
+            raise ValueError("Samples that are drawn by weights or balance have no run_length.")
         return self
 
 
@@ -119,6 +153,12 @@ class AugmentConfig(Section):
     """In place of that crop: resize the short side, mirror this many pixels out, and crop."""
     flip: Probability = 0.5
     """Probability of a left-right flip."""
+    vertical_flip: Probability = 0.0
+    """Probability of turning the crop upside down, as a mirror does."""
+    quarter_turns: bool = False
+    """Then turn it by 0, 90, 180 or 270 degrees. An input that isn't square gets 0 or 180."""
+    rotation: Annotated[float, Field(ge=0, le=180)] = 0.0
+    """Then rotate it by up to this many degrees either way, filling the corners with the mean."""
     rand_augment: str | None = None
     """RandAugment in timm's notation, such as rand-m9-mstd0.5-inc1."""
     three_augment: bool = False
@@ -204,6 +244,8 @@ class OptimConfig(OpenSection):
     """Largest global gradient norm. 0 turns clipping off."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Decay of a moving average of the weights, which is evaluated and saved too. Unset: none."""
+    ema_warmup: bool = False
+    """Keep its decay under (1 + step) / (10 + step), so that it forgets the first weights."""
 
     @property
     def is_open_ended(self) -> bool:
@@ -277,7 +319,32 @@ class EvalConfig(Section):
     knn: Annotated[int, Field(ge=0, le=1000)] | None = None
     """Also score by so many nearest neighbours. Unset: 20 for dino, if there are labels."""
     knn_bank: PositiveInt = 100_000
-    """The most training samples that the neighbours are sought among."""
+    """The most training samples that the neighbours are sought among, or the probe fitted to."""
+    linear_probe: bool = False
+    """Also score by a logistic regression on the frozen features."""
+    sets: Named = ()
+    """More validation sets, each with scores of its own: NAME=PATH."""
+    set_labels: Named = ()
+    """Tables for those that need one: NAME=FILE."""
+    own_classes: Annotated[tuple[str, ...], Words] = ()
+    """The sets to score on the logits of their own classes alone. data.val is called val."""
+    best_by: str | None = None
+    """The metric that chooses the best checkpoint, such as mean_class_top1. Unset: the task's."""
+    patience: PositiveInt | None = None
+    """End the run when this many evaluations in a row haven't improved on the best."""
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        named = {*by_name(self.set_labels), *self.own_classes} - {"val", *by_name(self.sets)}
+        if named:
+            raise ValueError(f"eval.sets has no set that is called {min(named)}.")
+        return self
+
+
+def by_name(pairs: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
+    """From NAME=PATH. A name may have several paths."""
+    split = [pair.partition("=") for pair in pairs]
+    return {name: tuple(path for n, _, path in split if n == name) for name, _, _ in split}
 
 
 class FewshotConfig(Section):
@@ -353,6 +420,9 @@ class Config(Section):
 
     def with_model(self, **fields: Any) -> Self:
         return self.model_copy(update={"model": self.model.model_copy(update=fields)})
+
+    def with_data(self, **fields: Any) -> Self:
+        return self.model_copy(update={"data": self.data.model_copy(update=fields)})
 
     def with_train(self, **fields: Any) -> Self:
         return self.model_copy(update={"train": self.train.model_copy(update=fields)})

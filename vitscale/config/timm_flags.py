@@ -1,10 +1,8 @@
 """The flags of timm's train.py, and what to use in their place."""
 
-_SHARDS = "(`vitscale pack` makes shards of image folders)"
-
 # Several flags with one answer are separated by spaces.
 TIMM_FLAGS = {
-    "data data-dir dataset train-split": f"--data.train {_SHARDS}",
+    "data data-dir dataset train-split": "--data.train, a folder of images or of shards",
     "val-split": "--data.val",
     "class-map": "--data.classes",
     "input-key": "--data.image_field",
@@ -48,6 +46,7 @@ TIMM_FLAGS = {
     "ratio": "--augment.crop_ratio",
     "no-aug": "--augment.crop_scale null and --augment.flip 0",
     "hflip": "--augment.flip",
+    "vflip": "--augment.vertical_flip",
     "color-jitter": "--augment.color_jitter",
     "aa": "--augment.rand_augment, or --augment.three_augment",
     "aug-repeats": "--augment.repeats",
@@ -61,6 +60,8 @@ TIMM_FLAGS = {
     "drop": "--model.dropout",
     "drop-path": "--model.drop_path, with --model.drop_path_by_depth linear for timm's rates",
     "model-ema model-ema-decay": "--optim.ema, the decay",
+    "model-ema-warmup": "--optim.ema_warmup true",
+    "eval-metric": "--eval.best_by",
     "seed": "--train.seed",
     "j workers": "--data.workers",
     "log-interval": "--log.every",

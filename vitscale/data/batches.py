@@ -18,8 +18,9 @@ from vitscale.data.dataset import Dataset, Pending
 from vitscale.data.effects import Effects, Stages, split_draws
 from vitscale.data.images import Picture, Undecodable, decode
 from vitscale.data.mixing import Mixes, PairMix, choose_mix
-from vitscale.data.order import Order, keyed_seed
+from vitscale.data.order import keyed_seed
 from vitscale.data.photometric import apply_draws
+from vitscale.data.sampling import order_of
 from vitscale.data.transforms import evaluation_pixels
 from vitscale.data.views import Augmentation, Crop, crops_of, views_of
 from vitscale.errors import UserError
@@ -51,7 +52,7 @@ class BadImage(NamedTuple):
 
 class HostBatch(NamedTuple):
     pixels: Tensor  # (rows, height, width, 3) uint8
-    labels: Tensor  # (rows,)
+    labels: Tensor  # (rows,), or (rows, outputs)
     counted: int  # the leading rows that count; the rest are mixing partners or padding
     mixes: Mixes | None = None
     bad: tuple[BadImage, ...] = ()  # in training another sample has its row; in evaluation, black
@@ -83,14 +84,7 @@ class TrainBatches(HostBatches):
     ) -> None:
         """With `on_device`, photometric augmentation is left to the device."""
         super().__init__(samples, batch_shard)
-        train, augment = config.train, config.augment
-        self.order = Order(
-            len(samples),
-            train.batch_size,
-            train.seed,
-            config.data.run_length,
-            augment.repeats,
-        )
+        self.order, augment = order_of(samples, config), config.augment
         self.mixing = bool(augment.mixup or augment.cutmix)
         self._phases = phases_of(config, self.order.steps_per_epoch)
         self._augmentations = {
@@ -146,7 +140,7 @@ class TrainBatches(HostBatches):
         (pixels, effects), *others = map(_finish, views, self.stages, by_view)
         # A partner from outside is counted where it belongs.
         own_bad = tuple(sorted(image for image in bad if image.row < counted))
-        labels = torch.from_numpy(self.samples.labels(samples))
+        labels = torch.from_numpy(self.samples.targets(samples))
         return HostBatch(pixels, labels, counted, mixes, own_bad, 0, effects, tuple(others))
 
     def _replace(
@@ -185,33 +179,41 @@ class TrainBatches(HostBatches):
 
 
 class EvalBatches(HostBatches):
-    """One rank's slice of a set. All ranks have as many batches, as ZeRO-3 needs."""
+    """One rank's part of a set. All ranks have as many batches, as ZeRO-3 needs."""
 
     def __init__(
-        self, samples: Dataset, config: Config, batch_shard: BatchShard, all_views: bool = False
+        self,
+        samples: Dataset,
+        config: Config,
+        batch_shard: BatchShard,
+        all_views: bool = False,
+        in_turns: bool = False,
     ) -> None:
-        """With `all_views`, the centre crop at the size of each of the objective's views."""
+        """With `all_views`, the centre crop at the size of each of the objective's views.
+
+        A rank has one slice of the set, unless the ranks take batches `in_turns`.
+        """
         super().__init__(samples, batch_shard)
         self.data = config.data
         self.sizes = [v.size for v in views_of(config)] if all_views else [config.model.input_size]
-        self.batch_size = batch_shard.micro_batch_size
-        per_rank = -(-len(samples) // batch_shard.ranks)
-        self.own = range(len(samples))[
-            batch_shard.rank * per_rank : (batch_shard.rank + 1) * per_rank
-        ]
-        self.count = -(-per_rank // self.batch_size)
+        self.batch_size = size = batch_shard.micro_batch_size
+        rank, ranks, whole = batch_shard.rank, batch_shard.ranks, range(len(samples))
+        per_rank = -(-len(samples) // ranks)
+        self.own = whole[rank * size :] if in_turns else whole[rank * per_rank :][:per_rank]
+        self.stride = size * ranks if in_turns else size
+        self.count = -(-per_rank // size)
 
     def __len__(self) -> int:
         return self.count
 
     def begin(self, number: int) -> Callable[[], HostBatch]:
-        own = self.own[number * self.batch_size : (number + 1) * self.batch_size]
+        own = self.own[number * self.stride :][: self.batch_size]
         return partial(self._make, own, self.samples.request(own))
 
     def _make(self, own: range, pending: list[Pending]) -> HostBatch:
         # A rank that has run out computes a row that doesn't count.
         pixels = {size: np.zeros((len(own) or 1, *size, 3), np.uint8) for size in self.sizes}
-        labels = self.samples.labels(np.array(own)) if own else np.zeros(1, np.int64)
+        labels = self.samples.targets(np.array(own or [0]))
         bad = []
         for row, (sample, image) in enumerate(zip(own, pending, strict=True)):
             try:

@@ -12,12 +12,12 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from vitscale.config import Config
 from vitscale.data.dataset import Dataset
+from vitscale.data.doubts import blank_images, doubts, odd_classes
 from vitscale.data.images import Undecodable, decode, open_image
 from vitscale.data.parallel import map_with_progress
 from vitscale.data.problems import Problem
 from vitscale.data.splits import (
     data_notes,
-    doubts,
     settle_classes,
     too_few,
     training_subset,
@@ -98,6 +98,7 @@ class Report:
     train: SetReport = field(default_factory=SetReport)
     val: SetReport | None = None
     classes: int = 0
+    task: str | None = None
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -114,11 +115,13 @@ def check(
     if labelled:
         classes, of_labels = settle_classes(train, val, config.model.num_classes)
         problems += of_labels
+        if not any(problem.stops_training for problem in problems):
+            problems += odd_classes(train, may_be_one=classes > 1)
     if len(train) and "batch_size" in config.train.model_fields_set:
         is_sound = not any(problem.stops_training for problem in problems)
         subset = training_subset(train, config.data) if is_sound else train
         problems += too_few(len(subset), config.train.batch_size)
-    problems += doubts(train, val)
+    problems += doubts(train, val) + [p for s in (train, val) if s for p in blank_images(s)]
 
     limit = None if decode_all else IMAGES_TRIED
     of_train = _describe(train, labelled, limit)
@@ -130,12 +133,13 @@ def check(
     if 0 < len(of_train.class_counts) < classes:
         empty = classes - len(of_train.class_counts)
         notes.append(f"{empty:,} of the {classes:,} classes have no sample to train on.")
-    return Report(of_train, of_val, classes, problems, notes)
+    return Report(of_train, of_val, classes, train.task if labelled else None, problems, notes)
 
 
 def _describe(samples: Dataset, labelled: bool, limit: int | None) -> SetReport:
-    numbers, counts = np.unique(samples.labels(slice(None)), return_counts=True)
-    known = {int(n): int(count) for n, count in zip(numbers, counts, strict=True) if n >= 0}
+    known = {
+        n: count for n, count in enumerate(samples.class_counts().astype(int).tolist()) if count
+    }
     about = {"labels_from": "data source"} | samples.source.survey()
     return SetReport(
         **about | ({} if labelled else {"labels_from": None}),  # type: ignore[arg-type]
@@ -197,8 +201,7 @@ def _cell(samples: Dataset, sample: int) -> Image.Image:
         cell.paste(ImageOps.pad(picture.resize(size), (_SIDE, _SIDE), color="lightgrey"))
     except Undecodable:
         pen.text((_GAP, _SIDE // 2), "can't be decoded", "red")
-    label = samples.label(sample)
-    name = samples.classes.name(label) if label >= 0 else "no label"
+    name = samples.label_text(sample) or "no label"
     pen.text((0, _SIDE + 2), name[:40], "black", ImageFont.load_default(14))
     key = samples.key(sample)[-28:].encode("ascii", "replace").decode()
     pen.text((0, _SIDE + 20), key, "grey", ImageFont.load_default(10))

@@ -2,8 +2,9 @@
 
 import copy
 import hashlib
+import json
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple, Self
@@ -11,11 +12,14 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from vitscale.config import DataConfig
-from vitscale.config.plugins import Plugin, find
+from vitscale.config.plugins import Plugin
+from vitscale.config.run import Task
 from vitscale.credentials import redact
 from vitscale.data.images import Picture, Undecodable, decode
 from vitscale.data.labels import Labels, given_class_list
-from vitscale.data.problems import Problem, refuse
+from vitscale.data.problems import Problem
+from vitscale.data.targets import SEPARATORS, NameLists, guess_task, read_values
+from vitscale.errors import UserError
 
 Role = Literal["train", "val"]
 Pending = Callable[[], Picture]  # it waits for the image, if that is still on its way
@@ -32,6 +36,16 @@ class LabelColumn(NamedTuple):
     counts: Sequence[int] = ()
     are_names: bool = False  # even if they look like numbers
 
+    @classmethod
+    def of(cls, labels: Iterable[str | None], are_names: bool = False) -> "LabelColumn":
+        seen: dict[str, int] = {}
+        each = (-1 if text is None else seen.setdefault(text, len(seen)) for text in labels)
+        places = np.fromiter(each, np.int32)
+        found, first, counts = np.unique(places, return_index=True, return_counts=True)
+        return cls(
+            list(seen), places, first[found >= 0].tolist(), counts[found >= 0].tolist(), are_names
+        )
+
 
 class DataSource(Plugin):
     """Samples by number. Define `__len__` and `read`, and `labels` if there are any.
@@ -41,9 +55,11 @@ class DataSource(Plugin):
 
     seam = "data.source"
     class_names: Sequence[str] | None = None  # of labels that are numbers
+    task: Task | None = None  # if it knows better than its labels show
     is_remote = False  # then `request` is called some batches ahead
     problems: Sequence[Problem] = ()  # found while opening
     notes: Sequence[str] = ()
+    table_rows: tuple[str, np.ndarray] | None = None  # its label table, and which rows it uses
 
     def __init__(self, paths: Sequence[str], data: DataConfig, role: Role) -> None:
         """`paths` are those of data.train or data.val."""
@@ -60,7 +76,7 @@ class DataSource(Plugin):
         raise NotImplementedError
 
     def labels(self) -> Any:
-        """For all samples, each one's class: a number or a name."""
+        """For all samples, each one's class: a number or a name. With data.task, also lists."""
         return None
 
     def key(self, sample: int) -> str:
@@ -94,6 +110,8 @@ class DataSource(Plugin):
     def label_column(self) -> LabelColumn:
         if (given := self.labels()) is None or self._misshapen(given):
             return LabelColumn([], np.full(len(self), -1, np.int32))
+        if len(self) and np.ndim(given[0]):
+            return LabelColumn.of(json.dumps(np.asarray(each).tolist()) for each in given)
         labels = np.asarray(given)
         distinct, first, places, counts = np.unique(labels, True, True, True)
         are_numbers = labels.dtype.kind in "biuf"
@@ -106,18 +124,15 @@ class DataSource(Plugin):
         return self._misshapen(given)
 
     def _misshapen(self, labels: Any) -> list[Problem]:
-        if len(labels) == len(self) and not (len(self) and np.ndim(labels[0])):
+        may_be_lists = (self.data.task or self.task) in ("multi_label", "regression")
+        if len(labels) == len(self) and not (len(self) and np.ndim(labels[0]) > may_be_lists):
             return []
         found = f"{len(labels):,} labels, such as {labels[0]!r}" if len(labels) else "no labels"
-        message = f"has {len(self):,} samples and {found}. Give one class for each sample."
-        return [Problem(f"{self.file_of(0)} {message}")]
-
-    def conflicts_with(self, val: Any) -> list[Problem]:
-        """Between these labels and those of the validation set, a source of the same class."""
-        return []
+        fix = "Give one class for each sample, or set data.task."
+        return [Problem(f"{self.file_of(0)} has {len(self):,} samples and {found}. {fix}")]
 
     def doubts(self, val: Any) -> list[Problem]:
-        """About the two sets together: what is allowed, but seldom meant."""
+        """That it has samples in common with `val`, a source of the same class."""
         return []
 
     def survey(self) -> dict[str, Any]:
@@ -132,19 +147,43 @@ class Dataset:
         self.source = source
         self.data = source.data
         self.problems, self.notes = list(source.problems), list(source.notes)
+        self._doubts: list[Problem] = []
         self._column = source.label_column()
         self._places = self._column.places
         self._subset: np.ndarray | None = None  # each sample's number in the source
-        own_list = list(source.class_names) if source.class_names is not None else None
-        distinct, are_names = self._column.distinct, self._column.are_names
-        self.classes = Labels(
-            distinct, are_names, own_list, given_class_list(source.data), self._blame
-        )
+        self._own_list = list(source.class_names) if source.class_names is not None else None
+        self._given_list = given_class_list(source.data)
+        self.outputs = 0  # of the head, once `targets` are to be rows
+        self.read_as(self.data.task or source.task or self._guess_task())
         if not len(self) and not self.problems:
             self.problems.append(Problem(f"There are no samples at {source.file_of(0)}."))
 
     def __len__(self) -> int:
         return len(self._places)
+
+    def read_as(
+        self, task: Task, class_names: Sequence[str] | None = None, separators: str = SEPARATORS
+    ) -> None:
+        """`class_names` are those that it will be matched to."""
+        self.task, column = task, self._column
+        written, self._of_values, firsts = column.distinct, list[Problem](), list[int]()
+
+        def blame(place: int, message: str) -> Problem:
+            return self._blame(firsts[place] if firsts else place, message)
+
+        if task == "multi_label":
+            known = class_names or self._own_list or self._given_list or ()
+            self._lists = lists = NameLists(written, known, "" if column.are_names else separators)
+            written, firsts = lists.names, lists.first_labels
+        elif task == "regression":
+            (self._values, self._of_values), written = read_values(written, blame), []
+            if len(titles := self._own_list or []) == 1 < (outputs := self._values.shape[1]):
+                self._own_list = [f"{titles[0]}_{n}" for n in range(outputs)]  # a column of lists
+        self.classes = Labels(written, column.are_names, self._own_list, self._given_list, blame)
+
+    def require_one_class(self, what: str) -> None:
+        if self.task != "single_label":
+            raise UserError(f"{what} needs one class for each image, but data.task is {self.task}.")
 
     def subset(self, samples: np.ndarray) -> Self:
         """Of a whole set, with all of its classes. `samples` ascend."""
@@ -159,13 +198,61 @@ class Dataset:
 
     @property
     def label_problems(self) -> list[Problem]:
-        return self.source.label_problems() + self.classes.problems if len(self) else []
+        doubts = self._doubts if self.task == "single_label" else []
+        own = doubts or self.classes.problems + self._of_values
+        return self.source.label_problems() + own if len(self) else []
 
     def labels(self, samples: np.ndarray | slice) -> np.ndarray:
-        return self.classes.numbers[self._places[samples]]
+        """Each one's class, or -1 if it hasn't exactly one."""
+        places = self._places[samples]
+        if self.task != "single_label":
+            return np.full(places.shape, -1, np.int64)
+        return self.classes.numbers[places]
 
     def label(self, sample: int) -> int:
-        return int(self.classes.numbers[self._places[sample]])
+        return int(self.labels(np.array([sample]))[0])
+
+    def targets(self, samples: np.ndarray) -> np.ndarray:
+        """What a batch holds: `labels`, or float32 (samples, outputs)."""
+        if self.task == "single_label" or not self.outputs:
+            return self.labels(samples)
+        if self.task == "regression":
+            return self.values(samples)
+        marks = np.zeros((len(samples), self.outputs), np.float32)
+        marks[self._pairs(self._places[samples], self.classes.numbers)] = 1
+        return marks
+
+    def values(self, samples: np.ndarray | slice) -> np.ndarray:
+        """A regression's (samples, outputs)."""
+        return self._values[self._places[samples]]
+
+    def numbers_of(self, sample: int) -> list[Any]:
+        """Its classes, or a regression's values."""
+        if self.task == "regression":
+            return [float(str(value)) for value in self._values[self._places[sample]]]
+        return sorted(self._pairs(self._places[[sample]], self.classes.numbers)[1].tolist())
+
+    def numbered_column(self) -> LabelColumn:
+        """The whole set's, with the classes' numbers in place of how they were written."""
+
+        def numbered(sample: int) -> str:
+            numbers = self.numbers_of(sample)
+            return str([*numbers, 0][0] if self.task == "single_label" else numbers)
+
+        distinct = list(map(numbered, self._column.first_samples))
+        return self._column._replace(distinct=distinct, are_names=False)
+
+    def label_text(self, sample: int, class_names: Sequence[str] | None = None) -> str:
+        if self._places[sample] < 0:
+            return ""
+        name = class_names.__getitem__ if class_names else self.classes.name
+        return "|".join(map(str if self.task == "regression" else name, self.numbers_of(sample)))
+
+    def class_counts(self, weights: np.ndarray | None = None) -> np.ndarray:
+        """The samples of each class up to the last that has any, or the sum of their weights."""
+        of_labels = np.bincount(self._places + 1, weights, 1 + len(self._column.distinct))[1:]
+        labels, classes = self._pairs(np.arange(len(of_labels)), self.classes.numbers)
+        return np.bincount(classes, of_labels[labels])
 
     def read(self, sample: int) -> Picture:
         return self.source.read(self._in_source(sample))
@@ -190,8 +277,9 @@ class Dataset:
         digest, parts = hashlib.sha256(), 1 + len(self) // _ROWS_AT_A_TIME
         for part in () if (sizes := self.sizes) is None else np.array_split(sizes, parts):
             digest.update(part.tobytes())
+        codes = self._codes(self.classes.own_numbers)
         for part in np.array_split(self._places, parts):
-            digest.update(self.classes.own_numbers[part].astype("<i4").tobytes())
+            digest.update(codes[part].astype("<i4").tobytes())
         spread = np.linspace(0, len(self) - 1, _FINGERPRINTED_IMAGES, dtype=int)
         for pending in self.request(spread.tolist()):
             with suppress(Undecodable):
@@ -205,7 +293,7 @@ class Dataset:
 
         `as_matched` takes the labels as they are numbered by the training set's class list.
         """
-        numbers = self.classes.numbers if as_matched else self.classes.own_numbers
+        numbers = self._codes(self.classes.numbers if as_matched else self.classes.own_numbers)
         files, start, sizes = [], 0, self.source.sizes()
         for name, count, checksum in self.source.files():
             own, start = slice(start, start + count), start + count
@@ -219,6 +307,45 @@ class Dataset:
         message = f"can't be decoded: {reason}."
         return Problem(message, self.file_of(sample), self.key(sample), stops_training=False)
 
+    def _guess_task(self) -> Task:
+        column = self._column
+        labels = [] if column.are_names else column.distinct
+        task, doubted = guess_task(labels, self._own_list or self._given_list or ())
+        if doubted is not None:
+            message = (
+                f"has the label {labels[doubted]!r}, which could be one class or several. Set "
+                "data.task to single_label or multi_label."
+            )
+            self._doubts = [self._blame(doubted, message)]
+        if task != "single_label":
+            self.notes.append(f"With labels such as {labels[0][:80]}, data.task is {task}.")
+        return task
+
+    def _pairs(self, places: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each class in those distinct labels: which of them has it, and its number."""
+        rows, names = np.arange(len(places)), places
+        if self.task != "single_label":
+            rows, names = (
+                self._lists.pairs(places) if self.task == "multi_label" else (rows[:0],) * 2
+            )
+        is_known = numbers[names] >= 0
+        return rows[is_known], numbers[names][is_known]
+
+    def _codes(self, numbers: np.ndarray) -> np.ndarray:
+        """For each distinct label, a number that follows its meaning and not its spelling."""
+        if self.task == "single_label":
+            return numbers
+        if self.task == "regression":
+            return np.array([zlib.crc32(row.tobytes()) for row in self._values])
+        codes = np.zeros(len(self._column.distinct) + 1, np.int64)
+        labels, classes = self._pairs(np.arange(len(codes) - 1), numbers)
+        np.add.at(codes, labels, (classes + 1) ** 2 * 2_654_435_761 % (2**31 - 1))
+        return codes
+
+    @property
+    def numbers_in_source(self) -> np.ndarray:
+        return np.arange(len(self)) if self._subset is None else self._subset
+
     def _in_source(self, sample: int) -> int:
         return int(sample if self._subset is None else self._subset[sample])
 
@@ -227,13 +354,3 @@ class Dataset:
         if others := count - 1:
             message += f" {others:,} more samples have that label."
         return Problem(message, self.source.file_of(first), self.source.key(first))
-
-
-def open_dataset(
-    paths: Sequence[str], data: DataConfig = _DEFAULTS, role: Role = "train", strict: bool = True
-) -> Dataset:
-    """Unless `strict`, what is damaged is left out and only listed in `problems`."""
-    dataset = Dataset(find("data.source", data.source)(paths, data, role))
-    if strict:
-        refuse(dataset.problems)
-    return dataset

@@ -18,9 +18,9 @@ from vitscale.data.mixing import Mixes, apply_mixes
 @dataclass(frozen=True)
 class Batch:
     images: Tensor  # (batch, 3, height, width) normalised float32
-    labels: Tensor  # (batch,)
+    labels: Tensor  # (batch,), or for several classes or values float32 (batch, outputs)
     counted: int  # the leading samples that count; in evaluation the rest are padding
-    partner_labels: Tensor | None = None  # (batch,) when samples are mixed
+    partner_labels: Tensor | None = None  # like `labels`, when samples are mixed
     mix_weight: Tensor | None = None  # (batch,) the weight of `labels` in the mix
     bad: Sequence[BadImage] = ()
     first: int = 0  # in evaluation, the number of its first sample

@@ -17,10 +17,11 @@ from typing import Any, Literal, NamedTuple, Self
 from braceexpand import braceexpand
 from pydantic import BaseModel, TypeAdapter, ValidationError, model_validator
 
+from vitscale.config.run import Task
 from vitscale.data.dataset import Role
-from vitscale.data.labels import read_class_list
+from vitscale.data.label_files import as_text, read_class_list
 from vitscale.data.problems import Problem
-from vitscale.data.remote import CONCURRENT_REQUESTS, RetryPolicy, locate, read_text
+from vitscale.data.remote import CONCURRENT_REQUESTS, RetryPolicy, locate
 from vitscale.data.storage import ByteSource, LocalPath, Missing, Status, StoragePath
 from vitscale.errors import Unreachable, UserError
 from vitscale.formats import EDITED_ON_PURPOSE, MAX_JSON_BYTES, MAX_NESTING, StoredFile, parse_json
@@ -190,7 +191,8 @@ class Manifest(StoredFile):
     editable = ("classes",)
     fix = f"Restore it, or pack the images again. {EDITED_ON_PURPOSE}"
 
-    format_version: int = 2
+    format_version: int = 3  # 2 has no task
+    task: Task | None = None  # None: the images have no labels, or one class each
     classes: list[str] | None  # a label is an index into this list. None: they have no names
     shards: dict[str, int]  # file name -> samples
 
@@ -240,6 +242,10 @@ class SideFiles:
                 self._claim_splits(side_file, (info or {}).get("splits", {}))
         for name, samples in self._manifest.shards.items() if self._manifest else ():
             self._claim(name, MANIFEST, samples)
+
+    @property
+    def task(self) -> Task | None:
+        return self._manifest.task if self._manifest else None
 
     def split(self, name: str) -> str | None:
         return (name in self.claims and self.claims[name].split) or split_in(name)
@@ -345,7 +351,7 @@ def read_shard_list(
     place: StoragePath, retry_policy: RetryPolicy
 ) -> list[tuple[StoragePath, Claim]]:
     try:
-        content = _ShardList.model_validate_json(read_text(place))
+        content = _ShardList.model_validate_json(as_text(place, place.content()))
     except ValidationError as error:
         first = error.errors()[0]
         raise UserError(
@@ -398,6 +404,7 @@ class Found:
     class_names: list[str] | None  # from side files
     problems: list[Problem]
     notes: list[str]
+    task: Task | None = None
 
 
 def find_shards(sources: Sequence[str], role: Role, retry_policy: RetryPolicy) -> Found:
@@ -444,7 +451,9 @@ class _Search:
         _refuse_repeats(shards)
         problems = self.problems + [problem for side in sides for problem in side.problems]
         problems += self._strays(shards)
-        return Found(shards, _class_names(sides), problems, self.notes)
+        return Found(
+            shards, _class_names(sides), problems, self.notes, sides[0].task if sides else None
+        )
 
     def _strays(self, shards: list[Shard]) -> Iterator[Problem]:
         """Those that a side file doesn't list, though it lists others in their folder."""
@@ -525,8 +534,8 @@ class _Search:
     def _in_subfolder(self, folder: StoragePath, names: list[str]) -> list[ByteSource]:
         if not (by_split := splits_among(names)):
             raise Missing(
-                f"No .tar shards are found in the folder {folder}. Check the path, or name them "
-                "with a pattern. `vitscale pack` makes them from images."
+                f"No images or .tar shards are found in the folder {folder}. Check the path, or "
+                "name the shards with a pattern. `vitscale pack` makes them from Parquet files."
             )
         examples: dict[str | None, str] = {split: names[0] for split, names in by_split.items()}
         name, *others = by_split[choose_split(examples, self.role, folder)]
@@ -589,9 +598,10 @@ def _refuse_repeats(shards: list[Shard]) -> None:
 
 def _class_names(sides: list[SideFiles]) -> list[str] | None:
     for side in sides[1:]:
-        if side.class_names != sides[0].class_names:
+        if (side.class_names, side.task) != (sides[0].class_names, sides[0].task):
             raise UserError(
                 f"The shards in {sides[0].folder} and in {side.folder} have different class "
-                "lists, so their labels don't mean the same. Pack the images together."
+                "lists, so their labels don't mean the same. Pack the images together, or to "
+                "train on both, give data.weights, which joins their classes by name."
             )
     return sides[0].class_names if sides else None

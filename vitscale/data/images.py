@@ -118,6 +118,16 @@ def decode(encoded: Picture, least_side: int | None = None) -> Image.Image:
         return _picture(open_image(encoded), least_side)
 
 
+def stretch(encoded: bytes, white_level: int) -> Image.Image:
+    """With that value as white, as for 10 or 12 bits that are stored in 16."""
+    with _decoding():
+        image = open_image(encoded)
+        is_deep, turn = image.mode[0] in "IF", _turn(image)
+        values = np.nan_to_num(np.asarray(image if is_deep else _as_rgb(image), np.float32))
+        picture = Image.fromarray(np.rint(255 / white_level * values).clip(0, 255).astype(np.uint8))
+    return picture if turn is None else picture.transpose(turn)
+
+
 def as_picture(image: Any, origin: str) -> Picture:
     """Also from uint8 pixels: numpy's (height, width[, 3]), or torch's (1 or 3, height, width)."""
     if isinstance(image, bytes | Image.Image):

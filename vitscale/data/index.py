@@ -31,7 +31,7 @@ from vitscale.data.parallel import map_with_progress
 from vitscale.data.problems import Problem
 from vitscale.data.remote import composed
 from vitscale.data.storage import LocalPath, Status, StoragePath
-from vitscale.data.tables import Asked, Lookup, NoLabel, read_table
+from vitscale.data.tables import Asked, Lookup, NoLabel, NoRow, read_table
 from vitscale.data.tar import (
     NO_LABEL,
     ROW,
@@ -41,6 +41,7 @@ from vitscale.data.tar import (
     ScanResult,
     folder_of,
     load_names,
+    load_paths,
     load_rows,
     load_scan,
     probe,
@@ -50,7 +51,7 @@ from vitscale.errors import Unreachable, UserError
 from vitscale.files import cache_folder, remove_abandoned_drafts, staged
 from vitscale.launcher import placement
 
-FORMAT_VERSION = 3  # 2 has no checksums and no probes, and doesn't look at ctimes
+FORMAT_VERSION = 4  # 2 has no checksums, probes or paths, and doesn't look at ctimes
 
 T = TypeVar("T")
 
@@ -169,8 +170,9 @@ def _contents_in_v2(status: Status, fields: Fields) -> Contents | None:
     """What format 2 found, if the shard hasn't changed since. It spares reading the shard."""
     path = cache_folder("") / "index-v2" / f"shard-{digest(status.identity, *fields)}.npz"
     with suppress(FileNotFoundError, DamagedScan):
-        if status.changed_ns <= path.stat().st_mtime_ns:
-            return Contents(load_rows(path), load_names(path), load_scan(path))
+        is_current = status.changed_ns <= path.stat().st_mtime_ns
+        if is_current and not (scanned := load_scan(path)).label_problems:  # a list was one
+            return Contents(load_rows(path), load_names(path), scanned)
     return None
 
 
@@ -193,6 +195,11 @@ class LabelSource(NamedTuple):
     columns: Asked = Asked()
 
     @property
+    def most_labels(self) -> int:
+        """Values, and combinations of classes, may all differ."""
+        return MAX_CLASSES * (1 if self.columns.task in (None, "single_label") else 20)
+
+    @property
     def identity(self) -> str:
         return f"{self.table.status().version} {self.columns}" if self.table else f"{self.field}"
 
@@ -211,6 +218,8 @@ class Summary:
     first_stray: str | None = None
     unused_rows: int = 0  # of the table
     first_row: str | None = None
+    columns: list[str] | None = None  # its titles, if it has a column for each class or value
+    merged_folders: list[str] = field(default_factory=list)  # two that give one class
     problems: list[ShardProblem] = field(default_factory=list)
     label_problems: list[ShardProblem] = field(default_factory=list)
 
@@ -219,7 +228,8 @@ def join(
     shards: Sequence[CachedShard], source: LabelSource, file: BinaryIO
 ) -> tuple[Summary, np.ndarray]:
     """Write the rows, a shard at a time. Also returns which rows of the table were used."""
-    joiner = _Joiner(source, source.field or _usual_field(shards))
+    is_nested = source.field in (None, FOLDER) and not source.table and _is_nested(shards)
+    joiner = _Joiner(source, source.field or _usual_field(shards, is_nested), is_nested)
     for number, shard in enumerate(shards):
         file.write(joiner.add(number, shard).tobytes())
     summary, lookup = joiner.summary, joiner.lookup
@@ -228,6 +238,7 @@ def join(
         summary.source = None
     if lookup:
         summary.unused_rows, summary.first_row = lookup.unused()
+        summary.columns = lookup.table.columns
     return summary, lookup.used if lookup else np.zeros(0, bool)
 
 
@@ -235,9 +246,9 @@ def join(
 def names_of_samples(shard: CachedShard, may_skip: bool) -> list[str]:
     """In the order of the shard's rows in the set."""
     if not may_skip:
-        return shard.load(load_names)
+        return shard.load(load_paths)
     is_skipped = _is_skipped(shard, shard.load(load_scan), shard.load(load_rows))
-    return list(compress(shard.load(load_names), ~is_skipped))
+    return list(compress(shard.load(load_paths), ~is_skipped))
 
 
 def _is_skipped(shard: CachedShard, scanned: ScanResult, rows: np.ndarray) -> np.ndarray:
@@ -248,7 +259,18 @@ def _is_skipped(shard: CachedShard, scanned: ScanResult, rows: np.ndarray) -> np
     )
 
 
-def _usual_field(shards: Sequence[CachedShard]) -> str:
+def _is_nested(shards: Sequence[CachedShard]) -> bool:
+    """As CLASS/images/FILE is: all images' own folders have one name, and those above differ."""
+    folders: set[str] = set()
+    for shard in shards:
+        folders.update(shard.load(load_scan).folders)
+        if len(folders) > 1 or "" in folders:
+            return False
+    above = {folder_of(posixpath.dirname(n)) for shard in shards for n in shard.load(load_names)}
+    return len(above) > 1 and "" not in above
+
+
+def _usual_field(shards: Sequence[CachedShard], is_nested: bool) -> str:
     """Folders are classes only if there are several, and the images have nothing beside them."""
     folders = set()
     for shard in shards:
@@ -256,12 +278,14 @@ def _usual_field(shards: Sequence[CachedShard]) -> str:
         if scanned.fields.keys() & {"cls", "json", "txt"}:
             return "cls"
         folders.update(scanned.folders)
-    return FOLDER if len(folders - {""}) > 1 else "cls"
+    return FOLDER if len(folders - {""}) > 1 or is_nested else "cls"
 
 
 class _Joiner:
-    def __init__(self, source: LabelSource, label_field: str) -> None:
+    def __init__(self, source: LabelSource, label_field: str, is_nested: bool) -> None:
         table = source.table
+        self.is_nested, self.most_labels = is_nested, source.most_labels
+        self.folders: dict[str, str] = {}  # the first of each class
         self.lookup = Lookup(read_table(table, source.columns), str(table)) if table else None
         self.summary = Summary(TABLE if table else label_field)
         self.is_chosen = source.field is not None
@@ -305,24 +329,36 @@ class _Joiner:
         return scanned.labels, rows[~is_skipped]
 
     def _by_name(self, number: int, shard: CachedShard) -> tuple[list[str], list[int]]:
-        names, stem = shard.load(load_names), shard.shard.stem
+        names, paths, stem = shard.load(load_names), shard.load(load_paths), shard.shard.stem
+        within = list(map(posixpath.dirname, names)) if self.is_nested else names
         if not (self.lookup or self.is_chosen):
-            self._doubt_folders(number, names)
+            self._doubt_folders(number, within)
         places: dict[str, int] = {}
         found = []
-        for name in names:
+        for name, path, inner in zip(names, paths, within, strict=True):
             try:
-                label = self.lookup.label(name, stem) if self.lookup else self._folder(name, stem)
+                label = self._row(name, path, stem) if self.lookup else self._folder(inner, stem)
                 found.append(places.setdefault(label, len(places)))
             except NoLabel as reason:
-                _extend(self.summary.label_problems, number, [(name, str(reason))])
+                _extend(self.summary.label_problems, number, [(path, str(reason))])
                 found.append(NO_LABEL)
         return list(places), found
 
+    def _row(self, name: str, path: str, shard_stem: str) -> str:
+        """A table may name a packed image as it was called before."""
+        assert self.lookup
+        with suppress(*[NoRow] * (path != name)):
+            return self.lookup.label(path, shard_stem)
+        return self.lookup.label(name, shard_stem)
+
     def _folder(self, name: str, shard_stem: str) -> str:
         """If the user has chosen folders, a flat shard is a class, as ImageNet's inner tars are."""
-        if folder := folder_of(name) or (self.is_chosen and shard_stem):
+        if folder := folder_of(name):
+            if (first := self.folders.setdefault(folder, own := posixpath.dirname(name))) != own:
+                self.summary.merged_folders = self.summary.merged_folders or [first, own]
             return folder
+        if self.is_chosen:
+            return shard_stem
         raise NoLabel("is in no class folder.")
 
     def _doubt_folders(self, number: int, names: list[str]) -> None:
@@ -334,7 +370,7 @@ class _Joiner:
                 message = (
                     "is in a folder that is hidden, or not beside the other classes' folders. If "
                     "each image's own folder is its class, set data.label_field to folder. "
-                    "Otherwise unpack the tar: `vitscale pack` takes top-level folders as classes."
+                    "Otherwise unpack the tar: a folder's top-level folders are its classes."
                 )
                 _extend(self.summary.label_problems, number, [(name, message)])
 
@@ -350,10 +386,10 @@ class _Joiner:
                 summary.counts.append(0)
                 summary.first_samples.append(self.samples + first)
             summary.counts[place] += count
-        if len(self.places) > MAX_CLASSES:
+        if len(self.places) > self.most_labels:
             raise UserError(
-                f"The labels in {summary.source} take over {MAX_CLASSES:,} values, which is the "
-                "limit. Is it the right field or column?"
+                f"The labels in {summary.source} take over {self.most_labels:,} values, which is "
+                "the limit. Is it the right field or column?"
             )
         return places[shards_places]
 

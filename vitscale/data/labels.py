@@ -2,35 +2,22 @@
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from vitscale.config import DataConfig
+from vitscale.data.label_files import read_class_list
 from vitscale.data.problems import Problem
-from vitscale.data.remote import RetryPolicy, composed, is_plain_text, locate_file, read_text
-from vitscale.data.storage import StoragePath
-from vitscale.errors import UserError, did_you_mean
+from vitscale.data.remote import RetryPolicy, is_plain_text, locate_file
+from vitscale.errors import did_you_mean
 
 
 def given_class_list(data: DataConfig) -> list[str] | None:
     return (
         read_class_list(locate_file(data.classes, RetryPolicy.of(data))) if data.classes else None
     )
-
-
-def read_class_list(place: StoragePath) -> list[str]:
-    names, seen = [], Counter[str]()
-    for line in filter(None, map(str.strip, composed(read_text(place)).splitlines())):
-        # ImageNet's LOC_synset_mapping.txt has a gloss after each id.
-        name = line[:9] if re.match(r"n\d{8}\s", line) else line
-        seen[name] += 1  # ImageNet has two classes called missile
-        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
-    if not names:
-        raise UserError(f"The class list {place} is empty.")
-    return names
 
 
 # From one set's labels, as they are written, to the numbers of classes.
@@ -95,6 +82,8 @@ def _as_indices(labels: Sequence[str], class_list: list[str] | None, blame: Blam
         else:
             source = "as the class list has it" if class_list else "which is the limit"
             message = f"It must be a whole number from 0 to {classes - 1:,}, {source}."
+            if value is not None and (value < -1 or not value.is_integer()):
+                message += " For a regression, set data.task to regression."
             problems.append(
                 blame(place, f"has the label {label}, which is out of range. {message}")
             )

@@ -55,19 +55,35 @@ class Order:
         return (places + keyed_seed("cut", self.seed, epoch) % self.samples) % self.samples
 
     def _permute(self, count: int, epoch: int, positions: np.ndarray) -> np.ndarray:
-        """A Feistel network permutes the next power of four; values past the end go round again."""
-        half_bits = max(3, ((count - 1).bit_length() + 1) // 2)  # fewer bits mix unevenly
         keys = [np.uint64(keyed_seed("order", self.seed, epoch, i)) for i in range(_ROUNDS)]
-        values = positions.astype(np.uint64)
-        pending = np.ones(len(values), dtype=bool)
-        while pending.any():
-            values[pending] = _feistel(values[pending], keys, half_bits)
-            pending = values >= count
-        return values.astype(np.int64)
+        return permute(positions, np.full(len(positions), count), np.array(keys)[:, None])
 
 
-def _feistel(values: np.ndarray, keys: list[np.uint64], half_bits: int) -> np.ndarray:
-    shift, mask = np.uint64(half_bits), np.uint64((1 << half_bits) - 1)
+def permute(positions: np.ndarray, counts: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Each position within its own count, by its own column of keys (rounds, positions or 1).
+
+    A Feistel network permutes the next power of four; values past the end go round again.
+    """
+    bits = np.frexp(counts - 1)[1]
+    half_bits = np.maximum(3, (bits + 1) // 2).astype(np.uint64)  # fewer bits mix unevenly
+    keys = np.broadcast_to(keys, (len(keys), len(positions)))
+    values, pending = positions.astype(np.uint64), np.arange(len(positions))
+    while len(pending):
+        values[pending] = _feistel(values[pending], keys[:, pending], half_bits[pending])
+        pending = pending[values[pending].astype(np.int64) >= counts[pending]]
+    return values.astype(np.int64)
+
+
+def keys_of(seed: int, *numbers: np.ndarray) -> np.ndarray:
+    """For `permute`, a column for each tuple of those numbers."""
+    keys = np.arange(_ROUNDS, dtype=np.uint64)[:, None] + np.uint64(seed)
+    for each in numbers:
+        keys = _splitmix(_splitmix(keys) + each.astype(np.uint64))
+    return keys
+
+
+def _feistel(values: np.ndarray, keys: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    mask = (np.uint64(1) << shift) - np.uint64(1)
     left, right = values >> shift, values & mask
     for key in keys:
         left, right = right, left ^ (_splitmix(right + key) & mask)

@@ -1,9 +1,12 @@
 """What is wrong with a data set, by shard and key."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from vitscale.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _SHOWN = 5
 
@@ -32,8 +35,15 @@ def refuse(problems: Sequence[Problem]) -> None:
         raise UserError("\n".join(first_few(fatal)))
 
 
+def log_remarks(notes: Sequence[str], warnings: Sequence[Problem]) -> None:
+    for note in notes:
+        log.info("%s", note)
+    for warning in first_few(warnings):
+        log.warning("%s", warning)
+
+
 def first_few(problems: Sequence[Problem]) -> list[str]:
     lines = list(map(str, problems[:_SHOWN]))
     if more := len(problems) - len(lines):
-        lines.append(f"There are {more:,} more. For shards, `vitscale check` lists them all.")
+        lines.append(f"There are {more:,} more. `vitscale check` lists them all.")
     return lines

@@ -440,15 +440,6 @@ def locate_file(name: str, retry_policy: RetryPolicy) -> StoragePath:
     return place
 
 
-def read_text(place: StoragePath) -> str:
-    try:
-        return place.content().decode("utf-8-sig")
-    except UnicodeError as error:
-        raise UserError(
-            f"{place} is not UTF-8 text ({error}). Save it as UTF-8; in a spreadsheet, CSV UTF-8."
-        ) from error
-
-
 def composed(text: str) -> str:
     """macOS writes é in a file's name as two characters, and editors write it as one."""
     return unicodedata.normalize("NFC", text)

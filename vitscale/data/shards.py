@@ -28,8 +28,8 @@ from vitscale.data.problems import Problem, printable
 from vitscale.data.reading import DiskCache, Reader, changed
 from vitscale.data.remote import RemotePath, RetryPolicy, locate_file
 from vitscale.data.storage import StoragePath
-from vitscale.data.tables import Asked
-from vitscale.data.tar import Fields
+from vitscale.data.tables import Asked, may_be_for_another_set
+from vitscale.data.tar import FILEPATH, LABELS, Fields
 from vitscale.errors import UserError, did_you_mean
 
 _AS_INDEXED = (
@@ -45,9 +45,15 @@ class Shards(DataSource):
         table = locate_file(table_name, retry_policy) if table_name else None
 
         found = find_shards(paths, role, retry_policy)
-        fields = Fields.parse(
-            data.image_field, None if data.label_field == FOLDER else data.label_field
-        )
+        if data.val_list if role == "val" else data.train_list:
+            raise UserError(
+                f"data.{role}_list chooses among a folder's images, but {_listed(paths)} holds "
+                "shards. Unpack them, or pack each split by itself."
+            )
+        self.task = None if table or data.label_field else found.task
+        self._label_field = data.label_field or (LABELS if found.task else None)
+        in_members = None if self._label_field == FOLDER else self._label_field
+        fields = Fields.parse(data.image_field, in_members)
         self._cached, damage = cache_shards(found.shards, fields)
         self.shards: list[Shard] = [cached.shard for cached in self._cached]
         self.index, self.table = self._labelled_index(table)
@@ -56,11 +62,11 @@ class Shards(DataSource):
         self.reader = Reader(files, self.rows, summary.probes, DiskCache.of(data))
         self._class_lists = found.class_names, given_class_list(data)
         self._table_status = self.table and self.table.status()
+        self.table_rows = (str(self.table), self.index.rows_used) if self.table else None
         self.is_remote = self.reader.is_remote
 
-        self.class_names = (
-            found.class_names if summary.source not in (TABLE, FOLDER, None) else None
-        )
+        is_numbered = summary.source not in (TABLE, FOLDER, None)
+        self.class_names = found.class_names if is_numbered else summary.columns
         empty = [] if len(self) or damage else [no_images(summary, paths)]
         self.problems = found.problems + damage + shard_problems(summary, self.shards) + empty
         self.notes = found.notes + notes(summary, self.table)
@@ -78,7 +84,7 @@ class Shards(DataSource):
         self.reader.cancel_requests()
 
     def key(self, sample: int) -> str:
-        """The image's name in its shard."""
+        """The image's path before `vitscale pack`, or else its name in its shard."""
         shard = int(self.rows["shard"][sample])
         names = names_of_samples(self._cached[shard], may_skip=self.index.summary.skipped > 0)
         return names[sample - bisect_left(self.rows["shard"], shard)]
@@ -145,21 +151,6 @@ class Shards(DataSource):
     def label_problems(self) -> list[Problem]:
         return label_problems(self.index.summary, self.shards, self.paths, self.data)
 
-    def conflicts_with(self, val: "Shards") -> list[Problem]:
-        if self.data.labels and not (self.table or val.table):
-            return [Problem(f"The table {redact(self.data.labels)} names none of the images.")]
-        if self.table is None or self.table != val.table or self._shared_with(val):
-            return []
-        # Keys that start again in each split would give validation the labels of other images.
-        if not (shared := int((self.index.rows_used & val.index.rows_used).sum())):
-            return []
-        return [
-            Problem(
-                f"{shared:,} rows of {self.table} name both a training and a validation image. "
-                "Give the validation data a table of its own, as data.val_labels."
-            )
-        ]
-
     def doubts(self, val: "Shards") -> list[Problem]:
         if not (shared := self._shared_with(val)):
             return []
@@ -175,12 +166,12 @@ class Shards(DataSource):
         return [shard for shard in self.shards if shard.status.identity in others]
 
     def _labelled_index(self, table: StoragePath | None) -> tuple[Index, StoragePath | None]:
-        data, own_labels = self.data, LabelSource(self.data.label_field)
+        data = self.data
+        own_labels = LabelSource(self._label_field, None, Asked(task=data.task or self.task))
         if table is None:
             return build_index(self._cached, own_labels), None
         index = build_index(self._cached, LabelSource(None, table, Asked.of(data)))
-        # With two sets and one table, it may be for either, as ImageNet's is for validation.
-        if data.val and not data.val_labels and not index.rows_used.any():
+        if may_be_for_another_set(data) and not index.rows_used.any():
             without = build_index(self._cached, own_labels)
             if without.summary.source:
                 return without, None
@@ -218,6 +209,9 @@ def label_problems(
     summary: Summary, shards: Sequence[Shard], sources: Sequence[str], data: DataConfig
 ) -> list[Problem]:
     problems = _named(summary.label_problems, shards)
+    if summary.merged_folders:
+        message = "The images in {} and in {} are one class, since those folders have one name."
+        problems.append(Problem(message.format(*summary.merged_folders), stops_training=False))
     if summary.labels:
         return problems
     if summary.source == TABLE:
@@ -227,7 +221,9 @@ def label_problems(
         ]
     fields = sorted(summary.fields, key=lambda name: (name.count("."), name))[:_FIELDS_SHOWN]
     wanted = data.label_field or "cls"
-    could_label = [name for name in summary.fields if f".{name}" not in IMAGE_SUFFIXES]
+    could_label = [
+        name for name in summary.fields if f".{name}" not in (*IMAGE_SUFFIXES, f".{FILEPATH}")
+    ]
     nothing = Problem(
         f"The samples at {_listed(sources)} have no labels in the field {wanted}. "
         f"The fields found are: {', '.join(fields)}."

@@ -1,22 +1,26 @@
 """A run's training and validation sets: opening them, their one class list, and subsets."""
 
 import logging
+import re
 
 import numpy as np
 
 from vitscale.config import Config, DataConfig
 from vitscale.config.plugins import objective_class
-from vitscale.data.dataset import Dataset, open_dataset
+from vitscale.config.run import Task, by_name
+from vitscale.data.dataset import Dataset
 from vitscale.data.demo import demo_folders
+from vitscale.data.discovery import in_natural_order
+from vitscale.data.doubts import doubts, odd_classes, table_conflicts
 from vitscale.data.labels import Labels
+from vitscale.data.opening import open_dataset
 from vitscale.data.order import Order, keyed_seed
-from vitscale.data.problems import Problem, first_few, refuse
+from vitscale.data.problems import Problem, log_remarks, refuse
 from vitscale.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _UNDECODABLE_FRACTION, _UNDECODABLE_COUNT = 0.01, 10
-_LABELS_COMPARED = 100_000
 _FEW_CLASSES = 100
 
 
@@ -29,7 +33,7 @@ def open_data(data: DataConfig) -> tuple[Dataset, Dataset | None]:
         train_folder, val_folder = map(str, demo_folders())
         data = data.model_copy(update={"train": (train_folder,), "val": (val_folder,)})
     train, val = open_sets(data, strict=True)
-    _log(
+    log_remarks(
         data_notes(train, val), train.problems + (val.problems if val else []) + doubts(train, val)
     )
     return train, val
@@ -39,8 +43,25 @@ def open_evaluation_data(data: DataConfig) -> Dataset:
     if not data.train:  # then a table must label this set, since it can be for no other
         data = data.model_copy(update={"val_labels": data.val_labels or data.labels})
     val = open_dataset(data.val, data, "val")
-    _log(val.notes, val.problems)
+    log_remarks(val.notes, val.problems)
     return val
+
+
+def open_named_sets(config: Config, class_names: list[str] | None) -> dict[str, Dataset]:
+    """Matched to the model's classes. data.labels isn't theirs: they may use the same keys."""
+    tables, sets = by_name(config.eval.set_labels), {}
+    for name, paths in by_name(config.eval.sets).items():
+        table = tables.get(name, [None])[-1]
+        own = {"val": paths, "labels": None, "val_labels": table, "val_list": None}
+        try:
+            sets[name] = samples = open_dataset(paths, config.with_data(**own).data, "val")
+            log_remarks([f"{name}: {note}" for note in samples.notes], samples.problems)
+            if config.model.classes:
+                match_to_model(samples, class_names, config.model.classes, task_of(config))
+        except UserError as error:
+            reason = re.sub(r"\bdata\.(val_)?labels\b", f"eval.set_labels {name}=FILE", str(error))
+            raise type(error)(f"The set {name} of eval.sets can't be scored. {reason}") from error
+    return sets
 
 
 def open_sets(data: DataConfig, strict: bool) -> tuple[Dataset, Dataset | None]:
@@ -52,18 +73,6 @@ def data_notes(train: Dataset, val: Dataset | None) -> list[str]:
     if val is None:
         return train.notes
     return [f"Training: {n}" for n in train.notes] + [f"Validation: {n}" for n in val.notes]
-
-
-def doubts(train: Dataset, val: Dataset | None) -> list[Problem]:
-    """What is allowed, but seldom meant."""
-    found = train.source.doubts(val.source) if val else []
-    if train.data.run_length > 1 and _is_sorted_by_class(train):
-        message = (
-            "The training shards are sorted by class, so with data.run_length a batch holds few "
-            "classes. `vitscale pack` shuffles them."
-        )
-        found.append(Problem(message, stops_training=False))
-    return found
 
 
 def too_few(samples: int, batch_size: int) -> list[Problem]:
@@ -81,24 +90,6 @@ def undecodable_allowed(train: Dataset) -> int:
     return int(fraction * len(train) + 1e-9)  # 0.29 * 100 is just under 29
 
 
-def _is_sorted_by_class(samples: Dataset) -> bool:
-    _, counts = np.unique(
-        samples.labels(slice(None, None, 1 + len(samples) // _LABELS_COMPARED)), return_counts=True
-    )
-    if len(counts) < 2:
-        return False
-    labels = samples.labels(slice(_LABELS_COMPARED))
-    by_chance = np.square(counts / counts.sum()).sum()
-    return bool((labels[1:] == labels[:-1]).mean() > (1 + by_chance) / 2)
-
-
-def _log(remarks: list[str], warnings: list[Problem]) -> None:
-    for remark in remarks:
-        log.info("%s", remark)
-    for warning in first_few(warnings):
-        log.warning("%s", warning)
-
-
 # One class list for training and validation, with every label checked against it.
 
 _GIVE_A_LIST = "Give the classes' names, one on each line, as data.classes."
@@ -110,15 +101,44 @@ def with_classes(config: Config, train: Dataset, val: Dataset | None) -> Config:
         return config.with_model(num_classes=own)
     classes, problems = settle_classes(train, val, config.model.num_classes)
     refuse(problems)
-    _log([], problems)
-    return config.with_model(num_classes=classes)
+    refuse(problems := problems + odd_classes(train, may_be_one=classes > 1))
+    log_remarks([], problems)
+    config = config.with_model(num_classes=classes)
+    if train.task == "regression":
+        values, data = train.values(slice(None)).astype(np.float64), config.data
+        mean = data.target_mean or tuple(values.mean(axis=0).astype(np.float32).tolist())
+        std = data.target_std or tuple(
+            s or 1.0 for s in values.std(axis=0).astype(np.float32).tolist()
+        )
+        if {len(mean), len(std)} != {classes}:
+            raise UserError(f"data.target_mean and data.target_std need {classes} numbers each.")
+        config = config.with_data(target_mean=mean, target_std=std)
+    elif config.data.target_mean or config.data.target_std:
+        raise UserError("data.target_mean and data.target_std are for data.task regression.")
+    if train.task != "single_label":
+        config = config.with_data(task=train.task)
+    return objective_class(config).for_task(config)
+
+
+def task_of(config: Config) -> Task:
+    """Once `with_classes` has settled it."""
+    return config.data.task or "single_label"
 
 
 def settle_classes(
     train: Dataset, val: Dataset | None, num_classes: int | None
 ) -> tuple[int, list[Problem]]:
     """Number `val`'s classes as `train`'s. Returns how many there are, and what is wrong."""
-    names, problems = train.class_names, train.label_problems
+    names, problems = train.class_names, table_conflicts(train, val) + train.label_problems
+    if train.task == "regression":
+        train.outputs = outputs = train.values(slice(0)).shape[1]
+        problems += _outputs_differ(train, None, num_classes or outputs, "model.num_classes")
+        if val:
+            val.read_as(train.task)
+            problems += val.label_problems or _outputs_differ(
+                val, names, outputs, "the training data"
+            )
+        return outputs, problems
     if num_classes:
         classes, source = num_classes, "model.num_classes"
     elif names:
@@ -137,19 +157,29 @@ def settle_classes(
         problems += _out_of_range(train.classes, classes, source)
     if not (num_classes or names or problems):
         problems += _mostly_empty(train.classes, classes)
+    train.outputs = classes
     if val is None:
         return classes, problems
+
+    if mismatch := _read_for(val, train.task, names, classes, "the training data"):
+        return classes, problems + mismatch
     val.classes.read_like(train.classes)
-    conflicts = train.source.conflicts_with(val.source)
-    if not any(problem.stops_training for problem in problems) and not val.label_problems:
-        problems += _match(val.classes, names, classes, "the training data")
+    if not any(problem.stops_training for problem in problems + val.label_problems):
+        problems += _match(val, names, classes, "the training data")
         problems += _out_of_range(val.classes, classes, source)
-    return classes, conflicts + problems + val.label_problems
+    return classes, problems + val.label_problems
 
 
-def match_to_model(val: Dataset, names: list[str] | None, classes: int) -> list[str]:
+def match_to_model(
+    val: Dataset, names: list[str] | None, classes: int, task: Task = "single_label"
+) -> list[str]:
     """Number `val`'s classes as a model's, and return the names. Raises if they don't fit."""
+    refuse(_read_for(val, task, names, classes, "the model"))
     refuse(val.label_problems)
+    if task == "regression":
+        refuse(problems := _outputs_differ(val, names, classes, "the model"))
+        log_remarks([], problems)
+        return names or val.class_names or list(map(str, range(classes)))
     if names and val.class_names and not set(names) & set(val.class_names):
         if val.data.classes and len(val.class_names) == classes:  # the user has given the order
             return val.class_names
@@ -157,13 +187,45 @@ def match_to_model(val: Dataset, names: list[str] | None, classes: int) -> list[
             f"The model's classes have names such as {names[0]!r}, and the data's such as "
             f"{val.class_names[0]!r}. List the data's in the model's order, as data.classes."
         )
-    refuse(_match(val.classes, names, classes, "the model") + val.label_problems)
+    refuse(problems := _match(val, names, classes, "the model") + val.label_problems)
     refuse(_out_of_range(val.classes, classes, "the model"))
+    log_remarks([], problems)
     own_names = val.class_names if len(val.class_names or ()) == classes else None
     return names or own_names or list(map(str, range(classes)))
 
 
-def _match(val: Labels, names: list[str] | None, classes: int, owner: str) -> list[Problem]:
+def _read_for(
+    val: Dataset, task: Task, names: list[str] | None, classes: int, owner: str
+) -> list[Problem]:
+    """One name is a list of one, and any number a value, but not the other way round."""
+    if task == "single_label" != val.task:
+        message = f"The validation data's task is {val.task}, but {owner} has one class an image."
+        return [Problem(f"{message} If both should be {val.task}, set data.task.")]
+    if task != "single_label":
+        val.read_as(task, names)
+    val.outputs = classes
+    return []
+
+
+def _outputs_differ(
+    val: Dataset, names: list[str] | None, outputs: int, owner: str
+) -> list[Problem]:
+    val.outputs, own = outputs, val.class_names
+    if (found := val.values(slice(0)).shape[1]) != outputs or len(own or ()) not in (0, found):
+        return [
+            Problem(
+                f"The labels have {len(own or ()) or found} values each, but {owner} has {outputs}."
+            )
+        ]
+    if names and own and names != own:
+        message = f"The labels' columns are {', '.join(own)}, but {owner} has {', '.join(names)}."
+        fix = "Give the same, in that order, as data.label_column."
+        return [Problem(f"{message} {fix}", stops_training=bool(set(names) & set(own)))]
+    return []
+
+
+def _match(samples: Dataset, names: list[str] | None, classes: int, owner: str) -> list[Problem]:
+    val = samples.classes
     if names and val.class_names:
         val.renumber(names, owner)
     elif names and all(map(str.isdecimal, names)) and list(map(int, names)) != [*range(len(names))]:
@@ -178,7 +240,19 @@ def _match(val: Labels, names: list[str] | None, classes: int, owner: str) -> li
                 f"has only numbers, for {classes:,}. {_GIVE_A_LIST}"
             )
         ]
+    elif val.class_names and not samples.data.classes:
+        return [Problem(assumed_order(val.class_names, owner), stops_training=False)]
     return []
+
+
+def assumed_order(names: list[str], owner: str) -> str:
+    pairs = zip(names, in_natural_order(names), strict=True)
+    timms = next((f" timm would put {b!r} where {a!r} is." for a, b in pairs if a != b), "")
+    return (
+        f"The classes of {owner} have no names, so they are assumed to be in the data's order: "
+        f"{', '.join(map(repr, names[:3]))} and so on.{timms} To be sure, list them as "
+        "data.classes."
+    )
 
 
 def _mostly_empty(labels: Labels, classes: int) -> list[Problem]:
@@ -212,8 +286,9 @@ def training_subset(train: Dataset, data: DataConfig) -> Dataset:
         count = round(data.subset * len(train))
         chosen = np.sort(_shuffled(len(train), data.subset_seed, count))
     elif data.images_per_class:
-        if train.label_problems:
-            raise UserError(f"data.images_per_class needs labels. {train.label_problems[0]}")
+        if fatal := [problem for problem in train.label_problems if problem.stops_training]:
+            raise UserError(f"data.images_per_class needs labels. {fatal[0]}")
+        train.require_one_class("data.images_per_class")
         warn_of_small_classes(train, data.images_per_class)
         chosen = np.flatnonzero(places_in_class(train, data.subset_seed) < data.images_per_class)
     else:

@@ -3,20 +3,24 @@
 import csv
 import io
 import itertools
+import json
 import posixpath
 import re
 import tarfile
-from collections import Counter
+import textwrap
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 from typing import NamedTuple
 
 import numpy as np
 
 from vitscale.config import DataConfig
 from vitscale.data.images import IMAGE_SUFFIXES, has_image_suffix
-from vitscale.data.remote import composed, read_text
+from vitscale.data.label_files import as_text, format_of, json_rows, parquet_rows
+from vitscale.data.labels import as_number
+from vitscale.data.remote import composed
 from vitscale.data.storage import StoragePath
 from vitscale.errors import UserError, missing_extra
 
@@ -90,6 +94,8 @@ _LABEL_TITLES = {
     *("cls", "category", "categoryid", "target", "wnid", "synset", "predictionstring"),
 }
 _TITLES = {*_KEY_TITLES, *_LABEL_TITLES, "index"}
+_MARKS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
+_LONGEST_LISTING = 300
 _NUMBERED = re.compile(r"(?:.*/)?(\d{1,30})(?:\.0)?")
 
 
@@ -98,14 +104,16 @@ class Unclear(Exception):
 
 
 class Asked(NamedTuple):
-    """The columns that the user has named, by title or by number."""
+    """The columns that the user has named, by title or by number, and data.task."""
 
     key: str | None = None
     label: str | None = None
+    task: str | None = None
+    wants_labels: bool = True
 
     @classmethod
     def of(cls, data: DataConfig) -> "Asked":
-        return cls(data.key_column, data.label_column)
+        return cls(data.key_column, data.label_column, data.task)
 
 
 def is_header(cells: list[str], asked: Asked) -> bool:
@@ -113,30 +121,42 @@ def is_header(cells: list[str], asked: Asked) -> bool:
     titles = set(map(folded, cells))
     if len(cells) < 2 or cells[0] == "#" or any(map(has_image_suffix, cells)):
         return False
-    if named := {folded(column) for column in asked if column and not column.isdecimal()}:
+    columns = [asked.key, asked.label, *(asked.label or "").split(",")]
+    if named := {folded(column) for column in columns if column and not column.isdecimal()}:
         return bool(named & titles)
     is_prose = len(titles) > 2 and len(titles & _TITLES) < 2
     has_number = any(title.isdecimal() for title in titles)
     return not (is_prose or has_number) and not titles.isdisjoint(_TITLES)
 
 
-def choose_columns(body: list[list[str]], titles: list[str], asked: Asked) -> tuple[int, int]:
-    """The key's and the label's."""
+def heads_numbers(cells: list[str], below: list[list[str]]) -> bool:
+    """Whether it is a row of titles over columns of numbers, such as one for each class."""
+    if len(cells) < 3 or any(map(has_image_suffix, cells)) or any(map(_is_number, cells)):
+        return False
+    rows = [row for row in below if len(row) == len(cells)]
+    numbers = sum(all(map(_is_number, column)) for column in zip(*rows, strict=True))
+    return 2 * len(rows) > len(below) and numbers > 1
+
+
+def choose_columns(body: list[list[str]], titles: list[str], asked: Asked) -> tuple[int, list[int]]:
+    """The key's, and the label's: several if there is one for each class or value."""
     columns = list(zip(*body, strict=True))
     shown, width = titles or body[0], max(len(columns), len(titles))
     used = [n for n, column in enumerate(columns) if any(column) and (not titles or titles[n])]
     given_key = _asked_column(asked.key, titles, width, "data.key_column")
-    label = _asked_column(asked.label, titles, width, "data.label_column")
-    key = _likely_key(columns, titles, used, label) if given_key is None else given_key
-    if label is None:
-        label = _only_label(titles, [n for n in used if n != key], key, shown)
+    parts = [asked.label] if folded(asked.label or "") in titles else (asked.label or "").split(",")
+    found = (_asked_column(part or None, titles, width, "data.label_column") for part in parts)
+    labels = [column for column in found if column is not None]
+    key = _likely_key(columns, titles, used, labels) if given_key is None else given_key
+    if asked.wants_labels and not labels:
+        labels = _likely_labels(columns, titles, [n for n in used if n != key], key, shown)
 
     # Numbered images would match a column of row numbers as well as their own.
     if given_key is None and key < len(columns) and (numbers := _as_numbered(columns[key])):
-        for rival in set(used) - {key, label}:
+        for rival in set(used) - {key, *labels}:
             if not _is_label(titles, rival) and _as_numbered(columns[rival]) not in ([], numbers):
                 raise _which(f"of {shown[key]} and {shown[rival]} names the image", "key")
-    return key, label
+    return key, labels
 
 
 def folded(title: str) -> str:
@@ -144,7 +164,7 @@ def folded(title: str) -> str:
 
 
 def _likely_key(
-    columns: list[tuple[str, ...]], titles: list[str], used: list[int], label: int | None
+    columns: list[tuple[str, ...]], titles: list[str], used: list[int], labels: list[int]
 ) -> int:
     filled = [n for n, column in enumerate(columns) if any(column)]
     files = [n for n in filled if 2 * sum(map(has_image_suffix, columns[n])) > len(columns[n])]
@@ -152,15 +172,27 @@ def _likely_key(
     others = [n for n in used if not _is_label(titles, n)]
     distinct = [n for n in others if len(set(columns[n])) == len(columns[n])]
     distinct.sort(key=lambda n: titles[n : n + 1] == ["index"])
-    return next((n for n in files + titled + distinct + others + filled if n != label), 0)
+    return next((n for n in files + titled + distinct + others + filled if n not in labels), 0)
 
 
-def _only_label(titles: list[str], others: list[int], key: int, shown: list[str]) -> int:
+def _likely_labels(
+    columns: list[tuple[str, ...]], titles: list[str], others: list[int], key: int, shown: list[str]
+) -> list[int]:
     labelled = [n for n in range(len(titles)) if _is_label(titles, n) and n != key]
     for choice in [n for n in labelled if titles[n] == "label"], labelled, others:
         if len(choice) == 1:
-            return choice[0]
-    raise _which(f"of {', '.join(shown)} holds the label", "label")
+            return choice
+    marked = [n for n in others if all(cell.lower() in (*_MARKS, "-1") for cell in columns[n])]
+    if titles and others and marked == others:
+        return marked
+    listing = textwrap.shorten(", ".join(shown), _LONGEST_LISTING)
+    unclear = _which(f"of {listing} holds the label", "label")
+    several = ". With a column for each class (0 or 1) or value, give them all, as in a,b,c"
+    raise Unclear(f"{unclear}{several * bool(titles)}")
+
+
+def _is_number(cell: str) -> bool:
+    return cell.lower() in _MARKS or as_number(cell) is not None
 
 
 def _is_label(titles: list[str], column: int) -> bool:
@@ -222,58 +254,141 @@ def _member(tar: tarfile.TarFile, ending: str) -> bytes:
 # A table of images and their labels.
 
 _ROWS_STUDIED = 200
+_GIVE_A_TABLE = "Give a row for each image, with its name and label, as CSV, JSON Lines or Parquet."
 
 
 class Table(NamedTuple):
     keys: list[str]
-    labels: list[str]  # empty where a row has none
+    labels: list[str]  # empty where a row has none. Several classes or values are a JSON list.
+    columns: list[str] | None = None  # the titles, if each class or value has a column
 
 
 def read_table(place: StoragePath, asked: Asked) -> Table:
     if "devkit" in place.name.lower() and place.name.lower().endswith((".tar.gz", ".tgz", ".tar")):
         return Table(*read_devkit(place))
+    kind = format_of(place, content := place.content())
+    if kind not in (None, "JSON", "Parquet"):
+        raise UserError(f"Can't read the labels in {place}: it is {kind}. {_GIVE_A_TABLE}")
+    text = "" if kind == "Parquet" else as_text(place, content)
     try:
-        return _parse(composed(read_text(place)), asked)
+        if kind:
+            rows = json_rows(text) if kind == "JSON" else parquet_rows(content)
+            return _under_titles(next(rows), starmap(Row, enumerate(rows, start=1)), asked)
+        del content
+        return _parse(text, asked)
     except (csv.Error, Unclear) as error:
         raise UserError(f"Can't read the labels in {place}: {error}.") from error
+    except ValueError as error:
+        reason = textwrap.shorten(str(error), _LONGEST_LISTING)
+        raise UserError(
+            f"Can't read the labels in {place} as {kind}: {reason}. {_GIVE_A_TABLE}"
+        ) from error
+
+
+def read_list(place: StoragePath, key_column: str | None) -> Iterator[list[str]]:
+    """What a split's images may be called: each whole line, or else a table's column."""
+    if not format_of(place, content := place.content()):
+        lines = map(str.strip, as_text(place, content).splitlines())
+        if not (keys := [line for line in lines if line and line[0] != "#"]):
+            raise UserError(f"The list {place} is empty.")
+        yield keys
+    try:
+        yield read_table(place, Asked(key_column, wants_labels=False)).keys
+    except UserError:  # key_column may be the label table's alone
+        yield read_table(place, Asked(wants_labels=False)).keys
+
+
+def may_be_for_another_set(data: DataConfig) -> bool:
+    """With several sets and one table, as ImageNet's is for validation alone."""
+    return bool(data.weights or (data.val and not data.val_labels))
 
 
 def _parse(text: str, asked: Asked) -> Table:
     rows = read_rows(text)
     first = list(islice(rows, _ROWS_STUDIED))
+    cells = [row.cells for row in first]
     header = next((row for row in first[:20] if is_header(row.cells, asked)), None)
+    over_numbers = (r for n, r in enumerate(first[:20]) if heads_numbers(r.cells, cells[n + 1 :]))
+    header = header or next(over_numbers, None)
     if not header and len(first) > 1 and not first[0].cells[0] and first[1].cells[0].isdecimal():
         header = first[0]  # pandas and R write their row numbers under an empty title
     first = first[first.index(header) + 1 :] if header else first
-    widths = Counter(len(row.cells) for row in first if len(row.cells) > 1)
+    return _under_titles(header.cells if header else [], chain(first, rows), asked)
+
+
+def _under_titles(header: list[str], rows: Iterator[Row], asked: Asked) -> Table:
+    first = list(islice(rows, _ROWS_STUDIED))
+    widths = Counter(len(row.cells) for row in first if len(row.cells) > asked.wants_labels)
     if not widths:
         raise Unclear(
             "it needs rows with two columns, an image's name and its label. For ImageNet's "
-            "ground truth, give the whole devkit archive, or LOC_val_solution.csv"
+            "ground truth, give the whole devkit archive, or LOC_val_solution.csv. A list of "
+            "names alone is a data.train_list or data.val_list, or for pack, a --list"
         )
     width = max(widths, key=lambda width: (widths[width], -width))
     body = [row.cells for row in first if len(row.cells) == width]
-    titles = [folded(cell) for cell in header.cells] if header else []
+    titles = [folded(cell) for cell in header]
     if header and len(titles) < width:
         raise Unclear(f"the header has {len(titles)} columns, but most rows have {width}")
-    key, label = choose_columns(body, titles, asked)
-    width = max(width, len(titles))
+    key, chosen = choose_columns(body, titles, asked)
 
-    table = Table([], [])
+    width, keys, labels = max(width, len(titles)), list[str](), []
+    is_kaggles = [titles[n : n + 1] for n in chosen] == [
+        ["predictionstring"]
+    ]  # boxes follow the id
+    is_signed = {row[n] for row in body for n in chosen if n < len(row)} == {"-1", "1"}  # CelebA
+    zeros = [""] * (asked.task == "multi_label") + ["-1"] * (
+        is_signed and asked.task != "regression"
+    )
     for line, cells in chain(first, rows):
-        if len(cells) > width and table.keys and not cells[0].startswith("#"):
+        if len(cells) > width and keys and not cells[0].startswith("#"):
             raise Unclear(
                 f"line {line:,} has {len(cells)} columns where others have {width}. "
                 "Put quotes round a name that holds the separator"
             )
         if key < len(cells) <= width and cells[key]:
-            text = cells[label] if label < len(cells) else ""
-            is_kaggles = titles[label : label + 1] == ["predictionstring"]  # boxes follow the id
-            table.keys.append(cells[key])
-            table.labels.append(text.partition(" ")[0] if is_kaggles else text)
-    if not table.keys:
+            texts = [cells[column] if column < len(cells) else "" for column in chosen]
+            keys.append(cells[key])
+            if len(chosen) > 1:
+                texts = ["0" if text in zeros else text for text in texts]
+                labels.append(joined_cells(texts, asked.task, line) if all(texts) else "")
+            elif chosen:
+                nothing = "[]" if asked.task == "multi_label" else ""
+                labels.append((texts[0].partition(" ")[0] if is_kaggles else texts[0]) or nothing)
+    if not keys:
         raise Unclear(f"column {key + 1}, which should name the images, is empty")
-    return table
+    if asked.task == "multi_label" and len(chosen) == 1:
+        keys, labels = _one_row_each(keys, labels)
+    is_named = header and (len(chosen) > 1 or asked.task == "regression")
+    if len(chosen) > 1 and asked.task in (None, "single_label"):
+        is_one_hot = all(label[1:-1].isdecimal() for label in labels if label)
+        labels = [label[1:-1] for label in labels] if is_one_hot else labels
+    return Table(keys, labels, [header[column] for column in chosen] if is_named else None)
+
+
+def _one_row_each(keys: list[str], labels: list[str]) -> tuple[list[str], list[str]]:
+    """From a table with a row for each class of each image."""
+    classes = defaultdict[str, dict[str, None]](dict)
+    for key, label in zip(keys, labels, strict=True):
+        classes[key].update({} if label == "[]" else {label: None})
+    if all(len(own) < 2 for own in classes.values()):
+        return keys, labels
+    return list(classes), [json.dumps(list(own)) for own in classes.values()]
+
+
+def joined_cells(cells: list[str], task: str | None, line: int) -> str:
+    """The values, or the places of the classes that are marked."""
+    if task == "regression":
+        return json.dumps(cells)
+    if odd := [cell for cell in cells if cell.lower() not in _MARKS]:
+        raise Unclear(
+            f"row {line:,} has {odd[0][:40]!r} where a class's column must have 0 or 1. Recode it "
+            "or, if the columns hold values to predict, set data.task to regression"
+        )
+    marked = [place for place, cell in enumerate(cells) if _MARKS[cell.lower()]]
+    if task == "single_label" and len(marked) != 1:
+        raise Unclear(f"row {line:,} marks {len(marked)} classes, but data.task is single_label")
+    return str(marked)
 
 
 # Finding an image's row in a label table, however the table spells its name.
@@ -285,6 +400,10 @@ Spelling = Callable[[str], str]
 
 class NoLabel(Exception):
     """Its message goes on from the image's name."""
+
+
+class NoRow(NoLabel):
+    pass
 
 
 class Lookup:
@@ -300,9 +419,10 @@ class Lookup:
         """`container` is the shard or folder, with which a table may tell equal keys apart."""
         row = self._find(composed(image), composed(container))
         if row is None:
-            raise NoLabel(f"has no row in {self.name}.")
+            raise NoRow(f"has no row in {self.name}.")
         if row == _CONFLICT:
-            raise NoLabel(f"has several rows in {self.name}, with different labels.")
+            hint = "If it has all of those classes, set data.task to multi_label."
+            raise NoLabel(f"has several rows in {self.name}, with different labels. {hint}")
         if self.used[row]:
             raise NoLabel(
                 f"shares the row {self.table.keys[row]!r} of {self.name} with another image. "
@@ -310,7 +430,8 @@ class Lookup:
             )
         self.used[row] = True
         if not self.table.labels[row]:
-            raise NoLabel(f"has an empty label in {self.name}.")
+            hint = "If that stands for no class, set data.task to multi_label."
+            raise NoLabel(f"has an empty label in {self.name}. {hint}")
         return self.table.labels[row]
 
     def unused(self) -> tuple[int, str]:

@@ -26,6 +26,7 @@ from vitscale.data.remote import is_plain_text
 from vitscale.files import make_durable, staged
 
 NO_LABEL = -1
+LABELS, FILEPATH = "labels", "filepath"  # the members that pack writes beside an image and its cls
 ROW = np.dtype([("offset", "<i8"), ("size", "<u4"), ("label", "<i4"), ("shard", "<u4")])
 
 
@@ -48,10 +49,11 @@ class Contents:
     rows: np.ndarray  # a ROW for each image, in the tar's order. `label` indexes scanned.labels
     names: list[str]
     scanned: ScanResult
+    paths: list[str] = field(default_factory=list)  # before packing, if the shard has any
 
     def save(self, path: Path) -> None:
         # As JSON, which keeps a name that is not UTF-8.
-        parts = {"names": self.names, "findings": asdict(self.scanned)}
+        parts = {"names": self.names, "paths": self.paths, "findings": asdict(self.scanned)}
         texts = {
             name: np.frombuffer(json.dumps(part).encode(), "u1") for name, part in parts.items()
         }
@@ -69,6 +71,11 @@ def load_rows(path: Path) -> np.ndarray:
 
 def load_names(path: Path) -> list[str]:
     return json.loads(_load(path, "names").tobytes())
+
+
+def load_paths(path: Path) -> list[str]:
+    """Each image's path before it was packed, or else its name."""
+    return json.loads(_load(path, "paths").tobytes()) or load_names(path)
 
 
 def load_scan(path: Path) -> ScanResult:
@@ -216,7 +223,7 @@ class _Window(io.RawIOBase):
 
 # Gathering one tar's members into samples.
 
-MAX_LABEL_BYTES = 1024
+MAX_LABEL_BYTES, MAX_LIST_BYTES = 1024, 2**16
 _MAX_JSON_BYTES = 16 * 2**20
 _JSON_EXAMPLES = 8  # in each shard, to list the fields from
 _NOTES = ("cls", "json", "txt")
@@ -252,6 +259,7 @@ class _Scan:
         self.scanned = ScanResult()
         self.members: dict[str, Member] = {}
         self.labels: dict[str, str | None] = {}  # by member
+        self.paths: dict[str, str] = {}  # by key
         self.unnamed_images: set[str] = set()  # members known for images only by their bytes
         self.json_fields: Counter[str] = Counter()
         self.json_examples = 0
@@ -293,7 +301,8 @@ class _Scan:
         self.scanned.labels = list(numbers)
         self.scanned.fields = dict(counts) | dict.fromkeys(self.json_fields, counts["json"])
         self.scanned.folders = list(dict.fromkeys(map(folder_of, names)))[:2]
-        return Contents(np.array(rows, dtype=ROW), names, self.scanned)
+        paths = [self.paths.get(self._split(name)[0], name) for name in names if self.paths]
+        return Contents(np.array(rows, dtype=ROW), names, self.scanned, paths)
 
     def _follow_unnamed_links(self) -> None:
         """A file that a named image links to, as in a store of blobs, is no sample of its own."""
@@ -370,13 +379,15 @@ class _Scan:
         return None
 
     def _look_into(self, member: Member) -> None:
-        _, suffix = self._split(member.name)
+        key, suffix = self._split(member.name)
+        if suffix == FILEPATH:
+            self.paths[key] = self._read(member, MAX_LIST_BYTES).decode(errors="surrogateescape")
         if suffix == self.fields.label:
             self.labels[member.name] = self._read_label(member)
         if suffix == "json" and self.json_examples < _JSON_EXAMPLES:
             self.json_examples += 1
             self.json_fields.update(_paths(self._read_json(member), "json"))
-        is_known = suffix in (*_NOTES, self.fields.label) or self._is_image(suffix)
+        is_known = suffix in (*_NOTES, FILEPATH, self.fields.label) or self._is_image(suffix)
         if not (is_known or self.fields.image) and has_signature(
             self._read(member, SIGNATURE_BYTES)
         ):
@@ -384,17 +395,20 @@ class _Scan:
 
     def _read_label(self, member: Member) -> str | None:
         if (path := self.fields.json_path) is None:
-            value = self._read(member, MAX_LABEL_BYTES + 1).decode("utf-8-sig", "surrogateescape")
+            value = self._read(member, MAX_LIST_BYTES + 1).decode("utf-8-sig", "surrogateescape")
         elif (content := self._read_json(member)) is None:
             self._label_problem(member, f"is not JSON, or is over {_MAX_JSON_BYTES >> 20} MiB.")
             return None
         elif (value := _at_path(content, path)) is None:
             return None
-        text = value if isinstance(value, str) else json.dumps(value)
-        is_short = len(text.encode(errors="replace")) <= MAX_LABEL_BYTES
-        if is_short and is_plain_text(text.strip()) and not isinstance(value, list | dict):
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        most = MAX_LIST_BYTES if text.startswith("[") else MAX_LABEL_BYTES
+        parts = value if isinstance(value, list) else [value]
+        is_flat = not any(isinstance(part, list | dict) for part in parts)
+        if len(text.encode(errors="replace")) <= most and is_plain_text(text.strip()) and is_flat:
             return text.strip()
-        self._label_problem(member, f"holds {text[:40]!r}. A label is one number or one name.")
+        message = f"holds {text[:40]!r}. A label is one number or one name, or a list of them."
+        self._label_problem(member, message)
         return None
 
     def _read_json(self, member: Member) -> Any:
@@ -453,7 +467,8 @@ class Sample(NamedTuple):
     key: str
     suffix: str
     encoded: bytes
-    label: int
+    label: int | list[Any]
+    path: str | None = None
 
 
 def write_shard(path: Path, samples: Iterable[Sample]) -> int:
@@ -463,9 +478,13 @@ def write_shard(path: Path, samples: Iterable[Sample]) -> int:
     count = 0
     # An open file, because webdataset would run a name that starts with `pipe:`.
     with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
-        for key, suffix, encoded, label in samples:
-            labelled = {} if label == NO_LABEL else {"cls": str(label).encode()}
-            writer.write({"__key__": key, suffix: encoded, **labelled})
+        for key, suffix, encoded, label, original in samples:
+            field = LABELS if isinstance(label, list) else "cls"  # webdataset reads that as an int
+            notes = {field: None if label == NO_LABEL else str(label), FILEPATH: original}
+            written = {
+                k: text.encode(errors="surrogateescape") for k, text in notes.items() if text
+            }
+            writer.write({"__key__": key, suffix: encoded, **written})
             count += 1
     make_durable(path)
     return count

@@ -14,7 +14,7 @@ from vitscale.config import AugmentConfig, Config, DataConfig
 from vitscale.config.model import Size
 from vitscale.config.plugins import find, objective_class
 from vitscale.data.images import Box, Picture, as_picture, decode, decode_boxes
-from vitscale.data.photometric import Draws, Photometric, apply_draws
+from vitscale.data.photometric import Draws, Photometric, apply_draws, fill_colour
 from vitscale.data.transforms import (
     cover,
     evaluation_pixels,
@@ -107,7 +107,24 @@ class Augmentation:
         if self.transform:
             return Crop(pixels, Draws())
         is_flipped = rng.random() < self.config.flip
-        return Crop(flip(pixels) if is_flipped else pixels, self._photometric.draw(rng))
+        pixels = self._turned(flip(pixels) if is_flipped else pixels, rng)
+        return Crop(pixels, self._photometric.draw(rng))
+
+    def _turned(self, pixels: np.ndarray, rng: random.Random) -> np.ndarray:
+        """What is off draws nothing, so that other runs keep their draws."""
+        config, data = self.config, self.data
+        if config.vertical_flip and rng.random() < config.vertical_flip:
+            pixels = pixels[::-1].copy()
+        if config.quarter_turns:
+            turns = rng.randrange(0, 4, 1 if self.size[0] == self.size[1] else 2)
+            pixels = np.rot90(pixels, turns).copy()
+        if config.rotation:
+            angle, how = rng.uniform(-config.rotation, config.rotation), data.interpolation.upper()
+            picture = Image.fromarray(pixels)
+            pixels = np.array(
+                picture.rotate(angle, Image.Resampling[how], fillcolor=fill_colour(data))
+            )
+        return pixels
 
 
 def crops_of(image: Picture, wanted: Sequence[tuple[Augmentation, int]]) -> list[Crop]:

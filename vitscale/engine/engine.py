@@ -40,7 +40,7 @@ class Engine:
         self.module = module
         self.layout = layout
         self.world = world
-        self._micro_steps = 0
+        self._micro_steps = self._step = 0
         self._names: dict[bool, list[str]] = {}  # of the metrics and sums, in training and not
         self.previews = module.previews(layout.micro_batch_size)
         named = module.saved_parameters()
@@ -122,7 +122,8 @@ class Engine:
 
     def before_update(self, step: int) -> None:
         """The objective's schedules, for the update that makes `step`."""
-        self.optimizer.rescale(self.module.schedule(step))
+        self._step = step
+        self.optimizer.rescale(self.module.treatment_schedule(step))
 
     def update(self, lr: float) -> Tensor:
         """Clip and step. Returns the norm before clipping; if not finite, no step was made."""
@@ -134,7 +135,7 @@ class Engine:
             # In stage 0 with fp32 weights, DeepSpeed reports no norm and applies a NaN.
             norm = self.optimizer.clip(summed_over=1)
         self._engine.step()
-        self.state.update_ema()
+        self.state.update_ema(self._step)
         return self._deepspeeds_norm() if norm is None else norm
 
     def after_update(self, step: int, grad_norm: Tensor) -> None:

@@ -43,10 +43,10 @@ class TrainingState:
         self._engine = engine
         self._world = world
         self._own = own
-        self._ema_decay = engine.basic_optimizer.optimizer.config.ema
+        self._optim = engine.basic_optimizer.optimizer.config
         self._masters = internals.masters(engine)
         self._optimizer_state = engine.basic_optimizer.state
-        self._ema = {m: m.detach().clone() for m in self._masters} if self._ema_decay else {}
+        self._ema = {m: m.detach().clone() for m in self._masters} if self._optim.ema else {}
         self._trained = [part for part in trained if part.length]
         of_masters = self._trained + [part for part in averaged if part.length]
         of_state = [
@@ -82,9 +82,10 @@ class TrainingState:
         return int(self._optimizer_state[self._masters[0]]["step"])
 
     @torch.no_grad()
-    def update_ema(self) -> None:
-        if self._ema_decay:
-            torch._foreach_lerp_(list(self._ema.values()), self._masters, 1 - self._ema_decay)
+    def update_ema(self, step: int) -> None:
+        if decay := self._optim.ema:
+            decay = min(decay, (1 + step) / (10 + step)) if self._optim.ema_warmup else decay
+            torch._foreach_lerp_(list(self._ema.values()), self._masters, 1 - decay)
 
     @contextmanager
     def using_ema(self) -> Iterator[None]:

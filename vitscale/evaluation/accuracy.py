@@ -1,112 +1,41 @@
-"""Exact metrics over all ranks, in a run or of any model."""
+"""Evaluating a model on a set, over all ranks: in a run, or from any source."""
 
-import csv
 import logging
-import math
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
-from torch import Tensor
 
-from vitscale.config import Config
-from vitscale.config.layout import precision_of
-from vitscale.data.batches import BadImage, BatchShard, EvalBatches
+from vitscale.config import Config, DataConfig
+from vitscale.data.batches import BatchShard, EvalBatches
 from vitscale.data.dataset import Dataset
 from vitscale.data.device import Batch
+from vitscale.data.doubts import warn_if_blank
 from vitscale.data.loader import Loader
-from vitscale.data.problems import first_few
-from vitscale.data.splits import match_to_model, open_evaluation_data
-from vitscale.engine.engine import Engine
+from vitscale.data.problems import log_remarks
+from vitscale.data.splits import match_to_model, open_evaluation_data, open_named_sets
 from vitscale.engine.world import World, join_world
 from vitscale.errors import UserError
-from vitscale.evaluation.predicting import probabilities_of
-from vitscale.files import refuse_to_overwrite, staged, starts_with
+from vitscale.evaluation.inference import MICRO_BATCH_SIZE, inference
+from vitscale.evaluation.metrics import TOP, Tally, of_set, tally_for
+from vitscale.evaluation.predicting import csv_rows, guess_cells, guess_titles, ranking
+from vitscale.evaluation.report import REPORT_START, Outcomes, details_of, write_report
+from vitscale.files import refuse_to_overwrite, starts_with
 from vitscale.model import RandomKey
-from vitscale.objectives import Scores
 from vitscale.objectives.supervised import Supervised
 from vitscale.weights.loading import build_model
 from vitscale.weights.sources import Source, Tensors, listed
 
 log = logging.getLogger(__name__)
 
-TOP = 5
-_TOP1, _TOP5, _LOSS, _DECODED, _SAMPLES = _SUMS = range(5)
-
-
-class Tally:
-    """Sums for each class. An undecodable image counts as a miss, and has no loss."""
-
-    def __init__(self, classes: int, device: torch.device) -> None:
-        """With no classes, it counts the loss alone."""
-        self.classes = classes
-        self.bad: list[BadImage] = []  # this rank's
-        self._sums = torch.zeros(classes or 1, len(_SUMS), dtype=torch.float64, device=device)
-        self._has_logits = False
-        self._own: dict[str, Tensor] = {}  # the sums of the objective's metrics
-
-    def add(self, batch: Batch, scores: Scores) -> None:
-        losses, logits = scores.losses, scores.outputs
-        labels = batch.labels if self.classes else torch.zeros_like(batch.labels)
-        per_sample = torch.ones(len(losses), len(_SUMS), device=losses.device)
-        per_sample[:, _LOSS] = losses
-        if logits is not None and logits.shape == (len(losses), self.classes):
-            self._has_logits = True
-            best = logits.topk(min(TOP, self.classes)).indices
-            # topk ranks NaN highest, which would let a broken model score.
-            hits = (best == labels[:, None]) & ~logits.isnan().any(dim=1, keepdim=True)
-            per_sample[:, _TOP1], per_sample[:, _TOP5] = hits[:, 0], hits.any(dim=1)
-        if batch.bad:
-            per_sample[[image.row for image in batch.bad], :_SAMPLES] = 0
-            self.bad += batch.bad
-        counted = slice(batch.counted)
-        self._sums.index_add_(0, labels[counted], per_sample[counted].double())
-        for name, values in scores.metrics.items():
-            decoded = values.detach().double().where(per_sample[:, _DECODED] > 0, 0)
-            self._own[name] = decoded[counted].sum() + self._own.get(name, 0)
-
-    def finish(self) -> dict[str, float]:
-        """The metrics. All ranks call it together, once."""
-        for sums in self._sums, *self._own.values():
-            dist.all_reduce(sums)
-        top1, top5, loss, decoded, samples = self._sums.sum(dim=0).tolist()
-        accuracies = {"val_top1": 100 * top1 / samples, "val_top5": 100 * top5 / samples}
-        metrics = {
-            **(accuracies if self._has_logits else {}),
-            "val_loss": loss / decoded if decoded else math.nan,
-            **{f"val_{name}": (total / decoded).item() for name, total in self._own.items()},
-            "val_samples": int(samples),
-        }
-        if decoded < samples:
-            metrics["val_undecodable"] = int(samples - decoded)
-        return metrics
-
-    @property
-    def by_class(self) -> Tensor:
-        """(classes, 2): top-1 hits, and samples"""
-        return self._sums[:, [_TOP1, _SAMPLES]].long()
-
 
 def evaluation_key(batch: Batch) -> RandomKey:
     """An image has the same mask at every evaluation, in every layout and for every seed."""
     return RandomKey(0, 0, batch.first)
-
-
-def evaluate(engine: Engine, batches: Iterable[Batch], classes: int) -> Tally:
-    tally = Tally(classes, engine.world.device)
-    for batch in batches:
-        tally.add(batch, engine(batch, evaluation_key(batch)))
-    return tally
-
-
-# The loader and the precision of forward passes that train nothing.
-
-_MICRO_BATCH_SIZE = 64
 
 
 def evaluation_loader(
@@ -117,72 +46,89 @@ def evaluation_loader(
     all_views: bool = False,
 ) -> Loader:
     """Over this rank's slice of `samples`."""
-    size = config.train.micro_batch_size or _MICRO_BATCH_SIZE
+    size = config.train.micro_batch_size or MICRO_BATCH_SIZE
     batches = EvalBatches(
         samples, config, batch_shard or BatchShard(world.rank, world.ranks, size, 1), all_views
     )
     return Loader(batches, range(len(batches)), config.data, world.device)
 
 
-@contextmanager
-def inference(config: Config, world: World) -> Iterator[str]:
-    """In the precision of the DeepSpeed JSON, which it names."""
-    in_bf16 = precision_of(config.ds_config, on_gpu=world.device.type == "cuda") != "fp32"
-    with torch.no_grad(), torch.autocast(world.device.type, torch.bfloat16, enabled=in_bf16):
-        yield "bf16" if in_bf16 else "fp32"
-
-
-# Evaluating any source's model on a set of shards, on all ranks, with no training engine.
-
-Ranking = tuple[np.ndarray, np.ndarray]  # (samples, TOP) each: classes, and their probabilities
-
-
-@dataclass(frozen=True)
-class ClassScore:
-    name: str
-    samples: int
-    top1: float
+# Evaluating any source's model, with no training engine.
 
 
 @dataclass(frozen=True)
 class Evaluation:
     metrics: dict[str, float]
-    classes: list[ClassScore]  # those that have a sample
+    classes: list[dict[str, Any]]  # those that have a sample: the name, the count and the scores
+    details: dict[str, Any]  # for one class an image: the calibration and the confusions
+
+    def as_dict(self) -> dict[str, Any]:
+        return {**self.metrics, "classes": self.classes, **self.details}
 
 
-def score(config: Config, source: Source, predictions: Path | None) -> Evaluation:
+def score(
+    config: Config, source: Source, predictions: Path | None, report: Path | None = None
+) -> Evaluation:
     """All ranks call it together, and get the same result."""
     source.require_head()
+    config = config.with_data(target_mean=(), target_std=())  # the source's head has them
     if config.model.activation == "none":
+        config = config.with_data(task="regression")
+    elif config.data.task == "regression":
+        raise UserError(f"{source.name} gives logits. For values, set model.head_activation none.")
+    samples = _open_samples(config.data, source.card.class_names)
+    if samples.task == "regression" and config.model.activation != "none":
+        raise UserError(f"The labels are values, but {source.name} is a classifier.")
+    if samples.task == "multi_label" and config.model.activation != "sigmoid":
         raise UserError(
-            f"{source.name} is a regression: its outputs are values, and only classes can be "
-            "scored. Use vitscale predict. If they are logits, set model.head_activation."
+            f"The images have several classes each, but the head of {source.name} is a softmax. To "
+            "take each logit by itself, set model.head_activation to sigmoid."
         )
-    samples = open_evaluation_data(config.data)
-    if config.model.classes == 1:
+    if samples.task != "single_label":
+        config = Supervised.for_task(config.with_data(task=samples.task))
+    elif config.model.classes == 1:
         config, source = _with_two_classes(config, source, samples)
     card = source.card
-    names = match_to_model(samples, card.class_names, card.model.classes)
+    names = match_to_model(samples, card.class_names, card.model.classes, samples.task)
+    is_named = card.class_names or samples.class_names
+    sets = {"val": samples} | open_named_sets(config, names if is_named else None)
     world = join_world()
-    if predictions:
-        inputs = config.data.labels, config.data.val_labels, config.data.classes, *config.data.val
-        is_ours = starts_with(b"shard,key,label,class_1,probability_1")
-        world.on_first(lambda: refuse_to_overwrite(predictions, is_ours, inputs))
-    tally, ranking = _run(config, source, samples, world)
-    metrics = tally.finish()
+    inputs = config.data.labels, config.data.val_labels, config.data.classes, *config.data.val
+    for path, start in (predictions, b"shard,key,label,"), (report, REPORT_START.encode()):
+        if path:
+            world.on_first(partial(refuse_to_overwrite, path, starts_with(start), inputs))
+    world.on_first(lambda: warn_if_blank(samples))
 
-    bad = {i.sample: i.reason for ranks in world.on_all(lambda: tally.bad) for i in ranks}
-    for line in first_few([samples.undecodable(sample, why) for sample, why in bad.items()]):
-        log.warning("%s", line)
-    if predictions:
-        rankings = world.on_all(lambda: ranking)
-        best, probabilities = (np.concatenate(parts) for parts in zip(*rankings, strict=True))
-        world.on_first(lambda: _write(predictions, samples, names, (best, probabilities), bad))
+    metrics, results = dict[str, float](), {}
+    with ExitStack() as stack:
+        loaders = [stack.enter_context(evaluation_loader(s, config, world)) for s in sets.values()]
+        objective = Supervised(build_model(source, config.model), config).to(world.device).eval()
+        precision = stack.enter_context(inference(config, world.device))
+        log.info("Evaluating %s images in %s.", f"{sum(map(len, sets.values())):,}", precision)
+        for (name, own), loader in zip(sets.items(), loaders, strict=True):
+            tally = tally_for(name, own, config, world.device)
+            results[name] = tally, _run(objective, loader, tally, own, world)
+            metrics |= of_set(name, tally.finish())
 
-    counts = zip(names, tally.by_class.tolist(), strict=True)
-    classes = [ClassScore(name, n, 100 * hits / n) for name, (hits, n) in counts if n]
-    mean = sum(each.top1 for each in classes) / len(classes)
-    return Evaluation(metrics | {"val_mean_class_top1": mean}, classes)
+    tally, outcomes = results["val"]
+    columns = {title: column.tolist() for title, column in tally.by_class.items()}
+    rows = ({"name": n} | {t: c[i] for t, c in columns.items()} for i, n in enumerate(names))
+    classes = [row for row in rows if row["samples"]]
+    details = details_of(samples, outcomes, names) if samples.task == "single_label" else {}
+    if predictions:
+        world.on_first(lambda: _write(predictions, samples, names, outcomes))
+    if report:
+        tables = metrics, classes, details
+        world.on_first(lambda: write_report(report, source.name, samples, names, outcomes, *tables))
+    return Evaluation(metrics, classes, details)
+
+
+def _open_samples(data: DataConfig, names: list[str] | None) -> Dataset:
+    """A table may have many columns of values, so those that the model predicts come first."""
+    if data.task == "regression" and names and not (data.label_column or names[0].isdecimal()):
+        with suppress(UserError):
+            return open_evaluation_data(data.model_copy(update={"label_column": ",".join(names)}))
+    return open_evaluation_data(data)
 
 
 def _with_two_classes(config: Config, source: Source, samples: Dataset) -> tuple[Config, Source]:
@@ -213,48 +159,29 @@ def _with_two_classes(config: Config, source: Source, samples: Dataset) -> tuple
     return config, replace(source, card=card, read=read)
 
 
-def _run(config: Config, source: Source, samples: Dataset, world: World) -> tuple[Tally, Ranking]:
-    tally, ranked = Tally(config.model.classes, world.device), []
-    with evaluation_loader(samples, config, world) as loader:
-        objective = Supervised(build_model(source, config.model), config).to(world.device).eval()
-        with inference(config, world) as precision:
-            log.info("Evaluating %s images in %s.", f"{len(samples):,}", precision)
-            for batch in loader:
-                tally.add(batch, scores := objective(batch, evaluation_key(batch)))
-                assert scores.outputs is not None
-                of_batch = probabilities_of(scores.outputs[: batch.counted], config.model)
-                ranked.append(of_batch.topk(min(TOP, config.model.classes)))
-    probabilities, best = (torch.cat(parts).cpu().numpy() for parts in zip(*ranked, strict=True))
-    return tally, (best, probabilities)
+def _run(
+    objective: Supervised, loader: Loader, tally: Tally, samples: Dataset, world: World
+) -> Outcomes:
+    parts = []
+    for batch in loader:
+        tally.add(batch, scores := objective(batch, evaluation_key(batch)))
+        assert scores.outputs is not None
+        ranked = ranking(tally.masked(scores.outputs), objective.config.model, TOP)
+        parts.append([each[: batch.counted] for each in (*ranked, scores.losses)])
+    own = [torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)]
+    classes, values, losses = map(np.concatenate, zip(*world.on_all(lambda: own), strict=True))
+    bad = {i.sample: i.reason for ranks in world.on_all(lambda: tally.bad) for i in ranks}
+    log_remarks([], [samples.undecodable(sample, why) for sample, why in bad.items()])
+    return Outcomes(classes, values, losses, bad)
 
 
-def _write(
-    path: Path, samples: Dataset, names: list[str], ranking: Ranking, bad: dict[int, str]
-) -> None:
-    places = range(1, ranking[0].shape[1] + 1)
-    titles = [f"{title}_{place}" for place in places for title in ("class", "probability")]
-    try:
-        with (
-            staged(path) as draft,
-            draft.open("w", encoding="utf-8", errors="replace", newline="") as file,
+def _write(path: Path, samples: Dataset, names: list[str], outcomes: Outcomes) -> None:
+    is_regression = samples.task == "regression"
+    titles = guess_titles(names, outcomes.classes.shape[1], is_regression)
+    with csv_rows(path, ["shard", "key", "label", *titles]) as write:
+        for sample, (classes, values) in enumerate(
+            zip(outcomes.classes, outcomes.values, strict=True)
         ):
-            writer = csv.writer(file)
-            writer.writerow(["shard", "key", "label", *titles])
-            for sample, (classes, probabilities) in enumerate(zip(*ranking, strict=True)):
-                pairs = zip(classes, probabilities, strict=True) if sample not in bad else []
-                cells = [cell for number, p in pairs for cell in (names[number], f"{p:.6g}")]
-                row = [
-                    samples.file_of(sample),
-                    samples.key(sample),
-                    names[samples.label(sample)],
-                    *cells,
-                ]
-                writer.writerow(list(map(_as_text, row)) + [""] * (len(titles) - len(cells)))
-    except OSError as error:
-        raise UserError(f"Can't write the predictions to {path}: {error.strerror}.") from error
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run it as a formula, unless it starts with an apostrophe."""
-    is_formula = re.match(r"[\t\r]|\s*[-=+@]", cell) and not re.fullmatch(r"-\d+", cell)
-    return f"'{cell}" if is_formula else cell
+            guesses = guess_cells(names, classes, values, is_regression)
+            known = samples.file_of(sample), samples.key(sample), samples.label_text(sample, names)
+            write([*known, *(guesses if sample not in outcomes.bad else [])])

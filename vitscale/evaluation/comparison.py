@@ -11,8 +11,8 @@ from vitscale.config.loading import read_saved_config
 from vitscale.errors import Damaged, UserError, did_you_mean
 from vitscale.run_folder import Extent, RunFolder, is_loss, read_metrics
 
-_MEASURES = re.compile(r"(val|ema)_(?!samples$|undecodable$).+|fewshot_\d+")
-_USUAL = "val_top1", "val_knn_top1"
+_MEASURES = re.compile(r"(val|ema)_(?!(samples|undecodable)(/|$)).+|fewshot_\d+")
+_USUAL = "val_top1", "val_map", "val_mean_error", "val_knn_top1", "val_linear_top1"
 
 
 @dataclass(frozen=True)

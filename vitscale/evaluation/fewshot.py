@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,17 +17,18 @@ from torch import Tensor
 
 from vitscale.config import Config, DataConfig
 from vitscale.config.run import FewshotConfig
-from vitscale.data.dataset import Dataset, open_dataset
+from vitscale.data.dataset import Dataset, Role
 from vitscale.data.device import Batch
+from vitscale.data.opening import open_dataset
 from vitscale.data.problems import refuse
 from vitscale.data.splits import open_data, places_in_class, settle_classes, warn_of_small_classes
 from vitscale.engine.world import World, join_world
 from vitscale.errors import UserError
-from vitscale.evaluation.accuracy import evaluation_loader, inference
+from vitscale.evaluation.accuracy import evaluation_loader
+from vitscale.evaluation.embeddings import encoder_of
+from vitscale.evaluation.inference import inference
 from vitscale.files import refuse_to_overwrite, staged
-from vitscale.model import Network, new_network
 from vitscale.objectives import Objective
-from vitscale.weights.loading import build_model
 from vitscale.weights.sources import Source
 from vitscale.weights.tensor_files import write_tensor_file
 
@@ -68,6 +69,7 @@ class Probe:
         """`sets` are those of `config.data`, if they are open already."""
         fewshot = config.fewshot
         train, val = _open_sets(config, sets)
+        train.require_one_class("The few-shot probe")
         given = None if fewshot.train else config.model.num_classes
         classes, problems = settle_classes(train, val, given or None)
         try:
@@ -113,17 +115,26 @@ def _open_sets(
     fewshot, data = config.fewshot, config.data
     if fewshot.train:
         own = DataConfig(timeout=data.timeout, retries=data.retries)  # shards, whatever data.source
-        train, val = open_dataset(fewshot.train, own), None
+        train, val = _with_own_labels(fewshot.train, own, "train", data), None
     elif fewshot.val and not data.train:
         raise UserError("Give the probe's examples too, as fewshot.train or data.train.")
     else:
         own = data.model_copy(update={"labels": None, "val_labels": None})
         train, val = opened or open_data(data)
     if fewshot.val:
-        return train, open_dataset(fewshot.val, own, "val")
+        return train, _with_own_labels(fewshot.val, own, "val", data)
     if not (val or data.val):
         raise UserError("The few-shot probe is scored on data.val or fewshot.val. Give one.")
     return train, val or open_dataset(data.val, data, "val")
+
+
+def _with_own_labels(
+    paths: Sequence[str], own: DataConfig, role: Role, data: DataConfig
+) -> Dataset:
+    samples = open_dataset(paths, own, role)
+    if data.labels and samples.label(0) < 0:
+        raise UserError(f"No table serves fewshot.{role}. `vitscale pack` it with its labels.")
+    return samples
 
 
 def as_metrics(accuracies: dict[int, list[float]]) -> dict[str, float]:
@@ -188,23 +199,13 @@ def probe_source(
         evaluation_loader(probe.examples, config, world) as examples,
         evaluation_loader(probe.val, config, world) as val,
     ):
-        encoder = Objective(_encoder(config, source), config).to(world.device).eval()
-        with inference(config, world) as precision:
+        encoder = Objective(encoder_of(config, source), config).to(world.device).eval()
+        with inference(config, world.device) as precision:
             log.info("Encoding %s images in %s.", f"{sum(map(len, sets.values())):,}", precision)
             features = {"train": extract(encoder, examples), "val": extract(encoder, val)}
     if saved:
         _save(saved, sets, features, world)
     return probe.accuracies(features["train"], features["val"])
-
-
-def _encoder(config: Config, source: Source | None) -> Network:
-    if source:
-        is_declined = "pre_logits" in config.model.model_fields_set and not config.model.pre_logits
-        pre_logits = source.card.model.pre_logits and not is_declined
-        return build_model(source, config.with_model(num_classes=0, pre_logits=pre_logits).model)
-    log.warning("There is no --init, so these are random weights, from train.seed.")
-    torch.manual_seed(config.train.seed)
-    return new_network(config.with_model(num_classes=0).model)
 
 
 def _holds_features(path: Path) -> bool:

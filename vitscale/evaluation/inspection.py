@@ -1,7 +1,7 @@
 """A model's filters, positions and attention, measured and written to a folder."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitscale.config import Config
-from vitscale.data.device import lone_device
+from vitscale.config import Config, DataConfig
+from vitscale.data.device import lone_device, normaliser
+from vitscale.data.images import Undecodable, decode, files_under, has_image_suffix, read_image_file
+from vitscale.data.transforms import evaluation_pixels
 from vitscale.errors import UserError
 from vitscale.evaluation import plots
-from vitscale.evaluation.predicting import load_pixels, normalised
 from vitscale.files import refuse_to_overwrite, starts_with, write_text
 from vitscale.formats import as_json
 from vitscale.model import Network, VisionTransformer
@@ -138,3 +139,36 @@ def _pixels(path: Path, config: Config) -> np.ndarray:
     if isinstance(pixels := load_pixels(path, config), str):
         raise UserError(f"Can't decode {path}: {pixels}.")
     return pixels
+
+
+# Image files that are in no shard, as a model takes them.
+
+
+def find_images(paths: Sequence[Path]) -> list[Path]:
+    """A folder stands for the images in it, at any depth."""
+    images = []
+    for path in paths:
+        try:
+            found = filter(has_image_suffix, files_under(path)) if path.is_dir() else None
+            inside = [path] if found is None else [path / name for name in found]
+            path.stat()
+        except OSError as error:
+            raise UserError(f"Can't read {path}: {error.strerror}.") from error
+        if not inside:
+            raise UserError(f"The folder {path} holds no images.")
+        images += inside
+    return images
+
+
+def load_pixels(path: Path, config: Config) -> np.ndarray | str:
+    """uint8 (height, width, 3), or the reason why there are none."""
+    try:
+        image = decode(read_image_file(path))
+    except (Undecodable, OSError) as reason:
+        return str(reason)
+    return evaluation_pixels(image, config.model.input_size, config.data)
+
+
+def normalised(pixels: Sequence[np.ndarray], data: DataConfig, device: torch.device) -> Tensor:
+    """(batch, 3, height, width)"""
+    return normaliser(data, device)(torch.from_numpy(np.stack(pixels)).to(device).float())

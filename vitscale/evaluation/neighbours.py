@@ -1,6 +1,7 @@
-"""k-NN accuracy on frozen features, as DINO measures it, with the bank sharded over the ranks."""
+"""k-NN as DINO measures it, and a run's scores of its frozen features, over all ranks."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,17 +18,44 @@ from vitscale.data.problems import refuse
 from vitscale.data.splits import settle_classes
 from vitscale.errors import UserError
 from vitscale.evaluation.fewshot import Features
+from vitscale.evaluation.logistic import fit_logistic
 
 log = logging.getLogger(__name__)
 
-KNN = "knn_top1"
+KNN, LINEAR = PROBED = "knn_top1", "linear_top1"
 _USUAL_K, _TEMPERATURE = 20, 0.07
 _QUERIES_AT_A_TIME = 1024  # over all ranks
+_ROWS_AT_A_TIME = 16_384
+
+
+def nearest(
+    queries: Tensor, bank: Iterable[tuple[Tensor, Tensor]], k: int
+) -> tuple[Tensor, Tensor]:
+    """The cosines and labels (queries, k), nearest first, from features and labels in parts."""
+    queries = F.normalize(queries, dim=1)
+    cosines = queries.new_full((len(queries), k), -torch.inf)
+    labels = torch.zeros_like(cosines, dtype=torch.long)
+    for features, its_labels in bank:
+        found, places = (queries @ F.normalize(features, dim=1).T).topk(min(k, len(features)))
+        cosines, best = torch.cat([cosines, found], dim=1).topk(k)
+        labels = torch.cat([labels, its_labels[places]], dim=1).gather(1, best)
+    return cosines, labels
+
+
+def votes(cosines: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """(queries, k) each -> (queries, classes)"""
+    weights = (cosines / _TEMPERATURE).exp()
+    return weights.new_zeros(len(weights), classes).scatter_add_(1, labels, weights)
+
+
+def are_hits(scores: Tensor, labels: Tensor) -> Tensor:
+    return (scores.argmax(dim=1) == labels) & scores.isfinite().all(dim=1)
 
 
 @dataclass(frozen=True)
 class Neighbours:
-    k: int
+    k: int  # 0: there is only the linear probe
+    has_probe: bool
     bank: Dataset
     val: Dataset
     classes: int
@@ -35,18 +63,22 @@ class Neighbours:
     @classmethod
     def open(cls, config: Config, train: Dataset, val: Dataset | None) -> Self | None:
         """Unless it is asked for, only if the objective is judged by it and there are labels."""
-        k = config.eval.knn
-        if k == 0 or (k is None and objective_class(config).best_by != KNN):
+        k, has_probe = config.eval.knn, config.eval.linear_probe
+        if k is None:
+            k = _USUAL_K * (objective_class(config).best_by == KNN)
+        if not (k or has_probe):
             return None
         try:
             if val is None:
                 raise UserError("There is no data.val.")
+            train.require_one_class("It")
             given = config.model.num_classes if needs_labels(config) else None
             classes, problems = settle_classes(train, val, given)
             refuse(problems)
         except UserError as error:
-            if k:
-                raise UserError(f"eval.knn needs labelled shards. {error}") from error
+            if config.eval.knn or has_probe:
+                asked = "eval.knn" if config.eval.knn else "eval.linear_probe"
+                raise UserError(f"{asked} needs labelled shards. {error}") from error
             is_labelled = val and all(s.label(0) >= 0 for s in (train, val))
             reason = str(error).partition("\n")[0]
             (log.warning if is_labelled else log.info)("There will be no k-NN accuracy. %s", reason)
@@ -54,29 +86,43 @@ class Neighbours:
         # The same in every run, whatever its seed, so that runs can be compared.
         count = min(len(train), config.eval.knn_bank)
         taken = np.sort(np.random.default_rng(0).choice(len(train), count, replace=False))
-        return cls(min(k or _USUAL_K, count), train.subset(taken), val, classes)
+        return cls(min(k, count), has_probe, train.subset(taken), val, classes)
 
-    def accuracy(self, bank: Features, val: Features) -> float:
+    @property
+    def names(self) -> list[str]:
+        return [KNN] * bool(self.k) + [LINEAR] * self.has_probe
+
+    def scores(self, bank: Features, val: Features) -> dict[str, float]:
         """In percent. All ranks call it together, each with its own features."""
-        keys, queries = (F.normalize(each.values, dim=1) for each in (bank, val))
-        ranks = dist.get_world_size()
-        size, most = -(-_QUERIES_AT_A_TIME // ranks), val.labels.new_tensor(len(queries))
+        scores = {}
+        for name in self.names:
+            hits = (self._by_votes if name == KNN else self._by_probe)(bank, val)
+            dist.all_reduce(hits)
+            scores[f"val_{name}"] = 100 * hits.item() / len(self.val)
+        return scores
+
+    def _by_votes(self, bank: Features, val: Features) -> Tensor:
+        ranks, hits = dist.get_world_size(), val.labels.new_zeros(())
+        size, most = -(-_QUERIES_AT_A_TIME // ranks), val.labels.new_tensor(len(val.labels))
         dist.all_reduce(most, dist.ReduceOp.MAX)
-        hits = val.labels.new_zeros(())
         for start in range(0, int(most), size):
-            own, labels = queries[start : start + size], val.labels[start : start + size]
+            own, labels = val.values[start : start + size], val.labels[start : start + size]
             everyones = own.new_empty(ranks * size, own.shape[1])
             dist.all_gather_into_tensor(everyones, F.pad(own, (0, 0, 0, size - len(own))))
-            cosines, places = (everyones @ keys.T).topk(min(self.k, len(keys)))
-            padding = 0, self.k - cosines.shape[1]
-            found = F.pad(cosines, padding, value=-torch.inf), F.pad(bank.labels[places], padding)
+            found = nearest(everyones, _in_parts(bank), self.k)
             cosines, classes = (_back_to_their_ranks(each, ranks)[: len(own)] for each in found)
             cosines, places = cosines.topk(self.k)
-            votes = own.new_zeros(len(own), self.classes)
-            votes.scatter_add_(1, classes.gather(1, places), (cosines / _TEMPERATURE).exp())
-            hits += ((votes.argmax(dim=1) == labels) & votes.isfinite().all(dim=1)).sum()
-        dist.all_reduce(hits)
-        return 100 * hits.item() / len(self.val)
+            hits += are_hits(votes(cosines, classes.gather(1, places), self.classes), labels).sum()
+        return hits
+
+    def _by_probe(self, bank: Features, val: Features) -> Tensor:
+        start = bank.values.new_zeros(self.classes, bank.values.shape[1] + 1)
+        probe = fit_logistic(lambda: _in_parts(bank), start, is_sharded=True)
+        return torch.cat([are_hits(probe(x), labels) for x, labels in _in_parts(val)]).sum()
+
+
+def _in_parts(features: Features) -> Iterable[tuple[Tensor, Tensor]]:
+    return zip(*(t.split(_ROWS_AT_A_TIME) for t in (features.values, features.labels)), strict=True)
 
 
 def _back_to_their_ranks(found: Tensor, ranks: int) -> Tensor:

@@ -1,27 +1,40 @@
-"""Classifying image files."""
+"""Predictions for image files, folders and shards."""
 
+import csv
 import math
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from itertools import groupby
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from vitscale.config import Config, DataConfig, ModelConfig
-from vitscale.data.device import lone_device, normaliser
-from vitscale.data.images import Undecodable, decode, files_under, has_image_suffix, read_image_file
-from vitscale.data.transforms import evaluation_pixels
+from vitscale.data.dataset import Dataset, DataSource
+from vitscale.data.discovery import is_shard_name
+from vitscale.data.doubts import warn_if_blank
+from vitscale.data.folders import ImageFolders, holds_loose_images
+from vitscale.data.images import (
+    Picture,
+    Undecodable,
+    read_image_file,
+)
+from vitscale.data.opening import open_dataset
+from vitscale.data.problems import log_remarks, refuse
 from vitscale.errors import UserError
-from vitscale.launcher import cpus_per_rank
+from vitscale.evaluation.inference import device_of, in_order
+from vitscale.files import refuse_to_overwrite, staged, starts_with
 from vitscale.weights.loading import build_model
 from vitscale.weights.sources import Source
 
-_BATCH_SIZE = 32
+if TYPE_CHECKING:
+    from vitscale.engine.world import World
 
 
 @dataclass(frozen=True)
@@ -37,79 +50,171 @@ class Prediction:
     path: str
     top: list[Guess]
     error: str | None = None  # why there is none
+    shard: str | None = None  # if the image is in one
+    label: str | None = None  # the data's own, if it has labels
 
 
-@torch.no_grad()
 def predict(
-    config: Config, source: Source, images: Sequence[Path | Image.Image], top: int
+    config: Config,
+    source: Source,
+    inputs: Sequence[str | Image.Image],
+    top: int,
+    world: "World | None" = None,
 ) -> Iterator[Prediction]:
-    """In fp32, on a GPU if there is one."""
+    """In fp32, on a GPU if there is one. With a `world`, rank 0 gets them all."""
     source.require_head()
-    device = lone_device()
-    model, names = build_model(source, config.model).to(device), source.card.labels
+    sets = list(_open(inputs, config.data))
+    model, names = build_model(source, config.model).to(device_of(world)), source.card.labels
 
-    def classify(pixels: list[np.ndarray]) -> Iterator[list[Guess]]:
-        outputs = model(normalised(pixels, config.data, device))
-        if config.model.activation == "none":  # they have no order, so all are given
-            for values in outputs.tolist():
-                yield [Guess(i, names[i], None, value) for i, value in enumerate(values)]
-            return
-        best = probabilities_of(outputs, config.model).topk(min(top, len(names)))
-        for indices, probabilities in zip(best.indices.tolist(), best.values.tolist(), strict=True):
-            yield [Guess(i, names[i], p) for i, p in zip(indices, probabilities, strict=True)]
+    @torch.no_grad()
+    def compute(images: Tensor) -> tuple[Tensor, Tensor]:
+        return ranking(model(images), config.model, top)
 
-    with ThreadPoolExecutor(cpus_per_rank()) as pool:
-        for start in range(0, len(images), _BATCH_SIZE):
-            paths = images[start : start + _BATCH_SIZE]
-            loaded = list(pool.map(partial(load_pixels, config=config), paths))
-            guesses = classify([each for each in loaded if not isinstance(each, str)])
-            for path, each in zip(paths, loaded, strict=True):
-                name = str(path) if isinstance(path, Path) else getattr(path, "filename", "")
-                if isinstance(each, str):
-                    yield Prediction(name, [], error=each)
-                    continue
-                best = next(guesses)
-                if all(math.isfinite(guess.probability or guess.value or 0) for guess in best):
-                    yield Prediction(name, best)
-                else:
+    def guess(index: int, value: float) -> Guess:
+        is_value = config.model.activation == "none"
+        return Guess(index, names[index], *((None, value) if is_value else (value, None)))
+
+    for samples in sets:
+        warn_if_blank(samples)
+        is_labelled = has_labels(samples)
+        for own, (classes, values), bad in in_order(compute, samples, config, world):
+            for sample, indices, row in zip(own, classes.tolist(), values.tolist(), strict=True):
+                path, shard = _whereabouts(samples, sample)
+                if sample not in bad and not all(map(math.isfinite, row)):
                     raise UserError(
-                        f"The output of {source.name} for {name or 'an image'} is not finite. "
+                        f"The output of {source.name} for {path or 'an image'} is not finite. "
                         "Check data.mean and data.std, or use an earlier checkpoint."
                     )
+                guesses = [] if sample in bad else list(map(guess, indices, row))
+                label = samples.label_text(sample) if is_labelled else None
+                yield Prediction(path, guesses, bad.get(sample), shard, label)
 
 
-def probabilities_of(logits: Tensor, model: ModelConfig) -> Tensor:
-    return logits.sigmoid() if model.activation == "sigmoid" else logits.softmax(dim=1)
+def ranking(outputs: Tensor, model: ModelConfig, top: int) -> tuple[Tensor, Tensor]:
+    """The likeliest classes and their probabilities. Values have no order, so all are given."""
+    if model.activation == "none":
+        return torch.arange(model.classes).expand_as(outputs), outputs
+    probabilities = outputs.sigmoid() if model.activation == "sigmoid" else outputs.softmax(dim=1)
+    best = probabilities.topk(min(top, model.classes))
+    return best.indices, best.values
 
 
-# Image files that are in no shard, as a model takes them.
+def has_labels(samples: Dataset) -> bool:
+    """For a command that can do without them. Those that the user has named must be sound."""
+    problems = samples.label_problems + samples.problems
+    if samples.data.labels or samples.data.label_field:
+        refuse(samples.label_problems)
+    return not any(problem.stops_training for problem in problems)
 
 
-def find_images(paths: Sequence[Path]) -> list[Path]:
-    """A folder stands for the images in it, at any depth."""
-    images = []
-    for path in paths:
+def _open(inputs: Sequence[str | Image.Image], data: DataConfig) -> Iterator[Dataset]:
+    def is_one_image(given: str | Image.Image) -> bool:
+        is_of_shards = isinstance(given, str) and (is_shard_name(given) or given.endswith(".json"))
+        return not isinstance(given, str) or (os.path.isfile(given) and not is_of_shards)  # noqa: PTH113
+
+    for are_images, group in groupby(inputs, is_one_image):
+        if are_images:
+            yield Dataset(_Images(list(group), data))
+        else:
+            yield from (open_whole([str(path)], data) for path in group)
+
+
+def open_whole(paths: Sequence[str], data: DataConfig) -> Dataset:
+    """Folders of images, with all that is in them, or shards."""
+    data = data.model_copy(update={"val_labels": data.labels})
+    if all(map(holds_loose_images, paths)):
+        return Dataset(ImageFolders(paths, data, "val", whole=True))
+    samples = open_dataset(paths, data, "val")
+    log_remarks(samples.notes, samples.problems)
+    return samples
+
+
+def _whereabouts(samples: Dataset, sample: int) -> tuple[str, str | None]:
+    if isinstance(source := samples.source, ImageFolders):
+        return str(source.path_of(sample)), None
+    return samples.key(sample), None if isinstance(source, _Images) else samples.file_of(sample)
+
+
+class _Images(DataSource):
+    """Files that are named one by one, or PIL images."""
+
+    def __init__(self, images: list[str | Image.Image], data: DataConfig) -> None:
+        plain = data.model_copy(update={"labels": None, "label_field": None})
+        super().__init__(["the files"], plain, "val")
+        self._images = images
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def read(self, sample: int) -> Picture:
+        image = self._images[sample]
         try:
-            found = filter(has_image_suffix, files_under(path)) if path.is_dir() else None
-            inside = [path] if found is None else [path / name for name in found]
-            path.stat()
+            return read_image_file(Path(image)) if isinstance(image, str) else image
         except OSError as error:
-            raise UserError(f"Can't read {path}: {error.strerror}.") from error
-        if not inside:
-            raise UserError(f"The folder {path} holds no images.")
-        images += inside
-    return images
+            raise Undecodable(str(error)) from error
+
+    def key(self, sample: int) -> str:
+        image = self._images[sample]
+        return image if isinstance(image, str) else getattr(image, "filename", "")
 
 
-def load_pixels(path: Path | Image.Image, config: Config) -> np.ndarray | str:
-    """uint8 (height, width, 3), or the reason why there are none."""
+# Predictions as CSV.
+
+
+@contextmanager
+def prediction_rows(
+    path: Path, config: Config, source: Source, top: int
+) -> Iterator[Callable[[Prediction], None]]:
+    refuse_to_overwrite(path, starts_with(b"path,shard,label,"), [config.data.labels])
+    names, is_regression = source.card.labels, config.model.activation == "none"
+    titles = ["path", "shard", "label", *guess_titles(names, min(top, len(names)), is_regression)]
+
+    def row(each: Prediction) -> list[str]:
+        classes, values = (
+            [g.index for g in each.top],
+            [g.probability or g.value or 0 for g in each.top],
+        )
+        guesses = guess_cells(names, classes, values, is_regression)
+        return [each.path, each.shard or "", each.label or "", *guesses]
+
+    with csv_rows(path, titles) as write:
+        yield lambda prediction: write(row(prediction))
+
+
+def guess_titles(names: Sequence[str], top: int, is_regression: bool) -> list[str]:
+    if is_regression:
+        return [f"predicted_{name}" for name in names]
+    return [f"{title}_{place}" for place in range(1, top + 1) for title in ("class", "probability")]
+
+
+def guess_cells(
+    names: Sequence[str], classes: Iterable[int], values: Iterable[float], is_regression: bool
+) -> list[str]:
+    if is_regression:
+        return [f"{value:.7g}" for value in values]
+    return [cell for n, p in zip(classes, values, strict=True) for cell in (names[n], f"{p:.6g}")]
+
+
+@contextmanager
+def csv_rows(path: Path, titles: list[str]) -> Iterator[Callable[[Sequence[str]], None]]:
+    """A function that writes a row. The file appears once it is whole."""
     try:
-        image = decode(read_image_file(path) if isinstance(path, Path) else path)
-    except (Undecodable, OSError) as reason:
-        return str(reason)
-    return evaluation_pixels(image, config.model.input_size, config.data)
+        with (
+            staged(path) as draft,
+            draft.open("w", encoding="utf-8", errors="replace", newline="") as file,
+        ):
+            writer = csv.writer(file)
+            writer.writerow(titles)
+            yield lambda row: writer.writerow(
+                [*map(_as_text, row), *[""] * (len(titles) - len(row))]
+            )
+    except OSError as error:
+        raise UserError(f"Can't write the predictions to {path}: {error.strerror}.") from error
 
 
-def normalised(pixels: Sequence[np.ndarray], data: DataConfig, device: torch.device) -> Tensor:
-    """(batch, 3, height, width)"""
-    return normaliser(data, device)(torch.from_numpy(np.stack(pixels)).to(device).float())
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run it as a formula, unless it starts with an apostrophe."""
+    is_formula = re.match(r"[\t\r]|\s*[-=+@]", cell) and not re.fullmatch(
+        r"-[\d.]+(e[-+]\d+)?", cell
+    )
+    return f"'{cell}" if is_formula else cell

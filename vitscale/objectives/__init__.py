@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from vitscale.config import Config
 from vitscale.config.plugins import objective_class
+from vitscale.errors import UserError
 from vitscale.model import Network, new_network
 from vitscale.objectives.base import Objective, Scores
 
@@ -21,6 +22,8 @@ def create_objective(
     objective = kind.__new__(kind)
     vars(objective)["total_steps"] = total_steps  # its __init__ may lay out a schedule
     objective.__init__(model, config)
+    if hidden := [name for name, _ in objective.named_children() if hasattr(Objective, name)]:
+        raise UserError(f"{kind.__name__}.{hidden[0]} is a name of Objective's. Rename the module.")
     for module in *objective.frozen(), *objective.averaged():
         module.requires_grad_(False)
     objective.start_averages()

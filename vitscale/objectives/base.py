@@ -64,7 +64,17 @@ class Objective(nn.Module, Plugin):
         return None if cls.needs_labels else 0
 
     @classmethod
-    def head(cls, config: Config) -> Head | None:
+    def for_task(cls, config: Config) -> Config:
+        """With the settings that data.task calls for. Override it to take rows as labels."""
+        if config.data.task not in (None, "single_label"):
+            raise UserError(
+                f"The objective {config.objective.name} needs one class for each image, but "
+                f"data.task is {config.data.task}."
+            )
+        return config
+
+    @classmethod
+    def fixed_head(cls, config: Config) -> Head | None:
         """The model's classes, if they aren't the data's. Any labels are matched to them."""
         return None
 
@@ -81,6 +91,9 @@ class Objective(nn.Module, Plugin):
     @classmethod
     def initialise(cls, model: Network, config: Config) -> None:
         """Alter a new model's first weights. Those of `init` or a checkpoint come after."""
+
+    def see_classes(self, frequencies: Callable[[], Tensor]) -> None:
+        """Before training. They are the fraction of the drawn samples that have each class."""
 
     def score(self, images: Tensor, batch: Batch, key: RandomKey) -> Scores:
         """`images` are the first view. Whatever is random must be drawn from `key`."""
@@ -126,7 +139,7 @@ class Objective(nn.Module, Plugin):
             optim.layer_decay ** (top - layer), optim.weight_decay * is_kernel(name, parameter)
         )
 
-    def schedule(self, step: int) -> Callable[[str], Treatment] | None:
+    def treatment_schedule(self, step: int) -> Callable[[str], Treatment] | None:
         """By a parameter's name, the factors on its treatment in the update that makes `step`."""
         return None
 

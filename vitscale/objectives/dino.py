@@ -218,7 +218,7 @@ class Dino(Objective):
             lr_scale = super().treatment("model.cls_token", parameter).lr_scale
         return Treatment(lr_scale, decay)
 
-    def schedule(self, step: int) -> Callable[[str], Treatment]:
+    def treatment_schedule(self, step: int) -> Callable[[str], Treatment]:
         settings, done = self.settings, (step - 1) / self.total_steps
         first, last = self.config.optim.weight_decay, settings.final_weight_decay
         decay = self._cosine(1, last / first, step - 1) if first and last is not None else 1

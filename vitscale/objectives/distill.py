@@ -20,6 +20,7 @@ from vitscale.formats import text_checksum
 from vitscale.model import Network, RandomKey, new_network, plain_config
 from vitscale.objectives.base import Head, Objective, Scores
 from vitscale.objectives.supervised import mixed_targets
+from vitscale.run_folder import BEST
 from vitscale.weights.card import ModelCard
 from vitscale.weights.loading import build_model
 from vitscale.weights.sources import Source, open_source
@@ -58,10 +59,10 @@ class Distillation(Objective):
     def classes(cls, config: Config) -> int | None:
         if cls.settings_in(config.objective).label_weight:
             return None
-        return head.classes if (head := cls.head(config)) else 0
+        return head.classes if (head := cls.fixed_head(config)) else 0
 
     @classmethod
-    def head(cls, config: Config) -> Head | None:
+    def fixed_head(cls, config: Config) -> Head | None:
         card = cls._card(config)
         if cls._match(config) == "features":
             return None
@@ -199,6 +200,6 @@ def _read_card(name: str, ema: bool, _changed: object) -> ModelCard:
 
 
 def _last_changed(name: str) -> object:
-    path = Path(name).expanduser()
+    path = Path(name.removesuffix(BEST)).expanduser()
     files = [path, *path.glob("*")] if os.path.exists(path) else []  # noqa: PTH110 (a long name)
     return tuple((file.resolve(), file.lstat().st_mtime_ns) for file in files)

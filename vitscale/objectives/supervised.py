@@ -1,6 +1,8 @@
-"""Classification, on mixed and smoothed labels."""
+"""Classification, with one class an image or several, and regression, on mixed labels."""
 
+import logging
 import math
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -8,21 +10,52 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscale.config import Config
-from vitscale.config.section import Rate, Section
+from vitscale.config.section import Probability, Rate, Section
 from vitscale.data.device import Batch
+from vitscale.errors import UserError
 from vitscale.model import RandomKey
 from vitscale.model.network import Network
 from vitscale.objectives.base import Objective, Scores
 
+log = logging.getLogger(__name__)
+
+_OF_VALUES: dict[str, Callable[..., Tensor]] = {
+    "mse": F.mse_loss,
+    "l1": F.l1_loss,
+    "huber": F.huber_loss,
+}
+
 
 class Supervised(Objective):
     class Settings(Section):
-        loss: Literal["cross_entropy", "sigmoid", "bce"] = "cross_entropy"
-        """Softmax; a sigmoid loss summed over the classes; or DeiT III's mean on binary targets."""
+        loss: Literal["cross_entropy", "sigmoid", "bce", "mse", "l1", "huber"] = "cross_entropy"
+        """Softmax; sigmoid, summed over classes; DeiT III's mean of that; or a regression's."""
         smoothing: Rate = 0.0
         """Label smoothing."""
+        class_weights: Probability = 0.0
+        """Weigh rare classes up in the loss. 1: by their inverse frequency; 0.5: by its root."""
 
     mixes_labels = True
+    class_weights: Tensor
+    target_mean: Tensor
+    target_std: Tensor
+
+    @classmethod
+    def for_task(cls, config: Config) -> Config:
+        task, settings = config.data.task, cls.settings_in(config.objective)
+        if task == "regression":
+            loss = settings.loss if settings.loss in _OF_VALUES else "mse"
+            own, activation = {"loss": loss, "smoothing": 0.0, "class_weights": 0.0}, "none"
+        elif settings.loss in _OF_VALUES:
+            raise UserError(f"objective.loss {settings.loss} needs data.task regression.")
+        elif task == "multi_label":
+            own, activation = {"loss": "bce" if settings.loss == "bce" else "sigmoid"}, "sigmoid"
+        else:
+            return config
+        if changed := [f"objective.{k} {v}" for k, v in own.items() if getattr(settings, k) != v]:
+            log.info("For data.task %s, the run takes %s.", task, " and ".join(changed))
+        config = config.model_copy(update={"objective": config.objective.model_copy(update=own)})
+        return config.with_model(head_activation=activation)
 
     @classmethod
     def initialise(cls, model: Network, config: Config) -> None:
@@ -30,14 +63,40 @@ class Supervised(Objective):
             # So that each class starts near its prior, 1 / classes.
             nn.init.constant_(model.classifier.bias, -math.log(config.model.classes))
 
+    def __init__(self, model: Network, config: Config) -> None:
+        super().__init__(model, config)
+        if self.settings.class_weights:
+            self.register_buffer("class_weights", torch.ones(config.model.classes), False)
+        if self.settings.loss in _OF_VALUES:
+            self.register_buffer("target_mean", torch.tensor(config.data.target_mean or 0.0), False)
+            self.register_buffer("target_std", torch.tensor(config.data.target_std or 1.0), False)
+
+    def see_classes(self, frequencies: Callable[[], Tensor]) -> None:
+        if power := self.settings.class_weights:
+            seen = frequencies()
+            if self.config.data.task == "multi_label":  # of the positives, against the negatives
+                weights = (1 / seen - 1).pow(power).where((seen > 0) & (seen < 1), 1)
+            else:  # 1 in the mean, so that the loss keeps its size
+                weights = (seen.pow(-power) / seen[seen > 0].pow(1 - power).sum()).where(
+                    seen > 0, 1
+                )
+            self.class_weights.copy_(weights)
+
     def score(self, images: Tensor, batch: Batch, key: RandomKey) -> Scores:
-        logits = self.model(images, key).float()
+        logits, loss = self.model(images, key).float(), self.settings.loss
+        if loss in _OF_VALUES:
+            targets = (mixed_targets(batch, logits) - self.target_mean) / self.target_std
+            losses = _OF_VALUES[loss](logits, targets, reduction="none").mean(dim=1)
+            return Scores(losses, logits.detach() * self.target_std + self.target_mean)
         targets = self._targets(batch, logits)
-        if self.settings.loss == "cross_entropy":
-            losses = F.cross_entropy(logits, targets, reduction="none")
+        weights = self.class_weights if self.settings.class_weights and self.training else None
+        if loss == "cross_entropy":
+            losses = F.cross_entropy(logits, targets, weights, reduction="none")
         else:
-            by_class = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
-            losses = by_class.sum(1) if self.settings.loss == "sigmoid" else by_class.mean(1)
+            by_class = F.binary_cross_entropy_with_logits(
+                logits, targets, pos_weight=weights, reduction="none"
+            )
+            losses = by_class.sum(1) if loss == "sigmoid" else by_class.mean(1)
         return Scores(losses, logits.detach())
 
     def _targets(self, batch: Batch, logits: Tensor) -> Tensor:
@@ -51,8 +110,14 @@ class Supervised(Objective):
 
 def mixed_targets(batch: Batch, logits: Tensor) -> Tensor:
     """Like `logits`: each label's part in the mix."""
-    targets = torch.zeros_like(logits).scatter_(1, batch.labels[:, None], 1.0)
-    if batch.partner_labels is not None and batch.mix_weight is not None:
-        own = batch.mix_weight[:, None]
-        targets.mul_(own).scatter_add_(1, batch.partner_labels[:, None], 1 - own)
-    return targets
+    are_rows = batch.labels.ndim == 2
+    if are_rows:
+        targets = batch.labels.clone()
+    else:
+        targets = torch.zeros_like(logits).scatter_(1, batch.labels[:, None], 1.0)
+    if batch.partner_labels is None or batch.mix_weight is None:
+        return targets
+    own = batch.mix_weight[:, None]
+    if are_rows:
+        return targets * own + batch.partner_labels * (1 - own)
+    return targets.mul_(own).scatter_add_(1, batch.partner_labels[:, None], 1 - own)

@@ -124,7 +124,7 @@ def trace_of(config: Config, numerics: Numerics | None = None) -> Trace:
     model = {"recompute": "full", "recompute_blocks": None, "num_classes": config.model.classes}
     if (own := objective_class(config).classes(config)) is not None:
         model["num_classes"] = own
-    if head := objective_class(config).head(config):
+    if head := objective_class(config).fixed_head(config):
         model["num_classes"] = head.classes
     alike = config.with_model(**model).with_train(cuda_graphs=False)
     if objective_class(config).previews is not Objective.previews:  # it needs the whole batch

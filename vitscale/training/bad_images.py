@@ -47,11 +47,13 @@ class BadImages:
         is_current = self._replaced and self._epoch == self._epoch_of(step)
         return {"replaced_samples": self._replaced} if is_current else {}
 
-    def report_validation(self, step: int, bad: Sequence[BadImage]) -> None:
+    def report_validation(self, step: int, name: str, bad: Sequence[BadImage]) -> None:
         """All ranks call it."""
-        val = self._spec.val
-        if val and (found := self._gather([(step, image.sample, image.reason) for image in bad])):
-            self._world.on_first(lambda: self._record("val", val, found, "It counts as a miss."))
+        samples = self._spec.scored[name]
+        split = name if name == "val" else f"val/{name}"
+        outcome = "It is left out." if samples.task == "regression" else "It counts as a miss."
+        if found := self._gather([(step, image.sample, image.reason) for image in bad]):
+            self._world.on_first(lambda: self._record(split, samples, found, outcome))
 
     def _gather(self, own: list[Found]) -> list[Found]:
         total = torch.tensor(len(own))

@@ -64,13 +64,27 @@ class Start:
     health: Health = field(default_factory=Health)
 
     @property
+    def header(self) -> Header | None:
+        return self.checkpoint.header if self.checkpoint else None
+
+    @property
     def step(self) -> int:
-        return self.checkpoint.header.step if self.checkpoint else 0
+        return self.header.step if self.header else 0
 
     @property
     def may_owe_evaluation(self) -> bool:
-        header = self.checkpoint.header if self.checkpoint else None
-        return header is not None and header.score is None and not header.evaluation
+        return self.header is not None and self.header.score is None and not self.header.evaluation
+
+
+def final_step(newest: Header | None, spec: RunSpec) -> int:
+    """The schedule's last, unless the run has ended early."""
+    patience = spec.config.eval.patience
+    has_ended = newest and patience and _since_best(newest, spec) >= patience
+    return newest.step if newest and has_ended else spec.schedule.total
+
+
+def _since_best(header: Header | None, spec: RunSpec) -> int:
+    return header.since_best if header and header.score_name == spec.best_by else 0
 
 
 def find_start(folder: RunFolder, spec: RunSpec, world: World) -> Start:
@@ -140,7 +154,7 @@ def resume(
             log.warning("The checkpoint has no %s of this shape, so that starts afresh.", name)
     checkpoint.open_parts.clear()  # or their room would stay in use after they are pruned
     world.on_first(lambda: set_aside("damaged", start.damaged))
-    if start.step < spec.schedule.total:  # an earlier end's weights must not pass for the run's
+    if start.step < final_step(start.header, spec):  # an earlier end must not pass for the run's
         world.on_first(lambda: set_aside("superseded", (folder.model, folder.ema_model)))
     seconds = start.seconds_checking + time.monotonic() - began
     log.info("Resumed from %s in %.1f s.", checkpoint.path, seconds)
@@ -236,10 +250,11 @@ class Saver:
         self._in_flight: tuple[Checkpoint, Future[dict[str, Stored]]] | None = None
         self._blocked_seconds = 0.0
         self._attempt = world.on_first(time.time_ns)
-        self._best_by = objective_class(spec.config).best_by
+        self._best_by, self._patience = spec.best_by, spec.config.eval.patience
         self._scores, kept = world.on_first(self._tidy_up)
         self._milestones = spec.schedule.milestones.union(kept)
-        earlier = start.checkpoint.header if start.checkpoint else None
+        earlier = start.header
+        self._since_best = _since_best(earlier, spec)
         self._template = Header(
             step=start.step,
             optimizer_steps=0,
@@ -273,11 +288,19 @@ class Saver:
     def is_writing(self) -> bool:
         return self._in_flight is not None and not self._in_flight[1].done()
 
-    def is_best(self, evaluation: dict[str, float]) -> bool:
+    @property
+    def is_out_of_patience(self) -> bool:
+        return self._patience is not None and self._since_best >= self._patience
+
+    def judge(self, evaluation: dict[str, float]) -> bool:
+        """Whether it is the best so far. Call it once for each."""
         score = self._score(evaluation)
-        return score is not None and all(
+        is_best = score is not None and all(
             self._merit(score) > self._merit(earlier) for earlier in self._scores.values()
         )
+        if self._candidates(evaluation):
+            self._since_best = 0 if is_best else self._since_best + 1
+        return is_best
 
     def begin(self, step: int, evaluation: dict[str, float], health: Health) -> None:
         """Copy this rank's shard of the state to the host, and write it in the background."""
@@ -334,9 +357,11 @@ class Saver:
                 checkpoint = Checkpoint.open(path)
                 checkpoint.header.score = self.header.score
                 checkpoint.header.score_name = self._best_by
+                checkpoint.header.since_best = self._since_best
                 checkpoint.header.evaluation = self.header.evaluation
                 checkpoint.write_header()
 
+        self.judge(evaluation)
         self._note(step, evaluation)
         self._world.on_first(rewrite)
 
@@ -348,6 +373,7 @@ class Saver:
                 "score": score,
                 "score_name": self._best_by,
                 "evaluation": evaluation,
+                "since_best": self._since_best,
             }
         )
         if score is not None:
@@ -400,8 +426,13 @@ class Saver:
 
     def _score(self, evaluation: dict[str, float]) -> float | None:
         """The EMA's, if that is better."""
-        found = (evaluation.get(f"{kind}_{self._best_by}", math.nan) for kind in ("val", "ema"))
-        return max(filter(math.isfinite, found), key=self._merit, default=None)
+        return max(
+            filter(math.isfinite, self._candidates(evaluation)), key=self._merit, default=None
+        )
+
+    def _candidates(self, evaluation: dict[str, float]) -> list[float]:
+        names = (prefix + self._best_by for prefix in ("val_", "ema_", ""))
+        return [evaluation[name] for name in names if name in evaluation]
 
     def _merit(self, score: float) -> float:
         return merit(self._best_by, score)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from vitscale.training.spec import RunSpec
     from vitscale.weights.sources import Source
 
+_OF_ONE_RUN = ("decode_side", "target_mean", "target_std")
 _OF_ANY_DATA = ("workers", "timeout", "retries", "disk_cache", "disk_cache_gb", "augment_on")
 
 
@@ -58,7 +59,7 @@ def config_after(flags: dict[str, Any], earlier: "RunSpec") -> tuple[Config, Mod
     before, layers = earlier.config, _layers_as_begun(flags | {"init": earlier.config.output})
     if _start(layers).init_ema and not before.optim.ema:
         raise UserError("init_ema needs an optim.ema in the run before it.")
-    of_its_data = dict(before.data).keys() - {*Preprocessing.model_fields, "decode_side"}
+    of_its_data = dict(before.data).keys() - {*Preprocessing.model_fields, *_OF_ONE_RUN}
     fields = _OF_ANY_DATA if last_values(layers, "data").get("train") else of_its_data
     taken = {f"data.{field}": getattr(before.data, field) for field in fields}
     taken |= {"ds_config": before.ds_config, "train.seed": before.train.seed}
@@ -94,7 +95,7 @@ def _layers(flags: dict[str, Any], formerly: bool = False) -> list[Layer]:
 
 def _layers_as_begun(flags: dict[str, Any]) -> list[Layer]:
     *recipes, own = layers = _layers(flags)
-    kept = as_begun(layers, _layers(flags, formerly=True))
+    kept = as_begun(layers, _layers(flags, formerly=True)) | _task_as_begun(layers)
     return [*recipes, ("the run's checkpoint", kept), own]
 
 
@@ -137,6 +138,19 @@ def as_begun(layers: Sequence[Layer], former: Sequence[Layer]) -> dict[str, Any]
         listed = ", ".join(f"{name} {value}" for name, value in kept.items())
         log.info("The recipe has been corrected since this run began. The run keeps %s.", listed)
     return kept
+
+
+def _task_as_begun(layers: Sequence[Layer]) -> dict[str, Any]:
+    """Before there was a data.task, each combination of names was a class."""
+    if not (checkpoint := _checkpoint(layers)) or last_values(layers, "data").get("task"):
+        return {}
+
+    from vitscale.data.targets import look_combined
+
+    header = checkpoint.header
+    had_one_class = header.settings.get("data.task") in (None, "single_label")
+    is_kept = had_one_class and look_combined(header.card.class_names)
+    return {"data.task": "single_label"} if is_kept else {}
 
 
 def _written(layers: Sequence[Layer], name: str) -> list[Any]:

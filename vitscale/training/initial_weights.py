@@ -6,14 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vitscale.config import Config
+from vitscale.config import Config, dotted_settings
+from vitscale.data.splits import assumed_order
 from vitscale.errors import UserError
 from vitscale.objectives import Objective, create_objective
 from vitscale.run_folder import RunFolder
 from vitscale.weights.adapting import adapt, adapt_objective
 from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import Checkpoint, DamagedCheckpoint, list_checkpoints
-from vitscale.weights.sources import Source, checkpoint_source, open_source
+from vitscale.weights.sources import Source, checkpoint_source, in_own_units, open_source
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,12 @@ def with_head(
             "kept, such as %r. If they are others, use --finetune.head new.",
             origin.class_names[0],
         )
+    elif (
+        class_names
+        and not (origin.class_names or config.data.classes)
+        and not all(map(str.isdecimal, class_names))
+    ):
+        log.warning("%s", assumed_order(class_names, "the head that is kept"))
     return config.with_model(pre_logits=pre_logits), class_names or origin.class_names
 
 
@@ -55,6 +62,7 @@ def objective_from_init(
     source = open_source(config.init, config.init_ema, config.model.model_dump())
     rows = _kept_rows(config, source.card, class_names)
     tensors = adapt(source, config.model, rows, config.finetune.final_norm == "keep")
+    tensors = in_own_units(tensors, dotted_settings(config), undo=True)
     objective = create_objective(config, total_steps, lambda m: m.load_state_dict(tensors, False))
 
     # A frozen module, such as a teacher, is this run's own.
@@ -79,6 +87,7 @@ def _kept_rows(config: Config, origin: ModelCard, names: list[str] | None) -> li
             getattr(old, f) == getattr(new, f) for f in ("pool", "fc_norm", "final_norm")
         )
         same_features &= config.finetune.final_norm == "keep"
+        same_features &= (old.activation == "none") == (new.activation == "none")
         is_linear = not (old.pre_logits or new.pre_logits)
         return rows if same_features and is_linear and old.classes == new.classes else None
     # Wholly other names may be the same classes, as ImageNet's ids and its English labels are.

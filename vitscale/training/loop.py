@@ -13,24 +13,25 @@ from torch import Tensor
 
 from vitscale.config import Config
 from vitscale.config.phases import Phase
+from vitscale.data.batches import BadImage
 from vitscale.data.device import Batch
 from vitscale.data.loader import Loader
 from vitscale.data.order import keyed_seed
 from vitscale.errors import Damaged
-from vitscale.evaluation.accuracy import Tally, evaluate
+from vitscale.evaluation.accuracy import evaluation_key
 from vitscale.evaluation.fewshot import Features, as_metrics, extract
+from vitscale.evaluation.metrics import OURS, of_set, tally_for
 from vitscale.evaluation.neighbours import KNN
 from vitscale.files import set_aside
 from vitscale.model import RandomKey
 from vitscale.objectives import Scores
-from vitscale.objectives.base import Objective
-from vitscale.run_folder import latest_metrics
+from vitscale.run_folder import BEST, Extent, latest_metrics
 from vitscale.training.diagnostics import Sample, diagnose, tell
 from vitscale.training.health import Diverged
 from vitscale.training.metrics import own_metric
 from vitscale.training.setup import Run, open_run
 from vitscale.weights.card import ModelCard
-from vitscale.weights.sources import model_part
+from vitscale.weights.sources import in_own_units, model_part
 from vitscale.weights.tensor_files import not_finite, read_weights, write_model
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,9 @@ def pretrain(config: Config, owns_process: bool = True) -> Outcome:
     with open_run(config, owns_process) as run:
         step = train(run)
         ending: Ending = "finished"
-        if step == run.spec.schedule.total and not run.consensus.stopping:
+        is_over = step == run.spec.schedule.total or run.saver.is_out_of_patience
+        if is_over and not run.consensus.stopping:
+            _note_early_end(run, step)
             _save_final_models(run)
         else:
             ending = _report_stop(run, step)
@@ -72,7 +75,7 @@ def train(run: Run) -> int:
         saver.add_evaluation(step, evaluation)
 
     batches = iter(run.loader)
-    while step < run.last_step and not consensus.stopping:
+    while step < run.last_step and not (consensus.stopping or saver.is_out_of_patience):
         lr, phase = schedule.lr(step), schedule.phase(step)
         if step in (run.start.step, phase.steps.start) and len(schedule.phases) > 1:
             _enter(run, phase, step)
@@ -100,9 +103,10 @@ def train(run: Run) -> int:
                 diagnosis=_diagnose(run, step, sample, grad_norm, is_alarmed) if sample else {}
             )
         evaluation = validate(run, step)
-        is_last = step == run.last_step or consensus.stopping
+        is_best = saver.judge(evaluation)
+        is_last = step == run.last_step or consensus.stopping or saver.is_out_of_patience
         is_due = consensus.time_to_save or schedule.is_due(config.checkpoint.every, step)
-        if is_last or is_due or step in schedule.milestones or saver.is_best(evaluation):
+        if is_last or is_due or is_best or step in schedule.milestones:
             run.meter.report(only_skipped=True)
             run.records.flush()
             if not consensus.stopping:  # a pre-empted job has no time for it
@@ -192,6 +196,18 @@ def _report_stop(run: Run, step: int) -> Ending:
     return "interrupted" if is_interrupted else "stopped"
 
 
+def _note_early_end(run: Run, step: int) -> None:
+    def shorten(extent: Path = run.folder.extent) -> None:
+        Extent.read(extent).model_copy(update={"total_steps": step}).write(extent)
+
+    if step < run.spec.schedule.total:
+        run.world.on_first(shorten)
+        log.info(
+            "Ended early, after step %d: %s was no better in %d evaluations. The best is %s%s",
+            *(step, run.spec.best_by, run.saver.header.since_best, run.folder.path, BEST),
+        )
+
+
 def _save_final_models(run: Run) -> None:
     state, header = run.engine.state, run.saver.header
     run.monitor.check_end(header.step)
@@ -200,6 +216,7 @@ def _save_final_models(run: Run) -> None:
         if kind in state.kinds and (kind == "weights" or header.settings.get("optim.ema")):
             names = (name for name in state.shapes if name.startswith(f"{header.result}."))
             weights = model_part(state.collect(kind, dict.fromkeys(names, 0)), header.result)
+            weights = in_own_units(weights, header.settings)
             run.world.on_first(partial(_write_once, folder, weights, header.card_of(kind)))
     log.info("Finished. The final weights are in %s", run.folder.model)
 
@@ -227,43 +244,55 @@ def _write_once(folder: Path, weights: dict[str, Tensor], card: ModelCard) -> No
 def validate(run: Run, step: int) -> dict[str, float]:
     """Evaluate and probe, whichever is due, and record. Returns the metrics, or none."""
     config, schedule = run.spec.config, run.spec.schedule
-    evaluates = run.val_loader is not None and schedule.is_due(config.eval.every, step)
+    evaluates = bool(run.val_loaders) and schedule.is_due(config.eval.every, step)
     probes = run.spec.probe is not None and schedule.is_due(config.fewshot.every, step)
     if not (evaluates or probes) or run.consensus.stopping:
         return {}
     run.meter.report(only_skipped=True)  # so that the lines stay in the order of their steps
     run.engine.train(False)
     with run.meter.paused(), torch.no_grad():
-        tally = _evaluate(run) if evaluates else None
-        metrics = tally.finish() | _of_average(run) if tally else {}
-        if tally and run.spec.neighbours:
-            metrics |= _nearest_neighbours(run)
+        metrics, bad = _evaluate(run) if evaluates else ({}, {})
+        if evaluates:
+            metrics |= _of_average(run) | _of_features(run)
         if probes and not run.consensus.stopping:
             metrics |= _few_shot(run)
     run.engine.train(True)
     if run.consensus.stopping:  # it may have been cut short; the resumed run makes up for it
         return {}
-    run.bad_images.report_validation(step, tally.bad if tally else ())
+    for name, images in bad.items():
+        run.bad_images.report_validation(step, name, images)
     run.records.write(step, metrics)
-    best_by = run.objective.best_by
-    if tally and best_by not in (Objective.best_by, KNN) and f"val_{best_by}" not in metrics:
+    best_by = run.spec.best_by
+    may_be_lacking = best_by in (*OURS, KNN) or best_by.startswith("fewshot_")
+    if evaluates and not may_be_lacking and f"val_{best_by}" not in metrics:
         log.warning("No checkpoint is best: the objective gives no metric %s.", best_by)
     return metrics
 
 
-def _evaluate(run: Run) -> Tally:
-    assert run.val_loader
-    classes = run.spec.config.model.classes * run.spec.scores_classes
-    return evaluate(run.engine, _until_stopped(run, run.val_loader), classes)
+def _evaluate(run: Run) -> tuple[dict[str, float], dict[str, list[BadImage]]]:
+    """The metrics of all the sets, and each one's undecodable images on this rank."""
+    spec, metrics, bad = run.spec, dict[str, float](), {}
+    for name, samples in spec.scored.items():
+        is_of_head = spec.scores_classes or name != "val"
+        config = spec.config if is_of_head else spec.config.with_model(num_classes=0)
+        tally = tally_for(name, samples, config, run.world.device)
+        for batch in _until_stopped(run, run.val_loaders[name]):
+            tally.add(batch, run.engine(batch, evaluation_key(batch)))
+        if run.consensus.stopping:
+            break
+        metrics |= of_set(name, tally.finish())
+        bad[name] = tally.bad
+    return metrics, bad
 
 
 def _of_average(run: Run) -> dict[str, float]:
     if "ema" not in run.engine.state.kinds or run.consensus.stopping:
         return {}
     with run.engine.state.using_ema():
-        metrics = _evaluate(run).finish()
+        metrics, _ = _evaluate(run)
     counts = "val_samples", "val_undecodable"
-    return {name.replace("val_", "ema_", 1): v for name, v in metrics.items() if name not in counts}
+    scores = (name for name in metrics if name.partition("/")[0] not in counts)
+    return {name.replace("val_", "ema_", 1): metrics[name] for name in scores}
 
 
 def _few_shot(run: Run) -> dict[str, float]:
@@ -272,10 +301,9 @@ def _few_shot(run: Run) -> dict[str, float]:
     return as_metrics(run.spec.probe.accuracies(*features)) if features else {}
 
 
-def _nearest_neighbours(run: Run) -> dict[str, float]:
-    assert run.spec.neighbours
+def _of_features(run: Run) -> dict[str, float]:
     features = _features(run, run.neighbour_loaders)
-    return {f"val_{KNN}": run.spec.neighbours.accuracy(*features)} if features else {}
+    return run.spec.neighbours.scores(*features) if run.spec.neighbours and features else {}
 
 
 def _features(run: Run, loaders: list[Loader]) -> list[Features]:

@@ -19,9 +19,11 @@ from vitscale.config.plugins import chosen
 from vitscale.console import progress_bar
 from vitscale.engine.world import World
 from vitscale.errors import UserError
+from vitscale.evaluation.metrics import OURS
+from vitscale.evaluation.neighbours import PROBED
 from vitscale.formats import as_json
 from vitscale.planning.trace import run_flops
-from vitscale.run_folder import RunFolder, rewind
+from vitscale.run_folder import RunFolder, named_sets, rewind
 from vitscale.training.bad_images import BadImages
 from vitscale.training.checkpointing import Start
 from vitscale.training.devices import peak_flops, peak_memory
@@ -43,9 +45,17 @@ _SHOWN = {
     "replaced_samples": "{:,} replaced this epoch",
     "val_top1": "top-1 {:.2f}%",
     "val_knn_top1": "k-NN {:.2f}%",
+    "val_linear_top1": "linear probe {:.2f}%",
     "val_top5": "top-5 {:.2f}%",
+    "val_mean_class_top1": "mean of classes {:.2f}%",
+    "val_map": "mAP {:.2f}%",
+    "val_micro_f1": "F1 {:.2f}%",
+    "val_mean_error": "mean error {:.4g}",
+    "val_r2": "R2 {:.3f}",
     "val_loss": "val loss {:.4f}",
     "ema_top1": "EMA top-1 {:.2f}%",
+    "ema_map": "EMA mAP {:.2f}%",
+    "ema_mean_error": "EMA mean error {:.4g}",
     "val_samples": "on {:,} images",
     "val_undecodable": "of which {:,} can't be decoded",
 }
@@ -56,6 +66,11 @@ _OURS = re.compile(
     r"|top[15]|knn_top1|samples|undecodable|.*_ms|(val|ema|fewshot)_.*"
     r"|(attention_logit|grad_norm|update_norm)(/.*)?"
 )
+
+
+def _is_ours(name: str) -> bool:
+    own = name.removeprefix("val_")
+    return bool(_OURS.fullmatch(own)) or (own != name and ("/" in own or own in (*OURS, *PROBED)))
 
 
 def own_metric(name: str) -> str:
@@ -126,8 +141,9 @@ def _text(metrics: dict[str, float], names: tuple[str, ...]) -> str:
     parts += [
         f"{name} {value:.4g}"
         for name, value in metrics.items()
-        if not _OURS.fullmatch(name.removeprefix("val_")) and names != _SHOWN_ON_BAR
+        if not _is_ours(name) and names != _SHOWN_ON_BAR
     ]
+    parts += [f"[{name}: {_text(own, names)}]" for name, own in named_sets(metrics).items()]
     shots = (name.removeprefix("fewshot_") for name in metrics if name.startswith("fewshot_"))
     return "  ".join([*parts, *(f"{n}-shot {metrics[f'fewshot_{n}']:.2f}%" for n in shots)])
 

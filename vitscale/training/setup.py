@@ -15,8 +15,11 @@ from vitscale.config import Config, to_yaml
 from vitscale.config.duration import to_seconds
 from vitscale.config.loading import dotted, to_sections
 from vitscale.data.batches import BatchShard, TrainBatches
+from vitscale.data.doubts import warn_if_blank
 from vitscale.data.loader import Loader
+from vitscale.data.mixture import sources_of
 from vitscale.data.reading import DiskCache
+from vitscale.data.sampling import class_frequencies, log_epoch
 from vitscale.data.shards import Shards
 from vitscale.engine.engine import Engine
 from vitscale.engine.world import World, device_type, join_world
@@ -35,6 +38,7 @@ from vitscale.training.changes import continued_schedule
 from vitscale.training.checkpointing import (
     Saver,
     Start,
+    final_step,
     find_start,
     load_untrained,
     resume,
@@ -66,7 +70,7 @@ class Run:
     start: Start
     last_step: int
     loader: Loader
-    val_loader: Loader | None
+    val_loaders: dict[str, Loader]
     probe_loaders: list[Loader]
     neighbour_loaders: list[Loader]
     records: Records
@@ -83,7 +87,7 @@ class Run:
 @contextmanager
 def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
     spec = make_spec(config, placement().ranks, on_gpu=device_type() == "cuda")
-    config, total = spec.config, spec.schedule.total
+    config = spec.config
 
     with ExitStack() as stack:
         enter = stack.enter_context
@@ -98,6 +102,7 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
         world = join_world()
         folder, lock = _claim_folder(spec, world, stack)
         world.on_first(lambda: spec.fingerprints)  # now, so that no save waits for remote shards
+        world.on_first(lambda: warn_if_blank(spec.train))
         start = find_start(folder, spec, world)
         if start.checkpoint:
             spec = replace(spec, schedule=continued_schedule(start.checkpoint, spec))
@@ -105,6 +110,7 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
         enter(explaining_memory(spec, world))
         log_summary(spec, world)
         layout = spec.layout
+        total = final_step(start.header, spec)
         last_step = min(total, config.train.stop_at or total)
 
         _fill_disk_cache(spec, world, stack)
@@ -112,11 +118,10 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
             world.rank, world.ranks, layout.micro_batch_size, layout.accumulation
         )
         loader = enter(_train_loader(spec, batch_shard, range(start.step, last_step), world))
-        val_loader = (
-            enter(evaluation_loader(spec.val, config, world, batch_shard, all_views=True))
-            if spec.val
-            else None
-        )
+        val_loaders = {
+            name: enter(evaluation_loader(samples, config, world, batch_shard, all_views=True))
+            for name, samples in spec.scored.items()
+        }
         probed = (spec.probe.examples, spec.probe.val) if spec.probe else ()
         searched = (spec.neighbours.bank, spec.neighbours.val) if spec.neighbours else ()
         probe_loaders, neighbour_loaders = (
@@ -144,7 +149,7 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
             start=start,
             last_step=last_step,
             loader=loader,
-            val_loader=val_loader,
+            val_loaders=val_loaders,
             probe_loaders=probe_loaders,
             neighbour_loaders=neighbour_loaders,
             records=records,
@@ -194,7 +199,7 @@ def _record_settings(folder: RunFolder, spec: RunSpec, start: Start, takes_a_ste
     remove_abandoned_drafts(folder.path)
     folder.divergence.unlink(missing_ok=True)
     earlier = Extent.read_if_sound(folder.extent)
-    header = start.checkpoint.header if start.checkpoint else None
+    header = start.header
     is_ours, written = partial(_is_as_written, earlier, header), {}
     config, samples = spec.config, len(spec.train)
     if header and start.changes and not takes_a_step:
@@ -206,7 +211,7 @@ def _record_settings(folder: RunFolder, spec: RunSpec, start: Start, takes_a_ste
             text = path.read_text()
         written[folder.write_settings(path, text, is_ours).name] = text_checksum(text.encode())
     Extent(
-        total_steps=spec.schedule.total,
+        total_steps=final_step(header, spec),
         batch_size=config.train.batch_size,
         train_samples=samples,
         flops_per_image=flops if takes_a_step or not earlier else earlier.flops_per_image or flops,
@@ -235,6 +240,7 @@ def _create_objective(spec: RunSpec, start: Start) -> Objective:
         objective = objective_from_init(config, spec.class_names, total)
     else:
         objective = create_objective(config, total)
+    objective.see_classes(lambda: torch.from_numpy(class_frequencies(spec.train, config)).float())
     if start.checkpoint:
         load_untrained(start.checkpoint, objective)
     if {n: p.shape for n, p in objective.model.named_parameters()} != shapes_of(config.model):
@@ -250,7 +256,7 @@ def _create_objective(spec: RunSpec, start: Start) -> Objective:
 def _fill_disk_cache(spec: RunSpec, world: World, stack: ExitStack) -> None:
     if cache := DiskCache.of(spec.config.data):
         world.on_all(cache.create)
-        sources = [each.source for each in (spec.train, spec.val) if each]
+        sources = [s for each in (spec.train, *spec.scored.values()) for s in sources_of(each)]
         files = [file for s in sources if isinstance(s, Shards) for file in s.reader.files]
         if placement().local_rank == 0:
             stack.enter_context(cache.filling(files))
@@ -260,6 +266,7 @@ def _train_loader(spec: RunSpec, batch_shard: BatchShard, steps: range, world: W
     numbers = range(steps.start * batch_shard.accumulation, steps.stop * batch_shard.accumulation)
     batches = TrainBatches(spec.train, spec.config, batch_shard, spec.layout.augments_on_device)
     loader = Loader(batches, numbers, spec.config.data, world.device, spec.layout.compiles)
+    log_epoch(batches.order, spec.config.data)
     rest = " The device does the photometric augmentation." * any(batches.stages)
     log.info("Loader: %d workers for each rank.%s", loader.workers, rest)
     return loader

@@ -1,30 +1,45 @@
 """All that can be checked and settled before the ranks meet or the model is built."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from vitscale.config import Config, DataConfig
 from vitscale.config.layout import Fit, Layout
 from vitscale.config.plugins import chosen, needs_labels, objective_class
-from vitscale.data.dataset import Dataset, open_dataset
-from vitscale.data.problems import refuse
-from vitscale.data.splits import match_to_model, open_data, too_few, training_subset, with_classes
+from vitscale.data.dataset import Dataset
+from vitscale.data.doubts import overlaps
+from vitscale.data.opening import open_dataset
+from vitscale.data.problems import log_remarks, refuse
+from vitscale.data.sampling import quotas_of
+from vitscale.data.splits import (
+    match_to_model,
+    open_data,
+    open_named_sets,
+    task_of,
+    too_few,
+    training_subset,
+    with_classes,
+)
 from vitscale.data.views import views_of
 from vitscale.engine.ds_config import resolve_layout
 from vitscale.errors import UserError
 from vitscale.evaluation.fewshot import Probe
-from vitscale.evaluation.neighbours import Neighbours
-from vitscale.objectives.base import Head
+from vitscale.evaluation.metrics import OURS, TALLIES, of_set
+from vitscale.evaluation.neighbours import PROBED, Neighbours
+from vitscale.objectives.base import Head, Objective
+from vitscale.objectives.supervised import Supervised
 from vitscale.optim.base import create_optimizer
 from vitscale.training.initial_weights import open_initial_weights, with_head
 from vitscale.training.schedule import Schedule
 from vitscale.weights.card import ModelCard, Origin
+from vitscale.weights.sources import listed
 
 log = logging.getLogger(__name__)
 
 _OF_OUR_TRANSFORM = (
     *("crop_scale", "crop_ratio", "crop_by", "crop_padding", "flip"),
+    *("vertical_flip", "quarter_turns", "rotation"),
     *("rand_augment", "three_augment", "color_jitter", "erase"),
     *("saturation_jitter", "hue_jitter", "grey", "blur", "solarise"),
 )
@@ -44,6 +59,8 @@ class RunSpec:
     neighbours: Neighbours | None = None
     scores_classes: bool = True  # the validation labels are the head's classes
     origin: Origin | None = None  # of the weights that it starts from
+    named: dict[str, Dataset] = field(default_factory=dict)  # those of eval.sets
+    best_by: str = Objective.best_by
 
     @property
     def fitted_config(self) -> Config:
@@ -68,11 +85,21 @@ class RunSpec:
     def sets(self) -> dict[str, Dataset]:
         return {"train": self.train} | ({"val": self.val} if self.val else {})
 
+    @property
+    def scored(self) -> dict[str, Dataset]:
+        return ({"val": self.val} if self.val else {}) | self.named
 
-def make_spec(config: Config, ranks: int, on_gpu: bool, origin: ModelCard | None = None) -> RunSpec:
-    """`origin` stands for the weights of `init`, if they don't exist yet."""
-    train, val = open_data(config.data)
-    if head := objective_class(config).head(config):
+
+def make_spec(
+    config: Config,
+    ranks: int,
+    on_gpu: bool,
+    origin: ModelCard | None = None,
+    sets: tuple[Dataset, Dataset | None] | None = None,
+) -> RunSpec:
+    """`origin` stands for the weights of `init`, if they don't exist yet. `sets` may be open."""
+    train, val = sets or open_data(config.data)
+    if head := objective_class(config).fixed_head(config):
         config = _with_own_head(config, head, train)
     config = with_classes(config, train, val)
     class_names = train.class_names if needs_labels(config) else None
@@ -82,11 +109,17 @@ def make_spec(config: Config, ranks: int, on_gpu: bool, origin: ModelCard | None
     if head and val and not scores_classes and (matched := _matched_to(head, val.data)):
         val, scores_classes = matched, True
     train = training_subset(train, config.data)
+    quotas_of(train, config.data)
     if config.init and not origin:
         hints = config.model.model_dump()
         origin = open_initial_weights(config.init, config.init_ema, config.output, hints).card
     if origin and config.init and config.model.classes:
         config, class_names = with_head(config, origin, class_names)
+    has_classes = needs_labels(config) or head
+    named = open_named_sets(
+        config if has_classes else config.with_model(num_classes=0), class_names
+    )
+    log_remarks([], [problem for each in named.values() for problem in overlaps(train, each)])
     warn_about_settings(config)
     create_optimizer(config.optim).check(config)
     views_of(config)
@@ -110,12 +143,43 @@ def make_spec(config: Config, ranks: int, on_gpu: bool, origin: ModelCard | None
             f"don't both fit in the run's {schedule.total:,}. Shorten train.cooldown."
         )
     layout = resolve_layout(config, ranks, on_gpu, schedule.warmup, schedule.total)
-    return RunSpec(
+    spec = RunSpec(
         *(config, train, val, class_names, probe, schedule, layout),
         neighbours=neighbours,
         scores_classes=scores_classes,
         origin=origin.origin if origin else None,
+        named=named,
     )
+    return replace(spec, best_by=_best_by(spec))
+
+
+def _best_by(spec: RunSpec) -> str:
+    """The user's metric, or the objective's, or the task's usual one."""
+    config, objective = spec.config, objective_class(spec.config)
+    of_task = TALLIES[spec.val.task if spec.val and spec.scores_classes else task_of(config)].names
+    usual = of_task[0] if objective.best_by == Objective.best_by else objective.best_by
+    chosen = (config.eval.best_by or usual).removeprefix("val_")
+    if not (config.eval.best_by or config.eval.patience):
+        return chosen
+
+    def logged(name: str, samples: Dataset) -> dict[str, float]:
+        has_classes = spec.scores_classes if name == "val" else samples.outputs
+        return of_set(name, dict.fromkeys([*(of_task if has_classes else ()), "loss"], 0.0))
+
+    known = [metric for name, samples in spec.scored.items() for metric in logged(name, samples)]
+    known += spec.neighbours.names if spec.neighbours else []
+    known += [f"fewshot_{shots}" for shots in config.fewshot.shots if spec.probe]
+    if not known:
+        raise UserError("eval.best_by and eval.patience need scores, so give a data.val.")
+    # An objective's own metrics show only at the first evaluation.
+    may_be_own = objective is not Supervised and chosen.partition("/")[0] not in (*OURS, *PROBED)
+    if chosen not in known and not may_be_own:
+        raise UserError(
+            f"The run has no metric {chosen}. Set eval.best_by to one of {listed(known, 20)}."
+        )
+    if config.eval.patience and not (config.eval.every or chosen.startswith("fewshot_")):
+        raise UserError("eval.patience needs evaluations before the end. Set eval.every.")
+    return chosen
 
 
 def _with_own_head(config: Config, head: Head, train: Dataset) -> Config:
@@ -135,7 +199,8 @@ def _matched_to(head: Head, data: DataConfig) -> Dataset | None:
     """The validation set once more, since a probe numbers its classes as the training set's."""
     val = open_dataset(data.val, data, "val")
     try:
-        match_to_model(val, head.names, head.classes)
+        has_several = val.task == "multi_label" and head.activation == "sigmoid"
+        match_to_model(val, head.names, head.classes, val.task if has_several else "single_label")
     except UserError as error:
         log.info("There will be no top-1. %s", str(error).partition("\n")[0])
         return None
@@ -159,7 +224,7 @@ def warn_about_settings(config: Config) -> None:
         log.warning("Without an --init, the run ignores init_ema.")
     if config.augment.transform:
         _warn_if_set(config, "augment.transform", "augment", _OF_OUR_TRANSFORM)
-    if config.data.source != "shards":
+    if config.data.source not in ("shards", "folders"):
         _warn_if_set(config, f"data.source {config.data.source}", "data", _OF_SHARDS)
 
 

@@ -70,6 +70,7 @@ class Header(StoredFile):
     score: float | None  # at this step, if it was evaluated
     score_name: str = "top1"
     evaluation: dict[str, float | None] = {}  # all its metrics
+    since_best: int = 0  # evaluations in a row, up to this step, that were no better
     branched_from: str | None
     fit: Fit | None = None  # the micro-batch and recomputation, for the same devices to reuse
     warmup: int | None = None  # in steps, which a percentage keeps when the run is made longer
@@ -102,6 +103,13 @@ class Header(StoredFile):
     def is_healthy(self) -> bool:
         """Whether a run that diverges later can go back to it."""
         return self.health.spike_since is None and self.step not in self.health.recent_skips
+
+    @property
+    def score_is_ema(self) -> bool:
+        own, averaged = (
+            self.evaluation.get(f"{kind}_{self.score_name}") for kind in ("val", "ema")
+        )
+        return self.score is not None and self.score == averaged != own
 
     @property
     def all_settings(self) -> dict[str, Any]:

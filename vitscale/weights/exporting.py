@@ -88,8 +88,14 @@ _SECTIONS = ("model", "objective", "augment", "optim", "finetune")
 # The others are paths, which are not for publishing, or say nothing of what was learned.
 _SETTINGS = (
     *("train.batch_size", "train.duration", "train.warmup", "train.seed", "data.run_length"),
+    *("data.task", "data.balance"),
     *("data.mean", "data.std", "data.interpolation", "data.center_crop", "data.resize"),
 )
+_SCORES = {
+    "top1": "Top-1 {top1:.2f}% and top-5 {top5:.2f}%",
+    "map": "mAP {map:.2f}%",
+    "mean_error": "A mean absolute error of {mean_error:.4g}",
+}
 _OUTPUTS = {
     "softmax": "A softmax over the outputs gives the classes' probabilities.",
     "sigmoid": "A sigmoid of each output gives that class's probability. Don't take a softmax.",
@@ -134,13 +140,15 @@ def _licence(origin: Origin) -> str:
 
 def _accuracy(card: ModelCard) -> str:
     training = card.training
-    if not training or training.evaluation.get("val_top1") is None or not card.model.classes:
+    metrics = training.evaluation if training and card.model.classes else {}
+    prefix = "ema" if training and training.is_ema else "val"
+    scores = {n.removeprefix(f"{prefix}_"): v for n, v in metrics.items() if v is not None}
+    stated = [text.format(**scores) for name, text in _SCORES.items() if name in scores]
+    if not training or not stated:
         return "None was measured for these weights with these settings."
-    metrics, prefix = training.evaluation, "ema" if training.is_ema else "val"
-    top1, top5 = metrics[f"{prefix}_top1"], metrics[f"{prefix}_top5"]
     return (
-        f"Top-1 {top1:.2f}% and top-5 {top5:.2f}%, measured on the run's "
-        f"{metrics['val_samples']:,.0f} validation images after step {training.step:,}."
+        f"{stated[0]}, measured on the run's {metrics['val_samples']:,.0f} validation images "
+        f"after step {training.step:,}."
     )
 
 

@@ -9,13 +9,14 @@ from vitscale.config.loading import Layer, last_values, merge_layers, plugins_of
 from vitscale.config.model import ARCHITECTURE, POOLING
 from vitscale.config.names import sizes_of
 from vitscale.config.plugins import find, import_plugins
+from vitscale.data.targets import look_combined
 from vitscale.errors import UserError
 from vitscale.weights.adapting import (
     TABULAR_POSITIONS,
     architecture_differences,
     check_architecture,
 )
-from vitscale.weights.card import NORMALISATIONS
+from vitscale.weights.card import NORMALISATIONS, ModelCard
 from vitscale.weights.sources import Source
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ def inherit(layers: Sequence[Layer], source: Source, with_head: bool, demo: bool
         defaults |= {"objective.loss": "sigmoid"} if activation == "sigmoid" else {}
         if source.objective.get("name") == Config().objective.name and "loss" in source.objective:
             defaults |= {"objective.loss": source.objective["loss"]}
+            defaults |= {"data.task": _task_of(card)}
     elif (name := last_values(layers, "objective").get("name")) == source.objective.get("name", ""):
         import_plugins(plugins_of(layers))
         inherited = source.objective.keys() & find("objective.name", name).Settings.inherited
@@ -83,3 +85,9 @@ def _overruled(of_recipes: dict[str, Any], model: ModelConfig) -> list[str]:
             | asked
         )
     return [f"model.{f}" for f in architecture_differences(model, model.model_copy(update=asked))]
+
+
+def _task_of(card: ModelCard) -> str | None:
+    """Before there was a data.task, each combination of names was a class."""
+    task = card.training.settings.get("data.task") if card.training else None
+    return task or ("single_label" if look_combined(card.class_names) else None)

@@ -20,15 +20,17 @@ from vitscale.config.plugins import find, names
 from vitscale.errors import Unreachable, UserError, is_out_of_memory
 from vitscale.formats import parse_json, read_limited
 from vitscale.model import new_network
-from vitscale.run_folder import Divergence, RunFolder
+from vitscale.run_folder import BEST, Divergence, RunFolder
 from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import (
     BUFFER,
     HEADER,
     Checkpoint,
     DamagedCheckpoint,
+    best_of,
     checkpoint_path,
     list_checkpoints,
+    read_headers,
 )
 from vitscale.weights.licences import LICENCE_FILES, README
 from vitscale.weights.tensor_files import (
@@ -132,6 +134,8 @@ def open_source(name: str, ema: bool, hints: Mapping[str, Any]) -> Source:
     if not name or not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a long name)
         if os.path.isfile(file := Path(before).expanduser()):  # noqa: PTH113
             path, hints = file, {**hints, "init_key": key}
+        elif name.endswith(BEST):
+            return _open_best(Path(name.removesuffix(BEST)).expanduser(), ema)
         else:
             path = download(name)
     if own := _open_own(path, ema):
@@ -140,6 +144,33 @@ def open_source(name: str, ema: bool, hints: Mapping[str, Any]) -> Source:
     if ema and not source.is_averaged:
         raise UserError(f"{name} has no averaged weights: only a run or a checkpoint can.")
     return source
+
+
+def _open_best(run: Path, ema: bool) -> Source:
+    """The weights that scored, which may be the averaged ones."""
+    folder = RunFolder(run).checkpoints
+    if not (headers := read_headers(folder)):
+        raise Unreachable(f"No model at {run}{BEST}: {run} is no run folder with a checkpoint.")
+    if not (best := best_of(headers.values(), headers[max(headers)].score_name)):
+        raise UserError(
+            f"{run} has no best checkpoint. That takes a data.val and a metric: for a run without "
+            "a classifier, set eval.best_by, as to loss."
+        )
+    checkpoint = Checkpoint(checkpoint_path(folder, best.step), best)
+    return checkpoint_source(checkpoint, ema or best.score_is_ema)
+
+
+def in_own_units(tensors: Tensors, settings: Mapping[str, Any], undo: bool = False) -> Tensors:
+    """A regression trains on standardised values. Outside its run, its head gives the data's."""
+    if not settings.get("data.target_mean"):
+        return tensors
+    mean, std = (torch.tensor(settings[f"data.target_{name}"]) for name in ("mean", "std"))
+    gain, offset = (1 / std, -mean / std) if undo else (std, mean)
+    head = {name: tensor for name, tensor in tensors.items() if name.startswith("head.")}
+    return tensors | {
+        name: t * gain + offset if t.ndim == 1 else t * gain.view(-1, *[1] * (t.ndim - 1))
+        for name, t in head.items()
+    }
 
 
 def checkpoint_source(checkpoint: Checkpoint, ema: bool = False) -> Source:
@@ -152,6 +183,7 @@ def checkpoint_source(checkpoint: Checkpoint, ema: bool = False) -> Source:
         names = (name for name in checkpoint.header.shapes if name.startswith(prefix) == of_model)
         # Copied out of their files, which a live run may prune.
         tensors = {n.removeprefix(prefix): read_checked(checkpoint, kind, n).clone() for n in names}
+        tensors = in_own_units(tensors, checkpoint.header.settings) if of_model else tensors
         buffers = (
             n for n in checkpoint.buffers if not (of_model or n.startswith(("model.", "optim/")))
         )

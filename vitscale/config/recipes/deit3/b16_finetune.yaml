@@ -29,4 +29,5 @@ train:
   duration: 20ep
   warmup: 5ep
 formerly:  # a run that began with these resumes with them
+  finetune: {normalisation: unset}
   optim: {clip: 1.0}

@@ -37,5 +37,5 @@ train:
   duration: 100ep
   warmup: 5ep
 formerly:  # a run that began with these resumes with them
-  finetune: {final_norm: unset}
+  finetune: {final_norm: unset, normalisation: unset}
   optim: {final_lr: unset}

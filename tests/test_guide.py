@@ -1,0 +1,38 @@
+"""docs/guide.md, as it stands, on scikit-learn's handwritten digits."""
+
+import os
+import re
+import subprocess
+
+import numpy as np
+import pytest
+import transformers
+from sklearn.datasets import load_digits
+
+from tests.support.commands import rows_of
+from tests.support.processes import REPOSITORY, TOOLS
+from tests.support.shards import encode, write_files
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("hub")
+@pytest.mark.timeout(900)
+def test_from_a_folder_to_a_report_and_an_exported_model(tmp_path):
+    digits = load_digits()
+    for name, label, count in ("zero", 0, 24), ("one", 1, 12), ("four", 4, 4):
+        images = np.uint8(15 * digits.images[digits.target == label])
+        for split, own in ("train", images[:count]), ("val", images[-4:]):
+            files = {f"{n}.png": encode(image) for n, image in enumerate(own)}
+            write_files(tmp_path / "photos" / split / name, files)
+    blocks = re.findall(r"(?s)```sh\n(.*?)```", (REPOSITORY / "docs" / "guide.md").read_text())
+    env = os.environ | {"PATH": f"{TOOLS}:{os.environ['PATH']}"}
+    subprocess.run(["bash", "-ec", "".join(blocks)], cwd=tmp_path, env=env, check=True)
+
+    rows = rows_of(tmp_path / "predictions.csv")
+    assert sum(row["label"] == row["class_1"] for row in rows) >= 10
+    assert "The worst mistakes" in (tmp_path / "report.html").read_text()
+    classify = transformers.pipeline("image-classification", str(tmp_path / "classifier"))
+    theirs = [classify(str(tmp_path / row["path"]))[0] for row in rows]
+    assert [each["label"] for each in theirs] == [row["class_1"] for row in rows]
+    ours = [float(row["probability_1"]) for row in rows]
+    assert [each["score"] for each in theirs] == pytest.approx(ours, abs=1e-3)

@@ -1,0 +1,27 @@
+"""vitscale embed"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from vitscale.cli.parser import Parser
+from vitscale.cli.results import make_folder
+from vitscale.processes import cleaning_up_on_term
+from vitscale.training.configuration import run_config_and_source
+
+
+def run(parser: Parser, args: Sequence[str]) -> None:
+    parser.add_source_flags(True, "ds_config")
+    parser.add_argument("data", nargs="+", metavar="DATA", help="Folders of images, or shards.")
+    parser.add_argument("--output", type=Path, required=True, metavar="FILE", help="safetensors.")
+    flags = parser.parse(args)
+    paths, output = flags.pop("data"), flags.pop("output")
+    config, source = run_config_and_source(flags, demo=False, may_resume=False)
+    if source is None:
+        parser.error("give the model, as SOURCE")
+    make_folder(output.parent)
+
+    from vitscale.evaluation.embeddings import embed
+    from vitscale.evaluation.inference import launched_world
+
+    with cleaning_up_on_term(), launched_world() as world:
+        embed(config, source, paths, output, world)

@@ -1,0 +1,35 @@
+"""vitscale knn"""
+
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from vitscale.cli.parser import Parser, positive
+from vitscale.formats import as_json
+
+_IN_WORDS = "top-1 {top1:.2f}%  mean of classes {mean_class_top1:.2f}%  on {samples:,} images"
+
+
+def add_files(parser: Parser) -> None:
+    parser.add_argument("train", type=Path, help="Labelled features, from `vitscale embed`.")
+    parser.add_argument("val", type=Path, help="Those to score.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+
+
+def in_words(scores: dict[str, float]) -> str:
+    return _IN_WORDS.format(**scores)
+
+
+def run(parser: Parser, args: Sequence[str]) -> None:
+    add_files(parser)
+    usual = [10, 20, 100, 200]
+    parser.add_argument("--k", type=positive, nargs="+", default=usual, help=f"Default: {usual}.")
+    options = parser.parse(args)
+
+    from vitscale.evaluation.stored import knn
+
+    with redirect_stdout(sys.stderr):  # a warning is no part of the results
+        scores = knn(options["train"], options["val"], options["k"])
+    lines = (f"k {k:<5}{in_words(own)}" for k, own in scores.items())
+    print(as_json(scores) if options["json"] else "\n".join(lines))

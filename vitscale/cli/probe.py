@@ -1,0 +1,26 @@
+"""vitscale probe"""
+
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+from vitscale.cli.knn import add_files, in_words
+from vitscale.cli.parser import Parser, positive
+from vitscale.formats import as_json
+
+
+def run(parser: Parser, args: Sequence[str]) -> None:
+    add_files(parser)
+    add = parser.add_argument
+    add("--penalty", type=float, default=1.0, help="L2, as scikit-learn's 1 / C. Default: 1.")
+    add(
+        "--iterations", type=positive, default=300, help="The most that L-BFGS takes. Default: 300."
+    )
+    options = parser.parse(args)
+    wants_json = options.pop("json")
+
+    from vitscale.evaluation.stored import linear_probe
+
+    with redirect_stdout(sys.stderr):  # a warning is no part of the results
+        scores = linear_probe(**options)
+    print(as_json(scores) if wants_json else in_words(scores))

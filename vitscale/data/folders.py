@@ -1,0 +1,319 @@
+"""Folders of image files as a data source, labelled by their subfolders or by a table."""
+
+import os
+import stat
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vitscale.config import DataConfig
+from vitscale.data.dataset import DataSource, LabelColumn, Role
+from vitscale.data.discovery import choose_split, is_shard_name, mixed_splits, splits_among
+from vitscale.data.images import (
+    MAX_FILE_BYTES,
+    SIGNATURE_BYTES,
+    Undecodable,
+    files_under,
+    has_image_suffix,
+    has_signature,
+    is_visible,
+)
+from vitscale.data.index import FOLDER, TABLE
+from vitscale.data.problems import Problem, printable
+from vitscale.data.remote import RetryPolicy, composed, is_plain_text, locate_file
+from vitscale.data.storage import LocalPath
+from vitscale.data.tables import (
+    Asked,
+    Lookup,
+    NoLabel,
+    NoRow,
+    Table,
+    may_be_for_another_set,
+    read_list,
+    read_table,
+)
+from vitscale.errors import Fault, Unreachable, UserError
+
+_FOLDERS_TRIED = 1000
+
+
+def holds_loose_images(path: str) -> bool:
+    """Whether it is a local folder in which images come before any shard."""
+    walk = os.walk(os.path.expanduser(path), followlinks=True)  # noqa: PTH111 (it may be a URL)
+    for _, (_, folders, files) in zip(range(_FOLDERS_TRIED), walk, strict=False):
+        folders[:] = sorted(filter(is_visible, folders))
+        if any(map(is_shard_name, files)):
+            return False
+        has_splits = len(splits_among(folders)) > 0  # which may be shards, beside a picture of them
+        if not has_splits and any(has_image_suffix(name) and is_visible(name) for name in files):
+            return True
+    return False
+
+
+class ImageFolders(DataSource):
+    def __init__(
+        self, paths: Sequence[str], data: DataConfig, role: Role, whole: bool = False
+    ) -> None:
+        """Unless `whole`, of several splits only the one that suits `role` is read."""
+        super().__init__(paths, data, role)
+        self.problems: list[Problem] = []
+        self.notes: list[str] = []
+        self._label_problems: list[Problem] = []
+        self._list = data.val_list if role == "val" else data.train_list
+        self._table = (role == "val" and data.val_labels) or data.labels
+        given = [Path(path).expanduser() for path in paths]
+        self.folders = given if whole or self._list else list(map(self._split_of, given))
+        if len({folder.resolve() for folder in self.folders}) < len(paths):
+            raise UserError(f"A folder is given twice: {', '.join(paths)}. Give each once.")
+        images = [(folder, name) for folder in self.folders for name in self._images_in(folder)]
+        images = self._listed(images) if self._list else images
+        if splits := mixed_splits(name for _, name in images):
+            message = f"{self.folders[0]} holds several splits: {splits}. Give each by itself."
+            self.problems.append(Problem(message))
+        # In arrays, which forked workers share without copying them.
+        self._names = np.array([os.fsencode(name) for _, name in images])
+        self._folder_of = np.array([self.folders.index(folder) for folder, _ in images], np.int32)
+        self._stamps = np.array([_stamp(folder / name) for folder, name in images]).reshape(-1, 2)
+        self._column = self._by_table(images) or self._by_folder(images)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def read(self, sample: int) -> bytes:
+        path, size = self.path_of(sample), self._stamps[sample, 0]
+        if size < 0:
+            raise Undecodable("it is no file, or a link to none")
+        if size > MAX_FILE_BYTES:
+            raise Undecodable(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+        try:
+            content = path.read_bytes()
+        except OSError as error:
+            raise Fault(f"Can't read {path}: {error.strerror}.") from error
+        if len(content) != size:
+            raise Fault(f"{path} has changed since it was listed. Run the command again.")
+        return content
+
+    def key(self, sample: int) -> str:
+        """Its path within its folder."""
+        return os.fsdecode(self._names[sample])
+
+    def file_of(self, sample: int) -> str:
+        return str(self.folders[self._folder_of[sample] if len(self) else 0])
+
+    def path_of(self, sample: int) -> Path:
+        return self.folders[self._folder_of[sample]] / self.key(sample)
+
+    def sizes(self) -> np.ndarray:
+        return self._stamps[:, 0].clip(0, MAX_FILE_BYTES).astype("<u4")
+
+    def files(self) -> list[tuple[str, int, int]]:
+        counts = np.bincount(self._folder_of, minlength=len(self.folders)).tolist()
+        spread = np.linspace(0, len(self) - 1, min(len(self), _IMAGES_PROBED), dtype=int)
+        checksums = [0] * len(counts)
+        for sample in spread.tolist():
+            with suppress(Undecodable):
+                own = self._folder_of[sample]
+                checksums[own] = zlib.crc32(self.read(sample), checksums[own])
+        return list(zip((printable(f.name) for f in self.folders), counts, checksums, strict=True))
+
+    def changes(self) -> list[Problem]:
+        samples = (n for n in range(len(self)) if _stamp(self.path_of(n)) != tuple(self._stamps[n]))
+        if (sample := next(samples, None)) is None:
+            return []
+        message = "is gone, or has been written to or touched, since the run began."
+        return [Problem(message, self.file_of(sample), self.key(sample), stops_training=False)]
+
+    def label_column(self) -> LabelColumn:
+        return self._column
+
+    def label_problems(self) -> list[Problem]:
+        return self._label_problems
+
+    def doubts(self, val: "ImageFolders") -> list[Problem]:
+        if not (shared := self._shared_with(val)):
+            return []
+        message = (
+            f"{len(shared):,} images, such as {min(shared)}, are both trained and validated on."
+        )
+        return [Problem(message, stops_training=False)]
+
+    def survey(self) -> dict[str, Any]:
+        return {"labels_from": TABLE if self._table else FOLDER}
+
+    def _shared_with(self, other: "ImageFolders") -> set[Path]:
+        def paths(source: ImageFolders) -> set[Path]:
+            folders = [folder.resolve() for folder in source.folders]
+            return {folders[own] / source.key(n) for n, own in enumerate(source._folder_of)}
+
+        pairs = ((a.resolve(), b.resolve()) for a in self.folders for b in other.folders)
+        overlap = any(a.is_relative_to(b) or b.is_relative_to(a) for a, b in pairs)
+        return paths(self) & paths(other) if overlap else set()
+
+    # Which images.
+
+    def _split_of(self, folder: Path) -> Path:
+        by_split = splits_among(_subfolders(folder))
+        if len(by_split) < 2:  # a class may be called train
+            return folder
+        examples: dict[str | None, str] = {split: names[0] for split, names in by_split.items()}
+        name, *others = by_split[choose_split(examples, self.role, folder)]
+        if others:
+            raise UserError(
+                f"{folder} holds both {name} and {others[0]}. Name those that are meant."
+            )
+        self.notes.append(f"Of the splits in {folder}, only {name} is read.")
+        return folder / name
+
+    def _images_in(self, folder: Path) -> list[str]:
+        try:
+            kinds = {name: _is_image(folder, name) for name in files_under(folder)}
+        except OSError as error:
+            raise Unreachable(f"Can't read {error.filename}: {error.strerror}.") from error
+        if not any(kinds.values()):
+            raise UserError(f"{folder} holds no images. Lay them out as {folder}/CLASS/IMAGE.")
+        if self.data.image_field or self.data.label_field not in (None, FOLDER):
+            raise UserError(
+                f"Fields are the members of a tar, but {folder} holds loose files. Make one, as "
+                "`tar cf all.tar FOLDER` does, and give that with the same flags."
+            )
+        if others := [name for name, is_image in kinds.items() if not is_image]:
+            example = folder / others[0]
+            self.notes.append(
+                f"Left out {len(others):,} files that are not images, such as {example}."
+            )
+        return [name for name, is_image in kinds.items() if is_image]
+
+    def _listed(self, images: list[tuple[Path, str]]) -> list[tuple[Path, str]]:
+        place = locate_file(str(self._list), RetryPolicy.of(self.data))
+        containers = self._containers()
+
+        def match(keys: list[str]) -> tuple[Lookup, list[tuple[Path, str]], list[Problem]]:
+            lookup, found, problems = (
+                Lookup(Table(keys, ["listed"] * len(keys)), str(place)),
+                [],
+                [],
+            )
+            for folder, name in images:
+                try:
+                    lookup.label(name, containers[folder])
+                    found.append((folder, name))
+                except NoRow:
+                    pass
+                except NoLabel as reason:
+                    problems.append(Problem(str(reason), str(folder), name))
+            return lookup, found, problems
+
+        for keys in read_list(place, self.data.key_column):
+            lookup, listed, problems = match(keys)
+            if 2 * len(listed) >= len(keys):
+                break
+        self.problems += problems
+        self.notes.append(f"{place} lists {len(listed):,} of the {len(images):,} images.")
+        missing = set(keys[bool(listed) :]) - set(compress(keys, lookup.used))  # a title may lead
+        if missing:
+            message = f"{place} lists {len(missing):,} images, such as {min(missing)!r}, that"
+            self.problems.append(Problem(f"{message} {self.folders[0]} lacks."))
+        return listed
+
+    def _containers(self) -> dict[Path, str]:
+        return {folder: folder.resolve().name for folder in self.folders}
+
+    # Their labels.
+
+    def _by_table(self, images: list[tuple[Path, str]]) -> LabelColumn | None:
+        if not self._table:
+            return None
+        data, containers = self.data, self._containers()
+        place = locate_file(self._table, RetryPolicy.of(data))
+        lookup = Lookup(read_table(place, Asked.of(data)), str(place))
+        labels, problems, hint = list[str | None](), [], ""
+        for folder, name in images:
+            try:
+                labels.append(lookup.label(name, containers[folder]))
+            except NoLabel as reason:
+                labels.append(None)
+                problems.append(Problem(str(reason), str(folder), name))
+                hint = _ONLY_LISTED.format(self.role) if isinstance(reason, NoRow) else hint
+        are_in_folders = all("/" in name for _, name in images[:1])
+        if may_be_for_another_set(data) and not lookup.used.any() and are_in_folders:
+            self._table = None
+            return None
+        self._label_problems = [Problem(hint)] * bool(hint and lookup.used.any()) + problems
+        self.table_rows, self.class_names = (str(place), lookup.used), lookup.table.columns
+        unused, example = lookup.unused()
+        rest = f" {unused:,} of its rows, such as {example!r}, name no image." * bool(unused)
+        self.notes.append(f"The images' labels are from {place}.{rest}")
+        return LabelColumn.of(labels)
+
+    def _by_folder(self, images: list[tuple[Path, str]]) -> LabelColumn:
+        """The top-level subfolders. One that is empty keeps its number."""
+        if loose := next((folder / name for folder, name in images if "/" not in name), None):
+            message = (
+                f"{loose} is in no class folder. Lay images out as {loose.parent}/CLASS/IMAGE, "
+                "give a table as --data.labels, or for pack and check, add --unlabelled."
+            )
+            self._label_problems = [Problem(message)]
+            return LabelColumn.of([None] * len(images))
+        column = LabelColumn.of((composed(name.partition("/")[0]) for _, name in images), True)
+        classes = {composed(name) for folder in self.folders for name in _subfolders(folder)}
+        if (
+            classes > set(column.distinct)
+            and not self.data.classes
+            and all(map(is_plain_text, classes))
+        ):
+            self.class_names = sorted(classes)
+        within = defaultdict[Path, set[str]](set)
+        for folder, path in {(folder, name.rpartition("/")[0]) for folder, name in images}:
+            within[folder / path.partition("/")[0]].add(path)
+        if merged := [top for top, paths in within.items() if len(paths) > 1]:
+            first, second, *_ = sorted(within[top := min(merged)])
+            message = (
+                f"The images in {first} and in {second} are one class, {top.name!r}. If those "
+                f"are the classes, give {top} as the folder, or a table as --data.labels."
+            )
+            self._label_problems = [Problem(message, stops_training=False)]
+        for table in (
+            path for folder in self.folders for path in sorted(folder.glob("metadata.*"))
+        ):
+            setting = "data.val_labels" if self.role == "val" else "data.labels"
+            message = (
+                f"The classes are the folders' names. If {table} has them, give it as {setting}."
+            )
+            self._label_problems.append(Problem(message, stops_training=False))
+        return column
+
+
+_IMAGES_PROBED = 16
+_ONLY_LISTED = (
+    "The table names only some of the images. To take just those, give it as --data.{}_list too, "
+    "or for pack, as --list."
+)
+
+
+def _subfolders(folder: Path) -> list[str]:
+    return [
+        name[:-1]
+        for name in LocalPath(folder).entries()
+        if name[-1] == "/" and is_visible(name[:-1])
+    ]
+
+
+def _is_image(folder: Path, name: str) -> bool:
+    if has_image_suffix(name) or not (folder / name).is_file():
+        return has_image_suffix(name)
+    with (folder / name).open("rb") as file:
+        return has_signature(file.read(SIGNATURE_BYTES))
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    """Its size and time. Opening a FIFO would wait for ever."""
+    with suppress(FileNotFoundError):
+        if stat.S_ISREG((found := path.stat()).st_mode):
+            return found.st_size, found.st_mtime_ns
+    return -1, 0

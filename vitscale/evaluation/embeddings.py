@@ -1,0 +1,184 @@
+"""Features in a safetensors file, which is written and read a few rows at a time."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Self
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from vitscale.config import Config
+from vitscale.data.dataset import Dataset
+from vitscale.data.doubts import warn_if_blank
+from vitscale.data.labels import MAX_CLASSES
+from vitscale.data.problems import log_remarks, refuse
+from vitscale.data.splits import settle_classes
+from vitscale.errors import UserError
+from vitscale.evaluation.inference import device_of, in_order, inference
+from vitscale.evaluation.predicting import has_labels, open_whole
+from vitscale.files import refuse_to_overwrite, staged
+from vitscale.formats import parse_json, text_checksum
+from vitscale.model import Network, new_network
+from vitscale.weights.loading import build_model
+from vitscale.weights.sources import Source
+from vitscale.weights.tensor_files import checksum_of_all
+
+if TYPE_CHECKING:
+    from vitscale.engine.world import World
+
+log = logging.getLogger(__name__)
+
+_VERSION = 1
+_LABELS_AT_A_TIME = 1024
+
+
+def encoder_of(config: Config, source: Source | None) -> Network:
+    if source:
+        is_declined = "pre_logits" in config.model.model_fields_set and not config.model.pre_logits
+        pre_logits = source.card.model.pre_logits and not is_declined
+        return build_model(source, config.with_model(num_classes=0, pre_logits=pre_logits).model)
+    log.warning("There is no --init, so these are random weights, from train.seed.")
+    torch.manual_seed(config.train.seed)
+    return new_network(config.with_model(num_classes=0).model)
+
+
+def embed(
+    config: Config, source: Source, paths: Sequence[str], output: Path, world: "World | None" = None
+) -> None:
+    """With a `world`, all ranks call it together, and rank 0 writes."""
+    samples = open_whole(paths, config.data)
+    refuse(samples.problems)
+    if is_labelled := has_labels(samples):
+        refuse(settle_classes(samples, None, None)[1])
+    else:
+        log.info("The file will have no labels. %s", samples.label_problems[0])
+    refuse_to_overwrite(output, _is_ours)
+    model = encoder_of(config, source)
+    about = _about(samples, is_labelled) | {"model": _identity(model, config)}
+    model.to(device_of(world))
+
+    def compute(images: Tensor) -> list[Tensor]:
+        return [model(images, output="features").float()]
+
+    warn_if_blank(samples)
+    with inference(config, device_of(world)) as precision:
+        log.info("Encoding %s images in %s.", f"{len(samples):,}", precision)
+        outputs, lost = in_order(compute, samples, config, world), []
+        if world and not world.is_first:
+            list(outputs)  # it gets none
+            return
+        with staged(output) as draft, draft.open("wb") as file:
+            _write_start(file, samples, model.num_features, is_labelled, about)
+            for own, (features,), bad in outputs:
+                if not features.isfinite().all():
+                    raise UserError(
+                        f"The features of {source.name} are not finite. Check data.mean and "
+                        "data.std, or use an earlier checkpoint."
+                    )
+                features[[sample - own.start for sample in bad]] = math.nan
+                lost += [samples.undecodable(sample, why) for sample, why in bad.items()]
+                file.write(features.numpy().tobytes())
+            file.writelines(_keys(samples))
+            file.flush()
+            os.fsync(file.fileno())
+    log_remarks([], lost)
+    rest = f", with NaN for {len(lost):,} that can't be decoded" * bool(lost)
+    log.info(
+        "Wrote %s x %d features to %s%s.", f"{len(samples):,}", model.num_features, output, rest
+    )
+
+
+def _identity(model: Network, config: Config) -> str:
+    settings = config.model.input_size, config.model.pool, config.data.mean, config.data.std
+    return text_checksum(f"{checksum_of_all(model.state_dict())} {settings}".encode())
+
+
+def _about(samples: Dataset, is_labelled: bool) -> dict[str, str]:
+    runs = groupby(map(samples.file_of, range(len(samples))))
+    about = {"format": "pt", "embeddings_version": str(_VERSION)}
+    about["files"] = json.dumps([[name, sum(1 for _ in rows)] for name, rows in runs])
+    labels = {"task": samples.task, "class_names": json.dumps(samples.class_names)}
+    return about | labels if is_labelled else about
+
+
+def _keys(samples: Dataset) -> Iterator[bytes]:
+    """A JSON list. In the header, which is limited to 100 MB, a few million wouldn't fit."""
+    for sample in range(len(samples)):
+        yield (b"," if sample else b"[") + json.dumps(samples.key(sample)).encode()
+    yield b"]"
+
+
+def _write_start(
+    file: IO[bytes], samples: Dataset, width: int, is_labelled: bool, about: dict[str, str]
+) -> None:
+    """The header and the labels. safetensors' own writer needs all the tensors in memory."""
+    count, like = len(samples), samples.targets(np.arange(1))
+    labels = "I64" if like.ndim == 1 else "F32", like.itemsize, [count, *like.shape[1:]]
+    tensors = {"labels": labels} if is_labelled else {}
+    tensors["features"] = "F32", 4, [count, width]
+    tensors["keys"] = "U8", 1, [sum(map(len, _keys(samples)))]
+    header, end = dict[str, object](__metadata__=about), 0
+    for name, (dtype, size, shape) in tensors.items():
+        start, end = end, end + size * math.prod(shape)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for start in range(0, count * is_labelled, _LABELS_AT_A_TIME):
+        file.write(
+            samples.targets(np.arange(start, min(count, start + _LABELS_AT_A_TIME))).tobytes()
+        )
+
+
+def _is_ours(path: Path) -> bool:
+    with suppress(SafetensorError), safe_open(path, "pt") as file:
+        return "embeddings_version" in (file.metadata() or ())
+    return False
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """A file with one class for each sample: ours, or anyone's with those two tensors."""
+
+    path: Path
+    width: int
+    labels: Tensor
+    class_names: list[str] | None
+    model: str | None
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        try:
+            with safe_open(path, "pt") as file:
+                about, names = file.metadata() or {}, file.keys()
+                if int(about.get("embeddings_version", _VERSION)) > _VERSION:
+                    raise ValueError("it is from a newer vitscale. Upgrade to open it")
+                if lacking := {"features", "labels"}.difference(names):
+                    raise ValueError(f"it has no {min(lacking)}. Embed labelled data")
+                shape, labels = file.get_slice("features").get_shape(), file.get_tensor("labels")
+            if labels.ndim != 1 or labels.is_floating_point():
+                raise ValueError("it hasn't one class for each sample")
+            if len(shape) != 2 or not 0 < len(labels) == shape[0]:
+                raise ValueError(f"it has {len(labels):,} labels for features of shape {shape}")
+            class_names = parse_json(about.get("class_names", "null").encode())
+            if not 0 <= labels.min() <= labels.max() < len(class_names or range(MAX_CLASSES)):
+                raise ValueError("its labels are out of range")
+        except (OSError, SafetensorError, ValueError, TypeError) as error:
+            raise UserError(f"Can't score {path}: {error}.") from error
+        return cls(path, shape[1], labels.long().clone(), class_names, about.get("model"))
+
+    def parts(self, rows: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+        """Features and labels. It is opened for each part, or all of it would stay resident."""
+        for start in range(0, len(self.labels), rows):
+            with safe_open(self.path, "pt") as file:
+                features = file.get_slice("features")[start : min(start + rows, len(self.labels))]
+            yield features.to(device).float(), self.labels[start : start + rows].to(device)

@@ -1,0 +1,204 @@
+"""An evaluation as one HTML page, which needs no other file and runs no script."""
+
+import base64
+import io
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from vitscale.credentials import redact
+from vitscale.data.dataset import Dataset
+from vitscale.data.images import decode
+from vitscale.errors import UserError
+from vitscale.files import write_text
+
+REPORT_START = "<!doctype html>\n<!-- vitscale report, format_version 1 -->"
+
+_BINS = 15
+_ROWS_SHOWN, _CLASSES_IN_MATRIX, _MISTAKES_SHOWN, _THUMBNAIL, _MAP_SIDE = 25, 20, 48, 160, 1000
+_STYLE = """
+body { font: 15px/1.4 system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em }
+table { border-collapse: collapse; margin: 1em 0 }
+td, th { padding: .2em .6em; text-align: right; border-bottom: 1px solid #ddd }
+.name { text-align: left; max-width: 24em; overflow-wrap: anywhere }
+.matrix td { text-align: center; padding: .2em .4em; min-width: 1.6em }
+.matrix thead th { writing-mode: vertical-rl; rotate: 180deg; text-align: left; padding: .4em 0 }
+.map { image-rendering: pixelated; width: min(100%, 1000px); border: 1px solid #ddd }
+figure { display: inline-block; width: 160px; margin: 0 8px 14px 0; vertical-align: top }
+figure img { width: 160px; height: 160px; object-fit: contain; background: #eee }
+figcaption { font-size: 13px; overflow-wrap: anywhere }
+small { color: #666 }
+"""
+
+
+class Outcomes(NamedTuple):
+    """Of all samples, in order."""
+
+    classes: np.ndarray  # (samples, top): the likeliest first, or a regression's outputs
+    values: np.ndarray  # their probabilities, or the predicted values
+    losses: np.ndarray
+    bad: dict[int, str]  # why a sample can't be decoded
+
+    @property
+    def sound(self) -> np.ndarray:
+        """The samples that have a prediction."""
+        return np.setdiff1d(np.flatnonzero(np.isfinite(self.values).all(axis=1)), list(self.bad))
+
+
+def details_of(samples: Dataset, outcomes: Outcomes, names: list[str]) -> dict[str, Any]:
+    """For one class an image: the top class's calibration, and the confusions."""
+    sound = outcomes.sound
+    labels, guesses = samples.labels(sound), outcomes.classes[sound, 0]
+    confidences = outcomes.values[sound, 0].astype(np.float64)
+    places = np.searchsorted(np.linspace(0, 1, _BINS + 1)[1:-1], confidences)
+    counts, right, sure = (np.bincount(places, w) for w in (None, labels == guesses, confidences))
+    bins = [
+        {"confidence": 100 * s / count, "accuracy": 100 * r / count, "samples": count}
+        for count, r, s in zip(counts.tolist(), right.tolist(), sure.tolist(), strict=True)
+        if count
+    ]
+    pairs = Counter(zip(labels.tolist(), guesses.tolist(), strict=True))
+    error = 100 * float(np.abs(right - sure).sum()) / max(1, len(sound))
+    return {
+        "calibration": {"expected_error": error, "bins": bins},
+        "confusions": [
+            {"label": names[label], "guess": names[guess], "samples": count}
+            for (label, guess), count in pairs.most_common()
+            if label != guess
+        ],
+    }
+
+
+def write_report(
+    path: Path,
+    model: str,
+    samples: Dataset,
+    names: list[str],
+    outcomes: Outcomes,
+    metrics: dict[str, float],
+    classes: list[dict[str, Any]],
+    details: dict[str, Any],
+) -> None:
+    title = escape(redact(f"{model} on {', '.join(samples.source.paths[:3])}"))
+    page = [
+        f'{REPORT_START}\n<meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>',
+        f"<h1>Evaluation</h1><p>{title}</p>",
+        _table([{"metric": name, "value": value} for name, value in metrics.items()]),
+        _classes(classes, samples.task == "regression"),
+    ]
+    if details:
+        calibration = details["calibration"]
+        page += [
+            "<h2>Calibration</h2><p>The expected calibration error of the top class, in "
+            f"{_BINS} bins, is {calibration['expected_error']:.2f}%.</p>",
+            _table(calibration["bins"]),
+            _confusions(samples, names, outcomes, details["confusions"]),
+        ]
+    page.append(_mistakes(samples, names, outcomes))
+    try:
+        write_text(path, "\n".join(page).encode(errors="backslashreplace").decode() + "\n")
+    except OSError as error:
+        raise UserError(f"Can't write the report to {path}: {error.strerror}.") from error
+
+
+def _classes(classes: list[dict[str, Any]], is_regression: bool) -> str:
+    rows = [{title: v for title, v in row.items() if title != "top1"} for row in classes]
+    if is_regression:
+        return f"<h2>Outputs</h2>{_table(rows)}"
+    rows.sort(key=lambda row: row["f1"])
+    whole = f"<details><summary>All {len(rows):,} classes</summary>{_table(rows)}</details>"
+    start = "<h2>Classes</h2><p>In percent, with the lowest F1 first.</p>"
+    return start + _table(rows[:_ROWS_SHOWN]) + whole * (len(rows) > _ROWS_SHOWN)
+
+
+def _confusions(
+    samples: Dataset, names: list[str], outcomes: Outcomes, commonest: list[dict[str, Any]]
+) -> str:
+    sound = outcomes.sound
+    labels, guesses = samples.labels(sound), outcomes.classes[sound, 0]
+    pairs = Counter(zip(labels.tolist(), guesses.tolist(), strict=True))
+    totals, occurring = Counter(labels.tolist()), sorted({n for pair in pairs for n in pair})
+    page, shown = ["<h2>Confusions</h2><p>A row is a label, and a column a guess.</p>"], occurring
+    if len(occurring) > _CLASSES_IN_MATRIX:
+        confused = (n for pair, _ in pairs.most_common() if pair[0] != pair[1] for n in pair)
+        shown = list(dict.fromkeys(confused))[:_CLASSES_IN_MATRIX]
+        page.append(_map(labels, guesses, len(names)))
+        page.append(f"<p>The {len(shown)} classes that are confused most:</p>" * bool(shown))
+
+    def cell(label: int, guess: int) -> str:
+        count, colour = pairs[label, guess], "30,140,70" if label == guess else "220,60,40"
+        shade = 0.7 * (count / max(1, totals[label])) ** 0.5
+        return f'<td style="background:rgba({colour},{shade:.2f})">{count or ""}</td>'
+
+    head = "".join(f"<th>{escape(names[n][:40])}</th>" for n in shown)
+    rows = (_cell(names[n], "th") + "".join(cell(n, guess) for guess in shown) for n in shown)
+    page.append(
+        f'<table class="matrix"><thead><tr><th></th>{head}</tr></thead>{_rows(rows)}</table>'
+    )
+    return "\n".join([*page, _table(commonest[:_ROWS_SHOWN])])
+
+
+def _map(labels: np.ndarray, guesses: np.ndarray, classes: int) -> str:
+    """The whole matrix. Past a thousand classes, neighbours share a pixel."""
+    side = min(classes, _MAP_SIDE)
+    counts = np.zeros((side, side))
+    np.add.at(counts, (labels * side // classes, guesses * side // classes), 1)
+    shades = (counts / counts.sum(axis=1, keepdims=True).clip(1)) ** 0.25  # so that one shows
+    picture = Image.fromarray((255 * (1 - shades)).astype(np.uint8))
+    return f'<img class="map" alt="The confusion matrix" src="{_address(picture, "png")}">'
+
+
+def _mistakes(samples: Dataset, names: list[str], outcomes: Outcomes) -> str:
+    chosen, (classes, values, badness, _) = outcomes.sound, outcomes
+    order = "With the highest loss first."
+    if samples.task == "single_label":
+        chosen = chosen[classes[chosen, 0] != samples.labels(chosen)]
+        badness, order = values[:, 0], "With the most confident first. Some may be wrong labels."
+    worst = chosen[np.argsort(-badness[chosen], kind="stable")[:_MISTAKES_SHOWN]]
+
+    def figure(sample: int) -> str:
+        (picture := decode(samples.read(sample))).thumbnail((_THUMBNAIL, _THUMBNAIL))
+        pairs = list(zip(classes[sample], values[sample], strict=True))
+        if samples.task == "regression":
+            guess = "|".join(f"{value:.4g}" for _, value in pairs)
+        else:
+            likely = [p for p in pairs if p[1] > 0.5 and samples.task == "multi_label"]
+            guess = ", ".join(f"{names[n]} {value:.0%}" for n, value in likely or pairs[:1])
+        label, key = samples.label_text(sample, names), samples.key(sample)
+        return (
+            f'<figure><img alt="" src="{_address(picture, "jpeg")}"><figcaption>Label: '
+            f"{escape(label)}<br>Guess: {escape(guess)}<br><small>{escape(key)}</small>"
+            "</figcaption></figure>"
+        )
+
+    figures = "".join(map(figure, worst.tolist()))
+    return f"<h2>The worst mistakes</h2><p>{order if figures else 'There are none.'}</p>{figures}"
+
+
+def _table(rows: Sequence[dict[str, Any]]) -> str:
+    if not rows:
+        return ""
+    head = "".join(_cell(t.replace("_", " "), "th", isinstance(v, str)) for t, v in rows[0].items())
+    cells = ("".join(_cell(v, "td", isinstance(v, str)) for v in row.values()) for row in rows)
+    return f"<table>{_rows([head, *cells])}</table>"
+
+
+def _rows(rows: Iterable[str]) -> str:
+    return "".join(f"<tr>{row}</tr>\n" for row in rows)
+
+
+def _cell(value: Any, tag: str, is_name: bool = True) -> str:
+    if not isinstance(value, str):
+        value = f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+    opening = f'{tag} class="name"' if is_name else tag
+    return f"<{opening}>{escape(value)}</{tag}>"
+
+
+def _address(picture: Image.Image, kind: str) -> str:
+    picture.save(file := io.BytesIO(), kind)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

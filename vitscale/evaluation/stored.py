@@ -1,0 +1,84 @@
+"""k-NN and the linear probe, on features that `vitscale embed` has stored."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from vitscale.data.device import lone_device
+from vitscale.errors import UserError
+from vitscale.evaluation.embeddings import Embeddings
+from vitscale.evaluation.logistic import fit_logistic
+from vitscale.evaluation.neighbours import are_hits, nearest, votes
+
+log = logging.getLogger(__name__)
+
+_QUERIES_AT_A_TIME, _ROWS_AT_A_TIME = 4096, 16_384  # their cosines take 256 MiB
+MOST_NEIGHBOURS = 1000
+
+
+def knn(train: Path, val: Path, counts: Sequence[int]) -> dict[int, dict[str, float]]:
+    """The scores, by the number of neighbours."""
+    if not counts or not 0 < min(counts) <= max(counts) <= MOST_NEIGHBOURS:
+        raise UserError(f"k must be from 1 to {MOST_NEIGHBOURS:,}.")
+    bank, queries, classes = _open(train, val)
+    hits: dict[int, list[Tensor]] = {k: [] for k in counts}
+    for features, labels in queries.parts(_QUERIES_AT_A_TIME, lone_device()):
+        cosines, found = nearest(features, _decoded(bank), max(counts))
+        for k, own in hits.items():
+            own.append(are_hits(votes(cosines[:, :k], found[:, :k], classes), labels))
+    return {k: _scores(own, queries) for k, own in hits.items()}
+
+
+def linear_probe(train: Path, val: Path, penalty: float, iterations: int) -> dict[str, float]:
+    if not 0 <= penalty < torch.inf:
+        raise UserError("The penalty must be a number, and not below 0.")
+    examples, scored, classes = _open(train, val)
+    start = torch.zeros(classes, examples.width + 1, device=lone_device())
+    probe = fit_logistic(lambda: _decoded(examples), start, penalty, iterations)
+    parts = scored.parts(_QUERIES_AT_A_TIME, lone_device())
+    return _scores([are_hits(probe(features), labels) for features, labels in parts], scored)
+
+
+def _open(*paths: Path) -> tuple[Embeddings, Embeddings, int]:
+    """With the second's classes numbered as the first's, and how many there are."""
+    train, val = map(Embeddings.open, paths)
+    if train.width != val.width:
+        raise UserError(
+            f"{train.path} has {train.width} features and {val.path} has {val.width}. Embed both "
+            "with one model."
+        )
+    if train.model and val.model and train.model != val.model:
+        log.warning("The two files are of different models, sizes or normalisations.")
+    if train.class_names != val.class_names:
+        numbers = {name: number for number, name in enumerate(_names(train))}
+        names = _names(val)
+        if unknown := [names[n] for n in val.labels.unique().tolist() if names[n] not in numbers]:
+            raise UserError(
+                f"{val.path} has the class {unknown[0]!r}, which {train.path} lacks. If one has "
+                "only numbers, embed it with their names as --data.classes."
+            )
+        val = replace(val, labels=torch.tensor([numbers.get(n, 0) for n in names])[val.labels])
+    return train, val, 1 + int(max(train.labels.max(), val.labels.max()))
+
+
+def _names(embeddings: Embeddings) -> list[str]:
+    return embeddings.class_names or list(map(str, range(int(embeddings.labels.max()) + 1)))
+
+
+def _decoded(embeddings: Embeddings) -> Iterator[tuple[Tensor, Tensor]]:
+    for features, labels in embeddings.parts(_ROWS_AT_A_TIME, lone_device()):
+        kept = features.sum(dim=1).isfinite()
+        yield (features, labels) if kept.all() else (features[kept], labels[kept])
+
+
+def _scores(hits: list[Tensor], scored: Embeddings) -> dict[str, float]:
+    right, counts = scored.labels.bincount(torch.cat(hits).cpu().double()), scored.labels.bincount()
+    return {
+        "top1": 100 * right.sum().item() / len(scored.labels),
+        "mean_class_top1": 100 * (right / counts)[counts > 0].mean().item(),
+        "samples": len(scored.labels),
+    }

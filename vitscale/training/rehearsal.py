@@ -1,0 +1,55 @@
+"""What would stop a run before its first step, as far as that shows without its devices."""
+
+import logging
+import os
+from pathlib import Path
+
+from vitscale.config import Config
+from vitscale.config.layout import derive_layout
+from vitscale.data.dataset import Dataset
+from vitscale.data.problems import Problem
+from vitscale.engine.world import device_type
+from vitscale.errors import UserError
+from vitscale.run_folder import RunFolder
+from vitscale.training.checkpointing import check_resumable
+from vitscale.training.initial_weights import open_initial_weights
+from vitscale.training.lock import refuse_if_held
+from vitscale.training.spec import make_spec
+
+
+def rehearse(
+    config: Config, ranks: int, sets: tuple[Dataset, Dataset | None] | None
+) -> list[Problem]:
+    """Its warnings, and its refusal. With no `sets`, only the layout is checked."""
+    problems: list[Problem] = []
+
+    class Collecting(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            problems.append(Problem(record.getMessage(), stops_training=False))
+
+    logger = logging.getLogger("vitscale")
+    handlers, logger.handlers = logger.handlers, [Collecting(logging.WARNING)]
+    try:
+        if sets is None:
+            derive_layout(config, ranks, device_type() == "cuda")
+        else:
+            _start(config, ranks, sets)
+    except UserError as error:
+        problems.append(Problem(str(error)))
+    finally:
+        logger.handlers = handlers
+    return problems
+
+
+def _start(config: Config, ranks: int, sets: tuple[Dataset, Dataset | None]) -> None:
+    spec = make_spec(config, ranks, device_type() == "cuda", sets=sets)
+    if config.init:
+        hints = config.model.model_dump()
+        open_initial_weights(config.init, config.init_ema, config.output, hints).tensors()
+    run = RunFolder(Path(config.output or "runs/NEW").expanduser().absolute())
+    nearest = next(path for path in (run.path, *run.path.parents) if os.path.lexists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UserError(f"Can't make the run folder: {nearest} is no folder that you can write to.")
+    run.refuse_foreign_files()
+    refuse_if_held(run.lock)
+    check_resumable(run, spec)
