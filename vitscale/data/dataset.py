@@ -26,7 +26,6 @@ Pending = Callable[[], Picture]  # it waits for the image, if that is still on i
 
 _FINGERPRINTED_IMAGES = 64
 _ROWS_AT_A_TIME = 2**20
-_DEFAULTS = DataConfig()
 
 
 class LabelColumn(NamedTuple):
@@ -318,7 +317,9 @@ class Dataset:
             )
             self._doubts = [self._blame(doubted, message)]
         if task != "single_label":
-            self.notes.append(f"With labels such as {labels[0][:80]}, data.task is {task}.")
+            self.notes.append(
+                f"With labels such as {max(labels[:9], key=len)[:80]}, data.task is {task}."
+            )
         return task
 
     def _pairs(self, places: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

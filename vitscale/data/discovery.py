@@ -77,6 +77,16 @@ def choose_split(examples: dict[str | None, str], role: Role, where: object) -> 
     return suited[0]
 
 
+def choose_subfolder(by_split: dict[str, list[str]], role: Role, folder: object) -> str:
+    examples: dict[str | None, str] = {split: names[0] for split, names in by_split.items()}
+    name, *others = by_split[choose_split(examples, role, folder)]
+    if others:
+        raise UserError(
+            f"{folder} holds both {name} and {others[0]}. Name the folders that are meant."
+        )
+    return name
+
+
 def several_splits(examples: dict[str | None, str], where: object) -> UserError:
     return UserError(
         f"{where} holds several splits: {', '.join(examples.values())}. "
@@ -537,12 +547,7 @@ class _Search:
                 f"No images or .tar shards are found in the folder {folder}. Check the path, or "
                 "name the shards with a pattern. `vitscale pack` makes them from Parquet files."
             )
-        examples: dict[str | None, str] = {split: names[0] for split, names in by_split.items()}
-        name, *others = by_split[choose_split(examples, self.role, folder)]
-        if others:
-            raise UserError(
-                f"{folder} holds both {name} and {others[0]}. Name the folders that are meant."
-            )
+        name = choose_subfolder(by_split, self.role, folder)
         self.notes.append(f"Of the splits in {folder}, only {name} is read.")
         return self._in_folder(folder.child(name.rstrip("/")))
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from vitscale.config import DataConfig
 from vitscale.data.dataset import DataSource, LabelColumn, Role
-from vitscale.data.discovery import choose_split, is_shard_name, mixed_splits, splits_among
+from vitscale.data.discovery import choose_subfolder, is_shard_name, mixed_splits, splits_among
 from vitscale.data.images import (
     MAX_FILE_BYTES,
     SIGNATURE_BYTES,
@@ -40,7 +40,11 @@ from vitscale.data.tables import (
 )
 from vitscale.errors import Fault, Unreachable, UserError
 
-_FOLDERS_TRIED = 1000
+_FOLDERS_TRIED, _IMAGES_PROBED = 1000, 16
+_ONLY_LISTED = (
+    "The table names only some of the images. To take just those, give it as --data.{}_list too, "
+    "or for pack, as --list."
+)
 
 
 def holds_loose_images(path: str) -> bool:
@@ -161,12 +165,7 @@ class ImageFolders(DataSource):
         by_split = splits_among(_subfolders(folder))
         if len(by_split) < 2:  # a class may be called train
             return folder
-        examples: dict[str | None, str] = {split: names[0] for split, names in by_split.items()}
-        name, *others = by_split[choose_split(examples, self.role, folder)]
-        if others:
-            raise UserError(
-                f"{folder} holds both {name} and {others[0]}. Name those that are meant."
-            )
+        name = choose_subfolder(by_split, self.role, folder)
         self.notes.append(f"Of the splits in {folder}, only {name} is read.")
         return folder / name
 
@@ -287,13 +286,6 @@ class ImageFolders(DataSource):
             )
             self._label_problems.append(Problem(message, stops_training=False))
         return column
-
-
-_IMAGES_PROBED = 16
-_ONLY_LISTED = (
-    "The table names only some of the images. To take just those, give it as --data.{}_list too, "
-    "or for pack, as --list."
-)
 
 
 def _subfolders(folder: Path) -> list[str]:

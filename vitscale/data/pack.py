@@ -38,7 +38,6 @@ from vitscale.files import new_folder, staged
 
 log = logging.getLogger(__name__)
 
-
 _JPEG_QUALITY = 90
 _DEFAULTS = DataConfig()
 
