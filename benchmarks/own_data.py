@@ -106,6 +106,7 @@ SIZES = 128, 96, 64, 48, 32, 16, 12, 8, 6, 6  # of each class, for training
 SMALL = {"model.image_size": 112, "data.workers": 0, "train.duration": "10ep", "eval.every": None}
 ARMS = {
     "finetune_small": {},
+    "with optim.head_lr_scale 1": {"optim.head_lr_scale": 1},
     "with data.balance 1": {"data.balance": 1},
 }
 

@@ -79,6 +79,6 @@ def test_lamb_takes_its_norms_in_one_collective_a_step(train_shards, tmp_path):
 )
 def test_layer_decay_follows_timms(stage, optimizer, train_shards, tmp_path):
     flags = {"optim.name": optimizer, "optim.layer_decay": 0.6, "optim.lr": 0.01}
-    flags["ds_config"] = shipped_with(stage, tmp_path)
+    flags |= {"ds_config": shipped_with(stage, tmp_path), "optim.head_lr_scale": 2}
     config = tiny_config(train_shards, tmp_path / "run", flags)
     assert_follows_plain_torch(train(2, config), config)

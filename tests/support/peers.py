@@ -129,6 +129,14 @@ def plain_optimizer(model, optim, other=None):
     groups = param_groups_layer_decay(
         model, optim.weight_decay, model.no_weight_decay(), layer_decay=optim.layer_decay
     )
+    if optim.head_lr_scale != 1:
+        head = set(model.head.parameters())
+        groups = [
+            group
+            | {"params": [p], "lr_scale": optim.head_lr_scale if p in head else group["lr_scale"]}
+            for group in groups
+            for p in group["params"]
+        ]
     if other:
         return other(groups, {"lr": 0})
     if optim.name == "lamb":  # its own clipping would come on top of the loop's

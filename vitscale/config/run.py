@@ -240,6 +240,8 @@ class OptimConfig(OpenSection):
     """In PyTorch's units. Biases, norms, LayerScale, positions and the class token get none."""
     layer_decay: Fraction = 1.0
     """Each block's learning rate as a fraction of the next one's. The head has all of it."""
+    head_lr_scale: PositiveFloat = 1.0
+    """The classifier's learning rate as a multiple of that. A new one needs more in a short run."""
     clip: NonNegativeFloat = 1.0
     """Largest global gradient norm. 0 turns clipping off."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None

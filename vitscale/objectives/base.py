@@ -135,9 +135,9 @@ class Objective(nn.Module, Plugin):
         optim, top = self.config.optim, self.model.config.layers + 1
         module, _, rest = name.partition(".")
         layer = self.model.layer_of(rest) if module == "model" else top
-        return Treatment(
-            optim.layer_decay ** (top - layer), optim.weight_decay * is_kernel(name, parameter)
-        )
+        is_head = name.startswith("model.head.")
+        lr_scale = optim.head_lr_scale if is_head else optim.layer_decay ** (top - layer)
+        return Treatment(lr_scale, optim.weight_decay * is_kernel(name, parameter))
 
     def treatment_schedule(self, step: int) -> Callable[[str], Treatment] | None:
         """By a parameter's name, the factors on its treatment in the update that makes `step`."""

@@ -18,6 +18,7 @@ optim:
   final_lr: 1.0e-6
   weight_decay: 0.05
   layer_decay: 0.8
+  head_lr_scale: 10  # it starts at zero, and the backbone's rate would hardly move it
 train:
   batch_size: 512
   duration: 20ep
