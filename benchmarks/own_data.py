@@ -104,11 +104,6 @@ def scale(work: Path, _: argparse.Namespace) -> dict[str, Any]:
 
 SIZES = 128, 96, 64, 48, 32, 16, 12, 8, 6, 6  # of each class, for training
 SMALL = {"model.image_size": 112, "data.workers": 0, "train.duration": "10ep", "eval.every": None}
-ARMS = {
-    "finetune_small": {},
-    "with optim.head_lr_scale 1": {"optim.head_lr_scale": 1},
-    "with data.balance 1": {"data.balance": 1},
-}
 
 
 def small_set(work: Path, options: argparse.Namespace) -> dict[str, Any]:
@@ -119,10 +114,9 @@ def small_set(work: Path, options: argparse.Namespace) -> dict[str, Any]:
     for file in files:
         vitscale.embed(init, work / file.stem, file, {"model.image_size": 112})
     scores = {"k-NN": vitscale.knn(*files), "linear probe": vitscale.linear_probe(*files)}
-    for name, own in ARMS.items():
-        settings = SMALL | own | {"data.train": work / "train", "data.val": work / "val"}
-        run = vitscale.train("finetune_small", settings, init=init, output=work / name)
-        scores[name] = {n: run.metrics[n] for n in ("val_top1", "ema_top1", "val_macro_f1")}
+    settings = SMALL | {"data.train": work / "train", "data.val": work / "val"}
+    run = vitscale.train("finetune_small", settings, init=init, output=work / "finetune_small")
+    scores["finetune_small"] = {n: run.metrics[n] for n in ("val_top1", "ema_top1")}
     return {"sizes": SIZES, "settings": SMALL, "scores": scores}
 
 
