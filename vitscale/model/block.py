@@ -163,7 +163,7 @@ def _foldable(
 
 
 def _linear_before(folded: LayerScale | None, linear: nn.Linear, x: Tensor) -> Tensor:
-    if folded is None or not torch.is_grad_enabled():
+    if folded is None or not (torch.is_grad_enabled() and folded.gamma.requires_grad):
         return linear(x)
     parameters = [each for each in (linear.weight, linear.bias) if each is not None]
     return F.linear(x, *_ScaleGradient.apply(folded.gamma, *parameters))
