@@ -206,9 +206,20 @@ def _gather_whole(unit: Unit) -> None:
     # DeepSpeed frees the weights once the input has its gradient: at once, if it needs none.
     if any(parameter.requires_grad for parameter in unit.parameters()):
         unit.register_forward_pre_hook(_ask_for_input_gradient)
+        unit.register_full_backward_hook(_stand_in_for_gradients)
 
 
 def _ask_for_input_gradient(block: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor] | None:
     (tokens,) = inputs
     is_lacking = torch.is_grad_enabled() and not tokens.requires_grad
     return (tokens.detach().requires_grad_(),) if is_lacking else None
+
+
+def _stand_in_for_gradients(block: nn.Module, *_: object) -> None:
+    """A block that ran twice has none until its last backward pass.
+
+    DeepSpeed's hook, which comes next, would make zeros of the weights' type, and be refused.
+    """
+    for flat in block._parameters.values():
+        if flat is not None and flat.requires_grad and flat.grad is None:
+            flat.grad = torch.zeros_like(flat, dtype=flat.grad_dtype)
