@@ -123,7 +123,7 @@ class BlockGraphs:
         self._world = world
         self._mode: Literal["record", "replay"] = "record"
         self._position = 0
-        self._latest: Tensor | None = None  # the last block's output, while it is being checked
+        self._ends: list[Tensor] = []  # of each chain of blocks, while they are being checked
         self._is_checking = False
         members = [member for flat in flats for member in flat.members]
         for block in (inner for inner in root.modules() if isinstance(inner, Block)):
@@ -170,12 +170,14 @@ class BlockGraphs:
     ) -> Tensor:
         if not (block.training and torch.is_grad_enabled()):
             return forward(x, **options)
+        follows = bool(self._ends) and x is self._ends[-1]
         if self._mode == "record":
-            self.calls.append(BlockCall(forward, members, x, options, x is self._latest))
+            self.calls.append(BlockCall(forward, members, x, options, follows))
             output = forward(x, **options)
         else:
             output = self._replay(forward, x, options)
-        self._latest = output if self._is_checking else None
+        if self._is_checking:
+            self._ends[len(self._ends) - follows :] = [output]
         return output
 
     def _replay(self, forward: Callable[..., Tensor], x: Tensor, options: dict[str, Any]) -> Tensor:
@@ -204,7 +206,7 @@ class BlockGraphs:
             call.backward_graph, later = Graph(call.run_backward, pool), call
 
     def _probe(self, inputs: tuple[Any, ...], autocast: Callable[[], Any]) -> dict[str, Tensor]:
-        """The last block's output, and the gradients of a projection of it.
+        """The last block's output in each pass, and the gradients of a projection of them.
 
         The loss wouldn't do: under a head that starts at zero, the blocks' gradients are zero.
         """
@@ -216,12 +218,11 @@ class BlockGraphs:
         with self._same_draws(), self._checking(note):
             with autocast():
                 self._root(*inputs)
-            assert self._latest is not None
-            output = self._latest
-            found["the last block's output"] = output.detach().clone()
-            if output.requires_grad:
+            found["the last block's output"] = torch.cat([e.detach().flatten() for e in self._ends])
+            if ends := [end for end in self._ends if end.requires_grad]:
                 parameters = [flat.parameter for flat in self._flats]
-                torch.autograd.grad(output, parameters, torch.randn_like(output), allow_unused=True)
+                directions = list(map(torch.randn_like, ends))
+                torch.autograd.grad(ends, parameters, directions, allow_unused=True)
         return found
 
     @contextmanager
@@ -231,7 +232,7 @@ class BlockGraphs:
         for flat in self._flats:
             flat.divert = partial(note, flat)
         yield
-        self._is_checking, self._latest = False, None
+        self._is_checking, self._ends = False, []
         for flat in self._flats:
             flat.divert = None
 
