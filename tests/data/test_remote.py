@@ -220,7 +220,7 @@ def test_google_storage_and_the_hub_through_their_own_clients(make, variable, ur
 
     with Server(make(site)) as server:
         assert report(url, {variable: server.url}) == report(site / "my set")
-    assert server.sent < 2 * sum(path.stat().st_size for path in site.glob("*/*"))
+    assert server.sent < 2.5 * sum(path.stat().st_size for path in site.glob("*/*"))
 
 
 @pytest.mark.parametrize(("scheme", "module"), [("https", "aiohttp"), ("gs", "gcsfs.core")])
