@@ -173,7 +173,8 @@ def refresh_compute_weights(engine: Any) -> None:
         optimizer.checkpoint_event_prologue()  # drops what is gathered
         for group in range(len(optimizer.fp32_partitioned_groups_flat)):
             optimizer._reassign_or_swap_out_partitioned_parameters(group)
-        optimizer.checkpoint_event_epilogue()
+        # Its epilogue would also gather the small flats, and wait. Their next use gathers them.
+        optimizer.invalidate_secondary_tensor()
     else:
         optimizer.update_lp_params()
 

@@ -30,7 +30,7 @@ def hold_as_buffers(objective: Objective, names: list[str]) -> None:
 
 
 def hold_small_frozen(objective: Objective, layout: Layout) -> None:
-    """Stage 3 keeps them whole too, but gathers them again after each step, and waits for that."""
+    """Stage 3 keeps them whole too, but gathers each of them again after every step."""
     most = float(layout.zero.get("stage3_param_persistence_threshold", _PERSISTENCE_THRESHOLD))
     named = objective.named_parameters()
     small = {name: p for name, p in named if not p.requires_grad and p.numel() <= most}
