@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.processes import wait_for
-from tests.support.ranks import free_ports
+from tests.support.ranks import free_port
 
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "mungekey")
 
@@ -65,7 +65,7 @@ def _daemons():
         (home / "dev" / "gpu0").symlink_to("/dev/null")
         (home / "dev" / "gpu1").symlink_to("/dev/zero")
         (home / "gres.conf").write_text(f"Name=gpu File={home}/dev/gpu[0-1]\n")
-        ports = free_ports(3)
+        ports = [free_port() for _ in range(3)]
         (home / "slurm.conf").write_text(CONFIG.format(home=home, ports=ports))
         patch.setenv("SLURM_CONF", str(home / "slurm.conf"))
         patch.setenv("OMP_NUM_THREADS", "1")

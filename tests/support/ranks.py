@@ -5,7 +5,8 @@ import os
 import signal
 import socket
 import traceback
-from contextlib import ExitStack
+from contextlib import suppress
+from itertools import cycle
 from multiprocessing.connection import wait
 
 import cloudpickle
@@ -16,16 +17,14 @@ from vitscale.errors import Failure
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
 
-
-def free_ports(count):
-    """All are held at once: a port that has been let go can be handed out again."""
-    with ExitStack() as held:
-        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
+# Each process has its own, below those that the kernel may give to another socket at any time.
+_PORTS = cycle(range(10_000 + os.getpid() % 100, 30_000, 100))
 
 
 def free_port():
-    return free_ports(1)[0]
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def run_ranks(ranks, function, *args, accelerator="cpu"):
