@@ -80,10 +80,10 @@ def test_a_run_stops_past_the_share(bad, flags, message, tmp_path):
 
 
 def test_an_undecodable_validation_image_is_a_miss_and_is_reported(tmp_path):
-    # With one class, every image that can be decoded is a hit.
+    # The model has seen one class only, so every image that can be decoded is a hit.
     shard = write_with_bad(tmp_path / "train", 12, bad=(), label=0)
     val = write_with_bad(tmp_path / "val", 25, bad={0, 24}, label=0)
-    flags = {"data.val": str(val), "train.duration": 1, "model.num_classes": 1}
+    flags = {"data.val": str(val), "train.duration": 2, "model.num_classes": 2}
     folder = train(2, tiny_config(shard, tmp_path / "run", flags))
     (line,) = metrics(folder, "val_top1")
     assert (line["val_samples"], line["val_undecodable"], line["val_top1"]) == (25, 2, 92)
