@@ -1,7 +1,9 @@
+import gc
 import os
 
 import pytest
 import skimage.data
+import torch
 from hypothesis import settings
 from PIL import Image
 
@@ -12,12 +14,20 @@ from tests.support.shards import write_random_shards
 os.environ["DS_ACCELERATOR"] = "cpu"
 os.environ.update(ISOLATED)
 
+# The tests' processes fill the cores, so threads that spin and pools of compilers only slow them.
+os.environ.update(OMP_WAIT_POLICY="passive", TORCHINDUCTOR_COMPILE_THREADS="1")
+torch.set_num_threads(1)
+
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
     parser.addoption("--rehearse", action="store_true", help="Run tests/gpu on the CPU.")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection walks the imported libraries again
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,10 +1,12 @@
 """What the ranks' server imports and warms up, so that no rank has to."""
 
+import gc
 from importlib import import_module
 
 import pytest  # noqa: F401
 import timm  # noqa: F401
 import torch.utils.tensorboard  # noqa: F401
+from PIL import Image
 
 import vitscale.training.loop  # noqa: F401
 from vitscale.config import load_config
@@ -15,3 +17,5 @@ import_module("deepspeed.runtime.zero.muon.muon_optimizer")  # after the engine 
 sizes = {"image_size": 16, "patch_size": 4, "depth": 2, "width": 20, "heads": 2, "num_classes": 7}
 for extra in {}, {"drop_path": 0.4, "layer_scale": 0.5, "patch_dropout": 0.25}:
     run_flops(load_config([], {f"model.{name}": value for name, value in (sizes | extra).items()}))
+Image.init()
+gc.freeze()  # or each rank's first collection would walk and copy all of these objects
