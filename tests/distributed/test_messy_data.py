@@ -143,7 +143,7 @@ def test_unreliable_storage_gives_the_local_run(
     assert len(learning(folder)) == 20
     assert set(server.failed) == {"503", "drop", "cut"}
     data = sum(path.stat().st_size for path in photos.glob("set/*"))
-    fingerprint = 64 * data / 120  # read once, at the start
-    assert (server.sent - fingerprint) / 2 <= 1.1 * data
+    at_start = (64 + 16) * data / 120  # for the fingerprint, and to look for blank images
+    assert (server.sent - at_start) / 2 <= 1.1 * data
     saved = [path.read_bytes() for path in folder.rglob("*") if path.is_file()]
     assert not any(secret.encode() in content for content in saved)
