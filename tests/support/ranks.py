@@ -25,6 +25,7 @@ def free_port():
     for port in _PORTS:
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
+    raise OSError("no free port")
 
 
 def run_ranks(ranks, function, *args, accelerator="cpu"):
