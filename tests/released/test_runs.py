@@ -17,6 +17,8 @@ from tests.support.shards import write_noise
 from vitscale import load_model
 from vitscale.config import dotted_settings, load_config
 from vitscale.config.plugins import declared_settings
+from vitscale.data import splits
+from vitscale.errors import UserError
 from vitscale.training.configuration import run_config
 
 RELEASED = Path(__file__).with_name("a84cd1c")
@@ -98,3 +100,18 @@ def test_a_run_in_which_each_combination_of_names_was_a_class_keeps_those_classe
     for stop_at in 3, None:
         train(1, run_config(flags | {"train.stop_at": stop_at}, demo=False))
     assert load_model(run).card.class_names == ["ash", "ash|elm", "elm"]
+
+
+def test_a_run_that_began_on_a_single_class_goes_on(tmp_path):
+    write_noise(tmp_path / "photos", [f"ash/{n}.png" for n in range(12)])
+    flags = {"data.label_field": "folder", "model.num_classes": None}
+    flags = tiny_flags(tmp_path / "photos", run := tmp_path / "run", flags)
+    with pytest.raises(UserError, match="have one class"):
+        train(1, load_config([], flags))
+
+    def as_released():
+        splits.odd_classes = lambda *_, **__: []
+
+    train(1, load_config([], flags | {"train.stop_at": 2}), as_released)
+    train(1, run_config(flags, demo=False))
+    assert load_model(run).card.class_names == ["ash"]

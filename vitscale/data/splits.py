@@ -95,13 +95,15 @@ def undecodable_allowed(train: Dataset) -> int:
 _GIVE_A_LIST = "Give the classes' names, one on each line, as data.classes."
 
 
-def with_classes(config: Config, train: Dataset, val: Dataset | None) -> Config:
+def with_classes(
+    config: Config, train: Dataset, val: Dataset | None, has_begun: bool = False
+) -> Config:
     """`config` with the number of classes filled in. Raises unless every sample has a class."""
     if (own := objective_class(config).classes(config)) is not None:
         return config.with_model(num_classes=own)
     classes, problems = settle_classes(train, val, config.model.num_classes)
     refuse(problems)
-    refuse(problems := problems + odd_classes(train, may_be_one=classes > 1))
+    refuse(problems := problems + odd_classes(train, may_be_one=classes > 1 or has_begun))
     log_remarks([], problems)
     config = config.with_model(num_classes=classes)
     if train.task == "regression":
