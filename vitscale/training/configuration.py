@@ -10,9 +10,8 @@ from vitscale.config import Config
 from vitscale.config.loading import Layer, last_values, merge_layers, plugins_of, read_layers
 from vitscale.config.plugins import declared_settings, find, import_plugins
 from vitscale.errors import UserError
-from vitscale.run_folder import RunFolder
 from vitscale.weights.card import ModelCard, Preprocessing, describe_model
-from vitscale.weights.checkpoint import Checkpoint, DamagedCheckpoint, list_checkpoints
+from vitscale.weights.checkpoint import Checkpoint, DamagedCheckpoint, run_checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -171,7 +170,7 @@ def _checkpoint(layers: Sequence[Layer]) -> Checkpoint | None:
     """The one that the run would start from."""
     output = last_values(layers, "").get("output")
     origin = last_values(layers, "checkpoint").get("branch_from")
-    own = list_checkpoints(RunFolder(Path(str(output)).expanduser()).checkpoints) if output else []
+    own = run_checkpoints(str(output) if output else None)
     for path in own[::-1] or [Path(str(origin)).expanduser()] * bool(origin):
         with suppress(DamagedCheckpoint, NotADirectoryError):
             return Checkpoint.open(path)

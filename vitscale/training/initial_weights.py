@@ -3,17 +3,15 @@
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from vitscale.config import Config, dotted_settings
 from vitscale.data.splits import assumed_order
 from vitscale.errors import UserError
 from vitscale.objectives import Objective, create_objective
-from vitscale.run_folder import RunFolder
 from vitscale.weights.adapting import adapt, adapt_objective
 from vitscale.weights.card import ModelCard
-from vitscale.weights.checkpoint import Checkpoint, DamagedCheckpoint, list_checkpoints
+from vitscale.weights.checkpoint import Checkpoint, DamagedCheckpoint, run_checkpoints
 from vitscale.weights.sources import Source, checkpoint_source, in_own_units, open_source
 
 log = logging.getLogger(__name__)
@@ -23,7 +21,7 @@ def open_initial_weights(
     init: str, ema: bool, output: str | None, hints: Mapping[str, Any]
 ) -> Source:
     """Once the run has a checkpoint, that stands in for `init`, which may be gone by then."""
-    saved = list_checkpoints(RunFolder(Path(output).expanduser()).checkpoints) if output else []
+    saved = run_checkpoints(output)
     for path in reversed(saved):
         with suppress(DamagedCheckpoint):
             checkpoint = Checkpoint.open(path)

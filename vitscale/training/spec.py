@@ -3,7 +3,6 @@
 import logging
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 
 from vitscale.config import Config, DataConfig
 from vitscale.config.layout import Fit, Layout
@@ -31,11 +30,10 @@ from vitscale.evaluation.neighbours import PROBED, Neighbours
 from vitscale.objectives.base import Head, Objective
 from vitscale.objectives.supervised import Supervised
 from vitscale.optim.base import create_optimizer
-from vitscale.run_folder import RunFolder
 from vitscale.training.initial_weights import open_initial_weights, with_head
 from vitscale.training.schedule import Schedule
 from vitscale.weights.card import ModelCard, Origin
-from vitscale.weights.checkpoint import list_checkpoints
+from vitscale.weights.checkpoint import run_checkpoints
 from vitscale.weights.sources import listed
 
 log = logging.getLogger(__name__)
@@ -104,9 +102,7 @@ def make_spec(
     train, val = sets or open_data(config.data)
     if head := objective_class(config).fixed_head(config):
         config = _with_own_head(config, head, train)
-    run = RunFolder(Path(config.output).expanduser()) if config.output else None
-    has_begun = bool(run and list_checkpoints(run.checkpoints))
-    config = with_classes(config, train, val, has_begun)
+    config = with_classes(config, train, val, has_begun=bool(run_checkpoints(config.output)))
     class_names = train.class_names if needs_labels(config) else None
     probe = Probe.open(config, (train, val)) if config.fewshot.every else None
     neighbours, scores_classes = Neighbours.open(config, train, val), needs_labels(config)

@@ -16,7 +16,7 @@ from vitscale.config.plugins import declared_settings
 from vitscale.errors import Damaged, UserError
 from vitscale.files import make_durable
 from vitscale.formats import StoredFile
-from vitscale.run_folder import merit
+from vitscale.run_folder import RunFolder, merit
 from vitscale.weights.card import Change, ModelCard, Training
 
 log = logging.getLogger(__name__)
@@ -176,6 +176,11 @@ def step_of(path: Path) -> int:
 def list_checkpoints(folder: Path) -> list[Path]:
     """The committed checkpoints, oldest first."""
     return sorted((p for p in folder.glob("*") if re.fullmatch(_NAME, p.name)), key=step_of)
+
+
+def run_checkpoints(output: str | None) -> list[Path]:
+    """Those of the run that the setting `output` names, if it names one."""
+    return list_checkpoints(RunFolder(Path(output).expanduser()).checkpoints) if output else []
 
 
 def newest_step(folder: Path) -> int | None:
