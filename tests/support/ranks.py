@@ -6,7 +6,7 @@ import signal
 import socket
 import traceback
 from contextlib import suppress
-from itertools import cycle
+from itertools import cycle, islice
 from multiprocessing.connection import wait
 
 import cloudpickle
@@ -18,11 +18,12 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
 
 # Each process has its own, below those that the kernel may give to another socket at any time.
-_PORTS = cycle(range(10_000 + os.getpid() % 100, 30_000, 100))
+_PORTS = range(10_000 + os.getpid() % 100, 30_000, 100)
+_IN_TURN = cycle(_PORTS)
 
 
 def free_port():
-    for port in _PORTS:
+    for port in islice(_IN_TURN, len(_PORTS)):
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
     raise OSError("no free port")
