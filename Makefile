@@ -1,23 +1,25 @@
 PYTHON ?= python3
 VENV := .venv
+FLOOR := .venv-floor
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 # Packages are compiled as they are imported, which is quicker than all of them at install.
 unexport PYTHONDONTWRITEBYTECODE
 
-PYTEST := $(VENV)/bin/pytest --numprocesses 2 --dist loadgroup
+IN_TWO := --numprocesses 2 --dist loadgroup
+PYTEST := $(VENV)/bin/pytest $(IN_TWO)
 QUICK := tests/config tests/objectives tests/test_manual.py \
 	$(patsubst %,tests/data/test_%.py,augment decoding finding labels layouts order tables) \
 	$(patsubst %,tests/model/test_%.py,drop_path patches positions) \
 	tests/planning/test_flops.py tests/weights/test_adapting.py
 
-.PHONY: install demo lint quick test test-all gpu-report
+.PHONY: install demo lint quick test test-all test-recipes test-floor gpu-report
 
 install: $(VENV)/installed
 
 $(VENV)/installed: setup.cfg pyproject.toml
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --no-compile --editable '.[dev]'
+	$(VENV)/bin/pip install --quiet --no-compile --editable '.[dev]' $(PINS)
 	touch $@
 
 demo: install
@@ -33,10 +35,19 @@ quick: install
 	$(PYTEST) $(QUICK)
 
 test: lint
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow and not recipes'
 
 test-all: lint
-	$(PYTEST)
+	$(PYTEST) -m 'not recipes'
+
+test-recipes: install
+	$(PYTEST) -m recipes tests/null_gpu
+
+# The oldest torch that setup.cfg allows, in an environment of its own.
+test-floor:
+	$(MAKE) install VENV=$(FLOOR) PINS="'torch==2.11.*'"
+	PATH=$(abspath $(FLOOR))/bin:$$PATH $(FLOOR)/bin/pytest $(IN_TWO) -m 'not recipes' \
+		-k 'slow or null_gpu'
 
 gpu-report: install
 	$(VENV)/bin/python benchmarks/gpu_report.py $(FLAGS)

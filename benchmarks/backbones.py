@@ -12,7 +12,7 @@ import timm
 import torch
 import transformers
 from cases import fashion_mnist
-from cases.engine_step import DINOV3, configure
+from cases.engine_step import DINOV3, configure, workload_of
 from harness import ROOT, as_flags, read_metrics, record, run
 from null_gpu.measure import measure
 from PIL import Image
@@ -21,7 +21,6 @@ import vitscale
 from vitscale.planning.hardware import GPUS
 from vitscale.planning.memory import predict_memory
 from vitscale.planning.speed import roofline_seconds
-from vitscale.planning.workload import Workload
 
 DINOV2 = "facebook/dinov2-small"
 PUBLISHED = {
@@ -152,7 +151,7 @@ def null_gpu(_: Path, __: argparse.Namespace) -> dict[str, Any]:
             rows.append(
                 {"library": library, "drop_path": drop_path} | {k: counted[k] for k in kept}
             )
-        workload = Workload.of(configure("dinov3/finetune", settings), 8, on_gpu=True)
+        workload = workload_of(configure("dinov3/finetune", settings), 8)
         rows[-1]["planner"] = {
             "roofline_ms": 1e3 * roofline_seconds(workload, GPUS["h100"]),
             "peak_bytes": predict_memory(workload).total,

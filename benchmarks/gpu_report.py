@@ -59,8 +59,8 @@ def test_and_compile(suite: Suite, seconds: float) -> bool:
             stderr=subprocess.STDOUT,
         )
     compiling = [PROCESSES.Process(target=_compile, args=case) for case in _compiled_cases(suite)]
-    for size, names in levers.ON_ONE_DEVICE.items() if suite.on_gpu else ():
-        cases = ((name, size, suite.scratch) for name in names)
+    for work in levers.ON_ONE_DEVICE.values() if suite.on_gpu else ():
+        cases = ((name, work.settings, suite.scratch) for name in work.levers)
         compiling += [PROCESSES.Process(target=_compile_lever, args=case) for case in cases]
     try:
         with suppress(OutOfTime), within(seconds):
@@ -97,9 +97,8 @@ def _compile(work: Work, variant: Variant) -> None:
     )
 
 
-def _compile_lever(name: str, size: int, scratch: Path) -> None:
-    settings = {"train.batch_size": size, "model.depth": 2}
-    levers.prepare(name, settings, 1, scratch)(time.perf_counter)
+def _compile_lever(name: str, settings: dict[str, object], scratch: Path) -> None:
+    levers.prepare(name, settings | {"model.depth": 2}, 1, scratch)(time.perf_counter)
 
 
 def benchmarks(suite: Suite) -> dict[str, Callable[[], None]]:
@@ -110,7 +109,7 @@ def benchmarks(suite: Suite) -> dict[str, Callable[[], None]]:
 
     first, rest = suite.sizes.models[:2], suite.sizes.models[2:]
     return {
-        **{f"levers at {size}": partial(suite.levers, size) for size in levers.ON_ONE_DEVICE},
+        **{f"levers of {work}": partial(suite.levers, work) for work in levers.ON_ONE_DEVICE},
         **dict(beside_timm(first)),
         f"whole steps of {first[-1].name}": partial(suite.overhead, first[-1], rounds=1),
         **dict(beside_timm(rest)),

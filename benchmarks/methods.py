@@ -11,7 +11,7 @@ from statistics import mean, stdev
 from typing import Any, NamedTuple
 
 from cases import fashion_mnist
-from cases.engine_step import configure
+from cases.engine_step import configure, workload_of
 from harness import record
 from null_gpu.measure import measure
 
@@ -19,7 +19,6 @@ import vitscale
 from vitscale.planning.hardware import GPUS
 from vitscale.planning.memory import predict_memory
 from vitscale.planning.speed import roofline_seconds
-from vitscale.planning.workload import Workload
 
 SEEDS = 0, 1, 2
 SHARED = {"ds_config": "zero0", "data.workers": 0, "eval.every": None, "log.sinks": []}
@@ -147,7 +146,7 @@ def null_gpu(work: Path, _: argparse.Namespace) -> dict[str, Any]:
     rows = []
     for name, (recipe, settings) in cases.items():
         counted = min((each[name] for each in rounds), key=lambda each: each["host_ms"])
-        workload = Workload.of(configure(recipe, settings), 32, on_gpu=True)
+        workload = workload_of(configure(recipe, settings), 32)
         planner = {
             "roofline_ms": 1e3 * roofline_seconds(workload, GPUS["h100"]),
             "peak_bytes": predict_memory(workload).total,

@@ -71,10 +71,10 @@ class Suite:
         rows = passes.compare(work, variants, self.sizes.slow_rounds, self.scratch)
         self.results.add("drop_path", model.name, rows)
 
-    def levers(self, size: int) -> None:
+    def levers(self, work: str) -> None:
         sizes = self.sizes
         amounts = sizes.slow_rounds, sizes.steps_a_repeat // 2, self.scratch
-        self.results.add("levers", str(size), levers.compare(size, sizes.of_levers, *amounts))
+        self.results.add("levers", work, levers.compare(work, sizes.of_levers, *amounts))
 
     def overhead(self, model: Model, rounds: int = 2) -> None:
         """The product's run and a bare loop, started in turn."""

@@ -50,6 +50,10 @@ def is_out_of_memory(error: Exception) -> bool:
     return bool(re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)))
 
 
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 @contextmanager
 def explaining_failures() -> Iterator[None]:
     """Errors that can surface at any write, allocation or collective, as one message each."""

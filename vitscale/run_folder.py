@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import ConfigDict
+from pydantic import BaseModel, ConfigDict
 
 from vitscale.errors import Damaged, UserError
 from vitscale.files import refuse_to_overwrite, set_aside, write_text
@@ -57,6 +57,31 @@ class Divergence(StoredFile):
     message: str
 
 
+class Fallback(BaseModel):
+    """A fast path that has failed a self-check, and that the run goes on without."""
+
+    what: str
+    why: str
+
+    @property
+    def in_words(self) -> str:
+        return f"The self-check has switched off {self.what}, on all ranks. {self.why}."
+
+
+class SelfCheckRecord(BaseModel):
+    step: int  # The steps that were done before it.
+    seconds: float  # They include compiling.
+    path: str  # How the run computes from then on.
+    fallbacks: list[Fallback]
+
+
+class SelfChecks(StoredFile):
+    """One for each start of the run, and for each new image size."""
+
+    fix = "It is only a record, and the run begins a new one."
+    checks: list[SelfCheckRecord] = []
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -87,6 +112,7 @@ class RunFolder:
                 self.metrics,
                 self.undecodable,
                 self.divergence,
+                self.self_checks,
                 self.ema_model,
             ):
                 refuse_to_overwrite(path, is_ours=lambda _: False)
@@ -119,6 +145,10 @@ class RunFolder:
     @property
     def divergence(self) -> Path:
         return self.path / "diverged.json"
+
+    @property
+    def self_checks(self) -> Path:
+        return self.path / "self_check.json"
 
     @property
     def extent(self) -> Path:

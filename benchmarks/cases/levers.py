@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from harness import ROOT
@@ -31,28 +31,58 @@ class Lever:
         return self.settings | {"ds_config": str(path)}
 
 
+class OnOneDevice(NamedTuple):
+    micro_batch_size: int
+    changes: dict[str, Any]  # to the recipe
+    levers: list[str]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"train.batch_size": self.micro_batch_size} | self.changes
+
+
 LEVERS = {
     "timm": Lever(library="timm"),
     "defaults": Lever(),
-    "CUDA graphs": Lever({"train.cuda_graphs": True}),
+    "no CUDA graphs": Lever({"train.cuda_graphs": False}),
+    "no fused kernels": Lever({"train.fused_kernels": False}),
+    "flash attention": Lever({"model.attention": "flash"}),
     "DeepSpeed's own reduction": Lever(in_json={"zero_optimization": {"reduce_scatter": False}}),
     "not compiled": Lever({"train.compile": False}),
     "stage 3": Lever({"ds_config": "zero3"}),
+    "stage 3, no CUDA graphs": Lever({"ds_config": "zero3", "train.cuda_graphs": False}),
     "bf16 reduction": Lever(in_json={"communication_data_type": "bf16"}),
     "FP8": Lever({"train.fp8": True}),
+    "FP8, no fused kernels": Lever({"train.fp8": True, "train.fused_kernels": False}),
 }
-# By micro-batch: the host limits the small one, and the kernels the large one.
-ON_ONE_DEVICE = {32: list(LEVERS)[:-1], 256: ["timm", "defaults", "FP8"]}
+# The host limits the first, and the kernels the others.
+ON_ONE_DEVICE = {
+    "deit3/h14, 1 x 32": OnOneDevice(
+        32,
+        {},
+        [
+            *("timm", "defaults", "no CUDA graphs", "stage 3", "stage 3, no CUDA graphs"),
+            *("not compiled", "DeepSpeed's own reduction", "bf16 reduction"),
+        ],
+    ),
+    "deit3/h14, no drop path, 1 x 256": OnOneDevice(
+        256,
+        {"model.drop_path": 0.0},
+        ["timm", "defaults", "no fused kernels", "flash attention", "FP8", "FP8, no fused kernels"],
+    ),
+    "deit3/h14, 1 x 256": OnOneDevice(256, {}, ["timm", "defaults", "no fused kernels", "FP8"]),
+}
 
 
 def compare(
-    size: int, overrides: dict[str, Any], rounds: int, steps: int, scratch: Path
+    name: str, overrides: dict[str, Any], rounds: int, steps: int, scratch: Path
 ) -> list[Row]:
     """One after another: together their optimisers wouldn't fit on a GPU."""
-    rows = []
-    for name in ON_ONE_DEVICE[size]:
-        contender = partial(prepare, name, {"train.batch_size": size} | overrides, steps, scratch)
-        rows.append({"lever": name, "micro_batch_size": size} | alternate([contender], rounds)[0])
+    work, rows = ON_ONE_DEVICE[name], []
+    for lever in work.levers:
+        contender = partial(prepare, lever, work.settings | overrides, steps, scratch)
+        about = {"lever": lever, "work": name, "micro_batch_size": work.micro_batch_size}
+        rows.append(about | alternate([contender], rounds)[0])
     return rows
 
 

@@ -1,4 +1,4 @@
-"""The null GPU: the real CUDA path, as rank 0 of many, on a driver whose kernels do nothing."""
+"""The null GPU: the real CUDA path, on a driver whose kernels do nothing."""
 
 import os
 import re
@@ -22,21 +22,26 @@ def is_available() -> bool:
     return all(folder.is_dir() for folder in _HEADERS)
 
 
-def environment(ranks: int, tree: Path = HERE.parents[1]) -> dict[str, str]:
-    """The variables under which a Python process runs on it, with the vitscale in `tree`."""
+def environment(ranks: int | None, tree: Path = HERE.parents[1]) -> dict[str, str]:
+    """Return the variables under which a Python process runs on it, with the vitscale in `tree`.
+
+    With `ranks`, the process is rank 0 of so many, and only counts. Without, it computes values
+    and looks for races, and any other ranks are real ones.
+    """
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
     folder = cache / "vitscale" / f"null-gpu-{version('torch')}"
     return {
         "LD_PRELOAD": str(_build(folder)),
         "PYTHONPATH": os.pathsep.join(map(str, [HERE / "site", tree, HERE.parent])),
-        "NULL_GPU_RANKS": str(ranks),
+        "NULL_GPU_RANKS": str(ranks or ""),
+        "TRITON_INTERPRET": "0" if ranks else "1",
         "DS_ACCELERATOR": "cuda",
         "CUDA_VISIBLE_DEVICES": "0",
         "OMP_NUM_THREADS": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "TRITON_LIBCUDA_PATH": str(folder),
         # Never a real GPU's caches: autotuning here takes the first candidate.
-        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
+        "TORCHINDUCTOR_CACHE_DIR": str(folder / ("inductor" if ranks else "interpreted")),
         "TRITON_CACHE_DIR": str(folder / "triton"),
     }
 

@@ -14,6 +14,8 @@ long captured;  // kernels that were recorded into a graph instead
 long escaped;   // kernels on another stream during a capture: a replay would lack them
 long syncs;     // times that the host would have waited for the device
 
+size_t copies;  // Copies of fewer bytes than this are really made.
+
 static long handles = 4096;
 
 // The device.
@@ -103,7 +105,18 @@ static int wait_for_device(void) {
   return capturing ? cudaErrorStreamCaptureUnsupported : (syncs++, 0);
 }
 
-int cudaStreamSynchronize() { return wait_for_device(); }
+// torch relaxes the capture's mode to wait for another stream, which is allowed.
+static __thread int capture_mode;
+
+int cudaThreadExchangeStreamCaptureMode(int *mode) {
+  int before = capture_mode;
+  return capture_mode = *mode, *mode = before, 0;
+}
+
+int cudaStreamSynchronize(void *stream) {
+  int is_allowed = capturing && stream != capturing && capture_mode == cudaStreamCaptureModeRelaxed;
+  return is_allowed ? 0 : wait_for_device();
+}
 int cudaDeviceSynchronize() { return wait_for_device(); }
 int cudaEventSynchronize() { return wait_for_device(); }
 
@@ -149,16 +162,31 @@ int cudaMalloc(void **out, size_t size) {
   return *out == MAP_FAILED ? cudaErrorMemoryAllocation : 0;
 }
 
-int cudaHostAlloc(void **out, size_t size) { return cudaMalloc(out, size); }
+static struct { char *start, *end; } pinned[1 << 16];
+static long pinned_count;
+
+int cudaHostRegister(char *start, size_t size) {
+  long own = __atomic_fetch_add(&pinned_count, 1, __ATOMIC_RELAXED);
+  return pinned[own].start = start, pinned[own].end = start + size, 0;
+}
+
+int cudaHostAlloc(void **out, size_t size) {
+  return cudaMalloc(out, size) ?: cudaHostRegister(*out, size);
+}
+
 int cudaMemGetInfo(size_t *free, size_t *total) { return *free = *total = MEMORY, 0; }
 int cudaMemsetAsync(void *to, int value, size_t size, void *stream) { return launch(stream); }
 int cuPointerGetAttribute(long *out, int what, long pointer) { return *out = pointer, 0; }
 
-int cudaPointerGetAttributes(struct cudaPointerAttributes *out) {
-  return memset(out, 0, sizeof *out), 0;
+int cudaPointerGetAttributes(struct cudaPointerAttributes *out, char *pointer) {
+  memset(out, 0, sizeof *out);
+  for (long i = 0; i < pinned_count; i++)
+    if (pinned[i].start <= pointer && pointer < pinned[i].end) out->type = cudaMemoryTypeHost;
+  return 0;
 }
 
 int cudaMemcpyAsync(void *to, void *from, size_t size, int kind, void *stream) {
-  if (size < 1 << 20 && kind == cudaMemcpyDeviceToHost) memset(to, 0, size);  // the host reads zeros
+  if (size < copies) memmove(to, from, size);
+  else if (size < 1 << 20 && kind == cudaMemcpyDeviceToHost) memset(to, 0, size);  // the host reads zeros
   return launch(stream);
 }

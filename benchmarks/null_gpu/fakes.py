@@ -1,10 +1,13 @@
 """Inside a process on the null GPU: the other ranks, and what the driver has counted."""
 
+import atexit
 import ctypes
 import math
 import os
+import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from itertools import cycle
 from typing import Any
@@ -12,7 +15,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FakeWork
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from null_gpu import attention, launches
 
 # How often a ring sends the largest tensor of each collective, in the limit of many ranks.
 _ROUNDS = {"all_reduce": 2} | dict.fromkeys(
@@ -24,7 +31,9 @@ _ROUNDS = {"all_reduce": 2} | dict.fromkeys(
 )
 _OF_THE_DRIVER = "launches", "replays", "captured", "escaped", "syncs"
 
+races: Counter[str] = Counter()
 _sent: Counter[str] = Counter()
+_for_ever = ExitStack()
 
 
 def counts() -> Counter[str]:
@@ -36,14 +45,44 @@ def counts() -> Counter[str]:
     return counted
 
 
+@contextmanager
+def copying_small_tensors() -> Iterator[None]:
+    """For code that must read back what it has sent to the device, as DDP does when it starts."""
+    most = ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), "copies")
+    most.value = 2**16
+    yield
+    most.value = 0
+
+
+def install_computing() -> None:
+    """From here on the process computes values, and ends with an error if it has had a race."""
+    from null_gpu import network, order, values
+
+    _install_device(interprets=True)
+    network.install()
+    os.environ["LOCAL_RANK"] = "0"  # Each rank has a null GPU of its own.
+    watcher = order.Races()
+    watcher.found = races
+    _for_ever.enter_context(launches.watching(values.Values(), watcher))
+    atexit.register(_fail_if_raced)
+
+
+def _fail_if_raced() -> None:
+    for race, count in races.items():
+        print(f"Race, {count} times: {race}", file=sys.stderr, flush=True)
+    if races:
+        os._exit(1)
+
+
+def _install_device(interprets: bool) -> None:
+    attention.replace_cudnn()
+    launches.install(interprets)
+    CachingAutotuner.bench = lambda *_, **__: 1.0  # There is nothing to time.
+
+
 def install(ranks: int) -> None:
-    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-
-    # cuDNN is not faked. The flash kernel is built into torch.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    torch.backends.cudnn.enabled = False
-    CachingAutotuner.bench = lambda *_, **__: 1.0  # there is nothing to time
-
+    """The process is rank 0 of so many, and only counts."""
+    _install_device(interprets=False)
     os.environ.update(RANK="0", WORLD_SIZE=str(ranks), LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1")  # nothing connects to it
     start, new_group = dist.init_process_group, dist.new_group
@@ -63,6 +102,23 @@ def install(ranks: int) -> None:
     dist.broadcast_object_list = lambda *_, **__: None
     for name in filter(vars(dist).__contains__, _ROUNDS):
         setattr(dist, name, _counting(name))
+    _reduce_ddp_in_python()
+
+
+def _reduce_ddp_in_python() -> None:
+    """DDP's own hook needs a result from the process group, which the fake one doesn't give."""
+    build = DistributedDataParallel.__init__
+
+    def reduce(_: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        dist.all_reduce(bucket.buffer())
+        (done := torch.futures.Future()).set_result(bucket.buffer())
+        return done
+
+    def with_the_hook(module: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+        build(module, *args, **kwargs)
+        module.register_comm_hook(None, reduce)
+
+    DistributedDataParallel.__init__ = with_the_hook
 
 
 def give_others_their_shards() -> None:

@@ -8,19 +8,19 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from pathlib import Path
+from contextlib import nullcontext
 from typing import Any
 
 _RESULT = "null GPU result: "
 
 
-def measure(kind: str, ranks: int, tree: Path | None = None, **arguments: Any) -> dict[str, Any]:
-    """What `of_KIND` gives. `tree` holds another vitscale to measure."""
+def measure(kind: str, ranks: int, **arguments: Any) -> dict[str, Any]:
+    """Return what `of_KIND` gives."""
     from . import environment
 
     done = subprocess.run(
         [sys.executable, "-P", __file__, kind, json.dumps(arguments)],
-        env=os.environ | (environment(ranks, tree) if tree else environment(ranks)),
+        env=os.environ | environment(ranks),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -49,29 +49,30 @@ def of_engine(
         parameters = sum(p.numel() for p in create_objective(config).parameters())
     step = STEPS[library](config, join_world())
     torch.autograd.set_multithreading_enabled(False)  # so that one thread's clock sees it all
-    for number in range(4):
-        step(number)
+    first = 11 if library == "timm" else 4  # DDP times its first ten steps, and waits for that.
+    with fakes.copying_small_tensors() if library == "timm" else nullcontext():
+        for number in range(first):
+            step(number)
     torch.cuda.reset_peak_memory_stats()
     before, seconds = fakes.counts(), []
-    for number in range(4, 4 + steps):
+    for number in range(first, first + steps):
         began = time.thread_time()
         step(number)
         seconds.append(time.thread_time() - began)
     result = _per_step(before, fakes.counts(), steps) | {
         "host_ms": 1e3 * statistics.median(seconds),
-        "peak_bytes": torch.cuda.max_memory_allocated(),
+        # What a graph's pool holds for its activations is not counted as allocated.
+        "peak_bytes": torch.cuda.max_memory_allocated() + _idle_in_pools(),
         "parameters": parameters,
     }
-    if not result["replays"]:  # a replay hides its kernels
-        with roofline.recording() as kernels:
-            step(4 + steps)
-        by_kind: Counter[str] = Counter()
-        by_name: Counter[str] = Counter()
-        for kernel in kernels:
-            by_kind[kernel.kind] += 1e3 * kernel.seconds
-            by_name[kernel.name] += 1e3 * kernel.seconds
-        result |= {"roofline_ms": by_kind.total(), "kinds_ms": by_kind, "kernels_ms": by_name}
-    _finish(result)
+    with roofline.recording() as kernels:
+        step(first + steps)
+    by_kind: Counter[str] = Counter()
+    by_name: Counter[str] = Counter()
+    for kernel in kernels:
+        by_kind[kernel.kind] += 1e3 * kernel.seconds
+        by_name[kernel.name] += 1e3 * kernel.seconds
+    _finish(result | {"roofline_ms": by_kind.total(), "kinds_ms": by_kind, "kernels_ms": by_name})
 
 
 def of_run(flags: list[str], first: int = 20, last: int = 60) -> None:
@@ -121,6 +122,13 @@ def of_input(recipe: str, settings: dict[str, Any], steps: int = 20) -> None:
     with roofline.recording() as kernels:
         next(inputs)
     _finish(result | {"roofline_ms": 1e3 * sum(kernel.seconds for kernel in kernels)})
+
+
+def _idle_in_pools() -> int:
+    import torch
+
+    pools = (each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"]))
+    return sum(each["total_size"] - each["allocated_size"] for each in pools)
 
 
 def _per_step(before: Counter[str], after: Counter[str], steps: int) -> dict[str, Any]:

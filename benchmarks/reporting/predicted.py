@@ -7,8 +7,8 @@ from statistics import median
 
 from reporting.rows import Row, table, with_spread
 
-_WHOLE_RUN, _SMALL = "deit3/h14, whole run, 64 x 32", "deit3/h14, 64 x 32"
-_STAGE_3, _LARGE = "deit3/h14, stage 3, 64 x 32", "deit3/h14, 8 x 256"
+_SMALL, _VIT = "deit3/h14, 64 x 32", "vit/h14, no dropout, 8 x 128"
+_MAE = "mae/l16, 8 x 512"
 
 
 def write_predictions(source: Path) -> Path:
@@ -22,12 +22,15 @@ def write_predictions(source: Path) -> Path:
         "prediction from the null GPU, whose method is in docs/speed.md. Host time is the median "
         f"of its rounds, with their range in brackets, on {hardware['cpu']}. Versions: {versions}.",
         "## Against the targets",
-        table(["Figure", "Predicted", "Target", "Met"], _targets(groups, results["baseline"])),
+        table(["Figure", "Predicted", "Target", "Met"], _targets(groups)),
+        "## Speed over timm's",
+        "Work is a recipe on ranks x micro-batch, in stage 2 unless another is named. timm has "
+        "compiled blocks, autocast, fused AdamW and, on several ranks, DDP's copies and hooks. "
+        "Neither side pays for the network. A step is the longer of the host's time and the "
+        "roofline.",
+        table(["Work", "CUDA graphs", "By the roofline", "By the step"], _ratios(groups)),
         "## All cases",
-        "Work is a recipe on ranks x micro-batch, in stage 2 unless another is named. "
-        f"`{results['baseline']}` is that commit. timm has compiled blocks, autocast and fused "
-        "AdamW, and no DDP. A replayed graph counts as one launch, and hides its kernels and its "
-        "memory. A whole run's one sync in 20 steps is its report.",
+        "A replayed graph counts as one launch. A whole run's one sync in 20 steps is its report.",
         table(
             ["Work", "Case", *columns],
             ([work, row["case"], *_cells(row)] for work, rows in groups.items() for row in rows),
@@ -45,49 +48,57 @@ def _cells(row: Row) -> list[str]:
     is_step = "parameters" in row  # and not a whole run
     return [
         with_spread(row["host_ms"], 0),
-        f"{row['roofline_ms']:.1f}" if "roofline_ms" in row else "",
+        f"{row['roofline_ms']:.1f}" if is_step else "",
         f"{row['launches']:,.0f}",
         f"{row['syncs']:g}",
         f"{row['sent'] / row['parameters']:.2f}" if is_step and row.get("sent", 0) > 1e6 else "",
-        f"{row['peak_bytes'] / 2**30:.1f}" if "roofline_ms" in row else "",
+        f"{row['peak_bytes'] / 2**30:.1f}" if is_step else "",
     ]
 
 
-def _targets(groups: dict[str, list[Row]], baseline: str) -> Iterator[list[str]]:
-    def of(work: str, case: str) -> Row:
-        return next(row for row in groups[work] if row["case"] == case)
+def _of(groups: dict[str, list[Row]], work: str, case: str) -> Row | None:
+    return next((row for row in groups.get(work, ()) if row["case"] == case), None)
 
-    def host(work: str, case: str) -> list[float]:
-        pairs = zip(of(work, case)["host_ms"], of(work, baseline)["host_ms"], strict=True)
-        return [now / before for now, before in pairs]
 
-    def line(what: str, values: list[float], target: float, at_most: bool = True) -> list[str]:
-        is_met = median(values) <= target if at_most else median(values) >= target
-        bound = f"{'≤' if at_most else '≥'} {target:g}"
-        return [what, with_spread(values, 2), bound, "yes" if is_met else "**no**"]
+def _steps(row: Row) -> list[float]:
+    return [max(host, row["roofline_ms"]) for host in row["host_ms"]]
 
-    if _WHOLE_RUN in groups:
-        yield line(
-            f"Host time of a whole run, over `{baseline}`'s", host(_WHOLE_RUN, "defaults"), 0.65
-        )
-        yield line("The same with CUDA graphs", host(_WHOLE_RUN, "CUDA graphs"), 0.25)
-    if _STAGE_3 in groups:
-        yield line(f"Host time in stage 3, over `{baseline}`'s", host(_STAGE_3, "stage 3"), 0.35)
-    if _SMALL in groups:
-        row = of(_SMALL, "defaults")
-        yield line("Host syncs in a step", [row["syncs"]], 0)
-        yield line("Bytes sent a parameter", [round(row["sent"] / row["parameters"], 2)], 6)
-    if _LARGE in groups:
-        speed = of(_LARGE, "timm")["roofline_ms"] / of(_LARGE, "defaults")["roofline_ms"]
-        yield line("Speed by the roofline at 8 x 256, over timm's", [speed], 2.4, at_most=False)
+
+def _kernels(row: Row) -> list[float]:
+    return [row["roofline_ms"]]
+
+
+def _over(first: list[float], second: list[float]) -> list[float]:
+    return [a / b for a, b in zip(first, second, strict=True)]
+
+
+def _targets(groups: dict[str, list[Row]]) -> Iterator[list[str]]:
+    for what, work, slower, faster, times, target in (
+        ("The step over timm's", _SMALL, "timm", "defaults", _steps, 2.3),
+        ("Stage 3 over stage 2 without graphs", _SMALL, "no CUDA graphs", "stage 3", _steps, 1),
+        ("The roofline over timm's", _VIT, "timm", "defaults", _kernels, 1.15),
+        ("The roofline over timm's", _MAE, "timm", "defaults", _kernels, 1.12),
+        ("FP8's roofline over bf16's", _VIT, "defaults", "FP8", _kernels, 1.2),
+    ):
+        if (first := _of(groups, work, slower)) and (second := _of(groups, work, faster)):
+            speeds = _over(times(first), times(second))
+            is_met = "yes" if median(speeds) >= target else "**no**"
+            yield [f"{what}, in speed: {work}", with_spread(speeds, 2), f"≥ {target:g}", is_met]
+
+
+def _ratios(groups: dict[str, list[Row]]) -> Iterator[list[str]]:
+    for work in groups:
+        if (timm := _of(groups, work, "timm")) and (ours := _of(groups, work, "defaults")):
+            speeds = (_over(times(timm), times(ours)) for times in (_kernels, _steps))
+            yield [work, "on" if ours["replays"] else "off", *(with_spread(s, 2) for s in speeds)]
 
 
 def _planner(groups: dict[str, list[Row]]) -> Iterator[list[str]]:
     for work, rows in groups.items():
         for row in (row for row in rows if "planner" in row):
-            # The allocator's count leaves out what a graph's pool holds for its activations.
-            names = (
-                ("host_ms", "roofline_ms", "peak_bytes") if "roofline_ms" in row else ("host_ms",)
-            )
             measured = row | {"host_ms": median(row["host_ms"])}
-            yield [work, row["case"], *(f"{row['planner'][n] / measured[n]:.2f}" for n in names)]
+            yield [
+                work,
+                row["case"],
+                *(f"{n / measured[k]:.2f}" for k, n in row["planner"].items()),
+            ]

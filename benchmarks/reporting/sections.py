@@ -49,9 +49,8 @@ def targets(ratios: list[Ratio]) -> str:
 
 def levers(results: Row, predictions: dict[str, list[Row]]) -> str:
     def measured(row: Row, timm: list[Row]) -> list[object]:
-        predicted = {p["case"]: p for p in predictions[f"deit3/h14, 1 x {row['micro_batch_size']}"]}
-        host = predicted[row["lever"]]["host_ms"][0]
-        roofline = (predicted["defaults"] | predicted[row["lever"]])["roofline_ms"]
+        predicted = {p["case"]: p for p in predictions[row["work"]]}
+        (host, *_), roofline = (predicted[row["lever"]][key] for key in ("host_ms", "roofline_ms"))
         return [
             f"{rate(row) / rate(timm[0]):.2f}" if timm else "",
             f"{1e3 * row['micro_batch_size'] / rate(row):.1f}",
@@ -62,12 +61,12 @@ def levers(results: Row, predictions: dict[str, list[Row]]) -> str:
     columns = "Over timm", "Step, ms", "Host, ms", "Predicted step", "Predicted host", "Roofline"
     return _section(
         "Levers",
-        "The engine's step of deit3/h14 on one device and ready images. The last three columns are "
+        "The engine's step on one device and ready images. The last three columns are "
         "the null GPU's predictions for an H100, at full size; the step is the longer of the two.",
-        ["Micro-batch", "Case", "Images/s", *columns],
+        ["Work", "Case", "Images/s", *columns],
         (
-            [size, row["lever"], *_cells(row, partial(measured, timm=matching(rows, lever="timm")))]
-            for size, rows in groups(results, "levers")
+            [work, row["lever"], *_cells(row, partial(measured, timm=matching(rows, lever="timm")))]
+            for work, rows in groups(results, "levers")
             for row in rows
         ),
     )

@@ -41,7 +41,8 @@ def test_the_gpu_report_runs_at_toy_size(tmp_path):
 
     report = (tmp_path / "toy.md").read_text()
     assert all(words in report for words in (" passed in", "toy sizes", "`mlp`", "bare loop"))
-    assert all(f"| {lever} |" in report for lever in ("CUDA graphs", "bf16 reduction", "FP8"))
+    levers = "no CUDA graphs", "no fused kernels", "flash attention", "bf16 reduction", "FP8"
+    assert all(f"| {lever} |" in report for lever in levers)
     assert "Not reached" not in report
     assert (tmp_path / "toy-ratios.png").stat().st_size
 

@@ -13,11 +13,12 @@ GIB = 2**30
 
 
 def test_on_two_ranks_the_first_reports_for_both():
-    first, second = run_ranks(2, call, "doctor", "--json")
+    first, second = run_ranks(2, call, "doctor", "--json", "--recipe", "demo")
     report = json.loads(first.out)
     assert (first.status, second) == (0, (0, "", ""))
     assert [facts["kernel"] for facts in report["ranks"]] == ["flash", "flash"]
     assert report["ranks"][1]["versions"]["torch"] in torch.__version__
+    assert report["self_check"] == "eager, flash attention"
     assert report["all_reduce_bytes_per_s"] > 0
     assert [finding["effect"] for finding in report["findings"]] == ["slows"]
 

@@ -51,7 +51,7 @@ def test_the_figures_for_h14(plan):
     ("flags", "limit", "lift"),
     [
         ("--gpus 8", "kernels", "More of them"),
-        ("--gpus 64", "host", "--train.cuda_graphs true"),
+        ("--gpus 64 --train.cuda_graphs false", "host", "--train.cuda_graphs true"),
         ("--gpus 64 --network_gbps 100", "network", "communication_data_type"),
         ("--gpus 8 --cpus_per_gpu 2", "loader", "more CPU cores"),
     ],

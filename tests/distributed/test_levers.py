@@ -1,4 +1,4 @@
-"""What makes a step fast on a GPU leaves its values alone. The null GPU can't show that."""
+"""What makes a step fast on a GPU leaves its values alone. These are CPU ranks, in fp32."""
 
 import os
 from collections import Counter
@@ -20,17 +20,19 @@ from tests.support.runs import (
     objective_with_random_head,
     poison,
     randomise_heads,
+    self_checks,
     shipped_with,
     tiny_config,
     train,
 )
 from vitscale.engine import graphs
-from vitscale.errors import Failure, UserError
+from vitscale.errors import UserError
 from vitscale.training.loop import pretrain
 
 GRAPHS = {"train.cuda_graphs": True}
 AUTOCAST = {"torch_autocast": {"enabled": True}}
 ACCUMULATING = EVERYTHING_RANDOM | {"train.micro_batch_size": 3, "model.depth": 3}
+TWO_BLOCKS_GATHERED = {"stage3_max_live_parameters": 11_000}
 
 
 @pytest.mark.parametrize(
@@ -39,6 +41,7 @@ ACCUMULATING = EVERYTHING_RANDOM | {"train.micro_batch_size": 3, "model.depth": 
         ("zero2", {"reduce_bucket_size": 1}),  # a flat for each block
         ("zero1", {"reduce_bucket_size": 10_000, "overlap_comm": False}),  # two blocks, then one
         ("zero2", {"reduce_scatter": False}),
+        ("zero3", TWO_BLOCKS_GATHERED),
         slow("zero1", {"reduce_scatter": False, "reduce_bucket_size": 1}),
         slow("zero3", {"reduce_scatter": False}),
         slow("zero3", {"overlap_comm": False, "stage3_max_reuse_distance": 0}),
@@ -110,12 +113,14 @@ def test_gradients_are_reduced_in_the_type_that_is_asked_for(
     [
         ("zero2", {"model.recompute": "cheap"}),
         ("zero0", {"train.micro_batch_size": 6}),
+        ("zero3", {"model.recompute": "mlp"}),
         slow("zero1", {"model.recompute": "full"}),
     ],
     ids=str,
 )
 def test_static_buffers_get_each_steps_inputs(stage, flags, train_shards, few_val_shards, tmp_path):
-    flags = ACCUMULATING | GRAPHS | flags | {"ds_config": shipped_with(stage, tmp_path)}
+    flags = ACCUMULATING | GRAPHS | flags
+    flags |= {"ds_config": shipped_with(stage, tmp_path, zero_optimization=TWO_BLOCKS_GATHERED)}
     flags |= {"data.val": str(few_val_shards), "eval.every": 4, "optim.ema": 0.9}
     config = tiny_config(train_shards, tmp_path / "run", flags)
 
@@ -168,7 +173,7 @@ def test_a_graphed_run_skips_a_bad_first_step_and_resumes_bit_for_bit(train_shar
 
 
 @pytest.mark.parametrize("stale", ["_fill", "_indices"])
-def test_the_check_at_start_up_catches_a_stale_buffer(stale, train_shards, tmp_path):
+def test_graphs_with_a_stale_buffer_on_one_rank_give_way_on_all(stale, train_shards, tmp_path):
     def prepare():
         indices, calls = graphs._indices, count()
 
@@ -179,14 +184,17 @@ def test_the_check_at_start_up_catches_a_stale_buffer(stale, train_shards, tmp_p
         if os.environ["RANK"] == "1":
             setattr(graphs, stale, {"_fill": lambda *_: None, "_indices": only_as_recorded}[stale])
 
-    with pytest.raises(Failure, match=r"differs from an ordinary one.*--train\.cuda_graphs false"):
-        train(2, tiny_config(train_shards, tmp_path, ACCUMULATING | GRAPHS), prepare)
+    config = tiny_config(train_shards, tmp_path, ACCUMULATING | GRAPHS)
+    assert_follows_plain_torch(train(2, config, prepare), config)
+    ((fallback,),) = (check["fallbacks"] for check in self_checks(tmp_path))
+    assert fallback["what"] == "CUDA graphs"
+    assert fallback["why"].startswith("On rank 1, a replayed pass differs")
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (GRAPHS | {"ds_config": "zero3"}, "needs weights that stay in place"),
+        (GRAPHS | {"ds_config": "zero3_offload"}, "needs weights that stay in place"),
         (GRAPHS | {"model.dropout": 0.1, "model.recompute": "mlp"}, "can't draw dropout's masks"),
         ({"train.fp8": True}, "widths that 16 divides, not 20"),
     ],

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.commands import call, succeed
+from tests.support.kernels import assert_kernels_follow_their_definitions
 from tests.support.models import images, save_small_model, small_model
 from tests.support.ranks import run_ranks
 from tests.support.runs import (
@@ -23,6 +24,7 @@ from tests.support.runs import (
     metrics,
     poison,
     randomise_heads,
+    self_checks,
     shipped_with,
     tiny_config,
     train,
@@ -67,7 +69,9 @@ def train_in_bf16(device, train_shards, tmp_path):
             leave_world()
             return log.getvalue(), torch._dynamo.utils.counters["stats"]["unique_graphs"], prepared
 
-        return run_ranks(ranks, rank, accelerator=device)[0]
+        result = run_ranks(ranks, rank, accelerator=device)[0]
+        assert not [each for check in self_checks(tmp_path / name) for each in check["fallbacks"]]
+        return result
 
     return run
 
@@ -88,6 +92,7 @@ def test_bf16_on_flash_compiles_once_and_stays_close_to_the_cpus_fp32(
     ("ds_config", "flags"),
     [
         ("zero2", {"train.micro_batch_size": 6, "model.recompute": "cheap"}),
+        ("zero3", {"model.drop_path": 0}),
         ("zero0", {"train.early_sizes": "8", "train.deterministic": True}),
         ("zero1", {"objective.name": "mae", "model.positions": "sincos", "model.patch_dropout": 0}),
     ],
@@ -97,7 +102,7 @@ def test_cuda_graphs_follow_the_ordinary_run(
     ds_config, flags, train_in_bf16, few_val_shards, tmp_path
 ):
     flags = flags | {"data.val": str(few_val_shards), "eval.every": 4}
-    train_in_bf16("ordinary", ds_config, flags)
+    train_in_bf16("ordinary", ds_config, flags | {"train.cuda_graphs": False})
     log, _, _ = train_in_bf16("graphs", ds_config, flags | {"train.cuda_graphs": True})
     assert "CUDA graphs" in log
     for name in "loss", "grad_norm", "val_loss":
@@ -220,11 +225,16 @@ def test_running_out_of_memory_says_what_to_change(train_in_bf16, device):
 
 
 def test_the_doctor_finds_a_fused_kernel_on_the_device(device):
-    (facts,) = json.loads(run_ranks(1, call, "doctor", "--json", accelerator=device)[0].out)[
-        "ranks"
-    ]
+    report = json.loads(run_ranks(1, call, "doctor", "--json", accelerator=device)[0].out)
+    (facts,) = report["ranks"]
+    assert ("fused kernels" in report["self_check"]) == (device == "cuda")
     assert facts["on_gpu"] == ("nccl" in facts["versions"]) == (device == "cuda")
     assert facts["kernel"] in ("flash", "cudnn")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_each_triton_kernel_gives_its_definitions_values(seed, device):
+    assert_kernels_follow_their_definitions(seed, device)
 
 
 def test_a_full_sized_block_compiles_once_and_has_the_eager_gradients(device):

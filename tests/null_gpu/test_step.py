@@ -4,8 +4,7 @@ from functools import cache
 
 import pytest
 
-from benchmarks import null_gpu
-from benchmarks.cases.engine_step import configure
+from benchmarks.cases.engine_step import configure, workload_of
 from benchmarks.null_gpu.measure import measure
 from tests.support.marks import slow
 from tests.support.runs import as_arguments, shipped_with
@@ -13,15 +12,11 @@ from tests.support.shards import write_noise
 from vitscale.planning.hardware import GPUS
 from vitscale.planning.memory import predict_memory
 from vitscale.planning.speed import exchanged_bytes, roofline_seconds
-from vitscale.planning.workload import Workload
 
-pytestmark = [
-    pytest.mark.skipif(not null_gpu.is_available(), reason="It needs torch for CUDA 13."),
-    pytest.mark.xdist_group("null GPU"),  # so that each kernel is compiled once
-]
+pytestmark = pytest.mark.xdist_group("null GPU")  # so that each kernel is compiled once
 
 RANKS, DEPTH = 64, 8
-H14 = {"model.depth": DEPTH, "train.batch_size": 32 * RANKS}
+H14 = {"model.depth": DEPTH, "train.batch_size": 32 * RANKS, "train.cuda_graphs": False}
 DINOV3 = {"model.name": "vit_huge_plus_patch16_dinov3_qkvb", "model.depth": 3}
 DINOV3 |= {"model.drop_path_by_depth": "constant"}
 STAGES = [slow("zero0"), slow("zero1"), "zero2", "zero3"]
@@ -30,7 +25,7 @@ STAGES = [slow("zero0"), slow("zero1"), "zero2", "zero3"]
 @cache
 def step(recipe="deit3/h14", **settings):
     """What the null GPU counts in a step, and the planner's view of the same work."""
-    workload = Workload.of(configure(recipe, H14 | settings), RANKS, on_gpu=True)
+    workload = workload_of(configure(recipe, H14 | settings), RANKS)
     return measure("engine", RANKS, recipe=recipe, settings=H14 | settings, steps=8), workload
 
 
@@ -39,7 +34,8 @@ def test_a_step_neither_waits_for_the_gpu_nor_compiles_again(stage):
     counted, _ = step(ds_config=stage)
     assert counted["syncs"] == counted["compiled_graphs"] == 0
     assert counted["compiled_graphs_in_all"] == 2  # the last block, and all the others
-    assert any("flash_attention" in kernel for kernel in counted["kernels_ms"])
+    kernels = {"_scaled_dot_product_cudnn_attention_backward", "vitscale_tile"}
+    assert kernels | {"_scaled_dot_product_flash_attention"} <= counted["kernels_ms"].keys()
 
 
 @pytest.mark.parametrize(
@@ -65,13 +61,17 @@ def test_the_planner_knows_the_roofline_and_the_memory(stage):
     assert 1 <= predict_memory(workload).total / counted["peak_bytes"] <= 1.5
 
 
-def test_cuda_graphs_replay_every_block_and_no_kernel_escapes_the_capture():
-    ordinary, graphed = step(ds_config="zero2")[0], step(**{"train.cuda_graphs": True})[0]
+@pytest.mark.parametrize("stage", [slow("zero2"), "zero3"])
+def test_by_default_graphs_replay_every_block_and_no_kernel_escapes_the_capture(stage):
+    ordinary = step(ds_config=stage)[0]
+    graphed, workload = step(ds_config=stage, **{"train.cuda_graphs": "auto"})
     assert graphed["replays"] == 2 * DEPTH
     assert graphed["captured_in_all"] > 20 * DEPTH
     assert graphed["escaped_in_all"] == graphed["syncs"] == graphed["compiled_graphs"] == 0
     assert graphed["launches"] < ordinary["launches"] - 20 * DEPTH
     assert graphed["sent"] == ordinary["sent"]
+    assert graphed["roofline_ms"] == pytest.approx(ordinary["roofline_ms"], rel=0.02)
+    assert 1 <= predict_memory(workload).total / graphed["peak_bytes"] <= 1.5
 
 
 @pytest.mark.slow
@@ -82,6 +82,16 @@ def test_stage_3_frees_each_blocks_weights_after_its_pass(tmp_path):
     block = 2 * workload.trace.calls[0].kernels
     assert kept["peak_bytes"] - freed["peak_bytes"] > (DEPTH - 4) * block
     assert freed["sent"] / freed["parameters"] == pytest.approx(8, rel=0.02)
+
+
+@pytest.mark.slow
+def test_the_planner_knows_a_step_without_drop_path_and_one_in_fp8():
+    plain = {"model.dropout": 0.0, "train.batch_size": 64 * RANKS}
+    for levers in {}, {"train.fp8": True}:
+        counted, workload = step("vit/h14", **plain | levers)
+        assert "vitscale_norm_backward" in counted["kernels_ms"]
+        roofline = 1e3 * roofline_seconds(workload, GPUS["h100"])
+        assert roofline == pytest.approx(counted["roofline_ms"], rel=0.1)
 
 
 @pytest.mark.slow
@@ -119,8 +129,8 @@ def test_nor_do_other_recipes_and_levers(recipe, settings, graphs):
     counted, _ = step(recipe, **settings)
     assert counted["syncs"] == counted["compiled_graphs"] == counted["escaped_in_all"] == 0
     assert counted["compiled_graphs_in_all"] == graphs
-    assert any("flash" in kernel for kernel in counted.get("kernels_ms", ["flash"]))
-    assert ("_scaled_mm" in counted.get("kernels_ms", ())) == ("train.fp8" in settings)
+    assert any("cudnn_attention" in kernel for kernel in counted["kernels_ms"])
+    assert ("_scaled_mm" in counted["kernels_ms"]) == ("train.fp8" in settings)
 
 
 def test_a_whole_run_waits_only_to_report(train_shards, tmp_path):
@@ -130,6 +140,8 @@ def test_a_whole_run_waits_only_to_report(train_shards, tmp_path):
     counted = measure("run", 2, flags=as_arguments(flags), first=16, last=30)
     assert counted["syncs"] == counted["compiled_graphs"] == 0
     assert counted["compiled_graphs_in_all"] == 3  # two for the blocks, and the augmentation
+    assert counted["replays"] == 2 * 3
+    assert "compiled, fused kernels, cudnn attention, CUDA graphs" in counted["log"]
     assert "Predicted at 154 px: a step of" in counted["log"]
 
 

@@ -1,11 +1,13 @@
 import re
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from vitscale.config import load_config
-from vitscale.planning.fitting import LEVELS, choose_fit, ways_to_save_memory
-from vitscale.planning.hardware import GIB
+from vitscale.config.phases import phases_of
+from vitscale.planning.fitting import LEVELS, choose_fit, choose_graphs, ways_to_save_memory
+from vitscale.planning.hardware import GIB, GPUS
 from vitscale.planning.memory import predict_memory
 from vitscale.planning.workload import Workload
 
@@ -70,6 +72,33 @@ def test_what_the_user_sets_is_kept():
     assert (fit.micro_batch_size, fit.recompute, fit.recompute_blocks) == (256, "mlp", 30)
     fit = choose_fit(workload(train__micro_batch_size=512, model__recompute="none"), GIB)
     assert (fit.micro_batch_size, fit.recompute) == (512, "none")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags", "has_graphs"),
+    [
+        (512, {}, True),
+        (512, {"ds_config": "zero3"}, True),
+        (8, {}, False),  # The kernels are the limit.
+        (512, {"train__cuda_graphs": False}, False),
+        (8, {"train__cuda_graphs": True}, True),
+        (512, {"ds_config": "zero3_offload"}, False),
+        (512, {"model__dropout": 0.1, "model__recompute": "cheap"}, False),
+    ],
+    ids=str,
+)
+def test_graphs_are_chosen_where_the_host_is_the_limit(ranks, flags, has_graphs):
+    assert with_graphs_chosen(workload(ranks, **flags), 70 * GIB).cuda_graphs == has_graphs
+
+
+def test_they_are_not_where_they_would_not_fit():
+    small = workload(512)
+    assert not with_graphs_chosen(small, need(small, choose_fit(small, 70 * GIB))).cuda_graphs
+
+
+def with_graphs_chosen(workload, usable):
+    fit, phases = choose_fit(workload, usable), phases_of(workload.config, 100)
+    return workload.fitted(choose_graphs(workload, fit, usable, GPUS["h100"], phases)).layout
 
 
 def test_advice_names_the_next_flag_of_each_kind_with_what_it_would_need():

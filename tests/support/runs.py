@@ -195,5 +195,9 @@ def column(folder, name):
     return [line[name] for line in metrics(folder, name)]
 
 
+def self_checks(folder):
+    return json.loads((folder / "self_check.json").read_text())["checks"]
+
+
 def final_weights(folder):
     return load_file(folder / "model" / "model.safetensors")

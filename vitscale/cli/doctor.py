@@ -1,8 +1,10 @@
 """vitscale doctor"""
 
+import sys
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -25,25 +27,33 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         from vitscale.engine.world import join_world, leave_world
     except Exception as error:
         raise Failure(f"torch or DeepSpeed can't be imported: {error!r}") from error
-    from vitscale.cluster.doctor import all_reduce_speed, diagnose, gather_facts
+    from vitscale.cluster.doctor import all_reduce_speed, diagnose, gather_facts, try_training
 
     world = join_world()
     ranks, speed = world.on_all(lambda: gather_facts(config, world.device)), all_reduce_speed(world)
+    findings, path = diagnose(config, ranks, speed), None
+    if not any(finding.effect == "stops" for finding in findings):
+        with redirect_stdout(sys.stderr):  # the log is no part of the JSON
+            path, of_trial = try_training(config, world, ranks)
+        findings = of_trial + findings
     leave_world()
     if not world.is_first:
         return
-    findings = diagnose(config, ranks, speed)
     report = {
         "ranks": list(map(asdict, ranks)),
         "all_reduce_bytes_per_s": speed,
+        "self_check": path,
         "findings": [finding._asdict() for finding in findings],
     }
-    print(as_json(report) if own.json else "\n".join(_lines(ranks, speed, findings)), flush=True)
+    lines = _lines(ranks, speed, path, findings)
+    print(as_json(report) if own.json else "\n".join(lines), flush=True)
     if any(finding.effect == "stops" for finding in findings):
         raise Failure("A run would stop here.")
 
 
-def _lines(ranks: list["Facts"], speed: float | None, findings: list["Finding"]) -> Iterator[str]:
+def _lines(
+    ranks: list["Facts"], speed: float | None, path: str | None, findings: list["Finding"]
+) -> Iterator[str]:
     first, hosts = ranks[0], {facts.host for facts in ranks}
     devices = Counter(f"{facts.device}, {facts.memory_bytes / GIB:.0f} GiB" for facts in ranks)
     shared = min(facts.free_shared_bytes for facts in ranks) / GIB
@@ -55,6 +65,7 @@ def _lines(ranks: list["Facts"], speed: float | None, findings: list["Finding"])
         ("loader", f"{first.cpus} CPUs and {first.workers} workers for each rank"),
         ("shared memory", f"{shared:.1f} GiB free"),
         ("all-reduce", f"{speed / 1e9:.2f} GB/s" if speed else "not measured: use a launcher"),
+        ("self-check", f"passed: {path}" if path else "not passed"),
     ]
     for effect, message, where in findings:
         named = f" On {textwrap.shorten(', '.join(where), 80)}." if set(where) != hosts else ""

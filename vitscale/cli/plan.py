@@ -139,6 +139,7 @@ def _table(options: list["Option"]) -> Table:
     }
     if any(o.recompute_blocks for o in options):
         rows["  in blocks"] = [str(o.recompute_blocks or "all") for o in options]
+    rows["CUDA graphs"] = ["yes" if o.cuda_graphs else "no" for o in options]
     for part in options[0].memory_bytes:
         rows[f"{part}, GiB"] = [f"{o.memory_bytes[part] / GIB:.1f}" for o in options]
     rows["fits"] = ["yes" if o.fits else "no" for o in options]

@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+import re
 import shutil
 import socket
 import statistics
@@ -24,12 +25,13 @@ from vitscale.config import Config
 from vitscale.config.layout import precision_of
 from vitscale.data.loader import default_workers
 from vitscale.engine.world import World
-from vitscale.errors import UserError
+from vitscale.errors import Failure, UserError
 from vitscale.files import cache_folder
 from vitscale.launcher import cpus_per_rank
 from vitscale.model.attention import kernel_in_use
 from vitscale.planning.hardware import GIB
 from vitscale.training.devices import device_name, total_memory
+from vitscale.training.trial import run_trial
 
 _PACKAGES = ("torch", "deepspeed", "timm", "pillow", "submitit")
 
@@ -159,6 +161,23 @@ def diagnose(config: Config, ranks: Sequence[Facts], speed: float | None) -> lis
         )
         findings.append(Finding("slows", message, list(ranks_on)))
     return sorted(findings, key=lambda finding: finding.effect != "stops")
+
+
+def try_training(
+    config: Config, world: World, ranks: Sequence[Facts]
+) -> tuple[str | None, list[Finding]]:
+    """Return the path that passes a run's self-checks, and what fails them. All ranks call it."""
+    hosts = list(dict.fromkeys(facts.host for facts in ranks))
+
+    def finding(effect: Effect, message: str) -> Finding:
+        rank = re.search(r"On rank (\d+)", message)
+        return Finding(effect, message, [ranks[int(rank[1])].host] if rank else hosts)
+
+    try:
+        path, fallbacks = run_trial(config, world)
+    except Failure as failure:
+        return None, [finding("stops", str(failure))]
+    return path, [finding("slows", fallback.in_words) for fallback in fallbacks]
 
 
 def _of_device(facts: Facts, neighbours: int) -> Iterator[tuple[Effect, str]]:

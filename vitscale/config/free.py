@@ -16,7 +16,7 @@ _FREE = {
     *("model.name", "model.attention", "model.recompute", "model.recompute_blocks"),
     *("model.head_activation", "finetune.normalisation"),  # data.mean and data.std have its effect
     *("train.micro_batch_size", "train.compile", "train.deterministic"),
-    *("train.cuda_graphs", "train.fp8"),
+    *("train.fused_kernels", "train.cuda_graphs", "train.fp8", "train.self_check"),
     *("train.stop_at", "train.max_skipped", "train.stall_timeout"),
 }
 

@@ -13,6 +13,7 @@ from vitscale.errors import UserError, check_all
 Precision = Literal["fp32", "bf16 autocast", "bf16"]
 NumberType = Literal["fp32", "bf16"]
 
+_BATCH_SIZES = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 # ZeRO++, which DeepSpeed implements inside its own reduction and step.
 _ZERO_PLUS_PLUS = (
     *("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients"),
@@ -30,7 +31,9 @@ class Layout:
     stage: int
     precision: Precision
     compiles: bool
+    fused_kernels: bool
     cuda_graphs: bool
+    graphs_are_open: bool  # The setting is auto and they could work, so they are off until fitted.
     fp8: bool
     augments_on_device: bool
     sections: dict[str, Any]  # DeepSpeed's settings, but for the micro-batch
@@ -69,6 +72,16 @@ class Layout:
             or self.sections.get("gradient_predivide_factor", 1) != 1
         )
         return self.stage > 0 and bool(zero.get("reduce_scatter", True)) and not needs_deepspeeds
+
+    @property
+    def weights_move(self) -> bool:
+        """Whether DeepSpeed gathers them, each time to a new address."""
+        return self.stage == 3 and not self.scatters
+
+    def stage3_size(self, key: str) -> int:
+        """Return a setting such as stage3_max_live_parameters, or DeepSpeed's default for it."""
+        default = 5e7 if key == "prefetch_bucket_size" else 1e9
+        return int(float(self.zero.get(f"stage3_{key}", default)))
 
     @property
     def has_bf16_linears(self) -> bool:
@@ -111,8 +124,11 @@ class Layout:
         return replace(self, micro_batch_size=size)
 
 
-def derive_layout(config: Config, ranks: int, on_gpu: bool) -> Layout:
+def derive_layout(config: Config, ranks: int, on_gpu: bool, any_batch: bool = False) -> Layout:
+    """With `any_batch`, the batch sizes in the JSON are passed over, as for a trial."""
     file = read_ds_file(config.ds_config)
+    if any_batch:
+        file = replace(file, content=file.content | dict.fromkeys(_BATCH_SIZES, "auto"))
     local_batch = _local_batch(config.train.batch_size, ranks)
     check_all(
         [
@@ -152,8 +168,7 @@ def derive_layout(config: Config, ranks: int, on_gpu: bool) -> Layout:
         deepspeed["bf16"] = given.get("bf16", {}) | deepspeed["bf16"]
     if precision == "bf16 autocast" and deepspeed["torch_autocast"]["lower_precision_safe_modules"]:
         deepspeed.setdefault("communication_data_type", "bf16")  # a flat has many kinds of layer
-    _check_levers(config, file, zero["stage"])
-    return Layout(
+    layout = Layout(
         ranks=ranks,
         local_batch=local_batch,
         micro_batch_size=micro_batch_size or local_batch,
@@ -161,11 +176,16 @@ def derive_layout(config: Config, ranks: int, on_gpu: bool) -> Layout:
         stage=zero["stage"],
         precision=precision,
         compiles=config.train.compiles(on_gpu),
-        cuda_graphs=config.train.cuda_graphs,
+        fused_kernels=config.train.fused_kernels and config.train.compiles(on_gpu) and on_gpu,
+        cuda_graphs=config.train.cuda_graphs is True,
+        graphs_are_open=False,
         fp8=config.train.fp8,
         augments_on_device=_augments_on_device(config, on_gpu),
         sections=deepspeed,
     )
+    _check_levers(config, file, layout)
+    may_replay = on_gpu and not (layout.weights_move or config.model.is_resnet)
+    return replace(layout, graphs_are_open=may_replay and config.train.cuda_graphs == "auto")
 
 
 def precision_of(ds_config: str, on_gpu: bool) -> Precision:
@@ -180,15 +200,15 @@ def _augments_on_device(config: Config, on_gpu: bool) -> bool:
     return {"auto": by_default, "device": True, "workers": False}[config.data.augment_on]
 
 
-def _check_levers(config: Config, file: DsFile, stage: int) -> None:
+def _check_levers(config: Config, file: DsFile, layout: Layout) -> None:
     train, model = config.train, config.model
     for name in ("cuda_graphs", "fp8"):
-        if getattr(train, name) and model.is_resnet:
+        if getattr(layout, name) and model.is_resnet:
             raise UserError(f"train.{name} is for a ViT's blocks, and {model.name} has none.")
-    if train.cuda_graphs and stage == 3:
+    if layout.cuda_graphs and layout.weights_move:
         raise UserError(
-            f"train.cuda_graphs needs weights that stay in place, but {file.name} is of stage 3, "
-            "which gathers them anew in each pass. Use --ds_config zero2, or no graphs."
+            f"train.cuda_graphs needs weights that stay in place, but under {file.name} DeepSpeed "
+            "gathers them anew in each pass. Use --ds_config zero3, or --train.cuda_graphs auto."
         )
     if train.fp8 and (odd := [size for size in (model.width, model.mlp_width) if size % 16]):
         raise UserError(f"train.fp8 needs widths that 16 divides, not {odd[0]}.")
@@ -231,7 +251,8 @@ def _zero_section(file: DsFile, on_gpu: bool) -> dict[str, Any]:
     zero["stage"] = int(zero.get("stage", 0))
     # DeepSpeed's default of 5e8 is most of a model, which leaves nothing to overlap.
     zero.setdefault("reduce_bucket_size", 50_000_000)
-    for key in "reduce_bucket_size", "stage3_max_live_parameters", "stage3_prefetch_bucket_size":
+    of_stage_3 = "max_live_parameters", "max_reuse_distance", "prefetch_bucket_size"
+    for key in "reduce_bucket_size", *(f"stage3_{key}" for key in of_stage_3):
         if not _is_size(zero.get(key, 0)):
             raise UserError(f"{key} in {file.name} must be a number, and not below 0.")
     if zero["stage"] == 3:
@@ -270,6 +291,7 @@ class Fit(BaseModel, frozen=True):
     micro_batch_size: int
     recompute: Recompute
     recompute_blocks: int | None
+    cuda_graphs: bool = False  # What `auto` comes to.
     chosen_for: str = ""  # the devices, and how DeepSpeed shards the state among them
 
     def applied_to(self, config: Config) -> Config:

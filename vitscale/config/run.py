@@ -276,10 +276,14 @@ class TrainConfig(Section):
     """Decides the initial weights, the data order and all augmentation."""
     compile: bool | None = None
     """Compile each block with torch.compile. Unset: on CUDA only."""
-    cuda_graphs: bool = False
-    """Replay the blocks from CUDA graphs, for a run that the host's Python limits."""
+    fused_kernels: bool = True
+    """In compiled blocks on a GPU, use vitscale's Triton kernels for the norms, GELU and FP8."""
+    cuda_graphs: bool | Literal["auto"] = "auto"
+    """Replay the blocks from CUDA graphs. auto: if the host would limit the run, and they fit."""
     fp8: bool = False
-    """Do the blocks' matmuls in FP8, through torchao. It trades precision for speed."""
+    """Do the blocks' matmuls in FP8. It trades precision for speed."""
+    self_check: bool = True
+    """Hold tuned kernels against plain ones at the start, and the weights against their masters."""
     max_skipped: PositiveInt = 20
     """Fail when this many updates in a row have non-finite gradients."""
     deterministic: bool = False

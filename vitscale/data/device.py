@@ -14,6 +14,9 @@ from vitscale.data.batches import BadImage, HostBatch
 from vitscale.data.effects import Effects, Stages, apply_effects
 from vitscale.data.mixing import Mixes, apply_mixes
 
+# It is given the plain augmentation and the compiled one, and returns the one to call.
+Vet = Callable[[Callable[..., Any], Callable[..., Any]], Callable[..., Any]]
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -49,6 +52,7 @@ def device_batches(
     device: torch.device,
     stages: Sequence[Stages | None] = (),  # for each view
     compiles: bool = False,
+    vet: Vet | None = None,
 ) -> Iterator[Batch]:
     normalise = normaliser(config, device)
 
@@ -66,7 +70,10 @@ def device_batches(
         images, mix_weight = apply_mixes(pixels, mixes)
         return normalise(images), labels[mixes.partner], mix_weight
 
-    compiled = torch.compile(finish, dynamic=False) if any(stages) and compiles else finish
+    compiled: Callable[..., Any] = finish
+    if any(stages) and compiles:
+        compiled = torch.compile(finish, dynamic=False)
+        compiled = vet(finish, compiled) if vet else compiled
     for pixels, labels, counted, mixes, bad, first, effects, others in _copy(batches, device):
         finished = []
         for (view, its_effects), its_stages in zip_longest([(pixels, effects), *others], stages):

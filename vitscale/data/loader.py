@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from vitscale.config import DataConfig
 from vitscale.data.batches import HostBatch, HostBatches
-from vitscale.data.device import Batch, device_batches
+from vitscale.data.device import Batch, Vet, device_batches
 from vitscale.errors import Failure, UserError
 from vitscale.launcher import cpus_per_rank
 from vitscale.processes import die_with, forking_workers, keep_freed_memory
@@ -46,6 +46,7 @@ class Loader:
         if self.workers > _MAX_WORKERS:
             raise UserError(f"data.workers is over the limit of {_MAX_WORKERS:,} for each rank.")
         self.seconds_waited = 0.0
+        self.vet: Vet | None = None
         self._source = batches.samples.source
         self._stages = batches.stages
         self._compiles = compiles
@@ -66,8 +67,8 @@ class Loader:
         )
 
     def __iter__(self) -> Iterator[Batch]:
-        batches = self.host_batches()
-        return device_batches(batches, self.config, self.device, self._stages, self._compiles)
+        batches, stages = self.host_batches(), self._stages
+        return device_batches(batches, self.config, self.device, stages, self._compiles, self.vet)
 
     def __enter__(self) -> Self:
         """Start the workers. Do it early: each keeps alive the memory that it was forked with."""

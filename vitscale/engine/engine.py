@@ -1,8 +1,10 @@
 """A DeepSpeed engine that behaves alike in every stage and precision."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import deepspeed
@@ -18,19 +20,21 @@ from vitscale.data.draws import RandomKey
 from vitscale.engine import internals
 from vitscale.engine.exchange import DTYPES, Exchange
 from vitscale.engine.flat import flatten
-from vitscale.engine.fp8 import use_fp8
 from vitscale.engine.graphs import BlockGraphs
 from vitscale.engine.internals import Fragment
+from vitscale.engine.self_check import SelfCheck
 from vitscale.engine.state import TrainingState, shard_of_frozen
 from vitscale.engine.stepping import Stepper
 from vitscale.engine.untrained import Averages, ObjectiveState, hold_as_buffers, hold_small_frozen
 from vitscale.engine.world import World
-from vitscale.errors import UserError
+from vitscale.errors import Fault, UserError
 from vitscale.launcher import cpus_per_rank
 from vitscale.model.network import Unit, count_hooks
+from vitscale.model.tuning import Tuning, tune
 from vitscale.objectives.base import Objective, Scores
 from vitscale.optim.base import Optimizer, create_optimizer
 from vitscale.optim.sharding import Sharding
+from vitscale.run_folder import Fallback
 
 
 class Engine:
@@ -55,39 +59,40 @@ class Engine:
         del named
 
         hooks = {layer: count_hooks(layer) for layer in module.modules()}
-        _prepare_units(module, layout, world)
+        tuning = Tuning(layout.compiles, layout.fused_kernels, layout.fp8)
+        _refuse_fp8_without_support(layout, world.device)
+        tune(module, tuning, world.device)
         hold_as_buffers(module, changing)
         self.flats = flatten(module, layout)
         if layout.stage == 3:
             hold_small_frozen(module, layout)
+        _prepare_units(module, layout)
         self._initialise_deepspeed(create_optimizer(optim))
-        for layer in module.modules():  # so that the model's shortcuts can tell a user's from ours
-            vars(layer)["engine_hooks"] = count_hooks(layer) - hooks.get(layer, 0)
 
         masters = internals.masters(self._engine)
         trained = list(internals.fragments(self._engine, self.flats))
         sharding = _sharding(shapes, trained, layout, world)
         self.optimizer.bind(masters, trained, treatments, sharding)
         self._averages.bind(trained, self.flats, sharding)
-        self.exchange = Exchange(self.flats, masters, layout, world) if layout.scatters else None
-        if self.exchange:
-            internals.route_through(self.exchange, self._engine, self.optimizer.update)
-        else:
-            internals.reduce_in(self._engine, DTYPES[layout.wire_type])
+        self.exchange: Exchange | None = None
+        refresh = self._route(masters)
+        for layer in module.modules():  # so that the model's shortcuts can tell a user's from ours
+            vars(layer)["engine_hooks"] = count_hooks(layer) - hooks.get(layer, 0)
+        averaged = self._averages.fragments
         self.state = TrainingState(
-            self._engine, shapes, trained, frozen, self._averages.fragments, self._own, world
+            self._engine, shapes, trained, frozen, averaged, self._own, refresh, world
         )
         if exact:
             self.state.restore(lambda _, name: exact[name], lambda _: ["weights"], 0)
         if world.device.type == "cuda" and masters[0].is_cpu:
             torch.set_num_threads(cpus_per_rank())  # torchrun leaves an offloaded step only one
         self.graphs = BlockGraphs(module, self.flats, world) if layout.cuda_graphs else None
+        self.self_check = SelfCheck(module, self.flats, tuning, world)
 
     def __call__(self, *inputs: Any) -> Any:
         """The module's forward pass. In stage 3 all ranks must make it together."""
         if self.graphs and self.module.training:
-            if not self.graphs.calls:
-                self.graphs.capture(inputs, self._autocast)
+            self._capture_graphs(inputs)
             self.graphs.rewind()
         scores = self._engine(*inputs)
         if isinstance(scores, Scores):
@@ -95,6 +100,38 @@ class Engine:
             if self._own.has_hook and self.module.training:
                 self._own.add(scores.sums, self.world.device)
         return scores
+
+    def check_kernels(self, inputs: list[tuple[Batch, RandomKey]]) -> bool:
+        """Hold the tuned path against the plain one, on the first of a step's micro-batches.
+
+        All ranks call it together. It changes no state, and returns whether it could tell.
+        """
+
+        def first() -> tuple[Batch, RandomKey]:
+            return (self.couple(inputs) if self.previews else inputs)[0]
+
+        if self.graphs:
+            self.graphs.discard()
+        is_tuned = self.world.device.type == "cuda" or self.self_check.tuning != Tuning()
+        if is_tuned and not self.self_check.run(first, lambda each: self._engine(*each).losses):
+            return False
+        internals.release_gathered(self._engine)
+        if self.graphs:
+            self._capture_graphs(first())
+        return True
+
+    def check_weights(self, step: int) -> None:
+        """Stop unless every rank computes with the masters' weights. All ranks call it together."""
+        wrong = self.state.unlike_masters(self._compute_weights())
+        own = f"{wrong[0]} is not its master weight" if wrong else None
+        if self.state.has_own_replica():
+            own = "the weights are not those of rank 0"
+        if fault := self.world.first_of(lambda: own):
+            raise Fault(
+                f"The self-check has failed after step {step:,}. {fault}. No checkpoint has been "
+                "made of these weights. Run `vitscale doctor` on the same nodes, and leave out any "
+                "that fails. The same command then resumes."
+            )
 
     @torch.no_grad()
     def couple(self, inputs: Iterable[tuple[Batch, RandomKey]]) -> list[tuple[Batch, RandomKey]]:
@@ -148,7 +185,39 @@ class Engine:
     def close(self) -> None:
         if self.exchange:
             self.exchange.finish_gathering()
+        if self.graphs:
+            self.graphs.discard()
         self._engine.destroy()
+
+    def _route(self, masters: list[Tensor]) -> Callable[[], None]:
+        """Settle who makes the collectives. Returns what gives the model the masters' values."""
+        engine, layout = self._engine, self.layout
+        if layout.stage == 3:
+            internals.order_gathers_after_steps(engine)
+        if layout.weights_move:
+            internals.skip_missing_gradients(engine)
+        if not layout.scatters:
+            internals.reduce_in(engine, DTYPES[layout.wire_type])
+            return partial(internals.refresh_compute_weights, engine)
+        shards = internals.shards(engine, self.flats)
+        self.exchange = Exchange(self.flats, masters, shards, layout, self.world)
+        internals.route_through(self.exchange, engine, self.optimizer.update)
+        return self.exchange.gather
+
+    def _capture_graphs(self, inputs: tuple[Any, ...]) -> None:
+        if self.graphs and self.graphs.await_capture:
+            if failure := self.graphs.capture(inputs, self._autocast):
+                self.graphs = None
+                self.self_check.fallbacks.append(Fallback(what="CUDA graphs", why=failure))
+            internals.release_gathered(self._engine)
+
+    def _compute_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield each changing weight by name, fetched as a forward pass would fetch it."""
+        for flat in self.flats:
+            with internals.gathered(flat) if self.layout.weights_move else nullcontext():
+                flat.await_whole()
+                yield from zip((member.name for member in flat.members), flat.views(), strict=True)
+        yield from ((name, self._own.tensor(name)) for name in self._averages.follows)
 
     def _autocast(self) -> torch.autocast:
         enabled = self.layout.precision == "bf16 autocast"
@@ -191,35 +260,30 @@ def _sharding(
     return Sharding(shapes, world.on_all(lambda: own), world.rank, world.host_group)
 
 
-def _prepare_units(module: nn.Module, layout: Layout, world: World) -> None:
-    if layout.fp8:
-        use_fp8(module, world.device)
+def _refuse_fp8_without_support(layout: Layout, device: torch.device) -> None:
+    if layout.fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise UserError(
+            f"A {torch.cuda.get_device_name(device)} has no FP8 matmuls. Set --train.fp8 false."
+        )
+
+
+def _prepare_units(module: nn.Module, layout: Layout) -> None:
     for unit in (inner for inner in module.modules() if isinstance(inner, Unit)):
         unit.static_shapes = layout.static_shapes
-        if layout.stage == 3:
+        if layout.stage == 3 and list(unit.parameters()):
             _gather_whole(unit)
 
 
 def _gather_whole(unit: Unit) -> None:
-    """In stage 3. Hooks inside a block would break its compiled graph."""
+    """Where DeepSpeed gathers it. Hooks inside a block would break its compiled graph."""
     set_z3_leaf_module(unit, True)
     # DeepSpeed frees the weights once the input has its gradient: at once, if it needs none.
     if any(parameter.requires_grad for parameter in unit.parameters()):
         unit.register_forward_pre_hook(_ask_for_input_gradient)
-        unit.register_full_backward_hook(_stand_in_for_gradients)
+        unit.register_full_backward_hook(internals.note_missing_gradients)
 
 
 def _ask_for_input_gradient(block: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor] | None:
     (tokens,) = inputs
     is_lacking = torch.is_grad_enabled() and not tokens.requires_grad
     return (tokens.detach().requires_grad_(),) if is_lacking else None
-
-
-def _stand_in_for_gradients(block: nn.Module, *_: object) -> None:
-    """A block that ran twice has none until its last backward pass.
-
-    DeepSpeed's hook, which comes next, would make zeros of the weights' type, and be refused.
-    """
-    for flat in block._parameters.values():
-        if flat is not None and flat.requires_grad and flat.grad is None:
-            flat.grad = torch.zeros_like(flat, dtype=flat.grad_dtype)

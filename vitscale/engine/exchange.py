@@ -1,7 +1,8 @@
 """What ranks send each other in stages 1 to 3, without making the host wait for it.
 
 Each flat is sharded over all ranks. Its gradient is reduce-scattered during the backward pass. In
-stages 1 and 2 its updated weights are gathered during the next forward pass.
+stages 1 and 2 its updated weights are gathered during the next forward pass. Stage 3's gathers are
+in `gathering`.
 """
 
 import time
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from vitscale.config.layout import Layout
 from vitscale.engine.flat import Flat
+from vitscale.engine.gathering import Gatherer
 from vitscale.engine.world import World
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -23,11 +25,17 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 class Exchange:
     def __init__(
-        self, flats: list[Flat], masters: list[Tensor], layout: Layout, world: World
+        self,
+        flats: list[Flat],
+        masters: list[Tensor],
+        shards: list[Tensor],  # They are this rank's parts of the weights, in the flats' types.
+        layout: Layout,
+        world: World,
     ) -> None:
         self.masters = masters
         self.is_timed = False
         self._flats = flats
+        self._shards = shards
         self._master_of: dict[Tensor, Tensor] = {
             flat.parameter: m for flat, m in zip(flats, masters, strict=True)
         }
@@ -39,12 +47,21 @@ class Exchange:
         sums_locally = layout.stage == 1 and layout.accumulation > 1
         for flat in flats:
             flat.parameter.grad_dtype = DTYPES[layout.gradient_type] if sums_locally else self._wire
+        self._gatherer = None
+        if layout.stage == 3:
+            for flat, shard in zip(flats, shards, strict=True):
+                flat.divert = partial(self._send, flat.parameter)
+                flat.place(shard)  # On a single rank, that is all of it.
+            if world.ranks > 1:
+                self._gatherer = Gatherer(dict(zip(flats, shards, strict=True)), layout, self._wait)
 
     def reduce(self, parameter: Tensor) -> None:
         """Start adding a flat's gradient to its masters' on all ranks, and drop it here."""
-        if parameter.grad is None:
-            return
-        gradient, parameter.grad = parameter.grad.to(self._wire), None
+        if parameter.grad is not None:
+            gradient, parameter.grad = parameter.grad.to(self._wire), None
+            self._send(parameter, gradient)
+
+    def _send(self, parameter: Tensor, gradient: Tensor) -> None:
         shard, work = gradient, None
         if (ranks := self._world.ranks) > 1:
             shard = gradient.new_empty(len(gradient) // ranks)
@@ -60,21 +77,19 @@ class Exchange:
     def finish_reducing(self) -> None:
         """The masters' gradients are then the sums over all ranks and micro-batches."""
         self._receive(leave=0)
+        self.finish_gathering()  # The update may write a shard that a prefetch still reads.
 
     @torch.no_grad()
     def gather(self) -> None:
-        """In stages 1 and 2: start sending the masters to every rank, in their flats' types."""
+        """Round the masters to their flats' types, and before stage 3 start sending them."""
         self.finish_gathering()
-        rank, ranks = self._world.rank, self._world.ranks
-        wholes = [flat.parameter.data for flat in self._flats]
-        shards = [whole.view(ranks, -1)[rank] for whole in wholes]
-        for flat, whole, shard, master in zip(
-            self._flats, wholes, shards, self.masters, strict=True
-        ):
+        for flat, shard, master in zip(self._flats, self._shards, self.masters, strict=True):
             shard.copy_(master)
-            if ranks > 1:
-                work = comm.all_gather_into_tensor(whole, shard, async_op=True)
+            if self._world.ranks > 1 and not self._gatherer:
+                work = comm.all_gather_into_tensor(flat.whole, shard, async_op=True)
                 flat.await_weights = partial(self._wait, work)
+        if self._gatherer:
+            self._gatherer.forget()
         if not self._overlaps:
             self.finish_gathering()
 

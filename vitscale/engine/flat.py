@@ -18,6 +18,7 @@ from vitscale.config.layout import Layout
 from vitscale.errors import UserError
 from vitscale.model.network import Unit, networks_linears
 
+FLATS = "engine_flats"
 _ALIGNMENT = 64  # elements. Matmuls and compiled kernels are slower on an unaligned address.
 _UNBOUND = torch.empty(0)  # not None, which a layer would take for having no such parameter
 
@@ -41,8 +42,14 @@ class Flat:
     """It takes the place of `named`, which leave their layers' `parameters()`."""
 
     def __init__(
-        self, root: nn.Module, named: list[str], dtype: torch.dtype, layout: Layout
+        self,
+        root: nn.Module,
+        named: list[str],
+        dtype: torch.dtype,
+        is_of_units: bool,
+        layout: Layout,
     ) -> None:
+        self.is_of_units = is_of_units
         self.members: list[Member] = []
         for name in named:
             path, _, attribute = name.rpartition(".")
@@ -64,20 +71,40 @@ class Flat:
         for member in self.members:
             delattr(member.layer, member.attribute)
         self.unbind()
-        self._stays_in_place = layout.stage < 3  # stage 3 gathers it anew for each pass
+        self._stays_in_place = not layout.weights_move
+        self._gathered: Tensor | None = None
         self._views: list[Tensor] = []
         self.is_bound = False  # in this forward pass
         self.trains = False  # whether that pass as a whole needs gradients
         self.is_in_forward = False
+        self.fetch: Callable[[bool], None] | None = None  # starts gathering it, in stage 3
         self.await_weights: Callable[[], None] | None = None  # while they are being gathered
         self.divert: Callable[[Tensor], None] | None = None  # takes the gradient from DeepSpeed
 
-    def bind(self) -> None:
-        """Give the layers their weights, with a gradient that leads back to the flat."""
+    @property
+    def whole(self) -> Tensor:
+        """The weights that the layers compute with, once `await_whole` has returned."""
+        return self.parameter.data if self._gathered is None else self._gathered
+
+    def place(self, gathered: Tensor) -> None:
+        """In stage 3, where the parameter itself is empty, say where its weights will be."""
+        self._gathered, self._views = gathered, []
+
+    def await_whole(self, backward: bool = False) -> None:
+        if self.fetch:
+            self.fetch(backward)
         self.settle()
-        for member, view in zip(self.members, _Split.apply(self.parameter, self), strict=True):
-            vars(member.layer)[member.attribute] = view
+
+    def bind(self) -> Sequence[Tensor]:
+        """Give the layers their weights, with a gradient that leads back to the flat."""
+        self.await_whole()
+        self.assign(weights := _Split.apply(self.parameter, self))
         self.is_bound = True
+        return weights
+
+    def assign(self, weights: Sequence[Tensor]) -> None:
+        for member, weight in zip(self.members, weights, strict=True):
+            vars(member.layer)[member.attribute] = weight
 
     def unbind(self, stand_in: object = _UNBOUND) -> None:
         for member in self.members:
@@ -89,7 +116,7 @@ class Flat:
             self.await_weights = None
 
     def views(self) -> list[Tensor]:
-        views = self._views or self._split(self.parameter.data)
+        views = self._views or self._split(self.whole)
         self._views = views if self._stays_in_place else []
         return views
 
@@ -133,15 +160,19 @@ def flatten(root: nn.Module, layout: Layout) -> list[Flat]:
     flats = []
     users: dict[str, list[Flat]] = defaultdict(list)
     for owners, dtype, names in contents:
-        flats.append(flat := Flat(root, names, dtype, layout))
-        # Under the same name in every block, or each would be compiled anew.
-        name = f"flat_{str(dtype).removeprefix('torch.')}"
-        root.get_submodule(owners[0]).register_parameter(name, flat.parameter)
+        flats.append(flat := Flat(root, names, dtype, owners != [""], layout))
         for owner in owners:
             users[owner].append(flat)
+        if layout.weights_move:  # DeepSpeed gathers a module's parameters when it is called.
+            # Under the same name in every block, or each would be compiled anew.
+            name = f"flat_{str(dtype).removeprefix('torch.')}"
+            root.get_submodule(owners[0]).register_parameter(name, flat.parameter)
+    if not layout.weights_move:  # Nothing calls this list, so DeepSpeed gathers none of it.
+        root.add_module(FLATS, nn.ParameterList(flat.parameter for flat in flats))
 
     # Inside `forward`, not in a hook: a flat's gradient must be whole before stage 3's hooks run.
-    run = _with_gathered_weights if layout.stage == 3 else _with_weights
+    in_stage_3 = _with_moving_weights if layout.weights_move else _with_fetched_weights
+    run = in_stage_3 if layout.stage == 3 else _with_weights
     for name, unit in units.items():
         if users[name]:
             vars(unit)["forward"] = partial(run, users[name], unit.forward)
@@ -224,10 +255,42 @@ def _with_weights(flats: list[Flat], forward: Callable[..., Any], *args: Any, **
     return forward(*args, **kwargs)
 
 
-def _with_gathered_weights(
+def _with_fetched_weights(
     flats: list[Flat], forward: Callable[..., Tensor], *args: Any, **kwargs: Any
 ) -> Tensor:
-    """Stage 3 frees a flat after each pass, so no view of it may outlive the pass."""
+    """In stage 3 other blocks take over a block's buffer, so its backward pass fetches it again."""
+    is_fetched_again = False
+
+    def before_backward(_: Tensor) -> None:
+        nonlocal is_fetched_again
+        is_fetched_again = True
+        for flat, own in zip(flats, weights, strict=True):
+            flat.await_whole(backward=True)
+            flat.assign(own)  # Eager recomputation runs the layers again.
+
+    def after_backward(*_: object) -> None:
+        if not is_fetched_again:
+            raise UserError(
+                "In stage 3, a loss that uses a tensor from inside a block must use the block's "
+                "output too. Take that output, or use --ds_config zero2."
+            )
+        for flat in flats:
+            flat.unbind()
+
+    weights = [flat.bind() for flat in flats]
+    output = forward(*args, **kwargs)
+    for flat in flats:
+        flat.unbind()
+    if output.requires_grad:
+        output.register_hook(before_backward)
+        weights[0][0].grad_fn.register_hook(after_backward)  # type: ignore[union-attr]
+    return output
+
+
+def _with_moving_weights(
+    flats: list[Flat], forward: Callable[..., Tensor], *args: Any, **kwargs: Any
+) -> Tensor:
+    """DeepSpeed frees a flat after each pass, so no view of it may outlive the pass."""
 
     def bind(_: object = None) -> None:
         with torch.set_grad_enabled(trains):

@@ -1,11 +1,11 @@
 """CUDA graphs: each block's kernels are recorded once, and replayed in one launch a pass.
 
 A graph reads and writes fixed addresses. So a block's arguments are copied into static buffers,
-and its weights must stay in place, as they do in stages 0 to 2. No collective is recorded.
+and its weights must always be at the same place. No collective is recorded.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from typing import Any, Literal
@@ -14,27 +14,30 @@ import torch
 from torch import Tensor, nn
 
 from vitscale.engine.flat import Flat, Member
-from vitscale.engine.world import World
-from vitscale.errors import Failure, UserError
+from vitscale.engine.internals import is_sharded
+from vitscale.engine.world import World, same_draws
+from vitscale.errors import UserError, first_line
 from vitscale.model import Block
 from vitscale.model.drop_path import Kept
+from vitscale.model.tuning import is_as_built
 
 _TOLERANCE = 0.02  # attention's backward pass adds in no fixed order, in bf16
 _SAMPLE_STRIDE = 61  # of the gradients that the check compares
-_THE_FIX = "Set --train.cuda_graphs false."
 
 
 class Graph:
     """A CPU has no graphs. There, `work` runs again, through the same static buffers."""
 
     def __init__(self, work: Callable[[], Sequence[Tensor]], pool: Any) -> None:
-        self._work = work
         self._graph = torch.cuda.CUDAGraph() if pool else None
         if self._graph is None:
+            self._work = work  # A GPU's graph doesn't keep it, as that would be a reference cycle.
             self.outputs = [output.clone() for output in work()]
             return
         # Other threads go on calling CUDA: the loader pins memory, and NCCL polls its events.
-        with torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
+        capture = torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local")
+        # A capture that fails would leave its own stream as the current one.
+        with torch.cuda.stream(torch.cuda.current_stream()), capture:
             self.outputs = list(work())
 
     def replay(self) -> None:
@@ -68,6 +71,7 @@ class BlockCall:
         self._needs_gradient = x.requires_grad
         self._forward = partial(forward, **options)
         self._members = members
+        self._leaves = [weight.detach().requires_grad_() for weight in self.weights]
         self._inputs: list[Tensor] = []
         self._output = x.new_empty(0)
 
@@ -81,18 +85,25 @@ class BlockCall:
 
     def run_forward(self) -> list[Tensor]:
         """From leaves of its own, so that the backward pass stops at this block."""
-        bound = self.weights
         x = self.x.detach().requires_grad_(self._needs_gradient)
-        self._bind(leaves := [weight.detach().requires_grad_() for weight in bound])
-        with torch.enable_grad():
+        with self._on_leaves(), torch.enable_grad():
             self._output = self._forward(x)
-        self._bind(bound)
-        torch.clear_autocast_cache()  # or a cast would outlive the graph that it belongs to
-        self._inputs = [x] * self._needs_gradient + leaves
+        self._inputs = [x] * self._needs_gradient + self._leaves
         return [self._output.detach()]
 
     def run_backward(self) -> Sequence[Tensor]:
-        return torch.autograd.grad(self._output, self._inputs, self.output_gradient)
+        with self._on_leaves():  # Eager recomputation runs the layers again.
+            return torch.autograd.grad(self._output, self._inputs, self.output_gradient)
+
+    @contextmanager
+    def _on_leaves(self) -> Iterator[None]:
+        bound = self.weights
+        self._bind(self._leaves)
+        try:
+            yield
+        finally:
+            self._bind(bound)
+            torch.clear_autocast_cache()  # or a cast would outlive the graph that it belongs to
 
     def _bind(self, weights: list[Tensor]) -> None:
         for member, weight in zip(self._members, weights, strict=True):
@@ -109,10 +120,16 @@ class _Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        _fill(ctx.call.output_gradient, gradient)
-        ctx.call.backward_graph.replay()
+        call, ctx.call = ctx.call, None
+        if call is None:  # The first pass has written over what the block saved.
+            raise UserError(
+                "A CUDA graph allows one backward pass through a block, and the objective makes "
+                "two. Set --train.cuda_graphs false."
+            )
+        _fill(call.output_gradient, gradient)
+        call.backward_graph.replay()
         of_others = [None] if ctx.needs_input_grad[1] else [None, None]
-        return *of_others, *ctx.call.backward_graph.outputs
+        return *of_others, *call.backward_graph.outputs
 
 
 class BlockGraphs:
@@ -121,44 +138,64 @@ class BlockGraphs:
         self._root = root
         self._flats = flats
         self._world = world
-        self._mode: Literal["record", "replay"] = "record"
+        self._mode: Literal["waiting", "record", "replay", "failed"] = "waiting"
         self._position = 0
         self._ends: list[Tensor] = []  # of each chain of blocks, while they are being checked
         self._is_checking = False
         members = [member for flat in flats for member in flat.members]
-        for block in (inner for inner in root.modules() if isinstance(inner, Block)):
+        # Not a block that someone has changed, nor one whose frozen weights DeepSpeed gathers.
+        blocks: list[Any] = [inner for inner in root.modules() if is_as_built(inner)]
+        for block in (b for b in blocks if not any(map(is_sharded, nn.Module.parameters(b)))):
             if block.drop.p and block.recompute != "none":
                 raise UserError(
                     "A CUDA graph can't draw dropout's masks again for recomputation. Set "
-                    f"--model.recompute none, with a smaller micro-batch if need be. Or: {_THE_FIX}"
+                    "--model.recompute none, with a smaller micro-batch if need be, or "
+                    "--train.cuda_graphs auto."
                 )
             layers = set(block.modules())
             own = [member for member in members if member.layer in layers]
             vars(block)["run"] = partial(self._run, block, block.run, own)
+
+    @property
+    def await_capture(self) -> bool:
+        return self._mode == "waiting"
 
     def rewind(self) -> None:
         """Before each forward pass."""
         self._position = 0
 
     def discard(self) -> None:
-        """When the shapes change. The next forward pass records new graphs."""
-        self.calls, self._mode = [], "record"
+        """Give the graphs' memory back, as when the shapes change. They can be captured anew."""
+        self.calls, self._mode = [], "waiting"
+        if self._world.device.type == "cuda":
+            torch.cuda.empty_cache()
 
-    def capture(self, inputs: tuple[Any, ...], autocast: Callable[[], Any]) -> None:
-        """Record the graphs, and hold one replayed pass against an ordinary one."""
+    def capture(self, inputs: tuple[Any, ...], autocast: Callable[[], Any]) -> str | None:
+        """Record the graphs, and hold one replayed pass against an ordinary one.
+
+        If that fails on any rank, it returns why, and all ranks run their blocks as usual.
+        """
+        self._mode = "record"
         ordinary = self._probe(inputs, autocast)  # it compiles and tunes the kernels too
+        failure = self._world.first_of(partial(self._try_to_capture, autocast))
+        if not failure:
+            for call in self.calls:  # so that an input that isn't copied in shows
+                torch._foreach_zero_([call.x, *chain(*call.indices)])
+            self._mode = "replay"
+            replayed = self._probe(inputs, autocast)
+            failure = self._world.first_of(partial(_difference, ordinary, replayed))
+        if failure:
+            self.discard()
+            self._mode = "failed"
+        return failure
+
+    def _try_to_capture(self, autocast: Callable[[], Any]) -> str | None:
         try:
-            with self._same_draws():
+            with same_draws(self._world.device):
                 self._capture(autocast)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            raise Failure(f"The blocks can't be captured: {error}\n{_THE_FIX}") from error
-        for call in self.calls:  # so that an input that isn't copied in shows
-            torch._foreach_zero_([call.x, *chain(*call.indices)])
-        self._mode = "replay"
-        replayed = self._probe(inputs, autocast)
-        self._world.on_all(lambda: _compare(ordinary, replayed))
+        except RuntimeError as error:  # Without graphs, a run needs less memory too.
+            return f"the blocks can't be captured: {first_line(error)}"
+        return None
 
     def _run(
         self,
@@ -168,7 +205,7 @@ class BlockGraphs:
         x: Tensor,
         **options: Any,
     ) -> Tensor:
-        if not (block.training and torch.is_grad_enabled()):
+        if self._mode in ("waiting", "failed") or not (block.training and torch.is_grad_enabled()):
             return forward(x, **options)
         follows = bool(self._ends) and x is self._ends[-1]
         if self._mode == "record":
@@ -215,10 +252,11 @@ class BlockGraphs:
         def note(flat: Flat, gradient: Tensor) -> None:
             found[f"the gradient of {flat.members[0].name}"] = gradient[::_SAMPLE_STRIDE].clone()
 
-        with self._same_draws(), self._checking(note):
+        with same_draws(self._world.device), self._checking(note):
             with autocast():
                 self._root(*inputs)
-            found["the last block's output"] = torch.cat([e.detach().flatten() for e in self._ends])
+            for number, end in enumerate(self._ends):
+                found[f"the last block's output in pass {number}"] = end.detach().clone()
             if ends := [end for end in self._ends if end.requires_grad]:
                 parameters = [flat.parameter for flat in self._flats]
                 directions = list(map(torch.randn_like, ends))
@@ -229,27 +267,22 @@ class BlockGraphs:
     def _checking(self, note: Callable[[Flat, Tensor], None]) -> Iterator[None]:
         self.rewind()
         self._is_checking = True
+        diversions = [flat.divert for flat in self._flats]
         for flat in self._flats:
             flat.divert = partial(note, flat)
         yield
         self._is_checking, self._ends = False, []
-        for flat in self._flats:
-            flat.divert = None
-
-    def _same_draws(self) -> AbstractContextManager[None]:
-        device = self._world.device
-        return torch.random.fork_rng([device] if device.type == "cuda" else [])
+        for flat, divert in zip(self._flats, diversions, strict=True):
+            flat.divert = divert
 
 
-def _compare(ordinary: dict[str, Tensor], replayed: dict[str, Tensor]) -> None:
+def _difference(ordinary: dict[str, Tensor], replayed: dict[str, Tensor]) -> str | None:
     for name, expected in ordinary.items():
         size = expected.float().norm()
         error = (replayed[name].float() - expected).norm() / size.clamp(min=1e-30)
         if size.isfinite() and not error.item() <= _TOLERANCE:
-            raise Failure(
-                f"A step replayed from CUDA graphs differs from an ordinary one, by {error:.1%} in "
-                f"{name}. {_THE_FIX}"
-            )
+            return f"a replayed pass differs from an ordinary one by {error:.1%} in {name}"
+    return None
 
 
 def _indices(options: dict[str, Any]) -> list[list[Tensor]]:

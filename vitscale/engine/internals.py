@@ -1,19 +1,20 @@
 """Every use of DeepSpeed's private names. setup.cfg bounds its version for this file's sake."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from deepspeed.runtime.zero.partition_parameters import MultipleAllGatherHandles
+from deepspeed.runtime.zero.partition_parameters import GatheredParameters
 from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
 from deepspeed.utils import groups
-from torch import Tensor
+from torch import Tensor, nn
 
 from vitscale.engine.exchange import Exchange
-from vitscale.engine.flat import Flat
+from vitscale.engine.flat import FLATS, Flat
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,18 @@ def _shard_of(engine: Any, flat: Flat) -> tuple[Tensor, int, range]:
     return master, at, range(-at, master.numel() - at)
 
 
+def shards(engine: Any, flats: list[Flat]) -> list[Tensor]:
+    """Return this rank's part of each flat, if each is a group of its own."""
+    if engine.zero_optimization_stage() == 3:
+        return [flat.parameter.ds_tensor.data for flat in flats]  # type: ignore[attr-defined]
+    return [flat.whole.view(engine.world_size, -1)[engine.global_rank] for flat in flats]
+
+
+def gathered(flat: Flat) -> AbstractContextManager[None]:
+    """Hold a flat whole, where DeepSpeed is the one to gather it."""
+    return GatheredParameters([flat.parameter])
+
+
 def reduce_in(engine: Any, dtype: torch.dtype) -> None:
     """Under autocast, DeepSpeed's own reduction would ignore communication_data_type."""
     optimizer = engine.optimizer
@@ -101,12 +114,33 @@ def reduce_in(engine: Any, dtype: torch.dtype) -> None:
         _override(optimizer, ipg_buckets={dtype: bucket}, torch_autocast_enabled=False)
 
 
+def note_missing_gradients(block: nn.Module, *_: object) -> None:
+    """This hook comes before DeepSpeed's. A block that ran twice has none until its last pass."""
+    for flat in block._parameters.values():
+        if flat is not None:
+            vars(flat)["lacks_gradient"] = flat.grad is None
+
+
+def skip_missing_gradients(engine: Any) -> None:
+    """Stage 3 would reduce zeros for them, and then fail when the real ones join that bucket."""
+    reduce = engine.optimizer.reduce_ready_partitions_and_remove_grads
+
+    def reduce_if_real(parameter: Tensor) -> None:
+        if vars(parameter).pop("lacks_gradient", False):
+            parameter.grad = None
+        else:
+            reduce(parameter)
+
+    _override(engine.optimizer, reduce_ready_partitions_and_remove_grads=reduce_if_real)
+
+
 def route_through(exchange: Exchange, engine: Any, update: Callable[[list[Tensor]], None]) -> None:
     """Replace how DeepSpeed reduces a gradient and ends a step. Each flat is a group of its own.
 
     Its stages 1 and 2 all-reduce, and gather with nothing to overlap. All stages copy a gradient
-    three times, and wait for the GPU to learn its norm. DeepSpeed still partitions the state, hooks
-    the gradients, counts micro-steps and, in stage 3, gathers and frees the weights.
+    three times, and wait for the GPU to learn its norm. DeepSpeed still partitions the state and
+    counts micro-steps. It hooks the gradients in stages 1 and 2, and in stage 3 gathers what is
+    frozen. docs/architecture.md lists what each replaced method guaranteed, and what does so now.
     """
     optimizer, stage = engine.optimizer, engine.zero_optimization_stage()
 
@@ -114,7 +148,8 @@ def route_through(exchange: Exchange, engine: Any, update: Callable[[list[Tensor
         update(exchange.masters)
         for master in exchange.masters:
             master.grad = None
-        refresh_compute_weights(engine)
+        exchange.gather()
+        release_gathered(engine)
 
     def on_gradient(parameter: Tensor, _group: int = 0) -> None:
         if stage > 1 or engine.is_gradient_accumulation_boundary():
@@ -122,9 +157,7 @@ def route_through(exchange: Exchange, engine: Any, update: Callable[[list[Tensor
 
     _override(optimizer, step=step, independent_gradient_partition_epilogue=exchange.reduce_rest)
     if stage == 3:
-        # Frozen ones too: which parameter is asked to gather the others differs by rank.
-        for parameter in engine.module.parameters():
-            _gather_singly(parameter)
+        _unhook_all_but_frozen(engine)
         _override(
             optimizer,
             reduce_ready_partitions_and_remove_grads=on_gradient,
@@ -139,22 +172,49 @@ def route_through(exchange: Exchange, engine: Any, update: Callable[[list[Tensor
             optimizer,
             process_gradients=on_gradient,
             reduce_gradients=lambda pipeline_parallel: exchange.reduce_rest(),
-            update_lp_params=exchange.gather,
             use_grad_accum_attribute=False,
         )
 
 
-def _gather_singly(parameter: Any) -> None:
-    """Gathered together, flats are copied twice. DeepSpeed's own switch ends prefetching."""
-    gather = parameter.all_gather_coalesced
+def _unhook_all_but_frozen(engine: Any) -> None:
+    """Stage 3 hooks every module, which costs more of the host's time than the rest of a step."""
+    offload, root = engine.optimizer.parameter_offload, engine.module
+    idle = [m for m in root.modules() if m is not root and not any(map(is_sharded, m.parameters()))]
+    tables = {id(table) for m in idle for table in (m._forward_hooks, m._forward_pre_hooks)}
+    for handle in offload.forward_hooks + offload.backward_hooks:
+        if id(handle.hooks_dict_ref()) in tables:
+            handle.remove()
+    if not any(is_sharded(p) for name, p in root.named_parameters() if not name.startswith(FLATS)):
+        _override(offload, partition_all_parameters=lambda: None)
 
-    def singly(parameters: list[Any], **options: Any) -> MultipleAllGatherHandles:
-        in_order = sorted(parameters, key=lambda each: each.ds_id)  # the same on all ranks
-        frozen = [each for each in in_order if not each.requires_grad]  # many, and not flattened
-        calls = [[each] for each in in_order if each.requires_grad] + [frozen] * bool(frozen)
-        return MultipleAllGatherHandles([gather(call, **options) for call in calls])
 
-    parameter.all_gather_coalesced = singly
+def is_sharded(parameter: nn.Parameter) -> bool:
+    return hasattr(parameter, "ds_tensor")
+
+
+def order_gathers_after_steps(engine: Any) -> None:
+    """In stage 3. Nothing but a gather of small parameters would, and there may be none."""
+    step = engine.optimizer.step
+
+    def step_and_order(closure: None = None) -> None:
+        step()
+        _order_gathers(engine)
+
+    _override(engine.optimizer, step=step_and_order)
+    _order_gathers(engine)
+
+
+def _order_gathers(engine: Any) -> None:
+    """DeepSpeed gathers on a stream of its own, which must wait for the writes to the shards."""
+    stream = engine.optimizer.parameter_offload._DeepSpeedZeRoOffload__allgather_stream
+    if stream is not None:
+        stream.wait_stream(torch.cuda.current_stream())
+
+
+def release_gathered(engine: Any) -> None:
+    """Free what DeepSpeed has gathered in stage 3, and wait for what it is still gathering."""
+    if engine.zero_optimization_stage() == 3:
+        engine.optimizer.checkpoint_event_prologue()
 
 
 def _override(target: object, **attributes: Any) -> None:
@@ -164,17 +224,17 @@ def _override(target: object, **attributes: Any) -> None:
 
 
 def refresh_compute_weights(engine: Any) -> None:
-    """After the masters were written: the model computes with a copy of them."""
+    """After the masters were written, where DeepSpeed makes the steps: renew the model's copy."""
     stage, optimizer = engine.zero_optimization_stage(), engine.optimizer
     if stage == 0:
         for low, full in _stage0_copies(engine):
             low.data.copy_(full)
     elif stage == 3:
-        optimizer.checkpoint_event_prologue()  # drops what is gathered
+        release_gathered(engine)
         for group in range(len(optimizer.fp32_partitioned_groups_flat)):
             optimizer._reassign_or_swap_out_partitioned_parameters(group)
-        # Its epilogue would also gather the small flats, and wait. Their next use gathers them.
         optimizer.invalidate_secondary_tensor()
+        _order_gathers(engine)
     else:
         optimizer.update_lp_params()
 

@@ -7,6 +7,7 @@ only the first two, which are the same. Buffers are apart: whole on every rank, 
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -26,6 +27,12 @@ def shard_of_frozen(named: dict[str, nn.Parameter], world: World) -> list[Fragme
     return [Fragment(name, 0, p.numel(), p.detach().clone(), 0) for name, p in own]
 
 
+def _sum_of_bits(values: Tensor) -> Tensor:
+    """The sum wraps round, so it is exact in any order. Devices write NaN in different ways."""
+    bits = torch.int16 if values.dtype == torch.bfloat16 else torch.int32
+    return values.nan_to_num().view(bits).sum(dtype=torch.int32)
+
+
 class TrainingState:
     def __init__(
         self,
@@ -35,12 +42,14 @@ class TrainingState:
         frozen: list[Fragment],
         averaged: list[Fragment],
         own: ObjectiveState,
+        refresh: Callable[[], None],  # It gives the model the masters' values.
         world: World,
     ) -> None:
         self.shapes = shapes
         names_trained = {part.name for part in trained}
         self.frozen = [name for name in shapes if name not in names_trained]
         self._engine = engine
+        self._refresh = refresh
         self._world = world
         self._own = own
         self._optim = engine.basic_optimizer.optimizer.config
@@ -71,6 +80,31 @@ class TrainingState:
         sums = self._world.on_all(lambda: [t.double().abs().sum().item() for t in held.values()])
         is_equal = torch.tensor(sums).isclose(torch.tensor(sums[0]), equal_nan=True).all(dim=0)
         return [name for name, equal in zip(held, is_equal, strict=True) if not equal]
+
+    @torch.no_grad()
+    def unlike_masters(self, weights: Iterable[tuple[str, Tensor]]) -> list[str]:
+        """Name those of these whole weights that are not their masters, rounded. All ranks call it.
+
+        Each rank sums the bits of its own fragments, so no weight need be sent for it.
+        """
+        names, of_wholes, of_fragments = [], [], []
+        for name, weight in weights:
+            part = self._fragments.get(name)
+            own = part.within(part.master).to(weight.dtype) if part else weight.flatten()[:0]
+            names.append(name)
+            of_wholes.append(_sum_of_bits(weight))
+            of_fragments.append(_sum_of_bits(own).to(weight.device))
+        found, expected = (torch.stack(each).cpu().long() for each in (of_wholes, of_fragments))
+        if self._engine.zero_optimization_stage():
+            dist.all_reduce(expected, group=self._world.host_group)
+        return list(compress(names, ((found - expected) % 2**32).tolist()))
+
+    def has_own_replica(self) -> bool:
+        """In stage 0, whether this rank's masters have left rank 0's. All ranks call it."""
+        if self._engine.zero_optimization_stage():
+            return False
+        sizes = torch.stack([master.detach().abs().sum() for master in self._masters]).cpu()
+        return not sizes.allclose(self._world.on_first(lambda: sizes), equal_nan=True)
 
     @property
     def kinds(self) -> list[str]:
@@ -149,7 +183,7 @@ class TrainingState:
                 self._view(part, kind).copy_(whole[part.span])
         for state in self._optimizer_state.values():
             state["step"].fill_(optimizer_steps)
-        internals.refresh_compute_weights(self._engine)
+        self._refresh()
 
     def _view(self, part: Fragment, kind: str) -> Tensor:
         if kind == "weights" or part.name in self.frozen:
@@ -163,7 +197,7 @@ class TrainingState:
         for master, average in self._ema.items():
             self._ema[master] = master.detach().clone()
             master.copy_(average)
-        internals.refresh_compute_weights(self._engine)
+        self._refresh()
 
     def _find_holders(self, unshared: list[Fragment]) -> dict[str, dict[int, slice]]:
         """For each parameter that not all ranks have, those with a fragment, and its span."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -38,6 +39,11 @@ class World:
         dist.all_gather_object(outcomes, _attempt(action), group=self.host_group)
         return [_unwrap(outcome) for outcome in outcomes]
 
+    def first_of(self, find_fault: Callable[[], str | None]) -> str | None:
+        """Return, on every rank, the first fault that any rank finds, with that rank's number."""
+        faults = enumerate(self.on_all(find_fault))
+        return next((f"On rank {rank}, {fault}" for rank, fault in faults if fault), None)
+
     def on_first(self, action: Callable[[], T]) -> T:
         """Rank 0 alone acts. All get its result, or raise its Failure."""
         box: list[Any] = [_attempt(action) if self.is_first else None]
@@ -58,6 +64,11 @@ def _unwrap(outcome: T | Failure) -> T:
     if isinstance(outcome, Failure):
         raise outcome
     return outcome
+
+
+def same_draws(device: torch.device) -> AbstractContextManager[None]:
+    """Put torch's generators back afterwards, so that what follows draws as if nothing had run."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 def device_type() -> str:

@@ -11,8 +11,6 @@ from vitscale.model.vit import VisionTransformer
 
 __all__ = ["Block", "Network", "RandomKey", "VisionTransformer", "create_model", "new_network"]
 
-DropKey = RandomKey  # its name at a84cd1c, which the benchmarks run too
-
 
 def create_model(name: str, **model_fields: Any) -> Network:
     """A newly initialised model, such as "B/16" or "vit_base_patch16_224".

@@ -12,6 +12,7 @@ from vitscale.config import ModelConfig
 from vitscale.config.layout import Precision
 from vitscale.config.model import Size
 from vitscale.errors import UserError
+from vitscale.model.fused import project_qkv
 from vitscale.model.network import is_plain
 from vitscale.model.positions import offset_grid, offset_rows, resize_offsets, rotate
 
@@ -26,6 +27,8 @@ _QUERIES_AT_A_TIME = 128  # to bound the memory of logits
 
 class Attention(nn.Module):
     """In parts, so that a block can recompute what comes before the kernel, and scale `proj`."""
+
+    failed_kernels: tuple[str, ...] = ()  # A run's self-check has found them wrong.
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -51,7 +54,9 @@ class Attention(nn.Module):
         """(batch, tokens, width) -> the same"""
         return self.proj(self.attend(*self.project(x, None), grid, rope))
 
-    def project(self, x: Tensor, queries: int | None) -> tuple[Tensor, Tensor, Tensor]:
+    def project(
+        self, x: Tensor, queries: int | None, fused: bool = False, rotates: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """(batch, tokens, width) -> q, k and v, each (batch, tokens or `queries`, width)"""
         own = None
         if self.q_bias is not None and self.v_bias is not None:
@@ -66,6 +71,9 @@ class Attention(nn.Module):
             of_q, of_kv = (None, None) if bias is None else (bias[:width], bias[width:])
             q = F.linear(x[:, :queries], weight[:width], of_q)
             k, v = F.linear(x, weight[width:], of_kv).chunk(2, dim=-1)
+        elif fused:
+            is_key_bias_idle = not rotates and is_plain(self.k_norm, nn.Identity)
+            q, k, v = project_qkv(x, weight, bias, is_key_bias_idle)
         else:
             q, k, v = (self.qkv(x) if own is None else F.linear(x, weight, own)).chunk(3, dim=-1)
         return q, k, v
@@ -81,7 +89,7 @@ class Attention(nn.Module):
         bias = self._bias(q, grid or self.grid)
         if self.largest_logit is not None:
             _raise_to_largest(self.largest_logit, q, k, bias)
-        return fused_attention(q, k, v, bias, self.kernel)
+        return fused_attention(q, k, v, bias, self.kernel, self.failed_kernels)
 
     def weights(self, x: Tensor, grid: Size, rope: Tensor | None = None) -> Tensor:
         """Normed tokens -> the attention that `forward` gives them (batch, heads, queries, keys)"""
@@ -110,10 +118,23 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
     return x.view(*x.shape[:2], heads, x.shape[2] // heads).transpose(1, 2)
 
 
-def fused_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: str) -> Tensor:
+def fused_attention(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: str, failed: tuple[str, ...] = ()
+) -> Tensor:
     """Split heads -> (batch, queries, width)"""
-    with _only(kernel):
+    with _allowing(kernel, (*failed, *_unsafe_for(q, k, bias))):
         return F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)
+
+
+def _unsafe_for(q: Tensor, k: Tensor, bias: Tensor | None) -> tuple[str, ...]:
+    """Return the kernels that are reported to give NaN gradients for these shapes.
+
+    cuDNN's does on Hopper once a row's logits are all very negative, which can be days into a run:
+    with one query (NVIDIA/cudnn-frontend#1072), and with a mask when the keys end half-way through
+    a tile (pytorch/pytorch#196678). It is kept from each of these conditions alone.
+    """
+    is_reported = q.shape[2] == 1 or bias is not None or k.shape[2] % 128 == 64
+    return ("cudnn",) if q.is_cuda and is_reported else ()
 
 
 def _raise_to_largest(largest: Tensor, q: Tensor, k: Tensor, bias: Tensor | None) -> None:
@@ -124,7 +145,9 @@ def _raise_to_largest(largest: Tensor, q: Tensor, k: Tensor, bias: Tensor | None
         largest.copy_(largest.maximum(logits.max()))
 
 
-def kernel_in_use(config: ModelConfig, device: torch.device, precision: Precision) -> str:
+def kernel_in_use(
+    config: ModelConfig, device: torch.device, precision: Precision, failed: tuple[str, ...] = ()
+) -> str:
     """The name of the kernel that torch picks for training this model."""
     dtype = torch.float32 if precision == "fp32" else torch.bfloat16
 
@@ -135,7 +158,7 @@ def kernel_in_use(config: ModelConfig, device: torch.device, precision: Precisio
     q, is_relative = trained(config.width // config.heads), config.positions == "relative"
     bias = trained(config.tokens) if is_relative else None
     try:
-        with _only(config.attention):
+        with _allowing(config.attention, (*failed, *_unsafe_for(q, q, bias))):
             choice = SDPBackend(torch._fused_sdp_choice(q, q, q, bias))
     except RuntimeError as error:
         what = "relative positions' bias" if is_relative else f"heads of width {q.shape[-1]}"
@@ -146,5 +169,9 @@ def kernel_in_use(config: ModelConfig, device: torch.device, precision: Precisio
     return next((name for name, backend in _BACKENDS.items() if backend == choice), choice.name)
 
 
-def _only(kernel: str) -> AbstractContextManager[object]:
-    return nullcontext() if kernel == "auto" else sdpa_kernel(_BACKENDS[kernel])
+def _allowing(kernel: str, excluded: tuple[str, ...]) -> AbstractContextManager[object]:
+    """Allow only `kernel`. If it is auto or excluded, torch chooses among those that are not."""
+    if kernel != "auto" and kernel not in excluded:
+        return sdpa_kernel(_BACKENDS[kernel])
+    others = [backend for name, backend in _BACKENDS.items() if name not in excluded]
+    return sdpa_kernel(others) if excluded else nullcontext()

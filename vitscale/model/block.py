@@ -15,7 +15,9 @@ from vitscale.config import ModelConfig
 from vitscale.config.model import Recompute, Size
 from vitscale.model.attention import Attention
 from vitscale.model.drop_path import Kept, select, select_sum, spread, weigh
-from vitscale.model.mlp import Mlp
+from vitscale.model.fp8 import Fp8Linear, fp8_mlp
+from vitscale.model.fused import WIDEST_NORM, add_and_norm, gelu_after_bias
+from vitscale.model.mlp import Dropout, Mlp
 from vitscale.model.network import Unit, is_plain
 
 T = TypeVar("T")
@@ -35,6 +37,8 @@ class LayerScale(nn.Module):
 
 
 class Block(Unit):
+    fused = False  # Its backward pass uses the operators of `fused`.
+
     def __init__(self, config: ModelConfig, recompute: Recompute, drop_path: float = 0.0) -> None:
         super().__init__()
         width, scale = config.width, config.layer_scale
@@ -47,7 +51,7 @@ class Block(Unit):
         self.norm2 = nn.LayerNorm(width, eps=config.norm_eps)
         self.mlp = Mlp(config)
         self.ls2 = LayerScale(width, scale) if scale else None
-        self.drop = nn.Dropout(config.dropout)
+        self.drop = Dropout(config.dropout)
 
     def forward(
         self,
@@ -83,6 +87,8 @@ class Block(Unit):
     ) -> Tensor:
         ls1 = _foldable(self.ls1, self.attn, Attention, "proj")
         ls2 = _foldable(self.ls2, self.mlp, Mlp, "fc2")
+        if attn_kept is None and mlp_kept is None and queries is None and self._may_fuse_norms(x):
+            return self._run_with_fused_norms(x, grid, rope, ls1, ls2)
 
         def branches(x: Tensor) -> tuple[Tensor, Tensor]:
             own = rope if rope is None or rope.ndim == 2 else select(rope, attn_kept)
@@ -96,6 +102,40 @@ class Block(Unit):
         update = weigh(_scaled(update, self.ls2, ls2), mlp_kept, x.dtype)
         # Compiled, this is the block's only pass over the whole residual stream.
         return x[:, :queries] + spread(attended, attn_kept) + spread(update, mlp_kept)
+
+    def _run_with_fused_norms(
+        self,
+        x: Tensor,
+        grid: Size | None,
+        rope: Tensor | None,
+        ls1: LayerScale | None,
+        ls2: LayerScale | None,
+    ) -> Tensor:
+        """Compute the same, for a block that skips and recomputes nothing.
+
+        Each norm also does the sum before it. Its backward pass reads the stream's gradient anyway,
+        so it adds the bias that ends its branch too, if nothing follows that bias.
+        """
+
+        def movable_bias(last: nn.Linear, scale: LayerScale | None) -> Tensor | None:
+            is_last = scale is None and not self.drop.p and is_plain(self.drop, Dropout)
+            return last.bias if is_last and is_plain(last, nn.Linear) else None
+
+        shift = movable_bias(self.attn.proj, self.ls1)
+        x, normed = add_and_norm(x, None, self.norm1, shift)
+        attended = self.attn.attend(*self._project(normed, None, rope), grid, rope)
+        attended = _linear_before(ls1, self.attn.proj, attended, shift is None)
+        attended = _scaled(self.drop(attended), self.ls1, ls1)
+
+        shift = movable_bias(self.mlp.fc2, self.ls2)
+        x, normed = add_and_norm(x, attended, self.norm2, shift)
+        if self._may_fuse_fp8_mlp():
+            update = fp8_mlp(normed, self.mlp)
+        else:
+            update = _linear_before(
+                ls2, self.mlp.fc2, self._activate(self._expand(normed)), shift is None
+            )
+        return x + _scaled(self.drop(update), self.ls2, ls2)
 
     def _attention_branch(
         self,
@@ -111,7 +151,7 @@ class Block(Unit):
             return self.attn(self.norm1(x), **options)[:, :queries]
 
         def project(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            return self.attn.project(self.norm1(x), queries)
+            return self._project(self.norm1(x), queries, rope)
 
         q, k, v = self._recomputed_at(("cheap", "mlp"), project, x, save_matmuls=True)
         return _linear_before(scale, self.attn.proj, self.attn.attend(q, k, v, grid, rope))
@@ -120,14 +160,53 @@ class Block(Unit):
         if not is_plain(self.mlp, Mlp):
             return self.mlp(self.norm2(x))
 
+        if self._may_fuse_fp8_mlp():  # It saves no more than `cheap` would.
+            return fp8_mlp(self.norm2(x), self.mlp)
+
         def expand(x: Tensor) -> Tensor:
-            return self.mlp.fc1(self.norm2(x))
+            return self._expand(self.norm2(x))
 
         def contract(hidden: Tensor) -> Tensor:
-            return _linear_before(scale, self.mlp.fc2, self.mlp.drop(self.mlp.act(hidden)))
+            return _linear_before(scale, self.mlp.fc2, self._activate(hidden))
 
         hidden = self._recomputed_at(("cheap",), expand, x, save_matmuls=True)
         return self._recomputed_at(("cheap",), contract, hidden)
+
+    def _project(
+        self, normed: Tensor, queries: int | None, rope: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return self.attn.project(normed, queries, self._fuses(), rotates=rope is not None)
+
+    def _expand(self, normed: Tensor) -> Tensor:
+        fc1 = self.mlp.fc1
+        return (
+            F.linear(normed, fc1.weight, fc1.bias.detach()) if self._fused_gelu() else fc1(normed)
+        )
+
+    def _activate(self, hidden: Tensor) -> Tensor:
+        mlp, gelu = self.mlp, self._fused_gelu()
+        return mlp.drop(gelu_after_bias(hidden, mlp.fc1.bias, gelu) if gelu else mlp.act(hidden))
+
+    # A shortcut is taken only if nobody has hooked or replaced the layers that it stands in for.
+
+    def _fuses(self) -> bool:
+        return self.fused and torch.is_grad_enabled()
+
+    def _may_fuse_norms(self, x: Tensor) -> bool:
+        kinds = (self.attn, Attention), (self.mlp, Mlp)
+        kinds_of_norms = (self.norm1, nn.LayerNorm), (self.norm2, nn.LayerNorm)
+        is_plain_block = all(is_plain(*each) for each in (*kinds, *kinds_of_norms))
+        fits = self.recompute == "none" and x.shape[2] <= WIDEST_NORM
+        return self._fuses() and is_plain_block and fits
+
+    def _fused_gelu(self) -> str | None:
+        has_bias = is_plain(self.mlp.fc1, nn.Linear) and self.mlp.fc1.bias is not None
+        return self.mlp.gelu if self._fuses() and has_bias else None
+
+    def _may_fuse_fp8_mlp(self) -> bool:
+        mlp = self.mlp
+        is_fp8 = self.training and is_plain(mlp.fc1, Fp8Linear) and is_plain(mlp.fc2, Fp8Linear)
+        return is_fp8 and bool(mlp.gelu) and is_plain(mlp.drop, Dropout) and not mlp.drop.p
 
     def _recomputed_at(
         self,
@@ -149,7 +228,7 @@ class Block(Unit):
 def _save_matmuls() -> tuple[Any, Any]:
     aten = torch.ops.aten
     return create_selective_checkpoint_contexts(
-        [aten.addmm.default, aten.mm.default, aten.bmm.default]
+        [aten.addmm.default, aten.mm.default, aten.bmm.default, aten._scaled_mm.default]
     )
 
 
@@ -162,7 +241,11 @@ def _foldable(
     return scale if is_plain(getattr(branch, last), nn.Linear) else None
 
 
-def _linear_before(folded: LayerScale | None, linear: nn.Linear, x: Tensor) -> Tensor:
+def _linear_before(
+    folded: LayerScale | None, linear: nn.Linear, x: Tensor, with_bias: bool = True
+) -> Tensor:
+    if not with_bias:
+        return F.linear(x, linear.weight)
     if folded is None or not (torch.is_grad_enabled() and folded.gamma.requires_grad):
         return linear(x)
     parameters = [each for each in (linear.weight, linear.bias) if each is not None]

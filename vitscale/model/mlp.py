@@ -5,6 +5,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscale.config import ModelConfig
+from vitscale.model.network import is_plain
+
+
+class Dropout(nn.Dropout):
+    """Given a `rate`, a compiled block reads it as it runs, so a check can switch dropout off."""
+
+    rate: Tensor | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.rate is None or not self.training:
+            return super().forward(x)
+        return x * (torch.rand_like(x, dtype=torch.float32) >= self.rate) / (1 - self.rate)
 
 
 class QuickGELU(nn.Module):
@@ -26,11 +38,18 @@ class Mlp(nn.Module):
         is_gated, hidden = config.mlp == "swiglu", config.mlp_width
         self.fc1 = nn.Linear(config.width, (1 + is_gated) * hidden, bias=config.proj_bias)
         self.act = SwiGLU() if is_gated else _gelu(config.gelu)
-        self.drop = nn.Dropout(config.dropout)
+        self.drop = Dropout(config.dropout)
         self.fc2 = nn.Linear(hidden, config.width, bias=config.proj_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fc2(self.drop(self.act(self.fc1(x))))
+
+    @property
+    def gelu(self) -> str | None:
+        """Which GELU the activation is, if it is one that a kernel may stand in for."""
+        if is_plain(self.act, nn.GELU):
+            return "tanh" if self.act.approximate == "tanh" else "exact"
+        return "quick" if is_plain(self.act, QuickGELU) else None
 
 
 def _gelu(kind: str) -> nn.Module:

@@ -35,16 +35,20 @@ class PatchEmbedding(nn.Module):
 
 
 def take_patches(patches: Tensor, visible: Tensor | None) -> Tensor:
-    return patches if visible is None else patches.take_along_dim(visible[..., None], dim=1)
+    """(batch, patches, width) -> (batch, visible, width)"""
+    if visible is None:
+        return patches
+    return patches.gather(1, visible[..., None].expand(-1, -1, patches.shape[2]))
 
 
-def cut_patches(images: Tensor, size: int) -> Tensor:
-    """(batch, channels, height, width) -> (batch, patches, channels, size, size)"""
+def cut_patches(images: Tensor, size: int, channels_last: bool = False) -> Tensor:
+    """(batch, channels, height, width) -> (batch, patches, channels, size, size), by default"""
     rows, columns = (int(side) // size for side in images.shape[2:])
     whole = images[:, :, : rows * size, : columns * size]
     # Not unflatten, which fixes the batch's size in a traced ONNX graph.
     grid = whole.reshape(*images.shape[:2], rows, size, columns, size)
-    return grid.permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
+    within = (3, 5, 1) if channels_last else (1, 3, 5)
+    return grid.permute(0, 2, 4, *within).flatten(1, 2)
 
 
 def shuffle_patches(key: RandomKey, count: int, patches: int) -> np.ndarray:

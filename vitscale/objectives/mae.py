@@ -14,7 +14,7 @@ from vitscale.data.device import Batch
 from vitscale.data.draws import upload
 from vitscale.model import Block, Network, RandomKey
 from vitscale.model.network import initialise_layers
-from vitscale.model.patches import cut_patches, shuffle_patches
+from vitscale.model.patches import cut_patches, shuffle_patches, take_patches
 from vitscale.model.positions import sincos_on, sincos_positions
 from vitscale.objectives.base import Objective, Scores
 from vitscale.objectives.masking import check_maskable, masked_patches
@@ -111,9 +111,8 @@ class MaskedAutoencoder(Objective):
         predicted = self.decoder(
             encoded, visible, masked, self.model.config_for(images).grid
         ).float()
-        pixels = self._patches(batch.images).take_along_dim(masked[..., None], dim=1)
-        mean, deviation = self._scale_of(pixels)
-        losses = (predicted - (pixels - mean) / deviation).square().mean(dim=(1, 2))
+        targets = self._targets(take_patches(self._patches(batch.images), masked))
+        losses = F.mse_loss(predicted, targets, reduction="none").mean(dim=(1, 2))
         return Scores(losses, predicted.detach())
 
     def illustrate(self, batch: Batch, key: RandomKey, scores: Scores) -> Tensor:
@@ -138,7 +137,14 @@ class MaskedAutoencoder(Objective):
 
     def _patches(self, images: Tensor) -> Tensor:
         """(batch, patches, size * size * 3)"""
-        return cut_patches(images, self.model.config.patch_size).movedim(2, -1).flatten(2)
+        return cut_patches(images, self.model.config.patch_size, channels_last=True).flatten(2)
+
+    def _targets(self, pixels: Tensor) -> Tensor:
+        """Normalise each patch as `_scale_of` says, in one pass. LayerNorm's variance is biased."""
+        if not self.settings.normalise_pixels:
+            return pixels
+        bias = 1 - 1 / (count := pixels.shape[2])
+        return F.layer_norm(pixels, (count,), pixels.new_full((count,), bias**0.5), eps=1e-6 * bias)
 
     def _scale_of(self, pixels: Tensor) -> tuple[Tensor | float, Tensor | float]:
         if not self.settings.normalise_pixels:

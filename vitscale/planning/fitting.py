@@ -1,13 +1,17 @@
-"""The micro-batch and the recomputation that fit a device, and what to change if none does."""
+"""The micro-batch, recomputation and graphs that suit a device, and what to change if none fits."""
 
 import math
 from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import get_args
 
 from vitscale.config.layout import Fit, Layout
 from vitscale.config.model import Recompute
-from vitscale.planning.hardware import GIB
+from vitscale.config.phases import Phase
+from vitscale.planning.hardware import GIB, Cluster, Gpu
 from vitscale.planning.memory import predict_memory
+from vitscale.planning.speed import IMAGENET_BYTES, predict_step
 from vitscale.planning.workload import Workload
 
 LEVELS: tuple[Recompute, ...] = get_args(Recompute)
@@ -17,6 +21,7 @@ _GPU_RESERVE = 2 * GIB  # CUDA's context, NCCL's buffers and the libraries' work
 _CPU_RESERVE = GIB  # the interpreter and its libraries
 # Matmuls with fewer rows leave a GPU partly idle, and stages 2 and 3 reduce after each of them.
 _EFFICIENT_TOKENS = 8192
+_SLOWER_HOST = 1.25  # than the one that was measured. It also covers the jitter among many ranks.
 
 
 def usable_memory(total: int, on_gpu: bool) -> int:
@@ -63,6 +68,30 @@ def choose_fit(workload: Workload, usable: int) -> Fit:
     return fit(size, level, None if blocks == model.depth else blocks)
 
 
+def choose_graphs(
+    workload: Workload, fit: Fit, usable: int, gpu: Gpu, phases: Sequence[Phase]
+) -> Fit:
+    """Settle `cuda_graphs: auto`. They are on if they fit, and lift a limit that the host sets.
+
+    Only the GPU's model and the run's settings enter, so the same job always chooses alike.
+    """
+
+    def milliseconds(choice: Fit) -> float:
+        total = 0.0
+        for phase in phases:
+            fitted = replace(workload, config=phase.config).fitted(choice)
+            step = predict_step(fitted, Cluster(gpu), IMAGENET_BYTES)
+            total += len(phase.steps) * max(step.on_gpu, _SLOWER_HOST * step.host)
+        return total
+
+    graphed = fit.model_copy(update={"cuda_graphs": True})
+    redraws_masks = workload.model.dropout and fit.recompute != "none"
+    if not workload.layout.graphs_are_open or redraws_masks:
+        return fit
+    fits = predict_memory(workload.fitted(graphed)).total <= usable
+    return graphed if fits and milliseconds(graphed) < milliseconds(fit) else fit
+
+
 def efficient_micro_batch(workload: Workload) -> int:
     model = workload.model
     if model.is_resnet:  # its third stage has a row for each 16 x 16 pixels
@@ -91,6 +120,7 @@ def ways_to_save_memory(workload: Workload) -> str:
         micro_batch_size=layout.micro_batch_size,
         recompute=level,
         recompute_blocks=model.recompute_blocks,
+        cuda_graphs=layout.cuda_graphs,
     )
 
     def changed(**fields: object) -> Workload:
@@ -99,6 +129,7 @@ def ways_to_save_memory(workload: Workload) -> str:
     smaller = [size for size in divisors(layout.local_batch) if size < layout.micro_batch_size]
     in_all = "" if model.recompute_blocks is None else " --model.recompute_blocks null"
     ladders = [
+        {"--train.cuda_graphs false": replace(workload, layout=replace(layout, cuda_graphs=False))},
         {f"--train.micro_batch_size {n}": changed(micro_batch_size=n) for n in smaller[::-1]},
         {
             f"--model.recompute {more}{in_all}": changed(recompute=more, recompute_blocks=None)
@@ -134,8 +165,8 @@ def way_to_lift(limit: str, layout: Layout) -> str:
         in_bf16 = ['"communication_data_type": "bf16"'] * (layout.wire_type == "fp32")
         return f"Use {', or '.join([*once, fewer, *in_bf16])}."
     if limit == "host":
-        ways = ["--ds_config zero2, if it fits"] * (layout.stage == 3)
+        ways = ["--ds_config zero3, if it fits"] * layout.weights_move
         ways += ["--train.compile true"] * (not layout.compiles)
-        ways += ["--train.cuda_graphs true"] * (layout.stage < 3 and not layout.cuda_graphs)
+        ways += ["--train.cuda_graphs true"] * (not (layout.weights_move or layout.cuda_graphs))
         return f"Use {', or '.join([*ways, fewer])}."
     return "The GPUs are kept busy. More of them would shorten the run."

@@ -9,7 +9,13 @@ from typing import NamedTuple
 from vitscale.config import Config
 from vitscale.config.phases import Phase, last_phase, phases_of
 from vitscale.errors import UserError
-from vitscale.planning.fitting import choose_fit, efficient_micro_batch, usable_memory, way_to_lift
+from vitscale.planning.fitting import (
+    choose_fit,
+    choose_graphs,
+    efficient_micro_batch,
+    usable_memory,
+    way_to_lift,
+)
 from vitscale.planning.hardware import GIB, Cluster
 from vitscale.planning.memory import predict_memory
 from vitscale.planning.speed import (
@@ -55,6 +61,7 @@ class Option:
     accumulation: int
     recompute: str
     recompute_blocks: int | None
+    cuda_graphs: bool
     memory_bytes: dict[str, int]
     exchanged_bytes: int
     milliseconds: dict[str, float]  # of a mean step, and of each thing that may limit it
@@ -101,7 +108,7 @@ def forecast(config: Config, gpus: int, cluster: Cluster, data: DataSet) -> Fore
     for flags, changed in _changes(config, gpus, cluster, result):
         try:
             other = _forecast(*changed, data)
-        except UserError:  # such as graphs in stage 3, or a JSON that fixes the accumulation
+        except UserError:  # such as graphs with offload, or a JSON that fixes the accumulation
             continue
         if other.recommended and other.gpu_hours < _WORTHWHILE * result.gpu_hours:
             figures = other.limit, other.images_per_s, other.hours, other.gpu_hours
@@ -131,6 +138,7 @@ def _forecast(config: Config, gpus: int, cluster: Cluster, data: DataSet) -> For
     images_per_s = 1e3 * batch / chosen.milliseconds["step"]
     hours = steps * batch / images_per_s / 3600
     layout = asked.under(chosen.ds_config).layout.with_micro_batch(chosen.micro_batch_size)
+    layout = replace(layout, cuda_graphs=chosen.cuda_graphs)
     kernels = chosen.milliseconds["kernels"] / 1e3
     return Forecast(
         parameters=asked.trace.parameters,
@@ -157,7 +165,7 @@ def _forecast(config: Config, gpus: int, cluster: Cluster, data: DataSet) -> For
 def _changes(
     config: Config, gpus: int, cluster: Cluster, now: Forecast
 ) -> Iterator[tuple[str, tuple[Config, int, Cluster]]]:
-    if now.limit == "host":
+    if now.limit == "host" and config.train.cuda_graphs is False:
         yield "--train.cuda_graphs true", (config.with_train(cuda_graphs=True), gpus, cluster)
     if now.limit == "loader":
         cores = now.loader_cores_per_gpu + 1
@@ -170,7 +178,8 @@ def _changes(
 def _option(
     workload: Workload, phases: list[Phase], usable: int, cluster: Cluster, data: DataSet
 ) -> Option:
-    workload = workload.fitted(choose_fit(workload, usable))
+    fit = choose_graphs(workload, choose_fit(workload, usable), usable, cluster.gpu, phases)
+    workload = workload.fitted(fit)
     layout, memory = workload.layout, predict_memory(workload)
     times, speeds = zip(*(_in_phase(workload, p, cluster, data) for p in phases), strict=True)
     parts = [*asdict(times[0]), "step"]
@@ -183,6 +192,7 @@ def _option(
         accumulation=layout.accumulation,
         recompute=workload.model.recompute,
         recompute_blocks=workload.model.recompute_blocks,
+        cuda_graphs=layout.cuda_graphs,
         memory_bytes=asdict(memory) | {"total": memory.total},
         exchanged_bytes=exchanged_bytes(workload),
         milliseconds={part: _mean(phases, [getattr(t, part) for t in times]) for part in parts},

@@ -33,6 +33,8 @@ def predict_memory(workload: Workload) -> Memory:
     extra = _backward_extra(workload)
     in_backward = activations + extra + _communication(workload) + _static_buffers(workload)
     in_step = max(in_backward + _second_gradients(workload), _update_extra(workload))
+    if workload.layout.cuda_graphs:  # Their memory serves neither an update nor an evaluation.
+        in_step += max(_update_extra(workload), extra)
     # DeepSpeed moves the whole model to the device before it shards anything.
     at_start = workload.bytes_of_weights(workload.trace.parameters) - sum(state)
     peak = max(in_step + _input(workload), at_start)
@@ -60,7 +62,7 @@ def saved_by(call: Call, level: Recompute, workload: Workload) -> float:
     # Not for a last block that computes few tokens, which would take as long to trace again.
     if layout.compiles and call.shapes[0] == call.shapes[1]:
         saved += call.compiled_less_eager().at(*rows)
-    return saved + layout.fp8 * call.kernels  # torchao's copies, a byte each
+    return saved + layout.fp8 * call.kernels  # the weights in FP8, a byte each
 
 
 def _state(workload: Workload) -> tuple[int, int, int]:

@@ -16,7 +16,7 @@ Limit = Literal["kernels", "host", "network", "loader"]
 
 # Measured on the null GPU, in ms of one core of an AMD EPYC.
 _HOST_PER_BLOCK = {"graphs": 0.3, "compiled": 1.15, "eager": 2.3}
-_HOST_PER_GATHERED_BLOCK = 2.1
+_HOST_PER_GATHER, _HOST_PER_DEEPSPEED_GATHER = 0.2, 2.1  # for a block, in stage 3
 _HOST_PER_MICRO_STEP, _HOST_PER_UPDATE = 3, 3  # the engine's
 _HOST_PER_BATCH = 7  # the loop's, with pinning, copying and mixing
 
@@ -84,7 +84,9 @@ def engine_host_ms(workload: Workload) -> float:
     micro_step = _HOST_PER_MICRO_STEP + units * _HOST_PER_BLOCK["eager"]
     micro_step += blocks * _HOST_PER_BLOCK[mode] * (1.4 if layout.fp8 and mode != "graphs" else 1)
     micro_step += untrained * _HOST_PER_BLOCK["compiled" if layout.compiles else "eager"] / 3
-    micro_step += len(calls) * _HOST_PER_GATHERED_BLOCK * (layout.stage == 3)
+    if layout.stage == 3:  # DeepSpeed gathers the blocks that are frozen.
+        own = 0 if layout.weights_move else sum(call.trains for call in calls)
+        micro_step += own * _HOST_PER_GATHER + (len(calls) - own) * _HOST_PER_DEEPSPEED_GATHER
     return layout.accumulation * micro_step + _HOST_PER_UPDATE
 
 
@@ -118,10 +120,11 @@ _FP8_SPEEDUP = 1.85
 _REPEATED = {"none": 0, "cheap": 0, "mlp": 4, "full": 8}
 # Fitted to the null GPU: bytes moved for each number in a block's kept samples x tokens x width.
 _RECOMPUTED = {"none": 0, "cheap": 11, "mlp": 11, "full": 35}
-_ATTENTION, _NORMS_AND_SUMS, _MASKS, _FP8_CASTS, _UNFUSED = 24, 82, 12, 110, 120
+_ATTENTION, _NORMS_AND_SUMS, _MASKS, _FP8_CASTS, _UNFUSED = 24, 82, 12, 70, 120
+_SAVED_BY_KERNELS, _SAVED_BY_FUSED_NORMS = 22, 17  # The norms are fused where nothing is dropped.
 _ROPE = 20
 _GELU, _SWIGLU = 12, 20  # for each hidden number
-_FP8_PADDING = 47  # of rows that 16 doesn't divide
+_FP8_CASTS_BY_TORCH = 60  # more
 _OF_A_RESNET = 4.4  # for each byte that a unit saves
 
 
@@ -157,8 +160,12 @@ def _block_bytes(workload: Workload, call: Call) -> float:
     activation = _SWIGLU if isinstance(getattr(call.unit.mlp, "act", None), SwiGLU) else _GELU
     each = _ATTENTION + _NORMS_AND_SUMS + _ROPE * call.rotates + activation * call.hidden / width
     each += _MASKS * has_masks + _RECOMPUTED[call.level(workload.model)]
-    is_ragged = kept * tokens % 16 > 0
-    each += (_FP8_CASTS + _FP8_PADDING * is_ragged) * layout.fp8 + _UNFUSED * (not layout.compiles)
+    each += _FP8_CASTS * layout.fp8 + _UNFUSED * (not layout.compiles)
+    if layout.fused_kernels:
+        is_whole = call.keep == 1 and call.level(workload.model) == "none"
+        each -= _SAVED_BY_KERNELS + _SAVED_BY_FUSED_NORMS * is_whole
+    else:
+        each += _FP8_CASTS_BY_TORCH * layout.fp8
     # The stream is read and written once in each direction. Eager drop path takes 7 times that.
     stream = (28 if call.keep < 1 and not layout.compiles else 4) * workload.weight_bytes * samples
     # With a single query, what is left is the norm, the keys and the values.
@@ -178,7 +185,7 @@ def _parameter_bytes(workload: Workload) -> float:
     trained, held = workload.trace.trained, workload.held_parameters
     casts = 12 * (layout.precision == "bf16 autocast" and not layout.has_bf16_linears)
     joined = (2 if layout.has_bf16_linears else workload.weight_bytes) + workload.wire_bytes
-    each_pass = casts + joined + 2 * bool(workload.model.layer_scale) + 24 * layout.fp8
+    each_pass = casts + joined + 2 * bool(workload.model.layer_scale) + 6 * layout.fp8
     summed = 12 * (layout.accumulation - 1) * (trained if layout.stage < 2 else held)
     # DeepSpeed's own reduction copies a gradient in, divides it and copies it out.
     copied = 0 if layout.scatters else 24 * (layout.accumulation if layout.stage > 1 else 1)

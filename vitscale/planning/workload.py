@@ -25,12 +25,14 @@ class Workload:
 
     def fitted(self, fit: Fit) -> Self:
         layout = self.layout.with_micro_batch(fit.micro_batch_size)
+        if layout.graphs_are_open:
+            layout = replace(layout, cuda_graphs=fit.cuda_graphs)
         return replace(self, config=fit.applied_to(self.config), layout=layout)
 
     def under(self, ds_config: str) -> Self:
         """The same recipe and ranks, with another DeepSpeed JSON."""
         config = self.config.model_copy(update={"ds_config": ds_config})
-        if ds_config.startswith("zero3"):  # it has no graphs
+        if ds_config == "zero3_offload":  # it has no graphs
             config = config.with_train(cuda_graphs=False)
         return self.of(config, self.layout.ranks, self.on_gpu)
 
@@ -95,9 +97,8 @@ class Workload:
 
     @property
     def most_gathered(self) -> int:
-        """The weights that stage 3 may hold whole at a time. The defaults are DeepSpeed's."""
-        sizes = {"stage3_max_live_parameters": 1e9, "stage3_prefetch_bucket_size": 5e7}
-        return sum(int(float(self.layout.zero.get(key, size))) for key, size in sizes.items())
+        """The weights that stage 3 may hold whole at a time."""
+        return sum(map(self.layout.stage3_size, ("max_live_parameters", "prefetch_bucket_size")))
 
     def offloads(self, what: str) -> bool:
         """Whether the `optimizer` or each `param` is off the device."""

@@ -15,8 +15,8 @@ from vitscale.engine.world import World
 from vitscale.errors import Failure, is_out_of_memory
 from vitscale.launcher import cpus_per_rank, memory_per_rank, placement
 from vitscale.model.attention import kernel_in_use
-from vitscale.planning.fitting import choose_fit, usable_memory, ways_to_save_memory
-from vitscale.planning.hardware import GIB, Cluster, bf16_peak, listed_gpu
+from vitscale.planning.fitting import choose_fit, choose_graphs, usable_memory, ways_to_save_memory
+from vitscale.planning.hardware import GIB, GPUS, Cluster, bf16_peak, listed_gpu
 from vitscale.planning.memory import predict_memory
 from vitscale.planning.speed import mean_bytes, predict_step
 from vitscale.planning.workload import Workload
@@ -68,14 +68,18 @@ _BEAR_ON_MEMORY = (
 
 
 def fit_to_devices(spec: RunSpec, world: World, checkpoint: Checkpoint | None) -> RunSpec:
-    """Settle an unset micro-batch and `recompute: auto`, alike on all ranks."""
+    """Settle an unset micro-batch, and auto for recomputation and graphs, alike on all ranks."""
     device = world.device
     memory, name = min(world.on_all(lambda: (total_memory(device), device_name(device))))
     on_gpu = device.type == "cuda"
     usable = usable_memory(memory, on_gpu)
     workload = Workload(last_phase(spec.config), spec.layout, on_gpu)
     devices = f"{world.ranks} x {name}, {memory / GIB:.0f} GiB, {workload.sharding}"
-    fit = _recorded_fit(checkpoint, spec, devices) or choose_fit(workload, usable)
+    # For an unknown GPU that errs towards graphs, which cost a slower one little.
+    gpu = listed_gpu(name) or GPUS["h100"]
+    fit = _recorded_fit(checkpoint, spec, devices) or choose_graphs(
+        workload, choose_fit(workload, usable), usable, gpu, spec.schedule.phases
+    )
 
     workload = workload.fitted(fit)
     needed = predict_memory(workload).total

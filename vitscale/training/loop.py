@@ -96,6 +96,7 @@ def train(run: Run) -> int:
             consensus.agree()
         run.watchdog.progress()
         step += 1
+        run.prover.after_step(step)
 
         run.meter.add(step, lr, results | {"grad_norm": grad_norm})
         if reports:
@@ -111,6 +112,7 @@ def train(run: Run) -> int:
             run.records.flush()
             if not consensus.stopping:  # a pre-empted job has no time for it
                 run.data_watch.look(is_last)
+            run.prover.before_save(step)
             saver.begin(step, evaluation, monitor.health)
     consensus.close()
     saver.finish()
@@ -124,8 +126,7 @@ def _enter(run: Run, phase: Phase, done: int) -> None:
     if done == phase.steps.start:
         run.monitor.expect_another_loss()
     run.watchdog.expect_a_slow_step()
-    if run.engine.graphs:
-        run.engine.graphs.discard()
+    run.prover.expect_other_shapes()
 
 
 def _accumulate_gradients(
@@ -137,6 +138,7 @@ def _accumulate_gradients(
     firsts = map(run.batch_shard.first_position, range(run.batch_shard.accumulation))
     inputs: Iterable[tuple[Batch, RandomKey]]
     inputs = ((next(batches), RandomKey(seed, done, first)) for first in firsts)
+    inputs = run.prover.before_step(done, inputs)
     if run.engine.previews:
         _seed_dropout(run.world.device, keyed_seed("preview", seed, done, rank))
         inputs = run.engine.couple(inputs)

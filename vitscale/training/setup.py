@@ -1,5 +1,6 @@
 """From a config to a run that is ready for its first step."""
 
+import gc
 import json
 import logging
 import os
@@ -28,7 +29,6 @@ from vitscale.evaluation.accuracy import evaluation_loader
 from vitscale.files import remove_abandoned_drafts
 from vitscale.formats import text_checksum
 from vitscale.launcher import placement
-from vitscale.model.network import compile_blocks
 from vitscale.objectives import Objective, create_objective
 from vitscale.planning.trace import run_flops
 from vitscale.processes import listening
@@ -50,6 +50,7 @@ from vitscale.training.initial_weights import objective_from_init
 from vitscale.training.lock import RunLock
 from vitscale.training.metrics import Meter, Records
 from vitscale.training.profiling import Profiler
+from vitscale.training.proving import Prover
 from vitscale.training.spec import RunSpec, make_spec
 from vitscale.training.stopping import Consensus, Watchdog
 from vitscale.training.time_split import TimeSplit
@@ -79,6 +80,7 @@ class Run:
     monitor: Monitor
     data_watch: DataWatch
     profiler: Profiler
+    prover: Prover
     saver: Saver
     consensus: Consensus
     watchdog: Watchdog
@@ -100,6 +102,8 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
             Watchdog(placement().rank, patience, owns_process or placement().ranks > 1)
         )
         world = join_world()
+        if world.device.type == "cuda":
+            gc.collect()  # An earlier run in this process holds its memory through cycles.
         folder, lock = _claim_folder(spec, world, stack)
         world.on_first(lambda: spec.fingerprints)  # now, so that no save waits for remote shards
         world.on_first(lambda: warn_if_blank(spec.train))
@@ -138,6 +142,8 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
         bad_images = BadImages(folder.undecodable, spec, world, start.step)
         monitor = Monitor(start.health, config.train.max_skipped)
         meter = Meter(spec, world, TimeSplit(engine, loader), records, bad_images, monitor)
+        prover = Prover(spec, engine, folder, start.step)
+        loader.vet = prover.vet_augmentation
         enter(ending_if_diverged(folder, world, start.branched_from, saver.finish))
         yield Run(
             spec=spec,
@@ -158,6 +164,7 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
             monitor=monitor,
             data_watch=DataWatch(spec, world),
             profiler=enter(closing(Profiler(config.log.profile, folder, world, meter))),
+            prover=prover,
             saver=saver,
             consensus=consensus,
             watchdog=watchdog,
@@ -248,8 +255,6 @@ def _create_objective(spec: RunSpec, start: Start) -> Objective:
             "The objective has changed the model's layers, so load_model will refuse the run's "
             "weights. Read its model.safetensors yourself."
         )
-    if spec.layout.compiles:
-        compile_blocks(objective)
     return objective
 
 

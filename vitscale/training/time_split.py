@@ -22,8 +22,7 @@ class TimeSplit:
         self._layout = layout = engine.layout
         self._loader = loader
         self._on_gpu = engine.world.device.type == "cuda"
-        # In stage 3 DeepSpeed waits for the weights itself, out of sight.
-        self._exchange = engine.exchange if layout.stage < 3 else None
+        self._exchange = engine.exchange
         # Elsewhere the host also waits for the GPU, so its time doesn't show which is the limit.
         self._host_runs_ahead = self._on_gpu and (layout.stage == 0 or bool(self._exchange))
         self._least = dict.fromkeys(("micro-step", "update"), math.inf)

@@ -1,7 +1,10 @@
-"""Python imports this as it starts, so the fakes reach a rank under any launcher."""
+"""Python imports this as it starts, so the null GPU reaches a rank under any launcher."""
 
 import os
 
 from null_gpu import fakes
 
-fakes.install(int(os.environ["NULL_GPU_RANKS"]))
+if ranks := os.environ["NULL_GPU_RANKS"]:
+    fakes.install(int(ranks))
+else:
+    fakes.install_computing()

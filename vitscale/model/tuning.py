@@ -1,0 +1,68 @@
+"""Which fast paths a model's blocks take in a run. None of them changes its parameters."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import nn
+
+from vitscale.model.attention import Attention
+from vitscale.model.block import Block, LayerScale
+from vitscale.model.fp8 import Fp8Linear
+from vitscale.model.mlp import Dropout, Mlp, QuickGELU, SwiGLU
+from vitscale.model.network import is_plain
+
+_FUSED_ATTENTION = "cudnn", "flash", "efficient"
+# In the order in which they give way.
+_WORDS = {"fused_kernels": "fused kernels", "compiled": "compilation", "fp8": "FP8 matmuls"}
+_LAYERS = (
+    *(Attention, Mlp, LayerScale, Dropout, QuickGELU, SwiGLU, Fp8Linear),
+    *(nn.Linear, nn.LayerNorm, nn.GELU, nn.Identity),
+)
+
+
+class Tuning(NamedTuple):
+    compiled: bool = False
+    fused_kernels: bool = False
+    fp8: bool = False
+    failed_attention: tuple[str, ...] = ()  # These attention kernels are not used.
+
+    def plainer(self) -> Self:
+        """Return it with one fast path fewer, if it has any."""
+        if name := next((name for name in _WORDS if getattr(self, name)), None):
+            return self._replace(**{name: False})  # type: ignore[arg-type]
+        return self._replace(failed_attention=_FUSED_ATTENTION[: len(self.failed_attention) + 1])
+
+    def lacks_of(self, other: Self) -> str:
+        """Name the fast paths that only `other` has."""
+        lost = [text for n, text in _WORDS.items() if getattr(other, n) and not getattr(self, n)]
+        kernels = self.failed_attention[len(other.failed_attention) :]
+        return " and ".join([*lost, *(f"{kernel} attention" for kernel in kernels)])
+
+
+PLAIN = Tuning(failed_attention=_FUSED_ATTENTION)
+
+
+def tune(root: nn.Module, tuning: Tuning, device: torch.device, dropout: bool = True) -> None:
+    """Make every block in `root` run this way. Switching `dropout` off compiles nothing anew."""
+    for block in (inner for inner in root.modules() if isinstance(inner, Block)):
+        block.compiled, block.fused = tuning.compiled, tuning.fused_kernels
+        for layer in block.modules():
+            if isinstance(layer, Attention):
+                layer.failed_kernels = tuning.failed_attention
+            elif isinstance(layer, Dropout) and layer.p:
+                rate = torch.full((), layer.p * dropout, device=device)
+                layer.rate = rate if tuning.compiled or not dropout else None
+            elif type(layer) in (nn.Linear, Fp8Linear):
+                layer.__class__ = Fp8Linear if tuning.fp8 else nn.Linear
+                vars(layer)["uses_kernels"] = tuning.fused_kernels
+
+
+def is_as_built(module: nn.Module) -> bool:
+    """Whether it is a block whose layers nobody has hooked or replaced.
+
+    Only such a block can be replayed, or run again on a few samples, without anyone noticing.
+    """
+    inner = (layer for layer in module.modules() if layer is not module)
+    return type(module) is Block and all(
+        type(layer) in _LAYERS and is_plain(layer, type(layer)) for layer in inner
+    )
