@@ -8,7 +8,7 @@ from tests.support.commands import succeed
 from tests.support.processes import REPOSITORY
 from vitscale.cli import COMMANDS
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [*sorted(REPOSITORY.glob("*.md")), *sorted((REPOSITORY / "docs").glob("*.md"))]
 
 
 def anchors(page):

@@ -4,6 +4,7 @@ torch chooses among them as it does on an H100. cuDNN is not stubbed, so its two
 replaced by ones that allocate their results, and that refuse the shapes on which it has failed.
 """
 
+import warnings
 from typing import Any
 
 import torch
@@ -16,8 +17,9 @@ _library = torch.library.Library("aten", "IMPL")
 def replace_cudnn() -> None:
     torch.backends.cudnn.enabled = False  # Convolutions then take torch's own kernels.
     name = "_scaled_dot_product_cudnn_attention"
-    _library.impl(name, _cudnn_forward, "CUDA", allow_override=True)
-    _library.impl(f"{name}_backward", _cudnn_backward, "CUDA", allow_override=True)
+    with warnings.catch_warnings(action="ignore"):  # torch 2.11 warns of an override.
+        _library.impl(name, _cudnn_forward, "CUDA", allow_override=True)
+        _library.impl(f"{name}_backward", _cudnn_backward, "CUDA", allow_override=True)
 
 
 def _cudnn_forward(q: Tensor, k: Tensor, v: Tensor, bias: Any = None, *_: Any, **__: Any) -> Any:

@@ -71,6 +71,7 @@ def _patch_language_once() -> None:
         if function.__module__.partition(".")[0] not in patched:
             patched.add(function.__module__.partition(".")[0])
             patch(function)
+            tl.tensor.__index__ = lambda t: t.handle.data.item()  # Triton 3.6's needs an old NumPy.
         return SimpleNamespace(restore=lambda: None)
 
     interpreter._patch_lang = once

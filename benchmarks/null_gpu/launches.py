@@ -15,6 +15,7 @@ from functools import cache
 from typing import Any, NamedTuple, Self
 
 import torch
+from torch._inductor.constant_folding import ConstantFolder
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -136,6 +137,19 @@ def install(interprets: bool) -> None:
 
     CachingAutotuner.run, KernelInterface.__getitem__ = run_generated, bind_own
     _record_graphs()
+    if interprets:
+        _watch_constant_folding()
+
+
+def _watch_constant_folding() -> None:
+    """Inductor computes constants on the device, with all dispatch modes switched off."""
+    fold = ConstantFolder.run
+
+    def watched(folder: ConstantFolder) -> Any:
+        with _Operations():
+            return fold(folder)
+
+    ConstantFolder.run = watched
 
 
 def _record_graphs() -> None:

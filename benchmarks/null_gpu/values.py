@@ -34,7 +34,7 @@ class Values(Watcher):
         interpreter.install()
         # Printing goes round the dispatcher too, and would read what was never computed.
         printed = Tensor.__repr__
-        Tensor.__repr__ = lambda t: printed(Memory.of(t).on_host() if _is_real(t) else t)
+        Tensor.__repr__ = lambda t, **more: printed(_on_host(_place_of(t)), **more)
         # Some copies never reach the dispatcher, such as torch.tensor's.
         self._driver_copies = ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), "copies")
         self._driver_copies.value = _ANY_SIZE
@@ -67,8 +67,9 @@ class Values(Watcher):
         return None if op._schema.is_mutable else _store(results, out)
 
 
-def _is_real(tensor: Tensor) -> bool:
-    return tensor.is_cuda and type(tensor) in (Tensor, torch.nn.Parameter)
+def _place_of(tensor: Tensor) -> Memory | Tensor:
+    is_real = tensor.is_cuda and type(tensor) in (Tensor, torch.nn.Parameter)
+    return Memory.of(tensor) if is_real else tensor
 
 
 def _on_host(value: Any) -> Any:

@@ -17,7 +17,7 @@ from tests.support.runs import (
     train,
 )
 from vitscale.engine.engine import Engine
-from vitscale.errors import Fault, UserError
+from vitscale.errors import Fault
 
 AUTOCAST = {"torch_autocast": {"enabled": True}}
 DINO = {"objective.name": "dino", "objective.prototypes": 8, "model.num_classes": 0}
@@ -107,15 +107,21 @@ def tapping(uses_the_output):
     return lambda: extend_objectives(Tapping)
 
 
-def test_a_tensor_from_inside_a_block_has_its_gradient_or_is_refused(train_shards, tmp_path):
+@pytest.mark.parametrize("uses_the_output", [slow(True), False])
+def test_a_tensor_from_inside_a_block_has_its_gradient(uses_the_output, train_shards, tmp_path):
     """Stage 3 has one buffer here, and graphs would leave the hook with a stale tensor."""
-    one_buffer = shipped_with(
-        "zero3", tmp_path, zero_optimization={"stage3_max_live_parameters": 0}
-    )
-    flags = {"ds_config": one_buffer, "train.cuda_graphs": True}
-    plain = train(1, tiny_config(train_shards, tmp_path / "plain"), tapping(True))
-    tuned = train(2, tiny_config(train_shards, tmp_path / "tuned", flags), tapping(True))
+    one_buffer = {"stage3_max_live_parameters": 0}
+    flags = {"ds_config": shipped_with("zero3", tmp_path, zero_optimization=one_buffer)}
+    flags |= {"train.cuda_graphs": uses_the_output}
+    plain = train(1, tiny_config(train_shards, tmp_path / "plain"), tapping(uses_the_output))
+    tuned = train(2, tiny_config(train_shards, tmp_path / "tuned", flags), tapping(uses_the_output))
     assert column(tuned, "grad_norm") == pytest.approx(column(plain, "grad_norm"), rel=1e-4)
-    config = tiny_config(train_shards, tmp_path / "refused", {"ds_config": one_buffer})
-    with pytest.raises(UserError, match="must use the block's output too"):
-        train(2, config, tapping(False))
+
+
+@pytest.mark.parametrize("stage", ["zero3_offload", slow("zero3")])
+def test_a_block_that_runs_twice_has_both_gradients(stage, train_shards, tmp_path):
+    flags = DINO | {"objective.local_crops": 2, "train.duration": 4}
+    plain = train(1, tiny_config(train_shards, tmp_path / "plain", flags))
+    flags |= {"ds_config": shipped_with(stage, tmp_path)}
+    sharded = train(2, tiny_config(train_shards, tmp_path / "sharded", flags))
+    assert column(sharded, "grad_norm") == pytest.approx(column(plain, "grad_norm"), rel=1e-3)

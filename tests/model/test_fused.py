@@ -57,6 +57,19 @@ def test_they_are_the_plain_blocks_in_every_variant(fields):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("fields", [{}, {"layer_scale": 0.5}], ids=str)
+@pytest.mark.parametrize("fp8", [False, True])
+def test_tracing_keeps_them(fp8, fields):
+    eager = small_model(depth=1, pool="mean", **fields)
+    tune(eager, tuning := Tuning(fused_kernels=True, fp8=fp8), CPU)
+    tune(compiled := copy.deepcopy(eager), tuning._replace(compiled=True), CPU)
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        results = logits_and_gradients(compiled, images())
+    torch.testing.assert_close(results, logits_and_gradients(eager, images()))
+
+
 @pytest.mark.parametrize("name", ["norm1", "attn.qkv", "attn.proj", "mlp.fc1", "mlp.act", "drop"])
 def test_a_hooked_layer_is_still_called(name):
     model = small_model(pool="mean")

@@ -259,31 +259,30 @@ def _with_fetched_weights(
     flats: list[Flat], forward: Callable[..., Tensor], *args: Any, **kwargs: Any
 ) -> Tensor:
     """In stage 3 other blocks take over a block's buffer, so its backward pass fetches it again."""
-    is_fetched_again = False
+    awaits_backward = False
 
-    def before_backward(_: Tensor) -> None:
-        nonlocal is_fetched_again
-        is_fetched_again = True
-        for flat, own in zip(flats, weights, strict=True):
+    def before_backward(_: object = None) -> None:
+        nonlocal awaits_backward
+        for flat, own in zip(flats, weights, strict=True) if awaits_backward else ():
             flat.await_whole(backward=True)
             flat.assign(own)  # Eager recomputation runs the layers again.
+        awaits_backward = False
 
-    def after_backward(*_: object) -> None:
-        if not is_fetched_again:
-            raise UserError(
-                "In stage 3, a loss that uses a tensor from inside a block must use the block's "
-                "output too. Take that output, or use --ds_config zero2."
-            )
+    def unpack(saved: Tensor) -> Tensor:
+        before_backward()  # A loss may reach into the block, and not use its output.
+        return saved
+
+    def unbind(*_: object) -> None:
         for flat in flats:
             flat.unbind()
 
     weights = [flat.bind() for flat in flats]
-    output = forward(*args, **kwargs)
-    for flat in flats:
-        flat.unbind()
-    if output.requires_grad:
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, unpack):
+        output = forward(*args, **kwargs)
+    unbind()
+    if awaits_backward := output.requires_grad:
         output.register_hook(before_backward)
-        weights[0][0].grad_fn.register_hook(after_backward)  # type: ignore[union-attr]
+        weights[0][0].grad_fn.register_hook(unbind)  # type: ignore[union-attr]
     return output
 
 

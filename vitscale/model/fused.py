@@ -2,6 +2,9 @@
 
 Autograd would read a gradient once to pass it on, and again to sum it for a bias. Here one
 operator does both, so a layer may take over the bias of the Linear next to it.
+
+Results are returned as copies, which the compiler removes. torch 2.11 loses the gradient of a
+result that an earlier line has returned too, as `to` does when the type is already right.
 """
 
 from typing import Any
@@ -39,7 +42,7 @@ class _AddAndNorm(torch.autograd.Function):
         eps: float,
         dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor]:
-        total = x.view_as(x) if update is None else x + update
+        total = x if update is None else x + update
         variance, mean = torch.var_mean(total.float(), dim=-1, correction=0, keepdim=True)
         rstd = (variance + eps).rsqrt()
         normalised = (total - mean) * rstd
@@ -47,7 +50,8 @@ class _AddAndNorm(torch.autograd.Function):
         ctx.save_for_backward(normalised.to(dtype), rstd, weight)
         ctx.has_update, ctx.has_shift = update is not None, shift is not None
         ctx.is_update_low = update is not None and update.dtype != x.dtype
-        return total if shift is None else total + shift, (normalised * weight + bias).to(dtype)
+        total = total.clone() if shift is None else total + shift
+        return total, (normalised * weight + bias).to(dtype, copy=True)
 
     @staticmethod
     def backward(ctx: Any, of_sum: Tensor, of_output: Tensor) -> tuple[Tensor | None, ...]:
@@ -70,7 +74,7 @@ class _Gelu(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, bias: Tensor, kind: str) -> Tensor:
         ctx.save_for_backward(hidden)
         ctx.kind = kind
-        return through_gelu(None, hidden, kind).to(hidden.dtype)
+        return through_gelu(None, hidden, kind).to(hidden.dtype, copy=True)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
