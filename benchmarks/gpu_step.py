@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -21,6 +22,7 @@ from vitscale.planning.memory import predict_memory
 from vitscale.planning.speed import engine_host_ms, roofline_seconds
 
 FORMAT_VERSION = 2
+_HOST_MATTERS_UP_TO = 64  # With a larger micro-batch, the kernels take longer in every case.
 _KEPT = (
     *("launches", "replays", "syncs", "sent", "roofline_ms", "kinds_ms", "peak_bytes"),
     "parameters",
@@ -90,14 +92,14 @@ class Cases:
 
 
 def in_turns(cases: dict[str, Case], rounds: int) -> list[Row]:
-    """Only the host's time varies, so only it is kept from every round."""
+    """Only the host's time varies, so only it is kept from every round, if there are any."""
     rows: dict[str, list[Row]] = {name: [] for name in cases}
-    for number in range(rounds):
+    for number in range(rounds or 1):
         for name in list(cases)[:: -1 if number % 2 else 1]:
+            print(f"  {name}", flush=True)
             rows[name].append(cases[name]())
-            print(f"  {name}: {rows[name][-1]['host_ms']:.0f} ms of host time", flush=True)
     return [
-        {"case": name, "host_ms": [round(row["host_ms"], 1) for row in measured]}
+        {"case": name, "host_ms": [round(row["host_ms"], 1) for row in measured[:rounds]]}
         | {key: measured[0][key] for key in (*_KEPT, "planner") if key in measured[0]}
         for name, measured in rows.items()
     ]
@@ -106,7 +108,7 @@ def in_turns(cases: dict[str, Case], rounds: int) -> list[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="Of the first group.")
-    parser.add_argument("--only", default="", metavar="TEXT", help="The groups that are named so.")
+    parser.add_argument("--only", default="", metavar="REGEX", help="The groups to measure.")
     parser.add_argument("--output", type=Path, default=RESULTS / "null-gpu.json")
     options = parser.parse_args()
 
@@ -115,9 +117,12 @@ def main() -> None:
         results["groups"] = json.loads(options.output.read_bytes())["groups"]
     with tempfile.TemporaryDirectory() as scratch:
         for number, (name, cases) in enumerate(Cases(Path(scratch)).groups().items()):
-            if options.only in name:
+            if re.search(options.only, name):
                 print(name, flush=True)
-                results["groups"][name] = in_turns(cases, 1 if number else options.rounds)
+                is_timed = int(name.rpartition(" ")[2]) <= _HOST_MATTERS_UP_TO
+                results["groups"][name] = in_turns(
+                    cases, is_timed * (1 if number else options.rounds)
+                )
                 options.output.write_text(json.dumps(results, indent=1) + "\n")
     print(f"Wrote {write_predictions(options.output)}")
 

@@ -16,8 +16,10 @@ from torch import nn
 from cases.memory import CpuMemory, GpuMemory
 from cases.turns import Clock, Row, Turn, alternate
 from vitscale.config import Config, ModelConfig, load_config
+from vitscale.data.device import lone_device
 from vitscale.files import staged
 from vitscale.model import RandomKey, VisionTransformer
+from vitscale.model.tuning import Tuning, tune
 from vitscale.planning.memory import activation_bytes
 from vitscale.planning.trace import run_flops
 from vitscale.planning.workload import Workload
@@ -133,8 +135,10 @@ def prepare(work: Work, variant: Variant, weights: Path | None) -> Turn:
 
 def _ours(config: ModelConfig, variant: Variant) -> nn.Module:
     model = VisionTransformer(config)
-    if variant.compiled != "no":
+    if variant.compiled != "no":  # As in a run.
         model.compile_blocks()
+        device = lone_device()
+        tune(model, Tuning(compiled=True, fused_kernels=device.type == "cuda"), device)
     return model
 
 

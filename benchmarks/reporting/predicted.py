@@ -27,7 +27,7 @@ def write_predictions(source: Path) -> Path:
         "Work is a recipe on ranks x micro-batch, in stage 2 unless another is named. timm has "
         "compiled blocks, autocast, fused AdamW and, on several ranks, DDP's copies and hooks. "
         "Neither side pays for the network. A step is the longer of the host's time and the "
-        "roofline.",
+        "roofline. The host is timed only at the micro-batches that it may limit.",
         table(["Work", "CUDA graphs", "By the roofline", "By the step"], _ratios(groups)),
         "## All cases",
         "A replayed graph counts as one launch. A whole run's one sync in 20 steps is its report.",
@@ -47,7 +47,7 @@ def write_predictions(source: Path) -> Path:
 def _cells(row: Row) -> list[str]:
     is_step = "parameters" in row  # and not a whole run
     return [
-        with_spread(row["host_ms"], 0),
+        with_spread(row["host_ms"], 0) if row["host_ms"] else "",
         f"{row['roofline_ms']:.1f}" if is_step else "",
         f"{row['launches']:,.0f}",
         f"{row['syncs']:g}",
@@ -90,15 +90,13 @@ def _ratios(groups: dict[str, list[Row]]) -> Iterator[list[str]]:
     for work in groups:
         if (timm := _of(groups, work, "timm")) and (ours := _of(groups, work, "defaults")):
             speeds = (_over(times(timm), times(ours)) for times in (_kernels, _steps))
-            yield [work, "on" if ours["replays"] else "off", *(with_spread(s, 2) for s in speeds)]
+            cells = (with_spread(each, 2) if each else "" for each in speeds)
+            yield [work, "on" if ours["replays"] else "off", *cells]
 
 
 def _planner(groups: dict[str, list[Row]]) -> Iterator[list[str]]:
     for work, rows in groups.items():
         for row in (row for row in rows if "planner" in row):
-            measured = row | {"host_ms": median(row["host_ms"])}
-            yield [
-                work,
-                row["case"],
-                *(f"{n / measured[k]:.2f}" for k, n in row["planner"].items()),
-            ]
+            measured = row | {"host_ms": median(row["host_ms"] or [0])}
+            planned = ((figure, measured[name]) for name, figure in row["planner"].items())
+            yield [work, row["case"], *(f"{a / b:.2f}" if b else "" for a, b in planned)]

@@ -50,12 +50,14 @@ def targets(ratios: list[Ratio]) -> str:
 def levers(results: Row, predictions: dict[str, list[Row]]) -> str:
     def measured(row: Row, timm: list[Row]) -> list[object]:
         predicted = {p["case"]: p for p in predictions[row["work"]]}
-        (host, *_), roofline = (predicted[row["lever"]][key] for key in ("host_ms", "roofline_ms"))
+        hosts, roofline = (predicted[row["lever"]][key] for key in ("host_ms", "roofline_ms"))
         return [
             f"{rate(row) / rate(timm[0]):.2f}" if timm else "",
             f"{1e3 * row['micro_batch_size'] / rate(row):.1f}",
             f"{row['host_ms']:.1f}" if "host_ms" in row else "",
-            *(f"{ms:.1f}" for ms in (max(host, roofline), host, roofline)),
+            f"{max([*hosts, roofline]):.1f}",
+            f"{hosts[0]:.1f}" if hosts else "",
+            f"{roofline:.1f}",
         ]
 
     columns = "Over timm", "Step, ms", "Host, ms", "Predicted step", "Predicted host", "Roofline"

@@ -34,6 +34,7 @@ AUGMENTED |= {"augment.mixup": 0.8, "augment.cutmix": 1.0}
 DEIT3 = {"model.drop_path": 0.4, "model.layer_scale": 0.5, "optim.name": "lamb"}
 ROPE = {"model.positions": "rope", "model.registers": 2, "model.mlp": "swiglu"}
 ROPE |= {"model.qkv_bias": "qv", "model.layer_scale": 0.5, "model.qk_norm": True}
+ROPE |= {"model.initialisation": "normal"}  # A class token of zeros has a huge gradient.
 MAE = {"objective.name": "mae", "model.positions": "sincos", "model.num_classes": 0}
 EAGER = {"train.compile": False, "train.cuda_graphs": False}
 TUNED = "compiled, fused kernels, cudnn attention, CUDA graphs"

@@ -30,7 +30,7 @@ from vitscale.engine.world import World
 from vitscale.errors import Fault, UserError
 from vitscale.launcher import cpus_per_rank
 from vitscale.model.network import Unit, count_hooks
-from vitscale.model.tuning import Tuning, tune
+from vitscale.model.tuning import Tuning, refuse_unfit_for_fp8, tune
 from vitscale.objectives.base import Objective, Scores
 from vitscale.optim.base import Optimizer, create_optimizer
 from vitscale.optim.sharding import Sharding
@@ -60,7 +60,8 @@ class Engine:
 
         hooks = {layer: count_hooks(layer) for layer in module.modules()}
         tuning = Tuning(layout.compiles, layout.fused_kernels, layout.fp8)
-        _refuse_fp8_without_support(layout, world.device)
+        if layout.fp8:
+            refuse_unfit_for_fp8(module, world.device)
         tune(module, tuning, world.device)
         hold_as_buffers(module, changing)
         self.flats = flatten(module, layout)
@@ -258,13 +259,6 @@ def _sharding(
         replicas = Sharding(shapes, [own] * world.ranks, world.rank, world.host_group)
         return Sharding(shapes, [own], 0, None, replicas)
     return Sharding(shapes, world.on_all(lambda: own), world.rank, world.host_group)
-
-
-def _refuse_fp8_without_support(layout: Layout, device: torch.device) -> None:
-    if layout.fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
-        raise UserError(
-            f"A {torch.cuda.get_device_name(device)} has no FP8 matmuls. Set --train.fp8 false."
-        )
 
 
 def _prepare_units(module: nn.Module, layout: Layout) -> None:

@@ -124,7 +124,7 @@ class Block(Unit):
         shift = movable_bias(self.attn.proj, self.ls1)
         x, normed = add_and_norm(x, None, self.norm1, shift)
         attended = self.attn.attend(*self._project(normed, None, rope), grid, rope)
-        attended = _linear_before(ls1, self.attn.proj, attended, shift is None)
+        attended = _linear_before(ls1, self.attn.proj, attended, with_bias=shift is None)
         attended = _scaled(self.drop(attended), self.ls1, ls1)
 
         shift = movable_bias(self.mlp.fc2, self.ls2)
@@ -132,9 +132,8 @@ class Block(Unit):
         if self._may_fuse_fp8_mlp():
             update = fp8_mlp(normed, self.mlp)
         else:
-            update = _linear_before(
-                ls2, self.mlp.fc2, self._activate(self._expand(normed)), shift is None
-            )
+            hidden = self._activate(self._expand(normed))
+            update = _linear_before(ls2, self.mlp.fc2, hidden, with_bias=shift is None)
         return x + _scaled(self.drop(update), self.ls2, ls2)
 
     def _attention_branch(
@@ -179,9 +178,9 @@ class Block(Unit):
 
     def _expand(self, normed: Tensor) -> Tensor:
         fc1 = self.mlp.fc1
-        return (
-            F.linear(normed, fc1.weight, fc1.bias.detach()) if self._fused_gelu() else fc1(normed)
-        )
+        if self._fused_gelu():  # Its backward pass gives the bias's gradient.
+            return F.linear(normed, fc1.weight, fc1.bias.detach())
+        return fc1(normed)
 
     def _activate(self, hidden: Tensor) -> Tensor:
         mlp, gelu = self.mlp, self._fused_gelu()

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import nn
 
+from vitscale.errors import UserError
 from vitscale.model.attention import Attention
 from vitscale.model.block import Block, LayerScale
 from vitscale.model.fp8 import Fp8Linear
@@ -55,6 +56,17 @@ def tune(root: nn.Module, tuning: Tuning, device: torch.device, dropout: bool = 
             elif type(layer) in (nn.Linear, Fp8Linear):
                 layer.__class__ = Fp8Linear if tuning.fp8 else nn.Linear
                 vars(layer)["uses_kernels"] = tuning.fused_kernels
+
+
+def refuse_unfit_for_fp8(root: nn.Module, device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise UserError(
+            f"A {torch.cuda.get_device_name(device)} has no FP8 matmuls. Set --train.fp8 false."
+        )
+    layers = (m for block in root.modules() if isinstance(block, Block) for m in block.modules())
+    widths = (layer.in_features for layer in layers if isinstance(layer, nn.Linear))
+    if odd := [width for width in widths if width % 16]:
+        raise UserError(f"train.fp8 needs widths that 16 divides, not {odd[0]}.")
 
 
 def is_as_built(module: nn.Module) -> bool:
