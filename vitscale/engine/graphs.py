@@ -241,6 +241,8 @@ class BlockGraphs:
             else:
                 call.output_gradient = torch.zeros_like(call.forward_graph.outputs[0])
             call.backward_graph, later = Graph(call.run_backward, pool), call
+        if pool:  # Whatever a capture has launched on its own stream ends before any replay.
+            torch.cuda.synchronize()
 
     def _probe(self, inputs: tuple[Any, ...], autocast: Callable[[], Any]) -> dict[str, Tensor]:
         """The last block's output in each pass, and the gradients of a projection of them.
