@@ -16,7 +16,7 @@ Limit = Literal["kernels", "host", "network", "loader"]
 
 # Measured on the null GPU, in ms of one core of an AMD EPYC.
 _HOST_PER_BLOCK = {"graphs": 0.3, "compiled": 1.15, "eager": 2.3}
-_HOST_PER_GATHER, _HOST_PER_DEEPSPEED_GATHER = 0.2, 2.1  # for a block, in stage 3
+_HOST_PER_GATHER, _HOST_PER_DEEPSPEED_GATHER = 0.5, 2.1  # for a block, in stage 3
 _HOST_PER_MICRO_STEP, _HOST_PER_UPDATE = 3, 3  # the engine's
 _HOST_PER_BATCH = 7  # the loop's, with pinning, copying and mixing
 
