@@ -39,11 +39,18 @@ SMALL_BUCKETS = {"reduce_bucket_size": 1}
 FEW_GATHERED = {"stage3_max_live_parameters": 25_000, "stage3_prefetch_bucket_size": 10_000}
 
 
+def is_in_fp32(flags):
+    """In so small a model, DINO's sharp targets magnify bf16's rounding to several percent."""
+    return flags.get("objective.name") == "dino"
+
+
 @pytest.fixture
 def config_for(train_shards, few_val_shards, tmp_path):
     def config(name, ds_config, flags=None, zero=None):
         sizes = FEW_GATHERED if "zero3" in ds_config else SMALL_BUCKETS
-        ds_config = shipped_with(ds_config, tmp_path, zero_optimization=sizes | (zero or {}))
+        sections = {"zero_optimization": sizes | (zero or {})}
+        sections |= {"torch_autocast": {"enabled": False}} if is_in_fp32(flags or {}) else {}
+        ds_config = shipped_with(ds_config, tmp_path, **sections)
         flags = RUN | {"data.val": str(few_val_shards), "ds_config": ds_config} | (flags or {})
         if flags.get("objective.name") == "distill":
             flags["objective.teacher"] = str(tmp_path / "teacher")
@@ -86,9 +93,11 @@ def test_no_stream_races_another(ds_config, flags, zero, two_gpus, config_for):
     on_cpu = train(1, config_for("cpu", "zero0", flags | {"train.cuda_graphs": False}))
     if (on_gpus / "self_check.json").exists():
         assert [check["fallbacks"] for check in self_checks(on_gpus)] == [[]]
+    close = 1e-3 if is_in_fp32(flags) else 0.03
     for name in "loss", "val_loss", "ema_loss":
-        assert column(on_gpus, name) == pytest.approx(column(on_cpu, name), rel=0.03)
-    assert column(on_gpus, "grad_norm") == pytest.approx(column(on_cpu, "grad_norm"), rel=0.1)
+        assert column(on_gpus, name) == pytest.approx(column(on_cpu, name), rel=close)
+    expected = column(on_cpu, "grad_norm")
+    assert column(on_gpus, "grad_norm") == pytest.approx(expected, rel=3 * close)
 
 
 def without(target):

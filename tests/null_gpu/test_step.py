@@ -81,7 +81,8 @@ def test_stage_3_frees_each_blocks_weights_after_its_pass(tmp_path):
     (freed, workload), (kept, _) = step(ds_config=ds_config), step(ds_config="zero3")
     block = 2 * workload.trace.calls[0].kernels
     assert kept["peak_bytes"] - freed["peak_bytes"] > (DEPTH - 4) * block
-    assert freed["sent"] / freed["parameters"] == pytest.approx(8, rel=0.02)
+    # Only the last block is still there for its backward pass.
+    assert freed["sent"] / freed["parameters"] == pytest.approx(8 - 2 / DEPTH, rel=0.01)
 
 
 @pytest.mark.slow
@@ -117,7 +118,7 @@ def test_bf16_reduction_sends_four_bytes_a_parameter(tmp_path):
         ),
         slow("siglip/finetune", DINOV3 | {"model.name": "vit_so400m_patch14_siglip_224"}, 1),
         slow("deit3/h14", {"optim.name": "muon"}, 2),
-        slow("deit3/h14", {"model.freeze": 2, "ds_config": "zero3"}, 3),
+        slow("deit3/h14", {"model.freeze": 2, "ds_config": "zero3"}, 4),
         slow("dinov2/l14_21k", {"model.depth": 2}, 4),
         slow("dinov2/l14_21k", {"model.depth": 2, "ds_config": "zero3"}, 4),
         slow("dino/b16", {"model.depth": 2, "model.drop_path": 0, "train.cuda_graphs": True}, 6),

@@ -30,6 +30,7 @@ from vitscale.planning.workload import Workload
 
 _SHIPPED = ("zero0", "zero1", "zero2", "zero3")
 _WORTHWHILE = 0.95  # of the GPU-hours
+_STAGE_3_HANDICAP = 1.02  # It sends more, so a gain within the model's error is not worth it.
 
 
 class DataSet(NamedTuple):
@@ -229,4 +230,5 @@ def _on_gpu(option: Option) -> float:
 
 def _cost(option: Option) -> tuple[float, float, bool]:
     """The shortest step; then the least work for the GPU; then the default stage."""
-    return option.milliseconds["step"], _on_gpu(option), option.stage != 2
+    handicap = _STAGE_3_HANDICAP if option.stage == 3 else 1
+    return handicap * option.milliseconds["step"], _on_gpu(option), option.stage != 2
