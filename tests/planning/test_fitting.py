@@ -78,7 +78,8 @@ def test_what_the_user_sets_is_kept():
     ("ranks", "flags", "has_graphs"),
     [
         (512, {}, True),
-        (512, {"ds_config": "zero3"}, True),
+        (64, {"ds_config": "zero3", "train__batch_size": 512}, True),
+        (512, {"ds_config": "zero3"}, False),  # The network is the limit.
         (8, {}, False),  # The kernels are the limit.
         (512, {"train__cuda_graphs": False}, False),
         (8, {"train__cuda_graphs": True}, True),
