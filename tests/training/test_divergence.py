@@ -130,10 +130,9 @@ def test_a_spike_is_explained_and_keeps_the_checkpoints_before_it(train_shards, 
     assert saved_steps(tmp_path) == [15, 30]
     assert column(tmp_path, "step") == [5, 10, 15, 17, 19, 20, 25, 30]
 
-    train(
-        1,
-        tiny_config(train_shards, tmp_path, flags | {"train.duration": 45, "model.drop_path": 0.1}),
-    )
+    # The loss stays high. More steps at a rate of 10 would overflow on some processors.
+    flags |= {"train.duration": 45, "model.drop_path": 0.1, "optim.lr": 1e-4}
+    train(1, tiny_config(train_shards, tmp_path, flags))
     assert saved_steps(tmp_path) == [15, 45]
 
 
