@@ -48,6 +48,7 @@ def test_state_and_traffic_are_as_predicted(name, sections, flags, train_shards,
     flags = {"train.micro_batch_size": 1} | flags
     flags |= {"model.width": 64, "model.depth": 12, "model.recompute": "none"}
     flags |= {"train.batch_size": 4, "train.duration": 3}
+    flags |= {"train.self_check": False}  # It would gather the weights once more after step 2.
     flags["ds_config"] = shipped_with(name, tmp_path, zero_optimization=zero, **sections)
     config = tiny_config(train_shards, tmp_path / "run", flags)
 
