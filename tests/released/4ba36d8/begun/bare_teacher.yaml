@@ -1,0 +1,3 @@
+extends: ../common.yaml
+objective.name: distill
+objective.teacher: bare.pth

@@ -1,0 +1,2 @@
+extends: ../common.yaml
+data.train: deep

@@ -1,0 +1,9 @@
+extends: ../common.yaml
+data.val: shards/val
+objective.name: dino
+objective.local_crops: 2
+objective.prototypes: 8
+objective.head_width: 8
+objective.ibot: 1
+objective.koleo: 0.1
+eval.knn: 3

@@ -1,0 +1,2 @@
+extends: ../common.yaml
+model.dropout: 0.1

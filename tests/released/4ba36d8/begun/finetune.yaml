@@ -1,0 +1,4 @@
+extends: ../common.yaml
+init: model
+data.train: photos
+data.labels: numbers.csv

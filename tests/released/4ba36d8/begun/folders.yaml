@@ -1,0 +1,4 @@
+extends: ../common.yaml
+data.train: photos
+data.balance: 0.5
+augment.erase: 0.5

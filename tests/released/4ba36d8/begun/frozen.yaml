@@ -1,0 +1,2 @@
+extends: ../common.yaml
+model.freeze: 0

@@ -1,0 +1,2 @@
+extends: ../common.yaml
+train.warmup: 100

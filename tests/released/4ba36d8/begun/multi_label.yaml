@@ -1,0 +1,3 @@
+extends: ../common.yaml
+data.train: tagged
+augment.mixup: 0.8

@@ -1,0 +1,3 @@
+extends: ../common.yaml
+data.train: photos
+data.labels: stray.csv

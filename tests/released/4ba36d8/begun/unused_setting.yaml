@@ -1,0 +1,2 @@
+extends: ../common.yaml
+optim.momentum: 0.5
