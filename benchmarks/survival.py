@@ -179,8 +179,9 @@ def main() -> None:
         work = Path(temporary)
         shards = pack_noise_jpegs(work, 100)
         settings = SETTINGS | {"data.train": shards, "data.val": shards / "shard-000000.tar"}
+        settings |= {"eval.seen": "val", "model.dropout": 0.1}
         same = [Layout()] * options.kills_in_one_layout
-        fixed = survive(settings | {"model.dropout": 0.1}, same, work / "fixed", rng)
+        fixed = survive(settings, same, work / "fixed", rng)
         layouts = [Layout.drawn(rng) for _ in range(options.kills)]
         changing = survive(settings, layouts, work / "changing", rng)
     record("survival", {"seed": options.seed, "one_layout": fixed, "changing_layouts": changing})

@@ -1,8 +1,10 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from vitscale import UserError
 from vitscale.config import load_config, to_yaml
-from vitscale.credentials import redact
+from vitscale.credentials import redact_address
 from vitscale.data.opening import open_dataset
 
 
@@ -19,25 +21,24 @@ from vitscale.data.opening import open_dataset
         ("No http://h/0.tar?t=SECRET. Fix it.", "No http://h/0.tar?t=***. Fix it."),
         ("http://h/0.tar?t=SECRET::http://h/1.tar", "http://h/0.tar?t=***::http://h/1.tar"),
         ("pipe:curl 'https://h/0.tar?t=SECRET'", "pipe:curl 'https://h/0.tar?t=***'"),
-        ("pipe:curl -u me:SECRET URL", "pipe:curl -u *** URL"),
-        ("pipe:wget --http-password=SECRET URL", "pipe:wget --http-password=*** URL"),
+        ("s3://KEY:12/SECRET@bucket/0.tar", "s3://***@bucket/0.tar"),
+        ("pipe:curl -u me:SECRET h/0.tar", "pipe:curl -u *** h/0.tar"),
+        ("pipe:wget --http-password=SECRET 0.tar", "pipe:wget --http-password=*** 0.tar"),
         ("pipe:AWS_SECRET_ACCESS_KEY=SECRET aws s3", "pipe:AWS_SECRET_ACCESS_KEY=*** aws s3"),
-        (
-            "pipe:curl -H 'Authorization: Bearer SECRET' U",
-            "pipe:curl -H 'Authorization: Bearer ***' U",
-        ),
-        ('pipe:curl -H "X-Api-Key:SECRET" U', 'pipe:curl -H "X-Api-Key:***" U'),
+        ("pipe:curl -H 'Authorization: Bearer SECRET' 0.tar", "pipe:curl -H *** 0.tar"),
+        ("pipe:curl -H X-Api-Key:SECRET -b 'id=SECRET' 0.tar", "pipe:curl -H *** -b *** 0.tar"),
+        ("pipe:sshpass -p 123 ssh me@host cat 0.tar", "pipe:sshpass -p *** *** *** cat 0.tar"),
     ],
 )
 def test_credentials_are_masked(text, expected):
-    assert redact(text) == redact(expected) == expected
+    assert redact_address(text) == redact_address(expected) == expected
 
 
 @pytest.mark.parametrize(
     "text",
     [
         "/data/me@work/a?b=c.tar",
-        "pipe:ssh me@host cat a:b/0.tar",
+        "pipe:aws s3 cp s3://bucket/0.tar - | gzip -d",
         "s3://bucket/train-00?.tar",
         "http://host:8000/me@work/0.tar",
         "hf://datasets/org/name@v2/0.tar",
@@ -45,7 +46,15 @@ def test_credentials_are_masked(text, expected):
     ],
 )
 def test_what_holds_none_is_left_alone(text):
-    assert redact(text) == text
+    assert redact_address(text) == text
+
+
+@given(
+    st.from_regex(r"[A-Za-z0-9_+/]{4,12}", fullmatch=True),
+    st.sampled_from(["-x {}", "-p{}", "--any={}", "'Name: {}'", '"a={}"', "{}", "<<< {}"]),
+)
+def test_no_argument_of_a_pipe_is_saved_that_could_be_a_secret(text, form):
+    assert f"Q7{text}" not in redact_address(f"pipe:fetch {form.format(f'Q7{text}')} data/0.tar")
 
 
 def test_a_saved_recipe_says_that_its_credentials_are_gone(tmp_path):

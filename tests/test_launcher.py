@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from vitscale import launcher
+from vitscale import UserError, launcher
 from vitscale.data.loader import default_workers
 
 
@@ -53,3 +53,14 @@ def test_an_interactive_slurm_shell_is_no_rank(monkeypatch):
     assert launcher.placement() == launcher.Placement()
     monkeypatch.setattr(os, "isatty", lambda _: False)  # a task that was started from that shell
     assert launcher.placement().ranks == 28
+
+
+def test_a_batch_script_for_several_tasks_needs_srun(monkeypatch):
+    monkeypatch.setattr(os, "isatty", lambda _: False)
+    script = {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"}
+    for fine in SRUN, {"RANK": "0"}, {"SLURM_NTASKS": "1"}:
+        monkeypatch.setattr(os, "environ", script | fine)
+        launcher.refuse_idle_tasks()
+    monkeypatch.setattr(os, "environ", script)
+    with pytest.raises(UserError, match=r"8 tasks.*Put srun before it"):
+        launcher.refuse_idle_tasks()

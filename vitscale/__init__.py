@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from vitscale.weights.loading import load_model
     from vitscale.weights.sources import Source
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Batch",
     "Config",

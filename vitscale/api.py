@@ -16,17 +16,19 @@ from vitscale.config.loading import dotted
 from vitscale.config.plugins import find, names, registering
 from vitscale.console import showing_log
 from vitscale.data.map_style import MapStyle
-from vitscale.engine.world import leave_world
+from vitscale.engine.world import LOOPBACK_VARIABLES, leave_world
 from vitscale.errors import UserError, explaining_failures
 from vitscale.evaluation import accuracy, embeddings, predicting, stored
 from vitscale.evaluation.inference import launched_world
 from vitscale.evaluation.logistic import ITERATIONS, PENALTY
+from vitscale.evaluation.outputs import claim_outputs
 from vitscale.files import new_folder
 from vitscale.launcher import placement
 from vitscale.model import Network
 from vitscale.model.network import count_hooks
 from vitscale.objectives import Objective
 from vitscale.optim.base import Optimizer
+from vitscale.processes import one_command
 from vitscale.training.configuration import run_config, source_config
 from vitscale.training.loop import Outcome, pretrain
 from vitscale.weights import exporting, tensor_files
@@ -76,6 +78,7 @@ def evaluate(
     ema: bool = False,
     predictions: PathLike | None = None,
     report: PathLike | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """`vitscale evaluate`, on paths or a map-style dataset. Under a launcher every rank calls it.
 
@@ -87,7 +90,8 @@ def evaluate(
     with _borrowing_the_process() as stack:
         flags = _flags({"data.val": data}) if is_named else _data_flags(stack, val=data)
         config, source = _open(model, ema, _flags(settings) | flags)
-        files = (Path(each) if each else None for each in (predictions, report))
+        files = [Path(each) if each else None for each in (predictions, report)]
+        claim_outputs(config, files, overwrite)
         return accuracy.score(config, source, *files).as_dict()
 
 
@@ -113,23 +117,32 @@ def embed(
     settings: Settings = None,
     *,
     ema: bool = False,
+    overwrite: bool = False,
 ) -> None:
     """`vitscale embed`. Under a launcher every rank calls it."""
     paths = [os.fspath(p) for p in ([data] if isinstance(data, str | os.PathLike) else data)]
     with _borrowing_the_process(), launched_world() as world:
-        embeddings.embed(*_open(model, ema, _flags(settings)), paths, Path(output), world)
+        config, source = _open(model, ema, _flags(settings))
+        claim_outputs(config, [Path(output)], overwrite, paths)
+        embeddings.embed(config, source, paths, Path(output), world)
 
 
-def knn(train: PathLike, val: PathLike, k: int = 20) -> dict[str, float]:
+def knn(
+    train: PathLike, val: PathLike, k: int = 20, max_undecodable: float | None = None
+) -> dict[str, float]:
     """`vitscale knn`, on two files from `embed`."""
-    return stored.knn(Path(train), Path(val), [k])[k]
+    return stored.knn(Path(train), Path(val), [k], max_undecodable)[k]
 
 
 def linear_probe(
-    train: PathLike, val: PathLike, penalty: float = PENALTY, iterations: int = ITERATIONS
+    train: PathLike,
+    val: PathLike,
+    penalty: float = PENALTY,
+    iterations: int = ITERATIONS,
+    max_undecodable: float | None = None,
 ) -> dict[str, float]:
     """`vitscale probe`, on two files from `embed`."""
-    return stored.linear_probe(Path(train), Path(val), penalty, iterations)
+    return stored.linear_probe(Path(train), Path(val), penalty, iterations, max_undecodable)
 
 
 def export(
@@ -140,17 +153,19 @@ def export(
     *,
     headless: bool = False,
     ema: bool = False,
+    overwrite: bool = False,
 ) -> None:
     """`vitscale export`"""
     with _borrowing_the_process():
         config, source = _open(model, ema, _flags(settings))
-        exporting.export(source, config, Path(folder), format, headless)
+        exporting.export(source, config, Path(folder), format, headless, overwrite)
 
 
-def save_model(model: Network, folder: PathLike) -> None:
+def save_model(model: Network, folder: PathLike, *, overwrite: bool = False) -> None:
     """A new model folder, which `load_model` and every command take."""
     source = source_of(model)
-    tensor_files.write_model(new_folder(Path(folder)), source.tensors(), source.card)
+    path = new_folder(Path(folder), overwrite)
+    tensor_files.write_model(path, source.tensors(), source.card, overwrite)
 
 
 def _flags(settings: Settings, **given: Any) -> dict[str, Any]:
@@ -202,8 +217,9 @@ def _data_flags(stack: ExitStack, **datasets: Any) -> dict[str, Any]:
 
 @contextmanager
 def _borrowing_the_process() -> Iterator[ExitStack]:
-    with explaining_failures(), ExitStack() as stack:
-        stack.callback(_restore_variables, {name: os.environ.get(name) for name in _PLACEMENT})
+    with explaining_failures(), one_command(), ExitStack() as stack:
+        variables = *_PLACEMENT, *LOOPBACK_VARIABLES
+        stack.callback(_restore_variables, {name: os.environ.get(name) for name in variables})
         if dist.is_initialized():  # as by torch's spawn, which sets no variables
             os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
             device = torch.cuda.current_device() if torch.cuda.is_available() else 0

@@ -6,26 +6,60 @@ MASK = "***"
 
 # A secret key may hold a slash, but host:8000/a@b is a port and a path. On the Hub, @ is a branch.
 USER_INFO = r"(?:[^/\s?]+|[^/\s:@]+:(?!\d+[/?])[^\s@]+)@"
-_IN_URL = re.compile(rf"(?<!hf)://{USER_INFO}")
+BUCKET_USER_INFO = r"(?:[^/\s?]+|[^/\s:@]+:[^\s@]+)@"  # A bucket has no port.
+_IN_URL = re.compile(rf"(?<=s3|gs|cs)://{BUCKET_USER_INFO}|(?<!hf)://{USER_INFO}", re.I)
 _IN_MISTYPED_URL = re.compile(r"(?<![\w.%+-])(?!pipe:)[\w.%+-]+:[^\s/@]+@(?=[\w.-]+[:/])")
 _QUERY = re.compile(r"""(https?://[^\s?'"]+\?)((?:(?!::\w+://)[^\s'"])*[^\s'".,:;)])""", re.I)
 _HARMLESS_PARAMETERS = {"alt", "dl", "download", "generation", "raw", "versionid"}
-# In a command. What starts with $ is only the name of a variable.
-_IN_COMMAND = re.compile(
-    r"""((?:['"](?:[\w-]*(?:authorization|token|key|cookie)):\s*(?:bearer|basic|token)?\s*)"""
-    r"""(?![\s$]|bearer|basic|token))[^'"]+"""
-    r"""|((?:\s-u\s*|\s--(?:user|[\w-]*(?:password|token|secret|bearer|key))[\s=]"""
-    r"""|\b\w*(?:password|token|secret|key)\w*=)['"]?)[^\s$'"][^\s'"]*""",
-    re.IGNORECASE,
+SHARD_WORD = re.compile(r"""[^\s'"<>|;&=]+\.(?:tar(?:\.\w+)?|tgz)\b""", re.IGNORECASE)
+_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^\s|;&<>])+|[|;&]+""")
+_VARIABLE = r"\$\w+|\$\{\w+}"
+# Options, small numbers, variables' names and the usual subcommands of storage clients.
+_HARMLESS_WORD = re.compile(
+    rf"""--[a-z-]*|-[A-Za-z]?|-[sSfLkqnNcd]+|-q?O-|\d{{1,3}}|"?(?:{_VARIABLE})"?"""
+    rf"""|"[\w-]+: ?(?:Bearer |Basic )?(?:{_VARIABLE})"|(?:/dev/(?:null|stdout))"""
+    r"|s3|cp|cat|get|storage|dfs|fs|blob|download"
 )
+_TAKES_A_SECRET = re.compile(r"-[pubP]|--[\w-]*(?:pass|token|secret|key|user|cookie|bearer)[\w-]*")
 
 
 def redact(text: str) -> str:
-    before, pipe, command = text.partition("pipe:")
-    text = before + pipe + _IN_COMMAND.sub(lambda m: (m[1] or m[2]) + MASK, command)
+    """Mask the credentials of any URLs in a message."""
     text = _IN_URL.sub(f"://{MASK}@", text)
     text = _IN_MISTYPED_URL.sub(f"{MASK}@", text)
     return _QUERY.sub(lambda m: m[1] + "&".join(map(_redact_parameter, m[2].split("&"))), text)
+
+
+def redact_address(address: str) -> str:
+    """Mask the credentials in a setting's value: a path, a URL or a `pipe:` command."""
+    before, pipe, command = address.partition("pipe:")
+    return redact(before) + pipe + redact_command(command)
+
+
+def redact_command(command: str) -> str:
+    """Keep a command's programs, options and shards. Any other word could be a secret."""
+    previous = "|"
+
+    def masked(match: re.Match[str]) -> str:
+        nonlocal previous
+        word, before = match[0], previous
+        previous = before if re.match(r"\w+=", word) and before[0] in "|;&" else word
+        is_program = before[0] in "|;&" and re.fullmatch(r"[\w./~+-]+", word)
+        if word[0] in "|;&" or is_program or re.fullmatch(rf'"?(?:{_VARIABLE})"?', word):
+            return word
+        if re.fullmatch(rf"""['"]?{SHARD_WORD.pattern}(\?\S*)?['"]?""", word, re.IGNORECASE):
+            return redact(word)
+        if _HARMLESS_WORD.fullmatch(word) and not (
+            word[0] != "-" and _TAKES_A_SECRET.fullmatch(before)
+        ):
+            return word
+        named = re.fullmatch(r"([A-Z][A-Z_]+=|--[a-z-]+=)(.*)", word)
+        if named and re.fullmatch(rf'"?(?:{_VARIABLE})"?', named[2]):
+            return word
+        shards = map(redact, SHARD_WORD.findall(word))
+        return " ".join([named[1] + MASK if named else MASK, *shards])
+
+    return _WORD.sub(masked, command)
 
 
 def _redact_parameter(parameter: str) -> str:

@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from vitscale.errors import Failure, Fault, UserError
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -48,6 +50,32 @@ def export_placement() -> None:
         env.setdefault("MASTER_PORT", str(port))
     env.update(RANK=str(here.rank), WORLD_SIZE=str(here.ranks))
     env.update(LOCAL_RANK=str(here.local_rank), LOCAL_WORLD_SIZE=str(here.local_ranks))
+
+
+def refuse_idle_tasks() -> None:
+    """Stop a batch script that has started one process where Slurm holds tasks for more."""
+    env = os.environ
+    tasks = int(env.get("SLURM_NTASKS") or env.get("SLURM_JOB_NUM_NODES") or 1)
+    if tasks > 1 and in_a_batch_job() and not ("RANK" in env or _started_by_srun()):
+        raise UserError(
+            f"This job has {tasks} tasks, but the command was started without srun, so only one "
+            "would train. Put srun before it or, if one is meant, SLURM_NTASKS=1."
+        )
+
+
+def in_a_batch_job() -> bool:
+    """Whether it runs under Slurm with nobody at a terminal."""
+    return "SLURM_JOB_ID" in os.environ and not os.isatty(0)
+
+
+def no_usable_gpu(way_out: str) -> Failure:
+    """Return the error of a job that holds GPUs which torch can't use. A node may be to blame."""
+    if any(Path("/dev").glob("nvidia*")):
+        return Fault("No CUDA device works on this node, though it has GPUs. See nvidia-smi.")
+    return Failure(
+        f"The job has asked for GPUs, but torch sees none. Check the partition, the driver and "
+        f"that torch is built for CUDA. {way_out}"
+    )
 
 
 def _started_by_srun() -> bool:

@@ -4,9 +4,11 @@ import ctypes
 import gc
 import os
 import signal
+import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -72,6 +74,37 @@ def cleaning_up_on_term() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def wait_for_ranks(ranks: Sequence[subprocess.Popen[bytes]]) -> int:
+    """Return 0 once all have succeeded. The first to fail ends the others, and gives the status."""
+    try:
+        while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
+            time.sleep(0.1)
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.wait()
+    return next((code if code > 0 else 1 for code in codes if code), 0)
+
+
+# When the user's command began. Copies of data that can't be seen to change must be newer.
+
+_began = [time.time_ns()]
+
+
+@contextmanager
+def one_command(began: int | None = None) -> Iterator[None]:
+    """Count what follows as a command that began now, or at that time in nanoseconds."""
+    _began.append(time.time_ns() if began is None else began)
+    try:
+        yield
+    finally:
+        _began.pop()
+
+
+def command_began() -> int:
+    return _began[-1]
 
 
 # Signals that ask a run to stop. The handler only notes them.

@@ -13,7 +13,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict
 
 from vitscale.errors import Damaged, UserError
-from vitscale.files import refuse_to_overwrite, set_aside, write_text
+from vitscale.files import is_empty, set_aside, write_text
 from vitscale.formats import StoredFile, parse_json, text_checksum
 
 log = logging.getLogger(__name__)
@@ -106,16 +106,10 @@ class RunFolder:
 
     def refuse_foreign_files(self) -> None:
         """Before a run's first attempt."""
-        if not self.holds_a_run:
-            for path in (
-                self.extent,
-                self.metrics,
-                self.undecodable,
-                self.divergence,
-                self.self_checks,
-                self.ema_model,
-            ):
-                refuse_to_overwrite(path, is_ours=lambda _: False)
+        records = self.extent, self.metrics, self.undecodable, self.divergence, self.self_checks
+        for path in () if self.holds_a_run else (*records, self.ema_model):
+            if path.exists() and not is_empty(path):
+                raise UserError(f"{path} is in the way of a new run. Move it, or change --output.")
 
     @property
     def config(self) -> Path:
@@ -200,13 +194,13 @@ class RunFolder:
         return self.path / "slurm"
 
 
-def fresh_folder(parent: Path) -> Path:
+def fresh_folder(parent: Path, mode: int = 0o777) -> Path:
     """A new folder, named by the time."""
     stamp = time.strftime("%Y%m%d-%H%M%S")
     for attempt in itertools.count():
         path = parent / (f"{stamp}-{attempt}" if attempt else stamp)
         with suppress(FileExistsError):
-            path.mkdir(parents=True)
+            path.mkdir(mode, parents=True)
             break
     return path
 

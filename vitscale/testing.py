@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -19,6 +18,7 @@ import torch.distributed as dist
 
 from vitscale.config.loading import dotted, last_values, read_layers
 from vitscale.config.plugins import registered
+from vitscale.processes import wait_for_ranks
 from vitscale.run_folder import RunFolder
 from vitscale.weights.checkpoint import Checkpoint, checkpoint_path
 from vitscale.weights.tensor_files import read_mapped
@@ -154,14 +154,7 @@ def _launch(ranks: int, calls: list[dict[str, Any]], folder: Path) -> None:
             subprocess.Popen([*command, str(rank)], env=env, stdout=log, stderr=log)
             for rank in range(ranks)
         ]
-        try:
-            while None in (codes := [process.poll() for process in processes]) and not any(codes):
-                time.sleep(0.1)
-        finally:
-            for process in processes:
-                process.kill()
-                process.wait()
-        if any(codes):
+        if wait_for_ranks(processes):
             log.seek(0)
             raise AssertionError(f"A run on {ranks} ranks has failed:\n{log.read()[-_LOG_SHOWN:]}")
 

@@ -138,7 +138,7 @@ def _ours(config: ModelConfig, variant: Variant) -> nn.Module:
     if variant.compiled != "no":  # As in a run.
         model.compile_blocks()
         device = lone_device()
-        tune(model, Tuning(compiled=True, fused_kernels=device.type == "cuda"), device)
+        tune(model, Tuning(compiled=True, fused_kernels=device.type == "cuda"))
     return model
 
 

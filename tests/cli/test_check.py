@@ -81,7 +81,9 @@ def test_the_report_for_people_and_the_contact_sheet(tmp_path):
         write_labelled(tmp_path / "b.tar", [50]),
     )
     sheet = tmp_path / "sheet.png"
-    result = command("vitscale", "check", train, "--data.val", val, "--contact_sheet", sheet)
+    flags = "--data.val", val, "--eval.seen", "val", "--model.num_classes", 201
+    flags += "--train.batch_size", 3
+    result = command("vitscale", "check", train, *flags, "--contact_sheet", sheet)
     assert result.returncode == 0
     assert "1 samples (class 200) to 2 (class 50)" in result.stdout
     assert "199 of the 201 classes have no sample to train on." in result.stdout

@@ -60,7 +60,7 @@ def test_classes_go_by_name_and_a_bad_image_is_a_miss_with_more_ranks_than_sampl
         "--predictions",
         tmp_path / "p.csv",
     )
-    report = evaluate(3, "--init", saved[0], *flags)
+    report = evaluate(3, "--init", saved[0], *flags, "--data.max_undecodable", 0.5)
     assert (report["val_samples"], report["val_undecodable"]) == (2, 1)
     logits = saved[1](-torch.ones(1, 3, 16, 16))
     assert report["val_loss"] == pytest.approx(-logits.log_softmax(1)[0, 6].item(), abs=1e-5)

@@ -74,8 +74,9 @@ def test_a_run_reports_what_the_command_does(train_shards, val_shards, tmp_path)
     report, log = fewshot(
         1, "--init", tmp_path, "--data.train", train_shards, "--data.val", val_shards
     )
-    assert "7 classes have fewer than 25" in log
-    for name in "fewshot_1", "fewshot_5", "fewshot_10", "fewshot_25":
+    assert "has only 9 images, so the probe stops at 5 shots" in log
+    assert "fewshot_10" not in report
+    for name in "fewshot_1", "fewshot_5":
         assert column(tmp_path, name)[1:] == pytest.approx([report[name]])
 
 
@@ -85,11 +86,17 @@ def test_random_weights_and_a_bad_image(tmp_path):
         for name, grey in (("a", 0), ("b", 200))
         for i in range(4)
     ]
-    shard = write_tar(tmp_path / "a.tar", [*members, ("a/bad.png", flat_png()[:40])])
-    flags = "--recipe", "demo", "--data.train", shard, "--data.val", shard, "--fewshot.shots", 5
+    bad = "a/bad.png", flat_png()[:40]
+    shard = write_tar(tmp_path / "a.tar", [*members, ("b/4.png", flat_png(204)), bad])
+    flags = "--recipe", "demo", "--data.train", shard, "--data.val", shard
+    assert "--fewshot.shots 5." in refusal("fewshot", *flags, "--fewshot.shots", 9)
+    flags += "--fewshot.shots", 5
+    for advice in "--eval.seen val", "--from_scratch true":
+        assert advice in run_ranks(1, call, "fewshot", *flags)[0].err
+        flags += tuple(advice.split())
     report, log = fewshot(1, *flags)
-    assert report["draws"] == {"5": [pytest.approx(100 * 8 / 9)] * 3}
-    assert all(words in log for words in ("random weights", "2 of the probe's images"))
+    assert report["draws"] == {"5": [pytest.approx(90)] * 3}
+    assert "2 of the probe's images" in log
 
 
 def test_it_needs_labels_and_a_set_to_score(train_shards, tmp_path):

@@ -67,4 +67,4 @@ def test_each_figure_that_a_model_has_is_drawn(fields, photograph, tmp_path):
     assert {path.stem for path in (tmp_path / "out").glob("*.png")} == expected
     numbers = json.loads((tmp_path / "out" / "inspection.json").read_text())
     assert (np.shape(numbers["attention_distance"]), len(numbers["rollout"])) == ((3, 2), 2)
-    assert "Can't decode" in refusal("inspect", tmp_path, __file__, "--output", tmp_path / "out")
+    assert "Can't decode" in refusal("inspect", tmp_path, __file__, "--output", tmp_path / "new")

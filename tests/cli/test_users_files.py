@@ -1,4 +1,4 @@
-"""No command overwrites an input, or a file that it didn't write."""
+"""No command replaces an input, and none replaces anything else without --overwrite."""
 
 import csv
 import json
@@ -24,7 +24,7 @@ from vitscale.run_folder import rewind
 def work(tmp_path, photograph, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_small_model(tmp_path / "model", names=None)
-    write_labelled(tmp_path / "0.tar", [0, 1, 2, 3, 4])
+    write_labelled(tmp_path / "0.tar", [0, 1, 2, 3, 4] * 2)
     shutil.copy(photograph, "cat.jpg")
     (tmp_path / "out").mkdir()
     return tmp_path
@@ -32,6 +32,7 @@ def work(tmp_path, photograph, monkeypatch):
 
 EVALUATE = "evaluate --init model --data.val 0.tar --data.workers 0"
 FEWSHOT = "fewshot --init model --data.train 0.tar --data.val 0.tar --data.workers 0"
+FEWSHOT += " --eval.seen val"
 
 
 @pytest.mark.parametrize(
@@ -44,17 +45,40 @@ FEWSHOT = "fewshot --init model --data.train 0.tar --data.val 0.tar --data.worke
         (f"{FEWSHOT} --output out", "fewshot.json"),
         ("inspect model cat.jpg --output out", "rollout.png"),
         ("check 0.tar --contact_sheet out/sheet.jpg", "sheet.jpg"),
+        ("predict model cat.jpg --output out/p.csv", "p.csv"),
+        ("embed model 0.tar --data.workers 0 --output out/f", "f"),
     ],
 )
-def test_an_output_replaces_only_its_own_kind(words, name, work):
-    path = work / "out" / name
-    for own in b'{"mine": 1}\n', flat_png(), (work / "model" / "model.safetensors").read_bytes():
-        path.write_bytes(own)
-        assert f"{name} is in the way" in refusal(*words.split())
-        assert path.read_bytes() == own
-    path.unlink()
-    for _ in range(2):
-        succeed(*words.split())
+def test_an_output_is_replaced_only_when_that_is_asked_for(words, name, work):
+    (path := work / "out" / name).write_text("path,shard,label,my notes\n")
+    path.chmod(0o640)
+    assert f"{name} already exists. Add --overwrite" in refusal(*words.split())
+    assert "my notes" in path.read_text()
+    succeed(*words.split(), "--overwrite")
+    assert (b"my notes" in path.read_bytes()) == (name == "metrics.jsonl")  # It is added to.
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.parametrize("words", ["pack 0.tar out --workers 1", "export model out --format timm"])
+def test_a_folder_that_is_replaced_is_set_aside(words, work):
+    (work / "out" / "notes").write_text("mine")
+    assert "out already exists. Add --overwrite" in refusal(*words.split())
+    succeed(*words.split(), "--overwrite")
+    assert [path.parent.name[:12] for path in work.glob("*/notes")] == ["replaced-out"]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        f"{EVALUATE} --report model/model.safetensors",
+        "predict model . --output cat.jpg",
+        "embed model *.tar --output 0.tar",
+        "export model model --format timm",
+        "pack 0.tar .",
+    ],
+)
+def test_overwrite_never_replaces_what_the_command_reads(words, work):
+    assert "is an input" in refusal(*words.split(), "--overwrite")
 
 
 def test_an_input_is_never_an_output(work):
@@ -89,10 +113,10 @@ def test_a_users_recipe_and_json_may_be_in_the_run_folder(train_shards, few_val_
         flags = {"ds_config": str(tmp_path / "deepspeed.json"), "data.val": str(few_val_shards)}
         train(1, tiny_config(train_shards, tmp_path, flags | {"train.stop_at": stop_at}))
     assert "lr: 0.003" in (tmp_path / "config.used.yaml").read_text()
-    assert "compute.png is in the way" in refusal("compare", tmp_path, "--output", tmp_path)
+    assert "compute.png already exists" in refusal("compare", tmp_path, "--output", tmp_path)
     assert {name: (tmp_path / name).read_text() for name in own} == own
     for _ in range(2):
-        succeed("compare", tmp_path, "--output", tmp_path / "plots")
+        succeed("compare", tmp_path, "--output", tmp_path / "plots", "--overwrite")
 
 
 def test_text_stays_text_in_a_spreadsheet(work):

@@ -1,11 +1,16 @@
 """Submitting and requeueing, as far as they need no cluster."""
 
+import os
+import signal
 import sys
 
+import psutil
 import pytest
 
-from tests.support.processes import command
-from tests.support.runs import as_arguments, saved_steps, tiny_config, tiny_flags
+from tests.support.commands import refusal, succeed
+from tests.support.models import save_small_model
+from tests.support.processes import command, start, wait_for
+from tests.support.runs import as_arguments, last_step, saved_steps, tiny_config, tiny_flags
 from vitscale import UserError
 from vitscale.cluster import after_attempt
 from vitscale.cluster.job import FIRST_WORDS
@@ -46,6 +51,7 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(train_shards, tmp_path, 
         ({"train.batch_size": 9}, "doesn't divide among 2 ranks"),
         ({"model.num_classes": 3}, "out of range"),
         ({"output": "50%j"}, "Give --output no %"),
+        ({"train.warmup": 11}, "would outlast the run"),
     ],
 )
 def test_mistakes_are_found_before_anything_is_queued(flags, message, train_shards, tmp_path):
@@ -69,6 +75,31 @@ def test_bad_slurm_settings_are_named(fields, message):
         SlurmConfig.parse(fields, section="slurm")
 
 
+@pytest.mark.parametrize(
+    ("fields", "asked"),
+    [
+        ({"gpus_per_node": 4, "options": ["gres=nvme:200"]}, {"gpus-per-node=4", "gres=nvme:200"}),
+        ({"options": ["gres=gpu:a100:4", "gres=nvme:200"]}, {"gres=gpu:a100:4,nvme:200"}),
+        ({"nodes": 3, "options": ["gpus=12"]}, {"gpus-per-node=4", "gpus=12"}),
+    ],
+)
+def test_resources_combine_and_each_gpu_has_a_rank(fields, asked, train_shards, tmp_path, capsys):
+    submit(tiny_config(train_shards, tmp_path), SlurmConfig.parse(fields | {"dry_run": True}))
+    lines = {line.removeprefix("#SBATCH --") for line in capsys.readouterr().out.splitlines()}
+    assert {line for line in lines if line.startswith(("gpus", "gres"))} == asked
+    assert "ntasks-per-node=4" in lines
+
+
+def test_the_demo_is_queued_only_by_its_name(tmp_path):
+    words = "submit", "pretrain", "--output", tmp_path, "--slurm.dry_run", True
+    for flags in (), ("--recipe", "deit3/h14"):
+        assert "There is no data.train" in refusal(*words, *flags)
+    assert "#SBATCH" in succeed(*words, "--recipe", "demo")
+    save_small_model(tmp_path / "model")
+    for name in "finetune", "fewshot":
+        assert "There is no data.train" in refusal(name, "--init", tmp_path / "model")
+
+
 def test_times_are_read_as_sbatch_reads_them():
     times = ["90", "90:30", "1:30:00", "2-1", "2-1:30", "2-01:30:00"]
     assert [SlurmConfig(time=time).minutes for time in times] == [90, 91, 90, 2940, 2970, 2970]
@@ -83,14 +114,27 @@ def test_the_login_nodes_lack_of_a_gpu_does_not_reach_the_job():
 
 
 @pytest.mark.slow
-def test_local_mode_runs_the_job_here(train_shards, tmp_path):
-    flags = tiny_flags(train_shards, tmp_path, {"slurm.local": True, "slurm.gpus_per_node": 2})
-    result = command("vitscale", "submit", "pretrain", *as_arguments(flags))
-    assert result.returncode == 0, result.stdout
-    assert "2 ranks" in result.stdout
-    assert saved_steps(tmp_path) == [10]
+def test_local_mode_listens_only_on_loopback_and_saves_when_stopped(train_shards, tmp_path):
+    flags = {"slurm.local": True, "slurm.gpus_per_node": 2, "optim.schedule": "constant"}
+    words = (
+        "vitscale",
+        "submit",
+        "pretrain",
+        *as_arguments(tiny_flags(train_shards, tmp_path, flags)),
+    )
+    job = start(*words, "--train.duration", 10**6, log=tmp_path / "log")
+    wait_for(lambda: last_step(tmp_path))
+    ranks = psutil.Process(job.pid).children(recursive=True)
+    sockets = [each for rank in ranks for each in rank.net_connections() if each.status == "LISTEN"]
+    os.killpg(job.pid, signal.SIGINT)
+    job.wait(60)
+    assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+    assert saved_steps(tmp_path) == [last_step(tmp_path)]
+
+    result = command(*words, "--train.duration", end := last_step(tmp_path) + 10)
+    assert (result.returncode, "2 ranks" in result.stdout) == (0, True), result.stdout
     status = command("vitscale", "status", tmp_path).stdout
-    assert status.splitlines()[:2] == ["state       FINISHED", "step        10 of 10"]
+    assert status.splitlines()[:2] == ["state       FINISHED", f"step        {end:,} of {end:,}"]
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import torch
 
 from tests.support.runs import EVERYTHING_RANDOM, tiny_config
 from tests.support.shards import open_labelled, write_labelled
+from vitscale import UserError
 from vitscale.data.batches import BatchShard, TrainBatches
 from vitscale.data.loader import Loader
 from vitscale.data.opening import open_dataset
@@ -104,11 +105,10 @@ def test_a_mixed_image_holds_its_labels_in_the_shares_of_its_target(mix, tmp_pat
     assert own.std() > 0.1
 
 
-def test_runs_over_class_sorted_shards_are_warned_of(tmp_path, caplog):
+def test_runs_over_class_sorted_shards_are_refused(tmp_path):
     open_labelled(write_labelled(tmp_path / "0.tar", [0, 1, 2] * 20), run_length=8)
-    assert "sorted by class" not in caplog.text
-    open_labelled(write_labelled(tmp_path / "1.tar", sorted([0, 1, 2] * 20)), run_length=8)
-    assert "sorted by class" in caplog.text
+    with pytest.raises(UserError, match="sorted by class"):
+        open_labelled(write_labelled(tmp_path / "1.tar", sorted([0, 1, 2] * 20)), run_length=8)
 
 
 @pytest.mark.parametrize("workers", [1, 3])

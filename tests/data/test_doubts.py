@@ -1,14 +1,11 @@
-"""Labels that can't be meant, and images that decode to almost nothing."""
+"""Labels that are seldom meant are refused, unless a setting states them."""
 
-import io
 import re
 
-import numpy as np
 import pytest
-from PIL import Image
 
-from tests.support.commands import check, remarks, succeed
-from tests.support.shards import encode, flat_png, open_samples, write_files, write_tar
+from tests.support.commands import check, remarks
+from tests.support.shards import flat_png, write_files, write_tar
 
 
 @pytest.fixture(params=["folder", "tar"])
@@ -33,20 +30,33 @@ def test_a_single_class_is_refused(lay_out):
     assert (status, "have one class, 'ash'" in remarks(report)) == (2, True)
 
 
-def test_a_class_for_each_image_is_doubted(lay_out):
-    assert "about one each" in remarks(check(lay_out(f"id{n}/0.png" for n in range(9)))[1])
+def test_a_class_for_each_image_must_be_stated(lay_out):
+    status, report = check(path := lay_out(f"id{n}/0.png" for n in range(9)))
+    assert (status, "about one each" in remarks(report)) == (2, True)
+    assert check(path, "--data.task", "single_label")[0] == 0
 
 
-def test_different_folders_that_become_one_class_are_doubted(lay_out):
-    path = lay_out(f"{a}/{b}/0.png" for a in ("apple", "pear") for b in ("ripe", "rotten"))
-    assert re.search(r"apple/ripe and in \w+/\w+ are one class", remarks(check(path)[1]))
+def test_folders_of_one_name_in_a_tar_are_one_class_only_if_that_is_stated(tmp_path):
+    names = (f"{a}/{b}/0.png" for a in ("apple", "pear") for b in ("ripe", "rotten"))
+    status, report = check(path := write_tar(tmp_path / "0.tar", [(n, flat_png()) for n in names]))
+    assert status == 2
+    assert re.search(r"apple/ripe and in \w+/\w+ would be one class", remarks(report))
+    assert check(path, "--data.label_field", "folder")[1]["class_counts"] == {
+        "ripe": 2,
+        "rotten": 2,
+    }
 
 
-def test_ten_bits_in_sixteen_are_doubted_and_the_advice_mends_them(lay_out, tmp_path):
-    shades = np.arange(1024, dtype=np.uint16).reshape(32, 32)
-    path = lay_out(["ash/0.png", "elm/0.png"], encode(shades))
-    (advice,) = re.findall(r"`vitscale (pack --white_level 1023)`", remarks(check(path)[1]))
-    succeed(*advice.split(), path, tmp_path / "shards", "--workers", 1)
-    packed = np.asarray(Image.open(io.BytesIO(open_samples(tmp_path / "shards").read(0))))
-    assert np.array_equal(packed, np.rint(shades * (255 / 1023)))
-    assert check(tmp_path / "shards")[1]["problems"] == []
+def test_nested_folders_are_one_class_as_in_torchvision(tmp_path):
+    names = (f"{a}/{b}/0.png" for a in ("apple", "pear") for b in ("ripe", "rotten"))
+    status, report = check(write_files(tmp_path, dict.fromkeys(names, flat_png())))
+    assert (status, report["class_counts"]) == (0, {"apple": 2, "pear": 2})
+    assert re.search(r"apple/ripe and in \w+/\w+ are one class", remarks(report))
+
+
+def test_a_field_that_holds_no_label_is_not_called_missing(tmp_path):
+    members = [("0.png", flat_png()), ("0.json", b'{"boxes": [[1, 2, 3, 4]]}')]
+    status, report = check(
+        write_tar(tmp_path / "0.tar", members), "--data.label_field", "json.boxes"
+    )
+    assert (status, "Did you mean" in remarks(report)) == (2, False)

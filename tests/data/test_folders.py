@@ -54,9 +54,9 @@ def test_one_folder_with_one_table_and_a_list_for_each_split(tmp_path):
         open_labelled(photos, photos, **files)
 
 
-def test_images_that_are_trained_and_validated_on_are_named(tmp_path):
+def test_images_that_are_trained_and_validated_on_are_refused(tmp_path):
     status, report = check(tree(tmp_path, "a/0.png", "b/0.png"), "--data.val", tmp_path)
-    assert (status, "both trained and validated on" in remarks(report)) == (0, True)
+    assert (status, "both trained and validated on" in remarks(report)) == (2, True)
 
 
 def test_a_flat_folder_needs_a_table_unless_the_objective_needs_no_labels(tmp_path):
@@ -112,9 +112,39 @@ def test_a_list_that_matches_nothing_is_named(tmp_path):
     assert (status, "such as '9.png'" in remarks(report)) == (2, True)
 
 
-def test_a_table_beside_the_class_folders_is_pointed_out(tmp_path):
-    write_files(tree(tmp_path, "part0/0.png", "part1/1.png"), {"metadata.jsonl": ""})
-    assert "metadata.jsonl has them, give it as data.labels" in remarks(check(tmp_path)[1])
+METADATA = {
+    "metadata.jsonl": "".join(
+        f'{{"file_name": "part{n // 2}/{n}.png", "label": "{name}"}}\n'
+        for n, name in enumerate(["sick", "well"] * 2)
+    ),
+    "Metadata.csv": "file_name,label\npart0/0.png,sick\npart0/1.png,well\n"
+    "part1/2.png,sick\npart1/3.png,well\n",
+}
+
+
+@pytest.fixture
+def parts(tmp_path):
+    return tree(tmp_path, *(f"part{n // 2}/{n}.png" for n in range(4)))
+
+
+@pytest.mark.parametrize("name", METADATA)
+def test_the_labels_of_a_metadata_file_win_over_the_folders(name, parts):
+    write_files(parts, {name: METADATA[name]})
+    assert [label for _, label in named_contents(open_labelled(parts)[0])] == ["sick", "well"] * 2
+    assert open_labelled(parts, label_field="folder")[0].class_names == ["part0", "part1"]
+
+
+@pytest.mark.parametrize("text", ["", "file_name,text\n" + "part0/0.png,a\npart0/1.png,b\n"])
+def test_metadata_without_labels_leaves_them_to_the_folders(text, parts):
+    write_files(parts, {"metadata.csv": text, "part1/metadata.jsonl": ""})
+    assert open_labelled(parts)[0].class_names == ["part0", "part1"]
+
+
+def test_a_column_of_metadata_that_may_hold_the_labels_must_be_named(parts):
+    write_files(parts, {"metadata.jsonl": METADATA["metadata.jsonl"].replace("label", "finding")})
+    with pytest.raises(UserError, match=r"'finding'.*data\.label_column"):
+        open_labelled(parts)
+    assert open_labelled(parts, label_column="finding")[0].class_names == ["sick", "well"]
 
 
 def test_a_tables_rows_never_label_another_sets_images_of_the_same_names(tmp_path):
@@ -135,4 +165,4 @@ def test_a_tables_rows_never_label_another_sets_images_of_the_same_names(tmp_pat
     (samples,) = open_named_sets(config, ["cat", "dog"]).values()
     assert named_contents(samples) == [(flat_png(51), "cat"), (flat_png(50), "dog")]
     status, report = check(third, "--eval.sets", f"t={third}", "--train.batch_size", 2)
-    assert (status, "both trained and validated on" in remarks(report)) == (0, True)
+    assert (status, "both trained and validated on" in remarks(report)) == (2, True)

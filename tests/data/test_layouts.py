@@ -51,7 +51,9 @@ def timm_set(folder, side_file="_info.json"):
 
 @pytest.mark.parametrize("side_file", ["_info.json", "info.json"])
 def test_timms_two_splits_in_one_folder(side_file, tmp_path):
-    train, val, classes = open_labelled(timm_set(tmp_path, side_file), tmp_path)
+    train, val, classes = open_labelled(
+        timm_set(tmp_path, side_file), tmp_path, task="single_label"
+    )
     assert (labels(train), labels(val), classes) == ([0, 1, 2, 3, 4], [4, 1], 5)
     assert not train.problems + val.problems
 
@@ -113,7 +115,6 @@ def test_a_supervised_run_on_them_lists_the_fields(tmp_path):
         ("sizes.json", {"0.tar": 3}),
         ("_info.json", {"splits": {"train": {"filenames": ["0.tar"], "shard_lengths": [3]}}}),
         ("index.json", {"wids_version": 1, "shardlist": [{"url": "0.tar", "nsamples": 3}]}),
-        ("vitscale.json", {"format_version": 1, "classes": ["a", "b"], "shards": {"0.tar": 3}}),
     ],
 )
 def test_a_side_files_count_is_verified_and_not_trusted(side_file, content, tmp_path, caplog):
@@ -155,7 +156,9 @@ def clip_benchmark(folder):
 
 @pytest.mark.parametrize(("train", "val"), [("train", "test"), ("", ""), ("train/*.tar", "test")])
 def test_clip_benchmarks_numbered_shards_and_class_names(train, val, tmp_path):
-    train, val, classes = open_labelled(clip_benchmark(tmp_path) / train, tmp_path / val)
+    train, val, classes = open_labelled(
+        clip_benchmark(tmp_path) / train, tmp_path / val, task="single_label"
+    )
     assert (labels(train), labels(val), classes) == (list(range(11)), [10, 3], 11)
     assert train.class_names[8:] == ["class 8", "missile", "missile (2)"]
 

@@ -83,7 +83,8 @@ def test_a_failed_pack_leaves_nothing(tree, tmp_path):
 @pytest.mark.parametrize(
     ("folder", "dest", "message"),
     [
-        ("tree", "tree", "already exists"),
+        ("tree", "tree", "is an input"),
+        ("tree/ant", "tree/README.txt", "already exists"),
         ("tree/ant", "new", "is in no class folder"),
         ("nowhere", "new", "No such file"),
     ],

@@ -47,11 +47,19 @@ def test_splits_names_paths_and_bytes_are_kept(tmp_path):
 
 @pytest.mark.slow
 def test_a_set_on_the_hub_comes_through_its_cache(tmp_path):
-    repository = write_files(tmp_path / "datasets--zoo--beasts", {"refs/main": "a" * 40})
+    repository = write_files(
+        tmp_path / "datasets--zoo--beasts", {"refs/refs/convert/parquet": "a" * 40}
+    )
     write_splits(repository / "snapshots" / ("a" * 40))
     env = {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     found, absent = (
-        command("vitscale", "pack", f"hf://datasets/zoo/{name}", tmp_path / name, env=env)
+        command(
+            "vitscale",
+            "pack",
+            f"hf://datasets/zoo/{name}@refs/convert/parquet",
+            tmp_path / name,
+            env=env,
+        )
         for name in ("beasts", "birds")
     )
     assert "Packed 4 images of 3 classes" in found.stdout
@@ -90,3 +98,40 @@ def test_a_file_that_is_cut_short_or_missing_is_named_and_nothing_is_left(tmp_pa
     with pytest.raises(UserError, match="1 of the 2 files of the split train"):
         pack(tmp_path / "in", tmp_path / "out", 9, workers=1)
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_damage_anywhere_in_a_file_is_named_or_harmless(tmp_path):
+    file = write(tmp_path / "a.parquet", range(50, 56), kind=[0, 1, 2] * 2)
+    whole, refused = file.read_bytes(), 0
+    for start in range(0, len(whole), len(whole) // 40):
+        file.write_bytes(whole[:start] + b"\xff" * 8 + whole[start + 8 :])
+        try:
+            pack(file, out := tmp_path / f"out{start}", 9, workers=1)
+        except UserError as error:
+            refused += "a.parquet" in str(error)
+            assert not out.exists()
+        else:
+            assert len(open_samples(out)) == 6
+    assert refused > 10
+
+
+@pytest.mark.parametrize("name", ["a.PARQUET", "a.pq", "no suffix", "*.parquet"])
+def test_a_file_is_read_however_it_is_named(name, tmp_path):
+    write(tmp_path / name.replace("*", "a"), [50, 51], kind=[0, 1])
+    pack(tmp_path / name, tmp_path / "out", 9, workers=1)
+    assert sorted(contents(open_samples(tmp_path / "out"))) == [
+        (flat_png(50), 0),
+        (flat_png(51), 1),
+    ]
+
+
+def test_rows_may_name_their_images_and_training_says_to_pack_them(tmp_path):
+    write_files(tmp_path, {f"images/{grey}.png": flat_png(grey) for grey in (50, 51)})
+    cells = [{"bytes": None, "path": f"images/{grey}.png"} for grey in (50, 51)]
+    kind = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+    table = pa.table({"image": pa.array(cells, kind), "label": [0, 1]})
+    pq.write_table(table, file := tmp_path / "a.parquet")
+    with pytest.raises(UserError, match=f"vitscale pack {file} SHARDS"):
+        open_samples(file)
+    pack(file, tmp_path / "out", 9, workers=1)
+    assert dict(contents(open_samples(tmp_path / "out"))) == {flat_png(50): 0, flat_png(51): 1}

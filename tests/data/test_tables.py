@@ -199,3 +199,12 @@ def test_an_index_beside_named_images_needs_no_setting(tmp_path):
 def test_a_table_without_keys(tmp_path):
     with pytest.raises(UserError, match="should name the images, is empty"):
         labels_by("file,note,label\n,a,1\n,b,2\n", tmp_path)
+
+
+def test_an_exact_title_wins_and_two_loose_matches_are_refused(tmp_path):
+    rows = "".join(f"{name},plus{n},minus{n}\n" for n, name in enumerate(NAMES))
+    table = "file,CD4+,CD4-\n" + rows
+    for asked, start in ("CD4-", "minus"), ("cd4-", "minus"), ("CD4+", "plus"):
+        assert labels_by(table, tmp_path, label_column=asked) == [f"{start}{n}" for n in range(3)]
+    with pytest.raises(UserError, match=r"could be 'CD4\+' .* or 'CD4-'"):
+        labels_by(table, tmp_path, label_column="CD4")

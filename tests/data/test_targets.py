@@ -75,14 +75,26 @@ def test_names_with_spaces_are_doubted_only_if_they_look_combined(photos, tmp_pa
     assert open_labelled(photos, labels=combined, task="single_label")[2] == 6
 
 
-def test_the_advice_for_empty_marks_and_for_a_row_for_each_class(photos, tmp_path):
-    blanks = table(tmp_path, columns(np.where(MARKS, "1.0", "")), "ash\telm\tfir")
+@given(
+    st.lists(st.lists(st.booleans(), min_size=3, max_size=3), min_size=3, max_size=3),
+    st.sampled_from(",;\t"),
+    st.booleans(),
+)
+def test_blank_cells_are_zeros_wherever_the_rows_end(photos, more, separator, is_trimmed):
+    marks = np.array([[1, 1, 0], [1, 0, 0], [0, 0, 1], *more], int)
+    rows = [["file", "ash", "elm", "fir"]]
+    rows += [[f"{n}.png", *np.where(row, "1", "")] for n, row in enumerate(marks)]
+    lines = (separator.join(row).rstrip(separator * is_trimmed) + "\n" for row in rows)
+    (path := photos.with_name("blanks.csv")).write_text("".join(lines))
+    assert targets(open_labelled(photos, labels=path)[0]) == marks.tolist()
+
+
+def test_the_advice_for_a_row_for_each_class(photos, tmp_path):
     rows = "".join(f"{n}.png,{name}\n" for n, names in enumerate(SETS) for name in names)
     (long := tmp_path / "long.csv").write_text(rows)
-    for settings in {"labels": blanks, "label_column": "ash,elm,fir"}, {"labels": long}:
-        with pytest.raises(UserError, match=r"set data\.task to multi_label"):
-            open_labelled(photos, **settings)
-        assert targets(open_labelled(photos, **settings, task="multi_label")[0]) == MARKS
+    with pytest.raises(UserError, match=r"set data\.task to multi_label"):
+        open_labelled(photos, labels=long)
+    assert targets(open_labelled(photos, labels=long, task="multi_label")[0]) == MARKS
 
 
 def test_a_folders_name_is_one_class_in_a_mixture_with_several(photos, tmp_path):

@@ -22,8 +22,8 @@ from tests.support.runs import (
     train,
     train_across_layouts,
 )
-from tests.support.shards import read_with_tarfile
-from vitscale import load_model
+from tests.support.shards import read_with_tarfile, write_labelled
+from vitscale import UserError, load_model
 from vitscale.data.batches import BatchShard, TrainBatches
 from vitscale.data.device import Batch
 from vitscale.data.images import decode
@@ -33,6 +33,7 @@ from vitscale.objectives import create_objective
 from vitscale.objectives.dino import _cross_entropy
 from vitscale.objectives.masking import block_masks
 from vitscale.training.configuration import run_config
+from vitscale.training.spec import make_spec
 
 DINO = {"objective.name": "dino", "objective.local_crops": 3, "objective.prototypes": 50}
 DINO |= {
@@ -180,6 +181,15 @@ def test_its_neighbours_vote_as_scikit_learns(ranks, train_shards, val_shards, t
     expected = 100 * voting.fit(*features(train_shards)).score(*features(val_shards))
     assert column(folder, "val_knn_top1") == [pytest.approx(expected)]
     assert column(folder, "attention_logit")[0] > 0  # of the network that gives the features
+
+
+def test_labels_that_the_neighbours_cannot_use_are_refused(train_shards, tmp_path):
+    flags = DINO | {"data.val": str(write_labelled(tmp_path / "0.tar", [0, 99_999]))}
+    with pytest.raises(UserError, match=r"k-NN accuracy.*--eval\.knn 0"):
+        make_spec(tiny_config(train_shards, flags=flags), 1, on_gpu=False)
+    assert not make_spec(
+        tiny_config(train_shards, flags=flags | {"eval.knn": 0}), 1, False
+    ).neighbours
 
 
 def test_the_signs_tell_collapse_from_health(train_shards):

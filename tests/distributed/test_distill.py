@@ -1,5 +1,6 @@
 """Distillation on real ranks, against a plain loop around timm's models."""
 
+import re
 import shutil
 
 import numpy as np
@@ -23,7 +24,7 @@ from tests.support.runs import (
     train,
     train_across_layouts,
 )
-from tests.support.shards import CLASSES, flat_png, read_with_tarfile, write_tar
+from tests.support.shards import CLASSES, flat_png, read_with_tarfile, write_files, write_tar
 from vitscale import UserError, load_model
 from vitscale.data.batches import BatchShard, TrainBatches
 from vitscale.data.opening import open_dataset
@@ -197,3 +198,26 @@ def test_mistakes_are_named(tmp_path):
     save_small_model(tmp_path / "bare", None, num_classes=0)
     message = refusal(*words, "--objective.teacher", tmp_path / "bare", "--objective.match", "hard")
     assert "Set objective.match to features" in message
+
+
+def test_other_classes_than_the_teachers_get_advice_that_works(tmp_path):
+    save_small_model(tmp_path / "teacher")
+    members = [(f"{name}/{n}.png", flat_png(n)) for name in ("ash", "elm") for n in range(6)]
+    flags = {"objective.name": "distill", "objective.teacher": str(tmp_path / "teacher")}
+    flags |= {"objective.label_weight": 0.5, "model.num_classes": None}
+    shard = write_tar(tmp_path / "0.tar", members)
+    with pytest.raises(UserError, match="must be of the 5 classes") as refused:
+        make_spec(tiny_config(shard, flags=flags), 1, on_gpu=False)
+    advice = re.findall(r"--(objective\.\w+) (\w+)", str(refused.value))
+    specs = [make_spec(tiny_config(shard, flags=flags | {n: v}), 1, False) for n, v in advice]
+    assert [spec.config.model.classes for spec in specs] == [2, 5]
+
+
+def test_a_student_carries_its_teachers_licence(train_shards, tmp_path):
+    save_backbone(source := tmp_path / "teacher", "dinov2")
+    write_files(source, {"README.md": "---\nlicense: other\n---\n", "LICENSE.md": "The terms."})
+    flags = {"objective.name": "distill", "objective.teacher": str(source), "train.duration": 1}
+    run = train(1, tiny_config(train_shards, tmp_path / "run", flags | {"model.num_classes": 0}))
+    succeed("export", run, out := tmp_path / "out", "--format", "timm")
+    assert "distilled from a model that derives from teacher" in (out / "README.md").read_text()
+    assert (out / "teacher1-LICENSE.md").read_text() == "The terms."

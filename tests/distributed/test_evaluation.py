@@ -12,7 +12,7 @@ from tests.support.shards import write_random_shards
 def test_every_sample_counts_once(
     samples, stage, ranks, workers, train_shards, val_shards, tmp_path
 ):
-    shards = val_shards if samples == 103 else write_random_shards(tmp_path / "two", [1, 1])
+    shards = val_shards if samples == 103 else write_random_shards(tmp_path / "two", [1, 1], 3)
     flags = {
         "ds_config": shipped_with(stage, tmp_path),
         "data.val": str(shards),

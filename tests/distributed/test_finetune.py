@@ -21,10 +21,11 @@ from tests.support.runs import (
     metrics,
     shipped_with,
 )
-from tests.support.shards import CLASSES, flat_png, write_tar
+from tests.support.shards import CLASSES, flat_png, write_labelled, write_tar
 from vitscale import create_model, load_model
 from vitscale.config import load_config
 from vitscale.training.configuration import run_config
+from vitscale.training.spec import make_spec
 
 TRAINING = {name: value for name, value in TINY.items() if not name.startswith("model.")}
 
@@ -147,15 +148,23 @@ def test_a_head_is_kept_by_its_classes_names(names, head, rows, tmp_path):
 def test_folders_named_by_numbers_get_those_rows_of_the_head(tmp_path):
     old = save_small_model(tmp_path / "old", None, num_classes=12)
     shard = write_tar(tmp_path / "a.tar", [(f"{n}/a.png", flat_png()) for n in range(12)])
-    flags = {"optim.lr": 0, "train.duration": 1, "train.warmup": 0}
+    flags = {"optim.lr": 0, "train.duration": 1, "train.warmup": 0, "data.task": "single_label"}
     finetune(1, tmp_path / "old", shard, tmp_path / "run", flags)
     new = load_model(tmp_path / "run")
     assert torch.equal(new.head.weight, old.head.weight[list(map(int, new.card.class_names))])
 
 
+@pytest.mark.parametrize(("head", "names"), [("auto", None), ("keep", ["cat", "dog"])])
+def test_numbered_classes_get_the_heads_names_only_if_it_is_kept_on_purpose(head, names, tmp_path):
+    save_small_model(tmp_path / "old", ["cat", "dog"], num_classes=2)
+    flags = {"init": str(tmp_path / "old"), "finetune.head": head, "train.batch_size": 4}
+    flags |= {"data.train": str(write_labelled(tmp_path / "a.tar", [0, 1] * 2)), "train.warmup": 0}
+    assert make_spec(run_config(flags), 1, on_gpu=False).class_names == names
+
+
 def test_a_head_is_not_kept_for_names_that_match_in_part(tmp_path):
     save_small_model(tmp_path / "old")
-    shard = write_tar(tmp_path / "a.tar", [(f"{name}/a.png", flat_png()) for name in "bcdez"])
+    shard = write_tar(tmp_path / "a.tar", [(f"{name}/a.png", flat_png()) for name in "bcdz"])
     arguments = words(tmp_path / "old", shard, tmp_path / "run", {"finetune.head": "keep"})
     assert "not all among them" in refusal("finetune", *arguments)
 
@@ -184,10 +193,11 @@ def test_mistakes_stop_it_before_the_first_step(train_shards, tmp_path):
 def test_a_recipes_architecture_gives_way_to_the_weights(train_shards, tmp_path):
     save_small_model(tmp_path / "old")
     flags = {"recipe": "vit/l16_finetune", "model.image_size": 24, "train.duration": 1}
+    flags |= {"optim.name": "adamw", "train.warmup": 0}
     log = finetune(1, tmp_path / "old", train_shards, tmp_path / "run", flags)
     assert "model.patch_size, model.depth, model.width" in log
     saved = yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())
-    assert (saved["model"]["depth"], saved["optim"]["name"]) == (3, "sgd")
+    assert (saved["model"]["depth"], saved["finetune"]["head"]) == (3, "new")
 
 
 def test_it_can_be_submitted_and_planned(train_shards, tmp_path):

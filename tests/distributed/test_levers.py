@@ -151,6 +151,7 @@ def test_static_buffers_get_each_steps_inputs(stage, flags, train_shards, few_va
             }
         ),
         slow({"model.freeze": 2}),
+        {"model.dropout": 0.2, "model.recompute": "mlp"},
         slow({"model.drop_path_by_depth": "linear", "model.positions": "2d"}),
     ],
     ids=str,
@@ -195,7 +196,6 @@ def test_graphs_with_a_stale_buffer_on_one_rank_give_way_on_all(stale, train_sha
     ("flags", "message"),
     [
         (GRAPHS | {"ds_config": "zero3_offload"}, "needs weights that stay in place"),
-        (GRAPHS | {"model.dropout": 0.1, "model.recompute": "mlp"}, "can't draw dropout's masks"),
         ({"train.fp8": True}, "widths that 16 divides, not 20"),
     ],
     ids=str,

@@ -16,12 +16,14 @@ from tests.support.runs import (
     column,
     learning,
     metrics,
+    saved_steps,
     tiny_config,
     train,
 )
-from tests.support.shards import encode, flat_png, open_samples, write_tar
+from tests.support.shards import CLASSES, encode, flat_png, open_samples, write_tar
 from vitscale import UserError
 from vitscale.data.batches import BatchShard, TrainBatches
+from vitscale.training import spec
 
 
 def write_with_bad(folder, count, bad, label=None):
@@ -75,8 +77,26 @@ def test_bad_images_are_named_and_counted_across_ranks_and_a_resume(tmp_path):
     ],
 )
 def test_a_run_stops_past_the_share(bad, flags, message, tmp_path):
+    config = tiny_config(write_with_bad(tmp_path, 48, set(bad)), tmp_path / "run", flags)
     with pytest.raises(UserError, match=message):
-        train(1, tiny_config(write_with_bad(tmp_path, 48, set(bad)), tmp_path / "run", flags))
+        train(1, config, unvetted)
+
+
+def test_a_run_stops_at_a_class_or_a_validation_set_that_it_cannot_decode(train_shards, tmp_path):
+    names = [f"{name}/{n}.png" for name in ("ash", "elm") for n in range(11)]
+    files = [*((name, flat_png()) for name in names), ("yew/0.png", b"cut"), ("yew/1.png", b"cut")]
+    with pytest.raises(UserError, match="'yew' would never be seen"):
+        train(2, tiny_config(write_tar(tmp_path / "a.tar", files), tmp_path / "a"), unvetted)
+
+    flags = {"data.val": str(write_with_bad(tmp_path / "val", 12, range(6))), "eval.every": 4}
+    with pytest.raises(UserError, match="6 of the 12 images tried"):
+        train(2, tiny_config(train_shards, tmp_path / "b", flags), unvetted)
+    assert saved_steps(tmp_path / "b") == [4]
+
+
+def unvetted():
+    """Stand for a large set, whose sample before the first step has missed the bad images."""
+    spec.vet = lambda *_: []
 
 
 def test_an_undecodable_validation_image_is_a_miss_and_is_reported(tmp_path):
@@ -84,6 +104,7 @@ def test_an_undecodable_validation_image_is_a_miss_and_is_reported(tmp_path):
     shard = write_with_bad(tmp_path / "train", 12, bad=(), label=0)
     val = write_with_bad(tmp_path / "val", 25, bad={0, 24}, label=0)
     flags = {"data.val": str(val), "train.duration": 2, "model.num_classes": 2}
+    flags |= {"eval.seen": "val"}
     folder = train(2, tiny_config(shard, tmp_path / "run", flags))
     (line,) = metrics(folder, "val_top1")
     assert (line["val_samples"], line["val_undecodable"], line["val_top1"]) == (25, 2, 92)
@@ -143,7 +164,7 @@ def test_unreliable_storage_gives_the_local_run(
     assert len(learning(folder)) == 20
     assert set(server.failed) == {"503", "drop", "cut"}
     data = sum(path.stat().st_size for path in photos.glob("set/*"))
-    at_start = (64 + 16) * data / 120  # for the fingerprint, and to look for blank images
+    at_start = (64 + 120 + CLASSES) * data / 120  # for the fingerprint, and to vet the images
     assert (server.sent - at_start) / 2 <= 1.1 * data
     saved = [path.read_bytes() for path in folder.rglob("*") if path.is_file()]
     assert not any(secret.encode() in content for content in saved)

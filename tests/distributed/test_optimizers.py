@@ -13,6 +13,7 @@ from tests.support.runs import (
     tiny_config,
     train,
 )
+from vitscale.objectives import create_objective
 
 LAMB = {"optim.name": "lamb", "optim.lr": 0.02, "optim.eps": 1e-4, "train.micro_batch_size": 3}
 DEIT = {"model.layer_scale": 0.5, "model.class_position": False, "model.drop_path": 0.3}
@@ -82,3 +83,9 @@ def test_layer_decay_follows_timms(stage, optimizer, train_shards, tmp_path):
     flags |= {"ds_config": shipped_with(stage, tmp_path), "optim.head_lr_scale": 2}
     config = tiny_config(train_shards, tmp_path / "run", flags)
     assert_follows_plain_torch(train(2, config), config)
+
+
+@pytest.mark.parametrize("name", ["lamb", "adamw"])
+def test_a_new_head_starts_at_zero_unless_its_steps_would_be_zero(name, train_shards):
+    head = create_objective(tiny_config(train_shards, flags={"optim.name": name})).model.head
+    assert head.weight.std().item() == pytest.approx(0.02 * (name == "lamb"), abs=0.005)

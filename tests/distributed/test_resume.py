@@ -75,7 +75,7 @@ def test_stopped_in_mid_epoch_and_resumed_equals_unbroken(
 
 
 def test_a_chain_of_layouts_follows_the_unbroken_run(train_shards, tmp_path):
-    flags = EVERYTHING_RANDOM | {"optim.ema": 0.9, "train.duration": 16}
+    flags = EVERYTHING_RANDOM | {"optim.ema": 0.9, "train.duration": 16, "model.dropout": 0.1}
     unbroken = train(1, tiny_config(train_shards, tmp_path / "unbroken", flags))
     chain = [(2, "zero2", 3, 3), (1, "zero0", 4, 7), (3, "zero3", 1, 12), (3, "zero1", 4, None)]
     for ranks, stage, micro, stop_at in chain:
@@ -108,6 +108,7 @@ def test_a_checkpoint_holds_plain_torchs_state_and_ema_by_name(
     flags = {
         "ds_config": shipped_with(stage, tmp_path, zero_optimization=zero),
         "optim.ema": 0.8,
+        "optim.ema_warmup": False,
         "data.val": str(val_shards),
     }
     config = tiny_config(train_shards, tmp_path / "run", flags)

@@ -7,6 +7,7 @@ import uuid
 import psutil
 import pytest
 
+from tests.support.models import save_small_model
 from tests.support.processes import SCRIPT, processes_with, rank_process, start, wait_for
 from tests.support.ranks import free_port, run_ranks
 from tests.support.runs import (
@@ -22,7 +23,8 @@ from tests.support.runs import (
     tiny_flags,
     train,
 )
-from vitscale.training import stopping
+from vitscale.errors import Failure
+from vitscale.training import checkpointing, stopping
 from vitscale.training.loop import pretrain
 
 
@@ -71,6 +73,32 @@ def test_gpus_read_the_votes_a_step_late_unless_steps_are_slow(
     config = tiny_config(train_shards, tmp_path, flags)
     assert saved_steps(train(2, config, signalled)) == [saved]
     assert_same_run(train(2, config, as_on_gpus), unbroken)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dino", "distill"])
+def test_a_mixture_with_a_teacher_survives_kills_in_a_step_and_in_a_save(
+    name, train_shards, val_shards, tmp_path
+):
+    save_small_model(tmp_path / "teacher", None, num_classes=7)
+    own = {
+        "dino": {"objective.local_crops": 2, "objective.ibot": 1, "model.num_classes": 0},
+        "distill": {"objective.teacher": str(tmp_path / "teacher"), "augment.mixup": 1},
+    }[name]
+    own |= {"objective.name": name, "checkpoint.every": 2, "ds_config": "zero3"}
+    own |= {"data.train": [str(train_shards), str(val_shards)], "data.weights": [1, 3]}
+
+    def die(*_):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def in_a_save():
+        checkpointing.commit = die
+
+    for kill in at_step(4, die, rank=1), in_a_save, at_step(8, die):
+        with pytest.raises((EOFError, RuntimeError, Failure)):
+            train(2, tiny_config(train_shards, tmp_path / "killed", own), kill)
+    runs = (train(2, tiny_config(train_shards, tmp_path / n, own)) for n in ("killed", "whole"))
+    assert_same_run(*runs)
 
 
 def test_the_stop_file_stops_once(flags, unbroken, train_shards, tmp_path):

@@ -35,6 +35,7 @@ def with_table(folder, rows, task):
     lines = (",".join(map(str, [file, *row])) for file, row in zip(FILES, rows, strict=True))
     (folder / "t.csv").write_text("\n".join(["file,ash,elm,fir", *lines]))
     flags = {"data.labels": str(folder / "t.csv"), "data.val": str(folder / "photos")}
+    flags |= {"eval.seen": "val"}
     flags |= {"data.task": task, "data.label_column": "ash,elm,fir" if task else None}
     return pixels, MIXED | flags | {"model.num_classes": None}
 

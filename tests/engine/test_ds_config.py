@@ -6,6 +6,9 @@ from vitscale import UserError
 from vitscale.config import load_config
 from vitscale.engine.ds_config import resolve_layout
 
+MUON = {"type": "Muon", "params": {"muon_lr": 0.02, "adam_lr": 2e-3, "momentum": 0.95}}
+AS_DEEPSPEEDS = {"optim.name": "muon", "optim.muon_scale": "original", "optim.muon_lr": 10}
+
 
 @pytest.fixture
 def layout(tmp_path):
@@ -77,7 +80,11 @@ def test_accumulation_is_derived(content, flags, split, layout):
     [
         ({"train_batch_size": 64}, {}, "is 64 in .*ds.json, but train.batch_size gives 96"),
         ({"gradient_clipping": 0}, {}, "gradient_clipping is 0 .* optim.clip gives 1"),
-        ({"optimizer": {"type": "Adam"}}, {}, "optimizer.type is Adam .* optim.name"),
+        ({"optimizer": {"type": "Lamb"}}, {}, "optimizer.type is Lamb .* set optim.name to lamb"),
+        ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False}}}, {}, "decoupled"),
+        ({"optimizer": {"params": {"momentum": 0.9}}}, {}, "adamw has no momentum"),
+        ({"optimizer": MUON}, {"optim.name": "muon"}, "optim.muon_scale to original"),
+        ({"optimizer": MUON}, AS_DEEPSPEEDS | {"optim.muon_lr": 3}, "optim.lr times optim.muon_lr"),
         ({"optimizer": {"params": {"betas": [0.9, 0.95]}}}, {}, "optim.betas"),
         ({"optimizer": {"params": {"amsgrad": True}}}, {}, "optimizer.params.amsgrad"),
         ({"scheduler": {"type": "WarmupLR"}}, {}, "WarmupLR .* optim.schedule cosine"),
@@ -107,6 +114,12 @@ def test_accumulation_is_derived(content, flags, split, layout):
 def test_conflicts_and_mistakes_are_named(content, flags, message, layout):
     with pytest.raises(UserError, match=message):
         layout(content, flags)
+
+
+def test_the_keys_of_deepspeeds_optimisers_mean_what_they_mean_there(layout):
+    for params in {}, {"adam_w_mode": True, "torch_adam": True, "bias_correction": True}:
+        assert layout({"optimizer": {"type": "Adam", "params": params}}) == layout({})
+    assert layout({"optimizer": MUON}, AS_DEEPSPEEDS) == layout({}, AS_DEEPSPEEDS)
 
 
 SAVED = """{

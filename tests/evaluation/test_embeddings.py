@@ -52,7 +52,8 @@ def test_each_sample_is_there_once_with_its_path_and_label(ranks, is_packed, tmp
 def test_without_labels_and_with_an_image_that_is_cut_short(tmp_path):
     model, path = save_small_model(tmp_path / "model"), tmp_path / "out.safetensors"
     write_noise(tmp_path / "photos", ["0.png", "2.png"])
-    vitscale.embed(model, write_files(tmp_path / "photos", {"1.png": b"cut"}), path)
+    photos = write_files(tmp_path / "photos", {"1.png": b"cut"})
+    vitscale.embed(model, photos, path, {"data.max_undecodable": 0.5})
     tensors = load_file(path)
     assert (set(tensors), keys_in(tensors)) == ({"features", "keys"}, ["0.png", "1.png", "2.png"])
     assert tensors["features"].isnan().any(dim=1).tolist() == [False, True, False]
@@ -61,7 +62,7 @@ def test_without_labels_and_with_an_image_that_is_cut_short(tmp_path):
     weights = tmp_path / "model" / "model.safetensors"
     before = weights.read_bytes()
     assert str(weights) in refusal(
-        "embed", weights.parent, tmp_path / "photos", "--output", weights
+        "embed", weights.parent, photos, "--output", weights, "--overwrite"
     )
     assert weights.read_bytes() == before
 
@@ -133,7 +134,9 @@ def test_a_run_on_two_ranks_logs_the_same_two_scores(train_shards, val_shards, t
     )
     sets = []
     for shards in train_shards, val_shards:
-        vitscale.embed(f"{run}:best", shards, tmp_path / "features", {"data.workers": 0})
+        vitscale.embed(
+            f"{run}:best", shards, tmp_path / "features", {"data.workers": 0}, overwrite=True
+        )
         sets.append([load_file(tmp_path / "features")[n].numpy() for n in ("features", "labels")])
     assert line["val_knn_top1"] == pytest.approx(scores_of(dinos_neighbours(5), *sets)["top1"])
     assert line["val_linear_top1"] == pytest.approx(scores_of(logistic_regression(), *sets)["top1"])

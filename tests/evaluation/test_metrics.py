@@ -119,14 +119,31 @@ def test_each_named_set_has_its_score_and_may_keep_to_its_own_classes(tmp_path):
     assert "no set that is called hard" in refusal("evaluate", *flags)
 
 
-def test_an_order_of_classes_that_is_only_assumed_is_said_and_the_advice_mends_it(tmp_path):
+def test_an_order_of_classes_that_is_unknown_is_refused_and_the_advice_mends_it(tmp_path):
     save_small_model(tmp_path / "model", None, image_size=16, num_classes=12)
     names = [f"grade{n}" for n in range(1, 13)]
     write_noise(tmp_path / "photos", [f"{name}/0.png" for name in names])
     flags = "evaluate", "--init", tmp_path / "model", "--data.val", tmp_path / "photos", "--json"
     _, _, said = run_ranks(1, call, *flags)[0]
-    assert "timm would put 'grade2' where 'grade10' is" in said
+    assert "timm would put 'grade2' where torchvision puts 'grade10'" in said
     (tmp_path / "classes").write_text("\n".join(names))
     _, out, said = run_ranks(1, call, *flags, "--data.classes", tmp_path / "classes")[0]
     assert [each["name"] for each in json.loads(out)["classes"]] == names
-    assert "assumed" not in said
+    assert "warning" not in said
+
+
+def test_a_regression_is_never_scored_against_another_quantity(tmp_path):
+    save_small_model(tmp_path / "model", ["mass"], num_classes=1, head_activation="none")
+    write_noise(tmp_path / "photos", ["0.png", "1.png"])
+    (tmp_path / "t.csv").write_text("file,age\n0.png,1.5\n1.png,3.5\n")
+    (tmp_path / "titles").write_text("mass\n")
+    flags = (
+        "--init",
+        tmp_path,
+        "--data.val",
+        tmp_path / "photos",
+        "--data.labels",
+        tmp_path / "t.csv",
+    )
+    assert "are age, but the model has mass" in run_ranks(1, call, "evaluate", *flags)[0].err
+    assert evaluate(1, *flags, "--data.classes", tmp_path / "titles")["val_samples"] == 2

@@ -107,9 +107,6 @@ def test_blocks_compile_once_whatever_drop_path_keeps(fields):
         key = RandomKey(0, step, 2)
         with torch.compiler.set_stance(force_backend="aot_eager"):
             logits, gradients = logits_and_gradients(compiled, images(4), key)
-        if not eager.config.dropout:
-            torch.testing.assert_close(
-                (logits, gradients), logits_and_gradients(eager, images(4), key)
-            )
+        torch.testing.assert_close((logits, gradients), logits_and_gradients(eager, images(4), key))
     assert counters["stats"]["unique_graphs"] == 2  # the last block, and all the others
     assert not counters["graph_break"]

@@ -12,12 +12,10 @@ from vitscale.model import RandomKey
 from vitscale.model.fp8 import Fp8Linear, fp8_mlp
 from vitscale.model.tuning import Tuning, tune
 
-CPU = torch.device("cpu")
-
 
 def fused(model):
     model = copy.deepcopy(model)
-    tune(model, Tuning(fused_kernels=True), CPU)
+    tune(model, Tuning(fused_kernels=True))
     return model
 
 
@@ -62,8 +60,8 @@ def test_they_are_the_plain_blocks_in_every_variant(fields):
 @pytest.mark.parametrize("fp8", [False, True])
 def test_tracing_keeps_them(fp8, fields):
     eager = small_model(depth=1, pool="mean", **fields)
-    tune(eager, tuning := Tuning(fused_kernels=True, fp8=fp8), CPU)
-    tune(compiled := copy.deepcopy(eager), tuning._replace(compiled=True), CPU)
+    tune(eager, tuning := Tuning(fused_kernels=True, fp8=fp8))
+    tune(compiled := copy.deepcopy(eager), tuning._replace(compiled=True))
     torch.compiler.reset()
     with torch.compiler.set_stance(force_backend="aot_eager"):
         results = logits_and_gradients(compiled, images())
@@ -100,7 +98,7 @@ def test_fp8_rounds_as_torchao_does(rows):
 @pytest.mark.parametrize("gelu", ["exact", "tanh", "quick"])
 def test_casts_that_are_fused_with_gelu_give_the_layers_values(gelu):
     block, x = small_model(gelu=gelu).blocks[0], torch.randn(3, 7, 32)
-    tune(block, Tuning(fp8=True), CPU)
+    tune(block, Tuning(fp8=True))
     mlp = block.mlp
     both = (with_gradients(f, x, mlp.parameters()) for f in (lambda x: fp8_mlp(x, mlp), mlp))
     torch.testing.assert_close(*both, rtol=1e-4, atol=1e-4)

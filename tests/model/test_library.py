@@ -2,6 +2,7 @@
 
 import copy
 
+import onnxruntime
 import pytest
 import timm
 import torch
@@ -33,6 +34,26 @@ def test_lora_through_peft_trains_as_in_timm(recompute):
     found, expected = (logits_and_gradients(model, images()) for model in (ours, theirs))
     torch.testing.assert_close(found, expected)
     assert all(g.any() for name, g in found[1].items() if "lora" in name)
+
+
+def test_a_peft_adapter_is_saved_loaded_and_merged(tmp_path):
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    lora = LoraConfig(r=2, target_modules=LAYERS, init_lora_weights=False)
+    adapted = get_peft_model(small_model().eval(), lora)
+    adapted.save_pretrained(tmp_path)
+    expected = adapted(images())
+    for model in PeftModel.from_pretrained(small_model(), tmp_path), adapted.merge_and_unload():
+        torch.testing.assert_close(model(images()), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_onnx_takes_another_size_without_gradients(tmp_path):
+    model, pixels = small_model(registers=2).eval(), images(2, 32)
+    with torch.no_grad():
+        torch.onnx.export(model, (pixels,), tmp_path / "m.onnx", input_names=["x"], dynamo=False)
+    (logits,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"x": pixels.numpy()})
+    torch.testing.assert_close(torch.tensor(logits), model(pixels), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", [*LAYERS, "patch_embed", "attn", "mlp", "ls2", "blocks.2", "norm"])

@@ -100,19 +100,6 @@ def test_initialisation_is_the_papers():
     assert not any(weights[name].any() for name in zero)
 
 
-def test_dropout_follows_the_positions_and_every_dense_layer_but_qkv():
-    model = small_model(dropout=0.5, pool="mean", depth=1)
-    twin = timm_twin(model)
-    twin.pos_drop.p = twin.blocks[0].attn.proj_drop.p = 0.5
-    twin.blocks[0].mlp.drop1.p = twin.blocks[0].mlp.drop2.p = 0.5
-    twin.patch_embed.register_forward_hook(lambda _, __, tokens: tokens.contiguous())
-    results = []
-    for each in model, twin:
-        torch.manual_seed(2)
-        results.append(each(images()))
-    torch.testing.assert_close(*results)
-
-
 @pytest.mark.parametrize(
     "fields", [{}, slow({"qk_norm": True, "dropout": 0.1, "drop_path": 0.2})], ids=str
 )

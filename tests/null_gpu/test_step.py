@@ -118,7 +118,7 @@ def test_bf16_reduction_sends_four_bytes_a_parameter(tmp_path):
         ),
         slow("siglip/finetune", DINOV3 | {"model.name": "vit_so400m_patch14_siglip_224"}, 1),
         slow("deit3/h14", {"optim.name": "muon"}, 2),
-        slow("deit3/h14", {"model.freeze": 2, "ds_config": "zero3"}, 4),
+        slow("deit3/h14", {"model.freeze": 2, "from_scratch": True, "ds_config": "zero3"}, 4),
         slow("dinov2/l14_21k", {"model.depth": 2}, 4),
         slow("dinov2/l14_21k", {"model.depth": 2, "ds_config": "zero3"}, 4),
         slow("dino/b16", {"model.depth": 2, "model.drop_path": 0, "train.cuda_graphs": True}, 6),

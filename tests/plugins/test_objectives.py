@@ -136,7 +136,7 @@ def test_state_and_averages_follow_their_rules_and_are_resumed(
     assert "val_error" in succeed("compare", run.folder, resumed.folder)
 
 
-def test_mistakes_that_would_be_silent_are_named(train_shards, tmp_path):
+def test_mistakes_that_would_be_silent_are_named(train_shards, few_val_shards, tmp_path):
     def rank():
         class Base(vitscale.Objective):
             def score(self, images, batch, key):
@@ -172,19 +172,62 @@ def test_mistakes_that_would_be_silent_are_named(train_shards, tmp_path):
                 super().__init__(model, config)
                 self.model.blocks[1].mlp.fc1.weight = self.model.blocks[0].mlp.fc1.weight
 
+        class Misnamed(Base):
+            best_by = "absent"
+
         messages = []
-        for objective in Mean, Clash, Peeking, Tied, Penalty, Wavering, Unmixed:
+        for objective in Mean, Clash, Peeking, Tied, Penalty, Wavering, Unmixed, Misnamed:
             flags = tiny_flags(train_shards, tmp_path / objective.__name__)
             flags["augment.mixup"] = float(objective is Unmixed)
+            flags |= {"data.val": str(few_val_shards)} if objective is Misnamed else {}
             with pytest.raises(vitscale.UserError) as refusal:
                 vitscale.train(settings=flags, objective=objective)
             messages.append(str(refusal.value))
         return messages
 
     expected = "a loss for each sample", "metric lr", "averaged()", "is tied to"
-    expected += "can't list or freeze", "the same metrics", "mixes_labels"
+    expected += "can't list or freeze", "the same metrics", "mixes_labels", "no metric absent"
     for message, words in zip(run_ranks(1, rank)[0], expected, strict=True):
         assert words in message
+
+
+OWN = """
+import vitscale
+
+SCALE = {scale}  # {comment}
+
+
+@vitscale.register("own")
+class Own(vitscale.Objective):
+    def __init__(self, model, config):
+        super().__init__(model, config)
+        self.register_buffer("seen", model.head.bias.new_zeros(config.log.every))
+
+    def score(self, images, batch, key):
+        if self.config.train.seed:
+            self.seen += images.mean()
+        return vitscale.Scores(SCALE * self.model(images, key).square().mean(dim=1))
+"""
+
+
+def test_what_would_spoil_an_exact_resume_stops_the_run(train_shards, tmp_path):
+    def run(ranks, scale, name, flags):
+        (tmp_path / "own.py").write_text(OWN.format(scale=scale, comment=flags))
+        own = {"plugins": str(tmp_path / "own.py"), "objective.name": "own"}
+        flags = tiny_flags(train_shards, tmp_path / name, own | flags)
+        return run_ranks(ranks, lambda: vitscale.train(settings=flags).ending)[0]
+
+    with pytest.raises(vitscale.UserError, match="After step 1, seen differs among the ranks"):
+        run(2, 1, "unequal", {"train.seed": 1})
+    run(1, 1, "run", {"train.stop_at": 2})
+    for scale, flags, message in [
+        (20, {}, "the code of objective.name"),
+        (1, {"log.every": 2}, "no seen of this shape"),
+        (1, {"ds_config": "zero2_bf16"}, "precision: fp32 -> bf16"),
+    ]:
+        with pytest.raises(vitscale.UserError, match=f"(?s){message}.*allow_changes true"):
+            run(1, scale, "run", flags)
+    assert run(1, 1, "run", {}) == "finished"
 
 
 def test_it_is_built_on_the_weights_of_init_and_may_have_a_head_of_its_own(

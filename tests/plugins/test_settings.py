@@ -17,13 +17,11 @@ from tests.support.runs import column, tiny_flags
 from vitscale.cli.parser import Parser
 from vitscale.cluster.submission import Submission
 from vitscale.config import load_config, to_yaml
-from vitscale.config.loading import shipped_recipes
 from vitscale.config.plugins import BUILT_IN, SEAMS_WITH_SETTINGS, find, read_fields, registered
 from vitscale.config.slurm import SlurmConfig
 from vitscale.config.timm_flags import TIMM_FLAGS
 from vitscale.run_folder import RunFolder
 from vitscale.training.configuration import run_config
-from vitscale.training.spec import warn_about_settings
 
 PLUGIN = '''
 import vitscale
@@ -114,30 +112,6 @@ def test_the_built_ins_settings_are_read_rightly_without_importing_them(seam):
 
     for name, target in BUILT_IN[seam].items():
         assert essence(read_fields(target)) == essence(find(seam, name).Settings.model_fields)
-
-
-@pytest.mark.parametrize(
-    ("flags", "warning"),
-    [
-        ({"optim.name": "sgd", "optim.betas": "0.8,0.9"}, "sgd, the run ignores optim.betas"),
-        ({"optim.momentum": 0.5}, "adamw, the run ignores optim.momentum"),
-        ({"objective.name": "mae", "objective.smoothing": 0.1}, "ignores objective.smoothing"),
-        ({"objective.decoder_depth": 2}, "ignores objective.decoder_depth"),
-        ({"log.wandb_project": "a"}, "ignores log.wandb_project"),
-        ({"optim.schedule": "constant", "optim.final_lr": 0.1}, "ignores optim.final_lr"),
-        ({"init_ema": True}, "ignores init_ema"),
-    ],
-    ids=str,
-)
-def test_a_setting_without_effect_is_accepted_with_a_warning(flags, warning, caplog):
-    warn_about_settings(load_config([], flags))
-    assert warning in caplog.text
-
-
-def test_no_shipped_recipe_has_a_setting_without_effect(caplog):
-    for name in shipped_recipes():
-        load_config([name], demo=False)
-    assert not caplog.text
 
 
 def test_timms_flags_name_ours():

@@ -1,6 +1,7 @@
 """Metrics sinks across a requeue, offline, and when they fail."""
 
 import os
+import shutil
 import threading
 
 import vitscale
@@ -18,7 +19,8 @@ def test_wandb_and_mlflow_go_on_with_the_same_run_after_a_stop(train_shards, tmp
         os.environ.update(MLFLOW_TRACKING_URI=(tmp_path / "mlruns").as_uri())
         os.environ.update(MLFLOW_ALLOW_FILE_STORE="true", MLFLOW_DISABLE_TELEMETRY="true")
         base._SECONDS_TO_CLOSE = 200  # on a busy machine, the imports take longer than the run
-        vitscale.train(settings=flags | {"train.stop_at": 4})
+        vitscale.train(settings=flags | {"train.stop_at": 7, "checkpoint.every": 4})
+        shutil.rmtree(tmp_path / "run/checkpoints/step-00000007")  # It was killed before that save.
         vitscale.train(settings=flags)
 
         from mlflow import MlflowClient
@@ -26,6 +28,13 @@ def test_wandb_and_mlflow_go_on_with_the_same_run_after_a_stop(train_shards, tmp
         client = MlflowClient()
         (run,) = client.search_runs([client.get_experiment_by_name("ours").experiment_id])
         history = client.get_metric_history(run.info.run_id, "loss")
+        assert not client.list_artifacts(run.info.run_id)
+
+        os.environ["MLFLOW_RUN_ID"] = given = client.create_run(run.info.experiment_id).info.run_id
+        own = {"log.sinks": "mlflow", "log.send_images": True}
+        vitscale.train(settings=tiny_flags(train_shards, tmp_path / "other", own))
+        assert len(client.get_metric_history(given, "loss")) == 10
+        assert client.list_artifacts(given)
         return (
             run.info.status,
             run.data.params["optim.lr"],
@@ -41,6 +50,7 @@ def test_wandb_and_mlflow_go_on_with_the_same_run_after_a_stop(train_shards, tmp
     }
     logged = b"".join(file.read_bytes() for file in files)
     assert b"mine" in logged
+    assert not list((tmp_path / "run" / "wandb").rglob("*.png"))
     assert all(repr(loss)[:9].encode() in logged for loss in losses)
 
 

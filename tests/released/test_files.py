@@ -106,10 +106,9 @@ def test_an_index_of_a_shard_that_has_changed_since_is_not_migrated(copy):
 def test_a_checkpoint_without_checksums_is_checked_for_sense(name, old, new, copy):
     path = copy / "adamw" / "checkpoints" / "step-00000005" / name
     path.write_bytes(path.read_bytes().replace(old, new))
+    flags = {"output": "adamw", "optim.ema_warmup": False}
     with pytest.raises(vitscale.UserError, match=r"All 1 checkpoints .* are damaged"):
-        train(
-            1, load_config([str(copy / "adamw.yaml")], {"output": "adamw"}), lambda: os.chdir(copy)
-        )
+        train(1, load_config([str(copy / "adamw.yaml")], flags), lambda: os.chdir(copy))
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ DEFAULTS = RECIPES.pop("defaults")
 def test_a_run_of_a84cd1c_resumes(name, ranks, flags, tmp_path, monkeypatch):
     folder = shutil.copytree(RELEASED, tmp_path / "copy")
     monkeypatch.chdir(folder)
-    config = load_config([f"{name}.yaml"], flags | {"output": name})
+    config = run_config(flags | {"recipe": [f"{name}.yaml"], "output": name})
     train(ranks, config, lambda: os.chdir(folder), random_head=False)
 
     lines = list(map(json.loads, (folder / f"{name}-to-the-end.jsonl").read_text().splitlines()))
@@ -60,7 +60,7 @@ def begun_with(settings, folder):
 def test_a_run_keeps_the_values_that_its_recipe_had_in_a84cd1c(name, tmp_path):
     then = DEFAULTS | RECIPES[name] | {"output": str(tmp_path)}
     checkpoint = begun_with(then, tmp_path)
-    expected = dotted_settings(load_config(demo=False)) | then
+    expected = dotted_settings(load_config(demo=False)) | {"optim.ema_warmup": False} | then
     flags = {"recipe": [name], "output": str(tmp_path)}
     now = dotted_settings(run_config(flags, demo=False))
     # The settings of other objectives and optimisers had no effect, and are no longer kept.

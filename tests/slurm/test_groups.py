@@ -21,7 +21,12 @@ def test_a_chain_survives_preemption_in_each_part_and_a_failed_run_is_listed(
     (tmp_path / "sitecustomize.py").write_text(SLOW_FILE_SERVER.format(flag=str(slow)))
     flags = {"data.val": few_val_shards, "train.duration": 60, "train.max_skipped": 2}
     flags = tiny_flags(train_shards, folder, flags) | {"slurm.partition": "graceful"}
-    flags |= {"slurm.cpus_per_gpu": 2, "slurm.mem_gb": 2, "slurm.time": 60}
+    flags |= {
+        "slurm.cpus_per_gpu": 2,
+        "slurm.mem_gb": 2,
+        "slurm.time": 60,
+        "slurm.gpus_per_node": 0,
+    }
     del flags["optim.lr"]
     tuning = {"train.duration": 60, "train.batch_size": 6, "model.image_size": 24, "log.every": 1}
     words = "vitscale", "submit", "pretrain", *as_arguments(flags), "--sweep", "optim.lr", "1e30"

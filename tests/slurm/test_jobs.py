@@ -33,6 +33,7 @@ from tests.support.servers import Server, web
 pytestmark = pytest.mark.xdist_group("slurm")
 
 TWO_NODES = {"slurm.nodes": 2, "slurm.cpus_per_gpu": 2, "slurm.mem_gb": 2, "slurm.time": 60}
+TWO_NODES |= {"slurm.gpus_per_node": 0}
 
 # While the file exists, looking for the stop file is slow, so that a short run outlasts a test.
 SLOW_FILE_SERVER = """
@@ -235,6 +236,14 @@ def test_the_users_environment_does_not_override_the_script(cluster, train_shard
     assert job.wait_until_gone() == "COMPLETED", job.log()
 
 
+@pytest.mark.slow
+def test_a_job_that_holds_gpus_never_trains_on_cpus(cluster, train_shards, tmp_path):
+    flags = {"slurm.nodes": 1, "slurm.gpus_per_node": 2}
+    job = Job(cluster, tmp_path, tiny_flags(train_shards, tmp_path, flags))
+    assert (job.wait_until_gone(), job.field("Restarts")) == ("FAILED", "0")
+    assert "has asked for GPUs, but torch sees none" in job.status()["message"]
+
+
 def test_slurms_refusal_is_one_message(cluster, train_shards, tmp_path):
     flags = tiny_flags(train_shards, tmp_path, TWO_NODES | {"slurm.partition": "nowhere"})
     result = command("vitscale", "submit", "pretrain", *as_arguments(flags))
@@ -251,17 +260,18 @@ def test_a_users_own_sbatch_script(cluster, train_shards, tmp_path):
         str(SCRIPT),
         *as_arguments(tiny_flags(train_shards, tmp_path / "run")),
     )
-    (tmp_path / "job.sh").write_text(f"#!/bin/bash\n#SBATCH --nodes=2\n{shlex.join(words)}\n")
+    lines = "#!/bin/bash", "#SBATCH --nodes=2", shlex.join(words[1:]), shlex.join(words)
+    (tmp_path / "job.sh").write_text("\n".join(lines))
     cluster("sbatch", "-o", tmp_path / "log", tmp_path / "job.sh")
     wait_for(lambda: not cluster("squeue", "-h"))
-    assert "2 ranks" in (tmp_path / "log").read_text()
+    assert re.search("started without srun.*2 ranks", (tmp_path / "log").read_text(), re.DOTALL)
     unbroken = train(2, tiny_config(train_shards, tmp_path / "unbroken"), random_head=False)
     assert_same_run(tmp_path / "run", unbroken)
 
 
 @pytest.mark.slow
 def test_the_scaling_sweep_reports_each_node_count(cluster, train_shards, tmp_path):
-    own = {"runs": tmp_path, "gpus_per_node": 1, "samples_per_rank": 4, "steps": 2, "repeats": 2}
+    own = {"runs": tmp_path, "gpus_per_node": 0, "samples_per_rank": 4, "steps": 2, "repeats": 2}
     flags = {name: value for name, value in TINY.items() if name.startswith(("model.", "data."))}
     flags |= {"data.train": train_shards, "slurm.cpus_per_gpu": 2, "slurm.mem_gb": 2}
     sweep = sys.executable, REPOSITORY / "benchmarks" / "scaling.py", "--nodes", 1, 2

@@ -31,6 +31,7 @@ BACKBONES = {
     "siglip": ("SiglipVisionModel", _MLP, "Siglip"),
     "siglip whole, uneven": ("SiglipModel", _MLP | {"image_size": 22}, "Siglip"),
 }
+_VIT = "ViTModel", _MLP, "ViT"
 CLASSIFIERS = {
     "dinov2 classifier": ("Dinov2ForImageClassification", {}, "Bit"),
     "dinov2 registers classifier": ("Dinov2WithRegistersForImageClassification", {}, "Bit"),
@@ -50,7 +51,7 @@ def save_backbone(folder, name, side=None, **options):
     """With a processor for images of `side`, or else of its own size."""
     import transformers
 
-    kind, fields, processor = (BACKBONES | CLASSIFIERS)[name]
+    kind, fields, processor = (BACKBONES | CLASSIFIERS | {"vit": _VIT})[name]
     kind, fields = getattr(transformers, kind), _SIZES | fields
     side = side or fields["image_size"]
     if "vision_config" in kind.config_class.sub_configs:

@@ -47,7 +47,15 @@ EVERYTHING_RANDOM = {
 
 
 def tiny_flags(shards, output, flags=None):
-    return TINY | {"data.train": str(shards), "output": str(output)} | (flags or {})
+    """Return TINY with `flags`, and without what those would make a run refuse."""
+    flags, base = flags or {}, TINY | {"data.train": str(shards), "output": str(output)}
+    if flags.get("optim.name", "adamw") not in ("adamw", "lamb", "muon"):
+        del base["optim.eps"]
+    if flags.get("train.duration") in (1, 2):
+        base["train.warmup"] = flags["train.duration"]
+    if "model.freeze" in flags and "init" not in flags:
+        base["from_scratch"] = True
+    return base | flags
 
 
 def tiny_config(shards, output="unused", flags=None):

@@ -98,6 +98,8 @@ def _file(path, headers, ranges=True):
     if not path.is_file():
         return 404, {}, b""
     about = {"ETag": f'"{path.stat().st_mtime_ns}"', "Content-Type": "application/octet-stream"}
+    if headers.get("If-Match", about["ETag"]) != about["ETag"]:
+        return 412, {}, b""
     if not (ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", headers.get("Range", "")))):
         return 200, about, path.read_bytes()
     with path.open("rb") as file:
@@ -140,7 +142,9 @@ def s3(folder):
     moto.start()
     host, port = moto.get_host_and_port()
 
-    def answer(method, url, headers):
+    def answer(method, url, headers, body=None):
+        if body:
+            return client.put_object(Bucket=BUCKET, Key=url.rpartition("/")[2], Body=body)
         connection = http.client.HTTPConnection(host, port)
         connection.request(method, url, headers=dict(headers))
         with connection.getresponse() as response:
@@ -165,11 +169,14 @@ def google_storage(folder):
 
     def about(path):
         name, status = str(path.relative_to(folder)), path.stat()
-        return {"name": name, "bucket": BUCKET, "size": status.st_size, "generation": "1"}
+        generation = str(status.st_mtime_ns)
+        return {"name": name, "bucket": BUCKET, "size": status.st_size, "generation": generation}
 
     def answer(_, url, headers):
         parts = urlsplit(url)
         query, name = parse_qs(parts.query), unquote(parts.path.partition("/o")[2]).strip("/")
+        if query.get("generation") and query["generation"] != [about(folder / name)["generation"]]:
+            return 404, {}, b"{}"
         if query.get("alt") == ["media"]:
             return _file(folder / name, headers)
         if name:

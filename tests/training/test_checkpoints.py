@@ -154,7 +154,7 @@ def test_layout_paths_and_logging_may_change(stopped, train_shards, val_shards, 
 
 def test_a_run_can_be_lengthened_and_given_an_ema_when_that_is_meant(stopped, train_shards):
     flags = {"train.duration": 12, "optim.ema": 0.999, "checkpoint.allow_changes": True}
-    train(2, tiny_config(train_shards, stopped, flags))
+    train(2, tiny_config(train_shards, stopped, flags | {"optim.ema_warmup": False}))
     assert column(stopped, "step") == list(range(1, 13))
     ema, start = (saved_tensors(stopped, 12)["ema/model.pos_embed"], saved_tensors(stopped, 6))
     torch.testing.assert_close(ema, start["weights/model.pos_embed"], atol=1e-4, rtol=0)
@@ -170,7 +170,7 @@ def test_what_no_flag_can_allow(flags, message, stopped, train_shards):
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(stopped, train_shards):
-    (checkpoint(stopped, 6) / "checkpoint.json").write_text(json.dumps({"format_version": 3}))
+    (checkpoint(stopped, 6) / "checkpoint.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(UserError, match="newer vitscale"):
         check(train_shards, stopped, {})
 

@@ -13,6 +13,7 @@ from tests.support.commands import refusal, succeed
 from tests.support.runs import (
     column,
     in_training,
+    last_step,
     learning,
     metrics,
     saved_steps,
@@ -23,6 +24,7 @@ from tests.support.runs import (
 )
 from vitscale.errors import Failure
 from vitscale.training.health import Diverged, Monitor
+from vitscale.training.loss_level import LossLevel
 from vitscale.weights.checkpoint import Health
 from vitscale.weights.sources import model_part
 
@@ -97,7 +99,7 @@ def test_a_run_that_was_mostly_skipped_does_not_finish(steps, symptom, train_sha
 
 
 def test_skips_that_are_never_many_in_a_row_end_a_run_too():
-    monitor = Monitor(Health(), max_skipped=20)
+    monitor = Monitor(LossLevel(Health()), max_skipped=20)
     for step in range(1, 1000, 2):
         monitor.note_skip(step)
     with pytest.raises(Diverged, match="51 of the last 100 steps"):
@@ -106,13 +108,14 @@ def test_skips_that_are_never_many_in_a_row_end_a_run_too():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_spike_is_told_from_noise(seed):
-    rng, monitor = random.Random(seed), Monitor(Health(), 20)
+    rng, monitor = random.Random(seed), Monitor(LossLevel(Health()), 20)
     scale, noise = 10 ** rng.uniform(-3, 3), rng.uniform(0, 0.05)
     losses = [scale * (1 + 2 * 0.99**step) * rng.gauss(1, noise) for step in range(2000)]
     losses[1500:1600] = [2.5 * loss for loss in losses[1500:1600]]
     in_spike = []
     for step, loss in enumerate(losses):
         monitor.note_loss(step, loss)
+        monitor.note_step(step, {"loss": loss})
         in_spike += [step] * (monitor.health.spike_since is not None)
     assert in_spike == list(range(1500, 1600))
 
@@ -122,18 +125,19 @@ def test_a_spike_is_explained_and_keeps_the_checkpoints_before_it(train_shards, 
     flags |= {"optim.lr": 1e-4, "optim.schedule": "constant"}
     train(1, tiny_config(train_shards, tmp_path, flags | {"train.stop_at": 15}), random_head=False)
     flags |= {"optim.lr": 10, "checkpoint.allow_changes": True}
-    train(1, tiny_config(train_shards, tmp_path, flags), logging_to(tmp_path / "log"))
+    with pytest.raises(Failure, match=r"has risen .* at its end.*step-00000015.*max_spike null"):
+        train(1, tiny_config(train_shards, tmp_path, flags), logging_to(tmp_path / "log"))
     log = (tmp_path / "log").read_text()
     assert "The loss has spiked at step 17, from about 1.9" in log
     assert "At step 19 the largest are: attention_logit" in log
-    assert "has not come back" in log
+    assert (status_of(tmp_path)["state"], (tmp_path / "model").exists()) == ("FAILED", False)
     assert saved_steps(tmp_path) == [15, 30]
     assert column(tmp_path, "step") == [5, 10, 15, 17, 19, 20, 25, 30]
 
     # The loss stays high. More steps at a rate of 10 would overflow on some processors.
     flags |= {"train.duration": 45, "model.drop_path": 0.1, "optim.lr": 1e-4}
-    train(1, tiny_config(train_shards, tmp_path, flags))
-    assert saved_steps(tmp_path) == [15, 45]
+    train(1, tiny_config(train_shards, tmp_path, flags | {"train.max_spike": None}))
+    assert (saved_steps(tmp_path), status_of(tmp_path)["state"]) == ([15, 45], "FINISHED")
 
 
 @pytest.mark.parametrize("is_format_1", [False, True])
@@ -145,8 +149,18 @@ def test_a_gross_rise_counts_while_the_loss_is_learned_afresh(is_format_1, train
         header = json.loads(path.read_text()) | {"format_version": 1}
         path.write_text(json.dumps({k: header[k] for k in header.keys() - {"checksum", "health"}}))
     flags |= {"optim.lr": 30, "augment.flip": 0.4, "checkpoint.allow_changes": True}
-    train(1, tiny_config(train_shards, tmp_path, flags))
+    with pytest.raises(Failure, match="step-00000012"):
+        train(1, tiny_config(train_shards, tmp_path, flags))
     assert saved_steps(tmp_path) == [12, 24]
+
+
+def test_a_collapse_ends_the_run_on_all_ranks(train_shards, tmp_path):
+    flags = {"objective.name": "dino", "objective.local_crops": 0, "model.num_classes": 0}
+    flags |= {"train.duration": 40, "train.max_spike": 6, "objective.teacher_temperature": "9,9"}
+    with pytest.raises(Failure, match="has collapsed: the teacher's targets have been uniform"):
+        train(2, tiny_config(train_shards, tmp_path, flags))
+    assert last_step(tmp_path) == 9
+    assert (status_of(tmp_path)["state"], (tmp_path / "model").exists()) == ("FAILED", False)
 
 
 @pytest.mark.parametrize(("ranks", "name"), [(1, "zero0"), (2, "zero2"), (2, "zero3")])

@@ -36,12 +36,14 @@ def exported(library, source, folder, pixels):
     if library == "timm":
         model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
         return model(pixels), model
-    has_head = load_model(folder).num_classes
+    config = load_model(folder).config
+    has_head, projects = config.classes, config.projection
     auto = transformers.AutoModelForImageClassification if has_head else transformers.AutoModel
+    auto = transformers.CLIPVisionModelWithProjection if projects else auto
     model, loading = auto.from_pretrained(folder, output_loading_info=True)
     assert not any(loading.values())
     output = model(pixel_values=pixels)
-    return output.logits if has_head else output.pooler_output, model
+    return output["logits" if has_head else "image_embeds" if projects else "pooler_output"], model
 
 
 @pytest.mark.parametrize("as_saved", [True, False], ids=["names on disk", "names in memory"])
@@ -62,8 +64,9 @@ def test_it_goes_to_both_libraries_and_back(name, library, photograph, tmp_path)
     theirs, ours = save_backbone(tmp_path / "in", name), load_model(tmp_path / "in")
     pixels = images(3, ours.config.image_size)
     output, model = exported(library, tmp_path / "in", tmp_path / "out", pixels)
-    assert_close(output, pooler_output(theirs, pixels))
-    assert_close(load_model(tmp_path / "out")(pixels), output)
+    projection = getattr(theirs, "visual_projection", torch.nn.Identity())
+    assert_close(output, projection(pooler_output(theirs, pixels)))
+    assert_close(load_model(tmp_path / "out")(pixels, output="embedding"), output)
     assert load_model(tmp_path / "out").card.preprocessing == ours.card.preprocessing
     if library == "transformers":
         assert type(model).__name__[:6] == type(theirs).__name__[:6] or name == "clip whole"
@@ -82,6 +85,33 @@ def test_its_preprocessing_comes_with_it(name, photograph, tmp_path):
     torch.testing.assert_close(load_model(tmp_path).transform(image), expected, atol=0.04, rtol=0)
 
 
+def test_embed_gives_what_clips_text_is_compared_with(photograph, tmp_path):
+    theirs = save_backbone(tmp_path / "clip", "clip projected")
+    pixels = load_model(tmp_path / "clip").transform(Image.open(photograph))[None]
+    for flags, expected in [
+        ((), theirs(pixels).image_embeds),
+        (("--model.projection", "null", "--overwrite"), pooler_output(theirs, pixels)),
+    ]:
+        succeed("embed", tmp_path / "clip", photograph.parent, "--output", tmp_path / "f", *flags)
+        assert_close(load_file(tmp_path / "f")["features"], expected)
+
+
+@pytest.mark.parametrize("name", ["clip", "siglip", "vit"])
+def test_a_model_that_was_tuned_at_its_processors_size_runs_at_it(name, tmp_path):
+    theirs, pixels = save_backbone(tmp_path / "in", name, side=32), images(3, 32)
+    expected = theirs(pixel_values=pixels, interpolate_pos_encoding=True).pooler_output
+    assert load_model(tmp_path / "in").config.input_size == (32, 32)
+    assert_close(load_model(tmp_path / "in")(pixels), expected)
+    assert_close(exported("transformers", tmp_path / "in", tmp_path / "out", pixels)[0], expected)
+
+
+def test_an_export_without_a_head_has_no_random_pooler(tmp_path):
+    ours = save_small_model(tmp_path / "in", None, num_classes=0)
+    output, _ = exported("transformers", tmp_path / "in", tmp_path / "out", images())
+    assert_close(output, ours(images()))
+    assert_close(load_model(tmp_path / "out")(images()), output)
+
+
 @pytest.mark.parametrize("name", ["dinov2", "clip"])
 def test_a_processor_of_another_family_keeps_its_own_defaults(name, tmp_path):
     save_backbone(tmp_path, name)
@@ -90,11 +120,10 @@ def test_a_processor_of_another_family_keeps_its_own_defaults(name, tmp_path):
     assert (found.center_crop, found.resize, found.mean) == (1, "squash", (0.5,) * 3)
 
 
-def test_a_whole_models_processor_and_an_old_one_are_read(tmp_path, caplog):
+def test_a_whole_models_processor_and_an_old_one_are_read(tmp_path):
     save_backbone(tmp_path, "clip whole")
     (file := tmp_path / "preprocessor_config.json").unlink()
     assert load_model(tmp_path).card.preprocessing.mean[0] == 0.48145466
-    assert "mean 0.48145466,0.4578275,0.40821073 and std" in caplog.text
     old = {"feature_extractor_type": "CLIPFeatureExtractor", "size": 25, "crop_size": 20}
     file.write_text(json.dumps(old))
     found = load_model(tmp_path).card.preprocessing
@@ -182,12 +211,12 @@ def test_timms_dinov3_without_a_head_gives_the_class_token(tmp_path):
 
 
 @pytest.mark.parametrize(("tag", "gelu"), [("openai", "quick"), ("laion2b", "exact")])
-def test_timms_clip_loses_its_projection_and_gets_the_gelu_of_its_weights(tag, gelu, tmp_path):
+def test_timms_clip_keeps_its_projection_and_gets_the_gelu_of_its_weights(tag, gelu, tmp_path):
     save_timm(tmp_path, f"vit_base_patch16_clip_224.{tag}", num_classes=512)
     tensors = load_file(file := tmp_path / "model.safetensors")
     save_file(tensors | {"head.bias": torch.zeros(512)}, file)
     ours = load_model(tmp_path)
-    assert (ours.num_classes, ours.config.gelu) == (0, gelu)
+    assert (ours.num_classes, ours.config.projection, ours.config.gelu) == (0, 512, gelu)
     assert not ours.card.origin.licence  # timm's default tag
     assert load_model(tmp_path, gelu="exact").config.gelu == "exact"
 

@@ -39,7 +39,7 @@ def test_a_missing_damaged_or_newer_model_is_named(saved, tmp_path):
     (tmp_path / "model" / "model.safetensors").write_bytes(b"cut")
     with pytest.raises(UserError, match="damaged"):
         load_model(tmp_path)
-    (tmp_path / "model" / "vitscale.json").write_text('{"format_version": 3}')
+    (tmp_path / "model" / "vitscale.json").write_text('{"format_version": 99}')
     with pytest.raises(UserError, match=r"(?s)newer vitscale.*format_version"):
         load_model(tmp_path)
 

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from timm.models import eva, vision_transformer
 
+import vitscale
 from tests.support.backbones import disturbed, save_timm, timm_model
 from tests.support.commands import refusal, succeed
 from tests.support.models import images
@@ -24,6 +25,7 @@ from vitscale import UserError, load_model
 from vitscale.training.configuration import run_config
 
 IMAGENET = (0.485, 0.456, 0.406)
+HALVES = "--data.mean", "0.5,0.5,0.5", "--data.std", "0.5,0.5,0.5"
 WEIGHTS = timm_model().state_dict()
 OTHER = {name: -tensor for name, tensor in WEIGHTS.items()}
 HEADLESS = {name: tensor for name, tensor in WEIGHTS.items() if "head" not in name}
@@ -165,14 +167,17 @@ def test_a_linear_head_beside_the_backbone_is_kept(head, saved, photograph):
     assert_loads(saved(HEADLESS | own), WEIGHTS)
     assert_loads(saved({"state_dict": under("backbone.", HEADLESS) | own}), WEIGHTS)
     file = saved(under("backbone.", HEADLESS) | own | {"neck.weight": torch.ones(32, 32)})
-    assert "neck" in refusal("predict", file, photograph, "--model.heads", 2)
+    assert "neck" in refusal("predict", file, photograph, "--model.heads", 2, *HALVES)
 
 
 @pytest.mark.parametrize(("rows", "classes"), [(3, 3), (512, 0)])
 def test_only_a_projections_size_makes_a_bare_head_a_projection(rows, classes, saved):
     tensors = timm_model("vit_base_patch16_clip_224", num_classes=rows).state_dict()
     file = saved(tensors | {"head.bias": torch.zeros(rows)})
-    assert load_model(file, heads=2).num_classes == classes
+    with pytest.raises(UserError, match=r"which GELU.*model\.gelu"):
+        load_model(file, heads=2)
+    config = load_model(file, heads=2, gelu="exact").config
+    assert (config.classes, config.projection) == (classes, None if classes else rows)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -200,7 +205,10 @@ def test_what_a_classifier_does_not_need_is_dropped_aloud(saved, caplog):
     )
     assert_loads(saved(HEADLESS | dict.fromkeys(unneeded, torch.ones(2))), HEADLESS)
     assert "dropped  decoder_blocks, decoder_pred, head.0, head.3, mask_token" in caplog.text
-    assert "mean 0.485,0.456,0.406" in caplog.text
+    assert (
+        load_model(saved(HEADLESS | {unneeded[2]: torch.ones(2)}), heads=2).preprocessing.mean
+        == IMAGENET
+    )
 
 
 def test_a_head_behind_dropout_is_kept(saved):
@@ -246,16 +254,18 @@ def test_a_grid_that_is_not_square_comes_from_the_flags_or_the_recipe(
     ("flags", "mean", "is_told"),
     [
         ({}, (0.5,) * 3, True),
-        ({"recipe": ["mae/b16_finetune"]}, IMAGENET, True),
+        ({"recipe": ["mae/b16_finetune"]}, IMAGENET, False),
         ({"data.mean": "0.1,0.1,0.1"}, (0.1,) * 3, True),
         ({"data.mean": "0.1,0.1,0.1", "data.std": "1,1,1"}, (0.1,) * 3, False),
     ],
     ids=str,
 )
-def test_the_normalisation_that_is_assumed_is_said(flags, mean, is_told, saved, caplog):
+def test_a_run_says_which_normalisation_it_trains_a_bare_file_for(
+    flags, mean, is_told, saved, caplog
+):
     flags = flags | {"init": saved(HEADLESS), "model.heads": 2}
     assert run_config(flags, demo=False).data.mean == mean
-    assert (f"so mean {mean[0]}," in caplog.text) == is_told
+    assert (f"trains it for data.mean {mean}" in caplog.text) == is_told
 
 
 def test_a_recipes_normalisation_gives_way_to_one_that_is_stated(tmp_path, caplog):
@@ -264,9 +274,49 @@ def test_a_recipes_normalisation_gives_way_to_one_that_is_stated(tmp_path, caplo
     assert (config.data.mean, "assumed" in caplog.text) == ((0.5,) * 3, False)
 
 
+def test_a_normalisation_that_is_unknown_is_never_guessed(saved, photograph, tmp_path):
+    file, heads = saved(WEIGHTS), ("--model.heads", 2)
+    for words in (
+        ("predict", file, photograph),
+        ("embed", file, photograph.parent, "--output", tmp_path / "features"),
+        ("evaluate", "--init", file, "--data.val", photograph.parent),
+        ("inspect", file, photograph, "--output", tmp_path / "figures"),
+        ("export", file, tmp_path / "out", "--format", "timm"),
+    ):
+        advice = refusal(*words, *heads).partition("ImageNet's:")[2].split()
+        assert advice[::2] == ["--data.mean", "--data.std"]
+    succeed(*words, *heads, *advice)
+    assert load_model(tmp_path / "out").pretrained_cfg["mean"] == IMAGENET
+
+    vitscale.save_model(load_model(file, heads=2), tmp_path / "saved")
+    with pytest.raises(UserError, match="mean= and std="):
+        _ = load_model(tmp_path / "saved").transform
+    assert (
+        load_model(tmp_path / "saved", mean=IMAGENET, std=IMAGENET).pretrained_cfg["std"]
+        == IMAGENET
+    )
+
+
+def test_what_is_no_whole_model_is_named_with_the_way_to_one(tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from torch.distributed.checkpoint import format_utils, save
+
+    save({"model": WEIGHTS}, checkpoint_id=tmp_path / "999", no_dist=True)
+    for source in tmp_path / "999", tmp_path / "999" / "__0_0.distcp":
+        with pytest.raises(UserError, match=f"dcp_to_torch {tmp_path}/999 weights.pth"):
+            load_model(source)
+    format_utils.dcp_to_torch_save(tmp_path / "999", tmp_path / "weights.pth")
+    assert_loads(tmp_path / "weights.pth", WEIGHTS)
+
+    get_peft_model(timm_model(), LoraConfig(target_modules=["qkv"])).save_pretrained(tmp_path / "a")
+    for source in tmp_path / "a", tmp_path / "a" / "adapter_model.safetensors":
+        with pytest.raises(UserError, match=r"peft adapter.*merge_and_unload"):
+            load_model(source)
+
+
 def test_the_pooling_of_a_bare_head_can_be_given(saved, photograph, tmp_path):
     theirs = timm_model(global_pool="avg", fc_norm=False)
-    flags = "--model.heads", 2, "--model.pool", "mean", "--format", "timm"
+    flags = "--model.heads", 2, "--model.pool", "mean", "--format", "timm", *HALVES
     succeed("export", saved(theirs.state_dict()), tmp_path / "out", *flags)
     torch.testing.assert_close(load_model(tmp_path / "out")(images()), theirs(images()))
     assert "comes with the head" in refusal(
@@ -294,9 +344,9 @@ def test_torchvisions_vit_gives_its_logits(pre_logits, saved):
     ],
 )
 def test_timms_state_dict_alone_gives_its_logits(architecture, tmp_path):
-    theirs = timm_model(architecture)
+    theirs, gelu = timm_model(architecture), {"gelu": "exact"} if "clip" in architecture else {}
     save_file(theirs.state_dict(), tmp_path / "last.safetensors")
-    ours = load_model(tmp_path / "last.safetensors", heads=2)
+    ours = load_model(tmp_path / "last.safetensors", heads=2, **gelu)
     torch.testing.assert_close(ours(images()), theirs(images()))
 
 

@@ -10,6 +10,7 @@ from vitscale import __version__
 from vitscale.cli.parser import Parser
 from vitscale.console import exit_with, show_log
 from vitscale.errors import Failure, explaining_failures
+from vitscale.processes import one_command
 
 COMMANDS = {
     "pretrain": "Train a ViT from scratch. With no data, run the demo.",
@@ -67,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         examples = "".join(f"\n  vitscale {command} {each}" for each in _EXAMPLES.get(command, ()))
         description = COMMANDS[command] + f"\n\nexamples:{examples}" * bool(examples)
         parser = Parser(args[1:], prog=f"vitscale {command}", description=description)
-        with explaining_failures():
+        with explaining_failures(), one_command():
             import_module(f"vitscale.cli.{command}").run(parser, args[1:])
     except Failure as failure:
         if isinstance(failure.__cause__, BrokenPipeError) and command in _FILTERS:

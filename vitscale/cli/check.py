@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vitscale.cli.parser import Parser, positive
+from vitscale.cli.results import prepare_outputs
 from vitscale.config import Config
 from vitscale.config.plugins import needs_labels
 from vitscale.credentials import redact
 from vitscale.errors import UserError
-from vitscale.files import refuse_to_overwrite
 from vitscale.formats import as_json
 from vitscale.training.configuration import run_config
 
@@ -31,6 +31,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("--unlabelled", action="store_true", help="Don't ask for labels.")
     add("--ranks", type=positive, default=1, metavar="N", help="Of the run. Default: 1.")
     add("--json", action="store_true", help="Print one JSON object.")
+    parser.add_overwrite()
     parser.usage = "%(prog)s SHARDS [--data.labels FILE] [--json] [the flags of pretrain]"
     own, flags = parser.parse_with_run(args)
     if own.shards:
@@ -51,12 +52,11 @@ def run(parser: Parser, args: Sequence[str]) -> None:
 
 
 def _check(config: Config, own: Namespace, is_of_a_run: bool) -> "Report":
-    from vitscale.data.check import Report, check, is_contact_sheet, write_contact_sheet
+    from vitscale.data.check import Report, check, write_contact_sheet
     from vitscale.data.problems import Problem
     from vitscale.data.splits import open_sets
 
-    if own.contact_sheet:
-        refuse_to_overwrite(own.contact_sheet, is_contact_sheet)
+    prepare_outputs(config, own.overwrite, own.contact_sheet)
     try:
         train, val = open_sets(config.data, strict=False)
         report = check(config, train, val, own.decode, needs_labels(config) and not own.unlabelled)

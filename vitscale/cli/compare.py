@@ -22,6 +22,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("--output", type=Path, metavar="DIR", help="Plot into compute.png and data.png there.")
     add("--metric", help="What to plot and rank by. Default: val_top1, or else a probe's.")
     add("--json", action="store_true", help="Print a JSON list, with an object for each run.")
+    parser.add_overwrite()
     options = parser.parse(args)
     with redirect_stdout(sys.stderr):  # a warning is no part of the results
         rows, runs, metric = _rows(options["runs"], options["metric"])
@@ -30,7 +31,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     else:
         show_table(rows)
     if options["output"]:
-        _plot(runs, metric, options["output"])
+        _plot(runs, metric, options["output"], options["overwrite"])
 
 
 def _rows(
@@ -67,14 +68,14 @@ def _figures(run: Experiment, settings: list[str], metric: str | None) -> dict[s
     }
 
 
-def _plot(runs: list[Experiment], metric: str | None, folder: Path) -> None:
+def _plot(runs: list[Experiment], metric: str | None, folder: Path, overwrite: bool) -> None:
     if metric is None:
         raise UserError("No run has been evaluated yet, so there is nothing to plot.")
-    from vitscale.evaluation.plots import against_compute, against_data, is_ours, save
+    from vitscale.evaluation.plots import against_compute, against_data, save
 
     plots = {folder / "compute.png": against_compute, folder / "data.png": against_data}
     for path in plots:
-        refuse_to_overwrite(path, is_ours)
+        refuse_to_overwrite(path, overwrite)
     make_folder(folder)
     if unfinished := [run.path for run in runs if not run.is_finished]:
         print(

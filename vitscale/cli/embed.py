@@ -4,21 +4,22 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vitscale.cli.parser import Parser
-from vitscale.cli.results import make_folder
+from vitscale.cli.results import prepare_outputs
 from vitscale.processes import cleaning_up_on_term
 from vitscale.training.configuration import run_config_and_source
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
-    parser.add_source_flags(True, "ds_config")
+    parser.add_source_flags(True, "ds_config", "model.projection")
+    parser.add_overwrite()
     parser.add_argument("data", nargs="+", metavar="DATA", help="Folders of images, or shards.")
     parser.add_argument("--output", type=Path, required=True, metavar="FILE", help="safetensors.")
     flags = parser.parse(args)
-    paths, output = flags.pop("data"), flags.pop("output")
+    paths, output, overwrite = (flags.pop(name) for name in ("data", "output", "overwrite"))
     config, source = run_config_and_source(flags, demo=False, may_resume=False)
     if source is None:
         parser.error("give the model, as SOURCE")
-    make_folder(output.parent)
+    prepare_outputs(config, overwrite, output, given=paths)
 
     from vitscale.evaluation.embeddings import embed
     from vitscale.evaluation.inference import launched_world

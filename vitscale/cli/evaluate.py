@@ -30,6 +30,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("--predictions", type=Path, metavar="FILE", help="Write each sample's top 5, as CSV.")
     add("--report", type=Path, metavar="FILE", help="Write an HTML page, with the worst mistakes.")
     add("--json", action="store_true", help="Print one JSON object, with every class.")
+    parser.add_overwrite()
     parser.usage = "%(prog)s --init SOURCE --data.val SHARDS [--report FILE] [--predictions FILE]"
     own, flags = parser.parse_with_run(args)
 
@@ -37,7 +38,8 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         config, source = source_config(flags)
         if not config.data.val:
             parser.error("give the shards to evaluate on, as --data.val")
-        prepare_outputs(config, "evaluation.json", own.predictions, own.report)
+        files = own.predictions, own.report
+        prepare_outputs(config, own.overwrite, *files, report="evaluation.json")
 
         from vitscale.engine.world import leave_world
         from vitscale.evaluation.accuracy import score

@@ -12,13 +12,17 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     parser.add_source_flags()
     parser.add_argument("folder", type=Path, metavar="DIR", help="A new folder for the model.")
     parser.add_argument("--format", required=True, help="timm, transformers, or a plug-in's.")
-    parser.add_argument("--headless", action="store_true", help="Leave the classifier out.")
+    parser.add_argument(
+        "--headless", action="store_true", help="Leave the classifier, or CLIP's projection, out."
+    )
+    parser.add_overwrite()
     flags = parser.parse(args)
+    overwrite = flags.pop("overwrite")
     folder, library, headless = (flags.pop(name) for name in ("folder", "format", "headless"))
     config, source = source_config(flags)
 
     from vitscale.weights.exporting import export
 
     with cleaning_up_on_term():
-        export(source, config, folder, library, headless)
+        export(source, config, folder, library, headless, overwrite)
     print(f"Exported {source.name} for {library} to {folder}")

@@ -10,13 +10,14 @@ from vitscale.cli.parser import Parser
 from vitscale.cli.results import prepare_outputs, save_results
 from vitscale.formats import as_json
 from vitscale.launcher import placement
-from vitscale.training.configuration import run_config_and_source
+from vitscale.training.configuration import refuse_unmeant_demo, run_config_and_source
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
     add("--features", type=Path, metavar="FILE", help="Save the features, as safetensors.")
     add("--json", action="store_true", help="Print one JSON object, with every draw.")
+    parser.add_overwrite()
     parser.usage = "%(prog)s --init SOURCE --data.train SHARDS --data.val SHARDS [--output DIR]"
     own, flags = parser.parse_with_run(args)
 
@@ -24,7 +25,8 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         config, source = run_config_and_source(flags, demo=False, may_resume=False)
         if not (config.data.train or config.fewshot.train):
             config, source = run_config_and_source(flags, demo=True, may_resume=False)
-        prepare_outputs(config, "fewshot.json", own.features)
+            refuse_unmeant_demo(flags, config, source)
+        prepare_outputs(config, own.overwrite, own.features, report="fewshot.json")
 
         from vitscale.engine.world import leave_world
         from vitscale.evaluation.fewshot import as_metrics, probe_source

@@ -14,12 +14,13 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     parser.add_argument(
         "--output", type=Path, required=True, metavar="DIR", help="For the figures."
     )
+    parser.add_overwrite()
     flags = parser.parse(args)
-    paths, folder = flags.pop("images"), flags.pop("output")
+    paths, folder, overwrite = (flags.pop(name) for name in ("images", "output", "overwrite"))
 
     from vitscale.evaluation.inspection import find_images, inspect
 
     images, (config, source) = find_images(paths), source_config(flags)
     make_folder(folder)
-    for path in inspect(config, source, images, folder):
+    for path in inspect(config, source, images, folder, overwrite):
         print(f"Wrote {path}")

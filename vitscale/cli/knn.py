@@ -4,8 +4,10 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
-from vitscale.cli.parser import Parser, positive
+from vitscale.cli.parser import Parser, positive, take_section
+from vitscale.config import DataConfig
 from vitscale.formats import as_json
 
 _IN_WORDS = "top-1 {top1:.2f}%  mean of classes {mean_class_top1:.2f}%  on {samples:,} images"
@@ -15,10 +17,19 @@ def add_files(parser: Parser) -> None:
     parser.add_argument("train", type=Path, help="Labelled features, from `vitscale embed`.")
     parser.add_argument("val", type=Path, help="Those to score.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_settings([("data.max_undecodable", DataConfig.model_fields["max_undecodable"])])
+
+
+def max_undecodable(options: dict[str, Any]) -> float | None:
+    """Take that flag out of `options`, and return its value."""
+    return DataConfig.parse(take_section(options, "data"), section="data").max_undecodable
 
 
 def in_words(scores: dict[str, float]) -> str:
-    return _IN_WORDS.format(**scores)
+    lost = (
+        f", of which {scores['undecodable']:,} can't be decoded" if "undecodable" in scores else ""
+    )
+    return _IN_WORDS.format(**scores) + lost
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
@@ -30,6 +41,6 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     from vitscale.evaluation.stored import knn
 
     with redirect_stdout(sys.stderr):  # a warning is no part of the results
-        scores = knn(options["train"], options["val"], options["k"])
+        scores = knn(options["train"], options["val"], options["k"], max_undecodable(options))
     lines = (f"k {k:<5}{in_words(own)}" for k, own in scores.items())
     print(as_json(scores) if options["json"] else "\n".join(lines))

@@ -17,6 +17,7 @@ _DATA_SETTINGS = (
     "image_field",
     "classes",
     "task",
+    "check_manifest",
 )
 
 
@@ -40,6 +41,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("--samples_per_shard", type=positive, default=2000, metavar="N", help="Default: 2000.")
     add("--seed", type=int, default=0, help="Seed of the shuffle. Default: 0.")
     add("--workers", type=positive, metavar="N", help="Default: one for each CPU.")
+    parser.add_overwrite()
     parser.add_settings((f"data.{name}", DataConfig.model_fields[name]) for name in _DATA_SETTINGS)
     options = parser.parse(args)
     data = DataConfig.parse(

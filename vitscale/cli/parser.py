@@ -22,11 +22,12 @@ _OF_A_SOURCE = (
     *("model.image_size", "model.heads", "model.gelu", "model.norm_eps", "plugins"),
     *("model.pool", "model.positions", "model.head_activation", "model.antialias_positions"),
     *("data.mean", "data.std", "data.interpolation", "data.center_crop", "data.resize"),
+    "data.white_level",
 )
 _OF_INPUTS = (
     *("data.labels", "data.label_column", "data.key_column", "data.label_field", "data.task"),
     *("data.image_field", "data.classes", "data.workers", "data.timeout", "data.retries"),
-    *("data.val_list", "train.micro_batch_size"),
+    *("data.val_list", "data.max_undecodable", "data.check_manifest", "train.micro_batch_size"),
 )
 
 
@@ -80,6 +81,9 @@ class Parser(argparse.ArgumentParser):
         settings = described_settings()
         self.add_settings([(name, settings.pop(name)) for name in _MOST_NEEDED], "most needed")
         self.add_settings(settings.items())
+
+    def add_overwrite(self) -> None:
+        self.add_argument("--overwrite", action="store_true", help="Replace an existing output.")
 
     def add_source_flags(self, reads_data: bool = False, *more: str) -> None:
         """For a command that uses a model as it is."""

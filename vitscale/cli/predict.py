@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vitscale.cli.parser import Parser, positive
-from vitscale.cli.results import make_folder
+from vitscale.cli.results import prepare_outputs
 from vitscale.errors import UserError
 from vitscale.formats import as_json
 from vitscale.launcher import placement
@@ -27,7 +27,9 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("--top", type=positive, default=5, metavar="K", help="Default: 5.")
     add("--json", action="store_true", help="Print a JSON line for each image.")
     add("--output", "--csv", type=Path, metavar="FILE", help="Write a CSV file instead.")
+    parser.add_overwrite()
     flags = parser.parse(args)
+    overwrite = flags.pop("overwrite")
     paths, top, wants_json, output = (flags.pop(n) for n in ("images", "top", "json", "output"))
 
     from vitscale.evaluation.inference import launched_world
@@ -36,12 +38,12 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     failures, out = [], sys.stdout
     with redirect_stdout(sys.stderr), ExitStack() as stack:  # the log is no part of the results
         config, source = source_config(flags)
+        prepare_outputs(config, overwrite, output, given=paths)
         sinks: list[Callable[[Prediction], None]] = []
         if wants_json or not output:
             sinks.append(partial(_show, wants_json, partial(print, file=out)))
         world = stack.enter_context(launched_world())
         if output and not placement().rank:
-            make_folder(output.parent)
             stack.enter_context(cleaning_up_on_term())
             sinks.append(stack.enter_context(prediction_rows(output, config, source, top)))
         for prediction in predict(config, source, paths, top, world):

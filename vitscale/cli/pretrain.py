@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from vitscale.access import keep_compile_caches_private
 from vitscale.cli.parser import Parser
 from vitscale.training.configuration import run_config
 
@@ -9,6 +10,7 @@ from vitscale.training.configuration import run_config
 def run(parser: Parser, args: Sequence[str], needs_init: bool = False) -> None:
     parser.add_run_settings()
     config = run_config(parser.parse(args), needs_init=needs_init)
+    keep_compile_caches_private()
 
     from vitscale.engine.world import leave_world
     from vitscale.training.loop import pretrain

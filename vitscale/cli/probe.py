@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
-from vitscale.cli.knn import add_files, in_words
+from vitscale.cli.knn import add_files, in_words, max_undecodable
 from vitscale.cli.parser import Parser, positive
 from vitscale.formats import as_json
 
@@ -17,10 +17,10 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         "--iterations", type=positive, default=300, help="The most that L-BFGS takes. Default: 300."
     )
     options = parser.parse(args)
-    wants_json = options.pop("json")
+    wants_json, most = options.pop("json"), max_undecodable(options)
 
     from vitscale.evaluation.stored import linear_probe
 
     with redirect_stdout(sys.stderr):  # a warning is no part of the results
-        scores = linear_probe(**options)
+        scores = linear_probe(**options, max_undecodable=most)
     print(as_json(scores) if wants_json else in_words(scores))

@@ -1,8 +1,7 @@
 """How commands give their results: in an --output, or as a table."""
 
 import math
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,7 +10,7 @@ from rich.table import Table
 
 from vitscale.config import Config
 from vitscale.errors import UserError
-from vitscale.files import refuse_to_overwrite, starts_with, write_text
+from vitscale.files import write_text
 from vitscale.formats import as_json
 from vitscale.run_folder import RunFolder
 
@@ -20,26 +19,31 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_REPORTS = b'{"val_top1": ', b'{"val_map": ', b'{"val_mean_error": ', b'{"fewshot_'  # beginnings
+_REPORTS = "evaluation.json", "fewshot.json"
 
 
-def prepare_outputs(config: Config, report: str, *files: Path | None) -> None:
-    """Before the work, so that a wrong path loses none of it."""
-    if config.output:
-        output = RunFolder(Path(config.output).expanduser())
-        make_folder(output.path)
-        refuse_to_overwrite(output.path / report, starts_with(*_REPORTS))
-        if not output.holds_a_run:
-            refuse_to_overwrite(output.metrics, _holds_our_results)
-    for file in filter(None, files):
-        make_folder(file.parent)
+def prepare_outputs(
+    config: Config,
+    overwrite: bool,
+    *files: Path | None,
+    given: Sequence[str | Path] = (),
+    report: str = "",
+) -> None:
+    """Apply the rule for outputs before the work, so that a wrong path loses none of it.
 
+    `report` is a file in the folder config.output, if there is one.
+    """
+    from vitscale.evaluation.outputs import claim_outputs
 
-def _holds_our_results(path: Path) -> bool:
-    with path.open("rb") as file:
-        return bool(
-            re.match(rb'{"step": \d+, "(val_(top1|map|mean_error)|fewshot_\d+)": ', file.read(100))
-        )
+    outputs = list(filter(None, files))
+    if config.output and report:
+        folder = RunFolder(Path(config.output).expanduser())
+        # Lines are added to the metrics that earlier reports have left there.
+        has_ours = folder.holds_a_run or any((folder.path / name).exists() for name in _REPORTS)
+        outputs += [folder.path / report, *[folder.metrics] * (not has_ours)]
+    claim_outputs(config, outputs, overwrite, given)
+    for output in outputs:
+        make_folder(output.parent)
 
 
 def make_folder(folder: Path) -> None:

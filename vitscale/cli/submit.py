@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vitscale.cli.parser import Parser, take_section
 from vitscale.config.slurm import SlurmConfig
-from vitscale.credentials import redact
+from vitscale.credentials import redact_address, redact_command
 from vitscale.errors import UserError
 from vitscale.run_folder import RunFolder
 from vitscale.training.configuration import config_after, output_of, run_config
@@ -72,7 +72,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
 def _submit_one(flags: dict[str, Any]) -> None:
     needs_init = flags.pop("job") == "finetune"
     slurm = SlurmConfig.parse(take_section(flags, "slurm"), section="slurm")
-    config = run_config(flags, needs_init=needs_init)
+    config = run_config(flags, needs_init=needs_init, is_queued=True)
 
     from vitscale.cluster.submit import submit
 
@@ -98,7 +98,10 @@ def _variants(parser: Parser, part: list[str], grid: dict[str, list[str]]) -> It
         swept = dict(zip(grid, values, strict=True))
         flags = parser.parse([*part, *(f"--{name}={value}" for name, value in swept.items())])
         del flags["sweep"]
-        yield Variant(flags, {name: redact(value) for name, value in swept.items()})
+        masks = {
+            name: redact_command if name == "slurm.setup" else redact_address for name in swept
+        }
+        yield Variant(flags, {name: masks[name](value) for name, value in swept.items()})
 
 
 def _submit_group(parts: list[list[Variant]]) -> None:
@@ -127,7 +130,7 @@ def _submit_group(parts: list[list[Variant]]) -> None:
                 if earlier:
                     config, origin = config_after(flags, earlier[1])
                 else:
-                    config, origin = run_config(flags, needs_init=needs_init), None
+                    config, origin = run_config(flags, needs_init=needs_init, is_queued=True), None
                 spec = check(config, settings, run, origin)
             except UserError as error:
                 raise UserError(f"In the run {run.path.name}: {error}") from error

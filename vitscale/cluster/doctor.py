@@ -23,10 +23,10 @@ import torch.distributed as dist
 import vitscale
 from vitscale.config import Config
 from vitscale.config.layout import precision_of
+from vitscale.data.index import index_folder
 from vitscale.data.loader import default_workers
 from vitscale.engine.world import World
 from vitscale.errors import Failure, UserError
-from vitscale.files import cache_folder
 from vitscale.launcher import cpus_per_rank
 from vitscale.model.attention import kernel_in_use
 from vitscale.planning.hardware import GIB
@@ -64,7 +64,7 @@ def gather_facts(config: Config, device: torch.device) -> Facts:
     except UserError as error:
         errors.append(str(error))
     try:
-        tempfile.TemporaryFile(dir=cache_folder("")).close()
+        tempfile.TemporaryFile(dir=index_folder()).close()
     except (UserError, OSError) as error:
         errors.append(f"The index can't be cached (see VITSCALE_CACHE): {error}")
     return Facts(

@@ -1,6 +1,5 @@
 """What each rank of a submitted job runs."""
 
-import logging
 import os
 import signal
 import sys
@@ -9,14 +8,13 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
+from vitscale.access import keep_compile_caches_private
 from vitscale.cluster.submission import Report, Submission
 from vitscale.config.plugins import complete, import_copies_from
 from vitscale.console import exit_with, show_log
 from vitscale.errors import Failure, Fault, explaining_failures
-from vitscale.launcher import placement
-from vitscale.processes import listening
-
-log = logging.getLogger("vitscale")
+from vitscale.launcher import no_usable_gpu, placement
+from vitscale.processes import listening, one_command
 
 _SECONDS_TO_REQUEUE = 30
 FIRST_WORDS = "vitscale: an attempt begins on node "
@@ -32,10 +30,10 @@ def run_job(submission_path: str) -> NoReturn:
     show_log()
     if node := os.environ.get("SLURMD_NODENAME"):  # for `after_attempt`, which reads the logs
         print(FIRST_WORDS + node, flush=True)
-    _keep_compile_caches_on_the_node()
     try:
         _exit_ahead_of_the_time_limit(submission.job.slurm.warning)
-        with listening(), explaining_failures():
+        with listening(), explaining_failures(), one_command(submission.job.submitted_ns):
+            keep_compile_caches_private()
             _train(submission)
     except Failure as failure:
         if not isinstance(failure, Fault):  # another attempt would end the same way
@@ -45,15 +43,17 @@ def run_job(submission_path: str) -> NoReturn:
 
 
 def _train(submission: Submission) -> None:
+    job = submission.job
+    needs_gpus = job.slurm.gpus_per_node and not job.slurm.local
+    if needs_gpus:  # It may be left over from a trial on the login node.
+        os.environ.pop("DS_ACCELERATOR", None)
+
     # Imported late: it takes seconds, in which a signal must not be lost.
     from vitscale.engine.world import device_type, leave_world
     from vitscale.training.loop import pretrain
 
-    job = submission.job
-    if job.slurm.gpus_per_node and device_type() != "cuda":
-        if any(Path("/dev").glob("nvidia*")) and "DS_ACCELERATOR" not in os.environ:
-            raise Fault("No CUDA device works on this node, though it has GPUs. See nvidia-smi.")
-        log.warning("The job asked for GPUs, but torch sees none. It runs on CPUs.")
+    if needs_gpus and device_type() != "cuda":
+        raise no_usable_gpu("To train on CPUs, set slurm.gpus_per_node to 0.")
     import_copies_from(submission.plugins)
     outcome = pretrain(complete(job.config))
     if placement().rank == 0:
@@ -77,13 +77,6 @@ def _exit_ahead_of_the_time_limit(warning_seconds: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, name="time limit", daemon=True).start()
-
-
-def _keep_compile_caches_on_the_node() -> None:
-    """Their defaults can be in a shared home or TMPDIR, where many nodes would race to write."""
-    root = Path(os.environ.get("SLURM_TMPDIR", "/tmp"), f"vitscale-{os.getuid()}")
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(root / "inductor")
-    os.environ["TRITON_CACHE_DIR"] = str(root / "triton")
 
 
 if __name__ == "__main__":

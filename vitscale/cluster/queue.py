@@ -110,7 +110,7 @@ def _parameters(submission: Submission, slurm: SlurmConfig) -> dict[str, Any]:
     extra = {name.replace("-", "_"): value for name, value in slurm.extra_options.items()}
     if extra.keys() & {"mem_per_cpu", "mem_per_gpu"}:
         del parameters["mem"]
-    if extra.keys() & {"gres", "gpus"}:
+    if slurm.gpus_in_options and "gpus" not in extra:
         del parameters["gpus_per_node"]
     # Rank i takes GPU i. By default Slurm deals the ranks to the sockets in turn, which would put
     # half of them far from their GPUs.

@@ -7,10 +7,8 @@ from vitscale.cluster.submission import Submission
 from vitscale.errors import UserError
 from vitscale.run_folder import Divergence, Extent, RunFolder, read_metrics
 from vitscale.training.lock import live_owner
-from vitscale.weights.checkpoint import (
-    best_of,
-    read_headers,
-)
+from vitscale.weights.best import best_of_run
+from vitscale.weights.checkpoint import read_headers
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ def read_status(path: Path) -> Status:
     latest = next((line for line in read_metrics(run.metrics) if "loss" in line), {})
     headers = read_headers(run.checkpoints)
     saved = max(headers, default=None)
-    best = best_of(headers.values(), headers[saved].score_name) if saved else None
+    best = best_of_run(headers)
 
     step, speed = max(latest.get("step", 0), saved or 0), latest.get("images_per_s")
     finished = run.model.exists() and (extent is None or step >= extent.total_steps)

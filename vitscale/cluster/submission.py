@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import vitscale
+from vitscale.access import PRIVATE_FOLDER
 from vitscale.cluster.slurm import job_state
 from vitscale.config import Config
 from vitscale.config.loading import find_ds_config
@@ -22,6 +23,7 @@ from vitscale.credentials import MASK
 from vitscale.errors import Damaged, UserError, storage_failure
 from vitscale.files import write_text
 from vitscale.formats import EDITED_ON_PURPOSE, StoredFile
+from vitscale.processes import command_began
 from vitscale.run_folder import RunFolder, fresh_folder
 
 # job.json holds no credentials. They reach the job in its environment, which Slurm keeps private.
@@ -32,9 +34,10 @@ _LARGEST_PLUGIN_FILE = 2**24
 
 class Job(StoredFile):
     fix = f"Submit the run again. {EDITED_ON_PURPOSE}"
-    format_version: int = 2
+    format_version: int = 3
     config: Config
     slurm: SlurmConfig
+    submitted_ns: int = 0  # The job may use the copies of pipes that were made since.
     after: str | None = None  # in a chain, the run that must finish first
     followers: list[str] = []  # the submissions that wait for this one
 
@@ -65,7 +68,7 @@ class Submission:
 
         `code` is a copy of the package that several jobs share.
         """
-        submission = cls(fresh_folder(run.slurm))
+        submission = cls(fresh_folder(run.slurm, PRIVATE_FOLDER))  # Its script may hold tokens.
         try:
             submission._fill(config, slurm, code)
         except BaseException:
@@ -82,7 +85,8 @@ class Submission:
         _freeze_plugins(config.plugins, self.plugins)
         ds_config = shutil.copyfile(find_ds_config(config.ds_config), self.path / "ds_config.json")
         paths = {"output": str(self.run.path), "ds_config": str(ds_config)}
-        self.record_job(Job(config=config.model_copy(update=paths), slurm=slurm))
+        config = config.model_copy(update=paths)
+        self.record_job(Job(config=config, slurm=slurm, submitted_ns=command_began()))
 
     @classmethod
     def latest_queued(cls, run: RunFolder) -> "Submission | None":
@@ -207,14 +211,14 @@ def _freeze_plugins(entries: Sequence[str], folder: Path) -> None:
 
 
 def _all_but_code(folder: str, names: list[str]) -> list[str]:
-    """A package may have data or runs in it."""
+    """A package may have data or runs in it, and secrets in hidden files such as .env."""
 
     def is_code(path: Path) -> bool:
         if path.is_dir():
             return any(path.glob("*.py"))
         return path.is_file() and path.stat().st_size <= _LARGEST_PLUGIN_FILE
 
-    return [name for name in names if not is_code(Path(folder, name))]
+    return [name for name in names if name[0] == "." or not is_code(Path(folder, name))]
 
 
 def _credentials() -> dict[str, Any]:

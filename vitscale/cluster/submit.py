@@ -4,23 +4,29 @@ import logging
 import os
 import shlex
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from vitscale.cluster.queue import PYTHON, enqueue, sbatch_script
 from vitscale.cluster.submission import Submission, freeze_code
 from vitscale.config import Config
+from vitscale.config.plugins import chosen
 from vitscale.config.slurm import SlurmConfig
 from vitscale.errors import Failure, UserError
+from vitscale.processes import STOP_SIGNALS, die_with, wait_for_ranks
 from vitscale.run_folder import GROUP, Group, RunFolder, fresh_folder
-from vitscale.training.checkpointing import check_resumable, final_step
+from vitscale.training.checkpointing import Start, check_resumable, final_step
 from vitscale.training.lock import refuse_if_held
+from vitscale.training.sinks.tracker import Tracker
 from vitscale.training.spec import RunSpec, make_spec
 from vitscale.weights.card import ModelCard
-from vitscale.weights.checkpoint import newest_step, read_headers
+from vitscale.weights.checkpoint import newest_step, starting_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +66,7 @@ def submit(config: Config, slurm: SlurmConfig) -> None:
 
     submission = Submission.create(RunFolder.create(config.output), config, slurm)
     if slurm.local:
-        os.execve(sys.executable, *_local_command(submission))
+        sys.exit(_run_locally(submission))
     try:
         job_id = enqueue(submission, slurm)
     except UserError:
@@ -80,15 +86,21 @@ def check(
         raise UserError(
             f"Slurm can't log to {str(run.path)!r}. Give --output no %, backslash or line break."
         )
+    if (asked := slurm.gpus_in_options) and asked != slurm.gpus_per_node:
+        raise UserError(
+            f"slurm.options ask for {asked} GPUs on each node, but slurm.gpus_per_node is "
+            f"{slurm.gpus_per_node}. Each GPU needs a rank, so set that to {asked}."
+        )
     spec = make_spec(config, slurm.nodes * slurm.ranks_per_node, slurm.gpus_per_node > 0, origin)
     run.refuse_foreign_files()
     check_resumable(run, spec)
+    spec.vet_data()
     return spec
 
 
 def end_of(run: RunFolder, spec: RunSpec) -> int:
-    headers = read_headers(run.checkpoints, aloud=False)
-    return final_step(headers[max(headers)] if headers else None, spec)
+    newest = starting_checkpoint(str(run.path))
+    return final_step(Start.at(newest, spec, is_own=True) if newest else Start(), spec)
 
 
 def submit_group(folder: Path, firsts: list[Member]) -> None:
@@ -100,6 +112,8 @@ def submit_group(folder: Path, firsts: list[Member]) -> None:
         )
     if RunFolder(folder).lock.exists() or Submission.latest_queued(RunFolder(folder)):
         raise UserError(f"{folder} holds a single run. Change --output.")
+    for member in members[1:]:
+        _refuse_one_tracked_run(member.config)
     due = [member for first in firsts for member in _due(first)]
     if firsts[0].slurm.dry_run:
         for member in (each for first in due for each in first.with_followers()):
@@ -125,6 +139,12 @@ def submit_group(folder: Path, firsts: list[Member]) -> None:
             raise UserError(f"{refusal}\nThe same command again queues the rest.") from refusal
         log.info("Submitted job %s for %s.", job_id, submission.run.path.name)
     log.info("Follow them with: vitscale status %s", shlex.quote(str(folder)))
+
+
+def _refuse_one_tracked_run(config: Config) -> None:
+    for sink in chosen(config, "log.sinks").values():
+        if issubclass(sink, Tracker) and os.environ.get(sink.run_variable):
+            raise UserError(f"{sink.run_variable} would give all these runs one id. Unset it.")
 
 
 def _due(member: Member) -> Iterator[Member]:
@@ -165,8 +185,7 @@ def _run_here(submissions: list[Submission]) -> None:
     failed, waiting = [], submissions[::-1]
     while waiting:
         submission = waiting.pop()
-        command, env = _local_command(submission)
-        subprocess.run(command, env=env)
+        _run_locally(submission)
         ending = submission.report.ending if submission.report else "failed"
         if ending == "interrupted":
             return
@@ -176,10 +195,34 @@ def _run_here(submissions: list[Submission]) -> None:
         raise Failure(f"These runs failed: {', '.join(failed)}.")
 
 
-def _local_command(submission: Submission) -> tuple[list[str], dict[str, str]]:
-    """Under torchrun, since submitit's local executor would let the ranks outlive a dead one."""
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node"]
-    job = ["--no-python", *PYTHON, "-m", "vitscale.cluster.job", str(submission.path)]
+def _run_locally(submission: Submission) -> int:
+    """Run the job's ranks here, pass stop signals on to them, and return their exit status.
+
+    torchrun would open ports to the network, and submitit's ranks would outlive a dead one.
+    """
+    count = str(submission.job.slurm.ranks_per_node)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = str(listener.getsockname()[1])
     path = os.pathsep.join(filter(None, [str(submission.code), os.environ.get("PYTHONPATH")]))
-    command = [*PYTHON, *torchrun, str(submission.job.slurm.ranks_per_node), *job]
-    return command, os.environ | {"PYTHONPATH": path}
+    env = os.environ | {"PYTHONPATH": path, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    env |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    ranks = [
+        subprocess.Popen(
+            [*PYTHON, "-u", "-m", "vitscale.cluster.job", str(submission.path)],
+            env=env | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            preexec_fn=partial(die_with, os.getpid()),
+            process_group=0,  # Or Ctrl-C would reach it twice, and it wouldn't wait to save.
+        )
+        for rank in range(int(count))
+    ]
+
+    def pass_on(number: int, _: object) -> None:
+        for rank in ranks:
+            rank.send_signal(number)
+
+    previous = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
+    try:
+        return wait_for_ranks(ranks)
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -68,6 +68,8 @@ def read_ds_file(name_or_path: str) -> DsFile:
 
 
 def _same(value: Any, expected: Any) -> bool:
+    if value == expected:
+        return True
     if isinstance(expected, str):
         return str(value).lower() == expected.lower()
     if isinstance(expected, tuple):

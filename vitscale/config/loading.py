@@ -11,6 +11,7 @@ import yaml
 from vitscale.config.names import SET_BY_NAME, fields_of_timm_name
 from vitscale.config.plugins import complete, declared_settings, import_plugins, objective_class
 from vitscale.config.run import Config
+from vitscale.config.section import Origins
 from vitscale.config.timm_flags import timm_advice
 from vitscale.errors import UserError, did_you_mean
 from vitscale.formats import MAX_NESTING
@@ -24,6 +25,15 @@ _UNSET = "unset"
 _SECTIONS = {name.partition(".")[0] for name, _ in Config.settings() if "." in name}
 
 Layer = tuple[str, Mapping[str, Any]]  # where it was written, and values by dotted name
+
+
+# The defaults that have been corrected. A run that began with one of these resumes with it.
+FORMER_DEFAULTS = {"optim.ema_warmup": False}
+_FLAGS = "the command line"
+
+
+class Preset(str):
+    """The origin of a layer that the user didn't write, such as a shipped recipe."""
 
 
 class Recipe(NamedTuple):
@@ -49,7 +59,8 @@ def read_recipe(name_or_path: str, extended_by: int = 0, formerly: bool = False)
         if "plugins" in values:
             listed = Config.parse({"plugins": values["plugins"]}).plugins
             values["plugins"] = [_beside(path, entry) for entry in listed]
-        own = f"the recipe {name_or_path}", values
+        origin = f"the recipe {name_or_path}"
+        own = Preset(origin) if path.resolve().is_relative_to(RECIPES.resolve()) else origin, values
         if extended_by > _LONGEST_CHAIN:
             raise ValueError("it extends itself, through others or directly")
     except (OSError, ValueError, TypeError, LookupError, AttributeError, yaml.YAMLError) as error:
@@ -161,7 +172,9 @@ def read_layers(
     recipes: Sequence[str], flags: Mapping[str, Any], formerly: bool = False
 ) -> list[Layer]:
     of_recipes = [layer for recipe in recipes for layer in read_recipe(recipe, 0, formerly).layers]
-    layers = [*of_recipes, ("the command line", flags)]
+    layers = [*of_recipes, (_FLAGS, flags)]
+    if formerly:
+        layers.insert(0, (Preset("the defaults"), FORMER_DEFAULTS))
     return [(origin, _with_timm_name_expanded(values)) for origin, values in layers]
 
 
@@ -189,6 +202,12 @@ def last_values(layers: Sequence[Layer], section: str) -> dict[str, Any]:
     return {field: value for (its_section, _, field), value in pairs if its_section == section}
 
 
+def names_the_demo(layers: Sequence[Layer]) -> bool:
+    """Whether the demo's shapes are asked for: by its recipe, or by a demo run's config.yaml."""
+    ((_, demo),) = read_recipe("demo").layers
+    return any(values == demo or values.get("data.train") == [] for _, values in layers)
+
+
 def merge_layers(layers: Sequence[Layer], demo: bool) -> Config:
     """With no training data anywhere, the demo recipe is underneath, if `demo` allows it."""
     if demo and not (data := last_values(layers, "data")).get("train"):
@@ -212,7 +231,12 @@ def merge_layers(layers: Sequence[Layer], demo: bool) -> Config:
         if name not in known:
             hint = timm_advice(name) or did_you_mean(name, known)
             raise UserError(f"Unknown setting {name} in {origins[name]}.{hint}")
-    config = complete(Config.parse(to_sections(merged), origins), origins)
+    who = Origins(
+        {name: number for number, (_, values) in enumerate(layers) for name in values},
+        frozenset(name for name, origin in origins.items() if not isinstance(origin, Preset)),
+        frozenset(name for name, origin in origins.items() if origin is _FLAGS),
+    )
+    config = complete(Config.parse(to_sections(merged), origins).with_origins(who), origins)
     for size in config.model.image_size, *config.train.early_sizes:
         objective_class(config).check(config.with_model(image_size=size))
     return config

@@ -101,6 +101,8 @@ class ModelConfig(Section):
     """Unset: the data's in a run, 1,000 in create_model. Outside a run, 0 gives no head."""
     pre_logits: bool = False
     """Put the paper's Linear and tanh before the head."""
+    projection: PositiveInt | None = None
+    """Size of CLIP's image embedding, for a model with no classifier. It comes with the weights."""
     head_activation: Literal["softmax", "sigmoid", "none"] | None = None
     """From logits to predictions. Unset: the source's; sigmoid for one output; or softmax."""
     pool: Literal["token", "mean", "attention", "token_and_mean"] = "token"
@@ -140,7 +142,7 @@ class ModelConfig(Section):
     layer_scale: PositiveFloat | None = None
     """Initial value of LayerScale. Unset: no LayerScale."""
     initialisation: Literal["xavier", "normal"] = "xavier"
-    """The paper's, with a zero head, or DeiT's: N(0, 0.02) in every Linear."""
+    """The paper's, with a zero head unless under LAMB, or DeiT's: N(0, 0.02) in every Linear."""
     freeze: NonNegativeInt | Literal["all"] | None = None
     """Don't train the embeddings and the first n blocks; all leaves a linear probe."""
     dropout: Rate = 0.0
@@ -225,6 +227,8 @@ class ModelConfig(Section):
             )
         if self.width % (parts := {"sincos": 4, "2d": 2}.get(self.positions, 1)):
             raise ValueError(f"{self.positions} positions need a width that {parts} divides.")
+        if self.projection and self.classes:
+            raise ValueError("A classifier takes the projection's place. Leave projection unset.")
         if self.positions == "relative" and self.patch_dropout:
             raise ValueError("Relative positions need all patches. Set patch_dropout to 0.")
         if isinstance(self.freeze, int) and self.freeze > self.layers:
@@ -234,6 +238,10 @@ class ModelConfig(Section):
                 f"recompute_blocks {self.recompute_blocks} must not exceed depth {self.depth}."
             )
         return self
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the settings by name. peft reads a model's config through this."""
+        return self.model_dump()
 
     @property
     def is_resnet(self) -> bool:

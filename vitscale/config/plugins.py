@@ -5,7 +5,6 @@ Only a user's flags and recipes name a module. Stored files hold a plug-in's sho
 
 import ast
 import copy
-import logging
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,12 +17,11 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import Field
 from pydantic.fields import FieldInfo
+from pydantic_core import to_json
 
 from vitscale.config.run import Config
 from vitscale.config.section import OpenSection, Section
 from vitscale.errors import Failure, UserError, did_you_mean
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -262,7 +260,7 @@ def read_fields(target: str) -> dict[str, FieldInfo]:
 def complete(config: Config, origins: Mapping[str, str] | None = None) -> Config:
     """Import the plug-ins, check their settings and fill in the defaults.
 
-    A setting of one that isn't chosen is dropped, with a warning.
+    A setting of one that isn't chosen is refused if it shows the user's intent, or else dropped.
     """
     import_plugins(config.plugins)
     chosen(config, "augment.transform")
@@ -273,10 +271,24 @@ def complete(config: Config, origins: Mapping[str, str] | None = None) -> Config
         for plugin in (in_use := chosen(config, seam)).values():
             values = {key: given[key] for key in plugin.Settings.model_fields if key in given}
             own |= dict(plugin.Settings.parse(values, origins, name))
-        if ignored := [f"{name}.{key}" for key in given if key not in own]:
-            choice = " ".join(in_use) or "null"
-            log.warning("With %s %s, the run ignores %s.", seam, choice, ", ".join(ignored))
+        for key in given.keys() - own.keys():
+            _refuse_if_meant(config, seam, f"{name}.{key}", given[key], list(in_use))
         core = {key: getattr(section, key) for key in type(section).model_fields}
         whole = type(section).model_construct(section.model_fields_set, **core, **own)
         config = config.model_copy(update={name: whole})
     return config
+
+
+def _refuse_if_meant(config: Config, seam: str, name: str, value: Any, chosen: list[str]) -> None:
+    """A recipe may list a setting at its default, as a run's config.yaml does."""
+    if not config.origins.shows_intent(name, seam):
+        return
+    field, its_seam, owners = declared_settings()[name]
+    is_default = to_json(value, serialize_unknown=True) == to_json(
+        field.default, serialize_unknown=True
+    )
+    if name in config.origins.by_flag or not is_default:
+        raise UserError(
+            f"{name} has no effect with {seam} {' '.join(chosen) or 'null'}. Set {its_seam} to "
+            f"{' or '.join(owners)}, or leave --{name} out."
+        )

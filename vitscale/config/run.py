@@ -11,14 +11,23 @@ from pydantic import (
     PlainSerializer,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     field_validator,
     model_validator,
 )
 
 from vitscale.config.duration import Interval, Length, Period, StepRange, Time, Warmup
 from vitscale.config.model import ImageSize, ModelConfig
-from vitscale.config.section import Commas, Counts, OpenSection, Probability, Section, Words
-from vitscale.credentials import redact
+from vitscale.config.section import (
+    Commas,
+    Counts,
+    OpenSection,
+    Origins,
+    Probability,
+    Section,
+    Words,
+)
+from vitscale.credentials import redact_address
 
 
 def _as_several(value: Any) -> Any:
@@ -34,7 +43,9 @@ def _as_named(value: Any) -> Any:
     )
     for pair in pairs if isinstance(pairs, list | tuple) else ():
         if not re.match(r"(?!val=)[A-Za-z][\w-]*=.", str(pair), re.ASCII):
-            raise ValueError(f"{redact(str(pair))!r} is not NAME=PATH, with any name but val.")
+            raise ValueError(
+                f"{redact_address(str(pair))!r} is not NAME=PATH, with any name but val."
+            )
     return pairs
 
 
@@ -42,7 +53,8 @@ def _size_as_text(size: int | tuple[int, int]) -> int | str:
     return size if isinstance(size, int) else f"{size[0]}x{size[1]}"
 
 
-Address = Annotated[str, PlainSerializer(redact)]  # so that nothing that is saved has credentials
+# Nothing that is saved has credentials.
+Address = Annotated[str, PlainSerializer(redact_address)]
 Shards = Annotated[tuple[Address, ...], BeforeValidator(_as_several)]
 Named = Annotated[tuple[Address, ...], BeforeValidator(_as_named)]
 Task = Literal["single_label", "multi_label", "regression"]
@@ -102,7 +114,11 @@ class DataConfig(OpenSection):
     run_length: Annotated[int, Field(ge=1, le=4096)] = 1
     """Shuffle runs of this many neighbouring samples, so that one request serves many."""
     max_undecodable: Probability | None = None
-    """Stop when over this fraction of an epoch is replaced. Unset: 0.01, or 10 samples if more."""
+    """The fraction of a set that may be undecodable. Unset: 0.01, or up to 10 of a small set."""
+    white_level: PositiveFloat | None = None
+    """The value of white in 16-bit or float images, such as 4095 for 12 bits."""
+    check_manifest: bool = True
+    """Refuse shards that contradict their vitscale.json. false: they were changed on purpose."""
     timeout: Time = "60s"
     """How long a request to remote storage may take, or a pipe: stay silent."""
     retries: Annotated[int, Field(ge=0, le=100)] = 10
@@ -246,7 +262,7 @@ class OptimConfig(OpenSection):
     """Largest global gradient norm. 0 turns clipping off."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Decay of a moving average of the weights, which is evaluated and saved too. Unset: none."""
-    ema_warmup: bool = False
+    ema_warmup: bool = True
     """Keep its decay under (1 + step) / (10 + step), so that it forgets the first weights."""
 
     @property
@@ -286,6 +302,8 @@ class TrainConfig(Section):
     """Hold tuned kernels against plain ones at the start, and the weights against their masters."""
     max_skipped: PositiveInt = 20
     """Fail when this many updates in a row have non-finite gradients."""
+    max_spike: Interval | None = "5%"
+    """Fail when the loss stays high, or features collapsed, for this long. null: never."""
     deterministic: bool = False
     """Use only deterministic GPU kernels, so that a resumed run matches bit for bit."""
     stop_at: PositiveInt | None = None
@@ -303,7 +321,7 @@ class FinetuneConfig(Section):
     final_norm: Literal["keep", "new"] = "keep"
     """Whether the norm before the head carries over. MAE's fine-tuning starts a new one."""
     normalisation: Literal["inception", "imagenet", "clip"] | None = None
-    """The mean and std of weights whose files don't say theirs. Unset: their family's, or 0.5."""
+    """The mean and std of weights whose files and family don't tell theirs."""
 
 
 class CheckpointConfig(Section):
@@ -334,6 +352,8 @@ class EvalConfig(Section):
     """Tables for those that need one: NAME=FILE."""
     own_classes: Annotated[tuple[str, ...], Words] = ()
     """The sets to score on the logits of their own classes alone. data.val is called val."""
+    seen: Annotated[tuple[str, ...], Words] = ()
+    """The sets that are known to hold training images: val, fewshot, or names of eval.sets."""
     best_by: str | None = None
     """The metric that chooses the best checkpoint, such as mean_class_top1. Unset: the task's."""
     patience: PositiveInt | None = None
@@ -341,8 +361,8 @@ class EvalConfig(Section):
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
-        named = {*by_name(self.set_labels), *self.own_classes} - {"val", *by_name(self.sets)}
-        if named:
+        named = {*by_name(self.set_labels), *self.own_classes, *set(self.seen) - {"fewshot"}}
+        if named := named - {"val", *by_name(self.sets)}:
             raise ValueError(f"eval.sets has no set that is called {min(named)}.")
         return self
 
@@ -377,6 +397,8 @@ class LogConfig(OpenSection):
     """Record a torch.profiler trace of these steps on rank 0: 20 or 20-22."""
     sinks: Annotated[tuple[str, ...], Words] = ("tensorboard",)
     """Where the metrics go, besides metrics.jsonl and the screen."""
+    send_images: bool = False
+    """Send W&B and MLflow pictures of the training images too."""
 
 
 class Config(Section):
@@ -388,6 +410,8 @@ class Config(Section):
     """The weights to start from: a run, checkpoint, model folder, file or Hugging Face id."""
     init_ema: bool = False
     """Take that run's or checkpoint's averaged weights."""
+    from_scratch: bool = False
+    """Say that random weights are meant, where other settings suggest a missing init."""
     plugins: Annotated[tuple[str, ...], BeforeValidator(_as_several)] = ()
     """Python files or modules to import, for the plug-ins that they register."""
     model: ModelConfig = ModelConfig()
@@ -401,6 +425,8 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     fewshot: FewshotConfig = FewshotConfig()
     log: LogConfig = LogConfig()
+
+    _origins: Origins = PrivateAttr(default_factory=Origins)
 
     @model_validator(mode="after")
     def _check_phases(self) -> Self:
@@ -423,6 +449,16 @@ class Config(Section):
                     f"{model.patch_size}."
                 )
         return self
+
+    @property
+    def origins(self) -> Origins:
+        """Who wrote each setting. A config that was read from a job's file doesn't know."""
+        return self._origins
+
+    def with_origins(self, origins: Origins) -> Self:
+        config = self.model_copy()
+        config._origins = origins
+        return config
 
     def with_model(self, **fields: Any) -> Self:
         return self.model_copy(update={"model": self.model.model_copy(update=fields)})

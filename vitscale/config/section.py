@@ -3,6 +3,7 @@
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Self, get_args, get_origin
 
 from pydantic import (
@@ -19,7 +20,7 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
 
-from vitscale.credentials import redact
+from vitscale.credentials import redact_address
 from vitscale.errors import UserError, did_you_mean
 
 _LONGEST_CAUSE = 500
@@ -44,14 +45,27 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 
 
-def shown_default(field: FieldInfo) -> str:
+def shown_default(setting: FieldInfo) -> str:
     """As a flag would give it. Nothing if it is unset."""
-    parts = field.default if isinstance(field.default, tuple | list) else [field.default]
+    parts = setting.default if isinstance(setting.default, tuple | list) else [setting.default]
     given = (part for part in parts if part is not None and part is not PydanticUndefined)
     return ",".join(
         f"{x:.4g}" if isinstance(x, float) else str(x).lower() if isinstance(x, bool) else str(x)
         for x in given
     )
+
+
+@dataclass(frozen=True)
+class Origins:
+    """Who wrote each setting. It has no part in whether two configs are equal."""
+
+    layer: Mapping[str, int] = field(default_factory=dict, compare=False)  # A later one wins.
+    by_user: frozenset[str] = field(default=frozenset(), compare=False)
+    by_flag: frozenset[str] = field(default=frozenset(), compare=False)
+
+    def shows_intent(self, name: str, cause: str) -> bool:
+        """Whether the user wrote `name`, and no later layer overruled it by setting `cause`."""
+        return name in self.by_user and self.layer.get(cause, -1) <= self.layer[name]
 
 
 class Section(BaseModel):
@@ -81,12 +95,12 @@ class Section(BaseModel):
     @classmethod
     def settings(cls) -> Iterator[tuple[str, FieldInfo]]:
         """Every setting under this section, by dotted name."""
-        for name, field in cls.model_fields.items():
-            if isinstance(field.default, Section):
-                for inner_name, inner_field in field.default.settings():
-                    yield f"{name}.{inner_name}", inner_field
+        for name, setting in cls.model_fields.items():
+            if isinstance(setting.default, Section):
+                for inner_name, inner in setting.default.settings():
+                    yield f"{name}.{inner_name}", inner
             else:
-                yield name, field
+                yield name, setting
 
     @classmethod
     def parse(
@@ -120,7 +134,7 @@ class OpenSection(Section):
     @model_serializer(mode="wrap")
     def _without_credentials(self, serialise: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
         return {
-            name: redact(value)
+            name: redact_address(value)
             if name in self.plugin_settings and isinstance(value, str)
             else value
             for name, value in serialise(self).items()

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from vitscale.config.section import Section
+from vitscale.errors import UserError
 
 _MEMORY_GB_PER_GPU = 48
 # What the job's ranks, logs and requeueing depend on.
@@ -36,7 +37,7 @@ class SlurmConfig(Section):
     nodes: PositiveInt = 1
     """Number of nodes."""
     gpus_per_node: NonNegativeInt = 1
-    """GPUs, and so ranks, on each node. 0 runs one rank a node on CPUs."""
+    """GPUs, and so ranks, on each node, unless options ask for them. 0: one CPU rank a node."""
     cpus_per_gpu: PositiveInt = 10
     """CPUs for each rank: one drives the GPU and the others load data."""
     mem_gb: PositiveInt | None = None
@@ -63,6 +64,14 @@ class SlurmConfig(Section):
     """Make the checks and print the sbatch script, but queue nothing."""
     local: bool = False
     """Run the job on this machine, in the foreground, without Slurm."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_gpus_in_options(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("options") and "gpus_per_node" not in values:
+            asked = cls.parse(values | {"gpus_per_node": 1}, section="slurm").gpus_in_options
+            return values | {"gpus_per_node": asked} if asked else values
+        return values
 
     @field_validator("options")
     @classmethod
@@ -98,7 +107,26 @@ class SlurmConfig(Section):
 
     @property
     def extra_options(self) -> dict[str, str | bool]:
-        return {_option_name(o): o.partition("=")[2] if "=" in o else True for o in self.options}
+        """Return the options by name. Generic resources add up, so those are joined."""
+        options: dict[str, str | bool] = {}
+        for option in self.options:
+            name, value = _option_name(option), option.partition("=")[2]
+            value = f"{options[name]},{value}" if name == "gres" and name in options else value
+            options[name] = value if "=" in option else True
+        return options
+
+    @property
+    def gpus_in_options(self) -> int | None:
+        """The GPUs for each node that `options` ask for, as gres=gpu:a100:4 and gpus=16 do."""
+        options = {name: str(value).split(",") for name, value in self.extra_options.items()}
+        of_gres = [each for each in options.get("gres", ()) if each.partition(":")[0] == "gpu"]
+        if not (asked := of_gres or options.get("gpus-per-node") or options.get("gpus")):
+            return None
+        count = sum(int(n) if (n := each.rpartition(":")[2]).isdecimal() else 1 for each in asked)
+        nodes = self.nodes if asked is options.get("gpus") else 1
+        if count % nodes:
+            raise UserError(f"The {count} GPUs of slurm.options don't divide among {nodes} nodes.")
+        return count // nodes
 
     def avoiding(self, node: str, after_job: str) -> Self:
         """For the job that takes over from one that found `node` broken."""

@@ -6,6 +6,7 @@ import lzma
 import os
 import shutil
 import tarfile
+import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,10 +15,12 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self, cast
 
+from vitscale.access import PRIVATE_FILE
 from vitscale.data.storage import ByteSource, LocalPath, Status
 from vitscale.errors import Unreachable, UserError
-from vitscale.files import cache_folder, make_durable, staged
+from vitscale.files import cache_root, make_durable, staged
 from vitscale.formats import StoredFile
+from vitscale.processes import command_began
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +35,7 @@ def writing_the_cache() -> Iterator[None]:
         yield
     except OSError as error:
         raise Unreachable(
-            f"Can't write the index or a copy in {cache_folder('')}: {error.strerror}. "
+            f"Can't write the index or a copy in {cache_root()}: {error.strerror}. "
             "Set VITSCALE_CACHE to a folder that you can write, and that has room."
         ) from error
 
@@ -60,12 +63,13 @@ class Checksums(StoredFile):
     """Of some files beside it. It is written after them, so it also says that they are whole."""
 
     source: str = ""  # what they were made from
+    began_ns: int = 0  # when that began to be read
     files: dict[str, FileSum]
 
     @classmethod
-    def record(cls, path: Path, files: Sequence[Path], source: str = "") -> None:
+    def record(cls, path: Path, files: Sequence[Path], source: str = "", began: int = 0) -> None:
         sums = {str(file.relative_to(path.parent)): FileSum.of(file) for file in files}
-        cls(source=source, files=sums).write(path)
+        cls(source=source, began_ns=began, files=sums).write(path)
 
     @classmethod
     def at(cls, path: Path) -> Self | None:
@@ -138,8 +142,10 @@ class Copy:
         if self.record.exists() and not is_whole:
             report_damage(old[0] if old else self.record)
         path = old[0] if old else self.folder / f"{digest(self.status.identity)}.tar"
-        if old or not (path.exists() and adopts(path)):
+        began = max(time.time_ns(), command_began())  # Another node's clock may be ahead.
+        if old or not (path.exists() and self._is_fresh(0) and adopts(path)):
             with staged(new := path.with_suffix(".new")) as draft:
+                draft.touch(PRIVATE_FILE)
                 self._uncompressed(draft)
                 make_durable(draft)
             # If the shard was only touched, the runs that read the old copy can go on doing so.
@@ -147,7 +153,7 @@ class Copy:
                 new.unlink()
             else:
                 new.replace(path)
-        Checksums.record(self.record, [path], digest(self.status.version))
+        Checksums.record(self.record, [path], digest(self.status.version), began)
 
     def discard(self) -> None:
         if stored := self.stored:
@@ -157,7 +163,12 @@ class Copy:
     @property
     def _is_current(self) -> bool:
         sums = Checksums.at(self.record)
-        return sums is not None and sums.source == digest(self.status.version)
+        version = digest(self.status.version)
+        return sums is not None and sums.source == version and self._is_fresh(sums.began_ns)
+
+    def _is_fresh(self, began: int) -> bool:
+        """What can't be seen to change, such as a pipe's output, each command reads anew."""
+        return self.status.is_versioned or began >= command_began()
 
     def _uncompressed(self, target: Path) -> None:
         if isinstance(self.source, LocalPath):

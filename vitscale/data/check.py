@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from vitscale.config import Config
 from vitscale.data.dataset import Dataset
-from vitscale.data.doubts import blank_images, doubts, odd_classes
+from vitscale.data.doubts import odd_classes, unshuffled_runs
 from vitscale.data.images import Undecodable, decode, open_image
 from vitscale.data.parallel import map_with_progress
 from vitscale.data.problems import Problem
@@ -21,8 +22,8 @@ from vitscale.data.splits import (
     settle_classes,
     too_few,
     training_subset,
-    undecodable_allowed,
 )
+from vitscale.data.vetting import too_many_undecodable, vet
 from vitscale.errors import UserError
 from vitscale.files import staged
 
@@ -41,7 +42,7 @@ class Pictures:
     kinds: dict[str, int]  # by format and mode, such as "JPEG RGB"
     width: Spread | None
     height: Spread | None
-    undecodable: list[Problem]
+    undecodable: dict[int, str]  # the reason, by sample
 
 
 def survey_pictures(samples: Dataset, limit: int | None) -> Pictures:
@@ -56,12 +57,12 @@ def survey_pictures(samples: Dataset, limit: int | None) -> Pictures:
         kinds=dict(sum((kinds for kinds, _, _ in parts), Counter[str]()).most_common()),
         width=_spread(sizes[:, 0]),
         height=_spread(sizes[:, 1]),
-        undecodable=[problem for _, _, problems in parts for problem in problems],
+        undecodable={sample: why for *_, failures in parts for sample, why in failures.items()},
     )
 
 
-def _survey(samples: Dataset, part: np.ndarray) -> tuple[Counter[str], np.ndarray, list[Problem]]:
-    kinds, sizes, problems = Counter[str](), [], []
+def _survey(samples: Dataset, part: np.ndarray) -> tuple[Counter[str], np.ndarray, dict[int, str]]:
+    kinds, sizes, failures = Counter[str](), [], {}
     for sample, pending in zip(part, samples.request(part.tolist()), strict=True):
         try:
             encoded = pending()
@@ -69,8 +70,8 @@ def _survey(samples: Dataset, part: np.ndarray) -> tuple[Counter[str], np.ndarra
             header = open_image(encoded)
             kinds[f"{header.format or 'decoded'} {header.mode}"] += 1
         except Undecodable as reason:
-            problems.append(samples.undecodable(sample, str(reason)))
-    return kinds, np.array(sizes, np.int32).reshape(-1, 2), problems
+            failures[int(sample)] = str(reason)
+    return kinds, np.array(sizes, np.int32).reshape(-1, 2), failures
 
 
 def _spread(values: np.ndarray) -> Spread | None:
@@ -121,15 +122,18 @@ def check(
         is_sound = not any(problem.stops_training for problem in problems)
         subset = training_subset(train, config.data) if is_sound else train
         problems += too_few(len(subset), config.train.batch_size)
-    problems += doubts(train, val) + [p for s in (train, val) if s for p in blank_images(s)]
+    problems += unshuffled_runs(train)
 
     limit = None if decode_all else IMAGES_TRIED
     of_train = _describe(train, labelled, limit)
     of_val = None if val is None else _describe(val, labelled, limit)
-    for report in of_train, of_val:
-        problems += report.pictures.undecodable if report and report.pictures else []
-    if of_train.pictures:
-        problems += _too_many_undecodable(train, of_train.pictures)
+    too_many = []
+    for samples, report in (train, of_train), (val, of_val):
+        if samples and report and (pictures := report.pictures):
+            problems += starmap(samples.undecodable, pictures.undecodable.items())
+            too_many += too_many_undecodable(samples, pictures.undecodable, pictures.tried)
+    if len(train):
+        problems += too_many or vet(train, {"val": val} if val else {}, config.eval.seen)
     if 0 < len(of_train.class_counts) < classes:
         empty = classes - len(of_train.class_counts)
         notes.append(f"{empty:,} of the {classes:,} classes have no sample to train on.")
@@ -148,18 +152,6 @@ def _describe(samples: Dataset, labelled: bool, limit: int | None) -> SetReport:
         class_counts={samples.classes.name(n): count for n, count in known.items() if labelled},
         pictures=survey_pictures(samples, limit) if len(samples) else None,
     )
-
-
-def _too_many_undecodable(train: Dataset, pictures: Pictures) -> list[Problem]:
-    failed, allowed = len(pictures.undecodable), undecodable_allowed(train)
-    if failed < pictures.tried and failed * len(train) / pictures.tried <= allowed:
-        return []
-    return [
-        Problem(
-            f"{failed:,} of the {pictures.tried:,} images tried can't be decoded. At that rate a "
-            f"run stops: data.max_undecodable allows {allowed:,} of {len(train):,}."
-        )
-    ]
 
 
 # A picture of samples with their labels, to see at a glance that the two belong together.
@@ -183,13 +175,6 @@ def write_contact_sheet(samples: Dataset, path: Path) -> None:
             sheet.save(draft, Image.registered_extensions()[path.suffix.lower()])
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"Can't write the contact sheet {path}: {error}") from error
-
-
-def is_contact_sheet(path: Path) -> bool:
-    """By its measures, since it may be in any format."""
-    with Image.open(path) as image:
-        width, height = (side - _GAP for side in image.size)
-    return width == _COLUMNS * (_SIDE + _GAP) and height % (_SIDE + _CAPTION + _GAP) == 0
 
 
 def _cell(samples: Dataset, sample: int) -> Image.Image:

@@ -14,8 +14,8 @@ import numpy as np
 from vitscale.config import DataConfig
 from vitscale.config.plugins import Plugin
 from vitscale.config.run import Task
-from vitscale.credentials import redact
-from vitscale.data.images import Picture, Undecodable, decode
+from vitscale.credentials import redact_address
+from vitscale.data.images import Picture, Undecodable, at_white_level, decode
 from vitscale.data.labels import Labels, given_class_list
 from vitscale.data.problems import Problem
 from vitscale.data.targets import SEPARATORS, NameLists, guess_task, read_values
@@ -58,6 +58,7 @@ class DataSource(Plugin):
     is_remote = False  # then `request` is called some batches ahead
     problems: Sequence[Problem] = ()  # found while opening
     notes: Sequence[str] = ()
+    is_test_split = False  # it was taken for want of a validation split
     table_rows: tuple[str, np.ndarray] | None = None  # its label table, and which rows it uses
 
     def __init__(self, paths: Sequence[str], data: DataConfig, role: Role) -> None:
@@ -92,7 +93,7 @@ class DataSource(Plugin):
         """Also before a fork, which threads don't survive."""
 
     def file_of(self, sample: int) -> str:
-        return ", ".join(map(redact, self.paths[:3]))
+        return ", ".join(map(redact_address, self.paths[:3]))
 
     def sizes(self) -> np.ndarray | None:
         """Of all images, in bytes, if that is known without reading them."""
@@ -130,9 +131,9 @@ class DataSource(Plugin):
         fix = "Give one class for each sample, or set data.task."
         return [Problem(f"{self.file_of(0)} has {len(self):,} samples and {found}. {fix}")]
 
-    def doubts(self, val: Any) -> list[Problem]:
-        """That it has samples in common with `val`, a source of the same class."""
-        return []
+    def shared_with(self, val: Any) -> int:
+        """Count the samples of `val`, a source of the same class, that are in this one's files."""
+        return 0
 
     def survey(self) -> dict[str, Any]:
         """For `vitscale check`."""
@@ -254,10 +255,26 @@ class Dataset:
         return np.bincount(classes, of_labels[labels])
 
     def read(self, sample: int) -> Picture:
-        return self.source.read(self._in_source(sample))
+        return at_white_level(self.source.read(self._in_source(sample)), self.data.white_level)
 
     def request(self, samples: Sequence[int]) -> list[Pending]:
-        return self.source.request([self._in_source(sample) for sample in samples])
+        def scaled(read: Pending) -> Picture:
+            return at_white_level(read(), self.data.white_level)
+
+        pending = self.source.request([self._in_source(sample) for sample in samples])
+        return [partial(scaled, each) for each in pending] if self.data.white_level else pending
+
+    @property
+    def is_subset(self) -> bool:
+        return self._subset is not None
+
+    def examples_of_rarest_classes(self, most: int) -> list[int]:
+        """Return a sample of each of at most that many labels, in ascending order."""
+        if self.is_subset:
+            _, firsts, counts = np.unique(self._places, return_index=True, return_counts=True)
+        else:
+            firsts, counts = np.array(self._column.first_samples), np.array(self._column.counts)
+        return sorted(firsts[np.argsort(counts, kind="stable")[:most]].tolist())
 
     def key(self, sample: int) -> str:
         return self.source.key(self._in_source(sample))

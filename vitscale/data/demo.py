@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from vitscale.data.cache import Checksums, is_intact, report_damage, writing_the_cache
 from vitscale.data.discovery import Manifest, write_manifest
 from vitscale.data.tar import Sample, write_shard
-from vitscale.files import cache_folder, staged
+from vitscale.files import cache_folder, staged_folder
 
 CLASSES = ["bars", "cross", "disc", "ring", "square", "triangle"]
 _SHARDS = {"train": 6, "val": 1}
@@ -29,7 +29,7 @@ def demo_folders() -> tuple[Path, Path]:
         if not is_intact(record, read_up_to=2**30):
             if record.exists():
                 report_damage(root)
-            with staged(root) as draft:
+            with staged_folder(root) as draft:
                 for split, shards in _SHARDS.items():
                     _draw_split(draft / split, shards)
                 shutil.rmtree(root, ignore_errors=True)

@@ -18,6 +18,7 @@ from braceexpand import braceexpand
 from pydantic import BaseModel, TypeAdapter, ValidationError, model_validator
 
 from vitscale.config.run import Task
+from vitscale.credentials import redact_address
 from vitscale.data.dataset import Role
 from vitscale.data.label_files import as_text, read_class_list
 from vitscale.data.problems import Problem
@@ -113,7 +114,7 @@ def split_sources(text: str) -> list[str]:
 
 
 def expand_braces(pattern: str, most: int = MAX_SHARDS) -> list[str]:
-    shown = pattern[:200] + "..." * (len(pattern) > 200)
+    shown = redact_address(pattern[:2000])[:200] + "..." * (len(pattern) > 200)
     try:
         count = _count_expansions(pattern)
         if count > most or count * len(pattern) > _MOST_CHARACTERS:
@@ -201,10 +202,11 @@ class Manifest(StoredFile):
     editable = ("classes",)
     fix = f"Restore it, or pack the images again. {EDITED_ON_PURPOSE}"
 
-    format_version: int = 3  # 2 has no task
+    format_version: int = 4  # 3 has no checksums, and 2 no task
     task: Task | None = None  # None: the images have no labels, or one class each
     classes: list[str] | None  # a label is an index into this list. None: they have no names
     shards: dict[str, int]  # file name -> samples
+    checksums: dict[str, int] = {}  # of what the index finds in each
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -229,6 +231,7 @@ class Claim(NamedTuple):
     side_file: str
     samples: int | None = None
     split: str | None = None
+    checksum: int | None = None
 
 
 class SideFiles:
@@ -239,6 +242,7 @@ class SideFiles:
         self.problems: list[Problem] = []
         self.claims: dict[str, Claim] = {}  # by the shard's name
         self.shard_count: int | None = None
+        self.lost_splits: str | None = None  # a side file that may tell them, but can't be read
         self._manifest = self._read_manifest()
         self._has_stats: bool | None = None
 
@@ -248,10 +252,14 @@ class SideFiles:
             for name, samples in (sizes or {}).items():
                 self._claim(name, "sizes.json", samples)
         for side_file in "info.json", "_info.json":
+            earlier = len(self.problems)
             with self._reading(side_file) as info:
-                self._claim_splits(side_file, (info or {}).get("splits", {}))
+                self._claim_splits(side_file, info.get("splits", {}) if type(info) is dict else {})
+            self.lost_splits = side_file if self.problems[earlier:] else self.lost_splits
         for name, samples in self._manifest.shards.items() if self._manifest else ():
             self._claim(name, MANIFEST, samples)
+        for name, checksum in self._manifest.checksums.items() if self._manifest else ():
+            self.claims[name] = self.claims.get(name, Claim(MANIFEST))._replace(checksum=checksum)
 
     @property
     def task(self) -> Task | None:
@@ -414,7 +422,9 @@ class Found:
     class_names: list[str] | None  # from side files
     problems: list[Problem]
     notes: list[str]
-    task: Task | None = None
+    task: Task | None
+    strays: dict[Shard, str]  # the side file that lists others in its folder, but not it
+    is_test_split: bool
 
 
 def find_shards(sources: Sequence[str], role: Role, retry_policy: RetryPolicy) -> Found:
@@ -427,6 +437,10 @@ def is_shard_name(name: str) -> bool:
     return name.lower().endswith((".tar", *_COMPRESSED)) and not name.startswith(".")
 
 
+def is_parquet_name(name: str) -> bool:
+    return name.lower().endswith((".parquet", ".parq", ".pq"))
+
+
 class _Search:
     def __init__(self, role: Role, retry_policy: RetryPolicy) -> None:
         self.role = role
@@ -435,6 +449,7 @@ class _Search:
         self.listed: dict[ByteSource, Claim] = {}  # by wids
         self.problems: list[Problem] = []
         self.notes: list[str] = []
+        self.is_test_split = False
 
     def expand(self, text: str) -> list[ByteSource]:
         if os.path.exists(text):  # noqa: PTH110 (Path.exists raises on a long pattern)
@@ -460,22 +475,9 @@ class _Search:
             shards += pool.map(self._inspect, sources[1:])
         _refuse_repeats(shards)
         problems = self.problems + [problem for side in sides for problem in side.problems]
-        problems += self._strays(shards)
-        return Found(
-            shards, _class_names(sides), problems, self.notes, sides[0].task if sides else None
-        )
-
-    def _strays(self, shards: list[Shard]) -> Iterator[Problem]:
-        """Those that a side file doesn't list, though it lists others in their folder."""
-        in_folders = [(s, s.source.parent) for s in shards if isinstance(s.source, StoragePath)]
-        lists = {folder: s.claim.side_file for s, folder in in_folders if s.claim}
-        for shard, folder in in_folders:
-            if folder in lists and not shard.claim and not lists[folder].endswith("_stats.json"):
-                message = (
-                    f"is not listed in {lists[folder]}, but is used. If it is a stray copy, move "
-                    "it away, or its samples count twice."
-                )
-                yield Problem(message, str(shard), stops_training=False)
+        task, strays = sides[0].task if sides else None, _strays(shards)
+        names = _class_names(sides)
+        return Found(shards, names, problems, self.notes, task, strays, self.is_test_split)
 
     def _matching(self, pattern: ByteSource) -> list[ByteSource]:
         if isinstance(pattern, StoragePath) and pattern.name == "**":
@@ -523,8 +525,14 @@ class _Search:
             return self._in_subfolder(folder, [e for e in entries if e.endswith("/")])
 
         examples = {side.split(name): name for name in reversed(names)}
+        is_untold = list(examples) == [None] and not (side.claims or split_of_folder(folder.name))
+        if side.lost_splits and names[1:] and is_untold:
+            raise UserError(
+                f"{folder.child(side.lost_splits)} can't be read, and only it could tell the "
+                f"shards' splits. Mend it, or name the shards with a pattern: '{folder}/*.tar'."
+            )
         if are_several(examples):
-            split = choose_split(examples, self.role, folder)
+            split = self._noted(choose_split(examples, self.role, folder))
             names = [name for name in names if side.split(name) == split]
             self.notes.append(f"{folder} holds several splits. Only {names[0]}'s is read.")
         self._check_complete(side, names, entries)
@@ -537,7 +545,7 @@ class _Search:
             raise UserError(
                 f"{folder} holds several lists of shards: {', '.join(names)}. Name one."
             )
-        name = by_split[choose_split(by_split, self.role, folder)]
+        name = by_split[self._noted(choose_split(by_split, self.role, folder))]
         self.notes.append(f"Of the lists in {folder}, only {name} is read.")
         return folder.child(name)
 
@@ -548,8 +556,13 @@ class _Search:
                 "name the shards with a pattern. `vitscale pack` makes them from Parquet files."
             )
         name = choose_subfolder(by_split, self.role, folder)
+        self._noted(split_in(name))
         self.notes.append(f"Of the splits in {folder}, only {name} is read.")
         return self._in_folder(folder.child(name.rstrip("/")))
+
+    def _noted(self, split: str | None) -> Any:
+        self.is_test_split |= split == "test"
+        return split
 
     def _check_complete(self, side: SideFiles, names: list[str], entries: list[str]) -> None:
         claims = {s.name: c for s, c in self.listed.items() if s == side.folder.child(s.name)}
@@ -578,9 +591,24 @@ class _Search:
         status = source.status()
         if not isinstance(source, StoragePath):
             return Shard(source, status, needs_staging=True, claim=None)
+        if is_parquet_name(source.name):
+            raise UserError(
+                f"{source} is a Parquet file, whose rows can't be read at random. Make shards of "
+                f"it first: vitscale pack {source} SHARDS"
+            )
         needs_staging = source.name.lower().endswith(_COMPRESSED) or not source.can_seek(status)
         claim = self.listed.get(source) or self.side_files(source.parent).claim(source.name)
         return Shard(source, status, needs_staging, claim)
+
+
+def _strays(shards: list[Shard]) -> dict[Shard, str]:
+    in_folders = [(s, s.source.parent) for s in shards if isinstance(s.source, StoragePath)]
+    lists = {folder: s.claim.side_file for s, folder in in_folders if s.claim}
+    return {
+        shard: lists[folder]
+        for shard, folder in in_folders
+        if folder in lists and not shard.claim and not lists[folder].endswith("_stats.json")
+    }
 
 
 def _shard_lists_in(folder: StoragePath, entries: list[str]) -> list[StoragePath]:

@@ -1,39 +1,32 @@
-"""Data that is allowed, but seldom meant."""
+"""Labels and orders that are seldom meant, and so are refused unless a setting states them."""
 
-from contextlib import suppress
 from itertools import combinations
 
 import numpy as np
 
 from vitscale.credentials import redact
 from vitscale.data.dataset import Dataset, DataSource
-from vitscale.data.images import Picture, Undecodable, decode, open_image
 from vitscale.data.mixture import sources_of
-from vitscale.data.problems import Problem, log_remarks
+from vitscale.data.problems import Problem
 
 _LABELS_COMPARED = 100_000
-_IMAGES_LOOKED_AT = 16
-_FAINTEST = 16  # of 255: the brightest that 12 bits in 16 can be
 
 
-def doubts(train: Dataset, val: Dataset | None) -> list[Problem]:
-    """What is allowed, but seldom meant."""
-    found = overlaps(train, val) if val else []
-    if train.data.run_length > 1 and _is_sorted_by_class(train):
-        message = (
-            "The training shards are sorted by class, so with data.run_length a batch holds few "
-            "classes. `vitscale pack` shuffles them."
-        )
-        found.append(Problem(message, stops_training=False))
-    return found
+def unshuffled_runs(train: Dataset) -> list[Problem]:
+    message = (
+        "The training shards are sorted by class, so with data.run_length a batch would hold few "
+        "classes. Shuffle them with `vitscale pack`, or set --data.run_length 1."
+    )
+    return [Problem(message)] if train.data.run_length > 1 and _is_sorted_by_class(train) else []
 
 
-def overlaps(train: Dataset, val: Dataset) -> list[Problem]:
-    return [problem for source in sources_of(train) for problem in _overlap(source, val.source)]
+def files_in_common(train: Dataset, val: Dataset) -> int:
+    """Count the validation samples that are in the very files of the training data."""
+    return sum(_overlap(source, val.source) for source in sources_of(train))
 
 
-def _overlap(first: DataSource, second: DataSource) -> list[Problem]:
-    return first.doubts(second) if type(first) is type(second) else []
+def _overlap(first: DataSource, second: DataSource) -> int:
+    return first.shared_with(second) if type(first) is type(second) else 0
 
 
 def table_conflicts(train: Dataset, val: Dataset | None) -> list[Problem]:
@@ -67,8 +60,8 @@ def _is_sorted_by_class(samples: Dataset) -> bool:
     return bool((labels[1:] == labels[:-1]).mean() > (1 + by_chance) / 2)
 
 
-def odd_classes(train: Dataset, may_be_one: bool) -> list[Problem]:
-    """A single class, or about as many as there are images."""
+def odd_classes(train: Dataset, may_be_one: bool, is_packed: bool = False) -> list[Problem]:
+    """Find a single class, or about as many as there are images. `pack` only warns of them."""
     if train.task != "single_label" or len(train) < 2:
         return []
     (used,) = train.class_counts().nonzero()
@@ -77,44 +70,11 @@ def odd_classes(train: Dataset, may_be_one: bool) -> list[Problem]:
         name = train.classes.name(used[0])
         message = f"All {len(train):,} training images have one class, {name!r}, so nothing can be"
         return [Problem(f"{message} learned from them alone. {fix}", stops_training=not may_be_one)]
-    if len(used) > max(0.9 * len(train), 4):
-        message = f"The {len(train):,} training images have {len(used):,} classes, about one each."
-        regression = "For a regression, set data.task to regression."
-        return [Problem(f"{message} {fix} {regression}", stops_training=False)]
-    return []
-
-
-def blank_images(samples: Dataset) -> list[Problem]:
-    """If most of a few decode to black, or deep ones to white."""
-    spread = np.linspace(0, len(samples) - 1, min(len(samples), _IMAGES_LOOKED_AT), dtype=int)
-    peaks = []
-    for pending in samples.request(spread.tolist()):
-        with suppress(Undecodable):
-            peaks.append(_peak_if_blank(pending()))
-    samples.source.cancel_requests()
-    blank = [peak for peak in peaks if peak is not None]
-    if 2 * len(blank) <= len(peaks):
-        return []
-    level = 2 ** max(1, int(max(blank)).bit_length()) - 1
-    message = (
-        f"{len(blank)} of {len(peaks)} images at {samples.file_of(0)} decode to almost black or "
-        f"white, with values up to {max(blank):,.6g}."
-    )
-    if max(blank):
-        message += (
-            " If they use fewer bits than their files have, or another range, "
-            f"`vitscale pack --white_level {level}` rescales them."
+    is_stated = train.data.task or train.data.classes
+    if len(used) > max(0.9 * len(train), 4) and not is_stated:
+        message = (
+            f"The {len(train):,} training images have {len(used):,} classes, about one each. {fix} "
+            "If so, set --data.task single_label, or for values to predict, regression."
         )
-    return [Problem(message, stops_training=False)]
-
-
-def warn_if_blank(samples: Dataset) -> None:
-    log_remarks([], blank_images(samples))
-
-
-def _peak_if_blank(image: Picture) -> float | None:
-    pixels = np.asarray(decode(image, least_side=64))
-    if (original := open_image(image)).mode[0] not in "IF":
-        return float(pixels.max()) if pixels.max() < _FAINTEST else None
-    is_blank = pixels.max() < _FAINTEST or (pixels == 255).mean() > 0.5
-    return float(np.nan_to_num(np.asarray(original), posinf=0).max()) if is_blank else None
+        return [Problem(message, stops_training=not is_packed)]
+    return []

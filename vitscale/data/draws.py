@@ -1,7 +1,9 @@
 """Random choices that are made on the host, by a sample's position in the global batch."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +11,11 @@ import torch
 from torch import Tensor
 
 from vitscale.data.order import keyed_seed
+from vitscale.errors import UserError
 
 # They set each kind of draw apart from others that are keyed by the seed and the step.
 DROP_PATH_STREAM, PATCH_STREAM, CORRUPTION_STREAM, ROPE_STREAM, BLOCK_MASK_STREAM = 1, 2, 3, 4, 5
+DROPOUT_STREAM = 6
 
 
 class RandomKey(NamedTuple):
@@ -35,6 +39,33 @@ class RandomKey(NamedTuple):
 def fresh_key() -> RandomKey:
     """For a model that is used outside a run."""
     return RandomKey(int(torch.randint(2**62, (), device="cpu")), 0, 0)
+
+
+_lent: list[tuple[RandomKey, int, Iterator[int]]] = []
+
+
+@contextmanager
+def lending(key: RandomKey, samples: int) -> Iterator[None]:
+    """Lend a micro-batch's key to the models that an objective calls without one."""
+    _lent.append((key, samples, itertools.count()))
+    try:
+        yield
+    finally:
+        _lent.pop()
+
+
+def lent_key(samples: int) -> RandomKey | None:
+    """Return a key of its own for each such call, or None outside a run."""
+    if not _lent:
+        return None
+    key, expected, calls = _lent[-1]
+    if samples != expected:
+        raise UserError(
+            f"The objective calls its model on {samples} images of {expected} samples, with no "
+            "key, so drop path and dropout would depend on the layout. Call it once for each "
+            "view, or pass it a key."
+        )
+    return key.fork(f"call {next(calls)}")
 
 
 def uniform(stream: int, key: RandomKey, skip: int, shape: tuple[int, ...]) -> np.ndarray:

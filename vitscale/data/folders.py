@@ -14,7 +14,13 @@ import numpy as np
 
 from vitscale.config import DataConfig
 from vitscale.data.dataset import DataSource, LabelColumn, Role
-from vitscale.data.discovery import choose_subfolder, is_shard_name, mixed_splits, splits_among
+from vitscale.data.discovery import (
+    choose_subfolder,
+    is_shard_name,
+    mixed_splits,
+    split_in,
+    splits_among,
+)
 from vitscale.data.images import (
     MAX_FILE_BYTES,
     SIGNATURE_BYTES,
@@ -25,6 +31,7 @@ from vitscale.data.images import (
     is_visible,
 )
 from vitscale.data.index import FOLDER, TABLE
+from vitscale.data.metadata import BY_FOLDER, METADATA, groups_alike, is_metadata, read_metadata
 from vitscale.data.problems import Problem, printable
 from vitscale.data.remote import RetryPolicy, composed, is_plain_text, locate_file
 from vitscale.data.storage import LocalPath
@@ -71,6 +78,7 @@ class ImageFolders(DataSource):
         self._label_problems: list[Problem] = []
         self._list = data.val_list if role == "val" else data.train_list
         self._table = (role == "val" and data.val_labels) or data.labels
+        self._metadata: list[Path] = []
         given = [Path(path).expanduser() for path in paths]
         self.folders = given if whole or self._list else list(map(self._split_of, given))
         if len({folder.resolve() for folder in self.folders}) < len(paths):
@@ -84,7 +92,7 @@ class ImageFolders(DataSource):
         self._names = np.array([os.fsencode(name) for _, name in images])
         self._folder_of = np.array([self.folders.index(folder) for folder, _ in images], np.int32)
         self._stamps = np.array([_stamp(folder / name) for folder, name in images]).reshape(-1, 2)
-        self._column = self._by_table(images) or self._by_folder(images)
+        self._column = self._by_table(images) or self._by_metadata(images, self._by_folder(images))
 
     def __len__(self) -> int:
         return len(self._names)
@@ -99,7 +107,7 @@ class ImageFolders(DataSource):
             content = path.read_bytes()
         except OSError as error:
             raise Fault(f"Can't read {path}: {error.strerror}.") from error
-        if len(content) != size:
+        if _stamp(path) != tuple(self._stamps[sample]) or len(content) != size:
             raise Fault(f"{path} has changed since it was listed. Run the command again.")
         return content
 
@@ -130,7 +138,7 @@ class ImageFolders(DataSource):
         samples = (n for n in range(len(self)) if _stamp(self.path_of(n)) != tuple(self._stamps[n]))
         if (sample := next(samples, None)) is None:
             return []
-        message = "is gone, or has been written to or touched, since the run began."
+        message = "is gone, or has been written to or touched. Reading it would end the attempt."
         return [Problem(message, self.file_of(sample), self.key(sample), stops_training=False)]
 
     def label_column(self) -> LabelColumn:
@@ -139,25 +147,17 @@ class ImageFolders(DataSource):
     def label_problems(self) -> list[Problem]:
         return self._label_problems
 
-    def doubts(self, val: "ImageFolders") -> list[Problem]:
-        if not (shared := self._shared_with(val)):
-            return []
-        message = (
-            f"{len(shared):,} images, such as {min(shared)}, are both trained and validated on."
-        )
-        return [Problem(message, stops_training=False)]
-
-    def survey(self) -> dict[str, Any]:
-        return {"labels_from": TABLE if self._table else FOLDER}
-
-    def _shared_with(self, other: "ImageFolders") -> set[Path]:
+    def shared_with(self, val: "ImageFolders") -> int:
         def paths(source: ImageFolders) -> set[Path]:
             folders = [folder.resolve() for folder in source.folders]
             return {folders[own] / source.key(n) for n, own in enumerate(source._folder_of)}
 
-        pairs = ((a.resolve(), b.resolve()) for a in self.folders for b in other.folders)
+        pairs = ((a.resolve(), b.resolve()) for a in self.folders for b in val.folders)
         overlap = any(a.is_relative_to(b) or b.is_relative_to(a) for a, b in pairs)
-        return paths(self) & paths(other) if overlap else set()
+        return len(paths(self) & paths(val)) if overlap else 0
+
+    def survey(self) -> dict[str, Any]:
+        return {"labels_from": TABLE if self._table else FOLDER}
 
     # Which images.
 
@@ -167,6 +167,8 @@ class ImageFolders(DataSource):
             return folder
         name = choose_subfolder(by_split, self.role, folder)
         self.notes.append(f"Of the splits in {folder}, only {name} is read.")
+        self.is_test_split |= split_in(name) == "test"
+        self._metadata += filter(Path.is_file, (folder / each for each in METADATA))
         return folder / name
 
     def _images_in(self, folder: Path) -> list[str]:
@@ -181,7 +183,8 @@ class ImageFolders(DataSource):
                 f"Fields are the members of a tar, but {folder} holds loose files. Make one, as "
                 "`tar cf all.tar FOLDER` does, and give that with the same flags."
             )
-        if others := [name for name, is_image in kinds.items() if not is_image]:
+        self._metadata += [folder / name for name in kinds if is_metadata(name)]
+        if others := [n for n, is_image in kinds.items() if not (is_image or is_metadata(n))]:
             example = folder / others[0]
             self.notes.append(
                 f"Left out {len(others):,} files that are not images, such as {example}."
@@ -250,6 +253,26 @@ class ImageFolders(DataSource):
         self.notes.append(f"The images' labels are from {place}.{rest}")
         return LabelColumn.of(labels)
 
+    def _by_metadata(self, images: list[tuple[Path, str]], by_folder: LabelColumn) -> LabelColumn:
+        """Take the labels of Hugging Face's metadata files, unless they are the folders' too."""
+        if not self._metadata or self.data.label_field:
+            return by_folder
+        name = str(self._metadata[0])
+        try:
+            if not (table := read_metadata(self._metadata, Asked.of(self.data))):
+                return by_folder
+            lookup = Lookup(table, name)
+            labels = [lookup.label(str(folder.absolute() / n), "") for folder, n in images]
+        except (UserError, NoLabel) as error:
+            subject = "An image " if isinstance(error, NoLabel) else ""
+            self._label_problems = [Problem(f"{subject}{error} {BY_FOLDER}")]
+            return by_folder
+        if by_folder.distinct and groups_alike(labels, by_folder.places.tolist()):
+            return by_folder
+        self._table, self._label_problems, self.class_names = name, [], table.columns
+        self.notes.append(f"The images' labels are from {name}. {BY_FOLDER}")
+        return LabelColumn.of(labels)
+
     def _by_folder(self, images: list[tuple[Path, str]]) -> LabelColumn:
         """The top-level subfolders. One that is empty keeps its number."""
         if loose := next((folder / name for folder, name in images if "/" not in name), None):
@@ -277,14 +300,6 @@ class ImageFolders(DataSource):
                 f"are the classes, give {top} as the folder, or a table as --data.labels."
             )
             self._label_problems = [Problem(message, stops_training=False)]
-        for table in (
-            path for folder in self.folders for path in sorted(folder.glob("metadata.*"))
-        ):
-            setting = "data.val_labels" if self.role == "val" else "data.labels"
-            message = (
-                f"The classes are the folders' names. If {table} has them, give it as {setting}."
-            )
-            self._label_problems.append(Problem(message, stops_training=False))
         return column
 
 

@@ -82,6 +82,7 @@ ChooseBoxes = Callable[[int, int], list[Box]]  # from the width and height
 _BASELINE_FRAME = b"\xff\xc0\x00\x11\x08"  # three 8-bit channels; the height and width follow
 _END_OF_IMAGE = b"\xff\xd9"
 _CHROMA_REACH = 4  # rows below a pixel that its upsampled colour can depend on
+_USUAL_OVERSHOOT, _MOST_OVERSHOOT = 2, 16  # of a float image whose white is 1
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -118,12 +119,35 @@ def decode(encoded: Picture, least_side: int | None = None) -> Image.Image:
         return _picture(open_image(encoded), least_side)
 
 
-def stretch(encoded: bytes, white_level: int) -> Image.Image:
-    """With that value as white, as for 10 or 12 bits that are stored in 16."""
+def is_deep(encoded: Picture) -> bool:
+    """Whether it is grey in 16 bits, 32 bits or floats."""
+    return open_image(encoded).mode[0] in "IF"
+
+
+def has_deep_colour(encoded: Picture) -> bool:
+    """Whether it is a PNG or TIFF in 16-bit colour, of which Pillow reads the upper 8 bits."""
+    tiles = getattr(open_image(encoded), "tile", ())
+    return not is_deep(encoded) and any(";16" in str(tile.args) for tile in tiles)
+
+
+def spans_0_to_1(values: np.ndarray) -> bool:
+    """Whether a float image's white is 1, and not 255. A few pixels may overshoot."""
+    return bool(values.max() <= _MOST_OVERSHOOT and (values > _USUAL_OVERSHOOT).mean() <= 0.01)
+
+
+def at_white_level(encoded: Picture, white_level: float | None) -> Picture:
+    """Apply data.white_level, which leaves 8-bit images as they are."""
+    if white_level is None or white_level == 65535 or not is_deep(encoded):
+        return encoded
+    return stretch(encoded, white_level)
+
+
+def stretch(encoded: Picture, white_level: float) -> Image.Image:
+    """Decode with that value as white, as for 10 or 12 bits that are stored in 16."""
     with _decoding():
         image = open_image(encoded)
-        is_deep, turn = image.mode[0] in "IF", _turn(image)
-        values = np.nan_to_num(np.asarray(image if is_deep else _as_rgb(image), np.float32))
+        turn = _turn(image)
+        values = np.nan_to_num(np.asarray(image if is_deep(image) else _as_rgb(image), np.float32))
         picture = Image.fromarray(np.rint(255 / white_level * values).clip(0, 255).astype(np.uint8))
     return picture if turn is None else picture.transpose(turn)
 
@@ -251,7 +275,7 @@ def _as_8_bits(image: Image.Image) -> Image.Image:
     values = np.asarray(image)
     if image.mode == "F":
         values = np.nan_to_num(values, posinf=0)
-        grey = np.rint(255 * values if values.max() <= 1 else values)
+        grey = np.rint(255 * values if spans_0_to_1(values) else values)
     else:
         grey = values >> 8
     if "transparency" in image.info:

@@ -3,6 +3,7 @@
 import json
 import posixpath
 import tarfile
+import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -33,6 +34,7 @@ from vitscale.data.remote import composed
 from vitscale.data.storage import LocalPath, Status, StoragePath
 from vitscale.data.tables import Asked, Lookup, NoLabel, NoRow, read_table
 from vitscale.data.tar import (
+    LABELS,
     NO_LABEL,
     ROW,
     Contents,
@@ -48,7 +50,7 @@ from vitscale.data.tar import (
     scan_shard,
 )
 from vitscale.errors import Unreachable, UserError
-from vitscale.files import cache_folder, remove_abandoned_drafts, staged
+from vitscale.files import cache_folder, cache_root, remove_abandoned_drafts, staged
 from vitscale.launcher import placement
 
 FORMAT_VERSION = 4  # 2 has no checksums, probes or paths, and doesn't look at ctimes
@@ -112,7 +114,7 @@ def cache_shards(
     shards: Sequence[Shard], fields: Fields
 ) -> tuple[list[CachedShard], list[Problem]]:
     """The whole shards, and a problem for each damaged one."""
-    index, copies = index_folder(), cache_folder("staged")
+    index, copies = index_folder(), cache_folder("staged", may_be_shared=False)
     cached = [
         CachedShard(s, fields, index, Copy(s.source, s.status, copies) if s.needs_staging else None)
         for s in shards
@@ -166,9 +168,23 @@ def _scan(cached: CachedShard) -> None:
     contents.save(cached.contents)
 
 
+def checksum_of_packed(path: Path, task: str | None) -> int:
+    """Return the checksum that indexing will find for a shard that `pack` has just written."""
+    place = LocalPath(path)
+    with place.open(status := place.status()) as file:
+        contents = scan_shard(file, status.size or 0, Fields.parse(None, task and LABELS))
+    contents.scanned.probe = probe(contents.rows, place.read)
+    return _checksum(contents.rows, contents.scanned)
+
+
+def _checksum(rows: np.ndarray, scanned: ScanResult) -> int:
+    """It covers each sample's place, size and label, and the bytes of the probe."""
+    return zlib.crc32(rows.tobytes() + json.dumps(scanned.labels).encode(), scanned.probe)
+
+
 def _contents_in_v2(status: Status, fields: Fields) -> Contents | None:
     """What format 2 found, if the shard hasn't changed since. It spares reading the shard."""
-    path = cache_folder("") / "index-v2" / f"shard-{digest(status.identity, *fields)}.npz"
+    path = cache_root() / "index-v2" / f"shard-{digest(status.identity, *fields)}.npz"
     with suppress(FileNotFoundError, DamagedScan):
         is_current = status.changed_ns <= path.stat().st_mtime_ns
         if is_current and not (scanned := load_scan(path)).label_problems:  # a list was one
@@ -185,6 +201,9 @@ def _is_copy_of_v2(cached: CachedShard, copy: Path) -> bool:
 
 MAX_PROBLEMS = 100_000
 FOLDER, TABLE = "folder", "table"
+_TABLE_RULES = (
+    2  # It rises when a table comes to be read otherwise, so that its set is joined anew.
+)
 
 ShardProblem = tuple[int, str | None, str]  # the shard's number, a key and a message
 
@@ -201,7 +220,11 @@ class LabelSource(NamedTuple):
 
     @property
     def identity(self) -> str:
-        return f"{self.table.status().version} {self.columns}" if self.table else f"{self.field}"
+        if not self.table:
+            return f"{self.field}"
+        status = self.table.status()
+        version = status.version if status.is_versioned else zlib.crc32(self.table.content())
+        return f"{version} {self.columns} {_TABLE_RULES}"
 
 
 @dataclass
@@ -212,6 +235,7 @@ class Summary:
     first_samples: list[int] = field(default_factory=list)  # likewise
     shard_sizes: list[int] = field(default_factory=list)  # with the samples that are skipped
     probes: list[int] = field(default_factory=list)  # for each shard
+    checksums: list[int] = field(default_factory=list)  # likewise, as a manifest has them
     fields: dict[str, int] = field(default_factory=dict)
     skipped: int = 0  # by a negative label in a JSON field
     strays: int = 0
@@ -296,6 +320,7 @@ class _Joiner:
         summary, scanned = self.summary, shard.load(load_scan)
         rows = shard.load(load_rows)
         summary.shard_sizes.append(len(rows))
+        summary.checksums.append(_checksum(rows, scanned))
         summary.fields = dict(Counter(summary.fields) + Counter(scanned.fields))
         summary.strays += scanned.strays
         summary.first_stray = summary.first_stray or scanned.first_stray

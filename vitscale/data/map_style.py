@@ -40,6 +40,9 @@ class MapStyle(DataSource):
     def labels(self) -> Any:
         return self._labels
 
+    def shared_with(self, val: "MapStyle") -> int:
+        return len(val) if val._dataset is self._dataset else 0
+
     def _item(self, sample: int) -> tuple[Any, Any]:
         try:
             item = self._dataset[sample]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vitscale.config import DataConfig
+from vitscale.credentials import redact_address
 from vitscale.data.dataset import Dataset, DataSource, LabelColumn, Pending
 from vitscale.data.images import Picture
 from vitscale.data.problems import Problem
@@ -36,13 +37,13 @@ class Mixture(DataSource):
 
     def read(self, sample: int) -> Picture:
         part, own = self._locate(sample)
-        return part.read(own)
+        return part.source.read(own)
 
     def request(self, samples: Sequence[int]) -> list[Pending]:
         wanted = defaultdict(list)
         for part, own in (located := list(map(self._locate, samples))):
             wanted[part].append(own)
-        pending = {part: iter(part.request(own)) for part, own in wanted.items()}
+        pending = {part: iter(part.source.request(own)) for part, own in wanted.items()}
         return [next(pending[part]) for part, _ in located]
 
     def cancel_requests(self) -> None:
@@ -89,7 +90,8 @@ class Mixture(DataSource):
         return {"shards": shards, "labels_from": f"{len(self.parts)} sets"}
 
     def _join_classes(self) -> list[Problem]:
-        named = {path: part.class_names for path, part in zip(self.paths, self.parts, strict=True)}
+        pairs = zip(map(redact_address, self.paths), self.parts, strict=True)
+        named = {path: part.class_names for path, part in pairs}
         if self.task == "regression" and len({tuple(n) for n in named.values() if n}) > 1:
             return [Problem("The sets of data.train have other columns of values. Give the same.")]
         if not self.class_names or self.task == "regression":

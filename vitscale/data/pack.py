@@ -18,7 +18,7 @@ from PIL import Image
 from vitscale.config import DataConfig
 from vitscale.data.dataset import Dataset
 from vitscale.data.discovery import Manifest, write_manifest
-from vitscale.data.doubts import odd_classes, warn_if_blank
+from vitscale.data.doubts import odd_classes
 from vitscale.data.folders import ImageFolders, holds_loose_images
 from vitscale.data.images import (
     Undecodable,
@@ -27,14 +27,16 @@ from vitscale.data.images import (
     open_image,
     stretch,
 )
+from vitscale.data.index import checksum_of_packed
 from vitscale.data.opening import open_dataset
 from vitscale.data.parallel import map_with_progress
 from vitscale.data.parquet import Parquet, find_parquet
 from vitscale.data.problems import Problem, log_remarks, refuse
 from vitscale.data.splits import settle_classes
 from vitscale.data.tar import NO_LABEL, Sample, write_shard
+from vitscale.data.vetting import unfit_images
 from vitscale.errors import UserError
-from vitscale.files import new_folder, staged
+from vitscale.files import new_folder, staged_folder
 
 log = logging.getLogger(__name__)
 
@@ -56,24 +58,25 @@ def pack(
     short_side: int | None = None,
     skip_unreadable: bool = False,
     white_level: int | None = None,
+    overwrite: bool = False,
 ) -> dict[Path, Manifest]:
     """Returns each folder of shards: `dest`, or one in it for each split."""
-    dest, packed = new_folder(dest), dict[Path, Manifest]()
+    inputs = source, data.labels, data.classes, data.train_list
+    dest, packed = new_folder(dest, overwrite, inputs), dict[Path, Manifest]()
     options = samples_per_shard, workers, max_side, short_side, skip_unreadable, white_level
     try:
-        with staged(dest) as draft:
+        with staged_folder(dest, overwrite) as draft:
             for split, samples, labelled in _open(
                 str(source), data, not unlabelled, val_share, dest
             ):
                 _check(samples, labelled)
+                refuse([] if white_level else unfit_images(samples, may_be_undecodable=True))
                 order = list(range(len(samples)))
                 random.Random(seed).shuffle(order)
                 classes = samples.labels(slice(None)) * labelled
                 parts = _hold_out(order, classes, val_share) if val_share else {split: order}
                 packer = _Packer(samples, labelled, _has_repeated_keys(samples), *options)
                 packed |= {dest / n: packer.write(draft / n, part) for n, part in parts.items()}
-                if not white_level:
-                    warn_if_blank(samples)
     except OSError as error:
         raise UserError(f"Can't pack {source} into {dest}: {error}") from error
     return packed
@@ -91,9 +94,8 @@ def _open(
             f"{source} holds its own labels and splits. Pack it without a table or list."
         )
     for split, files in splits.items():
-        dest.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=dest.parent) as spool:
-            rows = Parquet(files, data, spool, labelled)
+            rows = Parquet(files, data, spool, labelled, is_trusted="://" not in source)
             is_hidden = labelled and len(splits) > 1 and not rows.has_labels
             if is_hidden:
                 log.info("The split %s has no labels.", split)
@@ -110,7 +112,7 @@ def _check(samples: Dataset, labelled: bool) -> None:
         problems = problems + settle_classes(samples, None, None)[1]
         refuse(problems)
         # A single class may be meant: for validation, or for a part of a mixture.
-        problems += odd_classes(samples, may_be_one=True)
+        problems += odd_classes(samples, may_be_one=True, is_packed=True)
     log_remarks(samples.notes, problems)
 
 
@@ -146,21 +148,24 @@ class _Packer:
     white_level: int | None
 
     def write(self, folder: Path, images: list[int]) -> Manifest:
-        folder.mkdir(parents=True)
+        folder.mkdir(exist_ok=True)
         starts = range(0, len(images), self.samples_per_shard)
         names = {start: f"shard-{number:06d}.tar" for number, start in enumerate(starts)}
 
-        def write_one(start: int) -> int:
-            part = images[start : start + self.samples_per_shard]
-            return write_shard(folder / names[start], self._samples(start, part))
+        task = self.samples.task if self.labelled and self.samples.task != "single_label" else None
 
-        counts = map_with_progress(write_one, starts, "Packing shards", self.workers)
+        def write_one(start: int) -> tuple[int, int]:
+            path, part = folder / names[start], images[start : start + self.samples_per_shard]
+            return write_shard(path, self._samples(start, part)), checksum_of_packed(path, task)
+
+        written = map_with_progress(write_one, starts, "Packing shards", self.workers)
+        counts, checksums = zip(*written, strict=True)
         if not any(counts):
             raise UserError("None of the images can be read.")
         shards = dict(zip(names.values(), counts, strict=True))
         names_of_classes = self.samples.class_names if self.labelled else None
-        task = self.samples.task if self.labelled and self.samples.task != "single_label" else None
-        manifest = Manifest(task=task, classes=names_of_classes, shards=shards)
+        by_name = dict(zip(shards, checksums, strict=True))
+        manifest = Manifest(task=task, classes=names_of_classes, shards=shards, checksums=by_name)
         write_manifest(folder, manifest)
         return manifest
 

@@ -10,27 +10,45 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import unquote
 
 from vitscale.config import DataConfig
 from vitscale.data.dataset import DataSource, LabelColumn
-from vitscale.data.discovery import in_natural_order, is_shard_name, split_in
-from vitscale.data.images import Undecodable, files_under, has_image_suffix
+from vitscale.data.discovery import (
+    expand_braces,
+    glob,
+    in_natural_order,
+    is_parquet_name,
+    is_shard_name,
+    split_in,
+)
+from vitscale.data.images import Undecodable, files_under, has_image_suffix, read_image_file
 from vitscale.data.label_files import as_cell, import_arrow, told_apart
 from vitscale.data.problems import Problem
+from vitscale.data.storage import LocalPath
 from vitscale.data.tables import Unclear, joined_cells
 from vitscale.errors import Unreachable, UserError
 
-_ON_THE_HUB = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?:/(.*))?", re.ASCII)
+_ON_THE_HUB = re.compile(
+    r"hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/(?:convert|pr)/\w+|[\w.%-]+))?(?:/(.*))?", re.ASCII
+)
 _ROWS_AT_A_TIME, _READ_BYTES = 32, 2**20
 
 
 def find_parquet(source: str) -> dict[str, list[Path]]:
-    """The files of each split. Empty if `source` is something else."""
-    path = _download(match) if (match := _ON_THE_HUB.fullmatch(source)) else Path(source)
+    """Return the files of each split, or nothing if `source` is something else."""
+    match = _ON_THE_HUB.fullmatch(source)
+    path = _download(match) if match else Path(source).expanduser()
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a long pattern)
-        return {"": [path]} if _is_parquet(path.name) else {}
-    names = files_under(path) if os.path.isdir(path) else []  # noqa: PTH112
-    files = in_natural_order(filter(_is_parquet, names))
+        with path.open("rb") as file:
+            return {"": [path]} if is_parquet_name(path.name) or file.read(4) == b"PAR1" else {}
+    if os.path.isdir(path):  # noqa: PTH112
+        names = files_under(path)
+    elif is_parquet_name(path.name) and (matches := _matching(str(path))):
+        return {"": matches}
+    else:
+        names = []
+    files = in_natural_order(filter(is_parquet_name, names))
     if match and not files:
         raise UserError(f"{source} has no Parquet files.")
     # Beside shards or images they are tables. A data set's card may have a few pictures, though.
@@ -43,8 +61,8 @@ def find_parquet(source: str) -> dict[str, list[Path]]:
         return {}
     by_split, subsets, totals = defaultdict(list), defaultdict[str, set[str]](set), {}
     for name in files:
-        folder, _, file = name.rpartition("/")
-        named = re.fullmatch(r"(\w[\w.]*)-\d+-of-(\d+).*", file)
+        folder, _, last = name.rpartition("/")
+        named = re.fullmatch(r"(\w[\w.]*)-\d+-of-(\d+).*", last)
         by_split[split := named[1] if named else split_in(name) or ""].append(path / name)
         subsets[split].add(re.sub(r"-part\d+$", "", folder))
         totals[split] = int(named[2]) if named else 0
@@ -64,8 +82,11 @@ def find_parquet(source: str) -> dict[str, list[Path]]:
     return dict(by_split)
 
 
-def _is_parquet(name: str) -> bool:
-    return name.lower().endswith(".parquet")
+def _matching(pattern: str) -> list[Path]:
+    """Return the files that a glob or a brace pattern names."""
+    places = (LocalPath(Path(each).absolute()) for each in expand_braces(pattern))
+    found = (match for place in places for match in (glob(place) or {"": place}).values())
+    return [path for match in found if (path := Path(str(match))).is_file()]
 
 
 def _holds_images(path: Path) -> bool:
@@ -78,8 +99,8 @@ def _holds_images(path: Path) -> bool:
 def _download(match: re.Match[str]) -> Path:
     from huggingface_hub import snapshot_download
 
-    name, revision, folder = match[1], match[2], (match[3] or "").strip("/")
-    wanted = folder if _is_parquet(folder) else f"{folder}/*.parquet".lstrip("/")
+    name, revision, folder = match[1], match[2] and unquote(match[2]), (match[3] or "").strip("/")
+    wanted = folder if is_parquet_name(folder) else f"{folder}/*.parquet".lstrip("/")
     try:
         root = snapshot_download(
             name, repo_type="dataset", revision=revision, allow_patterns=wanted
@@ -94,10 +115,16 @@ class Parquet(DataSource):
     """Rows can't be read at random, so the images are first copied into `spool`, as they are."""
 
     def __init__(
-        self, files: Sequence[Path], data: DataConfig, spool: IO[bytes], labelled: bool
+        self,
+        files: Sequence[Path],
+        data: DataConfig,
+        spool: IO[bytes],
+        labelled: bool,
+        is_trusted: bool,
     ) -> None:
+        """Only a file that `is_trusted` may name local images in place of holding them."""
         super().__init__(list(map(str, files)), data, "train")
-        self._spool, self._is_labelled = spool, labelled
+        self._spool, self._is_labelled, self._is_trusted = spool, labelled, is_trusted
         self._ends, self._files = array("q", [0]), array("i")
         self._keys: list[str] = []
         self._labels: list[str | None] = []
@@ -109,6 +136,12 @@ class Parquet(DataSource):
             except (arrow.ArrowException, Unclear) as error:
                 raise UserError(f"Can't read {path} as Parquet: {error}") from error
         spool.flush()
+        if len(self) and not self._ends[-1]:
+            fix = "Put the images there" if is_trusted else "Download the set, and pack that folder"
+            raise UserError(
+                f"The rows of {files[0]} hold no bytes, only paths such as {self._keys[0]!r}, "
+                f"where no image can be read. {fix}."
+            )
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -116,7 +149,7 @@ class Parquet(DataSource):
     def read(self, sample: int) -> bytes:
         start, end = self._ends[sample : sample + 2]
         if start == end:
-            raise Undecodable("its row holds no bytes")
+            raise Undecodable("its row holds no bytes, and names no file that can be read")
         return os.pread(self._spool.fileno(), end - start, start)
 
     def key(self, sample: int) -> str:
@@ -166,12 +199,21 @@ class Parquet(DataSource):
                 cell = (
                     record[image] if isinstance(record[image], dict) else {"bytes": record[image]}
                 )
-                self._ends.append(self._ends[-1] + self._spool.write(cell["bytes"] or b""))
+                content = cell["bytes"] or self._named_image(path, cell.get("path"))
+                self._ends.append(self._ends[-1] + self._spool.write(content))
                 self._files.append(number)
                 key = as_cell(record[keys[0]]) if keys else cell.get("path")
                 self._keys.append(key or f"{path.name}/{row}")
                 self._labels.append(self._label([record[name] for name in labels]))
                 row += 1
+
+    def _named_image(self, table: Path, name: str | None) -> bytes:
+        """Read the file that a row names, from the table's folder on or else the working one."""
+        for path in (table.parent / name, Path(name)) if name and self._is_trusted else ():
+            with suppress(OSError):
+                if path.is_file():
+                    return read_image_file(path)
+        return b""
 
     def _take_names(self, path: Path, labels: list[str], about: dict[str, Any]) -> None:
         are_titles = len(labels) > 1 or self.data.task == "regression"

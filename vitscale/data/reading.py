@@ -14,19 +14,20 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 from filelock import FileLock
 
+from vitscale.access import PRIVATE_FILE, private_folder
 from vitscale.config import DataConfig
 from vitscale.data.cache import Checksums, FileSum, is_intact, is_untouched, report_damage
 from vitscale.data.dataset import Pending
 from vitscale.data.problems import Problem
 from vitscale.data.remote import CONCURRENT_REQUESTS, REQUEST_BYTES, RemotePath
-from vitscale.data.storage import LocalPath, Status, StoragePath
+from vitscale.data.storage import LocalPath, Replaced, Status, StoragePath
 from vitscale.data.tar import probe
 from vitscale.errors import Failure, Fault, UserError
 from vitscale.processes import die_with, forking_workers
@@ -48,36 +49,39 @@ class DiskCache:
     written or read is locked, and no other run evicts it.
     """
 
-    folder: Path
+    parent: Path
     limit: int  # in bytes
 
     @classmethod
     def of(cls, data: DataConfig) -> Self | None:
         if not data.disk_cache:
             return None
-        # In a folder of its own, where it may delete what it likes.
-        folder = Path(os.path.expandvars(data.disk_cache), "vitscale-shards-1").expanduser()
-        return cls(folder, int(1e9 * data.disk_cache_gb))
+        parent = Path(os.path.expandvars(data.disk_cache)).expanduser()
+        return cls(parent, int(1e9 * data.disk_cache_gb))
+
+    @cached_property
+    def folder(self) -> Path:
+        """A private folder of its own, where it may delete what it likes."""
+        if "$" in str(self.parent):
+            raise UserError(f"data.disk_cache names a variable that is not set: {self.parent}.")
+        try:
+            return private_folder(self.parent / "vitscale-shards-1")
+        except OSError as error:
+            raise UserError(f"Can't make the folder of data.disk_cache: {error}.") from error
 
     def open(self, status: Status) -> io.FileIO | None:
         """The shard's copy, if it is whole by now."""
         try:
-            file = io.FileIO(self._path(status))
-        except OSError:
+            file = io.FileIO(self._path(status)) if self.parent.is_dir() else None
+        except (OSError, UserError):
+            return None
+        if file is None:
             return None
         fcntl.flock(file, fcntl.LOCK_SH)
         if is_untouched(self._path(status).with_suffix(_RECORD)):
             return file
         file.close()
         return None
-
-    def create(self) -> None:
-        if "$" in str(self.folder):
-            raise UserError(f"data.disk_cache names a variable that is not set: {self.folder}.")
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UserError(f"Can't make the folder of data.disk_cache: {error}.") from error
 
     @contextmanager
     def filling(self, files: Sequence[File]) -> Iterator[None]:
@@ -128,6 +132,7 @@ class DiskCache:
                 return True
             if not self._make_room(size, wanted):
                 return False
+            draft.touch(PRIVATE_FILE)
             file = draft.open("wb")
             fcntl.flock(file, fcntl.LOCK_SH)
             file.truncate(size)  # so that it counts in full from now on
@@ -198,6 +203,7 @@ class Reader:
         self.files = files
         self._probes = probes
         self._changed_ns = [status.changed_ns for _, status in files]  # when last found the same
+        self._tags = [status.tag for _, status in files]  # likewise, for remote shards
         self._cache = cache
         self._rows = rows
         self._open_files: OrderedDict[int, io.FileIO] = OrderedDict()
@@ -213,8 +219,7 @@ class Reader:
         place, _ = self.files[shard]
         try:
             if (file := self._open(shard)) is None:
-                assert isinstance(place, RemotePath)
-                return place.read(offset, size)
+                return self._read_remote(shard, offset, size)
             # pread, because forked workers share an inherited file's position.
             content = os.pread(file.fileno(), size, offset)
             self._check_unchanged(shard, file)
@@ -227,6 +232,18 @@ class Reader:
         first, last = (bisect_left(self._rows["shard"], number) for number in (shard, shard + 1))
         is_as_long = size == self.files[shard][1].size
         return is_as_long and probe(self._rows[first:last], read) == self._probes[shard]
+
+    def _read_remote(self, shard: int, start: int, size: int) -> bytes:
+        """Ask for the version that was indexed, so that no byte of a replaced shard is used."""
+        place = self.files[shard][0]
+        assert isinstance(place, RemotePath)
+        with suppress(Replaced):
+            return place.read(start, size, self._tags[shard])
+        place.parent.forget_listings()
+        if not self.is_same(shard, (status := place.status()).size, place.read):
+            raise Fault(str(changed(place)))
+        self._tags[shard] = status.tag
+        return place.read(start, size)
 
     def _check_unchanged(self, shard: int, file: io.FileIO) -> None:
         """After each read, so that no byte of a rewritten shard is used."""
@@ -243,7 +260,9 @@ class Reader:
             place, _ = self.files[run[0].shard]
             if isinstance(place, RemotePath) and self._open(run[0].shard) is None:
                 start = run[0].start
-                answer = self._pool().submit(place.read, start, run[-1].stop - start)
+                answer = self._pool().submit(
+                    self._read_remote, run[0].shard, start, run[-1].stop - start
+                )
                 for span in run:
                     part = slice(span.start - start, span.stop - start)
                     pending[span.sample] = partial(_part, answer, part)

@@ -18,15 +18,18 @@ from threading import Lock
 from typing import Any, BinaryIO, ClassVar, NamedTuple, Self, TypeVar, cast
 from urllib.parse import quote, unquote
 
+from fsspec.asyn import sync
+
 from vitscale.config import DataConfig
 from vitscale.config.duration import to_seconds
-from vitscale.credentials import MASK, USER_INFO, redact
+from vitscale.credentials import BUCKET_USER_INFO, MASK, USER_INFO, redact
 from vitscale.data.storage import (
     MAX_TEXT_BYTES,
     ByteSource,
     LocalPath,
     Missing,
     Pipe,
+    Replaced,
     Status,
     StoragePath,
 )
@@ -107,6 +110,7 @@ T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
 _QUIET_RETRIES = 4
+_PRECONDITION_FAILED = 412
 # S3 sends these with status 400, and botocore's own retries count them as transient.
 _PASSING = (
     *("RequestTimeout", "RequestTimeoutException", "PriorRequestNotComplete"),
@@ -130,12 +134,16 @@ def retrying(request: Callable[[], T], subject: object, retries: int) -> T:
     while True:
         try:
             return request()
+        except Replaced:
+            raise
         except Exception as error:
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise  # of the disk that it downloads to
             causes = list(_causes(error))
             refusal, failure = _refusal(causes), _describe(causes)
         # Raised out here, so that no traceback shows a library's message with the whole URL.
+        if _http_status(causes) == _PRECONDITION_FAILED:
+            raise Replaced(f"{subject} has been replaced.")
         if refusal:
             raise Missing(f"Can't read {subject}: {refusal}. Check the URL and the credentials.")
         if attempt == retries:
@@ -227,7 +235,17 @@ class RangeFile(io.RawIOBase):
 # Files behind a URL, read in ranges.
 
 _VERSION_FIELDS = ("ETag", "generation", "blob_id", "xet_hash", "Last-Modified")
+_CONDITIONS = {"ETag": "If-Match", "Last-Modified": "If-Unmodified-Since"}
 _URL_PUNCTUATION = "/%:@+,=~!$&'()*;[]"
+
+
+async def _read_s3_range(fs: Any, path: str, start: int, end: int, etag: str) -> bytes:
+    """s3fs's own `cat_file` takes no condition."""
+    bucket, key, _ = fs.split_path(path)
+    span = f"bytes={start}-{end - 1}"
+    answer = await fs._call_s3("get_object", Bucket=bucket, Key=key, Range=span, IfMatch=etag)
+    async with answer["Body"] as body:
+        return await body.read()
 
 
 def remote_path(url: str, retry_policy: RetryPolicy) -> "RemotePath":
@@ -237,7 +255,8 @@ def remote_path(url: str, retry_policy: RetryPolicy) -> "RemotePath":
         raise UserError(
             f"{url} is no URL that vitscale reads: {', '.join(SCHEMES)}. Try 'pipe:COMMAND'."
         )
-    user_info = match[0] if scheme != "hf" and (match := re.match(USER_INFO, rest)) else ""
+    match = re.match(USER_INFO if scheme.startswith("http") else BUCKET_USER_INFO, rest)
+    user_info = match[0] if match and scheme != "hf" else ""
     rest, user_info = rest.removeprefix(user_info), user_info.removesuffix("@")
     if not scheme.startswith("http"):
         return RemotePath(scheme, rest.rstrip("/"), retry_policy, user_info)
@@ -289,10 +308,11 @@ class RemotePath(StoragePath):
 
     def status(self) -> Status:
         info = self._info()
-        version = next(filter(None, map(info.get, _VERSION_FIELDS)), None)
+        tag = next(((name, str(info[name])) for name in _VERSION_FIELDS if info.get(name)), None)
         # Without the user, so that a new password doesn't mean a new index.
         url = replace(self, user_info="")._url
-        return Status(info["size"], f"{url} {info['size']} {version}", url)
+        identity = f"{url} {info['size']} {tag and tag[1]}"
+        return Status(info["size"], identity, url, is_versioned=bool(tag), tag=tag)
 
     def forget_listings(self) -> None:
         self._request(lambda fs: fs.invalidate_cache())
@@ -304,11 +324,11 @@ class RemotePath(StoragePath):
     def content(self) -> bytes:
         return self._request(lambda fs: fs.cat_file(self._address, **self._limit))
 
-    def read(self, start: int, size: int) -> bytes:
+    def read(self, start: int, size: int, tag: tuple[str, str] | None = None) -> bytes:
+        """Read a range. With a status's `tag`, raise Replaced unless the file is that version."""
+
         def request(fs: Any) -> bytes:
-            # The Hub's files would otherwise read 5 MB ahead.
-            options = self._limit or {"cache_type": "none"}
-            part = fs.cat_file(self._address, start=start, end=start + size, **options)
+            part = self._read_range(fs, start, start + size, *tag or ("", ""))
             if len(part) != size:
                 raise OSError(f"{len(part):,} bytes came for {size:,}. Has the file changed?")
             return part
@@ -323,6 +343,21 @@ class RemotePath(StoragePath):
             return self._request(lambda fs: fs.get_file(self._address, str(target)))
         with self.open(status) as source, target.open("wb") as file:
             return shutil.copyfileobj(source, file)
+
+    def _read_range(self, fs: Any, start: int, end: int, field: str, version: str) -> bytes:
+        # The Hub's files would otherwise read 5 MB ahead.
+        options = self._limit or {"cache_type": "none"}
+        if self.scheme == "s3" and field == "ETag":
+            return sync(fs.loop, _read_s3_range, fs, self.path, start, end, version, **options)
+        if field == "generation":  # An overwritten generation is served as it was, or is gone.
+            try:
+                return fs.cat_file(self.path, start=start, end=end, generation=version, **options)
+            except FileNotFoundError as error:
+                raise Replaced(f"{self} has been replaced.") from error
+        if condition := self.scheme.startswith("http") and _CONDITIONS.get(field):
+            weak = version.startswith("W/")  # If-Match would never hold.
+            options["headers"] = fs.kwargs["headers"] | ({} if weak else {condition: version})
+        return fs.cat_file(self._address, start=start, end=end, **options)
 
     @property
     def _url(self) -> str:
@@ -377,6 +412,9 @@ class WebPlace(RemotePath):
         return sorted({unquote(name[0]) for name in names if name})
 
     def can_seek(self, status: Status) -> bool:
+        return status.is_versioned and self._takes_ranges(status)
+
+    def _takes_ranges(self, status: Status) -> bool:
         if status.size is None or status.size < 2:
             return False
         folder = self.parent.path
@@ -385,7 +423,7 @@ class WebPlace(RemotePath):
         return self._serves_ranges[folder]
 
     def download(self, target: Path, status: Status) -> None:
-        if self.can_seek(status):
+        if self._takes_ranges(status):
             return super().download(target, status)
         with target.open("wb") as file:
 

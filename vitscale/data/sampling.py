@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from vitscale.config import Config, DataConfig
+from vitscale.credentials import redact_address
 from vitscale.data.dataset import Dataset
 from vitscale.data.mixture import Mixture
 from vitscale.data.order import Order, keyed_seed, keys_of, permute
@@ -95,7 +96,9 @@ def log_epoch(order: Order, data: DataConfig) -> None:
         return
     quotas = order.quotas
     log.info("An epoch is %s draws, as many as there are samples.", f"{quotas.slots.sum():,}")
-    for number, name in enumerate(data.train if data.weights else ["The data"]):
+    for number, name in enumerate(
+        map(redact_address, data.train) if data.weights else ["The data"]
+    ):
         own = quotas.set_of == number
         visits = quotas.slots[own] / quotas.sizes[own]
         times = " to ".join(dict.fromkeys(f"{each:.3g}" for each in (visits.min(), visits.max())))

@@ -1,15 +1,17 @@
 """WebDataset shards as a data source: any sample can be read with one request."""
 
+import re
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from vitscale.config import DataConfig
-from vitscale.credentials import redact
+from vitscale.credentials import redact_address
 from vitscale.data.dataset import DataSource, LabelColumn, Pending, Role
-from vitscale.data.discovery import Shard, find_shards
+from vitscale.data.discovery import MANIFEST, Found, Shard, find_shards
 from vitscale.data.images import IMAGE_SUFFIXES
 from vitscale.data.index import (
     FOLDER,
@@ -24,6 +26,7 @@ from vitscale.data.index import (
     names_of_samples,
 )
 from vitscale.data.labels import given_class_list
+from vitscale.data.metadata import BY_FOLDER, is_metadata
 from vitscale.data.problems import Problem, printable
 from vitscale.data.reading import DiskCache, Reader, changed
 from vitscale.data.remote import RemotePath, RetryPolicy, locate_file
@@ -68,7 +71,9 @@ class Shards(DataSource):
         is_numbered = summary.source not in (TABLE, FOLDER, None)
         self.class_names = found.class_names if is_numbered else summary.columns
         empty = [] if len(self) or damage else [no_images(summary, paths)]
-        self.problems = found.problems + damage + shard_problems(summary, self.shards) + empty
+        self.problems = found.problems + damage + _named(summary.problems, self.shards) + empty
+        self.problems += contradictions(summary, self.shards, found, data)
+        self.is_test_split = found.is_test_split
         self.notes = found.notes + notes(summary, self.table)
 
     def __len__(self) -> int:
@@ -151,19 +156,14 @@ class Shards(DataSource):
     def label_problems(self) -> list[Problem]:
         return label_problems(self.index.summary, self.shards, self.paths, self.data)
 
-    def doubts(self, val: "Shards") -> list[Problem]:
-        if not (shared := self._shared_with(val)):
-            return []
-        message = f"{len(shared):,} shards, such as {shared[0]}, are both trained and validated on."
-        return [Problem(message, stops_training=False)]
+    def shared_with(self, val: "Shards") -> int:
+        own = {shard.status.identity for shard in self.shards}
+        pairs = zip(val.shards, val.index.summary.shard_sizes, strict=True)
+        return sum(samples for shard, samples in pairs if shard.status.identity in own)
 
     def survey(self) -> dict[str, Any]:
         summary = self.index.summary
         return {"shards": len(self.shards), "labels_from": summary.source, "fields": summary.fields}
-
-    def _shared_with(self, other: "Shards") -> list[Shard]:
-        others = {shard.status.identity for shard in other.shards}
-        return [shard for shard in self.shards if shard.status.identity in others]
 
     def _labelled_index(self, table: StoragePath | None) -> tuple[Index, StoragePath | None]:
         data = self.data
@@ -183,17 +183,45 @@ class Shards(DataSource):
 _FIELDS_SHOWN = 30
 
 
-def shard_problems(summary: Summary, shards: Sequence[Shard]) -> list[Problem]:
-    problems = _named(summary.problems, shards)
-    for shard, found in zip(shards, summary.shard_sizes, strict=True):
-        # The tar is whole, so the side file is the likelier to be wrong, and it may be read-only.
-        if shard.claim and shard.claim.samples not in (None, found):
-            message = (
-                f"has {found:,} samples, but {shard.claim.side_file} says "
-                f"{shard.claim.samples:,}. The {found:,} are used."
-            )
-            problems.append(Problem(message, str(shard), stops_training=False))
+def contradictions(
+    summary: Summary, shards: Sequence[Shard], found: Found, data: DataConfig
+) -> list[Problem]:
+    """Hold the shards against their side files. Ours has a checksum, so it is not the wrong one."""
+    problems, copies = [], _copies(summary, shards, found)
+    has_usual_fields = not (data.label_field or data.image_field)
+    for number, shard in enumerate(shards):
+        claim, samples = shard.claim, summary.shard_sizes[number]
+        side_file = claim.side_file if claim else found.strays.get(shard)
+        checksums = summary.checksums[number : number + 1] if has_usual_fields else []
+        if shard in copies:
+            message = f"is a copy of {copies[shard]}, so its samples would count twice."
+        elif shard in found.strays:
+            message = f"is not listed in {side_file}."
+        elif claim and claim.samples not in (None, samples):
+            message = f"has {samples:,} samples, but {side_file} says {claim.samples:,}."
+        elif claim and claim.checksum is not None and checksums not in ([], [claim.checksum]):
+            message = f"is not the one that {side_file} lists: it has other images or labels."
+        else:
+            continue
+        stops = data.check_manifest and (side_file == MANIFEST or shard in copies)
+        fix = "Move it away or restore it. If it is meant, set --data.check_manifest false."
+        problems.append(
+            Problem(f"{message} {fix if stops else 'It is used.'}", str(shard), None, stops)
+        )
     return problems
+
+
+def _copies(summary: Summary, shards: Sequence[Shard], found: Found) -> dict[Shard, Shard]:
+    """Find shards that repeat another, and are unlisted or named as a copy is: "a (1).tar"."""
+    alike = defaultdict(list)
+    for shard, samples, probe in zip(shards, summary.shard_sizes, summary.probes, strict=True):
+        alike[shard.status.size, samples, probe].extend([shard] if samples else [])
+    copies: dict[Shard, Shard] = {}
+    for group in filter(None, alike.values()):
+        first, *others = sorted(group, key=lambda each: (each in found.strays, len(each.stem)))
+        named = re.compile(rf"{re.escape(first.stem)}[ ._(-].*")
+        copies |= {s: first for s in others if s in found.strays or named.fullmatch(s.stem)}
+    return copies
 
 
 def no_images(summary: Summary, sources: Sequence[str]) -> Problem:
@@ -209,9 +237,17 @@ def label_problems(
     summary: Summary, shards: Sequence[Shard], sources: Sequence[str], data: DataConfig
 ) -> list[Problem]:
     problems = _named(summary.label_problems, shards)
-    if summary.merged_folders:
-        message = "The images in {} and in {} are one class, since those folders have one name."
-        problems.append(Problem(message.format(*summary.merged_folders), stops_training=False))
+    if summary.merged_folders and not data.label_field:
+        message = (
+            "The images in {} and in {} would be one class, since those folders have one name. If "
+            "so, set --data.label_field folder. If not, give a table as --data.labels."
+        )
+        problems.append(Problem(message.format(*summary.merged_folders)))
+    if summary.source == FOLDER and is_metadata(summary.first_stray or "") and not data.label_field:
+        message = (
+            f"If {summary.first_stray} has the labels, unpack it and give it as --data.labels."
+        )
+        problems.append(Problem(f"{message} {BY_FOLDER}"))
     if summary.labels:
         return problems
     if summary.source == TABLE:
@@ -219,8 +255,10 @@ def label_problems(
         return [
             Problem(f"The table labels no image at {_listed(sources)}. {example} {problems[0]}")
         ]
-    fields = sorted(summary.fields, key=lambda name: (name.count("."), name))[:_FIELDS_SHOWN]
     wanted = data.label_field or "cls"
+    if wanted.lstrip(".") in summary.fields and problems:  # It is there, and holds no label.
+        return problems
+    fields = sorted(summary.fields, key=lambda name: (name.count("."), name))[:_FIELDS_SHOWN]
     could_label = [
         name for name in summary.fields if f".{name}" not in (*IMAGE_SUFFIXES, f".{FILEPATH}")
     ]
@@ -258,4 +296,4 @@ def _named(problems: list[ShardProblem], shards: Sequence[Shard]) -> list[Proble
 
 
 def _listed(sources: Sequence[str]) -> str:
-    return ", ".join(map(redact, sources[:3])) + (" and more" if sources[3:] else "")
+    return ", ".join(map(redact_address, sources[:3])) + (" and more" if sources[3:] else "")

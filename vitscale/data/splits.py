@@ -10,17 +10,16 @@ from vitscale.config.plugins import objective_class
 from vitscale.config.run import Task, by_name
 from vitscale.data.dataset import Dataset
 from vitscale.data.demo import demo_folders
-from vitscale.data.discovery import in_natural_order
-from vitscale.data.doubts import doubts, odd_classes, table_conflicts
+from vitscale.data.doubts import odd_classes, table_conflicts, unshuffled_runs
 from vitscale.data.labels import Labels
 from vitscale.data.opening import open_dataset
 from vitscale.data.order import Order, keyed_seed
 from vitscale.data.problems import Problem, log_remarks, refuse
+from vitscale.data.tables import titles_a_label
 from vitscale.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_UNDECODABLE_FRACTION, _UNDECODABLE_COUNT = 0.01, 10
 _FEW_CLASSES = 100
 
 
@@ -33,9 +32,8 @@ def open_data(data: DataConfig) -> tuple[Dataset, Dataset | None]:
         train_folder, val_folder = map(str, demo_folders())
         data = data.model_copy(update={"train": (train_folder,), "val": (val_folder,)})
     train, val = open_sets(data, strict=True)
-    log_remarks(
-        data_notes(train, val), train.problems + (val.problems if val else []) + doubts(train, val)
-    )
+    refuse(unshuffled_runs(train))
+    log_remarks(data_notes(train, val), train.problems + (val.problems if val else []))
     return train, val
 
 
@@ -81,13 +79,6 @@ def too_few(samples: int, batch_size: int) -> list[Problem]:
         "Lower the batch size."
     )
     return [Problem(message)] if samples < batch_size else []
-
-
-def undecodable_allowed(train: Dataset) -> int:
-    """In one epoch."""
-    if (fraction := train.data.max_undecodable) is None:
-        return max(int(_UNDECODABLE_FRACTION * len(train)), _UNDECODABLE_COUNT)
-    return int(fraction * len(train) + 1e-9)  # 0.29 * 100 is just under 29
 
 
 # One class list for training and validation, with every label checked against it.
@@ -179,8 +170,7 @@ def match_to_model(
     refuse(_read_for(val, task, names, classes, "the model"))
     refuse(val.label_problems)
     if task == "regression":
-        refuse(problems := _outputs_differ(val, names, classes, "the model"))
-        log_remarks([], problems)
+        refuse(_outputs_differ(val, names, classes, "the model"))
         return names or val.class_names or list(map(str, range(classes)))
     if names and val.class_names and not set(names) & set(val.class_names):
         if val.data.classes and len(val.class_names) == classes:  # the user has given the order
@@ -219,11 +209,18 @@ def _outputs_differ(
                 f"The labels have {len(own or ()) or found} values each, but {owner} has {outputs}."
             )
         ]
-    if names and own and names != own:
+    if names and own and names != own and _say_what_they_hold(own) and _say_what_they_hold(names):
         message = f"The labels' columns are {', '.join(own)}, but {owner} has {', '.join(names)}."
         fix = "Give the same, in that order, as data.label_column."
-        return [Problem(f"{message} {fix}", stops_training=bool(set(names) & set(own)))]
+        if not set(names) & set(own):
+            fix += f" If only the titles differ, list {owner}'s in a file, as --data.classes."
+        return [Problem(f"{message} {fix}")]
     return []
+
+
+def _say_what_they_hold(titles: list[str]) -> bool:
+    """Titles such as label, or label_0 for a column of lists, could be of any quantity."""
+    return not all(titles_a_label(title.rstrip("0123456789")) for title in titles)
 
 
 def _match(samples: Dataset, names: list[str] | None, classes: int, owner: str) -> list[Problem]:
@@ -243,18 +240,32 @@ def _match(samples: Dataset, names: list[str] | None, classes: int, owner: str) 
             )
         ]
     elif val.class_names and not samples.data.classes:
-        return [Problem(assumed_order(val.class_names, owner), stops_training=False)]
+        return assumed_order(val.class_names, owner)
     return []
 
 
-def assumed_order(names: list[str], owner: str) -> str:
-    pairs = zip(names, in_natural_order(names), strict=True)
-    timms = next((f" timm would put {b!r} where {a!r} is." for a, b in pairs if a != b), "")
-    return (
-        f"The classes of {owner} have no names, so they are assumed to be in the data's order: "
-        f"{', '.join(map(repr, names[:3]))} and so on.{timms} To be sure, list them as "
-        "data.classes."
+def assumed_order(names: list[str], owner: str) -> list[Problem]:
+    """Judge taking `names` for the classes of a head that has none, in the data's order.
+
+    torchvision sorts folders as text, and timm by their numbers and in lower case.
+    """
+
+    def as_in_timm(name: str) -> list[int | str]:
+        parts = re.split(r"([0-9]+)", name.lower())
+        return [int(part) if place % 2 else part for place, part in enumerate(parts)]
+
+    pairs = zip(names, sorted(names, key=as_in_timm), strict=True)
+    swapped = next(((ours, timms) for ours, timms in pairs if ours != timms), None)
+    if not swapped or names != sorted(names):
+        shown = ", ".join(map(repr, names[:3]))
+        log.info("The classes of %s have no names, so they take the data's: %s...", owner, shown)
+        return []
+    message = (
+        f"The classes of {owner} have no names, and their order is unknown: timm would put "
+        f"{swapped[1]!r} where torchvision puts {swapped[0]!r}. List them in the head's order, one "
+        "on each line, as --data.classes."
     )
+    return [Problem(message)]
 
 
 def _mostly_empty(labels: Labels, classes: int) -> list[Problem]:
@@ -264,9 +275,10 @@ def _mostly_empty(labels: Labels, classes: int) -> list[Problem]:
     highest = int(labels.numbers.argmax())
     message = (
         f"has the label {labels.written[highest]}, which makes a head of {classes:,} classes, of "
-        f"which only {used:,} have a sample. Fix the label, or else set model.num_classes."
+        f"which only {used:,} have a sample. Fix the label, or else set --model.num_classes "
+        f"{classes}."
     )
-    return [labels.blame(highest, message)._replace(stops_training=False)]
+    return [labels.blame(highest, message)]
 
 
 def _out_of_range(labels: Labels, classes: int, source: str) -> list[Problem]:
@@ -291,7 +303,11 @@ def training_subset(train: Dataset, data: DataConfig) -> Dataset:
         if fatal := [problem for problem in train.label_problems if problem.stops_training]:
             raise UserError(f"data.images_per_class needs labels. {fatal[0]}")
         train.require_one_class("data.images_per_class")
-        warn_of_small_classes(train, data.images_per_class)
+        counts = train.class_counts()
+        if small := np.count_nonzero(counts[counts < data.images_per_class]):
+            log.info(
+                "%d classes are smaller than data.images_per_class, and are taken whole.", small
+            )
         chosen = np.flatnonzero(places_in_class(train, data.subset_seed) < data.images_per_class)
     else:
         return train
@@ -306,12 +322,6 @@ def places_in_class(samples: Dataset, seed: int) -> np.ndarray:
     labels, places = samples.labels(by_class), np.empty(len(samples), np.int32)
     places[by_class] = np.arange(len(samples)) - np.searchsorted(labels, labels)
     return places
-
-
-def warn_of_small_classes(samples: Dataset, wanted: int) -> None:
-    counts = np.bincount(samples.labels(np.arange(len(samples))))
-    if small := np.count_nonzero(counts[counts < wanted]):
-        log.warning("%d classes have fewer than %d images, and give all they have.", small, wanted)
 
 
 def _shuffled(samples: int, seed: int, count: int) -> np.ndarray:

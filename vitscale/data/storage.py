@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, BinaryIO, NamedTuple, Self
 
-from vitscale.credentials import redact
+from vitscale.credentials import SHARD_WORD, redact_address
 from vitscale.errors import Unreachable, UserError
 
 MAX_TEXT_BYTES = 2 * 2**30  # of a label table or a class list
@@ -25,11 +25,17 @@ class Missing(Unreachable):
     """Nothing is there, or nothing that the user may read."""
 
 
+class Replaced(Unreachable):
+    """A remote file is no longer the version that was asked for."""
+
+
 class Status(NamedTuple):
     size: int | None  # None if only reading it through would tell
     identity: str  # it changes with the content. It may hold credentials: store only its hash
     location: str  # it stays when the content changes. Likewise.
     changed_ns: int = 0  # a local file's ctime, which no tool can set back as it can the mtime
+    is_versioned: bool = True  # If not, the content can change while the identity stays.
+    tag: tuple[str, str] | None = None  # A remote file's version, such as ("ETag", "1f2e").
 
     @property
     def version(self) -> str:
@@ -81,7 +87,7 @@ class StoragePath(ByteSource):
         """So that the next status is today's."""
 
     def can_seek(self, status: Status) -> bool:
-        return status.size is not None
+        return status.size is not None and status.is_versioned
 
 
 # Files on a local or mounted file system.
@@ -153,7 +159,7 @@ class LocalPath(StoragePath):
 
 # A shard that a user's shell command writes to its standard output.
 
-_SHARD_WORD = re.compile(r"""[^\s'"<>|;&=]+\.(?:tar(?:\.\w+)?|tgz)\b""", re.IGNORECASE)
+_VARIABLE = re.compile(r"\$\{?(\w+)")
 
 
 @dataclass(frozen=True)
@@ -162,19 +168,22 @@ class Pipe(ByteSource):
     seconds: float  # for which it may stay silent
 
     def __str__(self) -> str:
-        return redact(f"pipe:{self.command}")
+        return redact_address(f"pipe:{self.command}")
 
     @property
     def name(self) -> str:
-        named = _SHARD_WORD.search(str(self))
+        named = SHARD_WORD.search(str(self))
         return Path(named[0]).name if named else "pipe"
 
     def status(self) -> Status:
-        """Only the local shards that the command names can be seen to change."""
-        files = map(Path, filter(os.path.isfile, _SHARD_WORD.findall(self.command)))
+        """Only the command's variables, and the local shards that it names, are seen to change."""
+        files = map(Path, filter(os.path.isfile, SHARD_WORD.findall(self.command)))
         named = [LocalPath(file).status() for file in files]
-        identity = " ".join([self.command, *(each.identity for each in named)])
-        return Status(None, identity, self.command, max((s.changed_ns for s in named), default=0))
+        values = (os.environ.get(name, "") for name in _VARIABLE.findall(self.command))
+        location = " ".join([self.command, *values])
+        identity = " ".join([location, *(each.identity for each in named)])
+        changed = max((each.changed_ns for each in named), default=0)
+        return Status(None, identity, location, changed, is_versioned=False)
 
     def download(self, target: Path, status: Status) -> None:
         with target.open("wb") as file, tempfile.TemporaryFile() as complaints:

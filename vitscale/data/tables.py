@@ -33,6 +33,7 @@ _NAME_THEN_REST = re.compile(rf"(.+?(?:{_SUFFIXES}))\s+(.+)", re.IGNORECASE)
 class Row(NamedTuple):
     line: int
     cells: list[str]  # stripped, and without the empty ones at the end
+    width: int = 0  # with those
 
 
 def read_rows(text: str) -> Iterator[Row]:
@@ -45,9 +46,12 @@ def read_rows(text: str) -> Iterator[Row]:
 
 
 def _agreement(start: str, separator: str) -> int:
-    """How many rows have the commonest width above 1."""
-    widths = Counter(len(row.cells) for row in _sample(_separated(start, separator)))
-    return max((rows for width, rows in widths.items() if width > 1), default=0)
+    """Count the rows that have one shape: the commonest width above 1, or marks and blanks."""
+    rows = list(_sample(_separated(start, separator)))
+    widths = Counter(len(row.cells) for row in rows), Counter(row.width for row in rows)
+    counts = [count for each in widths for width, count in each.items() if width > 1]
+    marked = [row.cells[1:] for row in rows if {*map(str.lower, row.cells[1:])} <= {"", *_MARKS}]
+    return max([len(marked) if any("" in cells for cells in marked) else 0, *counts])
 
 
 def _sample(rows: Iterator[Row]) -> Iterator[Row]:
@@ -59,11 +63,11 @@ def _sample(rows: Iterator[Row]) -> Iterator[Row]:
 def _separated(text: str, separator: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
     for cells in reader:
-        cells = [cell.strip() for cell in cells]
+        cells, width = [cell.strip() for cell in cells], len(cells)
         while cells and not cells[-1]:
             cells.pop()
         if cells:
-            yield Row(reader.line_num, cells)
+            yield Row(reader.line_num, cells, width)
 
 
 def _spaced(text: str) -> Iterator[Row]:
@@ -133,19 +137,31 @@ def heads_numbers(cells: list[str], below: list[list[str]]) -> bool:
     """Whether it is a row of titles over columns of numbers, such as one for each class."""
     if len(cells) < 3 or any(map(has_image_suffix, cells)) or any(map(_is_number, cells)):
         return False
+    if len(_blank_for_zero(cells, below)) > 1:
+        return True
     rows = [row for row in below if len(row) == len(cells)]
     numbers = sum(all(map(_is_number, column)) for column in zip(*rows, strict=True))
     return 2 * len(rows) > len(below) and numbers > 1
 
 
-def choose_columns(body: list[list[str]], titles: list[str], asked: Asked) -> tuple[int, list[int]]:
-    """The key's, and the label's: several if there is one for each class or value."""
-    columns = list(zip(*body, strict=True))
+def _blank_for_zero(header: list[str], rows: list[list[str]]) -> list[int]:
+    """Return the titled columns that hold only 1 and blanks, unless another is of 0 and 1."""
+    rows = [row for row in rows if row and row[0][:1] != "#"]
+    seen = [{row[n].lower() for row in rows if n < len(row)} - {""} for n in range(len(header))]
+    of_marks = [n for n, cells in enumerate(seen) if header[n] and cells <= _MARKS.keys()]
+    marks = {_MARKS[cell] for n in of_marks for cell in seen[n]}
+    return of_marks if marks == {1} and sum(bool(seen[n]) for n in of_marks) > 1 else []
+
+
+def choose_columns(body: list[list[str]], header: list[str], asked: Asked) -> tuple[int, list[int]]:
+    """Return the key's column, and the label's: several if there is one for each class or value."""
+    columns, titles = list(zip(*body, strict=True)), list(map(folded, header))
     shown, width = titles or body[0], max(len(columns), len(titles))
     used = [n for n, column in enumerate(columns) if any(column) and (not titles or titles[n])]
-    given_key = _asked_column(asked.key, titles, width, "data.key_column")
-    parts = [asked.label] if folded(asked.label or "") in titles else (asked.label or "").split(",")
-    found = (_asked_column(part or None, titles, width, "data.label_column") for part in parts)
+    given_key = _asked_column(asked.key, header, width, "data.key_column")
+    is_one = asked.label in header or folded(asked.label or "") in filter(None, titles)
+    parts = [asked.label] if is_one else (asked.label or "").split(",")
+    found = (_asked_column(part or None, header, width, "data.label_column") for part in parts)
     labels = [column for column in found if column is not None]
     key = _likely_key(columns, titles, used, labels) if given_key is None else given_key
     if asked.wants_labels and not labels:
@@ -205,11 +221,18 @@ def _as_numbered(cells: tuple[str, ...]) -> list[int]:
     return numbers if len(set(numbers)) == len(cells) else []
 
 
-def _asked_column(asked: str | None, titles: list[str], width: int, setting: str) -> int | None:
+def _asked_column(asked: str | None, header: list[str], width: int, setting: str) -> int | None:
+    """An exact title wins over one in another case, and that over one with other punctuation."""
     if asked is None:
         return None
-    if folded(asked) in titles:
-        return titles.index(folded(asked))
+    for spelling in str, str.casefold, folded:
+        wanted = spelling(composed(asked.strip()))
+        matches = [n for n, title in enumerate(header) if wanted and spelling(title) == wanted]
+        if len(matches) > 1:
+            first, second = (f"{header[n]!r} (column {n + 1})" for n in matches[:2])
+            raise Unclear(f"{asked!r} could be {first} or {second}. Give one as {setting}")
+        if matches:
+            return matches[0]
     if asked.isdecimal() and 1 <= int(asked) <= width:
         return int(asked) - 1
     raise Unclear(f"it has no column {asked!r} ({setting})")
@@ -285,6 +308,23 @@ def read_table(place: StoragePath, asked: Asked) -> Table:
         ) from error
 
 
+def read_columns(place: StoragePath) -> dict[str, list[str]]:
+    """Return the first rows of a table whose first row has the titles, by title."""
+    kind = format_of(place, content := place.content())
+    try:
+        text = "" if kind == "Parquet" else as_text(place, content)
+        plain = (row.cells for row in read_rows(text))
+        rows = {"Parquet": parquet_rows(content), "JSON": json_rows(text)}.get(kind or "", plain)
+        titles, *body = list(islice(rows, 10 * _ROWS_STUDIED)) or [[]]
+    except (csv.Error, ValueError) as error:
+        raise UserError(f"Can't read {place}: {textwrap.shorten(str(error), 200)}.") from error
+    return {title: ["".join(row[n : n + 1]) for row in body] for n, title in enumerate(titles)}
+
+
+def titles_a_label(title: str) -> bool:
+    return folded(title) in _LABEL_TITLES
+
+
 def read_list(place: StoragePath, key_column: str | None) -> Iterator[list[str]]:
     """What a split's images may be called: each whole line, or else a table's column."""
     if not format_of(place, content := place.content()):
@@ -318,6 +358,9 @@ def _parse(text: str, asked: Asked) -> Table:
 
 def _under_titles(header: list[str], rows: Iterator[Row], asked: Asked) -> Table:
     first = list(islice(rows, _ROWS_STUDIED))
+    if asked.task != "regression" and _blank_for_zero(header, [row.cells for row in first]):
+        whole = _with_zeros(header, [*first, *rows])
+        first, rows = whole[:_ROWS_STUDIED], iter(whole[_ROWS_STUDIED:])
     widths = Counter(len(row.cells) for row in first if len(row.cells) > asked.wants_labels)
     if not widths:
         raise Unclear(
@@ -330,7 +373,7 @@ def _under_titles(header: list[str], rows: Iterator[Row], asked: Asked) -> Table
     titles = [folded(cell) for cell in header]
     if header and len(titles) < width:
         raise Unclear(f"the header has {len(titles)} columns, but most rows have {width}")
-    key, chosen = choose_columns(body, titles, asked)
+    key, chosen = choose_columns(body, header, asked)
 
     width, keys, labels = max(width, len(titles)), list[str](), []
     is_kaggles = [titles[n : n + 1] for n in chosen] == [
@@ -340,7 +383,7 @@ def _under_titles(header: list[str], rows: Iterator[Row], asked: Asked) -> Table
     zeros = [""] * (asked.task == "multi_label") + ["-1"] * (
         is_signed and asked.task != "regression"
     )
-    for line, cells in chain(first, rows):
+    for line, cells, _ in chain(first, rows):
         if len(cells) > width and keys and not cells[0].startswith("#"):
             raise Unclear(
                 f"line {line:,} has {len(cells)} columns where others have {width}. "
@@ -364,6 +407,21 @@ def _under_titles(header: list[str], rows: Iterator[Row], asked: Asked) -> Table
         is_one_hot = all(label[1:-1].isdecimal() for label in labels if label)
         labels = [label[1:-1] for label in labels] if is_one_hot else labels
     return Table(keys, labels, [header[column] for column in chosen] if is_named else None)
+
+
+def _with_zeros(header: list[str], rows: list[Row]) -> list[Row]:
+    """Fill in the zeros that a spreadsheet's user has left blank."""
+    blank = set(_blank_for_zero(header, [row.cells for row in rows]))
+
+    def filled(cells: list[str]) -> list[str]:
+        padded = cells + [""] * (max(blank) + 1 - len(cells))
+        return [cell or "0" * (n in blank) for n, cell in enumerate(padded)]
+
+    are_data = [bool(blank) and row.cells[0][:1] != "#" for row in rows]
+    return [
+        row._replace(cells=filled(row.cells)) if is_data else row
+        for row, is_data in zip(rows, are_data, strict=True)
+    ]
 
 
 def _one_row_each(keys: list[str], labels: list[str]) -> tuple[list[str], list[str]]:

@@ -1,6 +1,5 @@
 """The user's DeepSpeed JSON, held against DeepSpeed's own schemas and against the recipe."""
 
-import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -9,15 +8,19 @@ from deepspeed.runtime.precision_config import DeepSpeedBF16Config
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from pydantic import ValidationError
 
-from vitscale.config import Config
+from vitscale.config import Config, OptimConfig
 from vitscale.config.deepspeed_json import DsFile, only_keys, read_ds_file
 from vitscale.config.layout import Layout, derive_layout
-from vitscale.config.plugins import declared_settings
+from vitscale.config.plugins import declared_settings, names
 from vitscale.errors import UserError, check_all
 
-log = logging.getLogger(__name__)
-
 _SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
+# The keys of DeepSpeed's optimisers for which ours have one value.
+_FIXED: dict[str, dict[str, Any]] = {
+    "adamw": {"bias_correction": True, "amsgrad": False},
+    "lamb": {"bias_correction": True, "amsgrad": False, "eps_inside_sqrt": False},
+    "sgd": {"nesterov": False, "dampening": 0},
+}
 
 
 def resolve_layout(
@@ -53,25 +56,22 @@ def _recipe_checks(
     """What the recipe owns may stand in the JSON only as "auto" or with the same value."""
     optim = config.optim
     yield partial(file.must_agree, "gradient_clipping", optim.clip, "optim.clip")
-    yield partial(file.must_agree, "optimizer.type", optim.name, "optim.name")
+    yield partial(_check_optimizer_type, file, optim)
     scheduler = None if config.train.cooldown else _SCHEDULERS.get(optim.schedule)
     owner = f"optim.schedule {optim.schedule}" + " with a cool-down" * bool(config.train.cooldown)
     yield partial(file.must_agree, "scheduler.type", scheduler or "one that DeepSpeed lacks", owner)
 
-    of_optimizer = {"lr": optim.lr, "weight_decay": optim.weight_decay, **optim.plugin_settings}
-    # Another optimiser's settings may stand there too. They have no effect, so that is said.
-    of_others = {name[6:] for name in declared_settings() if name.startswith("optim.")}
-    yield partial(only_keys, file, "optimizer.params", (*of_optimizer, *of_others))
-    for key in sorted(of_others - of_optimizer.keys()):
-        if file.get(f"optimizer.params.{key}") is not None:
-            log.warning("%s ignores optimizer.params.%s in %s.", optim.name, key, file.name)
+    of_optimizer = _optimizer_params(file, optim)
+    yield partial(_check_optimizer_keys, file, optim, tuple(of_optimizer))
     owners: dict[str, dict[str, tuple[Any, str]]] = {
-        "optimizer.params": {key: (value, f"optim.{key}") for key, value in of_optimizer.items()},
+        "optimizer.params": of_optimizer,
         "scheduler.params": {
             "warmup_min_lr": (0, "the warm-up"),
             "warmup_max_lr": (optim.lr, "optim.lr"),
             "warmup_type": ("linear", "the warm-up"),
             "warmup_num_steps": (warmup_steps, "train.warmup"),
+            "warmup_min_ratio": (0, "the warm-up"),
+            "cos_min_ratio": (optim.final_lr / (optim.lr or 1), "optim.final_lr over optim.lr"),
             "total_num_steps": (total_steps, "train.duration"),
         },
     }
@@ -79,3 +79,61 @@ def _recipe_checks(
     for section, settings in owners.items():
         for key, (expected, owner) in settings.items():
             yield partial(file.must_agree, f"{section}.{key}", expected, owner)
+
+
+def _check_optimizer_type(file: DsFile, optim: OptimConfig) -> None:
+    if (given := file.get("optimizer.type")) is None:
+        return
+    name = str(given).lower()
+    if name == "adam":  # It is AdamW unless it says otherwise. With no decay the two are one.
+        if file.get("optimizer.params.adam_w_mode") is False and optim.weight_decay:
+            raise file.refusal(
+                "optimizer.params.adam_w_mode", "optim.weight_decay is decoupled, as in AdamW"
+            )
+        name = "adamw"
+    if name not in names("optim.name"):
+        known = ", ".join(names("optim.name"))
+        raise file.refusal(
+            "optimizer.type",
+            f'there is no {given}. Write "auto", and set optim.name to one of {known}',
+        )
+    if name != optim.name:
+        raise UserError(
+            f"optimizer.type is {given} in {file.name}, but optim.name is {optim.name}. The recipe "
+            f'decides it: set optim.name to {name}, or write "auto" in the JSON.'
+        )
+
+
+def _optimizer_params(file: DsFile, optim: OptimConfig) -> dict[str, tuple[Any, str]]:
+    """Return, for each key as DeepSpeed means it, the recipe's value and the settings behind it."""
+    own = {"lr": optim.lr, "weight_decay": optim.weight_decay, **optim.plugin_settings}
+    params = {key: (value, f"optim.{key}") for key, value in own.items()}
+    fixed = _FIXED.get(optim.name, {})
+    params |= {key: (value, f"optim.name {optim.name}") for key, value in fixed.items()}
+    if optim.name in ("adamw", "muon"):  # These choose an implementation, or are checked above.
+        for key in "torch_adam", "fused", "foreach", "adam_w_mode", "ns_method":
+            params[key] = file.get(f"optimizer.params.{key}"), ""
+    if optim.name == "muon":
+        # Its muon_lr is a rate, at the original scale. lr serves the half that has none of its own.
+        rates = {"muon_lr": (optim.lr * own["muon_lr"], "optim.lr times optim.muon_lr")}
+        rates["adam_lr"] = params["lr"]
+        shared = [r for key, r in rates.items() if file.written(f"optimizer.params.{key}") is None]
+        unlike = (r for r in shared if r[0] != file.get("optimizer.params.lr"))
+        params["lr"] = next(unlike, (file.get("optimizer.params.lr"), ""))
+        params |= rates | {"momentum": params["muon_momentum"]}
+    return params
+
+
+def _check_optimizer_keys(file: DsFile, optim: OptimConfig, known: tuple[str, ...]) -> None:
+    """Another optimiser's key may stand there as "auto"."""
+    of_others = {name[6:] for name in declared_settings() if name.startswith("optim.")} - {*known}
+    only_keys(file, "optimizer.params", (*known, *of_others))
+    for key in sorted(of_others):
+        if file.get(f"optimizer.params.{key}") is not None:
+            raise file.refusal(f"optimizer.params.{key}", f"optim.name {optim.name} has no {key}")
+    has_own_rate = optim.name == "muon" and file.get("optimizer.params.muon_lr") is not None
+    if has_own_rate and optim.plugin_settings["muon_scale"] != "original":
+        raise UserError(
+            f"optimizer.params.muon_lr in {file.name} is a rate for DeepSpeed's scale of updates. "
+            'Set optim.muon_scale to original, or write "auto" in the JSON.'
+        )

@@ -62,7 +62,7 @@ class Engine:
         tuning = Tuning(layout.compiles, layout.fused_kernels, layout.fp8)
         if layout.fp8:
             refuse_unfit_for_fp8(module, world.device)
-        tune(module, tuning, world.device)
+        tune(module, tuning)
         hold_as_buffers(module, changing)
         self.flats = flatten(module, layout)
         if layout.stage == 3:

@@ -4,6 +4,7 @@ A graph reads and writes fixed addresses. So a block's arguments are copied into
 and its weights must always be at the same place. No collective is recorded.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -65,7 +66,7 @@ class BlockCall:
         self.follows = follows
         self.signature = _signature(forward, x, options)
         self.x = x.new_empty(0) if follows else x.detach().clone()
-        # The blocks are given one RoPE table, and each needs a buffer of its own.
+        # The blocks share some tensors, such as RoPE's table, and each needs a buffer of its own.
         options = {n: v.clone() if isinstance(v, Tensor) else v for n, v in options.items()}
         self.indices = _indices(options)
         self._needs_gradient = x.requires_grad
@@ -146,12 +147,6 @@ class BlockGraphs:
         # Not a block that someone has changed, nor one whose frozen weights DeepSpeed gathers.
         blocks: list[Any] = [inner for inner in root.modules() if is_as_built(inner)]
         for block in (b for b in blocks if not any(map(is_sharded, nn.Module.parameters(b)))):
-            if block.drop.p and block.recompute != "none":
-                raise UserError(
-                    "A CUDA graph can't draw dropout's masks again for recomputation. Set "
-                    "--model.recompute none, with a smaller micro-batch if need be, or "
-                    "--train.cuda_graphs auto."
-                )
             layers = set(block.modules())
             own = [member for member in members if member.layer in layers]
             vars(block)["run"] = partial(self._run, block, block.run, own)
@@ -288,10 +283,12 @@ def _difference(ordinary: dict[str, Tensor], replayed: dict[str, Tensor]) -> str
 
 
 def _indices(options: dict[str, Any]) -> list[list[Tensor]]:
-    """Drop path's tensors and RoPE's, in a list for each type, which one kernel can copy."""
-    kept = [value for value in options.values() if isinstance(value, Kept)]
-    floats = [k.scale for k in kept] + [v for v in options.values() if isinstance(v, Tensor)]
-    return list(filter(None, ([t for k in kept for t in (k.rows, k.slots)], floats)))
+    """Return the tensors of drop path, dropout and RoPE, in lists that one kernel each can copy."""
+    by_type = defaultdict(list)
+    for value in options.values():
+        for tensor in value if isinstance(value, Kept) else [value] * isinstance(value, Tensor):
+            by_type[tensor.dtype].append(tensor)
+    return list(by_type.values())
 
 
 def _signature(forward: Callable[..., Tensor], x: Tensor, options: dict[str, Any]) -> object:

@@ -77,11 +77,11 @@ class SelfCheck:
             )
         self.fallbacks.append(Fallback(what=finding.remedy.lacks_of(self.tuning), why=why))
         self.tuning = finding.remedy
-        tune(self._root, self.tuning, self._world.device)
+        tune(self._root, self.tuning)
 
     @contextmanager
     def _standing_in(self, run: Callable[..., Tensor]) -> Iterator[None]:
-        """Have `run` compute the blocks, with no dropout in them, and with the draws put back."""
+        """Have `run` compute the blocks, and put torch's generators back afterwards."""
         device = self._world.device
         blocks = {name: m for name, m in self._root.named_modules() if is_as_built(m)}
         before = {block: vars(block).get("run") for block in blocks.values()}
@@ -94,7 +94,7 @@ class SelfCheck:
             for block, own in before.items():
                 del vars(block)["run"]
                 vars(block).update({"run": own} if own else {})
-                tune(block, self.tuning, device)
+                tune(block, self.tuning)
 
     def _checked(self, name: str, block: Block, x: Tensor, **options: Any) -> Tensor:
         """Return the tuned block's output. No error may end the pass, as other ranks are in it."""
@@ -198,9 +198,9 @@ class _Call:
         return self.last_output
 
     def plain_output(self) -> Tensor:
-        tune(self._block, PLAIN, self._x.device, dropout=False)
+        tune(self._block, PLAIN)
         size = min(self._at_a_time, max(_SAMPLES, len(self._x) // 8))
-        with torch.no_grad(), same_draws(self._x.device):
+        with torch.no_grad():
             parts = torch.arange(len(self._x), device=self._x.device).split(size)
             outputs = [self._run(self._x[rows], rows) for rows in parts]
         return torch.cat(outputs).requires_grad_(self.trains)
@@ -211,8 +211,8 @@ class _Call:
         """Run on `rows`, or on all. Only the few samples give gradients, and are returned."""
         x, few = self._x, self._few if rows is None else slice(None)
         x = (x if rows is None else x[rows]).detach().to(dtype).requires_grad_(x.requires_grad)
-        tune(self._block, tuning, x.device, dropout=False)
-        with _as_leaves(self._members) as weights, same_draws(x.device):
+        tune(self._block, tuning)
+        with _as_leaves(self._members) as weights:
             output = self._run(x, rows)
             self.last_output = output.detach().requires_grad_(self.trains)
             update = output.detach()[few].float() - x.detach()[few, : output.shape[1]].float()

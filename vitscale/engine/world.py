@@ -1,6 +1,7 @@
 """The ranks of a job, and this rank's device."""
 
 import os
+import socket
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from vitscale.launcher import cpus_per_rank, export_placement, placement
 T = TypeVar("T")
 
 TIMEOUT = timedelta(minutes=60)  # ranks can be far apart after indexing, loading or compiling
+LOOPBACK_VARIABLES = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 _stores: list[dist.Store] = []  # of the worlds that this process has left
 
 
@@ -86,6 +88,9 @@ def join_world() -> World:
     device = _claim_device(here.local_rank)
     on_gpu, is_adopted = device.type == "cuda", dist.is_initialized()
     if not is_adopted:
+        if here.ranks == here.local_ranks:  # They need no port that other machines can reach.
+            for name in LOOPBACK_VARIABLES:
+                os.environ.setdefault(name, "lo")
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
             store=dist.HashStore() if here.ranks == 1 else _fresh_store(),
@@ -108,11 +113,19 @@ def leave_world() -> None:
 
 
 def _fresh_store() -> dist.Store | None:
-    """None for the first world, which meets through the launcher's variables.
+    """Return where the ranks meet. None leaves that to torch and the launcher's variables.
 
-    A later one meets in the same store, where it must not find the first one's addresses.
+    A later world meets in the first one's store, where it must not find that one's addresses.
     """
-    return dist.PrefixStore(f"vitscale/{len(_stores)}", _stores[0]) if _stores else None
+    if _stores:
+        return dist.PrefixStore(f"vitscale/{len(_stores)}", _stores[0])
+    here, env = placement(), os.environ
+    if here.ranks > here.local_ranks or env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return None
+    # The store has no authentication, and torch would have it listen on every interface.
+    address, is_host = ("127.0.0.1", int(env.get("MASTER_PORT", 29500))), here.rank == 0
+    listener = socket.create_server(address).detach() if is_host else None
+    return dist.TCPStore(*address, here.ranks, is_host, TIMEOUT, master_listen_fd=listener)
 
 
 def _claim_device(local_rank: int) -> torch.device:

@@ -3,7 +3,6 @@
 import logging
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +13,16 @@ from vitscale.config import Config, DataConfig
 from vitscale.data.batches import BatchShard, EvalBatches
 from vitscale.data.dataset import Dataset
 from vitscale.data.device import Batch
-from vitscale.data.doubts import warn_if_blank
 from vitscale.data.loader import Loader
-from vitscale.data.problems import log_remarks
+from vitscale.data.problems import log_remarks, refuse
 from vitscale.data.splits import match_to_model, open_evaluation_data, open_named_sets
+from vitscale.data.vetting import too_many_undecodable, unfit_images
 from vitscale.engine.world import World, join_world
 from vitscale.errors import UserError
 from vitscale.evaluation.inference import MICRO_BATCH_SIZE, inference
 from vitscale.evaluation.metrics import TOP, Tally, of_set, tally_for
 from vitscale.evaluation.predicting import csv_rows, guess_cells, guess_titles, ranking
-from vitscale.evaluation.report import REPORT_START, Outcomes, details_of, write_report
-from vitscale.files import refuse_to_overwrite, starts_with
+from vitscale.evaluation.report import Outcomes, details_of, write_report
 from vitscale.model import RandomKey
 from vitscale.objectives.supervised import Supervised
 from vitscale.weights.loading import build_model
@@ -93,11 +91,7 @@ def score(
     is_named = card.class_names or samples.class_names
     sets = {"val": samples} | open_named_sets(config, names if is_named else None)
     world = join_world()
-    inputs = config.data.labels, config.data.val_labels, config.data.classes, *config.data.val
-    for path, start in (predictions, b"shard,key,label,"), (report, REPORT_START.encode()):
-        if path:
-            world.on_first(partial(refuse_to_overwrite, path, starts_with(start), inputs))
-    world.on_first(lambda: warn_if_blank(samples))
+    world.on_first(lambda: refuse([p for each in sets.values() for p in unfit_images(each)]))
 
     metrics, results = dict[str, float](), {}
     with ExitStack() as stack:
@@ -171,6 +165,7 @@ def _run(
     own = [torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)]
     classes, values, losses = map(np.concatenate, zip(*world.on_all(lambda: own), strict=True))
     bad = {i.sample: i.reason for ranks in world.on_all(lambda: tally.bad) for i in ranks}
+    world.on_first(lambda: refuse(too_many_undecodable(samples, bad)))
     log_remarks([], [samples.undecodable(sample, why) for sample, why in bad.items()])
     return Outcomes(classes, values, losses, bad)
 

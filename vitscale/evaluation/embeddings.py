@@ -5,7 +5,6 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -18,14 +17,14 @@ from torch import Tensor
 
 from vitscale.config import Config
 from vitscale.data.dataset import Dataset
-from vitscale.data.doubts import warn_if_blank
 from vitscale.data.labels import MAX_CLASSES
 from vitscale.data.problems import log_remarks, refuse
 from vitscale.data.splits import settle_classes
+from vitscale.data.vetting import too_many_undecodable, unfit_images
 from vitscale.errors import UserError
 from vitscale.evaluation.inference import device_of, in_order, inference
 from vitscale.evaluation.predicting import has_labels, open_whole
-from vitscale.files import refuse_to_overwrite, staged
+from vitscale.files import staged
 from vitscale.formats import parse_json, text_checksum
 from vitscale.model import Network, new_network
 from vitscale.weights.loading import build_model
@@ -41,12 +40,21 @@ _VERSION = 1
 _LABELS_AT_A_TIME = 1024
 
 
-def encoder_of(config: Config, source: Source | None) -> Network:
+def encoder_of(config: Config, source: Source | None, projects: bool = False) -> Network:
+    """Return the model without its classifier. A projection stays, unless it is declined."""
     if source:
-        is_declined = "pre_logits" in config.model.model_fields_set and not config.model.pre_logits
-        pre_logits = source.card.model.pre_logits and not is_declined
-        return build_model(source, config.with_model(num_classes=0, pre_logits=pre_logits).model)
-    log.warning("There is no --init, so these are random weights, from train.seed.")
+        asked, own = config.model, source.card.model
+        kept = {"pre_logits": own.pre_logits, "projection": own.projection if projects else None}
+        kept |= {
+            f: getattr(asked, f)
+            for f in kept.keys() & asked.model_fields_set
+            if not getattr(asked, f)
+        }
+        return build_model(source, config.with_model(num_classes=0, **kept).model)
+    if not config.from_scratch:
+        raise UserError(
+            "Give the model as --init or, to score random weights, add --from_scratch true."
+        )
     torch.manual_seed(config.train.seed)
     return new_network(config.with_model(num_classes=0).model)
 
@@ -61,23 +69,23 @@ def embed(
         refuse(settle_classes(samples, None, None)[1])
     else:
         log.info("The file will have no labels. %s", samples.label_problems[0])
-    refuse_to_overwrite(output, _is_ours)
-    model = encoder_of(config, source)
+    refuse(unfit_images(samples))
+    model = encoder_of(config, source, projects=True)
+    width = model.config.projection or model.num_features
     about = _about(samples, is_labelled) | {"model": _identity(model, config)}
     model.to(device_of(world))
 
     def compute(images: Tensor) -> list[Tensor]:
-        return [model(images, output="features").float()]
+        return [model(images, output="embedding").float()]
 
-    warn_if_blank(samples)
     with inference(config, device_of(world)) as precision:
         log.info("Encoding %s images in %s.", f"{len(samples):,}", precision)
-        outputs, lost = in_order(compute, samples, config, world), []
+        outputs, lost = in_order(compute, samples, config, world), dict[int, str]()
         if world and not world.is_first:
             list(outputs)  # it gets none
             return
         with staged(output) as draft, draft.open("wb") as file:
-            _write_start(file, samples, model.num_features, is_labelled, about)
+            _write_start(file, samples, width, is_labelled, about)
             for own, (features,), bad in outputs:
                 if not features.isfinite().all():
                     raise UserError(
@@ -85,16 +93,15 @@ def embed(
                         "data.std, or use an earlier checkpoint."
                     )
                 features[[sample - own.start for sample in bad]] = math.nan
-                lost += [samples.undecodable(sample, why) for sample, why in bad.items()]
+                lost |= bad
+                refuse(too_many_undecodable(samples, lost) if bad else [])
                 file.write(features.numpy().tobytes())
             file.writelines(_keys(samples))
             file.flush()
             os.fsync(file.fileno())
-    log_remarks([], lost)
+    log_remarks([], [samples.undecodable(sample, why) for sample, why in lost.items()])
     rest = f", with NaN for {len(lost):,} that can't be decoded" * bool(lost)
-    log.info(
-        "Wrote %s x %d features to %s%s.", f"{len(samples):,}", model.num_features, output, rest
-    )
+    log.info("Wrote %s x %d features to %s%s.", f"{len(samples):,}", width, output, rest)
 
 
 def _identity(model: Network, config: Config) -> str:
@@ -137,12 +144,6 @@ def _write_start(
         file.write(
             samples.targets(np.arange(start, min(count, start + _LABELS_AT_A_TIME))).tobytes()
         )
-
-
-def _is_ours(path: Path) -> bool:
-    with suppress(SafetensorError), safe_open(path, "pt") as file:
-        return "embeddings_version" in (file.metadata() or ())
-    return False
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -12,7 +11,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vitscale.config import Config, DataConfig
@@ -21,13 +19,14 @@ from vitscale.data.dataset import Dataset, Role
 from vitscale.data.device import Batch
 from vitscale.data.opening import open_dataset
 from vitscale.data.problems import refuse
-from vitscale.data.splits import open_data, places_in_class, settle_classes, warn_of_small_classes
+from vitscale.data.splits import open_data, places_in_class, settle_classes
+from vitscale.data.vetting import undecodable_allowed, vet
 from vitscale.engine.world import World, join_world
 from vitscale.errors import UserError
 from vitscale.evaluation.accuracy import evaluation_loader
 from vitscale.evaluation.embeddings import encoder_of
 from vitscale.evaluation.inference import inference
-from vitscale.files import refuse_to_overwrite, staged
+from vitscale.files import staged
 from vitscale.objectives import Objective
 from vitscale.weights.sources import Source
 from vitscale.weights.tensor_files import write_tensor_file
@@ -35,6 +34,7 @@ from vitscale.weights.tensor_files import write_tensor_file
 log = logging.getLogger(__name__)
 
 _ROWS_AT_A_TIME = 4096
+_OF_ANY_SET = "timeout", "retries", "max_undecodable", "white_level", "check_manifest"
 
 
 class Features(NamedTuple):
@@ -77,15 +77,32 @@ class Probe:
         except UserError as error:
             raise UserError(f"The few-shot probe needs labelled shards. {error}") from error
 
-        warn_of_small_classes(train, max(fewshot.shots))
+        fewshot = _with_possible_shots(fewshot, train)
         # The same draws in every run, whatever its seed, so that runs can be compared.
         places = np.stack([places_in_class(train, draw) for draw in range(fewshot.draws)])
         taken = np.flatnonzero(places.min(axis=0) < max(fewshot.shots))
         return cls(fewshot, train.subset(taken), places[:, taken], val, classes)
 
+    @property
+    def fingerprint(self) -> str:
+        """It follows the sets, but not how many shots are drawn from them."""
+        return f"{len(self.examples.source):,} samples, and {self.val.fingerprint}"
+
+    def vet(self, seen: Collection[str]) -> None:
+        name = "fewshot" if self.config.val else "val"
+        refuse(vet(self.examples, {name: self.val}, seen))
+
     def accuracies(self, examples: Features, val: Features) -> dict[int, list[float]]:
         """By shots, each draw's top-1 in percent. All ranks call it together."""
         decoded = _total(val.labels.new_tensor([len(examples.labels), len(val.labels)])).tolist()
+        for samples, count in zip((self.examples, self.val), decoded, strict=True):
+            allowed = undecodable_allowed(len(samples), samples.data.max_undecodable)
+            if (lost := len(samples) - count) > allowed:
+                raise UserError(
+                    f"{lost:,} of the probe's {len(samples):,} images at {samples.file_of(0)} "
+                    f"can't be decoded, and data.max_undecodable allows {allowed:,}. Convert or "
+                    "remove them, or raise --data.max_undecodable."
+                )
         if lost := len(self.examples) + len(self.val) - sum(decoded):
             log.warning(
                 "%d of the probe's images can't be decoded. An example is left out, and a scored "
@@ -108,13 +125,31 @@ class Probe:
         return 100 * _total(hits.sum()).item() / len(self.val)
 
 
+def _with_possible_shots(config: FewshotConfig, train: Dataset) -> FewshotConfig:
+    """A 25-shot score needs 25 images of every class. Default shots that lack them are dropped."""
+    counts = train.class_counts()
+    rarest = int(np.where(counts > 0, counts, np.inf).argmin())
+    possible = tuple(shots for shots in config.shots if shots <= counts[rarest])
+    if possible == config.shots:
+        return config
+    cause = f"The class {train.classes.name(rarest)!r} has only {counts[rarest]:,.0f} images"
+    if config.shots != FewshotConfig().shots:
+        raise UserError(
+            f"{cause}, so there can be no {max(config.shots)}-shot score. Set --fewshot.shots "
+            f"{','.join(map(str, possible or [int(counts[rarest])]))}."
+        )
+    log.info("%s, so the probe stops at %d shots.", cause, max(possible))
+    return config.model_copy(update={"shots": possible})
+
+
 def _open_sets(
     config: Config, opened: tuple[Dataset, Dataset | None] | None
 ) -> tuple[Dataset, Dataset]:
     """A table labels the shards of `data` alone: other shards may use the same keys."""
     fewshot, data = config.fewshot, config.data
     if fewshot.train:
-        own = DataConfig(timeout=data.timeout, retries=data.retries)  # shards, whatever data.source
+        # They are shards or folders, whatever data.source is.
+        own = DataConfig(**{field: getattr(data, field) for field in _OF_ANY_SET})
         train, val = _with_own_labels(fewshot.train, own, "train", data), None
     elif fewshot.val and not data.train:
         raise UserError("Give the probe's examples too, as fewshot.train or data.train.")
@@ -192,8 +227,7 @@ def probe_source(
 ) -> dict[int, list[float]]:
     """By shots, each draw's top-1. All ranks call it together, and get the same result."""
     probe, world = Probe.open(config), join_world()
-    if saved:
-        world.on_first(lambda: refuse_to_overwrite(saved, _holds_features))
+    world.on_first(lambda: probe.vet(config.eval.seen))
     sets = {"train": probe.examples, "val": probe.val}
     with (
         evaluation_loader(probe.examples, config, world) as examples,
@@ -206,12 +240,6 @@ def probe_source(
     if saved:
         _save(saved, sets, features, world)
     return probe.accuracies(features["train"], features["val"])
-
-
-def _holds_features(path: Path) -> bool:
-    with suppress(SafetensorError), safe_open(path, "pt") as file:
-        return {"format_version", "train_keys", "val_keys"} <= set(file.metadata() or ())
-    return False
 
 
 def _save(

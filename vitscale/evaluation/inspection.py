@@ -12,11 +12,19 @@ from torch import Tensor, nn
 
 from vitscale.config import Config, DataConfig
 from vitscale.data.device import lone_device, normaliser
-from vitscale.data.images import Undecodable, decode, files_under, has_image_suffix, read_image_file
+from vitscale.data.images import (
+    Undecodable,
+    at_white_level,
+    decode,
+    files_under,
+    has_image_suffix,
+    read_image_file,
+)
 from vitscale.data.transforms import evaluation_pixels
 from vitscale.errors import UserError
 from vitscale.evaluation import plots
-from vitscale.files import refuse_to_overwrite, starts_with, write_text
+from vitscale.evaluation.outputs import claim_outputs
+from vitscale.files import write_text
 from vitscale.formats import as_json
 from vitscale.model import Network, VisionTransformer
 from vitscale.model.positions import offset_rows
@@ -84,9 +92,12 @@ _COMPONENTS, _IMAGES_MEASURED, _IMAGES_SHOWN = 28, 128, 24  # the first two are 
 
 
 @torch.no_grad()
-def inspect(config: Config, source: Source, paths: list[Path], folder: Path) -> Iterator[Path]:
+def inspect(
+    config: Config, source: Source, paths: list[Path], folder: Path, overwrite: bool = False
+) -> Iterator[Path]:
     """Yields each file that it writes. In fp32, on a GPU if there is one."""
-    _refuse_foreign_files(folder, paths)
+    outputs = [folder / "inspection.json", *(folder / f"{name}.png" for name in sorted(_FIGURES))]
+    claim_outputs(config, outputs, overwrite, paths)
     if len(paths) > _IMAGES_MEASURED:
         log.info("Of %s images, %d are taken at even strides.", f"{len(paths):,}", _IMAGES_MEASURED)
         paths = [paths[i * len(paths) // _IMAGES_MEASURED] for i in range(_IMAGES_MEASURED)]
@@ -123,18 +134,6 @@ def inspect(config: Config, source: Source, paths: list[Path], folder: Path) -> 
     yield folder / "inspection.json"
 
 
-def _refuse_foreign_files(folder: Path, inputs: list[Path]) -> None:
-    numbers = folder / "inspection.json"
-    refuse_to_overwrite(numbers, starts_with(b'{"format_version": 1, "images": '))
-
-    def is_ours(path: Path) -> bool:
-        """The first release left its figures unsigned."""
-        return plots.is_ours(path) or (numbers.exists() and plots.is_ours(path, "Matplotlib"))
-
-    for name in sorted(_FIGURES):
-        refuse_to_overwrite(folder / f"{name}.png", is_ours, inputs)
-
-
 def _pixels(path: Path, config: Config) -> np.ndarray:
     if isinstance(pixels := load_pixels(path, config), str):
         raise UserError(f"Can't decode {path}: {pixels}.")
@@ -163,7 +162,7 @@ def find_images(paths: Sequence[Path]) -> list[Path]:
 def load_pixels(path: Path, config: Config) -> np.ndarray | str:
     """uint8 (height, width, 3), or the reason why there are none."""
     try:
-        image = decode(read_image_file(path))
+        image = decode(at_white_level(read_image_file(path), config.data.white_level))
     except (Undecodable, OSError) as reason:
         return str(reason)
     return evaluation_pixels(image, config.model.input_size, config.data)

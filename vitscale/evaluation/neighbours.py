@@ -16,7 +16,7 @@ from vitscale.config.plugins import needs_labels, objective_class
 from vitscale.data.dataset import Dataset
 from vitscale.data.problems import refuse
 from vitscale.data.splits import settle_classes
-from vitscale.errors import UserError
+from vitscale.errors import UserError, first_line
 from vitscale.evaluation.fewshot import Features
 from vitscale.evaluation.logistic import fit_logistic
 
@@ -79,9 +79,12 @@ class Neighbours:
             if config.eval.knn or has_probe:
                 asked = "eval.knn" if config.eval.knn else "eval.linear_probe"
                 raise UserError(f"{asked} needs labelled shards. {error}") from error
-            is_labelled = val and all(s.label(0) >= 0 for s in (train, val))
-            reason = str(error).partition("\n")[0]
-            (log.warning if is_labelled else log.info)("There will be no k-NN accuracy. %s", reason)
+            if val and all(each.label(0) >= 0 for each in (train, val)):
+                raise UserError(
+                    "The k-NN accuracy, which chooses the best checkpoint, can't be measured. "
+                    f"{error} To train without it, set --eval.knn 0."
+                ) from error
+            log.info("There will be no k-NN accuracy. %s", first_line(error))
             return None
         # The same in every run, whatever its seed, so that runs can be compared.
         count = min(len(train), config.eval.knn_bank)

@@ -18,17 +18,11 @@ from vitscale.evaluation.comparison import Experiment, differences
 from vitscale.files import staged
 
 _FILTERS_IN_A_ROW, _IMAGES_IN_A_ROW = 7, 6
-_SOFTWARE = "vitscale"
 
 
 def save(figure: Figure, path: Path) -> None:
     with staged(path) as draft:
-        figure.savefig(draft, format="png", dpi=110, metadata={"Software": _SOFTWARE})
-
-
-def is_ours(path: Path, software: str = _SOFTWARE) -> bool:
-    with Image.open(path) as image:
-        return str(image.info.get("Software")).startswith(software)
+        figure.savefig(draft, format="png", dpi=110)
 
 
 def draw_filters(components: np.ndarray) -> Figure:

@@ -17,8 +17,7 @@ from torch import Tensor
 
 from vitscale.config import Config, DataConfig, ModelConfig
 from vitscale.data.dataset import Dataset, DataSource
-from vitscale.data.discovery import is_shard_name
-from vitscale.data.doubts import warn_if_blank
+from vitscale.data.discovery import is_parquet_name, is_shard_name
 from vitscale.data.folders import ImageFolders, holds_loose_images
 from vitscale.data.images import (
     Picture,
@@ -27,9 +26,10 @@ from vitscale.data.images import (
 )
 from vitscale.data.opening import open_dataset
 from vitscale.data.problems import log_remarks, refuse
+from vitscale.data.vetting import unfit_images
 from vitscale.errors import UserError
 from vitscale.evaluation.inference import device_of, in_order
-from vitscale.files import refuse_to_overwrite, staged, starts_with
+from vitscale.files import staged
 from vitscale.weights.loading import build_model
 from vitscale.weights.sources import Source
 
@@ -64,6 +64,7 @@ def predict(
     """In fp32, on a GPU if there is one. With a `world`, rank 0 gets them all."""
     source.require_head()
     sets = list(_open(inputs, config.data))
+    refuse([p for samples in sets for p in unfit_images(samples, may_be_undecodable=True)])
     model, names = build_model(source, config.model).to(device_of(world)), source.card.labels
 
     @torch.no_grad()
@@ -75,7 +76,6 @@ def predict(
         return Guess(index, names[index], *((None, value) if is_value else (value, None)))
 
     for samples in sets:
-        warn_if_blank(samples)
         is_labelled = has_labels(samples)
         for own, (classes, values), bad in in_order(compute, samples, config, world):
             for sample, indices, row in zip(own, classes.tolist(), values.tolist(), strict=True):
@@ -109,7 +109,9 @@ def has_labels(samples: Dataset) -> bool:
 
 def _open(inputs: Sequence[str | Image.Image], data: DataConfig) -> Iterator[Dataset]:
     def is_one_image(given: str | Image.Image) -> bool:
-        is_of_shards = isinstance(given, str) and (is_shard_name(given) or given.endswith(".json"))
+        is_of_shards = isinstance(given, str) and (
+            is_shard_name(given) or is_parquet_name(given) or given.endswith(".json")
+        )
         return not isinstance(given, str) or (os.path.isfile(given) and not is_of_shards)  # noqa: PTH113
 
     for are_images, group in groupby(inputs, is_one_image):
@@ -165,7 +167,6 @@ class _Images(DataSource):
 def prediction_rows(
     path: Path, config: Config, source: Source, top: int
 ) -> Iterator[Callable[[Prediction], None]]:
-    refuse_to_overwrite(path, starts_with(b"path,shard,label,"), [config.data.labels])
     names, is_regression = source.card.labels, config.model.activation == "none"
     titles = ["path", "shard", "label", *guess_titles(names, min(top, len(names)), is_regression)]
 

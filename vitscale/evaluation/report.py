@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from vitscale.credentials import redact
+from vitscale.credentials import redact_address
 from vitscale.data.dataset import Dataset
 from vitscale.data.images import decode
 from vitscale.errors import UserError
 from vitscale.files import write_text
 
-REPORT_START = "<!doctype html>\n<!-- vitscale report, format_version 1 -->"
+_START = "<!doctype html>\n<!-- vitscale report, format_version 1 -->"
 
 _BINS = 15
 _ROWS_SHOWN, _CLASSES_IN_MATRIX, _MISTAKES_SHOWN, _THUMBNAIL, _MAP_SIDE = 25, 20, 48, 160, 1000
@@ -84,9 +84,9 @@ def write_report(
     classes: list[dict[str, Any]],
     details: dict[str, Any],
 ) -> None:
-    title = escape(redact(f"{model} on {', '.join(samples.source.paths[:3])}"))
+    title = escape(f"{model} on {', '.join(map(redact_address, samples.source.paths[:3]))}")
     page = [
-        f'{REPORT_START}\n<meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>',
+        f'{_START}\n<meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>',
         f"<h1>Evaluation</h1><p>{title}</p>",
         _table([{"metric": name, "value": value} for name, value in metrics.items()]),
         _classes(classes, samples.task == "regression"),

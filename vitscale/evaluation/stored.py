@@ -1,6 +1,5 @@
 """k-NN and the linear probe, on features that `vitscale embed` has stored."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,38 +8,43 @@ import torch
 from torch import Tensor
 
 from vitscale.data.device import lone_device
+from vitscale.data.vetting import undecodable_allowed
 from vitscale.errors import UserError
 from vitscale.evaluation.embeddings import Embeddings
 from vitscale.evaluation.logistic import fit_logistic
 from vitscale.evaluation.neighbours import are_hits, nearest, votes
 
-log = logging.getLogger(__name__)
-
 _QUERIES_AT_A_TIME, _ROWS_AT_A_TIME = 4096, 16_384  # their cosines take 256 MiB
 MOST_NEIGHBOURS = 1000
 
 
-def knn(train: Path, val: Path, counts: Sequence[int]) -> dict[int, dict[str, float]]:
+def knn(
+    train: Path, val: Path, counts: Sequence[int], max_undecodable: float | None = None
+) -> dict[int, dict[str, float]]:
     """The scores, by the number of neighbours."""
     if not counts or not 0 < min(counts) <= max(counts) <= MOST_NEIGHBOURS:
         raise UserError(f"k must be from 1 to {MOST_NEIGHBOURS:,}.")
     bank, queries, classes = _open(train, val)
+    lost = _count_undecodable(bank, queries, max_undecodable)
     hits: dict[int, list[Tensor]] = {k: [] for k in counts}
     for features, labels in queries.parts(_QUERIES_AT_A_TIME, lone_device()):
         cosines, found = nearest(features, _decoded(bank), max(counts))
         for k, own in hits.items():
             own.append(are_hits(votes(cosines[:, :k], found[:, :k], classes), labels))
-    return {k: _scores(own, queries) for k, own in hits.items()}
+    return {k: _scores(own, queries, lost) for k, own in hits.items()}
 
 
-def linear_probe(train: Path, val: Path, penalty: float, iterations: int) -> dict[str, float]:
+def linear_probe(
+    train: Path, val: Path, penalty: float, iterations: int, max_undecodable: float | None = None
+) -> dict[str, float]:
     if not 0 <= penalty < torch.inf:
         raise UserError("The penalty must be a number, and not below 0.")
     examples, scored, classes = _open(train, val)
+    lost = _count_undecodable(examples, scored, max_undecodable)
     start = torch.zeros(classes, examples.width + 1, device=lone_device())
     probe = fit_logistic(lambda: _decoded(examples), start, penalty, iterations)
     parts = scored.parts(_QUERIES_AT_A_TIME, lone_device())
-    return _scores([are_hits(probe(features), labels) for features, labels in parts], scored)
+    return _scores([are_hits(probe(features), labels) for features, labels in parts], scored, lost)
 
 
 def _open(*paths: Path) -> tuple[Embeddings, Embeddings, int]:
@@ -52,7 +56,10 @@ def _open(*paths: Path) -> tuple[Embeddings, Embeddings, int]:
             "with one model."
         )
     if train.model and val.model and train.model != val.model:
-        log.warning("The two files are of different models, sizes or normalisations.")
+        raise UserError(
+            f"{train.path} and {val.path} are of different models, image sizes or normalisations, "
+            "so their features can't be compared. Embed both with one model."
+        )
     if train.class_names != val.class_names:
         numbers = {name: number for number, name in enumerate(_names(train))}
         names = _names(val)
@@ -65,6 +72,21 @@ def _open(*paths: Path) -> tuple[Embeddings, Embeddings, int]:
     return train, val, 1 + int(max(train.labels.max(), val.labels.max()))
 
 
+def _count_undecodable(train: Embeddings, val: Embeddings, fraction: float | None) -> int:
+    """Return how many of `val`'s rows have no features. Too many, in either file, are refused."""
+    for each in train, val:
+        parts = each.parts(_ROWS_AT_A_TIME, torch.device("cpu"))
+        lost = sum(int((~features.sum(dim=1).isfinite()).sum()) for features, _ in parts)
+        total = len(each.labels)
+        if lost > (allowed := min(total - 1, undecodable_allowed(total, fraction))):
+            raise UserError(
+                f"{each.path} has no features for {lost:,} of its {total:,} images, which couldn't "
+                f"be decoded, and data.max_undecodable allows {allowed:,}. Convert or remove those "
+                "and embed again, or raise --data.max_undecodable."
+            )
+    return lost
+
+
 def _names(embeddings: Embeddings) -> list[str]:
     return embeddings.class_names or list(map(str, range(int(embeddings.labels.max()) + 1)))
 
@@ -75,10 +97,11 @@ def _decoded(embeddings: Embeddings) -> Iterator[tuple[Tensor, Tensor]]:
         yield (features, labels) if kept.all() else (features[kept], labels[kept])
 
 
-def _scores(hits: list[Tensor], scored: Embeddings) -> dict[str, float]:
+def _scores(hits: list[Tensor], scored: Embeddings, lost: int) -> dict[str, float]:
     right, counts = scored.labels.bincount(torch.cat(hits).cpu().double()), scored.labels.bincount()
     return {
         "top1": 100 * right.sum().item() / len(scored.labels),
         "mean_class_top1": 100 * (right / counts)[counts > 0].mean().item(),
         "samples": len(scored.labels),
+        **({"undecodable": lost} if lost else {}),
     }

@@ -13,15 +13,18 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from vitscale.config import ModelConfig
 from vitscale.config.model import Recompute, Size
+from vitscale.data.draws import lent_key
 from vitscale.model.attention import Attention
 from vitscale.model.drop_path import Kept, select, select_sum, spread, weigh
+from vitscale.model.dropout import Dropout, Noise, draw_noise, dropped
 from vitscale.model.fp8 import Fp8Linear, fp8_mlp
 from vitscale.model.fused import WIDEST_NORM, add_and_norm, gelu_after_bias
-from vitscale.model.mlp import Dropout, Mlp
+from vitscale.model.mlp import Mlp
 from vitscale.model.network import Unit, is_plain
 
 T = TypeVar("T")
 
+_OF_TORCH = nn.Linear, nn.LayerNorm, nn.GELU, nn.Identity
 _LEAST_SCALE = 1e-12  # stands in for a LayerScale of 0, which `_ScaleGradient` would divide by
 
 
@@ -52,6 +55,8 @@ class Block(Unit):
         self.mlp = Mlp(config)
         self.ls2 = LayerScale(width, scale) if scale else None
         self.drop = Dropout(config.dropout)
+        # Dropout comes after attention, inside the MLP, and after it.
+        self.dropped_widths = width, config.mlp_width, width
 
     def forward(
         self,
@@ -62,11 +67,22 @@ class Block(Unit):
         queries: int | None = None,
         grid: Size | None = None,  # of the patches, if it isn't the model's own
         rope: Tensor | None = None,  # (tokens, head width), or one such for each sample
+        token_noise: Tensor | None = None,  # dropout's draws, from `draw_noise`
+        channel_noise: Tensor | None = None,
     ) -> Tensor:
         """(batch, tokens, width) -> the same, or only the first `queries` tokens"""
-        return self.run(
-            x, attn_kept=attn_kept, mlp_kept=mlp_kept, queries=queries, grid=grid, rope=rope
-        )
+        if token_noise is None and self.drops:
+            token_noise, (channel_noise,) = draw_noise(
+                lent_key(len(x)), x, [sum(self.dropped_widths)]
+            )
+        kept = {"attn_kept": attn_kept, "mlp_kept": mlp_kept}
+        noise = {"token_noise": token_noise, "channel_noise": channel_noise}
+        return self.run(x, **kept, queries=queries, grid=grid, rope=rope, **noise)
+
+    @property
+    def drops(self) -> bool:
+        """Whether dropout is in force."""
+        return self.training and bool(getattr(self.drop, "p", 0))
 
     def run(self, x: Tensor, **options: Any) -> Tensor:
         """What CUDA graphs record, and then stand in for."""
@@ -84,19 +100,29 @@ class Block(Unit):
         queries: int | None,
         grid: Size | None,
         rope: Tensor | None,
+        token_noise: Tensor | None,
+        channel_noise: Tensor | None,
     ) -> Tensor:
+        noises: list[Noise | None] = [None] * 3
+        if token_noise is not None and channel_noise is not None:
+            pairs = zip((attn_kept, mlp_kept, mlp_kept), channel_noise.split(self.dropped_widths))  # noqa: B905
+            noises = [Noise(token_noise[k.rows] if k else token_noise, own) for k, own in pairs]
+        after_attention, in_mlp, after_mlp = noises
         ls1 = _foldable(self.ls1, self.attn, Attention, "proj")
         ls2 = _foldable(self.ls2, self.mlp, Mlp, "fc2")
         if attn_kept is None and mlp_kept is None and queries is None and self._may_fuse_norms(x):
-            return self._run_with_fused_norms(x, grid, rope, ls1, ls2)
+            return self._run_with_fused_norms(x, grid, rope, ls1, ls2, noises)
 
         def branches(x: Tensor) -> tuple[Tensor, Tensor]:
             own = rope if rope is None or rope.ndim == 2 else select(rope, attn_kept)
             attended = self._attention_branch(select(x, attn_kept), queries, grid, own, ls1)
-            attended = weigh(_scaled(self.drop(attended), self.ls1, ls1), attn_kept, x.dtype)
+            attended = _scaled(dropped(self.drop, attended, after_attention), self.ls1, ls1)
+            attended = weigh(attended, attn_kept, x.dtype)
             between = select_sum(x[:, :queries], attended, attn_kept, mlp_kept)
-            update = self._recomputed_at(("mlp",), lambda x: self._mlp_branch(x, ls2), between)
-            return attended, self.drop(update)
+            update = self._recomputed_at(
+                ("mlp",), lambda x: self._mlp_branch(x, ls2, in_mlp), between
+            )
+            return attended, dropped(self.drop, update, after_mlp)
 
         attended, update = self._recomputed_at(("full",), branches, x)
         update = weigh(_scaled(update, self.ls2, ls2), mlp_kept, x.dtype)
@@ -110,6 +136,7 @@ class Block(Unit):
         rope: Tensor | None,
         ls1: LayerScale | None,
         ls2: LayerScale | None,
+        noises: list[Noise | None],
     ) -> Tensor:
         """Compute the same, for a block that skips and recomputes nothing.
 
@@ -121,20 +148,21 @@ class Block(Unit):
             is_last = scale is None and not self.drop.p and is_plain(self.drop, Dropout)
             return last.bias if is_last and is_plain(last, nn.Linear) else None
 
+        after_attention, in_mlp, after_mlp = noises
         shift = movable_bias(self.attn.proj, self.ls1)
         x, normed = add_and_norm(x, None, self.norm1, shift)
         attended = self.attn.attend(*self._project(normed, None, rope), grid, rope)
         attended = _linear_before(ls1, self.attn.proj, attended, with_bias=shift is None)
-        attended = _scaled(self.drop(attended), self.ls1, ls1)
+        attended = _scaled(dropped(self.drop, attended, after_attention), self.ls1, ls1)
 
         shift = movable_bias(self.mlp.fc2, self.ls2)
         x, normed = add_and_norm(x, attended, self.norm2, shift)
         if self._may_fuse_fp8_mlp():
             update = fp8_mlp(normed, self.mlp)
         else:
-            hidden = self._activate(self._expand(normed))
+            hidden = self._activate(self._expand(normed), in_mlp)
             update = _linear_before(ls2, self.mlp.fc2, hidden, with_bias=shift is None)
-        return x + _scaled(self.drop(update), self.ls2, ls2)
+        return x + _scaled(dropped(self.drop, update, after_mlp), self.ls2, ls2)
 
     def _attention_branch(
         self,
@@ -155,9 +183,10 @@ class Block(Unit):
         q, k, v = self._recomputed_at(("cheap", "mlp"), project, x, save_matmuls=True)
         return _linear_before(scale, self.attn.proj, self.attn.attend(q, k, v, grid, rope))
 
-    def _mlp_branch(self, x: Tensor, scale: LayerScale | None) -> Tensor:
+    def _mlp_branch(self, x: Tensor, scale: LayerScale | None, noise: Noise | None) -> Tensor:
         if not is_plain(self.mlp, Mlp):
-            return self.mlp(self.norm2(x))
+            takes_noise = noise is not None and type(self.mlp).forward is Mlp.forward
+            return self.mlp(self.norm2(x), **{"noise": noise} if takes_noise else {})
 
         if self._may_fuse_fp8_mlp():  # It saves no more than `cheap` would.
             return fp8_mlp(self.norm2(x), self.mlp)
@@ -166,7 +195,7 @@ class Block(Unit):
             return self._expand(self.norm2(x))
 
         def contract(hidden: Tensor) -> Tensor:
-            return _linear_before(scale, self.mlp.fc2, self._activate(hidden))
+            return _linear_before(scale, self.mlp.fc2, self._activate(hidden, noise))
 
         hidden = self._recomputed_at(("cheap",), expand, x, save_matmuls=True)
         return self._recomputed_at(("cheap",), contract, hidden)
@@ -182,9 +211,10 @@ class Block(Unit):
             return F.linear(normed, fc1.weight, fc1.bias.detach())
         return fc1(normed)
 
-    def _activate(self, hidden: Tensor) -> Tensor:
+    def _activate(self, hidden: Tensor, noise: Noise | None) -> Tensor:
         mlp, gelu = self.mlp, self._fused_gelu()
-        return mlp.drop(gelu_after_bias(hidden, mlp.fc1.bias, gelu) if gelu else mlp.act(hidden))
+        hidden = gelu_after_bias(hidden, mlp.fc1.bias, gelu) if gelu else mlp.act(hidden)
+        return dropped(mlp.drop, hidden, noise)
 
     # A shortcut is taken only if nobody has hooked or replaced the layers that it stands in for.
 
@@ -219,9 +249,12 @@ class Block(Unit):
         # The compiler would recompute a region's output too, unless it is told to keep matmuls.
         needs_policy = save_matmuls and torch.compiler.is_compiling()
         policy: Any = {"context_fn": _save_matmuls} if needs_policy else {}
-        return checkpoint(
-            region, x, use_reentrant=False, preserve_rng_state=self.drop.p > 0, **policy
+        # Only a layer of the user's, such as LoRA's dropout, draws from torch's generator.
+        may_draw = not torch.compiler.is_compiling() and any(
+            type(layer).__module__.partition(".")[0] != "vitscale" and type(layer) not in _OF_TORCH
+            for layer in self.modules()
         )
+        return checkpoint(region, x, use_reentrant=False, preserve_rng_state=may_draw, **policy)
 
 
 def _save_matmuls() -> tuple[Any, Any]:
@@ -288,7 +321,7 @@ def _compiled_run(any_batch_size: bool) -> Callable[..., Tensor]:
     """One compiled function for all blocks. It is inside `forward`, clear of ZeRO-3's hooks."""
     # It warns of in-place operations in any region with a policy. Ours have none.
     logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
-    # Or on a GPU, recomputed dropout would draw from a generator of its own, which no seed resets.
+    # Or on a GPU, a user's recomputed dropout would draw from a generator that no seed resets.
     torch._functorch.config.graphsafe_rng_functionalization = False
     # Each resolution has up to four graphs, and the compiler would fail at the ninth.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)

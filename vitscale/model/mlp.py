@@ -5,18 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscale.config import ModelConfig
+from vitscale.model.dropout import Dropout, Noise, dropped
 from vitscale.model.network import is_plain
-
-
-class Dropout(nn.Dropout):
-    """Given a `rate`, a compiled block reads it as it runs, so a check can switch dropout off."""
-
-    rate: Tensor | None = None
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.rate is None or not self.training:
-            return super().forward(x)
-        return x * (torch.rand_like(x, dtype=torch.float32) >= self.rate) / (1 - self.rate)
 
 
 class QuickGELU(nn.Module):
@@ -41,8 +31,8 @@ class Mlp(nn.Module):
         self.drop = Dropout(config.dropout)
         self.fc2 = nn.Linear(hidden, config.width, bias=config.proj_bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(self.drop(self.act(self.fc1(x))))
+    def forward(self, x: Tensor, noise: Noise | None = None) -> Tensor:
+        return self.fc2(dropped(self.drop, self.act(self.fc1(x)), noise))
 
     @property
     def gelu(self) -> str | None:

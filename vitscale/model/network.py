@@ -11,8 +11,9 @@ from vitscale.config.model import Recompute, Size
 from vitscale.data.transforms import EvalTransform
 from vitscale.errors import UserError
 
-# Logits (batch, classes); the head's input (batch, features); or (batch, tokens, width).
-Output = Literal["logits", "features", "tokens"]
+# Logits (batch, classes); the head's input (batch, features); that through any projection, as
+# CLIP's; or (batch, tokens, width).
+Output = Literal["logits", "features", "embedding", "tokens"]
 
 
 class Unit(nn.Module):
@@ -57,6 +58,7 @@ class Network(nn.Module):
     """Called with normalised images, a RandomKey or None, and `output`."""
 
     card: Any = None  # a loaded model's, with its preprocessing and class names
+    projection: Any
     blocks_name: ClassVar[str]  # the list whose members are the layers
     after_blocks: ClassVar[tuple[str, ...]]
 
@@ -73,7 +75,7 @@ class Network(nn.Module):
     @property
     def transform(self) -> EvalTransform:
         """From a PIL image to this model's input (3, height, width), as in evaluation."""
-        return EvalTransform(self.config.input_size, self.preprocessing)
+        return EvalTransform(self.config.input_size, self._known_preprocessing())
 
     @property
     def preprocessing(self) -> DataConfig:
@@ -103,16 +105,17 @@ class Network(nn.Module):
 
     @property
     def pretrained_cfg(self) -> dict[str, Any]:
-        return timm_preprocessing(self.config.input_size, self.preprocessing)
+        return timm_preprocessing(self.config.input_size, self._known_preprocessing())
 
     def get_classifier(self) -> nn.Module:
         return self.classifier if self.num_classes else self.head
 
     def reset_classifier(self, num_classes: int) -> None:
         """A new head, which starts at zero."""
-        self.config = self.config.model_copy(
-            update={"num_classes": num_classes, "head_activation": None}
-        )
+        update: dict[str, Any] = {"num_classes": num_classes, "head_activation": None}
+        if self.config.projection:
+            update["projection"] = self.projection = None
+        self.config = self.config.model_copy(update=update)
         self.head = self._new_head().to(next(self.parameters()))
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
@@ -130,6 +133,14 @@ class Network(nn.Module):
         for unit in self.modules():
             if isinstance(unit, Unit):
                 unit.recompute = "full" if enable else "none"
+
+    def _known_preprocessing(self) -> DataConfig:
+        if self.card and not self.card.is_normalisation_known:
+            raise UserError(
+                "The model's file doesn't say how its images were normalised. Give load_model the "
+                "mean= and std= that it was trained with."
+            )
+        return self.preprocessing
 
     def _new_head(self) -> nn.Module:
         raise NotImplementedError

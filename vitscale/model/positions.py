@@ -71,8 +71,9 @@ def resize_positions(table: Tensor, grid: Size, new_grid: Size, antialias: bool 
     """(1, patches, width) on `grid` -> on `new_grid`. Bicubic, and as in timm, antialiased."""
     if grid == new_grid:
         return table
-    if table.requires_grad and torch.is_grad_enabled():
-        # As matmuls: on a GPU, interpolate's backward pass is slow and not deterministic.
+    if (table.requires_grad and torch.is_grad_enabled()) or torch.jit.is_tracing():
+        # As matmuls: on a GPU, interpolate's backward pass is slow and not deterministic, and
+        # the TorchScript exporter has no antialiasing.
         rows, columns = (
             _resizing(*sides, antialias, table.device) for sides in zip(grid, new_grid, strict=True)
         )

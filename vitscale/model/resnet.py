@@ -86,7 +86,7 @@ class ResNet(Network):
         maps = self.forward_features(images)
         if output == "tokens":
             return maps.flatten(2).transpose(1, 2)
-        return self.forward_head(maps, pre_logits=output == "features")
+        return self.forward_head(maps, pre_logits=output != "logits")
 
     def forward_features(self, images: Tensor) -> Tensor:
         """Normalised images -> the map after the final norm (batch, channels, rows, columns)"""
@@ -97,7 +97,9 @@ class ResNet(Network):
         pooled = x.mean(dim=(2, 3), keepdim=True)
         return (pooled if pre_logits else self.head(pooled)).flatten(1)
 
-    def feature_maps(self, images: Tensor, blocks: Sequence[int] = (-1,)) -> list[Tensor]:
+    def feature_maps(
+        self, images: Tensor, blocks: Sequence[int] = (-1,), *, key: RandomKey | None = None
+    ) -> list[Tensor]:
         """Normalised images of any size -> each stage's output (batch, channels, rows, columns)"""
         wanted, maps = self._layers_among(blocks), [self.stem(images)]
         for stage in list(self.stages.children())[: max(wanted) + 1]:

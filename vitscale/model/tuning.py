@@ -8,8 +8,9 @@ from torch import nn
 from vitscale.errors import UserError
 from vitscale.model.attention import Attention
 from vitscale.model.block import Block, LayerScale
+from vitscale.model.dropout import Dropout
 from vitscale.model.fp8 import Fp8Linear
-from vitscale.model.mlp import Dropout, Mlp, QuickGELU, SwiGLU
+from vitscale.model.mlp import Mlp, QuickGELU, SwiGLU
 from vitscale.model.network import is_plain
 
 _FUSED_ATTENTION = "cudnn", "flash", "efficient"
@@ -43,16 +44,13 @@ class Tuning(NamedTuple):
 PLAIN = Tuning(failed_attention=_FUSED_ATTENTION)
 
 
-def tune(root: nn.Module, tuning: Tuning, device: torch.device, dropout: bool = True) -> None:
-    """Make every block in `root` run this way. Switching `dropout` off compiles nothing anew."""
+def tune(root: nn.Module, tuning: Tuning) -> None:
+    """Make every block in `root` run this way."""
     for block in (inner for inner in root.modules() if isinstance(inner, Block)):
         block.compiled, block.fused = tuning.compiled, tuning.fused_kernels
         for layer in block.modules():
             if isinstance(layer, Attention):
                 layer.failed_kernels = tuning.failed_attention
-            elif isinstance(layer, Dropout) and layer.p:
-                rate = torch.full((), layer.p * dropout, device=device)
-                layer.rate = rate if tuning.compiled or not dropout else None
             elif type(layer) in (nn.Linear, Fp8Linear):
                 layer.__class__ = Fp8Linear if tuning.fp8 else nn.Linear
                 vars(layer)["uses_kernels"] = tuning.fused_kernels

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from vitscale.config import ModelConfig
 from vitscale.config.model import Size
-from vitscale.data.draws import RandomKey, fresh_key, upload
+from vitscale.data.draws import RandomKey, fresh_key, lent_key, upload
 from vitscale.model.block import Block
 from vitscale.model.drop_path import Kept, choose_kept
+from vitscale.model.dropout import Dropout, Noise, draw_noise, dropped
 from vitscale.model.network import Network, Output, count_hooks, initialise_layers, is_plain
 from vitscale.model.patches import PatchEmbedding, choose_visible, take_patches
 from vitscale.model.pooling import AttentionPool
@@ -40,7 +41,7 @@ class VisionTransformer(Network):
             self.reg_token = nn.Parameter(torch.zeros(1, config.registers, width))
         self._add_positions()
         self.patch_embed = PatchEmbedding(config)
-        self.pos_drop = nn.Dropout(config.dropout)
+        self.pos_drop = Dropout(config.dropout)
         self.norm_pre = self._norm_if(config.pre_norm)
         self.blocks = nn.ModuleList(
             Block(config, config.recompute_level(i), config.drop_path_rate(i))
@@ -56,6 +57,10 @@ class VisionTransformer(Network):
         self.head = self._new_head()
         self._initialise()
         self._freeze()
+        self.projection = None
+        if config.projection:  # It is frozen, since only output="embedding" goes through it.
+            self.projection = nn.Linear(config.features, config.projection, bias=False)
+            self.projection.requires_grad_(False)
 
     def forward(
         self,
@@ -66,20 +71,23 @@ class VisionTransformer(Network):
         corrupt: Callable[[Tensor], Tensor] | None = None,  # alters the patches' embeddings
     ) -> Tensor:
         """Normalised images (batch, 3, height, width) -> logits (batch, classes)"""
-        config = self.config_for(images)
+        config, key = self.config_for(images), self._key_for(images, key)
         if visible is None and self.training and config.patch_dropout:
             sizes = len(images), config.patches, config.visible_patches
             visible = upload(choose_visible(key or fresh_key(), *sizes), images.device)
-        x = self._embed(images, config.grid, visible, corrupt)
+        x, noises = self._enter(self._embed(images, config.grid, visible, corrupt), key)
         shared = self._block_options(config, x.device, key, visible)
 
         class_token_only = output != "tokens" and self._may_skip_patches()
         kept, last = self._choose_kept(x, key), len(self.blocks) - 1
         for i, block in enumerate(self.blocks):
-            queries = 1 if class_token_only and i == last else None
-            x = block(x, attn_kept=kept[2 * i], mlp_kept=kept[2 * i + 1], queries=queries, **shared)
+            own = {"attn_kept": kept[2 * i], "mlp_kept": kept[2 * i + 1], **noises[i]}
+            x = block(x, queries=1 if class_token_only and i == last else None, **own, **shared)
         x = self.norm(x)
-        return x if output == "tokens" else self.forward_head(x, pre_logits=output == "features")
+        if output == "tokens":
+            return x
+        x = self.forward_head(x, pre_logits=output != "logits")
+        return self.projection(x) if output == "embedding" and self.projection else x
 
     def forward_features(self, images: Tensor, key: RandomKey | None = None) -> Tensor:
         """Normalised images -> tokens after the final norm (batch, tokens, width)"""
@@ -95,14 +103,20 @@ class VisionTransformer(Network):
         return self.config.prefix_tokens
 
     def feature_maps(
-        self, images: Tensor, blocks: Sequence[int] = (-1,), norm: bool = False
+        self,
+        images: Tensor,
+        blocks: Sequence[int] = (-1,),
+        norm: bool = False,
+        key: RandomKey | None = None,
     ) -> list[Tensor]:
         """Normalised images of any size -> each block's patches (batch, width, rows, columns)"""
         wanted, config, maps = self._layers_among(blocks), self.config_for(images), {}
-        x = self._embed(images, config.grid)
-        kept, shared = self._choose_kept(x, None), self._block_options(config, x.device)
+        key = self._key_for(images, key)
+        x, noises = self._enter(self._embed(images, config.grid), key)
+        kept, shared = self._choose_kept(x, key), self._block_options(config, x.device, key)
         for i in range(max(wanted) + 1):
-            x = self.blocks[i](x, attn_kept=kept[2 * i], mlp_kept=kept[2 * i + 1], **shared)
+            own = {"attn_kept": kept[2 * i], "mlp_kept": kept[2 * i + 1], **noises[i]}
+            x = self.blocks[i](x, **own, **shared)
             if i in wanted:
                 tokens = self.patch_tokens(self.fc_norm(self.norm(x)) if norm else x)
                 maps[i] = tokens.transpose(1, 2).unflatten(2, config.grid)
@@ -110,11 +124,12 @@ class VisionTransformer(Network):
 
     def attention_maps(self, images: Tensor) -> Iterator[Tensor]:
         """Each block's weights (batch, heads, queries, keys), which training never forms."""
-        config = self.config_for(images)
-        x, shared = self._embed(images, config.grid), self._block_options(config, images.device)
-        for block in self.blocks:
+        config, key = self.config_for(images), self._key_for(images, None)
+        x, noises = self._enter(self._embed(images, config.grid), key)
+        shared = self._block_options(config, x.device, key)
+        for block, noise in zip(self.blocks, noises, strict=True):
             yield block.attn.weights(block.norm1(x), **shared)
-            x = block(x, **shared)
+            x = block(x, **shared, **noise)
 
     def patch_tokens(self, x: Tensor) -> Tensor:
         return x[:, self.num_prefix_tokens :] if self.num_prefix_tokens else x
@@ -153,7 +168,23 @@ class VisionTransformer(Network):
             class_token = class_token + self.pos_embed[:, :1]
         if prefix := [each for each in (class_token, self.reg_token) if each is not None]:
             x = torch.cat([*(each.expand(x.shape[0], -1, -1) for each in prefix), x], dim=1)
-        return self.norm_pre(self.pos_drop(x))
+        return x
+
+    def _key_for(self, images: Tensor, key: RandomKey | None) -> RandomKey | None:
+        """In a run, a call that draws but was given no key borrows the micro-batch's."""
+        config = self.config
+        draws = config.dropout or config.drop_path or self.patch_dropout or config.rope_rescale > 1
+        return key or (lent_key(len(images)) if self.training and draws else None)
+
+    def _enter(self, x: Tensor, key: RandomKey | None) -> tuple[Tensor, list[dict[str, Tensor]]]:
+        """Return the first block's input, and each block's draws for dropout."""
+        if not (self.training and self.config.dropout):
+            return self.norm_pre(self.pos_drop(x)), [{}] * len(self.blocks)
+        width = self.config.width
+        sizes = [width, *[2 * width + self.config.mlp_width] * len(self.blocks)]
+        of_tokens, (first, *others) = draw_noise(key, x, sizes)
+        x = self.norm_pre(dropped(self.pos_drop, x, Noise(of_tokens, first)))
+        return x, [{"token_noise": of_tokens, "channel_noise": each} for each in others]
 
     def _block_options(
         self,

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 
+from torch import nn
+
 from vitscale.config import Config
 from vitscale.config.plugins import objective_class
 from vitscale.errors import UserError
 from vitscale.model import Network, new_network
 from vitscale.objectives.base import Objective, Scores
+from vitscale.optim.base import create_optimizer
 
 __all__ = ["Objective", "Scores", "create_objective"]
 
@@ -16,6 +19,9 @@ def create_objective(
 ) -> Objective:
     """With a new model. `load` comes first, so that the objective copies or wraps its weights."""
     kind, model = objective_class(config), new_network(config.model)
+    starts_at_zero = config.model.is_resnet or config.model.initialisation == "xavier"
+    if config.model.classes and starts_at_zero and create_optimizer(config.optim).steps_by_norm:
+        nn.init.normal_(model.classifier.weight, std=0.02)
     kind.initialise(model, config)
     if load:
         load(model)

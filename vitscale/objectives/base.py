@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from vitscale.config import Config
 from vitscale.config.plugins import Plugin
 from vitscale.data.device import Batch
+from vitscale.data.draws import lending
 from vitscale.data.views import View
 from vitscale.errors import UserError
 from vitscale.model import Network, RandomKey
 from vitscale.model.network import Unit, is_kernel
 from vitscale.optim.base import Treatment
+from vitscale.weights.card import Origin
 
 
 class Scores(NamedTuple):
@@ -46,7 +48,9 @@ class Objective(nn.Module, Plugin):
     result: ClassVar[str] = "model"  # the network that the run gives, and that probes judge
     optional: ClassVar[tuple[str, ...]] = ()  # prefixes of its tensors that `init` may lack
     follows_length: ClassVar[bool] = False  # its schedules are laid out over `total_steps`
+    metric_names: ClassVar[tuple[str, ...]] = ()  # those that a built-in's `score` may give
     total_steps: int  # of the run
+    untrained_loss: float | None = None  # that of a model which knows nothing, to judge a rise by
 
     def __init__(self, model: Network, config: Config) -> None:
         super().__init__()
@@ -82,6 +86,11 @@ class Objective(nn.Module, Plugin):
     def fingerprints(cls, config: Config) -> Mapping[str, str]:
         """Of what it reads from files, by setting. A resumed run refuses a change to one."""
         return {}
+
+    @classmethod
+    def taught_by(cls, config: Config) -> Sequence[Origin]:
+        """Return the origins of the models that it learns from, for the trained model's card."""
+        return ()
 
     @classmethod
     def views(cls, config: Config) -> Sequence[View]:
@@ -143,6 +152,10 @@ class Objective(nn.Module, Plugin):
         """By a parameter's name, the factors on its treatment in the update that makes `step`."""
         return None
 
+    def collapse(self, metrics: Mapping[str, float]) -> str | None:
+        """Say what in a step's metrics shows a collapse, if any. A lasting one ends the run."""
+        return None
+
     def illustrate(self, batch: Batch, key: RandomKey, scores: Scores) -> Tensor | None:
         """Normalised pictures (batch, 3, height, width) of what the model made of the batch.
 
@@ -163,9 +176,10 @@ class Objective(nn.Module, Plugin):
                 batch = replace(batch, images=images, other_views=others)
         if key is None:
             return self.get_submodule(self.result)(images, output="features")
-        if previewing:
-            return self.preview(images, batch, key)
-        scores = self.score(images, batch, key)
+        with lending(key, len(images)):
+            if previewing:
+                return self.preview(images, batch, key)
+            scores = self.score(images, batch, key)
         if not isinstance(scores, Scores) or scores.losses.shape != (len(images),):
             raise UserError(
                 f"{type(self).__name__}.score must return Scores with a loss for each sample, as "

@@ -31,6 +31,8 @@ from vitscale.optim.base import Treatment
 _GLOBAL_CROPS, _STUDENT_TEMPERATURE, _CENTRE_MOMENTUM, _SINKHORN_ROUNDS = 2, 0.1, 0.9, 3
 _SMALLEST_PUBLISHED = 384  # a narrower model gets a smaller head
 _MOST_LOGIT = 60
+# The signs of a collapse. Entropies, and the information between two, are fractions of the most.
+_LEAST_SPREAD, _LEAST_INFORMATION, _UNIFORM, _ONE_PROTOTYPE = 0.01, 0.05, 0.9995, 0.02
 _ROWS_AT_A_TIME = 512  # of logits in fp32. All masked patches' would take gigabytes.
 
 Total = Callable[[Tensor], Tensor]
@@ -132,6 +134,7 @@ class Dino(Objective):
 
     needs_labels, follows_length = False, True
     best_by, result = "knn_top1", "teacher"
+    metric_names = "dino_loss", "ibot_loss", "teacher_entropy"
     optional = "mask_token", "centres", "heads.1.", "teacher_heads.1."  # iBOT changes them
     heads: Any  # the class token's, and last the patches', which may be the same
     teacher_heads: Any
@@ -337,6 +340,14 @@ class Dino(Objective):
         usage, direction = sums["targets"] / counts[0], sums["directions"] / counts[0]
         self.signs[0] = _entropy(usage)
         self.signs[1] = 1 - direction.square().sum()
+
+    def collapse(self, metrics: Mapping[str, float]) -> str | None:
+        each, of_batch = metrics["teacher_entropy"], metrics["prototype_entropy"]
+        if metrics["feature_spread"] < _LEAST_SPREAD and of_batch - each < _LEAST_INFORMATION:
+            return "all images have had the same features"
+        if each > _UNIFORM:
+            return "the teacher's targets have been uniform"
+        return "one prototype has taken all targets" if of_batch < _ONE_PROTOTYPE else None
 
     def _teach(self, crops: Tensor, key: RandomKey) -> Taught:
         masks = self._masks(crops, key) if self.settings.ibot else None

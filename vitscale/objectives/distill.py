@@ -1,6 +1,5 @@
 """Distillation from a frozen teacher that sees the student's input (Beyer et al., 2106.05237)."""
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -21,12 +20,10 @@ from vitscale.model import Network, RandomKey, new_network, plain_config
 from vitscale.objectives.base import Head, Objective, Scores
 from vitscale.objectives.supervised import mixed_targets
 from vitscale.run_folder import BEST
-from vitscale.weights.card import ModelCard
+from vitscale.weights.card import NORMALISATIONS, ModelCard, Origin
 from vitscale.weights.loading import build_model
-from vitscale.weights.sources import Source, open_source
+from vitscale.weights.sources import PROJECTION, Source, open_source
 from vitscale.weights.tensor_files import checksum_of_all
-
-log = logging.getLogger(__name__)
 
 _GIVING_SETTINGS = (
     "In this run, model. and data. settings are the student's. Give the teacher's to `vitscale "
@@ -40,6 +37,8 @@ class Distillation(Objective):
         """The model to learn from: any source that --init takes."""
         teacher_ema: bool = False
         """Take its averaged weights."""
+        teacher_normalisation: Literal["inception", "imagenet", "clip"] | None = None
+        """Its mean and std, if its files and family don't tell them."""
         match: Literal["soft", "hard", "features"] | None = None
         """Its probabilities, its top class or its features. Unset: soft if it has a head."""
         temperature: PositiveFloat = 1.0
@@ -49,9 +48,10 @@ class Distillation(Objective):
         smoothing: Rate = 0.0
         """Label smoothing."""
 
-        free = ("teacher",)  # it may move: its fingerprint stands for it
+        free = "teacher", "teacher_normalisation"  # the fingerprint stands for them
 
     mixes_labels = True
+    metric_names = "teacher_agreement", "teacher_cosine", "teacher_loss"
     gain: Tensor
     offset: Tensor
 
@@ -73,31 +73,38 @@ class Distillation(Objective):
     @classmethod
     def fingerprints(cls, config: Config) -> Mapping[str, str]:
         source, card = cls._open(config), cls._card(config)
+        source.require_finished("--objective.teacher")
+        if not card.is_normalisation_known:
+            raise UserError(
+                f"The teacher {source.name} doesn't say how its images were normalised. Set "
+                "--objective.teacher_normalisation to inception (0.5), imagenet or clip."
+            )
+        if source.unknown_gelu:
+            raise UserError(f"{source.unknown_gelu} {_GIVING_SETTINGS}")
         # Without what is at its default, or a new setting would change every teacher.
         unused = {"name", "dropout", "drop_path", "drop_path_by_depth", "patch_dropout"}
+        unused |= {"projection"}
         settings = card.model.model_dump_json(exclude=unused, exclude_defaults=True)
         settings += f"{card.preprocessing.mean} {card.preprocessing.std}"
-        weights = checksum_of_all(source.tensors())
+        weights = checksum_of_all({n: t for n, t in source.tensors().items() if n != PROJECTION})
         return {
             "objective.teacher": f"weights {weights}, settings {text_checksum(settings.encode())}"
         }
+
+    @classmethod
+    def taught_by(cls, config: Config) -> Sequence[Origin]:
+        return cls._card(config).origins
 
     def __init__(self, model: Network, config: Config) -> None:
         super().__init__(model, config)
         card, self.match = self._card(config), self._match(config)
         self.is_sigmoid = self.match != "features" and card.model.activation == "sigmoid"
-        own = card.model.model_copy(update={"num_classes": 0} if self.match == "features" else {})
+        headless = {"num_classes": 0, "projection": None}
+        own = card.model.model_copy(update=headless if self.match == "features" else {})
         if next(model.parameters()).is_meta:  # for the planner
             self.teacher = new_network(own)
         else:
-            source = self._open(config)
-            if source.guessed or source.assumptions:
-                log.warning(
-                    "The teacher's file doesn't say all of its settings. Its mean is taken as %s "
-                    "and its std as %s. %s",
-                    *(card.preprocessing.mean, card.preprocessing.std, _GIVING_SETTINGS),
-                )
-            self.teacher = build_model(source, own)
+            self.teacher = build_model(self._open(config), own)
         widths = model.num_features, self.teacher.num_features
         projects = self.match == "features" and widths[0] != widths[1]
         self.projection = nn.Linear(*widths) if projects else nn.Identity()
@@ -183,7 +190,10 @@ class Distillation(Objective):
         settings = cls.settings_in(config.objective)
         if not settings.teacher:
             raise UserError("Give the model to learn from, as --objective.teacher SOURCE.")
-        return _read_card(settings.teacher, settings.teacher_ema, _last_changed(settings.teacher))
+        card = _read_card(settings.teacher, settings.teacher_ema, _last_changed(settings.teacher))
+        if card.is_normalisation_known or not settings.teacher_normalisation:
+            return card
+        return card.normalised_by(**NORMALISATIONS[settings.teacher_normalisation])
 
 
 @lru_cache(maxsize=4)

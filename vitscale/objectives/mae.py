@@ -104,6 +104,7 @@ class MaskedAutoencoder(Objective):
     def __init__(self, model: Network, config: Config) -> None:
         super().__init__(model, config)
         self.decoder = Decoder(self.decoder_config(config), config.model.width)
+        self.untrained_loss = 1.0 if self.settings.normalise_pixels else None
 
     def score(self, images: Tensor, batch: Batch, key: RandomKey) -> Scores:
         visible, masked = self._split(images, key)

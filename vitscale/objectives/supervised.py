@@ -24,6 +24,7 @@ _OF_VALUES: dict[str, Callable[..., Tensor]] = {
     "l1": F.l1_loss,
     "huber": F.huber_loss,
 }
+_OF_A_STANDARD_NORMAL = {"mse": 1.0, "l1": 0.8, "huber": 0.42}  # when 0 is predicted
 
 
 class Supervised(Objective):
@@ -72,6 +73,7 @@ class Supervised(Objective):
             self.register_buffer("target_std", torch.tensor(config.data.target_std or 1.0), False)
 
     def see_classes(self, frequencies: Callable[[], Tensor]) -> None:
+        self.untrained_loss = self._loss_by_chance(frequencies)
         if power := self.settings.class_weights:
             seen = frequencies()
             if self.config.data.task == "multi_label":  # of the positives, against the negatives
@@ -98,6 +100,17 @@ class Supervised(Objective):
             )
             losses = by_class.sum(1) if loss == "sigmoid" else by_class.mean(1)
         return Scores(losses, logits.detach())
+
+    def _loss_by_chance(self, frequencies: Callable[[], Tensor]) -> float:
+        config, loss = self.config, self.settings.loss
+        if loss in _OF_VALUES or loss == "cross_entropy":
+            return _OF_A_STANDARD_NORMAL.get(loss) or math.log(config.model.classes)
+        is_multi_label, classes = config.data.task == "multi_label", config.model.classes
+        marked = frequencies() if is_multi_label else torch.full((classes,), 1 / classes)
+        if loss == "bce" and (config.augment.mixup or config.augment.cutmix):
+            marked = 1 - (1 - marked) ** 2
+        entropies = torch.special.entr(marked) + torch.special.entr((1 - marked).clamp(min=0))
+        return float(entropies.sum() if loss == "sigmoid" else entropies.mean())
 
     def _targets(self, batch: Batch, logits: Tensor) -> Tensor:
         """(batch, classes) probabilities"""

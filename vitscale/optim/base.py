@@ -67,6 +67,7 @@ class Optimizer(Plugin):
 
     seam = "optim.name"
     fused = False  # it honours `grad_scale` and `found_inf`, which spares copies of the state
+    steps_by_norm = False  # a step is in proportion to its tensor, so no head may start at zero
     # For the planner: fp32 numbers that a step holds, and bytes that it moves, for each element.
     temporaries, bytes_moved = 1, 100
 
@@ -88,7 +89,7 @@ class Optimizer(Plugin):
         return 0
 
     def check(self, config: Config) -> None:
-        """Raise a UserError, or log a warning, if the run doesn't suit it."""
+        """Raise a UserError if the run doesn't suit it."""
 
     def step(self, update: Update) -> None:
         """Change each tensor's `weight` and `state` in place."""

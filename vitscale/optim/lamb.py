@@ -1,15 +1,11 @@
 """LAMB (You et al., arXiv 1904.00962), as timm has it: no trust ratio where there is no decay."""
 
-import logging
-
 import torch
 from torch import Tensor
 
-from vitscale.config import Config, OptimConfig
+from vitscale.config import OptimConfig
 from vitscale.optim.adamw import AdamW
 from vitscale.optim.base import TensorShard, Update, norms
-
-log = logging.getLogger(__name__)
 
 
 class Lamb(AdamW):
@@ -18,14 +14,7 @@ class Lamb(AdamW):
     def __init__(self, config: OptimConfig) -> None:
         super().__init__(config)
         self._columns: dict[tuple[TensorShard, ...], Tensor] = {}
-
-    def check(self, config: Config) -> None:
-        is_zero = config.model.initialisation == "xavier" and config.finetune.head != "keep"
-        if self.config.weight_decay and config.model.classes and is_zero:
-            log.warning(
-                "LAMB moves a tensor by a fraction of its own norm, so a new head, which starts at "
-                "zero, takes thousands of steps to grow. --model.initialisation normal avoids that."
-            )
+        self.steps_by_norm = bool(config.weight_decay)
 
     def step(self, update: Update) -> None:
         decayed, directions = [], []

@@ -2,7 +2,9 @@
 
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 
@@ -11,7 +13,8 @@ import torch.distributed as dist
 
 from vitscale.data.batches import BadImage
 from vitscale.data.dataset import Dataset
-from vitscale.data.splits import undecodable_allowed
+from vitscale.data.problems import refuse
+from vitscale.data.vetting import class_without_images, too_many_undecodable, undecodable_allowed
 from vitscale.engine.world import World
 from vitscale.errors import UserError
 from vitscale.run_folder import newest_first, rewind
@@ -32,6 +35,7 @@ class BadImages:
         self._spec = spec
         self._world = world
         self._unreported: list[Found] = []
+        self._lost = defaultdict[int, set[int]](set)  # by class
         self._warned: set[tuple[str, int]] = set()
         self._epoch = self._epoch_of(step + 1)
         self._replaced = world.on_first(lambda: self._take_up(step))  # in this epoch
@@ -54,6 +58,8 @@ class BadImages:
         outcome = "It is left out." if samples.task == "regression" else "It counts as a miss."
         if found := self._gather([(step, image.sample, image.reason) for image in bad]):
             self._world.on_first(lambda: self._record(split, samples, found, outcome))
+            failures = {sample: reason for _, sample, reason in found}
+            self._world.on_first(lambda: refuse(too_many_undecodable(samples, failures)))
 
     def _gather(self, own: list[Found]) -> list[Found]:
         total = torch.tensor(len(own))
@@ -63,7 +69,8 @@ class BadImages:
         return sorted(found for ranks in self._world.on_all(lambda: own) for found in ranks)
 
     def _count(self, found: list[Found]) -> tuple[int, int]:
-        train, allowed = self._spec.train, undecodable_allowed(self._spec.train)
+        train = self._spec.train
+        allowed = undecodable_allowed(len(train), train.data.max_undecodable)
         self._record("train", train, found, "Another sample takes its place.")
         for step, sample, reason in found:
             if self._epoch != self._epoch_of(step):
@@ -74,9 +81,22 @@ class BadImages:
                     f"{train.undecodable(sample, reason)} That makes {self._replaced:,} of the "
                     f"{len(train):,} samples in this epoch, and data.max_undecodable allows "
                     f"{allowed:,}. {self._file} names them. Fix the images, or raise "
-                    "data.max_undecodable."
+                    "--data.max_undecodable."
                 )
+            self._refuse_if_last_of_class(sample)
         return self._epoch, self._replaced
+
+    def _refuse_if_last_of_class(self, sample: int) -> None:
+        train = self._spec.train
+        if train.outputs and (label := train.label(sample)) >= 0:
+            self._lost[label].add(sample)
+            is_last = len(self._lost[label]) == self._class_sizes[label]
+            if is_last and train.data.max_undecodable != 1:
+                refuse([class_without_images(train, label, sample)])
+
+    @cached_property
+    def _class_sizes(self) -> list[int]:
+        return self._spec.train.class_counts().tolist()
 
     def _record(self, split: str, samples: Dataset, found: list[Found], outcome: str) -> None:
         with self._file.open("a") as file:

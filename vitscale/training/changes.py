@@ -3,8 +3,9 @@
 import json
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_json
@@ -14,6 +15,7 @@ from vitscale.config.free import free_settings
 from vitscale.config.loading import to_sections
 from vitscale.config.plugins import declared_settings, objective_class
 from vitscale.errors import UserError
+from vitscale.run_folder import RunFolder
 from vitscale.training.schedule import Schedule
 from vitscale.training.spec import RunSpec
 from vitscale.weights.card import Change
@@ -87,18 +89,19 @@ def _changed_classes(header: Header, spec: RunSpec) -> dict[str, tuple[str, str]
     return {}
 
 
-def check_changes(checkpoint: Checkpoint, spec: RunSpec) -> None:
+def check_changes(checkpoint: Checkpoint, spec: RunSpec, unknown: Collection[str] = ()) -> None:
+    """Refuse changes that aren't allowed, but for those that can't be known here."""
     header, step = checkpoint.header, checkpoint.header.step
     then, now = _schedule_of(checkpoint), continued_schedule(checkpoint, spec)
     is_open_ended = then.optim.is_open_ended and now.optim.is_open_ended
     is_open_ended &= then.total == now.total or not objective_class(spec.config).follows_length
     obstacles = list(_changes_of_the_past(then, now, step)) if is_open_ended else []
-    changes = [
-        f"  {change.name}: {change.before} -> {change.after}"
-        for change in learned_changes(checkpoint, spec)
-        if change.name not in _OF_THE_FUTURE or obstacles or not is_open_ended
-    ]
-    if changes:
+    passed_over = *unknown, *(_OF_THE_FUTURE if is_open_ended and not obstacles else ())
+    if found := [
+        each for each in learned_changes(checkpoint, spec) if each.name not in passed_over
+    ]:
+        changes = [f"  {change.name}: {change.before} -> {change.after}" for change in found]
+        obstacles += _possible_causes({change.name for change in found}, spec)
         title = f"The run differs from its checkpoint {checkpoint.path}:"
         listing = "\n".join([title, *changes, *_jump(then, now, step), *obstacles])
         if not spec.config.checkpoint.allow_changes:
@@ -107,8 +110,6 @@ def check_changes(checkpoint: Checkpoint, spec: RunSpec) -> None:
                 "For a new experiment, change --output."
             )
         log.warning("%s", listing)
-    if header.card.class_names and not spec.class_names:
-        log.warning("The data's class list is gone, so the model's classes will have no names.")
     names = zip(header.card.class_names or (), spec.class_names or (), strict=False)
     if renamed := next(((old, new) for old, new in names if old != new), None):
         log.warning("Classes have other names than in the checkpoint: %r is now %r.", *renamed)
@@ -119,6 +120,15 @@ def check_changes(checkpoint: Checkpoint, spec: RunSpec) -> None:
         )
     if now.warmup != spec.schedule.warmup:
         log.info("The warm-up keeps its length of %d steps.", now.warmup)
+
+
+def _possible_causes(changed: set[str], spec: RunSpec) -> Iterator[str]:
+    """Say how the same files may have come to be read otherwise."""
+    for split, samples in spec.sets.items():
+        yield from samples.notes if f"data.{split}" in changed else ()
+    teacher = getattr(spec.config.objective, "teacher", None)
+    if "objective.teacher" in changed and RunFolder(Path(str(teacher))).ema_model.exists():
+        yield f"For the teacher's own weights, not their average, name {teacher}/model."
 
 
 def _schedule_of(checkpoint: Checkpoint) -> Schedule:

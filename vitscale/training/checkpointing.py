@@ -1,11 +1,10 @@
 """Resuming from a checkpoint, saving one, and which are kept."""
 
 import logging
-import math
 import shutil
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -14,34 +13,35 @@ import torch
 from torch import Tensor
 
 from vitscale.config import dotted_settings
+from vitscale.config.layout import precision_of
 from vitscale.config.plugins import objective_class
 from vitscale.engine.state import TrainingState
 from vitscale.engine.world import World
 from vitscale.errors import Failure, Unreachable, UserError, storage_failure
 from vitscale.files import set_aside
 from vitscale.objectives import Objective
-from vitscale.run_folder import RunFolder, merit, newest_first
+from vitscale.run_folder import RunFolder, newest_first
 from vitscale.training.changes import check_changes, learned_changes
-from vitscale.training.health import Diverged, health_after
+from vitscale.training.health import Diverged, health_of
 from vitscale.training.lock import RunLock
 from vitscale.training.spec import RunSpec
-from vitscale.weights.card import Change, describe_model
+from vitscale.weights.best import Yardstick
+from vitscale.weights.card import Change
 from vitscale.weights.checkpoint import (
     BUFFER,
     HEADER,
+    PRECISION,
     Checkpoint,
     DamagedCheckpoint,
     Header,
     Health,
     Stored,
-    best_of,
     checkpoint_path,
     commit,
     list_checkpoints,
     read_headers,
     step_of,
 )
-from vitscale.weights.sources import listed
 from vitscale.weights.tensor_files import (
     check_listed,
     not_finite,
@@ -62,6 +62,20 @@ class Start:
     seconds_checking: float = 0.0
     changes: tuple[Change, ...] = ()  # since the checkpoint
     health: Health = field(default_factory=Health)
+    since_best: int = 0  # the evaluations in a row that count against eval.patience
+
+    @classmethod
+    def at(cls, checkpoint: Checkpoint, spec: RunSpec, is_own: bool) -> Self:
+        """A branch, a change or another yardstick starts with all of its patience."""
+        header, changes = checkpoint.header, tuple(learned_changes(checkpoint, spec))
+        goes_on = is_own and not changes and spec.yardstick.is_like(Yardstick.of_header(header))
+        return cls(
+            checkpoint,
+            header.branched_from if is_own else str(checkpoint.path),
+            changes=changes,
+            health=health_of(checkpoint),
+            since_best=header.since_best if goes_on else 0,
+        )
 
     @property
     def header(self) -> Header | None:
@@ -76,15 +90,10 @@ class Start:
         return self.header is not None and self.header.score is None and not self.header.evaluation
 
 
-def final_step(newest: Header | None, spec: RunSpec) -> int:
-    """The schedule's last, unless the run has ended early."""
+def final_step(start: Start, spec: RunSpec) -> int:
+    """Return the schedule's last step, unless the run has ended early."""
     patience = spec.config.eval.patience
-    has_ended = newest and patience and _since_best(newest, spec) >= patience
-    return newest.step if newest and has_ended else spec.schedule.total
-
-
-def _since_best(header: Header | None, spec: RunSpec) -> int:
-    return header.since_best if header and header.score_name == spec.best_by else 0
+    return start.step if patience and start.since_best >= patience else spec.schedule.total
 
 
 def find_start(folder: RunFolder, spec: RunSpec, world: World) -> Start:
@@ -101,11 +110,10 @@ def find_start(folder: RunFolder, spec: RunSpec, world: World) -> Start:
                 raise
             log.warning("%s It is passed over.", damage.what)
             continue
-        origin = checkpoint.header.branched_from if is_own else str(path)
-        changes = tuple(world.on_first(partial(learned_changes, checkpoint, spec)))
-        damaged = tuple(candidates[:number])
-        health = world.on_first(partial(health_after, checkpoint, changes))
-        return Start(checkpoint, origin, damaged, time.monotonic() - began, changes, health)
+        # Its header alone, since open files can't be sent.
+        start = world.on_first(partial(Start.at, Checkpoint(path, checkpoint.header), spec, is_own))
+        damaged, seconds = tuple(candidates[:number]), time.monotonic() - began
+        return replace(start, checkpoint=checkpoint, damaged=damaged, seconds_checking=seconds)
     if candidates:
         raise UserError(
             f"All {len(candidates)} checkpoints in {folder.checkpoints} are damaged. "
@@ -150,21 +158,26 @@ def resume(
         saved = read(BUFFER, name) if name in checkpoint.buffers else None
         if saved is not None and saved.shape == buffer.shape:
             buffer.copy_(saved)
+        elif spec.config.checkpoint.allow_changes:
+            log.info("The checkpoint has no %s of this shape, so that starts afresh.", name)
         else:
-            log.warning("The checkpoint has no %s of this shape, so that starts afresh.", name)
+            raise UserError(
+                f"The checkpoint {checkpoint.path} has no {name} of this shape. To start that "
+                "afresh, add --checkpoint.allow_changes true."
+            )
     checkpoint.open_parts.clear()  # or their room would stay in use after they are pruned
     world.on_first(lambda: set_aside("damaged", start.damaged))
-    if start.step < final_step(start.header, spec):  # an earlier end must not pass for the run's
+    if start.step < final_step(start, spec):  # an earlier end must not pass for the run's
         world.on_first(lambda: set_aside("superseded", (folder.model, folder.ema_model)))
     seconds = start.seconds_checking + time.monotonic() - began
     log.info("Resumed from %s in %.1f s.", checkpoint.path, seconds)
 
 
 def check_resumable(folder: RunFolder, spec: RunSpec) -> None:
-    """Raise what `find_start` would, as far as headers can tell."""
+    """Raise what `find_start` would, as far as headers can tell, on any kind of device."""
     for path in _candidates(folder, spec):
         try:
-            _open_if_compatible(path, folder, spec)
+            _open_if_compatible(path, folder, spec, knows_device=False)
             return
         except DamagedCheckpoint as damage:
             log.warning("%s", damage.what)
@@ -199,7 +212,9 @@ def _branch_origin(spec: RunSpec) -> Path | None:
     return Path(origin).expanduser().resolve() if origin else None
 
 
-def _open_if_compatible(path: Path, folder: RunFolder, spec: RunSpec) -> Checkpoint:
+def _open_if_compatible(
+    path: Path, folder: RunFolder, spec: RunSpec, knows_device: bool = True
+) -> Checkpoint:
     checkpoint, origin = Checkpoint.open(path), _branch_origin(spec)
     is_own = path.parent == folder.checkpoints
     if is_own and origin and checkpoint.header.branched_from != str(origin):
@@ -207,7 +222,9 @@ def _open_if_compatible(path: Path, folder: RunFolder, spec: RunSpec) -> Checkpo
             f"{folder.path} already holds a run that is no branch from {origin}. "
             "Give the branch a new --output."
         )
-    check_changes(checkpoint, spec)
+    possible = {precision_of(spec.config.ds_config, on_gpu) for on_gpu in (False, True)}
+    may_be_same = not knows_device and checkpoint.header.inputs.get(PRECISION) in possible
+    check_changes(checkpoint, spec, unknown=[PRECISION] if may_be_same else [])
     return checkpoint
 
 
@@ -250,23 +267,24 @@ class Saver:
         self._in_flight: tuple[Checkpoint, Future[dict[str, Stored]]] | None = None
         self._blocked_seconds = 0.0
         self._attempt = world.on_first(time.time_ns)
-        self._best_by, self._patience = spec.best_by, spec.config.eval.patience
-        self._scores, kept = world.on_first(self._tidy_up)
+        self._yardstick = world.on_first(lambda: spec.yardstick)
+        self._patience = spec.config.eval.patience
+        self._best_score, kept = world.on_first(self._tidy_up)
         self._milestones = spec.schedule.milestones.union(kept)
         earlier = start.header
-        self._since_best = _since_best(earlier, spec)
+        self._since_best = start.since_best
         self._template = Header(
             step=start.step,
             optimizer_steps=0,
             settings=dotted_settings(spec.config),
             data=world.on_first(lambda: spec.fingerprints),
-            card=describe_model(
-                spec.config, spec.class_names, earlier.card.origin if earlier else spec.origin
-            ),
+            scored_sets=world.on_first(lambda: spec.scored_sets),
+            scored_on=spec.scored_on,
+            card=world.on_first(lambda: spec.card),
             inputs=world.on_first(lambda: spec.inputs),
             result=objective_class(spec.config).result,
             score=None,
-            score_name=self._best_by,
+            score_name=spec.best_by,
             branched_from=start.branched_from,
             fit=spec.fit,
             warmup=spec.schedule.warmup,
@@ -294,12 +312,14 @@ class Saver:
 
     def judge(self, evaluation: dict[str, float]) -> bool:
         """Whether it is the best so far. Call it once for each."""
-        score = self._score(evaluation)
-        is_best = score is not None and all(
-            self._merit(score) > self._merit(earlier) for earlier in self._scores.values()
+        yardstick, best = self._yardstick, self._best_score
+        score = yardstick.score_in(evaluation)
+        is_best = score is not None and (
+            best is None or yardstick.merit(score) > yardstick.merit(best)
         )
-        if self._candidates(evaluation):
+        if yardstick.scores_in(evaluation):
             self._since_best = 0 if is_best else self._since_best + 1
+        self._best_score = score if is_best else best
         return is_best
 
     def begin(self, step: int, evaluation: dict[str, float], health: Health) -> None:
@@ -310,12 +330,6 @@ class Saver:
         buffers = self._state.buffers
         if self._world.is_first:
             tensors[BUFFER] = {n: t.to("cpu", copy=True).contiguous() for n, t in buffers.items()}
-        if unequal := self._state.unequal_among_ranks():
-            log.warning(
-                "%s differs among the ranks, so the run depends on its layout and can't resume "
-                "exactly. Change state only in after_step, from its sums.",
-                listed(unequal),
-            )
         now = {
             "optimizer_steps": self._state.optimizer_steps,
             "health": health.model_copy(deep=True),
@@ -350,34 +364,37 @@ class Saver:
         )
 
     def add_evaluation(self, step: int, evaluation: dict[str, float]) -> None:
-        """Note a late evaluation in the checkpoint of its step."""
+        """Note a late evaluation in the checkpoint of its step, with how it was made."""
 
         def rewrite() -> None:
             if (path := checkpoint_path(self._folder, step)).exists():
-                checkpoint = Checkpoint.open(path)
-                checkpoint.header.score = self.header.score
-                checkpoint.header.score_name = self._best_by
-                checkpoint.header.since_best = self._since_best
-                checkpoint.header.evaluation = self.header.evaluation
-                checkpoint.write_header()
+                Checkpoint(path, self.header).write_header()
 
+        now = self._template
+        how = {
+            name: v for name, v in now.settings.items() if name.startswith(("eval.", "fewshot."))
+        }
+        update = {"settings": self.header.settings | how, "scored_sets": now.scored_sets}
+        self.header = self.header.model_copy(update=update | {"scored_on": now.scored_on})
         self.judge(evaluation)
         self._note(step, evaluation)
         self._world.on_first(rewrite)
 
+    def best(self) -> Checkpoint | None:
+        """Return the best of those that are committed. One rank may call it alone."""
+        header = self._yardstick.best_of(read_headers(self._folder).values())
+        return Checkpoint(checkpoint_path(self._folder, header.step), header) if header else None
+
     def _note(self, step: int, evaluation: dict[str, float]) -> None:
-        score = self._score(evaluation)
         self.header = self.header.model_copy(
             update={
                 "step": step,
-                "score": score,
-                "score_name": self._best_by,
+                "score": self._yardstick.score_in(evaluation),
+                "score_name": self._yardstick.metric,
                 "evaluation": evaluation,
                 "since_best": self._since_best,
             }
         )
-        if score is not None:
-            self._scores[step] = score
 
     def _write(self, draft: Checkpoint, tensors: dict[str, dict[str, Tensor]]) -> dict[str, Stored]:
         if found := not_finite(tensors["weights"]):
@@ -404,35 +421,21 @@ class Saver:
         headers = read_headers(self._folder, aloud=False)
         healthy = [step for step, header in headers.items() if header.is_healthy]
         kept = {*list(headers)[-self._keep :], *healthy[-self._keep :], *self._milestones}
-        if best := best_of(headers.values(), self._best_by):
-            kept.add(best.step)
+        for yardstick in set(map(Yardstick.of_header, headers.values())):  # Earlier ones' too.
+            kept.update(best.step for best in [yardstick.best_of(headers.values())] if best)
         pruned = headers.keys() - kept
         for path in (p for p in list_checkpoints(self._folder) if step_of(p) in pruned):
             # Renamed first, so that a crash leaves no half-deleted checkpoint.
             unwanted = path.rename(path.with_name(f".{path.name}{_UNWANTED}"))
             self._thread.submit(shutil.rmtree, unwanted, ignore_errors=True)
 
-    def _tidy_up(self) -> tuple[dict[int, float], list[int]]:
-        """Delete what a killed run left half done. Returns the scores and the milestones."""
+    def _tidy_up(self) -> tuple[float | None, list[int]]:
+        """Delete what a killed run left half done. Returns the best score and the milestones."""
         for path in self._folder.glob(f".*{_UNWANTED}"):
             shutil.rmtree(path, ignore_errors=True)
         headers = read_headers(self._folder).values()
-        scored = [h for h in headers if h.score_name == self._best_by]
-        scores = {h.step: h.score for h in scored if h.score is not None}
-        return scores, [h.step for h in headers if h.is_milestone]
+        best = self._yardstick.best_of(headers)
+        return best.score if best else None, [h.step for h in headers if h.is_milestone]
 
     def _failure(self, draft: Checkpoint, error: OSError) -> Failure:
         return storage_failure(f"Can't save step {draft.header.step} in {self._folder}", error)
-
-    def _score(self, evaluation: dict[str, float]) -> float | None:
-        """The EMA's, if that is better."""
-        return max(
-            filter(math.isfinite, self._candidates(evaluation)), key=self._merit, default=None
-        )
-
-    def _candidates(self, evaluation: dict[str, float]) -> list[float]:
-        names = (prefix + self._best_by for prefix in ("val_", "ema_", ""))
-        return [evaluation[name] for name in names if name in evaluation]
-
-    def _merit(self, score: float) -> float:
-        return merit(self._best_by, score)

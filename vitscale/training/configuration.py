@@ -2,16 +2,23 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vitscale.config import Config
-from vitscale.config.loading import Layer, last_values, merge_layers, plugins_of, read_layers
+from vitscale.config.loading import (
+    Layer,
+    Preset,
+    last_values,
+    merge_layers,
+    names_the_demo,
+    plugins_of,
+    read_layers,
+)
 from vitscale.config.plugins import declared_settings, find, import_plugins
 from vitscale.errors import UserError
-from vitscale.weights.card import ModelCard, Preprocessing, describe_model
-from vitscale.weights.checkpoint import Checkpoint, DamagedCheckpoint, run_checkpoints
+from vitscale.launcher import in_a_batch_job
+from vitscale.weights.card import ModelCard, Preprocessing
+from vitscale.weights.checkpoint import Checkpoint, starting_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +30,31 @@ _OF_ONE_RUN = ("decode_side", "target_mean", "target_std")
 _OF_ANY_DATA = ("workers", "timeout", "retries", "disk_cache", "disk_cache_gb", "augment_on")
 
 
-def run_config(flags: dict[str, Any], demo: bool = True, needs_init: bool = False) -> Config:
-    """The Config for the flags of `add_run_settings`."""
+def run_config(
+    flags: dict[str, Any], demo: bool = True, needs_init: bool = False, is_queued: bool = False
+) -> Config:
+    """Return the Config for the flags of `add_run_settings`."""
     if needs_init and not _start(_layers(flags)).init:
         raise UserError("Give the weights to start from, as --init SOURCE.")
-    return run_config_and_source(flags, demo)[0]
+    config, source = run_config_and_source(flags, demo)
+    if demo:
+        refuse_unmeant_demo(flags, config, source, is_queued)
+    return config
+
+
+def refuse_unmeant_demo(
+    flags: dict[str, Any], config: Config, source: "Source | None", is_queued: bool = False
+) -> None:
+    """Stop a job, or real weights, from falling back to the demo for want of a data.train."""
+    if config.data.train or names_the_demo(_layers(flags)):
+        return
+    training = source.card.training if source else None
+    has_real_weights = source and (not training or training.settings.get("data.train"))
+    if is_queued or has_real_weights or (flags.get("recipe") and in_a_batch_job()):
+        raise UserError(
+            "There is no data.train, so this would run on the demo's drawn shapes. Give "
+            "--data.train or, if those are meant, --recipe demo before any other recipe."
+        )
 
 
 def run_config_and_source(
@@ -44,7 +71,7 @@ def run_config_and_source(
     import_plugins(plugins_of(layers))  # one may read the weights
     output = start.output if may_resume else None
     source = open_initial_weights(start.init, start.init_ema, output, _hints(layers))
-    return inherit(layers, source, with_head=False, demo=demo), source
+    return inherit(layers, source, with_head=False, demo=demo, trains=may_resume), source
 
 
 def config_after(flags: dict[str, Any], earlier: "RunSpec") -> tuple[Config, ModelCard]:
@@ -63,9 +90,11 @@ def config_after(flags: dict[str, Any], earlier: "RunSpec") -> tuple[Config, Mod
     taken = {f"data.{field}": getattr(before.data, field) for field in fields}
     taken |= {"ds_config": before.ds_config, "train.seed": before.train.seed}
     taken["plugins"] = before.plugins
-    card = describe_model(before, earlier.class_names, earlier.origin)
+    card = earlier.card
     source = Source(str(before.output), card, dict, objective=before.objective.model_dump())
-    return inherit([("the run before it", taken), *layers], source, False, demo=True), card
+    return inherit(
+        [(Preset("the run before it"), taken), *layers], source, False, True, trains=True
+    ), card
 
 
 def output_of(flags: dict[str, Any]) -> str | None:
@@ -73,7 +102,7 @@ def output_of(flags: dict[str, Any]) -> str | None:
 
 
 def source_config(flags: dict[str, Any], source: "Source | None" = None) -> tuple[Config, "Source"]:
-    """For using a source as it is, with its head. Unless it is given, `init` names it."""
+    """Return the config for using a source as it is. Unless it is given, `init` names it."""
     layers = _layers(flags)
     start = _start(layers)
     if not (source or start.init):
@@ -95,7 +124,7 @@ def _layers(flags: dict[str, Any], formerly: bool = False) -> list[Layer]:
 def _layers_as_begun(flags: dict[str, Any]) -> list[Layer]:
     *recipes, own = layers = _layers(flags)
     kept = as_begun(layers, _layers(flags, formerly=True)) | _task_as_begun(layers)
-    return [*recipes, ("the run's checkpoint", kept), own]
+    return [*recipes, (Preset("the run's checkpoint"), kept), own]
 
 
 def _hints(layers: list[Layer]) -> dict[str, Any]:
@@ -133,9 +162,9 @@ def as_begun(layers: Sequence[Layer], former: Sequence[Layer]) -> dict[str, Any]
         for name in corrected
         if name in then and _value(former, name) == then[name] != _value(layers, name)
     }
-    if kept:
+    if kept and (then["optim.ema"] or list(kept) != ["optim.ema_warmup"]):
         listed = ", ".join(f"{name} {value}" for name, value in kept.items())
-        log.info("The recipe has been corrected since this run began. The run keeps %s.", listed)
+        log.info("A recipe or default has changed since this run began. The run keeps %s.", listed)
     return kept
 
 
@@ -170,8 +199,4 @@ def _checkpoint(layers: Sequence[Layer]) -> Checkpoint | None:
     """The one that the run would start from."""
     output = last_values(layers, "").get("output")
     origin = last_values(layers, "checkpoint").get("branch_from")
-    own = run_checkpoints(str(output) if output else None)
-    for path in own[::-1] or [Path(str(origin)).expanduser()] * bool(origin):
-        with suppress(DamagedCheckpoint, NotADirectoryError):
-            return Checkpoint.open(path)
-    return None
+    return starting_checkpoint(output and str(output), origin and str(origin))

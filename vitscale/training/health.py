@@ -1,17 +1,22 @@
-"""Telling that a run diverges: skipped updates, loss spikes, and how such a run ends."""
+"""Telling that a run has gone wrong, by its skips, its loss or a collapse, and how it then ends."""
 
 import logging
 import math
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
+from typing import Self
 
+from vitscale.config.duration import to_steps
 from vitscale.engine.world import World
 from vitscale.errors import Failure, UserError
 from vitscale.files import set_aside
+from vitscale.objectives import Objective
 from vitscale.run_folder import Divergence, RunFolder, read_metrics
+from vitscale.training.loss_level import LossLevel
+from vitscale.training.spec import RunSpec
 from vitscale.weights.card import Change
 from vitscale.weights.checkpoint import Checkpoint, Health, checkpoint_path, read_headers
 from vitscale.weights.tensor_files import not_finite, read_mapped
@@ -23,20 +28,80 @@ _FINAL_STREAK = 5
 # A spike is a loss this far above its moving mean, both in standard deviations and as a fraction.
 _DEVIATIONS, _LEAST_RISE = 8, 0.2
 _HORIZON, _LEAST_SEEN = 50, 10  # steps
+_SHORTEST_PATIENCE = 500  # steps, if train.max_spike is a percentage
+_FALL_ASSUMED = 3  # The first loss is taken for so many times the latest, where it wasn't saved.
+_KEEPING_THE_LOSS = "optim.", "train.duration", "train.warmup", "train.cooldown", "train.seed"
 _GROSS_RISE = 2  # the fraction, while too few losses are seen to know their deviation
 
 
 class Diverged(Failure):
     """Its text is the symptom. `ending_if_diverged` makes the message."""
 
+    verb = "diverged"
+    way_out = ""
+
+
+class Relapsed(Diverged):
+    way_out = " If this is meant, add --train.max_spike null."
+
+
+class Collapsed(Relapsed):
+    verb = "collapsed"
+
 
 class Monitor:
     """All ranks give it the same figures, so they come to the same verdict."""
 
-    def __init__(self, health: Health, max_skipped: int) -> None:
-        self.health = health
+    def __init__(
+        self,
+        level: LossLevel,
+        max_skipped: int,
+        max_spike: int | None = None,
+        warmup: int = 0,
+        find_collapse: Callable[[Mapping[str, float]], str | None] = lambda _: None,
+    ) -> None:
+        self.health = level.health
         self.wants_diagnosis = False
+        self._level = level
         self._max_skipped = max_skipped
+        self._max_spike = max_spike
+        self._warmup = warmup
+        self._find_collapse = find_collapse
+
+    @classmethod
+    def of(
+        cls, spec: RunSpec, objective: Objective, health: Health, changes: Sequence[Change]
+    ) -> Self:
+        """Return the monitor of a run that goes on with `health`, after those changes."""
+        config, schedule = spec.config, spec.schedule
+        has_moving_targets = bool(objective.averaged())
+        level = LossLevel(health, objective.untrained_loss, bool(config.init), has_moving_targets)
+        if steps := config.train.max_spike:
+            least = _SHORTEST_PATIENCE if "%" in str(steps) else 0
+            steps = max(least, to_steps(steps, schedule.steps_per_epoch, schedule.total))
+        monitor = cls(
+            level, config.train.max_skipped, int(steps or 0), schedule.warmup, objective.collapse
+        )
+        names = [change.name for change in changes]
+        if any(not name.startswith(_KEEPING_THE_LOSS) for name in names):
+            monitor.expect_another_loss(is_comparable=not any("objective" in n for n in names))
+        return monitor
+
+    def note_step(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Judge a step that was not skipped, by its loss and the objective's own metrics."""
+        health, patience = self.health, self._max_spike or math.inf
+        if math.isfinite(metrics["loss"]):
+            self._level.note(step, metrics["loss"])
+        sign = self._find_collapse(metrics)
+        health.collapsed_steps = health.collapsed_steps + 1 if sign else health.collapsed_steps // 2
+        health.collapse = sign or health.collapse
+        if health.high_since and step - health.high_since >= patience:
+            raise Relapsed(
+                f"{self._level.in_words}, and stayed high since step {health.high_since:,}"
+            )
+        # A new network gives all images nearly the same features, until the warm-up parts them.
+        if min(health.collapsed_steps, step - self._warmup) >= patience:
+            raise Collapsed(f"{health.collapse}, for {health.collapsed_steps:,} steps")
 
     def note_skip(self, step: int) -> None:
         log.warning("Step %d was skipped: its gradient is not finite.", step)
@@ -61,9 +126,12 @@ class Monitor:
             usual = _GROSS_RISE * abs(health.loss_mean) if is_known else math.inf
         # The mean stands still in a spike, or a loss that stays high would come to look normal.
         if health.spike_since is not None:
-            if rise > usual / 2:
+            if rise <= usual / 2:
+                log.info("The loss has come back from its spike at step %d.", health.spike_since)
+            elif step - health.spike_since >= _HORIZON and not health.is_high:
+                health.losses_seen = 0  # It has found a new level, which has lost little.
+            else:
                 return False
-            log.info("The loss has come back from its spike at step %d.", health.spike_since)
             health.spike_since = None
         elif rise > usual:
             health.spike_since, self.wants_diagnosis = step, True
@@ -79,26 +147,36 @@ class Monitor:
         health.loss_variance = (1 - weight) * (health.loss_variance + weight * rise**2)
         return False
 
-    def expect_another_loss(self) -> None:
-        """As the resolution or the patch dropout changes."""
-        if self.health.spike_since is None:
-            self.health.losses_seen = 0
+    def expect_another_loss(self, is_comparable: bool = True) -> None:
+        """Learn the loss's level afresh, as when the resolution or the objective changes."""
+        health = self.health
+        if not is_comparable:
+            health.loss_mean, health.losses_seen, health.spike_since = 0, 0, None
+            health.recent_losses, health.first_loss, health.lowest_loss = [], None, None
+            health.is_high, health.high_since, health.collapsed_steps = False, None, 0
+        elif health.spike_since is None:
+            health.losses_seen = 0
+            self._level.expect_another_level()
 
     def check_end(self, step: int) -> None:
         if 2 * self.health.skipped_steps > step:
             raise _skipped(f"{self.health.skipped_steps:,} of all its steps", step)
         if (streak := self._streak(step)) >= _FINAL_STREAK:
             raise _skipped(f"{streak} steps in a row", step)
-        if since := self.health.spike_since:
-            log.warning("The loss has not come back from its spike at step %d.", since)
+        if self._max_spike and self._level.ends_high(step):
+            raise Relapsed(f"{self._level.in_words} at its end")
+        if self._max_spike and self.health.collapsed_steps >= _HORIZON:
+            raise Collapsed(
+                f"{self.health.collapse}, in its last {self.health.collapsed_steps:,} steps"
+            )
 
     def _streak(self, step: int) -> int:
         skips = self.health.recent_skips[::-1]
         return sum(skipped == step - back for back, skipped in enumerate(skips))
 
 
-def health_after(checkpoint: Checkpoint, changes: Sequence[Change]) -> Health:
-    """Where a change may shift the loss, its deviation is learned afresh."""
+def health_of(checkpoint: Checkpoint) -> Health:
+    """Return a copy of its health. What an earlier format lacks is estimated from what it has."""
     header, health = checkpoint.header, checkpoint.header.health.model_copy(deep=True)
     if not health.loss_mean:  # in format 1
         lines = read_metrics(RunFolder(checkpoint.path.parent.parent).metrics)
@@ -106,10 +184,12 @@ def health_after(checkpoint: Checkpoint, changes: Sequence[Change]) -> Health:
             line["loss"] for line in lines if line["step"] <= header.step and line.get("loss")
         )
         health.loss_mean = max(islice(losses, 3), default=0)
-    sections = {change.name.partition(".")[0] for change in changes}
-    if health.spike_since is None and sections - {"optim", "train"}:
-        health.losses_seen = 0
-        health.loss_mean *= "objective" not in sections  # another loss has another scale
+    if header.format_version < 3 and health.loss_mean:
+        health.lowest_loss, health.spread_at_lowest = (
+            health.loss_mean,
+            2 * health.loss_variance**0.5,
+        )
+        health.first_loss = _FALL_ASSUMED * health.loss_mean
     return health
 
 
@@ -133,7 +213,7 @@ def ending_if_diverged(
                 "It has no healthy checkpoint. Start again in a new --output, with a lower "
                 "optim.lr or a longer train.warmup, and check data.mean and data.std."
             )
-        message = f"The run has diverged: {symptom}. {fix}"
+        message = f"The run has {symptom.verb}: {symptom}. {fix}{symptom.way_out}"
         set_aside("diverged", (folder.model, folder.ema_model))
         Divergence(message=message).write(folder.divergence)
         return message

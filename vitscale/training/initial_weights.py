@@ -1,6 +1,5 @@
 """Fine-tuning: the model that a run starts from, and what becomes of its head."""
 
-import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,8 +12,6 @@ from vitscale.weights.adapting import adapt, adapt_objective
 from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import Checkpoint, DamagedCheckpoint, run_checkpoints
 from vitscale.weights.sources import Source, checkpoint_source, in_own_units, open_source
-
-log = logging.getLogger(__name__)
 
 
 def open_initial_weights(
@@ -33,23 +30,16 @@ def open_initial_weights(
 def with_head(
     config: Config, origin: ModelCard, class_names: list[str] | None
 ) -> tuple[Config, list[str] | None]:
-    """A head that is kept brings its pre-logits layer, and its names if the data has none."""
+    """A head that is kept brings its pre-logits layer, and with finetune.head keep, its names."""
     if _kept_rows(config, origin, class_names) is None:
         return config, class_names
+    is_unordered = not (origin.class_names or config.data.classes)
+    if is_unordered and class_names and not all(map(str.isdecimal, class_names)):
+        for problem in assumed_order(class_names, "the head that is kept"):
+            raise UserError(f"{problem} Or start a new one, with --finetune.head new.")
     pre_logits = origin.model.pre_logits or config.model.pre_logits
-    if origin.class_names and not class_names and config.finetune.head == "auto":
-        log.warning(
-            "The data's classes have only numbers, and are taken for those of the head that is "
-            "kept, such as %r. If they are others, use --finetune.head new.",
-            origin.class_names[0],
-        )
-    elif (
-        class_names
-        and not (origin.class_names or config.data.classes)
-        and not all(map(str.isdecimal, class_names))
-    ):
-        log.warning("%s", assumed_order(class_names, "the head that is kept"))
-    return config.with_model(pre_logits=pre_logits), class_names or origin.class_names
+    names = origin.class_names if config.finetune.head == "keep" else None
+    return config.with_model(pre_logits=pre_logits), class_names or names
 
 
 def objective_from_init(

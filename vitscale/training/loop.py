@@ -17,21 +17,21 @@ from vitscale.data.batches import BadImage
 from vitscale.data.device import Batch
 from vitscale.data.loader import Loader
 from vitscale.data.order import keyed_seed
-from vitscale.errors import Damaged
+from vitscale.errors import Damaged, UserError
 from vitscale.evaluation.accuracy import evaluation_key
 from vitscale.evaluation.fewshot import Features, as_metrics, extract
-from vitscale.evaluation.metrics import OURS, of_set, tally_for
-from vitscale.evaluation.neighbours import KNN
+from vitscale.evaluation.metrics import Tally, of_set, tally_for
 from vitscale.files import set_aside
 from vitscale.model import RandomKey
 from vitscale.objectives import Scores
-from vitscale.run_folder import BEST, Extent, latest_metrics
+from vitscale.run_folder import Extent, latest_metrics
 from vitscale.training.diagnostics import Sample, diagnose, tell
 from vitscale.training.health import Diverged
 from vitscale.training.metrics import own_metric
 from vitscale.training.setup import Run, open_run
 from vitscale.weights.card import ModelCard
-from vitscale.weights.sources import in_own_units, model_part
+from vitscale.weights.checkpoint import Checkpoint
+from vitscale.weights.sources import checkpoint_source, in_own_units, listed, model_part
 from vitscale.weights.tensor_files import not_finite, read_weights, write_model
 
 log = logging.getLogger(__name__)
@@ -67,6 +67,8 @@ def train(run: Run) -> int:
     config, schedule = run.spec.config, run.spec.schedule
     consensus, saver, monitor = run.consensus, run.saver, run.monitor
     step = run.start.step
+    if run.spec.may_lack_best_by and step < run.last_step:
+        _require_best_by(run)
     if (
         run.start.may_owe_evaluation
         and (evaluation := validate(run, step))
@@ -103,20 +105,29 @@ def train(run: Run) -> int:
             run.meter.report(
                 diagnosis=_diagnose(run, step, sample, grad_norm, is_alarmed) if sample else {}
             )
-        evaluation = validate(run, step)
+        try:
+            evaluation = validate(run, step)
+        except UserError:  # The validation data is at fault, so the training is worth keeping.
+            _save(run, step, {}, is_last=True)
+            saver.finish()
+            raise
         is_best = saver.judge(evaluation)
         is_last = step == run.last_step or consensus.stopping or saver.is_out_of_patience
         is_due = consensus.time_to_save or schedule.is_due(config.checkpoint.every, step)
         if is_last or is_due or is_best or step in schedule.milestones:
-            run.meter.report(only_skipped=True)
-            run.records.flush()
-            if not consensus.stopping:  # a pre-empted job has no time for it
-                run.data_watch.look(is_last)
-            run.prover.before_save(step)
-            saver.begin(step, evaluation, monitor.health)
+            _save(run, step, evaluation, is_last)
     consensus.close()
     saver.finish()
     return step
+
+
+def _save(run: Run, step: int, evaluation: dict[str, float], is_last: bool) -> None:
+    run.meter.report(only_skipped=True)
+    run.records.flush()
+    if not run.consensus.stopping:  # a pre-empted job has no time for it
+        run.data_watch.look(is_last)
+    run.prover.before_save(step)
+    run.saver.begin(step, evaluation, run.monitor.health)
 
 
 def _enter(run: Run, phase: Phase, done: int) -> None:
@@ -140,11 +151,11 @@ def _accumulate_gradients(
     inputs = ((next(batches), RandomKey(seed, done, first)) for first in firsts)
     inputs = run.prover.before_step(done, inputs)
     if run.engine.previews:
-        _seed_dropout(run.world.device, keyed_seed("preview", seed, done, rank))
+        _seed_generator(run.world.device, keyed_seed("preview", seed, done, rank))
         inputs = run.engine.couple(inputs)
     for micro_step, (batch, key) in enumerate(inputs):
         run.bad_images.add(done + 1, batch.bad)
-        _seed_dropout(run.world.device, keyed_seed("dropout", seed, done, rank, micro_step))
+        _seed_generator(run.world.device, keyed_seed("dropout", seed, done, rank, micro_step))
         if sample:
             sample.add(batch, key.first)
         scores = run.engine(batch, key)
@@ -179,8 +190,8 @@ def _show_pictures(run: Run, batch: Batch, key: RandomKey, scores: Scores) -> No
             run.records.show("reconstructions", step, pictures, config.data)
 
 
-def _seed_dropout(device: torch.device, seed: int) -> None:
-    """Only this device's generator: torch.manual_seed visits every backend, which is slow."""
+def _seed_generator(device: torch.device, seed: int) -> None:
+    """Seed this device's generator for a plug-in's own draws. torch.manual_seed would be slow."""
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
     else:
@@ -205,22 +216,34 @@ def _note_early_end(run: Run, step: int) -> None:
     if step < run.spec.schedule.total:
         run.world.on_first(shorten)
         log.info(
-            "Ended early, after step %d: %s was no better in %d evaluations. The best is %s%s",
-            *(step, run.spec.best_by, run.saver.header.since_best, run.folder.path, BEST),
+            "Ended early, after step %d: %s was no better in %d evaluations. The best is kept.",
+            *(step, run.spec.best_by, run.saver.header.since_best),
         )
 
 
 def _save_final_models(run: Run) -> None:
+    """Write the last step's weights or, if eval.patience has ended the run, the best ones."""
     state, header = run.engine.state, run.saver.header
     run.monitor.check_end(header.step)
+    best = run.world.on_first(run.saver.best) if run.saver.is_out_of_patience else None
+    has_average = (best.header if best else header).settings.get("optim.ema")
     # `model` is last, so that it marks a finished run.
     for kind, folder in ("ema", run.folder.ema_model), ("weights", run.folder.model):
-        if kind in state.kinds and (kind == "weights" or header.settings.get("optim.ema")):
-            names = (name for name in state.shapes if name.startswith(f"{header.result}."))
-            weights = model_part(state.collect(kind, dict.fromkeys(names, 0)), header.result)
-            weights = in_own_units(weights, header.settings)
-            run.world.on_first(partial(_write_once, folder, weights, header.card_of(kind)))
+        if kind == "ema" and not (has_average and kind in (best or state).kinds):
+            continue
+        if best:
+            run.world.on_first(partial(_write_from, best, kind, folder))
+            continue
+        names = (name for name in state.shapes if name.startswith(f"{header.result}."))
+        weights = model_part(state.collect(kind, dict.fromkeys(names, 0)), header.result)
+        weights = in_own_units(weights, header.settings)
+        run.world.on_first(partial(_write_once, folder, weights, header.card_of(kind)))
     log.info("Finished. The final weights are in %s", run.folder.model)
+
+
+def _write_from(checkpoint: Checkpoint, kind: str, folder: Path) -> None:
+    weights = checkpoint_source(checkpoint, ema=kind == "ema").read()
+    _write_once(folder, weights, checkpoint.header.card_of(kind))
 
 
 def _write_once(folder: Path, weights: dict[str, Tensor], card: ModelCard) -> None:
@@ -264,20 +287,36 @@ def validate(run: Run, step: int) -> dict[str, float]:
     for name, images in bad.items():
         run.bad_images.report_validation(step, name, images)
     run.records.write(step, metrics)
-    best_by = run.spec.best_by
-    may_be_lacking = best_by in (*OURS, KNN) or best_by.startswith("fewshot_")
-    if evaluates and not may_be_lacking and f"val_{best_by}" not in metrics:
-        log.warning("No checkpoint is best: the objective gives no metric %s.", best_by)
     return metrics
+
+
+def _require_best_by(run: Run) -> None:
+    """Score one batch, to learn before the first step whether a plug-in gives the chosen metric."""
+    metric, _, name = run.spec.best_by.partition("/")
+    run.engine.train(False)
+    with torch.no_grad():
+        tally, batch = _tally(run, name or "val"), next(iter(run.val_loaders[name or "val"]))
+        tally.add(batch, run.engine(batch, evaluation_key(batch)))
+    run.engine.train(True)
+    if metric not in (known := {each.removeprefix("val_") for each in tally.finish()}):
+        known -= {"samples", "undecodable"}
+        raise UserError(
+            f"The run has no metric {metric}. Set eval.best_by to one of {listed(known, 20)}."
+        )
+
+
+def _tally(run: Run, name: str) -> Tally:
+    spec = run.spec
+    is_of_head = spec.scores_classes or name != "val"
+    config = spec.config if is_of_head else spec.config.with_model(num_classes=0)
+    return tally_for(name, spec.scored[name], config, run.world.device)
 
 
 def _evaluate(run: Run) -> tuple[dict[str, float], dict[str, list[BadImage]]]:
     """The metrics of all the sets, and each one's undecodable images on this rank."""
-    spec, metrics, bad = run.spec, dict[str, float](), {}
-    for name, samples in spec.scored.items():
-        is_of_head = spec.scores_classes or name != "val"
-        config = spec.config if is_of_head else spec.config.with_model(num_classes=0)
-        tally = tally_for(name, samples, config, run.world.device)
+    metrics, bad = dict[str, float](), {}
+    for name in run.spec.scored:
+        tally = _tally(run, name)
         for batch in _until_stopped(run, run.val_loaders[name]):
             tally.add(batch, run.engine(batch, evaluation_key(batch)))
         if run.consensus.stopping:

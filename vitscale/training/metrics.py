@@ -29,6 +29,7 @@ from vitscale.training.checkpointing import Start
 from vitscale.training.devices import peak_flops, peak_memory
 from vitscale.training.health import Monitor
 from vitscale.training.sinks.base import GuardedSink
+from vitscale.training.sinks.tracker import forget_what_was_sent
 from vitscale.training.spec import RunSpec
 from vitscale.training.time_split import TimeSplit
 
@@ -89,6 +90,8 @@ class Records:
         self._task = self._bar.add_task("Training", completed=start.step, total=total)
         if writes:
             rewind(folder.metrics, start.step, keep_evaluation=not start.may_owe_evaluation)
+            if start.changes:
+                forget_what_was_sent(folder.path)
             self._lines = self._open.enter_context(folder.metrics.open("a", buffering=1))
         self._sinks = [
             self._open.enter_context(
@@ -210,6 +213,7 @@ class Meter:
             is_spike = self._monitor.note_loss(step, own["loss"])
             if is_spike or (is_latest and not only_skipped):
                 self._records.write(step, metrics | (replaced if is_latest else {}))
+            self._monitor.note_step(step, own)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from vitscale.config.phases import last_phase
 from vitscale.data.device import Batch
 from vitscale.data.draws import RandomKey
 from vitscale.engine.engine import Engine
-from vitscale.errors import Failure, first_line, is_out_of_memory
+from vitscale.errors import Failure, UserError, first_line, is_out_of_memory
 from vitscale.model.attention import kernel_in_use
 from vitscale.planning.fitting import usable_memory
 from vitscale.planning.memory import predict_memory
@@ -22,6 +22,7 @@ from vitscale.planning.workload import Workload
 from vitscale.run_folder import Fallback, RunFolder, SelfCheckRecord, SelfChecks
 from vitscale.training.devices import total_memory
 from vitscale.training.spec import RunSpec
+from vitscale.weights.sources import listed
 
 log = logging.getLogger(__name__)
 
@@ -84,13 +85,23 @@ class Prover:
 
     def after_step(self, step: int) -> None:
         if self._is_on and step <= self._start + FIRST_STEPS:
-            self._engine.check_weights(step)
+            self._check_state(step)
         if len(self._engine.self_check.fallbacks) > self._recorded:  # Graphs always check.
             self._record(step - 1, 0)
 
     def before_save(self, step: int) -> None:
         if self._is_on:
-            self._engine.check_weights(step)
+            self._check_state(step)
+
+    def _check_state(self, step: int) -> None:
+        self._engine.check_weights(step)
+        if unequal := self._engine.state.unequal_among_ranks():
+            raise UserError(
+                f"After step {step:,}, {listed(unequal)} differs among the ranks, so the run would "
+                "depend on its layout and not resume exactly. Change state only in after_step, "
+                "from its sums, and use no BatchNorm. To go on regardless, set "
+                "--train.self_check false."
+            )
 
     def _record(self, done: int, seconds: float) -> None:
         def write() -> None:

@@ -16,7 +16,6 @@ from vitscale.config import Config, to_yaml
 from vitscale.config.duration import to_seconds
 from vitscale.config.loading import dotted, to_sections
 from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.doubts import warn_if_blank
 from vitscale.data.loader import Loader
 from vitscale.data.mixture import sources_of
 from vitscale.data.reading import DiskCache
@@ -28,10 +27,10 @@ from vitscale.errors import UserError, explaining_failures
 from vitscale.evaluation.accuracy import evaluation_loader
 from vitscale.files import remove_abandoned_drafts
 from vitscale.formats import text_checksum
-from vitscale.launcher import placement
+from vitscale.launcher import in_a_batch_job, no_usable_gpu, placement, refuse_idle_tasks
 from vitscale.objectives import Objective, create_objective
 from vitscale.planning.trace import run_flops
-from vitscale.processes import listening
+from vitscale.processes import command_began, listening, one_command
 from vitscale.run_folder import Extent, RunFolder
 from vitscale.training.bad_images import BadImages
 from vitscale.training.changes import continued_schedule
@@ -54,7 +53,7 @@ from vitscale.training.proving import Prover
 from vitscale.training.spec import RunSpec, make_spec
 from vitscale.training.stopping import Consensus, Watchdog
 from vitscale.training.time_split import TimeSplit
-from vitscale.weights.checkpoint import Header
+from vitscale.weights.checkpoint import Header, run_checkpoints
 from vitscale.weights.sources import shapes_of
 
 log = logging.getLogger(__name__)
@@ -88,7 +87,11 @@ class Run:
 
 @contextmanager
 def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
-    spec = make_spec(config, placement().ranks, on_gpu=device_type() == "cuda")
+    _refuse_idle_allocation()
+    # The attempts of one run share its copies of pipes, which the checkpoint is held against.
+    shares_copies = run_checkpoints(config.output) and not config.checkpoint.allow_changes
+    with one_command(0 if shares_copies else command_began()):
+        spec = make_spec(config, placement().ranks, on_gpu=device_type() == "cuda")
     config = spec.config
 
     with ExitStack() as stack:
@@ -104,9 +107,9 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
         world = join_world()
         if world.device.type == "cuda":
             gc.collect()  # An earlier run in this process holds its memory through cycles.
+        world.on_first(spec.vet_data)
         folder, lock = _claim_folder(spec, world, stack)
         world.on_first(lambda: spec.fingerprints)  # now, so that no save waits for remote shards
-        world.on_first(lambda: warn_if_blank(spec.train))
         start = find_start(folder, spec, world)
         if start.checkpoint:
             spec = replace(spec, schedule=continued_schedule(start.checkpoint, spec))
@@ -114,7 +117,7 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
         enter(explaining_memory(spec, world))
         log_summary(spec, world)
         layout = spec.layout
-        total = final_step(start.header, spec)
+        total = final_step(start, spec)
         last_step = min(total, config.train.stop_at or total)
 
         _fill_disk_cache(spec, world, stack)
@@ -140,7 +143,7 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
         saver = enter(Saver(folder, spec, engine.state, start, world, lock))
         consensus = Consensus(world, folder.stop_file, saver, to_seconds(config.checkpoint.every))
         bad_images = BadImages(folder.undecodable, spec, world, start.step)
-        monitor = Monitor(start.health, config.train.max_skipped)
+        monitor = Monitor.of(spec, objective, start.health, start.changes)
         meter = Meter(spec, world, TimeSplit(engine, loader), records, bad_images, monitor)
         prover = Prover(spec, engine, folder, start.step)
         loader.vet = prover.vet_augmentation
@@ -169,6 +172,14 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
             consensus=consensus,
             watchdog=watchdog,
         )
+
+
+def _refuse_idle_allocation() -> None:
+    """Stop a user's own batch script that would leave its tasks or its GPUs idle."""
+    refuse_idle_tasks()
+    has_gpus = in_a_batch_job() and os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
+    if has_gpus and device_type() != "cuda" and "DS_ACCELERATOR" not in os.environ:
+        raise no_usable_gpu("To train on CPUs, set DS_ACCELERATOR=cpu.")
 
 
 @contextmanager
@@ -218,7 +229,7 @@ def _record_settings(folder: RunFolder, spec: RunSpec, start: Start, takes_a_ste
             text = path.read_text()
         written[folder.write_settings(path, text, is_ours).name] = text_checksum(text.encode())
     Extent(
-        total_steps=final_step(header, spec),
+        total_steps=final_step(start, spec),
         batch_size=config.train.batch_size,
         train_samples=samples,
         flops_per_image=flops if takes_a_step or not earlier else earlier.flops_per_image or flops,
@@ -260,7 +271,7 @@ def _create_objective(spec: RunSpec, start: Start) -> Objective:
 
 def _fill_disk_cache(spec: RunSpec, world: World, stack: ExitStack) -> None:
     if cache := DiskCache.of(spec.config.data):
-        world.on_all(cache.create)
+        world.on_all(lambda: cache.folder)
         sources = [s for each in (spec.train, *spec.scored.values()) for s in sources_of(each)]
         files = [file for s in sources if isinstance(s, Shards) for file in s.reader.files]
         if placement().local_rank == 0:

@@ -73,7 +73,9 @@ def adapt(
         )
     for name in list(tensors):
         is_head = name.startswith("head.")
-        fits = name in expected and (is_as_wide or not name.startswith("pre_logits."))
+        fits = name in expected and (
+            is_as_wide or not name.startswith(("pre_logits.", "projection."))
+        )
         if not fits or (is_head and head_rows is None):
             changes.append(f"dropped  {name} {tuple(tensors.pop(name).shape)}")
         elif is_head and head_rows is not None and list(head_rows) != list(range(old.classes)):

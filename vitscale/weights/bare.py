@@ -16,11 +16,11 @@ from vitscale.errors import UserError
 from vitscale.weights.card import NORMALISATIONS, Origin
 from vitscale.weights.formats import WeightFormat, make_card, refuse
 from vitscale.weights.licences import as_metadata
-from vitscale.weights.sources import Source, Tensors, listed, without_folders
+from vitscale.weights.sources import PROJECTION, Source, Tensors, listed, without_folders
 from vitscale.weights.state_dicts import dropping, read_state_dict
 
 _OUR_NAMES = re.compile(
-    r"(cls|reg)_token|pos_embed|attn_pool\.latent|blocks\.\d+\.(ls[12]\.gamma|attn\.[qv]_bias)"
+    r"(cls|reg)_token|pos_embed|projection\.weight|attn_pool\.latent|blocks\.\d+\.(ls[12]\.gamma|attn\.[qv]_bias)"
     r"|(patch_embed\.proj|norm(_pre)?|fc_norm|pre_logits\.fc|head"
     r"|attn_pool\.(q|kv|proj|norm|mlp\.fc[12])"
     r"|blocks\.\d+\.(norm[12]|attn\.(qkv|proj|[qk]_norm)|mlp\.fc[12]))\.(weight|bias)"
@@ -91,14 +91,18 @@ class Bare(WeightFormat):
         if any("embeddings.patch_embedding" in key for key in saved.tensors):
             raise UserError(f"{name} is from transformers, and needs its config.json beside it.")
         inner = {re.sub(r"^head\.fc\.", "head.", key): t for key, t in saved.tensors.items()}
+        if "ln_pre.weight" in inner and "proj" in inner:  # OpenCLIP's
+            inner[PROJECTION] = inner.pop("proj").T
         tensors, notes = under_our_names(inner)
         _require_a_vit(name, tensors)
         family = _family_of(saved.tensors, tensors, is_teacher="teacher" in saved.prefix)
         # A bias of zero may be a zero-shot head's, but its size would hardly be a projection's.
         if is_projection(tensors) and not len(tensors["head.weight"]) % 128:
-            notes += drop_projection(tensors)
+            notes += take_projection(tensors)
         if "head.weight" not in tensors:
             notes += _take_head_beside(tensors, saved.beside)
+        if "head.weight" in tensors and tensors.pop(PROJECTION, None) is not None:
+            notes += dropping([PROJECTION])
         model = _from_shapes(tensors)
         model |= _positions(name, tensors, model, saved.tensors.get("rope_embed.periods"), hints)
         model |= _guesses(name, model, family, saved.tensors, hints)
@@ -110,10 +114,16 @@ class Bare(WeightFormat):
         licence = as_metadata(published and _LICENCES[published[1]])
         origin = Origin(name=without_folders(name), family=family, licence=licence)
         card = make_card(name, model, data, None, origin)
+        card.is_normalisation_known = family is not None
+        unknown_gelu = (
+            f"{name} doesn't say which GELU it was trained with. Set model.gelu: quick for "
+            "OpenAI's CLIP, MetaCLIP and the models named quickgelu, and exact for LAION's others."
+        )
         return Source(
             *(name, card, tensors.copy, _assumptions(name, card.model)),
             notes=saved.notes + notes,
-            guessed=("data.mean", "model.pool"),
+            is_pool_guessed=True,
+            unknown_gelu=unknown_gelu if family == "clip" and "gelu" not in hints else "",
             is_averaged=saved.is_averaged,
         )
 
@@ -169,9 +179,10 @@ def is_projection(tensors: Tensors) -> bool:
     return is_there and bool(tensors["head.weight"].any() and not tensors["head.bias"].any())
 
 
-def drop_projection(tensors: Tensors) -> list[str]:
-    del tensors["head.weight"], tensors["head.bias"]
-    return ["dropped  head, which is CLIP's projection and no classifier"]
+def take_projection(tensors: Tensors) -> list[str]:
+    tensors[PROJECTION] = tensors.pop("head.weight")
+    del tensors["head.bias"]
+    return ["moved    head to projection, since it is CLIP's and no classifier"]
 
 
 def fold_register_positions(tensors: Tensors, has_class_token: bool) -> None:
@@ -186,6 +197,7 @@ def _require_a_vit(name: str, tensors: Tensors) -> None:
     if not {"patch_embed.proj.weight", "blocks.0.attn.qkv.weight"} <= tensors.keys():
         raise UserError(f"{name} holds no ViT that vitscale knows. It has {listed(tensors, 3)}.")
     unknown = [key for key in tensors if not _OUR_NAMES.fullmatch(key)]
+    unknown += [PROJECTION] * (PROJECTION in tensors and "norm_pre.weight" not in tensors)
     kernel = tensors["patch_embed.proj.weight"].shape
     refuse(
         name,
@@ -228,6 +240,7 @@ def _from_shapes(tensors: Tensors) -> dict[str, Any]:
         "mlp_size": hidden,
         "num_classes": len(tensors.get("head.weight", ())),
         "pre_logits": "pre_logits.fc.weight" in tensors,
+        "projection": len(tensors.get(PROJECTION, ())) or None,
         "class_token": "cls_token" in tensors,
         "registers": tensors["reg_token"].shape[1] if "reg_token" in tensors else 0,
         "pre_norm": "norm_pre.weight" in tensors,
@@ -326,8 +339,7 @@ def _assumptions(name: str, model: ModelConfig) -> str:
         parts.append("a grid of {}x{}".format(*model.grid))
     if model.classes:
         parts.append(f"a {model.activation} head")
-    advice = " OpenAI's CLIP needs model.gelu quick." * (model.pre_norm and model.gelu != "quick")
     return (
         f"{name} has no config.json, so it is taken to have {', '.join(filter(None, parts))}. Set "
-        f"the model settings that differ.{advice}"
+        f"the model settings that differ."
     )

@@ -1,5 +1,6 @@
 """All that is needed to use a model's weights. It travels with them."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, model_validator
@@ -20,6 +21,7 @@ NORMALISATIONS = {
     },
 }
 
+ScoredOn = Literal["validation", "test", "training"]  # what a run's data.val held
 Spread = Annotated[FiniteFloat, Field(gt=0)]
 
 
@@ -47,6 +49,8 @@ class Training(BaseModel):
     step: int
     is_ema: bool
     evaluation: dict[str, float | None]  # the run's validation metrics at that step, if any
+    scored_on: ScoredOn = "validation"
+    precision: str | None = None
     changes: list[Change] = []
     skipped_steps: int = 0
 
@@ -64,12 +68,14 @@ class ModelCard(StoredFile):
     editable = ("class_names",)
     fix = f"Restore it, or run its training's command again. {EDITED_ON_PURPOSE}"
 
-    format_version: int = 2
+    format_version: int = 3
     model: ModelConfig
     preprocessing: Preprocessing
     class_names: list[str] | None
     training: Training | None = None
     origin: Origin | None = None
+    taught_by: list[Origin] = []  # those of its teachers, whose licences may cover it
+    is_normalisation_known: bool = True  # if not, the preprocessing's mean and std are a guess
     weights_checksum: str | None = None  # in a model folder
 
     @model_validator(mode="after")
@@ -81,9 +87,18 @@ class ModelCard(StoredFile):
             raise ValueError(f"class_names has {len(names):,} names for {classes:,} classes.")
         return self
 
+    def normalised_by(self, mean: Sequence[float], std: Sequence[float]) -> Self:
+        """Return a copy that states this normalisation as a fact."""
+        stated = Preprocessing.model_validate(dict(self.preprocessing) | {"mean": mean, "std": std})
+        return self.model_copy(update={"preprocessing": stated, "is_normalisation_known": True})
+
     @property
     def family(self) -> str | None:
         return self.origin.family if self.origin else None
+
+    @property
+    def origins(self) -> list[Origin]:
+        return [*filter(None, [self.origin]), *self.taught_by]
 
     @property
     def labels(self) -> list[str]:
@@ -92,13 +107,15 @@ class ModelCard(StoredFile):
 
 
 def describe_model(
-    config: Config, class_names: list[str] | None, origin: Origin | None = None
+    config: Config, class_names: list[str] | None, earlier: ModelCard | None = None
 ) -> ModelCard:
+    """Return the card of `config`'s model. It keeps the origins of the `earlier` weights."""
     return ModelCard(
         model=config.model.model_copy(update=_PLAIN_LAYOUT),
         preprocessing=Preprocessing.model_validate(config.data, from_attributes=True),
         class_names=class_names and _padded(class_names, config.model.classes),
-        origin=origin,
+        origin=earlier.origin if earlier else None,
+        taught_by=earlier.taught_by if earlier else [],
     )
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,17 +12,19 @@ from pydantic import BaseModel, model_validator
 
 from vitscale.config import Config, dotted_settings
 from vitscale.config.layout import Fit
+from vitscale.config.loading import FORMER_DEFAULTS
 from vitscale.config.plugins import declared_settings
 from vitscale.errors import Damaged, UserError
 from vitscale.files import make_durable
 from vitscale.formats import StoredFile
-from vitscale.run_folder import RunFolder, merit
-from vitscale.weights.card import Change, ModelCard, Training
+from vitscale.run_folder import RunFolder
+from vitscale.weights.card import Change, ModelCard, ScoredOn, Training
 
 log = logging.getLogger(__name__)
 
 BUFFER = "buffer"
 HEADER = "checkpoint.json"
+PRECISION = "precision"  # among the inputs
 _NAME = r"step-\d+"
 
 
@@ -56,15 +58,25 @@ class Health(BaseModel):
     loss_mean: float = 0.0
     loss_variance: float = 0.0
     spike_since: int | None = None  # the step at which the loss rose, until it has come back
+    recent_losses: list[float] = []
+    first_loss: float | None = None  # this and the next are medians of the recent losses
+    lowest_loss: float | None = None
+    spread_at_lowest: float = 0.0  # between their quartiles
+    is_high: bool = False  # the loss has given back a part of its gain
+    high_since: int | None = None  # the step since which it has given back half
+    collapsed_steps: int = 0
+    collapse: str = ""  # its latest sign
 
 
 class Header(StoredFile):
-    format_version: int = 2  # 1 has no checksum, buffers, health, changes or files
+    format_version: int = 3  # 2 has no scored_sets. 1 has no checksum, buffers, health or files
     step: int
     optimizer_steps: int  # fewer than `step` after skipped updates
     settings: dict[str, Any]  # the run's config, by dotted name
     data: dict[str, str]  # a fingerprint for each of train and val
-    inputs: dict[str, str] = {}  # and for what the objective reads, by setting
+    scored_sets: dict[str, str] = {}  # and for each of eval.sets, and the few-shot probe's
+    inputs: dict[str, str] = {}  # the precision, and fingerprints of plug-ins and of what they read
+    scored_on: ScoredOn = "validation"
     card: ModelCard
     result: str = "model"  # the module that the card describes
     score: float | None  # at this step, if it was evaluated
@@ -102,7 +114,9 @@ class Header(StoredFile):
     @property
     def is_healthy(self) -> bool:
         """Whether a run that diverges later can go back to it."""
-        return self.health.spike_since is None and self.step not in self.health.recent_skips
+        health = self.health
+        is_in_trouble = health.spike_since or health.is_high or health.collapsed_steps > 1
+        return not is_in_trouble and self.step not in health.recent_skips
 
     @property
     def score_is_ema(self) -> bool:
@@ -114,7 +128,7 @@ class Header(StoredFile):
     @property
     def all_settings(self) -> dict[str, Any]:
         """Under today's names. A setting that was added since had its default."""
-        defaults = dotted_settings(Config())
+        defaults = dotted_settings(Config()) | FORMER_DEFAULTS
         known = defaults.keys() | declared_settings()
         return defaults | {name: value for name, value in self.settings.items() if name in known}
 
@@ -129,6 +143,8 @@ class Header(StoredFile):
             step=self.step,
             is_ema=kind == "ema",
             evaluation=self.evaluation,
+            scored_on=self.scored_on,
+            precision=self.inputs.get(PRECISION),
             changes=self.changes,
             skipped_steps=self.health.skipped_steps,
         )
@@ -183,6 +199,15 @@ def run_checkpoints(output: str | None) -> list[Path]:
     return list_checkpoints(RunFolder(Path(output).expanduser()).checkpoints) if output else []
 
 
+def starting_checkpoint(output: str | None, branch_from: str | None = None) -> Checkpoint | None:
+    """Return the one that a run with these settings would start from, as far as headers tell."""
+    branched = [Path(branch_from).expanduser()] if branch_from else []
+    for path in run_checkpoints(output)[::-1] or branched:
+        with suppress(DamagedCheckpoint, NotADirectoryError):
+            return Checkpoint.open(path)
+    return None
+
+
 def newest_step(folder: Path) -> int | None:
     return max(map(step_of, list_checkpoints(folder)), default=None)
 
@@ -197,11 +222,6 @@ def read_headers(folder: Path, aloud: bool = True) -> dict[int, Header]:
             if aloud and path.exists():  # a live run may have pruned it
                 log.warning("%s It is kept, and not counted.", getattr(error, "what", error))
     return headers
-
-
-def best_of(headers: Iterable[Header], metric: str) -> Header | None:
-    scored = [h for h in headers if h.score is not None and h.score_name == metric]
-    return max(scored, key=lambda h: merit(metric, h.score or 0), default=None)
 
 
 def commit(draft: Checkpoint, path: Path) -> None:

@@ -12,8 +12,9 @@ from vitscale import __version__
 from vitscale.config import Config
 from vitscale.config.plugins import find
 from vitscale.errors import UserError
-from vitscale.files import new_folder, staged
+from vitscale.files import new_folder, staged_folder
 from vitscale.weights.card import Change, ModelCard, Origin, Training, describe_model
+from vitscale.weights.checkpoint import PRECISION
 from vitscale.weights.formats import Converted, WeightFormat
 from vitscale.weights.licences import files_of, licence_of
 from vitscale.weights.loading import build_model
@@ -22,6 +23,10 @@ from vitscale.weights.tensor_files import write_tensor_file
 
 log = logging.getLogger(__name__)
 
+_ADD_THE_LICENCE = (
+    "Its licence's text didn't come with it. Add a copy before you share these weights."
+)
+
 
 def export(
     source: Source,
@@ -29,9 +34,11 @@ def export(
     folder: Path,
     library: str,
     headless: bool = False,
+    overwrite: bool = False,
 ) -> None:
     """With the input size and preprocessing of `config`. `folder` appears once it is whole."""
-    folder = new_folder(folder)
+    source.require_finished()
+    folder = new_folder(folder, overwrite, [source.name.partition("#")[0]])
     target = find("format", library)()
     if type(target).convert is WeightFormat.convert:
         raise UserError(f"The format {library} can only be read.")
@@ -45,19 +52,14 @@ def export(
     converted = target.convert(model, card)
     for remark in converted.remarks:
         log.info("%s", remark)
-    if card.origin and card.origin.licence.get("license") == "other" and not files_of(card.origin):
-        log.warning(
-            "The licence of %s is %s, and its text didn't come with the weights. Add a copy "
-            "before you share the export.",
-            *(card.origin.name, licence_of(card.origin)),
-        )
+    for origin in filter(_lacks_its_licence, card.origins):
+        log.warning("%s: %s", origin.name, _ADD_THE_LICENCE)
     try:
-        with staged(folder) as draft:
-            draft.mkdir(parents=True)
+        with staged_folder(folder, overwrite) as draft:
             write_tensor_file(draft / "model.safetensors", converted.tensors)
             for name, content in converted.configs.items():
                 (draft / name).write_text(json.dumps(content, indent=2) + "\n")
-            for name, text in files_of(card.origin).items():
+            for name, text in _licence_files(card).items():
                 (draft / name).write_text(text, encoding="utf-8", newline="")
             write_readme(
                 draft / "README.md", folder.name, card, library, target.usage(card), converted
@@ -67,14 +69,12 @@ def export(
 
 
 def _card(source: Source, config: Config, target: WeightFormat, headless: bool) -> ModelCard:
-    old, card = (
-        source.card,
-        describe_model(config, None if headless else source.card.class_names, source.card.origin),
-    )
+    old = source.card
+    card = describe_model(config, None if headless else old.class_names, old)
     training = old.training
     if training and (card.preprocessing, card.model.grid) != (old.preprocessing, old.model.grid):
         training = training.model_copy(update={"evaluation": {}})  # it was measured otherwise
-    model = card.model.model_copy(update={"num_classes": 0} if headless else {})
+    model = card.model.model_copy(update={"num_classes": 0, "projection": None} if headless else {})
     if headless and model.pool == "token_and_mean":  # no library joins them without a head
         model = model.model_copy(update={"pool": "token", "pre_logits": False})
     if headless and not target.holds_pre_logits(model):
@@ -88,7 +88,7 @@ _SECTIONS = ("model", "objective", "augment", "optim", "finetune")
 # The others are paths, which are not for publishing, or say nothing of what was learned.
 _SETTINGS = (
     *("train.batch_size", "train.duration", "train.warmup", "train.seed", "data.run_length"),
-    *("data.task", "data.balance"),
+    *("data.task", "data.balance", "data.white_level", "train.fp8", PRECISION),
     *("data.mean", "data.std", "data.interpolation", "data.center_crop", "data.resize"),
 )
 _SCORES = {
@@ -125,17 +125,37 @@ def write_readme(
         *([_OUTPUTS[model.activation]] if model.classes else []),
         f"## Accuracy\n\n{_accuracy(card)}",
         f"## Recipe\n\n{_recipe(card.training)}",
-        *([f"## Licence\n\n{_licence(card.origin)}"] if card.origin else []),
+        *["## Licence"] * bool(card.origins),
+        *(_licence(origin, card) for origin in card.origins),
     ]
     path.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
 
 
-def _licence(origin: Origin) -> str:
-    start, licence = f"These weights derive from {_as_text(origin.name)}", licence_of(origin)
-    see = f" See {', '.join(files)}." if (files := files_of(origin)) else ""
+def _licence(origin: Origin, card: ModelCard) -> str:
+    how = (
+        "derive from" if origin is card.origin else "were distilled from a model that derives from"
+    )
+    start, licence = f"These weights {how} {_as_text(origin.name)}", licence_of(origin)
+    files = [
+        name for name, text in _licence_files(card).items() if text in files_of(origin).values()
+    ]
+    see = f" See {', '.join(files)}." if files else ""
+    see += f" {_ADD_THE_LICENCE}" if _lacks_its_licence(origin) else ""
     if licence:
         return f"{start}, whose licence is {_as_text(licence)}.{see}"
     return f"{start}.{see or ' Its files state no licence, so check it before you share them.'}"
+
+
+def _licence_files(card: ModelCard) -> dict[str, str]:
+    """Return the texts by file name. Those of a teacher have its number before their names."""
+    files = files_of(card.origin)
+    for number, origin in enumerate(card.taught_by, start=1):
+        files |= {f"teacher{number}-{name}": text for name, text in files_of(origin).items()}
+    return files
+
+
+def _lacks_its_licence(origin: Origin) -> bool:
+    return origin.licence.get("license") == "other" and not files_of(origin)
 
 
 def _accuracy(card: ModelCard) -> str:
@@ -146,10 +166,17 @@ def _accuracy(card: ModelCard) -> str:
     stated = [text.format(**scores) for name, text in _SCORES.items() if name in scores]
     if not training or not stated:
         return "None was measured for these weights with these settings."
-    return (
-        f"{stated[0]}, measured on the run's {metrics['val_samples']:,.0f} validation images "
-        f"after step {training.step:,}."
+    images = {"training": "images, which include some that it was trained on,"}.get(
+        training.scored_on, f"{training.scored_on} images"
     )
+    text = (
+        f"{stated[0]}, measured on the run's {metrics['val_samples']:,.0f} {images} after step "
+        f"{training.step:,}."
+    )
+    if undecodable := metrics.get("val_undecodable"):
+        outcome = "are left out" if "mean_error" in scores else "count as misses"
+        text += f" {undecodable:,.0f} of them can't be decoded, and {outcome}."
+    return text
 
 
 def _recipe(training: Training | None) -> str:
@@ -167,8 +194,9 @@ def _recipe(training: Training | None) -> str:
     weights = "The averaged weights" if training.is_ema else "The weights"
     text = yaml.safe_dump(recipe, sort_keys=False)
     skipped = f", of which {training.skipped_steps:,} were skipped" * bool(training.skipped_steps)
+    precision = f" in {training.precision}" if training.precision else ""
     paragraphs = [
-        f"{weights} after {training.step:,} steps {start}{skipped}.",
+        f"{weights} after {training.step:,} steps {start}{precision}{skipped}.",
         f"```yaml\n{text}```",
         *map(_change, training.changes),
     ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vitscale.config import Config, ModelConfig
-from vitscale.config.loading import Layer, last_values, merge_layers, plugins_of
+from vitscale.config.loading import Layer, Preset, last_values, merge_layers, plugins_of
 from vitscale.config.model import ARCHITECTURE, POOLING
 from vitscale.config.names import sizes_of
 from vitscale.config.plugins import find, import_plugins
@@ -22,32 +22,35 @@ from vitscale.weights.sources import Source
 log = logging.getLogger(__name__)
 
 _INPUT = ("image_size", "drop_remainder", "antialias_positions")
-_HEAD = (*POOLING, "num_classes", "pre_logits")
+_HEAD = (*POOLING, "num_classes", "pre_logits", "projection")
 
 
-def inherit(layers: Sequence[Layer], source: Source, with_head: bool, demo: bool) -> Config:
+def inherit(
+    layers: Sequence[Layer], source: Source, with_head: bool, demo: bool, trains: bool = False
+) -> Config:
     """The source's input size, pooling and preprocessing are underneath all of `layers`.
 
     Its architecture wins over a recipe's, so that one recipe serves any model, and `with_head` so
-    do its pooling and its head. A flag, which is the last layer, must agree with it.
+    do its pooling and its head. A flag, which is the last layer, must agree with it. Unless it
+    `trains`, which makes the weights fit the settings, nothing that bears on them may be a guess.
     """
-    card, origin, (*recipes, flags) = source.card, f"the weights of {source.name}", layers
+    card, origin, (*recipes, flags) = source.card, Preset(f"the weights of {source.name}"), layers
     of_recipes = last_values(recipes, "model")
     model = source.model_fields
     defaults = {f"model.{field}": model[field] for field in (*_INPUT, *POOLING)}
     defaults |= {f"data.{field}": value for field, value in card.preprocessing}
-    assumed = last_values(layers, "finetune").get("normalisation")
-    if "data.mean" in source.guessed and not card.family and str(assumed) in NORMALISATIONS:
-        defaults |= {
-            f"data.{field}": value for field, value in NORMALISATIONS[str(assumed)].items()
-        }
+    stated = NORMALISATIONS.get(str(last_values(layers, "finetune").get("normalisation")))
+    if stated and not card.is_normalisation_known:
+        defaults |= {f"data.{field}": value for field, value in stated.items()}
     head: tuple[str, ...] = _HEAD if with_head else ()
-    if "model.pool" in source.guessed and "model.pool" in flags[1]:
+    if source.is_pool_guessed and "model.pool" in flags[1]:
         head = tuple(field for field in head if field not in ("pool", "class_token"))
     fixed = {f"model.{field}": model[field] for field in ("name", *ARCHITECTURE, *head)}
     if with_head:  # it is used as a classifier, whatever trained it
         fixed |= {"objective.name": Config().objective.name}
         defaults |= {"model.head_activation": model["head_activation"]}
+        if card.training:
+            defaults |= {"data.white_level": card.training.settings.get("data.white_level")}
         activation = last_values(layers, "model").get("head_activation") or card.model.activation
         defaults |= {"objective.loss": "sigmoid"} if activation == "sigmoid" else {}
         if source.objective.get("name") == Config().objective.name and "loss" in source.objective:
@@ -70,9 +73,19 @@ def inherit(layers: Sequence[Layer], source: Source, with_head: bool, demo: bool
         if getattr(config.model, field) != getattr(card.model, field):
             raise UserError(f"model.{field} comes with the head of {source.name}. Leave it unset.")
     if overruled := _overruled(of_recipes, card.model):
-        log.warning("The recipe's %s give way to those of %s.", ", ".join(overruled), source.name)
-    if not {"mean", "std"} <= last_values(layers, "data").keys():
-        source.tell_normalisation(config.data.mean, config.data.std)
+        log.info("The recipe's %s give way to those of %s.", ", ".join(overruled), source.name)
+    is_stated = stated or {"mean", "std"} <= last_values(layers, "data").keys()
+    if not (card.is_normalisation_known or is_stated):
+        unknown = f"{source.name} doesn't say how its images were normalised"
+        if not trains:
+            raise UserError(
+                f"{unknown}. Give the --data.mean and --data.std that it was trained with. The "
+                "usual ones are 0.5,0.5,0.5 for both, as in Google's ViTs, and ImageNet's: "
+                "--data.mean 0.485,0.456,0.406 --data.std 0.229,0.224,0.225"
+            )
+        log.info("%s. The run trains it for data.mean %s.", unknown, config.data.mean)
+    if source.unknown_gelu and not trains:
+        raise UserError(source.unknown_gelu)
     return config
 
 

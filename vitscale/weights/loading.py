@@ -1,6 +1,8 @@
 """A plain model from any source."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,21 +17,33 @@ from vitscale.weights.sources import Source, open_source
 
 
 def load_model(
-    source: str | os.PathLike[str], *, ema: bool = False, **model_fields: Any
+    source: str | os.PathLike[str],
+    *,
+    ema: bool = False,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    **model_fields: Any,
 ) -> Network:
     """The model of a run, checkpoint, folder, weights file or Hugging Face id, in eval mode.
 
     The fields are those of the `--model.` flags. Another `image_size` resizes the positions, and
     another `num_classes` gives a new head. `model.card` has the preprocessing and the class names.
+    `mean` and `std` state a normalisation that the files don't.
     """
     opened = open_source(os.fspath(source), ema, model_fields)
-    replaced: tuple[str, ...] = SET_BY_NAME if "name" in model_fields else ()
+    if opened.unknown_gelu:
+        raise UserError(opened.unknown_gelu)
+    if (mean is None) != (std is None):
+        raise UserError("Give both mean and std, or neither.")
+    if mean is not None and std is not None:
+        opened = replace(opened, card=opened.card.normalised_by(mean, std))
+    own, replaced = opened.model_fields, set(SET_BY_NAME if "name" in model_fields else ())
     if model_fields.get("num_classes", opened.card.model.classes) != opened.card.model.classes:
-        replaced += ("head_activation",)
-    kept = {field: value for field, value in opened.model_fields.items() if field not in replaced}
-    config, data = plain_config(kept | model_fields), opened.card.preprocessing
-    opened.tell_normalisation(data.mean, data.std)
-    return build_model(opened, config)
+        replaced |= {"head_activation", "projection"}
+    if model_fields.get("pool", own["pool"]) != own["pool"]:
+        replaced.add("projection")
+    kept = {field: value for field, value in own.items() if field not in replaced}
+    return build_model(opened, plain_config(kept | model_fields))
 
 
 def source_of(model: Network) -> Source:
@@ -46,15 +60,18 @@ def source_of(model: Network) -> Source:
             f"The model's {odd[0] or 'class'} is replaced, so its settings don't describe it."
         )
     config = Config(model=model.config, data=model.preprocessing)
-    card = describe_model(
-        config, model.card and model.card.class_names, model.card and model.card.origin
-    )
+    card = describe_model(config, model.card and model.card.class_names, model.card)
+    card.is_normalisation_known = not model.card or model.card.is_normalisation_known
     tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     return Source("the model", card, tensors.copy)
 
 
 def build_model(source: Source, config: ModelConfig) -> Network:
     old = source.card.model
+    if config.projection not in (None, old.projection):
+        raise UserError(
+            f"model.projection comes with the weights of {source.name}. Leave it unset."
+        )
     keeps_head = (config.classes, config.pre_logits) == (old.classes, old.pre_logits)
     tensors = adapt(source, config, range(old.classes) if keeps_head else None)
     with torch.device("meta"):

@@ -3,9 +3,10 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import shlex
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,17 +21,17 @@ from vitscale.config.plugins import find, names
 from vitscale.errors import Unreachable, UserError, is_out_of_memory
 from vitscale.formats import parse_json, read_limited
 from vitscale.model import new_network
-from vitscale.run_folder import BEST, Divergence, RunFolder
+from vitscale.run_folder import BEST, Divergence, Extent, RunFolder
+from vitscale.weights.best import best_of_run, has_better_average
 from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import (
     BUFFER,
     HEADER,
     Checkpoint,
-    DamagedCheckpoint,
-    best_of,
     checkpoint_path,
     list_checkpoints,
     read_headers,
+    step_of,
 )
 from vitscale.weights.licences import LICENCE_FILES, README
 from vitscale.weights.tensor_files import (
@@ -45,6 +46,7 @@ from vitscale.weights.tensor_files import (
 log = logging.getLogger(__name__)
 
 Tensors = dict[str, Tensor]
+PROJECTION = "projection.weight"
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,9 @@ class Source:
     objective: Mapping[str, Any] = field(default_factory=dict)
     read_objective: Callable[[], Tensors] = dict
     notes: Sequence[str] = ()  # for the log: what was taken from the files, and what was dropped
-    guessed: Collection[str] = ()  # of data.mean and model.pool, those that the files don't say
+    is_pool_guessed: bool = False
+    unknown_gelu: str = ""  # why it can't be used as it is until model.gelu is given
+    unfinished: str = ""  # why it is no trained model: it was named by a run that hasn't ended
     image_size: Size | None = None  # its preprocessing's, if its positions are for another
     is_averaged: bool = False
 
@@ -71,12 +75,11 @@ class Source:
             fields |= {"image_size": self.image_size, "drop_remainder": is_uneven}
         return fields
 
-    def tell_normalisation(self, mean: Sequence[float], std: Sequence[float]) -> None:
-        if "data.mean" in self.guessed:
-            log.warning(
-                "%s doesn't say how images are normalised, so mean %s and std %s are assumed. If "
-                "it was trained with others, set data.mean and data.std.",
-                *(self.name, ",".join(map(str, mean)), ",".join(map(str, std))),
+    def require_finished(self, flag: str = "") -> None:
+        if self.unfinished:
+            raise UserError(
+                f"{self.unfinished} Finish the run or, if these weights are meant, give the "
+                f"checkpoint itself: {f'{flag} {shlex.quote(self.name)}'.lstrip()}"
             )
 
     def require_head(self) -> None:
@@ -149,12 +152,18 @@ def open_source(name: str, ema: bool, hints: Mapping[str, Any]) -> Source:
 def _open_best(run: Path, ema: bool) -> Source:
     """The weights that scored, which may be the averaged ones."""
     folder = RunFolder(run).checkpoints
-    if not (headers := read_headers(folder)):
+    if not (saved := list_checkpoints(folder)):
         raise Unreachable(f"No model at {run}{BEST}: {run} is no run folder with a checkpoint.")
-    if not (best := best_of(headers.values(), headers[max(headers)].score_name)):
+    headers = read_headers(folder, aloud=False)
+    if unread := [path for path in saved if step_of(path) not in headers and path.exists()]:
         raise UserError(
-            f"{run} has no best checkpoint. That takes a data.val and a metric: for a run without "
-            "a classifier, set eval.best_by, as to loss."
+            f"{unread[0]} can't be read, and may be the best. Restore it or move it away, or name "
+            "the checkpoint to use."
+        )
+    if not (best := best_of_run(headers)):
+        raise UserError(
+            f"{run} has no best checkpoint. That takes a validation split and a metric: for a run "
+            "without a classifier, set eval.best_by, as to loss."
         )
     checkpoint = Checkpoint(checkpoint_path(folder, best.step), best)
     return checkpoint_source(checkpoint, ema or best.score_is_ema)
@@ -204,8 +213,15 @@ def _own_source(
 
 
 def _open_own(path: Path, ema: bool) -> Source | None:
-    """A run folder gives its final model or, until it has one, its newest checkpoint's."""
-    finals = [path / "model_ema"] if ema else [path / "model", path]
+    """A run folder gives the better of its final models or, until then, its newest checkpoint."""
+    run = RunFolder(path)
+    has_both = not ema and (run.model / CARD).is_file() and run.ema_model.is_dir()
+    if has_both and has_better_average(read_card(run.model)):
+        log.info(
+            "The averaged weights scored better, so they are taken. %s has the others.", run.model
+        )
+        ema = True
+    finals = [run.ema_model] if ema else [run.model, path]
     for folder in [path.parent] if path.name == WEIGHTS and not ema else finals:
         # Half of a model is damaged, unless the half is a manifest or another library's weights.
         is_of_a_run = folder.name in ("model", "model_ema") and RunFolder(folder.parent).holds_a_run
@@ -216,16 +232,17 @@ def _open_own(path: Path, ema: bool) -> Source | None:
             return _own_source(folder, card, partial(read_weights, folder), of_objective)
     if (path / HEADER).is_file() or any(path.glob("part-*.safetensors")):
         return checkpoint_source(Checkpoint.open(path), ema)
-    run = RunFolder(path)
     if run.divergence.is_file():
         raise UserError(f"{path} has no model. {Divergence.read(run.divergence).message}")
-    saved = list_checkpoints(run.checkpoints)
-    for newer in saved[:0:-1]:
-        try:
-            return checkpoint_source(Checkpoint.open(newer), ema)
-        except DamagedCheckpoint as damage:
-            log.warning("%s It is passed over.", damage.what)
-    return checkpoint_source(Checkpoint.open(saved[0]), ema) if saved else None
+    if not (saved := list_checkpoints(run.checkpoints)):
+        return None
+    checkpoint, extent = Checkpoint.open(saved[-1]), Extent.read_if_sound(run.extent)
+    source, step = checkpoint_source(checkpoint, ema), checkpoint.header.step
+    if extent and step >= extent.total_steps:
+        return source
+    of_total = f" of {extent.total_steps:,}" if extent else ""
+    unfinished = f"{path} has not finished: its newest checkpoint is of step {step:,}{of_total}."
+    return replace(source, notes=[unfinished], unfinished=unfinished)
 
 
 def _objective_beside(folder: Path, card: ModelCard) -> Tensors:
@@ -242,6 +259,7 @@ def _objective_beside(folder: Path, card: ModelCard) -> Tensors:
 
 
 def import_weights(name: str, path: Path, hints: Mapping[str, Any]) -> Source:
+    _refuse_other_kinds(name, path)
     file = find_weights(path) if path.is_dir() else path
     if file is None:
         raise UserError(
@@ -266,9 +284,30 @@ def import_weights(name: str, path: Path, hints: Mapping[str, Any]) -> Source:
         raise UserError(f"Can't make sense of {name}: {error!r}") from error
 
 
+def _refuse_other_kinds(name: str, path: Path) -> None:
+    """Recognise by its name what is no whole model. No pickle is opened."""
+    folder = path if path.is_dir() else path.parent
+    is_part = path.suffix == ".distcp" or path.name == ".metadata"
+    if is_part or (path.is_dir() and not find_weights(path) and any(path.glob("*.distcp"))):
+        raise UserError(
+            f"{name} is of a torch.distributed.checkpoint, whose index could run code. If you "
+            "trust it, convert it, and give the result: "
+            "python -m torch.distributed.checkpoint.format_utils "
+            f"dcp_to_torch {shlex.quote(str(folder))} weights.pth"
+        )
+    is_adapter = path.name.startswith("adapter_") or (path.is_dir() and not find_weights(path))
+    if is_adapter and (folder / ADAPTER_CONFIG).is_file():
+        raise UserError(
+            f"{name} is a peft adapter, without the model that it adapts. Merge them, and give the "
+            "result: "
+            "PeftModel.from_pretrained(base, ADAPTER).merge_and_unload().save_pretrained(DIR)"
+        )
+
+
 # Other libraries' files.
 
 CONFIG, PREPROCESSOR, PROCESSOR = "config.json", "preprocessor_config.json", "processor_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 WEIGHT_FILES = (
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
@@ -321,7 +360,12 @@ def download(name: str) -> Path:
         return Path(hf_hub_download(match[1], file, revision=match[2]))
 
     try:
-        folder = fetch(CONFIG).parent
+        try:
+            folder = fetch(CONFIG).parent
+        except errors.EntryNotFoundError:
+            with suppress(errors.EntryNotFoundError):
+                return fetch(ADAPTER_CONFIG).parent
+            raise
         for file in PREPROCESSOR, PROCESSOR, README, *LICENCE_FILES:
             with suppress(errors.EntryNotFoundError):
                 fetch(file)

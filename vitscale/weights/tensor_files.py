@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import stat
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,8 +15,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from vitscale.access import set_mode
 from vitscale.errors import Damaged, storage_failure
-from vitscale.files import make_durable, staged
+from vitscale.files import make_durable, staged_folder
 from vitscale.formats import text_checksum
 from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import BUFFER, HEADER, Checkpoint, DamagedCheckpoint, Stored
@@ -25,13 +27,15 @@ def write_tensor_file(
     path: Path, tensors: dict[str, Tensor], about: dict[str, str] | None = None
 ) -> None:
     """It copies nothing and releases the GIL, so it can run beside training. Raises OSError."""
+    path.touch()
+    mode = path.stat().st_mode  # safetensors would let only the owner read.
     try:
         save_file(tensors, path, metadata={"format": "pt", **(about or {})})
     except SafetensorError as error:
         code = re.search(r"os error (\d+)", str(error))
         number = int(code[1]) if code else errno.EIO
         raise OSError(number, os.strerror(number)) from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read
+    set_mode(path, stat.S_IMODE(mode))
     make_durable(path)
 
 
@@ -131,12 +135,13 @@ WEIGHTS = "model.safetensors"
 CARD = "vitscale.json"
 
 
-def write_model(folder: Path, weights: dict[str, Tensor], card: ModelCard) -> None:
-    """`folder` must be new or empty. It appears once it is whole."""
+def write_model(
+    folder: Path, weights: dict[str, Tensor], card: ModelCard, overwrite: bool = False
+) -> None:
+    """Write a model folder. It appears once it is whole."""
     card = card.model_copy(update={"weights_checksum": checksum_of_all(weights)})
     try:
-        with staged(folder) as draft:
-            draft.mkdir(parents=True)
+        with staged_folder(folder, overwrite) as draft:
             write_tensor_file(draft / WEIGHTS, weights)
             card.write(draft / CARD)
     except OSError as error:

@@ -16,9 +16,9 @@ from vitscale.model import Network, new_network
 from vitscale.model.network import timm_preprocessing
 from vitscale.model.positions import sincos_positions
 from vitscale.weights.bare import (
-    drop_projection,
     fold_register_positions,
     is_projection,
+    take_projection,
     under_our_names,
 )
 from vitscale.weights.card import ModelCard
@@ -32,7 +32,7 @@ from vitscale.weights.formats import (
     refuse,
 )
 from vitscale.weights.licences import licence_of, origin_in
-from vitscale.weights.sources import CONFIG, Source, Tensors, read_json, without_folders
+from vitscale.weights.sources import CONFIG, PROJECTION, Source, Tensors, read_json, without_folders
 from vitscale.weights.state_dicts import read_state_dict
 
 # They would have timm itself open a file or a URL.
@@ -91,7 +91,7 @@ def open_described(
     names = config.get("label_names") or about.get("labels")
     classes = config.get("num_classes", about.get("num_classes", 1000))
     if has_projection := not names and is_projection(tensors):
-        classes, notes = 0, notes + drop_projection(tensors)
+        classes, notes = 0, notes + take_projection(tensors)
     family = next((each for each in FAMILIES if each in architecture.split("_")), None)
 
     if architecture.endswith("_bit") and not arguments:
@@ -117,14 +117,11 @@ def open_described(
         if model["registers"] and theirs.pos_embed is not None and not theirs.no_embed_class:
             fold_register_positions(tensors, model["class_token"])
 
-    assumptions = ""
     if gelu := _authors_gelu(architecture, about.get("tag"), model, has_projection):
         # A wrong QuickGELU costs accuracy. The tanh form differs by little, so timm's stays.
         model["gelu"] = hints.get("gelu", gelu if gelu == "quick" else "exact")
-        assumptions = (
-            f"{name} was trained with the {gelu} GELU, and timm's {architecture} has the exact "
-            f"one. It gets {model['gelu']}; model.gelu chooses."
-        )
+        notes.append(f"GELU     {model['gelu']}: it was trained with {gelu}, and timm has exact")
+    model["projection"] = len(tensors.get(PROJECTION, ())) or None
     model["head_activation"] = head_activation(config)
     # For CLIP, Apache's is merely timm's default.
     tag = None if (family, about.get("license")) == ("clip", "apache-2.0") else about.get("license")
@@ -132,12 +129,7 @@ def open_described(
     names = names or _imagenet_names(config, about)
     card = make_card(name, model, preprocessing_of(name, about), names, origin)
     source = Source(
-        name,
-        card,
-        tensors.copy,
-        assumptions,
-        notes=saved.notes + notes,
-        is_averaged=saved.is_averaged,
+        name, card, tensors.copy, notes=saved.notes + notes, is_averaged=saved.is_averaged
     )
     return _with_fixed_positions(source, tensors)
 
@@ -349,16 +341,21 @@ def convert(model: Network, card: ModelCard) -> Converted:
         by_eps, first_conv = _ROTARY if config.positions == "rope" else by_eps, "patch_embed.proj"
     eps = min(by_eps, key=lambda known: abs(known - config.norm_eps))
     about = {
-        "num_classes": config.classes,
+        "num_classes": config.projection or config.classes,
         "first_conv": first_conv,
         "classifier": "head.fc" if config.is_resnet else "head",
         "fixed_input_size": not config.is_resnet,
     }
     about |= {"license": licence} if (licence := licence_of(card.origin)) else {}
     tensors, remarks, arguments = (_as_eva if config.positions == "rope" else _as_vit)(model)
+    if config.projection:  # timm has it as a head.
+        tensors |= {
+            "head.weight": tensors.pop(PROJECTION),
+            "head.bias": torch.zeros(config.projection),
+        }
     content = {
         "architecture": by_eps[eps],
-        "num_classes": config.classes,
+        "num_classes": about["num_classes"],
         "num_features": config.features,
         "label_names": card.labels,  # given none, timm would take 1,000 for ImageNet's
         **problem_type(config),

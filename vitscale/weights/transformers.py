@@ -16,7 +16,7 @@ from vitscale.model import Network
 from vitscale.model.network import timm_preprocessing
 from vitscale.model.positions import sincos_positions
 from vitscale.weights.bare import Bare
-from vitscale.weights.card import ModelCard
+from vitscale.weights.card import NORMALISATIONS, ModelCard
 from vitscale.weights.equivalents import restated
 from vitscale.weights.formats import (
     Converted,
@@ -78,12 +78,15 @@ class Transformers(WeightFormat):
 
     def usage(self, card: ModelCard) -> str:
         auto = "AutoModelForImageClassification" if card.model.classes else "AutoModel"
+        if card.model.projection and not CLIP().lacks(card.model):
+            auto = "CLIPVisionModelWithProjection"
         return _USAGE.format(auto=auto)
 
 
 # Reading.
 
 _FILTERS = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
+_OF_MAE = {f"image_{field}": list(value) for field, value in NORMALISATIONS["imagenet"].items()}
 
 
 def open_folder(name: str, whole: dict[str, Any], file: Path, hints: Mapping[str, Any]) -> Source:
@@ -116,10 +119,19 @@ def open_folder(name: str, whole: dict[str, Any], file: Path, hints: Mapping[str
     if is_ours:
         data, size = preprocessing_of(name, whole["pretrained_cfg"]), None
     else:
-        data, size = _preprocessing(name, _with_defaults(processor or {}, family))
+        usual = _OF_MAE if kind == "vit_mae" else {}
+        data, size = _preprocessing(name, _with_defaults(processor or usual, family))
+    # Given interpolate_pos_encoding, every family runs at the size that its processor states.
+    given = processor or {}
+    has_size = given.keys() & {"size", "crop_size"} or (given and family.name.startswith("dino"))
+    size = size if has_size and given.get("do_resize", True) else None
+    if size and size != _sides(config["image_size"]):
+        model.setdefault("antialias_positions", False)
     labels = whole.get("id2label") or {}
     origin = origin_in(file.parent, without_folders(name), family.name)
     card = make_card(name, model, data, [labels[n] for n in sorted(labels, key=int)], origin)
+    # Models of the type vit have been trained with several.
+    card.is_normalisation_known = bool(processor) or is_ours or kind != "vit"
 
     matches = {key: re.match(rf"({family.unused(card.model)})(?=\.|$)", key) for key in tensors}
     used = {key: tensor for key, tensor in tensors.items() if not matches[key]}
@@ -130,8 +142,7 @@ def open_folder(name: str, whole: dict[str, Any], file: Path, hints: Mapping[str
         objective=objective,
         read_objective=decoder.copy,
         notes=saved.notes + dropping(match[0] for match in matches.values() if match),
-        guessed=() if processor or is_ours else ("data.mean",),
-        image_size=size if processor and family.follows_processor else None,
+        image_size=size,
         is_averaged=saved.is_averaged,
     )
 
@@ -277,11 +288,6 @@ def convert(model: Network, card: ModelCard) -> Converted:
     ours, remarks = restated(
         model, class_position=True, fc_norm=False, **has_biases, **family.restates
     )
-    if family.name == "vit" and not (config.classes or config.pre_logits):
-        remarks.append(
-            "It has no pooler, so ViTModel's pooler_output is random. Pass "
-            "add_pooling_layer=False, and take last_hidden_state[:, 0]."
-        )
     tensors = {}
     for name, tensor in ours.items():
         theirs = family.names(name, config.mlp)

@@ -22,6 +22,7 @@ def features_of(model: ModelConfig) -> set[str]:
     has = {
         "classifier": model.classes,
         "pre-logits layer": model.pre_logits,
+        "projection": model.projection,
         "mean pooling": model.pool == "mean",
         "attention pooling": model.pool == "attention",
         "joined pooling": model.pool == "token_and_mean",
@@ -49,7 +50,6 @@ class Family:
         **{"intermediate_size": 3072, "layer_norm_eps": 1e-6, "qkv_bias": True},
     }
     processor: ClassVar[Settings] = {}  # likewise, where they aren't ViTImageProcessor's
-    follows_processor = False  # it runs at the processor's size, whatever its config's is
 
     # By our module or tensor. {} in a block's stands for q, k and v, as `qkv` spells them.
     ends: ClassVar[dict[str, str]]
@@ -114,7 +114,8 @@ class Family:
 
 
 def _under(prefix: str, tensors: Tensors) -> Tensors:
-    return {n if n.startswith("classifier.") else f"{prefix}.{n}": t for n, t in tensors.items()}
+    beside = "classifier.", "visual_projection."
+    return {n if n.startswith(beside) else f"{prefix}.{n}": t for n, t in tensors.items()}
 
 
 _ATTENTION_IN_MEMORY = {
@@ -156,23 +157,38 @@ class ViT(Family):
     restates: ClassVar = {"layer_scale": None, "qkv_bias": True, "patch_bias": True}
 
     def settings(self, config: Settings, tensors: Tensors) -> Settings:
-        return {"pre_logits": "pooler.dense.weight" in tensors, "qkv_bias": config["qkv_bias"]}
+        return {"pre_logits": _has_pooler(config, tensors), "qkv_bias": config["qkv_bias"]}
 
     def obstacles(self, config: Settings, tensors: Tensors) -> dict[str, object]:
-        has_pooler = "pooler.dense.weight" in tensors
+        has_pooler = _has_pooler(config, tensors)
         return {
             f"the pooler's {config['pooler_act']}": has_pooler and config["pooler_act"] != "tanh",
             "a pooler that its classifier doesn't use": has_pooler and "classifier.bias" in tensors,
         }
 
+    def unused(self, model: ModelConfig) -> str:
+        return super().unused(model) + "|pooler" * (not model.pre_logits)
+
     def pack(self, tensors: Tensors, model: ModelConfig) -> tuple[Tensors, Settings]:
         kind = "ViTForImageClassification" if model.classes else "ViTModel"
-        config = {
+        config: Settings = {
             "model_type": "vit",
             "architectures": [kind],
             "intermediate_size": model.mlp_width,
         }
+        if not (model.classes or model.pre_logits):  # Or ViTModel would draw a random pooler.
+            config["pooler_act"] = "linear"
+            tensors["pooler.dense.weight"] = torch.eye(model.width)
+            tensors["pooler.dense.bias"] = torch.zeros(model.width)
         return _under("vit", tensors) if model.classes else tensors, config
+
+
+def _has_pooler(config: Settings, tensors: Tensors) -> bool:
+    """Not one that only hands the class token on, as an export without a pre-logits layer has."""
+    if (weight := tensors.get("pooler.dense.weight")) is None:
+        return False
+    is_identity = weight.float().equal(torch.eye(len(weight))) and config["pooler_act"] == "linear"
+    return not is_identity or bool(tensors["pooler.dense.bias"].any())
 
 
 _LAYER_SCALES = {f"ls{n}.gamma": f"layer_scale{n}.lambda1" for n in "12"}
@@ -191,7 +207,6 @@ class DINOv2(Family):
         **{"image_processor_type": "BitImageProcessor", "resample": 3, **_MEANS["imagenet"]},
         **{"size": 256, "do_center_crop": True, "crop_size": 224},
     }
-    follows_processor = True
     ends = ViT.ends | {"reg_token": "embeddings.register_tokens"}
     block, qkv = ViT.block, ViT.qkv
     in_a_block: ClassVar = {
@@ -269,7 +284,6 @@ class DINOv3(Family):
         **dict.fromkeys(("query_bias", "value_bias", "proj_bias", "mlp_bias"), True),
     }
     processor = _MEANS["imagenet"]
-    follows_processor = True
     ends = DINOv2.ends | {"patch_embed.proj": "embeddings.patch_embeddings", "norm": "norm"}
     block = "layer"
     in_a_block: ClassVar = {
@@ -345,6 +359,7 @@ class CLIP(Family):
         "norm_pre": "pre_layrnorm",
         "norm": "post_layernorm",
         "head": "classifier",
+        "projection": "visual_projection",
     }
     block = "encoder.layers"
     in_a_block: ClassVar = {
@@ -357,13 +372,15 @@ class CLIP(Family):
         **{"attn.qkv": "self_attn.{}_proj", "attn.proj": "self_attn.out_proj"},
     }
     signs: ClassVar = {"norm before the blocks"}
-    holds = needs = signs | {"class token"}
+    needs = signs | {"class token"}
+    holds = needs | {"projection"}
     restates = ViT.restates | {"patch_bias": False}
 
     def settings(self, config: Settings, tensors: Tensors) -> Settings:
         of_classifier = {"pool": "mean", "class_token": True, "final_norm": False}
         own = {"pre_norm": True, "patch_bias": False}
-        return own | of_classifier if "classifier.weight" in tensors else own
+        projection = {"projection": len(tensors.get("visual_projection.weight", ())) or None}
+        return own | (of_classifier if "classifier.weight" in tensors else projection)
 
     def unpack(self, tensors: Tensors, model: ModelConfig) -> Tensors:
         for name in {self.ends["cls_token"], self.ends["pos_embed"]} & tensors.keys():
@@ -371,17 +388,20 @@ class CLIP(Family):
         return tensors
 
     def unused(self, model: ModelConfig) -> str:
-        others = r"|text_model|(text|visual)_projection|logit_(scale|bias)"
+        others = r"|text_model|text_projection|logit_(scale|bias)"
+        others += "" if model.projection else "|visual_projection"
         return super().unused(model) + others + "|post_layernorm" * (not model.final_norm)
 
     def pack(self, tensors: Tensors, model: ModelConfig) -> tuple[Tensors, Settings]:
         tensors[self.ends["pos_embed"]] = tensors[self.ends["pos_embed"]][0]
         if model.has_class_token:
             tensors[self.ends["cls_token"]] = tensors[self.ends["cls_token"]].flatten()
-        config = {
+        kind = {"clip": "CLIP", "siglip": "Siglip"}[self.name] + "VisionModel"
+        config: Settings = {
             "model_type": self.model_types[1],
-            "architectures": [{"clip": "CLIP", "siglip": "Siglip"}[self.name] + "VisionModel"],
+            "architectures": [f"{kind}WithProjection" if model.projection else kind],
             "intermediate_size": model.mlp_width,
+            **({"projection_dim": model.projection} if model.projection else {}),
         }
         return _under("vision_model", tensors), config
 

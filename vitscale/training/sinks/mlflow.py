@@ -10,13 +10,16 @@ import numpy as np
 from vitscale.config import Config, dotted_settings
 from vitscale.config.section import Section
 from vitscale.run_folder import RunFolder
-from vitscale.training.sinks.base import Sink, require
+from vitscale.training.sinks.base import require
+from vitscale.training.sinks.tracker import Tracker
 
 
-class MLflow(Sink):
+class MLflow(Tracker):
+    name, run_variable = "mlflow", "MLFLOW_RUN_ID"
+
     class Settings(Section):
         mlflow_experiment: str | None = None
-        """The experiment. Unset: MLFLOW_EXPERIMENT_NAME, or else vitscale."""
+        """The experiment. Unset: MLFLOW_EXPERIMENT_ID or MLFLOW_EXPERIMENT_NAME, or vitscale."""
 
     @classmethod
     def check(cls, config: Config) -> None:
@@ -24,34 +27,35 @@ class MLflow(Sink):
 
     def __init__(self, config: Config, folder: Path, step: int) -> None:
         from mlflow import MlflowClient
+        from mlflow.entities import Param
 
         super().__init__(config, folder, step)
         self._client = MlflowClient()
-        self._id = self.run_id("mlflow", self._create_run)
+        self._id = self.join_run(self._create_run)
         self._client.update_run(self._id, "RUNNING")
+        # MLflow lets no parameter change, so they stay those that the run started with.
+        known = self._client.get_run(self._id).data.params
+        new = [Param(n, str(v)) for n, v in dotted_settings(config).items() if n not in known]
+        self._client.log_batch(self._id, params=new)
 
-    def scalars(self, step: int, metrics: Mapping[str, float]) -> None:
+    def send_scalars(self, step: int, metrics: Mapping[str, float]) -> None:
         from mlflow.entities import Metric
 
         now = int(1000 * time.time())
         self._client.log_batch(self._id, [Metric(*each, now, step) for each in metrics.items()])
 
-    def image(self, step: int, title: str, pixels: np.ndarray) -> None:
+    def send_image(self, step: int, title: str, pixels: np.ndarray) -> None:
         self._client.log_image(self._id, pixels, f"{title}/{step:08d}.png")
 
     def close(self) -> None:
-        is_finished = RunFolder(self.folder).model.exists()
-        self._client.set_terminated(self._id, "FINISHED" if is_finished else "KILLED")
+        run = RunFolder(self.folder)
+        unfinished = "FAILED" if run.divergence.exists() else "KILLED"
+        self._client.set_terminated(self._id, "FINISHED" if run.model.exists() else unfinished)
 
     def _create_run(self) -> str:
-        """With the settings that it starts with: MLflow lets no parameter change."""
-        from mlflow.entities import Param
-
-        client = self._client
-        name = self.settings.mlflow_experiment or os.getenv("MLFLOW_EXPERIMENT_NAME", "vitscale")
-        known = client.get_experiment_by_name(name)
-        experiment = known.experiment_id if known else client.create_experiment(name)
-        run = client.create_run(experiment, run_name=self.folder.name).info.run_id
-        settings = dotted_settings(self.config).items()
-        client.log_batch(run, params=[Param(name, str(value)) for name, value in settings])
-        return run
+        client, name = self._client, self.settings.mlflow_experiment
+        if name or not (experiment := os.getenv("MLFLOW_EXPERIMENT_ID")):
+            name = name or os.getenv("MLFLOW_EXPERIMENT_NAME", "vitscale")
+            known = client.get_experiment_by_name(name)
+            experiment = known.experiment_id if known else client.create_experiment(name)
+        return client.create_run(str(experiment), run_name=self.folder.name).info.run_id

@@ -1,6 +1,7 @@
 """Weights & Biases. Its own variables, such as WANDB_API_KEY and WANDB_MODE, apply."""
 
 import os
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,10 +9,13 @@ import numpy as np
 
 from vitscale.config import Config, dotted_settings
 from vitscale.config.section import Section
-from vitscale.training.sinks.base import Sink, require
+from vitscale.training.sinks.base import require
+from vitscale.training.sinks.tracker import Tracker
 
 
-class WeightsAndBiases(Sink):
+class WeightsAndBiases(Tracker):
+    name, run_variable = "wandb", "WANDB_RUN_ID"
+
     class Settings(Section):
         wandb_project: str | None = None
         """The project. Unset: WANDB_PROJECT, or else vitscale."""
@@ -27,9 +31,9 @@ class WeightsAndBiases(Sink):
         self._run = wandb.init(
             project=self.settings.wandb_project or os.environ.get("WANDB_PROJECT", "vitscale"),
             name=os.environ.get("WANDB_NAME", folder.name),
-            id=self.run_id("wandb"),
+            id=self.join_run(lambda: uuid.uuid4().hex),
             resume="allow",
-            dir=folder,
+            dir=os.environ.get("WANDB_DIR", folder),
             reinit="create_new",
             # The command line may hold credentials, and the console is the run's.
             settings=wandb.Settings(console="off", x_disable_meta=True, quiet=True),
@@ -38,10 +42,10 @@ class WeightsAndBiases(Sink):
         # W&B's own step can't go back to a checkpoint's, so ours is a metric.
         self._run.define_metric("*", step_metric="step")
 
-    def scalars(self, step: int, metrics: Mapping[str, float]) -> None:
+    def send_scalars(self, step: int, metrics: Mapping[str, float]) -> None:
         self._run.log({"step": step, **metrics})
 
-    def image(self, step: int, title: str, pixels: np.ndarray) -> None:
+    def send_image(self, step: int, title: str, pixels: np.ndarray) -> None:
         import wandb
 
         self._run.log({"step": step, title: wandb.Image(pixels)})

@@ -1,0 +1,107 @@
+"""Settings that would have no effect, which shows that another experiment was meant.
+
+What the user wrote is refused. What a shipped recipe wrote, or a later layer overruled, is dropped.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from typing import Any, NamedTuple
+
+from vitscale.config.duration import to_steps
+from vitscale.config.loading import dotted_settings
+from vitscale.config.run import Config, TrainConfig
+from vitscale.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_OF_OUR_TRANSFORM = (
+    *("crop_scale", "crop_ratio", "crop_by", "crop_padding", "flip"),
+    *("vertical_flip", "quarter_turns", "rotation"),
+    *("rand_augment", "three_augment", "color_jitter", "erase"),
+    *("saturation_jitter", "hue_jitter", "grey", "blur", "solarise"),
+)
+_OF_OUR_SOURCES = ("labels", "val_labels", "label_column", "key_column", "disk_cache")
+_OF_FINE_TUNING = ("model.freeze", "finetune.head", "finetune.final_norm")
+
+
+class _Idle(NamedTuple):
+    name: str
+    cause: str  # The setting that leaves it without an effect.
+    needs: str
+
+
+def without_idle_settings(config: Config, begun: Mapping[str, Any]) -> Config:
+    """Return `config` with such settings at their defaults, or refuse them.
+
+    `begun` has the settings of the run's checkpoint, if any. Those stay as they are.
+    """
+    now, usual, refusals = dotted_settings(config), dotted_settings(Config()), []
+
+    def is_new(name: str) -> bool:
+        return now[name] != usual[name] and (name not in begun or begun[name] != now[name])
+
+    for name, cause, needs in _idle_settings(config):
+        if is_new(name) and config.origins.shows_intent(name, cause):
+            refusals.append(f"{name} has no effect without {needs}. Add that, or leave it out.")
+        elif is_new(name):
+            config = _with_default(config, name)
+    if not (config.init or config.from_scratch) and (given := [*filter(is_new, _OF_FINE_TUNING)]):
+        refusals.append(
+            f"{given[0]} is for fine-tuning, but there is no --init to start from. Give one or, "
+            "if random weights are meant, add --from_scratch true."
+        )
+    if config.model.projection:
+        refusals.append("model.projection comes with CLIP's weights, and no run trains one.")
+    if config.init and config.from_scratch:
+        refusals.append("from_scratch and init contradict each other. Leave one out.")
+    if refusals:
+        raise UserError("\n".join(refusals))
+    return config
+
+
+def with_fitting_warmup(config: Config, steps_per_epoch: int, begun: Mapping[str, Any]) -> Config:
+    """Refuse a warm-up that outlasts the run. If a shipped recipe gave it, take the default."""
+    train = config.train
+    total = to_steps(train.duration, steps_per_epoch)
+    warmup = to_steps(train.warmup, steps_per_epoch, total)
+    if warmup <= total or begun.get("train.warmup") == train.warmup:
+        return config
+    outlasts = f"The warm-up of {warmup:,} steps would outlast the run of {total:,}"
+    if "train.warmup" in config.origins.by_user:
+        raise UserError(
+            f"{outlasts}, so the learning rate would never reach its peak. Shorten train.warmup, "
+            "as to 5%, or lengthen train.duration."
+        )
+    log.info("%s, so it is cut to %s.", outlasts, TrainConfig().warmup)
+    return config.with_train(warmup=TrainConfig().warmup)
+
+
+def _idle_settings(config: Config) -> Iterator[_Idle]:
+    optim, data, augment = config.optim, config.data, config.augment
+    if not config.init:
+        yield _Idle("init_ema", "init", "an --init")
+    if optim.schedule != "rsqrt":
+        yield _Idle("optim.timescale", "optim.schedule", "optim.schedule rsqrt")
+    if optim.is_open_ended and not config.train.cooldown:
+        yield _Idle("optim.final_lr", "optim.schedule", "a train.cooldown")
+    if config.model.positions != "rope":
+        yield _Idle("model.rope_rescale", "model.positions", "model.positions rope")
+    if not (augment.mixup or augment.cutmix):
+        yield _Idle("augment.mix_probability", "augment.mixup", "augment.mixup or augment.cutmix")
+    for field in () if config.fewshot.every else ("train", "val"):
+        yield _Idle(f"fewshot.{field}", "fewshot.every", "a fewshot.every")
+    for field in () if data.val else ("val_labels", "val_list"):
+        yield _Idle(f"data.{field}", "data.val", "a data.val")
+    for field in _OF_OUR_TRANSFORM if augment.transform else ():
+        yield _Idle(f"augment.{field}", "augment.transform", "augment.transform null")
+    for field in () if data.source in ("shards", "folders") else _OF_OUR_SOURCES:
+        yield _Idle(f"data.{field}", "data.source", "data.source shards")
+
+
+def _with_default(config: Config, name: str) -> Config:
+    *section, field = name.split(".")
+    update = {field: reduce(getattr, name.split("."), Config())}
+    if section:
+        update = {section[0]: getattr(config, section[0]).model_copy(update=update)}
+    return config.model_copy(update=update)

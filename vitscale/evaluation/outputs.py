@@ -1,0 +1,43 @@
+"""The files that a command reads, which none of its outputs may replace."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from vitscale.config import Config
+from vitscale.config.run import by_name
+from vitscale.data.discovery import MANIFEST, is_shard_name
+from vitscale.data.images import has_image_suffix
+from vitscale.data.metadata import is_metadata
+from vitscale.files import refuse_to_overwrite
+from vitscale.run_folder import BEST
+
+_OF_A_MODEL = "model*.safetensors", "part-*.safetensors", "*.bin", "*config.json", "checkpoint.json"
+
+
+def claim_outputs(
+    config: Config,
+    outputs: Iterable[Path | None],
+    overwrite: bool,
+    given: Iterable[str | Path] = (),
+) -> None:
+    """Apply the rule for outputs to a command that reads what `config` names, and `given`."""
+    data, named = config.data, by_name((*config.eval.sets, *config.eval.set_labels))
+    sets = [*data.train, *data.val, *config.fewshot.train, *config.fewshot.val, *given]
+    sets += [path for paths in named.values() for path in paths]
+    tables = data.labels, data.val_labels, data.classes, data.train_list, data.val_list
+    model = config.init and config.init.removesuffix(BEST)
+    for output in filter(None, outputs):
+        name, inputs = output.name, [*sets, *tables, model, config.ds_config, *config.plugins]
+        is_data = has_image_suffix(name) or is_metadata(name) or name == MANIFEST
+        is_of_model = name == MANIFEST or any(map(output.match, _OF_A_MODEL))
+        # A pattern may name a shard without naming its folder.
+        is_read = is_shard_name(name) or _is_within(output, sets if is_data else ())
+        if is_read or _is_within(output, [model] if model and is_of_model else ()):
+            inputs.append(output)
+        refuse_to_overwrite(output, overwrite, inputs)
+
+
+def _is_within(path: Path, folders: Iterable[str | Path]) -> bool:
+    places = (os.path.realpath(os.path.expanduser(folder)) for folder in folders)  # noqa: PTH111
+    return any(map(path.resolve().is_relative_to, places))
