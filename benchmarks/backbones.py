@@ -74,7 +74,7 @@ def parity(work: Path, _: argparse.Namespace) -> dict[str, Any]:
         pixels = torch.stack([ours.transform(each) for each in photographs])
         expected = pooler_output(theirs, pixels)
         for library in "timm", "transformers":
-            vitscale.export(ours, out / library, library)
+            vitscale.export(ours, out / library, library, headless=True)
         back = transformers.AutoModel.from_pretrained(out / "transformers")
         outputs = {
             "vitscale": ours(pixels),

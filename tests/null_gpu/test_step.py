@@ -86,9 +86,9 @@ def test_stage_3_frees_each_blocks_weights_after_its_pass(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_planner_knows_a_step_without_drop_path_and_one_in_fp8():
+def test_the_planner_knows_a_step_without_drop_path_in_fp8_and_with_dropout():
     plain = {"model.dropout": 0.0, "train.batch_size": 64 * RANKS}
-    for levers in {}, {"train.fp8": True}:
+    for levers in {}, {"train.fp8": True}, {"model.dropout": 0.1}:
         counted, workload = step("vit/h14", **plain | levers)
         assert "vitscale_norm_backward" in counted["kernels_ms"]
         roofline = 1e3 * roofline_seconds(workload, GPUS["h100"])

@@ -84,7 +84,7 @@ def test_what_the_user_sets_is_kept():
         (512, {"train__cuda_graphs": False}, False),
         (8, {"train__cuda_graphs": True}, True),
         (512, {"ds_config": "zero3_offload"}, False),
-        (512, {"model__dropout": 0.1, "model__recompute": "cheap"}, False),
+        (512, {"model__dropout": 0.1, "model__recompute": "cheap"}, True),
     ],
     ids=str,
 )

@@ -85,8 +85,7 @@ def choose_graphs(
         return total
 
     graphed = fit.model_copy(update={"cuda_graphs": True})
-    redraws_masks = workload.model.dropout and fit.recompute != "none"
-    if not workload.layout.graphs_are_open or redraws_masks:
+    if not workload.layout.graphs_are_open:
         return fit
     fits = predict_memory(workload.fitted(graphed)).total <= usable
     return graphed if fits and milliseconds(graphed) < milliseconds(fit) else fit
