@@ -220,7 +220,8 @@ def test_google_storage_and_the_hub_through_their_own_clients(make, variable, ur
 
     with Server(make(site)) as server:
         assert report(url, {variable: server.url}) == report(site / "my set")
-    assert server.sent < 2.5 * sum(path.stat().st_size for path in site.glob("*/*"))
+    # A set this small is read whole to index it, to fingerprint it, to vet it and to decode it.
+    assert server.sent < 4.1 * sum(path.stat().st_size for path in site.glob("*/*"))
 
 
 @pytest.mark.parametrize(("scheme", "module"), [("https", "aiohttp"), ("gs", "gcsfs.core")])

@@ -39,6 +39,7 @@ from vitscale.model import RandomKey
 from vitscale.training.loop import pretrain
 
 FLAGS = EVERYTHING_RANDOM | {"model.width": 64, "data.workers": 2, "optim.ema": 0.9}
+MAE = {"objective.name": "mae", "model.positions": "sincos", "objective.smoothing": None}
 
 
 @pytest.fixture
@@ -94,7 +95,7 @@ def test_bf16_on_flash_compiles_once_and_stays_close_to_the_cpus_fp32(
         ("zero2", {"train.micro_batch_size": 6, "model.recompute": "cheap"}),
         ("zero3", {"model.drop_path": 0}),
         ("zero0", {"train.early_sizes": "8", "train.deterministic": True}),
-        ("zero1", {"objective.name": "mae", "model.positions": "sincos", "model.patch_dropout": 0}),
+        ("zero1", MAE | {"model.patch_dropout": 0}),
     ],
     ids=str,
 )
@@ -146,8 +147,8 @@ def test_optimisers_frozen_blocks_and_hybrids_stay_close_to_the_cpus(
     ("ds_config", "flags"),
     [
         ("zero2", {"model.positions": "relative"}),
-        ("zero3", {"objective.name": "mae", "model.positions": "sincos"}),
-        ("zero2_bf16", {"objective.name": "masked_patch"}),
+        ("zero3", MAE),
+        ("zero2_bf16", {"objective.name": "masked_patch", "objective.smoothing": None}),
     ],
     ids=str,
 )
@@ -172,9 +173,10 @@ def test_the_commands_that_measure_give_the_cpus_results(
     def results():
         report = succeed("evaluate", "--init", tmp_path, "--data.val", few_val_shards, "--json")
         best = json.loads(succeed("predict", tmp_path, photograph, "--json"))["top"][0]
-        succeed("inspect", tmp_path, photograph, "--output", tmp_path / "figures")
+        succeed("inspect", tmp_path, photograph, "--output", tmp_path / "figures", "--overwrite")
         measured = json.loads((tmp_path / "figures" / "inspection.json").read_text())
         sets = "--data.train", few_val_shards, "--data.val", few_val_shards
+        sets += "--eval.seen", "val", "--overwrite"
         succeed("fewshot", "--init", tmp_path, *sets, "--features", tmp_path / "features")
         size = load_file(tmp_path / "features")["val_features"].norm().item()
         distance = measured["attention_distance"][0][0]

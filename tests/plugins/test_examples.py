@@ -72,7 +72,7 @@ def test_the_run_from_python(ranks, tmp_path):
     [
         slow("state", "after a resume from stage 2"),
         slow("layout", "on 2 ranks"),
-        slow("key", "on 2 ranks"),
+        slow("draws", "on 2 ranks"),
     ],
 )
 @pytest.mark.usefixtures("_forked_ranks")
@@ -81,7 +81,7 @@ def test_the_check_finds_a_broken_promise(fault, message):
         steps = 0
 
         def score(self, images, batch, key):
-            logits = self.model(images, None if fault == "key" else key)
+            logits = self.model(images + torch.randn_like(images) * (fault == "draws"), key)
             logits = logits - logits.mean(dim=0) * (fault == "layout")
             losses = torch.nn.functional.cross_entropy(logits, batch.labels, reduction="none")
             return vitscale.Scores(losses + self.steps)
