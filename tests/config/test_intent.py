@@ -47,6 +47,10 @@ def test_what_a_flag_overrules_in_a_recipe_is_dropped(tmp_path):
         assert "betas" not in settled([name], {"optim.name": "sgd"}).optim.plugin_settings
 
 
+def test_a_flag_may_unset_a_setting_that_has_no_effect():
+    assert settled([], {"optim.momentum": None}) == settled([])
+
+
 def test_no_shipped_recipe_has_a_setting_without_effect():
     for name in shipped_recipes():
         of_weights = {"model.positions": "rope"} if name.startswith("dinov3") else {}

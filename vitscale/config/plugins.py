@@ -280,8 +280,8 @@ def complete(config: Config, origins: Mapping[str, str] | None = None) -> Config
 
 
 def _refuse_if_meant(config: Config, seam: str, name: str, value: Any, chosen: list[str]) -> None:
-    """A recipe may list a setting at its default, as a run's config.yaml does."""
-    if not config.origins.shows_intent(name, seam):
+    """A setting may be unset, and a recipe may list it at its default, as a config.yaml does."""
+    if value is None or not config.origins.shows_intent(name, seam):
         return
     field, its_seam, owners = declared_settings()[name]
     is_default = to_json(value, serialize_unknown=True) == to_json(
