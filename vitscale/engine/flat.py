@@ -317,13 +317,14 @@ def _with_moving_weights(
     trains = torch.is_grad_enabled()
     extents = [(f, (p := f.parameter).data_ptr(), p.data_ptr() + p.nbytes) for f in flats]
     bind()
-    split = getattr((first := flats[0].members[0]).layer, first.attribute).grad_fn
+    # It keeps its node alive, which in torch 2.11 the node's Python object doesn't.
+    weight = getattr((first := flats[0].members[0]).layer, first.attribute)
     with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
         output = forward(*args, **kwargs)
     unbind()
     if output.requires_grad:  # eager recomputation runs the layers again
         output.register_hook(bind)
-        split.register_hook(unbind)
+        weight.grad_fn.register_hook(unbind)
     return output
 
 
