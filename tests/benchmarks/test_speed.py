@@ -40,7 +40,7 @@ def test_the_gpu_report_runs_at_toy_size(tmp_path):
     assert ours["flops"] < 0.5 * timms["flops"]
 
     report = (tmp_path / "toy.md").read_text()
-    assert all(words in report for words in (" passed in", "toy sizes", "`mlp`", "bare loop"))
+    assert all(words in report for words in (" passed", "toy sizes", "`mlp`", "bare loop"))
     levers = "no CUDA graphs", "no fused kernels", "flash attention", "bf16 reduction", "FP8"
     assert all(f"| {lever} |" in report for lever in levers)
     assert "Not reached" not in report

@@ -97,9 +97,9 @@ def test_gradients_are_reduced_in_the_type_that_is_asked_for(
         with torch.profiler.profile(record_shapes=True) as profile:
             pretrain(config)
         reduced = Counter()
-        for event in profile.events():
-            if event.name == "gloo:all_reduce" and event.input_shapes[0]:
-                reduced[event.input_dtypes[0]] += event.input_shapes[0][0]
+        for event in profile.profiler.kineto_results.events():
+            if event.name() == "gloo:all_reduce" and event.shapes()[0]:
+                reduced[event.dtypes()[0]] += event.shapes()[0][0]
         return reduced
 
     reduced = run_ranks(2, rank)[0]
