@@ -39,7 +39,7 @@ class Cases:
         """The first is the one that the host limits, and is measured in several rounds."""
         pair, ungraphed = ("timm", "defaults"), "no CUDA graphs"
         of_stage_3 = "stage 3", "stage 3, no CUDA graphs"
-        undropped = {"model.drop_path": 0.0, "model.dropout": 0.0}  # timm's model has no dropout.
+        undropped = levers.UNDROPPED
         groups = {
             "deit3/h14, 64 x 32": self._steps(
                 "deit3/h14", 64, 32, {}, *pair, ungraphed, *of_stage_3
@@ -61,8 +61,6 @@ class Cases:
             groups[f"vit/{size}, no dropout, 8 x 128"] = self._steps(
                 f"vit/{size}", 8, 128, undropped, *pair, "FP8"
             )
-        for name, (size, changes, names) in levers.ON_ONE_DEVICE.items():
-            groups[name] = self._steps(levers.RECIPE, 1, size, changes, *names)
         return groups
 
     def _steps(

@@ -31,7 +31,7 @@ def write_report(source: Path) -> Path:
         f"# Speed and memory\n\n{_setting(results, source)}",
         sections.targets(measured),
         picture("ratios", measured, partial(plots.plot_ratios, measured)),
-        sections.levers(results, json.loads((RESULTS / "null-gpu.json").read_bytes())["groups"]),
+        sections.levers(results),
         sections.passes(results, "passes", "Forward and backward"),
         picture("memory", any(groups(results, "passes")), partial(plots.plot_trade_off, results)),
         sections.passes(results, "drop_path", "Forward and backward, with drop path"),
@@ -59,6 +59,8 @@ def _setting(results: dict, source: Path) -> str:
         lines.append(f"Utilisation is a share of {peak / 1e9:,.0f} GFLOP/s.")
     if results.get("size") == "toy":
         lines.append("\n**These are toy sizes, which only show that the benchmarks run.**")
+    for _, (row,) in groups(results, "tests"):
+        lines.append(f"\nThe tests in `tests/gpu`: {row['summary']}.")
     lines += [f"\n{note}" for note in results.get("notes", ())]
     return "\n".join(lines)
 

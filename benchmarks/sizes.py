@@ -28,6 +28,7 @@ class Sizes:
     index_shards: tuple[int, ...] = (1, 700, 7000)
     index_batches: int = 150
     compiler: str = "inductor"
+    seconds_a_turn: float = 1.0  # of a lever
     of_levers: dict[str, object] = field(default_factory=dict)  # over their recipe
 
 
@@ -39,7 +40,7 @@ SIZES = {
         (Model("H/14", 0.6, 64, 128), Model("B/16", 0.2, 256, 256), Model("L/16", 0.45, 128, 128)),
         rounds=5,
         slow_rounds=3,
-        steps_a_repeat=40,  # the warm-up must use up the batches that the workers made ahead
+        steps_a_repeat=30,  # the warm-up must use up the batches that the workers made ahead
     ),
     "cpu": Sizes(
         (Model("B/16", 0.2, 4, 8), Model("L/16", 0.45, 2, 8), Model("H/14", 0.6, 1, 8)),
@@ -56,7 +57,8 @@ SIZES = {
         index_shard_size=300,
         index_shards=(1, 10),
         index_batches=1,
-        of_levers=TOY_MODEL.overrides,
+        seconds_a_turn=0,
+        of_levers=TOY_MODEL.overrides | {"train.batch_size": 8},
         compiler="aot_eager_decomp_partition",  # it traces and partitions, but builds no kernels
     ),
 }

@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -25,12 +25,6 @@ EAGER_PAIR = Variant("vitscale"), Variant("timm")
 KINDS = ("passes", "drop_path", "overhead", "layouts", "precision", "index")
 
 
-def recomputing(pair: Sequence[Variant]) -> list[Variant]:
-    ours, timms = pair
-    levels = [replace(ours, recompute=level) for level in ("cheap", "mlp", "full")]
-    return [*levels, replace(timms, recompute="full")]
-
-
 @dataclass
 class Suite:
     """Each public method measures one kind of group, for one subject."""
@@ -49,39 +43,52 @@ class Suite:
         size = model.with_drop_path if drop_path else model.micro_batch_size
         return Work(settings, size, self.on_gpu, self.sizes.compiler)
 
-    def passes(self, model: Model, variants: Sequence[Variant] = ()) -> None:
-        usual = PAIR if self.on_gpu else EAGER_PAIR  # whether a run compiles by default
+    def passes(self, model: Model) -> None:
+        usual = PAIR[0] if self.on_gpu else EAGER_PAIR[0]  # whether a run compiles by default
         kernels = ("flash", "cudnn", "efficient", "math") if self.on_gpu else ("math",)
-        variants = variants or [
+        variants = [
             *PAIR,
             *EAGER_PAIR,
-            *recomputing(usual)[:-1],
+            *(replace(usual, recompute=level) for level in ("cheap", "mlp", "full")),
             *(replace(timms, recompute="full") for _, timms in (PAIR, EAGER_PAIR)),
-            *(replace(usual[0], attention=kernel) for kernel in kernels),
+            *(replace(usual, attention=kernel) for kernel in kernels),
             *([Variant("timm", "whole")] if model.name == "B/16" else []),  # larger take minutes
         ]
         rows = passes.compare(self.work(model), variants, self.sizes.rounds, self.scratch)
         self.results.add("passes", model.name, rows)
 
-    def drop_path(self, model: Model, variants: Sequence[Variant] = ()) -> None:
+    def drop_path(self, model: Model) -> None:
         # On a CPU all of them are in memory at once, and four of H/14 would need 24 GiB.
         is_crowded = model.name == "H/14" and not self.on_gpu
-        variants = variants or (*(PAIR[1:] if is_crowded else PAIR), *EAGER_PAIR)
+        variants = *(PAIR[1:] if is_crowded else PAIR), *EAGER_PAIR
         work = self.work(model, drop_path=True)
         rows = passes.compare(work, variants, self.sizes.slow_rounds, self.scratch)
         self.results.add("drop_path", model.name, rows)
 
-    def levers(self, work: str) -> None:
+    def levers(self, works: list[str]) -> Iterator[str]:
+        """Yield each work's name once its rows are saved."""
         sizes = self.sizes
-        amounts = sizes.slow_rounds, sizes.steps_a_repeat // 2, self.scratch
-        self.results.add("levers", work, levers.compare(work, sizes.of_levers, *amounts))
+        amounts = sizes.slow_rounds, sizes.seconds_a_turn, self.scratch
+        for work, rows in levers.compare(works, sizes.of_levers, *amounts):
+            self.results.add("levers", work, rows)
+            yield work
 
-    def overhead(self, model: Model, rounds: int = 2) -> None:
+    def whole_run(self, name: str) -> None:
+        """Train by a work's recipe from JPEG shards, with all else at its default."""
+        work = levers.WORKS[name]
+        settings = work.settings | self.sizes.of_levers | {"model.recompute": "none"}
+        settings |= {"model.num_classes": 1000, "data.train": str(self._photographs)}
+        settings |= {"log.every": self.sizes.steps_a_repeat}
+        amounts = self.on_gpu, self.sizes.slow_rounds, self.scratch
+        row = steps.measure(settings, 1, *amounts, recipes=[work.recipe])
+        self.results.add("run", name.rpartition(",")[0], [row])
+
+    def overhead(self, model: Model) -> None:
         """The product's run and a bare loop, started in turn."""
         scripts = {"vitscale": steps.PRODUCT, "bare loop": steps.BARE_LOOP}
         model = replace(model, micro_batch_size=model.with_drop_path)
         rows: dict[str, dict] = {}
-        for number in range(rounds):
+        for number in range(2):
             for name in list(scripts)[:: -1 if number % 2 else 1]:
                 row = self._steps(model, "zero2", 1, scripts[name])
                 if name in rows and "failure" not in rows[name] | row:

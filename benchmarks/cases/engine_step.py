@@ -47,6 +47,8 @@ def vitscale_step(config: Config, world: World) -> Step:
     layout = workload_of(config, world.ranks, world.device.type == "cuda").layout
     with world.device:
         objective = create_objective(config)
+    if config.model.classes:  # A head of zeros gives gradients of zeros, which run faster.
+        nn.init.normal_(objective.model.classifier.weight, std=0.02)
     engine = Engine(objective, config.optim, layout, world)
     batch = _batch(config, layout.micro_batch_size, world.device)
     if is_self_distilled := config.objective.name == "dino":
@@ -76,6 +78,8 @@ def timm_step(config: Config, world: World) -> Step:
     on_gpu, size = world.device.type == "cuda", config.train.batch_size // world.ranks
     with world.device:
         module = (_TimmMae if config.objective.name == "mae" else _TimmClassifier)(config.model)
+    if config.model.recompute == "full":
+        module.network.set_grad_checkpointing()
     for block in module.modules():
         if isinstance(block, Block | EvaBlock) and config.train.compiles(on_gpu):
             block.compile(dynamic=False)
@@ -155,5 +159,5 @@ STEPS = {"vitscale": vitscale_step, "timm": timm_step}
 
 def _batch(config: Config, size: int, device: torch.device) -> Batch:
     images = torch.randn(size, *config.model.input_size, 3, device=device).permute(0, 3, 1, 2)
-    labels = torch.zeros(size, dtype=torch.int64, device=device)
+    labels = torch.randint(config.model.classes or 1, (size,), device=device)
     return Batch(images, labels, size, labels, torch.ones(size, device=device))

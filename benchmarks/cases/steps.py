@@ -4,6 +4,7 @@ import json
 import shutil
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from harness import (
@@ -16,7 +17,7 @@ from harness import (
 )
 
 from cases.turns import Row
-from vitscale.config import load_config
+from vitscale.config import Config, load_config
 from vitscale.planning.memory import predict_memory
 from vitscale.planning.workload import Workload
 
@@ -31,11 +32,13 @@ def measure(
     repeats: int,
     scratch: Path,
     script: Path = PRODUCT,
+    recipes: Sequence[str] = (),
 ) -> Row:
     """A repeat is `log.every` steps, and one more comes first as a warm-up."""
-    row = _describe(settings, ranks, on_gpu)
+    row = _describe(load_config(recipes, settings), ranks, on_gpu)
     folder = Path(tempfile.mkdtemp(dir=scratch))
     flags = as_flags(settings | {"output": folder, "train.duration": 10**6, "eval.every": None})
+    flags += [f"--recipe={recipe}" for recipe in recipes]
     job = start_ranks(ranks, folder / "log", *flags, script=script)
     try:
         while len(lines := read_metrics(folder, "images_per_s")) <= repeats:
@@ -44,10 +47,11 @@ def measure(
             if job.poll() is not None:
                 return row | {"failure": _cause(folder / "log")}
             time.sleep(0.2)
-        state = folder / "state.json"
+        state, checks = folder / "state.json", folder / "self_check.json"
         return row | {
             "images_per_s": [line["images_per_s"] for line in lines[1 : 1 + repeats]],
             "data_wait": lines[-1].get("data_wait"),
+            "self_check": json.loads(checks.read_text())["checks"] if checks.exists() else None,
             "peak_bytes": round(lines[-1]["peak_memory_gib"] * 2**30),
             "state_bytes": json.loads(state.read_text()) if state.exists() else None,
         }
@@ -56,8 +60,8 @@ def measure(
         shutil.rmtree(folder)
 
 
-def _describe(settings: dict[str, object], ranks: int, on_gpu: bool) -> Row:
-    workload = Workload.of(load_config([], settings), ranks, on_gpu)
+def _describe(config: Config, ranks: int, on_gpu: bool) -> Row:
+    workload = Workload.of(config, ranks, on_gpu)
     layout, memory = workload.layout, predict_memory(workload)
     return {
         "ds_config": workload.config.ds_config,

@@ -1,9 +1,10 @@
 """Contenders, each in its own process, that take turns so that a drifting machine favours none."""
 
 import multiprocessing
+import os
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
@@ -22,6 +23,7 @@ PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["timm", "torch._inductor.compile_fx", "vitscale.model"])
 
 _SLICE_SECONDS = 0.1
+_MOST_AT_ONCE = 10  # Each takes up to 7 GiB of a GPU while it prepares.
 
 
 def alternate(contenders: Sequence[Prepare], rounds: int, in_slices: bool = False) -> list[Row]:
@@ -47,6 +49,29 @@ def alternate(contenders: Sequence[Prepare], rounds: int, in_slices: bool = Fals
     finally:
         for contender in running:
             contender.end()
+
+
+def one_at_a_time(contenders: Sequence[Prepare], rounds: int) -> Iterator[Row]:
+    """Yield the row of each contender, which has the device to itself for all its turns.
+
+    It is for those that don't fit on a GPU together. They still prepare together, a core each.
+    """
+    at_once = min(_MOST_AT_ONCE, len(os.sched_getaffinity(0)))
+    for first in range(0, len(contenders), at_once):
+        running: list[_Contender] = []
+        try:
+            running.extend(map(_Contender, contenders[first : first + at_once]))
+            for contender in running:
+                contender.await_answer()
+            for contender in running:
+                for _ in range(1 + rounds):
+                    contender.begin_turn()
+                    contender.await_answer()
+                contender.end()
+                yield contender.row()
+        finally:
+            for contender in running:
+                contender.end()
 
 
 def _share_the_machine(contenders: "list[_Contender]") -> None:

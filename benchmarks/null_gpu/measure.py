@@ -37,6 +37,7 @@ def of_engine(
     """Host time, counts and the roofline of a step on ready batches."""
     import torch
     from cases.engine_step import STEPS, configure
+    from cases.levers import idle_in_graphs
 
     from null_gpu import fakes, roofline
     from vitscale.engine.world import join_world
@@ -61,8 +62,7 @@ def of_engine(
         seconds.append(time.thread_time() - began)
     result = _per_step(before, fakes.counts(), steps) | {
         "host_ms": 1e3 * statistics.median(seconds),
-        # What a graph's pool holds for its activations is not counted as allocated.
-        "peak_bytes": torch.cuda.max_memory_allocated() + _idle_in_pools(),
+        "peak_bytes": torch.cuda.max_memory_allocated() + idle_in_graphs(),
         "parameters": parameters,
     }
     with roofline.recording() as kernels:
@@ -122,13 +122,6 @@ def of_input(recipe: str, settings: dict[str, Any], steps: int = 20) -> None:
     with roofline.recording() as kernels:
         next(inputs)
     _finish(result | {"roofline_ms": 1e3 * sum(kernel.seconds for kernel in kernels)})
-
-
-def _idle_in_pools() -> int:
-    import torch
-
-    pools = (each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"]))
-    return sum(each["total_size"] - each["allocated_size"] for each in pools)
 
 
 def _per_step(before: Counter[str], after: Counter[str], steps: int) -> dict[str, Any]:

@@ -47,27 +47,29 @@ def targets(ratios: list[Ratio]) -> str:
     )
 
 
-def levers(results: Row, predictions: dict[str, list[Row]]) -> str:
+def levers(results: Row) -> str:
     def measured(row: Row, timm: list[Row]) -> list[object]:
-        predicted = {p["case"]: p for p in predictions[row["work"]]}
-        hosts, roofline = (predicted[row["lever"]][key] for key in ("host_ms", "roofline_ms"))
+        step_ms, is_ours = 1e3 * row["micro_batch_size"] / rate(row), "flops" in row
         return [
             f"{rate(row) / rate(timm[0]):.2f}" if timm else "",
-            f"{1e3 * row['micro_batch_size'] / rate(row):.1f}",
-            f"{row['host_ms']:.1f}" if "host_ms" in row else "",
-            f"{max([*hosts, roofline]):.1f}",
-            f"{hosts[0]:.1f}" if hosts else "",
-            f"{roofline:.1f}",
+            f"{rate(row) * row['flops'] / results['peak_flops']:.0%}" if is_ours else "",
+            f"{step_ms:.1f}",
+            f"{row['predicted_ms'] / step_ms - 1:+.0%}" if is_ours else "",
+            f"{row['host_ms']:.0f}",
+            *_against_prediction(row["peak_bytes"], row.get("predicted_peak_bytes")),
         ]
 
-    columns = "Over timm", "Step, ms", "Host, ms", "Predicted step", "Predicted host", "Roofline"
+    def case(row: Row) -> str:
+        return row["lever"] + " (graphs)" * row.get("cuda_graphs", False)
+
+    columns = "Over timm", "Utilisation", "Step, ms", "Planner's error", "Host, ms", "Peak, MiB"
     return _section(
-        "Levers",
-        "The engine's step on one device and ready images. The last three columns are "
-        "the null GPU's predictions for an H100, at full size; the step is the longer of the two.",
-        ["Work", "Case", "Images/s", *columns],
+        "The training step",
+        "Forward, backward, clipping and AdamW on one device and ready images. Work is a recipe "
+        "and its micro-batch. The host's time includes any wait for room in the GPU's queue.",
+        ["Work", "Case", "Images/s", *columns, "Planner's error"],
         (
-            [work, row["lever"], *_cells(row, partial(measured, timm=matching(rows, lever="timm")))]
+            [work, case(row), *_cells(row, partial(measured, timm=matching(rows, lever="timm")))]
             for work, rows in groups(results, "levers")
             for row in rows
         ),
@@ -103,7 +105,7 @@ def steps(results: Row) -> str:
     on_gpu = bool(results["hardware"]["gpus"])
 
     def lines() -> Iterable[list[object]]:
-        for kind in "overhead", "layouts", "precision":
+        for kind in "run", "overhead", "layouts", "precision":
             for model, rows in groups(results, kind):
                 for row in rows:
                     # In `layouts` a CPU rank has one core. Otherwise it has them all.

@@ -33,18 +33,14 @@ def test_the_gpu_report_runs_at_toy_size(tmp_path):
 
     results = json.loads((tmp_path / "toy.json").read_text())
     kinds = {group["kind"]: group["rows"] for group in results["groups"]}
-    assert set(kinds) == {"levers", "passes", "drop_path", "overhead"}
-    assert all(len(row["images_per_s"]) == 2 for rows in kinds.values() for row in rows)
-    ours, timms = kinds["drop_path"]
-    assert ours["activation_bytes"] < 0.6 * timms["activation_bytes"]
-    assert ours["flops"] < 0.5 * timms["flops"]
+    assert set(kinds) == {"tests", "levers", "run"}
+    assert all(len(row["images_per_s"]) == 2 for row in kinds["levers"] + kinds["run"])
 
     report = (tmp_path / "toy.md").read_text()
-    assert all(words in report for words in (" passed", "toy sizes", "`mlp`", "bare loop"))
-    levers = "no CUDA graphs", "no fused kernels", "flash attention", "bf16 reduction", "FP8"
-    assert all(f"| {lever} |" in report for lever in levers)
+    assert all(words in report for words in (" passed", "toy sizes", "Whole training steps"))
+    levers = "no CUDA graphs", "no fused kernels", "flash attention", "recompute mlp", "FP8"
+    assert all(f"| {lever} " in report for lever in levers)
     assert "Not reached" not in report
-    assert (tmp_path / "toy-ratios.png").stat().st_size
 
 
 @pytest.mark.slow
