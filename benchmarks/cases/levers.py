@@ -58,7 +58,7 @@ LEVERS = {
     "defaults": Lever(),
     "no CUDA graphs": Lever({"train.cuda_graphs": False}),
     "no fused kernels": Lever({"train.fused_kernels": False}),
-    "cuDNN attention": Lever({"model.attention": "cudnn"}),
+    "flash attention": Lever({"model.attention": "flash"}),
     "DeepSpeed's own reduction": Lever(in_json={"zero_optimization": {"reduce_scatter": False}}),
     "not compiled": Lever({"train.compile": False}),
     "stage 3": Lever({"ds_config": "zero3"}),
@@ -67,13 +67,13 @@ LEVERS = {
     **{f"recompute {n}": Lever({"model.recompute": n}) for n in ("cheap", "mlp", "full")},
 }
 UNDROPPED = {"model.drop_path": 0.0, "model.dropout": 0.0}  # timm's model has no dropout.
-_OF_KERNELS = "no fused kernels", "cuDNN attention", "FP8"
+_OF_KERNELS = "no fused kernels", "flash attention", "FP8"
 _OF_MEMORY = "recompute cheap", "recompute mlp", "recompute full", "timm, checkpointing"
 _OF_THE_HOST = "no CUDA graphs", "stage 3", "DeepSpeed's own reduction", "not compiled"
 WORKS = {
     "vit/h14, no dropout, 128": Work("vit/h14", 128, UNDROPPED, (*_OF_KERNELS, *_OF_MEMORY)),
-    "deit3/h14, 256": Work("deit3/h14", 256, {}, ("cuDNN attention", "FP8")),
-    "vit/b16, no dropout, 256": Work("vit/b16", 256, UNDROPPED, ("cuDNN attention",)),
+    "deit3/h14, 256": Work("deit3/h14", 256, {}, ("FP8",)),
+    "vit/b16, no dropout, 256": Work("vit/b16", 256, UNDROPPED),
     "vit/l16, no dropout, 128": Work("vit/l16", 128, UNDROPPED),
     "deit3/b16, 256": Work("deit3/b16", 256, {}),
     "deit3/l16, 256": Work("deit3/l16", 256, {}),

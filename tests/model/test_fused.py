@@ -12,8 +12,6 @@ from vitscale.model import RandomKey
 from vitscale.model.fp8 import Fp8Linear, fp8_mlp
 from vitscale.model.tuning import Tuning, tune
 
-OWN_ATTENTION = {"width": 64, "heads": 2}  # Our attention kernels take heads of this width.
-
 
 def fused(model):
     model = copy.deepcopy(model)
@@ -36,18 +34,9 @@ def test_the_gradients_are_timms(fields):
     torch.testing.assert_close(results, logits_and_gradients(timm_twin(model), images()))
 
 
-def test_they_are_timms_with_our_attention_too():
-    model = small_model(**OWN_ATTENTION)
-    results, used = operators_in(fused(model), images())
-    assert used == {"norm_backward", "gelu_backward", "attention", "attention_backward"}
-    torch.testing.assert_close(results, logits_and_gradients(timm_twin(model), images()))
-
-
-@pytest.mark.parametrize("heads", [{}, OWN_ATTENTION], ids=str)
 @pytest.mark.parametrize(
     "fields",
     [
-        {"qkv_bias": "qv", "pool": "mean"},
         {"gelu": "tanh", "dropout": 0.2, "pool": "mean"},
         {"gelu": "quick", "proj_bias": False, "qkv_bias": False},
         {"gelu": "quick", "positions": "rope", "registers": 2},
@@ -58,8 +47,8 @@ def test_they_are_timms_with_our_attention_too():
     ],
     ids=str,
 )
-def test_they_are_the_plain_blocks_in_every_variant(fields, heads):
-    model, results = small_model(**fields | heads), []
+def test_they_are_the_plain_blocks_in_every_variant(fields):
+    model, results = small_model(**fields), []
     for each in fused(model), model:
         torch.manual_seed(0)
         results.append(logits_and_gradients(each, images(), RandomKey(0, 0, 0)))
@@ -67,7 +56,7 @@ def test_they_are_the_plain_blocks_in_every_variant(fields, heads):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fields", [{}, {"layer_scale": 0.5} | OWN_ATTENTION], ids=str)
+@pytest.mark.parametrize("fields", [{}, {"layer_scale": 0.5}], ids=str)
 @pytest.mark.parametrize("fp8", [False, True])
 def test_tracing_keeps_them(fp8, fields):
     eager = small_model(depth=1, pool="mean", **fields)
@@ -81,7 +70,7 @@ def test_tracing_keeps_them(fp8, fields):
 
 @pytest.mark.parametrize("name", ["norm1", "attn.qkv", "attn.proj", "mlp.fc1", "mlp.act", "drop"])
 def test_a_hooked_layer_is_still_called(name):
-    model = small_model(pool="mean", **OWN_ATTENTION)
+    model = small_model(pool="mean")
     model.blocks[1].get_submodule(name).register_forward_hook(lambda *given: 2 * given[2])
     torch.testing.assert_close(*(logits_and_gradients(m, images()) for m in (fused(model), model)))
 

@@ -2,7 +2,6 @@
 
 import math
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +12,7 @@ from vitscale.config import ModelConfig
 from vitscale.config.layout import Precision
 from vitscale.config.model import Size
 from vitscale.errors import UserError
-from vitscale.model.fused import attend_after_bias, matmul_type, project_qkv
+from vitscale.model.fused import project_qkv
 from vitscale.model.network import is_plain
 from vitscale.model.positions import offset_grid, offset_rows, resize_offsets, rotate
 
@@ -24,8 +23,6 @@ _BACKENDS = {
     "math": SDPBackend.MATH,
 }
 _QUERIES_AT_A_TIME = 128  # to bound the memory of logits
-# The shapes for which vitscale's own kernels take the place of the vendors'.
-_OWN_HEAD_WIDTHS, _OWN_MOST_TOKENS = (32, 64, 80), 320
 
 
 class Attention(nn.Module):
@@ -61,11 +58,15 @@ class Attention(nn.Module):
         self, x: Tensor, queries: int | None, fused: bool = False, rotates: bool = False
     ) -> tuple[Tensor, Tensor, Tensor]:
         """(batch, tokens, width) -> q, k and v, each (batch, tokens or `queries`, width)"""
+        own = None
+        if self.q_bias is not None and self.v_bias is not None:
+            own = torch.cat([self.q_bias, torch.zeros_like(self.q_bias), self.v_bias])
         if not is_plain(self.qkv, nn.Linear):
-            q, k, v = self.project_packed(x).chunk(3, dim=-1)
+            qkv = self.qkv(x)
+            q, k, v = (qkv if own is None else qkv + own.to(qkv.dtype)).chunk(3, dim=-1)
             return q[:, :queries] if queries else q, k, v
 
-        width, weight, bias = self.width, self.qkv.weight, self._qkv_bias()
+        width, weight, bias = self.width, self.qkv.weight, self.qkv.bias if own is None else own
         if queries:
             of_q, of_kv = (None, None) if bias is None else (bias[:width], bias[width:])
             q = F.linear(x[:, :queries], weight[:width], of_q)
@@ -74,7 +75,7 @@ class Attention(nn.Module):
             is_key_bias_idle = not rotates and is_plain(self.k_norm, nn.Identity)
             q, k, v = project_qkv(x, weight, bias, is_key_bias_idle)
         else:
-            q, k, v = F.linear(x, weight, bias).chunk(3, dim=-1)
+            q, k, v = (self.qkv(x) if own is None else F.linear(x, weight, own)).chunk(3, dim=-1)
         return q, k, v
 
     def attend(
@@ -90,36 +91,11 @@ class Attention(nn.Module):
             _raise_to_largest(self.largest_logit, q, k, bias)
         return fused_attention(q, k, v, bias, self.kernel, self.failed_kernels)
 
-    def suits_own_kernel(self, x: Tensor) -> bool:
-        """Whether `project_packed` and `attend_packed` can stand in for `project` and `attend`."""
-        has_norms = not (is_plain(self.q_norm, nn.Identity) and is_plain(self.k_norm, nn.Identity))
-        if has_norms or self.rel_pos is not None or self.largest_logit is not None:
-            return False
-        shape = x.shape[1], self.width // self.heads
-        return self.kernel == "auto" and _has_own_kernel(*shape, x.device, matmul_type(x))
-
-    def project_packed(self, x: Tensor) -> Tensor:
-        """(batch, tokens, width) -> q, k and v side by side (batch, tokens, 3 x width)"""
-        if is_plain(self.qkv, nn.Linear):  # `attend_packed` gives the bias's gradient.
-            bias = self._qkv_bias()
-            return F.linear(x, self.qkv.weight, None if bias is None else bias.detach())
-        qkv = self.qkv(x)
-        return qkv if self.q_bias is None else qkv + self._qkv_bias().to(qkv.dtype)
-
-    def attend_packed(self, qkv: Tensor) -> Tensor:
-        bias = self._qkv_bias() if is_plain(self.qkv, nn.Linear) else None
-        return attend_after_bias(qkv, bias, self.heads)
-
     def weights(self, x: Tensor, grid: Size, rope: Tensor | None = None) -> Tensor:
         """Normed tokens -> the attention that `forward` gives them (batch, heads, queries, keys)"""
         q, k, _ = self._split_heads(*self.project(x, None), rope)
         logits, bias = q @ k.mT * q.shape[-1] ** -0.5, self._bias(q, grid)
         return (logits if bias is None else logits + bias).softmax(dim=-1)
-
-    def _qkv_bias(self) -> Any:
-        if self.q_bias is None or self.v_bias is None:
-            return self.qkv.bias
-        return torch.cat([self.q_bias, torch.zeros_like(self.q_bias), self.v_bias])
 
     def _split_heads(
         self, q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None
@@ -150,15 +126,6 @@ def fused_attention(
         return F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)
 
 
-def _has_own_kernel(tokens: int, head_width: int, device: torch.device, dtype: torch.dtype) -> bool:
-    """The kernels are tuned for Hopper. On a CPU, tests run their plain definitions."""
-    if device.type == "cuda" and (
-        dtype != torch.bfloat16 or torch.cuda.get_device_capability()[0] != 9
-    ):
-        return False
-    return head_width in _OWN_HEAD_WIDTHS and tokens <= _OWN_MOST_TOKENS
-
-
 def _unsafe_for(q: Tensor, k: Tensor, bias: Tensor | None) -> tuple[str, ...]:
     """Return the kernels that are reported to give NaN gradients for these shapes.
 
@@ -179,23 +146,10 @@ def _raise_to_largest(largest: Tensor, q: Tensor, k: Tensor, bias: Tensor | None
 
 
 def kernel_in_use(
-    config: ModelConfig,
-    device: torch.device,
-    precision: Precision,
-    fused: bool = False,
-    failed: tuple[str, ...] = (),
+    config: ModelConfig, device: torch.device, precision: Precision, failed: tuple[str, ...] = ()
 ) -> str:
-    """Return the name of the kernel that trains this model: vitscale's own, or torch's pick."""
+    """The name of the kernel that torch picks for training this model."""
     dtype = torch.float32 if precision == "fp32" else torch.bfloat16
-    is_ordinary = not config.qk_norm and config.positions not in ("relative", "rope")
-    shape = config.tokens, config.width // config.heads
-    if (
-        fused
-        and is_ordinary
-        and config.attention == "auto"
-        and _has_own_kernel(*shape, device, dtype)
-    ):
-        return "vitscale"
 
     def trained(last: int) -> Tensor:
         shape = 2, config.heads, config.tokens, last

@@ -23,7 +23,6 @@ from vitscale.model.mlp import Mlp
 from vitscale.model.network import Unit, is_plain
 
 T = TypeVar("T")
-_Projected = Tensor | tuple[Tensor, Tensor, Tensor]  # q, k and v, side by side or apart
 
 _OF_TORCH = nn.Linear, nn.LayerNorm, nn.GELU, nn.Identity
 _LEAST_SCALE = 1e-12  # stands in for a LayerScale of 0, which `_ScaleGradient` would divide by
@@ -152,7 +151,7 @@ class Block(Unit):
         after_attention, in_mlp, after_mlp = noises
         shift = movable_bias(self.attn.proj, self.ls1)
         x, normed = add_and_norm(x, None, self.norm1, shift)
-        attended = self._attend(self._project(normed, None, rope), grid, rope)
+        attended = self.attn.attend(*self._project(normed, None, rope), grid, rope)
         attended = _linear_before(ls1, self.attn.proj, attended, with_bias=shift is None)
         attended = _scaled(dropped(self.drop, attended, after_attention), self.ls1, ls1)
 
@@ -178,11 +177,11 @@ class Block(Unit):
             options |= {} if rope is None else {"rope": rope}
             return self.attn(self.norm1(x), **options)[:, :queries]
 
-        def project(x: Tensor) -> _Projected:
+        def project(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             return self._project(self.norm1(x), queries, rope)
 
-        projected = self._recomputed_at(("cheap", "mlp"), project, x, save_matmuls=True)
-        return _linear_before(scale, self.attn.proj, self._attend(projected, grid, rope))
+        q, k, v = self._recomputed_at(("cheap", "mlp"), project, x, save_matmuls=True)
+        return _linear_before(scale, self.attn.proj, self.attn.attend(q, k, v, grid, rope))
 
     def _mlp_branch(self, x: Tensor, scale: LayerScale | None, noise: Noise | None) -> Tensor:
         if not is_plain(self.mlp, Mlp):
@@ -201,16 +200,10 @@ class Block(Unit):
         hidden = self._recomputed_at(("cheap",), expand, x, save_matmuls=True)
         return self._recomputed_at(("cheap",), contract, hidden)
 
-    def _project(self, normed: Tensor, queries: int | None, rope: Tensor | None) -> _Projected:
-        attn, fuses = self.attn, self._fuses()
-        if fuses and queries is None and rope is None and attn.suits_own_kernel(normed):
-            return attn.project_packed(normed)
-        return attn.project(normed, queries, fuses, rotates=rope is not None)
-
-    def _attend(self, projected: _Projected, grid: Size | None, rope: Tensor | None) -> Tensor:
-        if isinstance(projected, Tensor):
-            return self.attn.attend_packed(projected)
-        return self.attn.attend(*projected, grid, rope)
+    def _project(
+        self, normed: Tensor, queries: int | None, rope: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return self.attn.project(normed, queries, self._fuses(), rotates=rope is not None)
 
     def _expand(self, normed: Tensor) -> Tensor:
         fc1 = self.mlp.fc1

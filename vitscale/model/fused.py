@@ -83,27 +83,6 @@ class _Gelu(torch.autograd.Function):
         return of_hidden.view_as(hidden), of_bias, None
 
 
-def attend_after_bias(qkv: Tensor, bias: Tensor | None, heads: int) -> Tensor:
-    """Return attention over a Linear's output. That Linear must have added `bias.detach()`."""
-    return _Attention.apply(qkv, bias, heads)
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, qkv: Tensor, bias: Tensor | None, heads: int) -> Tensor:
-        output, log_sums = fused.attention(qkv, heads)
-        ctx.save_for_backward(qkv, output, log_sums)
-        ctx.has_bias = bias is not None
-        return output.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        of_qkv, (of_q, of_v) = fused.attention_backward(gradient, *ctx.saved_tensors)
-        # Softmax ignores a bias that is added to all keys.
-        of_bias = torch.cat([of_q, torch.zeros_like(of_q), of_v]) if ctx.has_bias else None
-        return of_qkv, of_bias, None
-
-
 def project_qkv(
     x: Tensor, weight: Tensor, bias: Tensor | None, is_key_bias_idle: bool
 ) -> tuple[Tensor, Tensor, Tensor]:

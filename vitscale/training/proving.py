@@ -158,9 +158,7 @@ def describe_path(engine: Engine) -> str:
     )
     if model.is_resnet:
         return "eager"
-    kernel = kernel_in_use(
-        model, device, engine.layout.precision, tuning.fused_kernels, tuning.failed_attention
-    )
+    kernel = kernel_in_use(model, device, engine.layout.precision, tuning.failed_attention)
     words = ["compiled" if tuning.compiled else "eager"]
     words += ["fused kernels"] * tuning.fused_kernels + ["FP8 matmuls"] * tuning.fp8
     return ", ".join([*words, f"{kernel} attention", *["CUDA graphs"] * bool(engine.graphs)])
