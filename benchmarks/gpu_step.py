@@ -61,7 +61,14 @@ class Cases:
             groups[f"vit/{size}, no dropout, 8 x 128"] = self._steps(
                 f"vit/{size}", 8, 128, undropped, *pair, "FP8"
             )
-        return groups
+        of_the_host = "not compiled", "DeepSpeed's own reduction", "bf16 reduction"
+        of_kernels = "no fused kernels", "flash attention", "FP8", "FP8, no fused kernels"
+        alone = partial(self._steps, "deit3/h14", 1)
+        return groups | {
+            "deit3/h14, 1 x 32": alone(32, {}, *pair, ungraphed, *of_stage_3, *of_the_host),
+            "deit3/h14, no drop path, 1 x 256": alone(256, undropped, *pair, *of_kernels),
+            "deit3/h14, 1 x 256": alone(256, {}, *pair, "no fused kernels", "FP8"),
+        }
 
     def _steps(
         self, recipe: str, ranks: int, size: int, changes: dict[str, Any], *names: str

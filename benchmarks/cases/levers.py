@@ -63,7 +63,9 @@ LEVERS = {
     "not compiled": Lever({"train.compile": False}),
     "stage 3": Lever({"ds_config": "zero3"}),
     "stage 3, no CUDA graphs": Lever({"ds_config": "zero3", "train.cuda_graphs": False}),
+    "bf16 reduction": Lever(in_json={"communication_data_type": "bf16"}),
     "FP8": Lever({"train.fp8": True}),
+    "FP8, no fused kernels": Lever({"train.fp8": True, "train.fused_kernels": False}),
     **{f"recompute {n}": Lever({"model.recompute": n}) for n in ("cheap", "mlp", "full")},
 }
 UNDROPPED = {"model.drop_path": 0.0, "model.dropout": 0.0}  # timm's model has no dropout.
