@@ -40,7 +40,7 @@ SIZES = {
         (Model("H/14", 0.6, 64, 128), Model("B/16", 0.2, 256, 256), Model("L/16", 0.45, 128, 128)),
         rounds=5,
         slow_rounds=3,
-        steps_a_repeat=30,  # the warm-up must use up the batches that the workers made ahead
+        steps_a_repeat=40,  # the warm-up must use up the batches that the workers made ahead
     ),
     "cpu": Sizes(
         (Model("B/16", 0.2, 4, 8), Model("L/16", 0.45, 2, 8), Model("H/14", 0.6, 1, 8)),

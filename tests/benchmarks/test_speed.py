@@ -44,6 +44,25 @@ def test_the_gpu_report_runs_at_toy_size(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_passes_and_the_bare_loop_run_at_toy_size(tmp_path):
+    output, wanted = tmp_path / "toy.json", ("passes", "drop_path", "overhead")
+    flags = "--size", "toy", "--output", output, "--only", *wanted
+    result = command(sys.executable, BENCHMARKS / "speed.py", *flags, timeout=380)
+    assert result.returncode == 0, result.stdout
+
+    kinds = {group["kind"]: group["rows"] for group in json.loads(output.read_text())["groups"]}
+    assert set(kinds) == set(wanted)
+    assert all(len(row["images_per_s"]) == 2 for kind in wanted[:2] for row in kinds[kind])
+    ours, timms = kinds["drop_path"][:2]
+    assert ours["activation_bytes"] < 0.6 * timms["activation_bytes"]
+    assert ours["flops"] < 0.5 * timms["flops"]
+
+    assert not command(sys.executable, BENCHMARKS / "report.py", output).returncode
+    assert all(words in (tmp_path / "toy.md").read_text() for words in ("`mlp`", "bare loop"))
+    assert (tmp_path / "toy-ratios.png").stat().st_size
+
+
+@pytest.mark.slow
 def test_contenders_alternate_and_running_out_of_memory_is_a_result(tmp_path):
     code = """
         import functools, json, os, time, torch
