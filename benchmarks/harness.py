@@ -64,7 +64,7 @@ def _holds_memory(process: psutil.Process) -> bool:
 
 
 def host_is_out_of_memory() -> bool:
-    """Asked while a case runs, so that the kernel's killer never has to choose a process."""
+    """ColumnChoice while a case runs, so that the kernel's killer never has to choose a process."""
     return psutil.virtual_memory().available < _HOST_MARGIN
 
 

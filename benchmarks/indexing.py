@@ -14,7 +14,7 @@ from pathlib import Path
 from harness import record
 
 from vitscale.config import DataConfig
-from vitscale.data.opening import open_dataset
+from vitscale.data.sets.opening import open_dataset
 
 COUNTS = 100_000, 1_000_000
 SHARD_SIZE = 10_000

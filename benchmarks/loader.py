@@ -23,12 +23,12 @@ from timm.data import create_transform
 from timm.data.loader import fast_collate
 
 from vitscale.config import Config, load_config
-from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.images import open_image
-from vitscale.data.loader import Loader
-from vitscale.data.opening import open_dataset
-from vitscale.data.pack import pack
-from vitscale.data.transforms import random_box, widest_box
+from vitscale.data.io.images import open_image
+from vitscale.data.pipeline.batches import BatchShard, TrainBatches
+from vitscale.data.pipeline.loader import Loader
+from vitscale.data.pipeline.transforms import random_box, widest_box
+from vitscale.data.sets.opening import open_dataset
+from vitscale.data.sets.pack import pack
 from vitscale.planning.speed import images_per_core
 from vitscale.planning.workload import Workload
 

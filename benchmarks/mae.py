@@ -12,7 +12,7 @@ from cases.turns import Clock, Row, Turn, alternate
 from harness import record
 
 from vitscale.config import load_config
-from vitscale.data.device import Batch
+from vitscale.data.pipeline.device import Batch
 from vitscale.model import RandomKey
 from vitscale.objectives import create_objective
 

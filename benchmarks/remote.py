@@ -16,10 +16,10 @@ from cases.turns import PROCESSES
 from harness import ROOT, record
 
 from vitscale.config import load_config
-from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.loader import Loader
-from vitscale.data.opening import open_dataset
-from vitscale.data.reading import DiskCache
+from vitscale.data.io.disk_cache import DiskCache
+from vitscale.data.pipeline.batches import BatchShard, TrainBatches
+from vitscale.data.pipeline.loader import Loader
+from vitscale.data.sets.opening import open_dataset
 
 sys.path.append(str(ROOT))
 from tests.support import servers

@@ -7,7 +7,7 @@ from typing import Any
 
 from harness import OUT_OF_MEMORY, RESULTS, ROOT, environment
 
-from vitscale.files import write_text
+from vitscale.store.atomic import write_text
 
 FORMAT_VERSION = 1
 

@@ -14,7 +14,7 @@ from results_file import ResultsFile
 
 from vitscale.cluster.status import read_status
 from vitscale.cluster.submission import Submission
-from vitscale.run_folder import RunFolder
+from vitscale.store.run_folder import RunFolder
 from vitscale.weights.checkpoint import Checkpoint, list_checkpoints
 
 

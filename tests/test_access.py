@@ -12,10 +12,10 @@ from tests.support.models import save_small_model
 from tests.support.runs import tiny_config
 from tests.support.shards import open_samples, write_files, write_labelled
 from vitscale import UserError
-from vitscale.access import keep_compile_caches_private, private_folder
 from vitscale.cluster.submission import Submission
 from vitscale.config.slurm import SlurmConfig
-from vitscale.run_folder import RunFolder
+from vitscale.store.access import keep_compile_caches_private, private_folder
+from vitscale.store.run_folder import RunFolder
 from vitscale.weights.tensor_files import write_tensor_file
 
 ACL = "system.posix_acl_access"

@@ -20,8 +20,8 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import TINY, at_step, column, saved_steps, tiny_config, tiny_flags, train
 from tests.support.shards import read_with_tarfile
 from vitscale.config.plugins import registering
-from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.opening import open_dataset
+from vitscale.data.pipeline.batches import BatchShard, TrainBatches
+from vitscale.data.sets.opening import open_dataset
 
 
 def decoded(shards):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from vitscale import UserError
 from vitscale.config import load_config, to_yaml
 from vitscale.credentials import redact_address
-from vitscale.data.opening import open_dataset
+from vitscale.data.sets.opening import open_dataset
 
 
 @pytest.mark.parametrize(

@@ -31,10 +31,10 @@ from tests.support.shards import contents, open_samples, read_with_tarfile
 from vitscale import UserError, load_model
 from vitscale.cluster.submission import Report, Submission
 from vitscale.config.slurm import SlurmConfig
-from vitscale.data import demo
-from vitscale.data import index as indexing
-from vitscale.data.demo import demo_folders
-from vitscale.run_folder import Group, RunFolder
+from vitscale.data.sources import demo
+from vitscale.data.sources import index as indexing
+from vitscale.data.sources.demo import demo_folders
+from vitscale.store.run_folder import Group, RunFolder
 from vitscale.training import lock
 
 SEEDS = range(int(os.environ.get("DAMAGE_SEEDS", 8)))

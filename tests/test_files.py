@@ -1,4 +1,4 @@
-from vitscale.files import staged
+from vitscale.store.atomic import staged
 
 
 def test_what_another_node_cached_first_is_not_replaced(tmp_path):

@@ -3,8 +3,9 @@ import os
 import pytest
 import torch
 
-from vitscale import UserError, launcher
-from vitscale.data.loader import default_workers
+from vitscale import UserError
+from vitscale.data.pipeline.loader import default_workers
+from vitscale.runtime import launcher
 
 
 @pytest.mark.parametrize("name", ["LOCAL_WORLD_SIZE", "LOCAL_SIZE"])

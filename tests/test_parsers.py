@@ -15,10 +15,11 @@ from hypothesis import strategies as st
 from vitscale import UserError
 from vitscale.config import Config, load_config, to_yaml
 from vitscale.config.loading import read_recipe
-from vitscale.data.discovery import expand_braces
-from vitscale.data.storage import LocalPath
-from vitscale.data.tables import Asked, Lookup, NoLabel, read_table
-from vitscale.formats import parse_json
+from vitscale.data.io.locating import expand_braces
+from vitscale.data.io.paths import LocalPath
+from vitscale.data.labels.join import Lookup, NoLabel
+from vitscale.data.labels.tables import ColumnChoice, read_table
+from vitscale.store.json_files import parse_json
 
 many = settings(max_examples=int(os.environ.get("PARSER_EXAMPLES", 200)))
 
@@ -82,7 +83,7 @@ def test_a_table_that_csv_wrote_gives_its_labels(
     writer = csv.writer(text, delimiter=separator, quoting=quoting, lineterminator=end)
     writer.writerows(row[::-1] if label_first else row for row in rows)
     file.write_bytes(text.getvalue().encode())
-    lookup = Lookup(read_table(LocalPath(file), Asked()), "table")
+    lookup = Lookup(read_table(LocalPath(file), ColumnChoice()), "table")
     assert {name: lookup.label(f"{name}.jpg", "shard") for name in labels} == labels
 
 
@@ -110,7 +111,7 @@ def test_a_table_that_csv_wrote_gives_its_labels(
 def test_any_text_is_a_table_or_gets_a_message(file, text):
     file.write_bytes(text.encode())
     with suppress(UserError, NoLabel):
-        label = Lookup(read_table(LocalPath(file), Asked()), "table").label("a.jpg", "shard")
+        label = Lookup(read_table(LocalPath(file), ColumnChoice()), "table").label("a.jpg", "shard")
         assert set(label) <= set(text) | {"\n"}
 
 

@@ -14,21 +14,21 @@ from PIL import Image
 from vitscale.config import Config
 from vitscale.config.loading import dotted
 from vitscale.config.plugins import find, names, registering
-from vitscale.console import showing_log
-from vitscale.data.map_style import MapStyle
+from vitscale.data.sources.map_style import MapStyle
 from vitscale.engine.world import LOOPBACK_VARIABLES, leave_world
 from vitscale.errors import UserError, explaining_failures
 from vitscale.evaluation import accuracy, embeddings, predicting, stored
 from vitscale.evaluation.inference import launched_world
 from vitscale.evaluation.logistic import ITERATIONS, PENALTY
 from vitscale.evaluation.outputs import claim_outputs
-from vitscale.files import new_folder
-from vitscale.launcher import placement
 from vitscale.model import Network
 from vitscale.model.network import count_hooks
 from vitscale.objectives import Objective
 from vitscale.optim.base import Optimizer
-from vitscale.processes import one_command
+from vitscale.runtime.console import showing_log
+from vitscale.runtime.launcher import placement
+from vitscale.runtime.processes import one_command
+from vitscale.store.atomic import new_folder
 from vitscale.training.configuration import run_config, source_config
 from vitscale.training.loop import Outcome, pretrain
 from vitscale.weights import exporting, tensor_files

@@ -18,8 +18,8 @@ import torch.distributed as dist
 
 from vitscale.config.loading import dotted, last_values, read_layers
 from vitscale.config.plugins import registered
-from vitscale.processes import wait_for_ranks
-from vitscale.run_folder import RunFolder
+from vitscale.runtime.processes import wait_for_ranks
+from vitscale.store.run_folder import RunFolder
 from vitscale.weights.checkpoint import Checkpoint, checkpoint_path
 from vitscale.weights.tensor_files import read_mapped
 

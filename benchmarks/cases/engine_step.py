@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from vitscale.config import Config, ModelConfig, load_config
 from vitscale.config.layout import Fit
 from vitscale.config.phases import phases_of
-from vitscale.data.device import Batch
+from vitscale.data.pipeline.device import Batch
 from vitscale.engine.engine import Engine
 from vitscale.engine.world import World
 from vitscale.model import RandomKey

@@ -17,10 +17,10 @@ from PIL import Image
 
 from cases.turns import PROCESSES, Row
 from vitscale.config import load_config
-from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.loader import Loader
-from vitscale.data.opening import open_dataset
-from vitscale.data.tar import Fields, scan_shard
+from vitscale.data.pipeline.batches import BatchShard, TrainBatches
+from vitscale.data.pipeline.loader import Loader
+from vitscale.data.sets.opening import open_dataset
+from vitscale.data.sources.scan import MemberChoice, scan_shard
 
 EPOCHS = 3
 _BATCH = 256
@@ -47,8 +47,8 @@ def _index(folder: Path, shards: int, shard_size: int) -> None:
     for number in range(1, shards):
         (folder / f"{number}.tar").hardlink_to(first)
     with first.open("rb") as file:
-        contents = scan_shard(file, first.stat().st_size, Fields())
-    with mock.patch("vitscale.data.index.scan_shard", return_value=contents):
+        contents = scan_shard(file, first.stat().st_size, MemberChoice())
+    with mock.patch("vitscale.data.sources.index.scan_shard", return_value=contents):
         open_dataset([str(folder)])
 
 

@@ -14,10 +14,10 @@ from harness import ROOT
 
 from cases.turns import Clock, Row, Turn, one_at_a_time
 from vitscale.config import Config
-from vitscale.files import write_text
 from vitscale.planning.hardware import GPUS, Cluster, listed_gpu
 from vitscale.planning.memory import predict_memory
 from vitscale.planning.speed import IMAGENET_BYTES, predict_step
+from vitscale.store.atomic import write_text
 from vitscale.training.devices import device_name, peak_memory
 
 

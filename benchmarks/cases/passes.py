@@ -16,13 +16,13 @@ from torch import nn
 from cases.memory import CpuMemory, GpuMemory
 from cases.turns import Clock, Row, Turn, alternate
 from vitscale.config import Config, ModelConfig, load_config
-from vitscale.data.device import lone_device
-from vitscale.files import staged
+from vitscale.data.pipeline.device import lone_device
 from vitscale.model import RandomKey, VisionTransformer
 from vitscale.model.tuning import Tuning, tune
 from vitscale.planning.memory import activation_bytes
 from vitscale.planning.trace import run_flops
 from vitscale.planning.workload import Workload
+from vitscale.store.atomic import staged
 from vitscale.training.devices import peak_memory
 
 _GPU_TURN_SECONDS = 0.5

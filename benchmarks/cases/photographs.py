@@ -7,7 +7,7 @@ from pathlib import Path
 import skimage.data
 from PIL import Image
 
-from vitscale.data.pack import pack
+from vitscale.data.sets.pack import pack
 
 _SIZES = ((500, 375), (500, 375), (500, 333), (375, 500))
 _BYTES = 110_000

@@ -42,20 +42,20 @@ class Memory:
         return cls(tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     @property
-    def extent(self) -> int:
+    def info(self) -> int:
         """The bytes from its first element to the end of its last."""
         steps = zip(self.shape, self.strides, strict=True)
         return all(self.shape) * self.dtype.itemsize * (1 + sum((n - 1) * s for n, s in steps))
 
     @property
     def size(self) -> int:
-        return min(self.extent, math.prod(self.shape) * self.dtype.itemsize)
+        return min(self.info, math.prod(self.shape) * self.dtype.itemsize)
 
     def on_host(self) -> torch.Tensor:
         """Return a CPU tensor over the same bytes."""
-        if not self.extent:
+        if not self.info:
             return torch.empty(self.shape, dtype=self.dtype)
-        memory = (ctypes.c_uint8 * self.extent).from_address(self.address)
+        memory = (ctypes.c_uint8 * self.info).from_address(self.address)
         return torch.frombuffer(memory, dtype=self.dtype).as_strided(self.shape, self.strides)
 
 

@@ -103,9 +103,9 @@ def of_input(recipe: str, settings: dict[str, Any], steps: int = 20) -> None:
 
     from null_gpu import fakes, roofline
     from vitscale.config.layout import derive_layout
-    from vitscale.data.batches import BatchShard, TrainBatches
-    from vitscale.data.device import device_batches
-    from vitscale.data.opening import open_dataset
+    from vitscale.data.pipeline.batches import BatchShard, TrainBatches
+    from vitscale.data.pipeline.device import device_batches
+    from vitscale.data.sets.opening import open_dataset
 
     config = configure(recipe, settings)
     on_device = derive_layout(config, 1, on_gpu=True).augments_on_device

@@ -94,7 +94,7 @@ class Races(Watcher):
     ) -> None:
         where, self._clock = f"{name} ({_caller()})", self._clock + 1
         accesses = [
-            _Access(self._clock, each.address, each.address + each.extent, is_written, where)
+            _Access(self._clock, each.address, each.address + each.info, is_written, where)
             for memories, is_written in ((reads, False), (writes, True))
             for each in memories
         ]

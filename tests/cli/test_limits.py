@@ -15,8 +15,8 @@ from tests.support.processes import limit_file_size
 from tests.support.ranks import run_ranks
 from tests.support.runs import as_arguments, at_step, tiny_config, tiny_flags, train
 from tests.support.shards import write_labelled
-from vitscale.data.parallel import map_with_progress
 from vitscale.errors import Failure, Fault, explaining_failures
+from vitscale.runtime.parallel import map_with_progress
 
 DEEP = "[" * 100_000 + "]" * 100_000
 ALIASES = "about:\n  a0: &a0 [1]\n" + "".join(

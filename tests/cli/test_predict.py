@@ -7,7 +7,7 @@ from tests.support.commands import call, refusal, rows_of, succeed
 from tests.support.models import WHOLE, save_small_model
 from tests.support.ranks import run_ranks
 from tests.support.shards import flat_png, write_noise
-from vitscale.data.pack import pack
+from vitscale.data.sets.pack import pack
 
 
 def test_files_and_folders_give_a_line_each_and_a_bad_one_hides_none(tmp_path):

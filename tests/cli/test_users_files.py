@@ -16,8 +16,8 @@ from tests.support.processes import start, wait_for
 from tests.support.runs import tiny_config, train
 from tests.support.shards import flat_png, write_labelled, write_tar
 from vitscale import UserError
-from vitscale.formats import as_json
-from vitscale.run_folder import rewind
+from vitscale.store.json_files import as_json
+from vitscale.store.metrics_file import rewind
 
 
 @pytest.fixture
@@ -145,7 +145,7 @@ def test_json_is_valid_whatever_the_model_gives(work):
 SLOW_PACK = """
 import sys, time
 from vitscale.cli import main
-from vitscale.data import pack
+from vitscale.data.sets import pack
 pack.write_shard = lambda path, _: (path.touch(), time.sleep(0.2))
 main(sys.argv[1:])
 """

@@ -10,7 +10,7 @@ from vitscale import load_model
 from vitscale.cluster import after_attempt, submit
 from vitscale.cluster.submission import Report, Submission
 from vitscale.errors import UserError
-from vitscale.run_folder import RunFolder
+from vitscale.store.run_folder import RunFolder
 
 TUNING = "--then", "finetune", "--train.batch_size", 6, "--train.duration", 3
 

@@ -19,7 +19,7 @@ from vitscale.cluster.submission import Report, Submission
 from vitscale.cluster.submit import submit
 from vitscale.config.slurm import SlurmConfig
 from vitscale.errors import Failure
-from vitscale.run_folder import RunFolder
+from vitscale.store.run_folder import RunFolder
 
 
 def test_a_dry_run_prints_the_script_and_writes_nothing(train_shards, tmp_path, capsys):

@@ -14,10 +14,10 @@ from torchvision.transforms import ColorJitter, Pad, RandomResizedCrop
 
 from tests.support.shards import encode
 from vitscale.config import AugmentConfig, DataConfig
-from vitscale.data.images import Undecodable, decode, decode_boxes
-from vitscale.data.photometric import apply_draws
-from vitscale.data.transforms import center_crop, random_box, random_box_by_height, resize
-from vitscale.data.views import Augmentation, crops_of
+from vitscale.data.io.images import Undecodable, decode, decode_boxes
+from vitscale.data.pipeline.photometric import apply_draws
+from vitscale.data.pipeline.transforms import center_crop, random_box, random_box_by_height, resize
+from vitscale.data.pipeline.views import Augmentation, crops_of
 
 
 def noise(width, height):

@@ -7,9 +7,9 @@ import torch
 from tests.support.runs import EVERYTHING_RANDOM, tiny_config
 from tests.support.shards import open_labelled, write_labelled
 from vitscale import UserError
-from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.loader import Loader
-from vitscale.data.opening import open_dataset
+from vitscale.data.pipeline.batches import BatchShard, TrainBatches
+from vitscale.data.pipeline.loader import Loader
+from vitscale.data.sets.opening import open_dataset
 
 
 def global_batches(config, ranks, micro, steps):

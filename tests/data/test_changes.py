@@ -26,10 +26,10 @@ from tests.support.shards import (
     write_noise,
 )
 from vitscale import UserError
-from vitscale.data.discovery import Manifest, write_manifest
-from vitscale.data.pack import pack
+from vitscale.data.sets.pack import pack
+from vitscale.data.sources.side_files import Manifest, write_manifest
 from vitscale.errors import Fault
-from vitscale.run_folder import RunFolder
+from vitscale.store.run_folder import RunFolder
 from vitscale.training.checkpointing import check_resumable
 from vitscale.training.spec import make_spec
 

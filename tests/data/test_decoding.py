@@ -8,8 +8,8 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from tests.support.shards import encode, flat_png
-from vitscale.data.images import Undecodable, decode, decode_boxes
-from vitscale.data.transforms import center_crop
+from vitscale.data.io.images import Undecodable, decode, decode_boxes
+from vitscale.data.pipeline.transforms import center_crop
 
 ORANGE, GREY, WHITE = (255, 128, 0), (128, 128, 128), (255, 255, 255)
 

@@ -9,7 +9,7 @@ from tests.support.runs import assert_same_run, at_step, tiny_config, train
 from tests.support.servers import Server, web
 from tests.support.shards import contents, open_samples, read_with_tarfile, write_random_shards
 from vitscale import UserError
-from vitscale.data.reading import DiskCache
+from vitscale.data.io.disk_cache import DiskCache
 
 
 @pytest.fixture

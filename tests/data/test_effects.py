@@ -14,12 +14,12 @@ from torchvision.transforms.functional import adjust_hue
 
 from tests.support.marks import slow
 from tests.support.runs import tiny_config
-from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.device import device_batches
-from vitscale.data.effects import Effects, Stages, apply_effects, split_draws
-from vitscale.data.opening import open_dataset
-from vitscale.data.photometric import Photometric, apply_draws, turn_hue
-from vitscale.data.views import Augmentation, crops_of
+from vitscale.data.pipeline.batches import BatchShard, TrainBatches
+from vitscale.data.pipeline.device import device_batches
+from vitscale.data.pipeline.effects import Effects, Stages, apply_effects, split_draws
+from vitscale.data.pipeline.photometric import Photometric, apply_draws, turn_hue
+from vitscale.data.pipeline.views import Augmentation, crops_of
+from vitscale.data.sets.opening import open_dataset
 
 RELEASED = Path(__file__).parents[1] / "released" / "a84cd1c"
 CPU = torch.device("cpu")

@@ -4,8 +4,8 @@ import os
 import pytest
 
 from vitscale import UserError
-from vitscale.data.discovery import find_shards
-from vitscale.data.remote import RetryPolicy
+from vitscale.data.io.retries import RetryPolicy
+from vitscale.data.sources.discovery import find_shards
 
 
 def found(*sources, role="train"):

@@ -12,11 +12,11 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import tiny_config
 from tests.support.shards import contents, open_samples, read_with_tarfile, write_labelled
 from vitscale import UserError
-from vitscale.data import index as indexing
-from vitscale.data.batches import BatchShard, EvalBatches
-from vitscale.data.loader import Loader
-from vitscale.data.parallel import map_with_progress
+from vitscale.data.pipeline.batches import BatchShard, EvalBatches
+from vitscale.data.pipeline.loader import Loader
+from vitscale.data.sources import index as indexing
 from vitscale.errors import Fault
+from vitscale.runtime.parallel import map_with_progress
 
 
 def test_uneven_and_empty_shards_with_the_same_keys_give_every_sample(val_shards):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.shards import contents, named_contents, open_labelled, write_labelled, write_tar
 from vitscale import UserError
-from vitscale.data.discovery import Manifest, write_manifest
+from vitscale.data.sources.side_files import Manifest, write_manifest
 
 
 def with_labels(path, *labels, suffix="cls"):

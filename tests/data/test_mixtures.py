@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from tests.support.runs import tiny_config
 from tests.support.shards import flat_png, named_contents, write_files, write_labelled
 from vitscale import UserError
-from vitscale.data.pack import pack
-from vitscale.data.sampling import order_of
-from vitscale.data.splits import open_data, with_classes
+from vitscale.data.sets.pack import pack
+from vitscale.data.sets.sampling import order_of
+from vitscale.data.sets.splits import open_data, with_classes
 
 SIZES = {"first": {"owl": 64, "elk": 16}, "second": {"yak": 4, "owl": 16}}
 

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vitscale.data.order import Order
+from vitscale.data.sets.order import Order
 
 
 @given(

@@ -25,8 +25,8 @@ from tests.support.shards import (
 )
 from vitscale import UserError
 from vitscale.config import DataConfig
-from vitscale.data.opening import open_dataset
-from vitscale.data.pack import pack
+from vitscale.data.sets.opening import open_dataset
+from vitscale.data.sets.pack import pack
 
 CLASSES = ["ant", "bee & wasp", "chèvre"]
 
@@ -108,7 +108,7 @@ def test_a_flat_folder_with_a_table_and_a_validation_share(tmp_path):
     table, dest = tmp_path / "labels.csv", tmp_path / "shards"
     table.write_text("id;label\r\n" + "".join(f"{n};{name}\r\n" for n, name in enumerate(names)))
     result = command(
-        "vitscale", "pack", tmp_path / "flat", dest, "--data.labels", table, "--val_share", 0.2
+        "vitscale", "pack", tmp_path / "flat", dest, "--data.labels", table, "--val_fraction", 0.2
     )
     assert f"Packed 8 images of 3 classes into 1 shards in {dest}/val" in result.stdout
 

@@ -11,7 +11,7 @@ from tests.support.processes import command
 from tests.support.shards import contents, flat_png, open_labelled, open_samples, write_files
 from vitscale import UserError
 from vitscale.config import DataConfig
-from vitscale.data.pack import pack
+from vitscale.data.sets.pack import pack
 
 NAMES = ["owl", "elk", "yak"]
 CLASS_LABEL = {"names": NAMES, "_type": "ClassLabel"}

@@ -18,11 +18,11 @@ from tests.support.runs import EVERYTHING_RANDOM, tiny_config
 from tests.support.servers import Server, web
 from tests.support.shards import contents, open_samples, read_with_tarfile, write_labelled
 from vitscale import UserError
-from vitscale.data import remote
-from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.loader import Loader
-from vitscale.data.opening import open_dataset
-from vitscale.data.remote import filesystem
+from vitscale.data.io import remote
+from vitscale.data.io.remote import filesystem
+from vitscale.data.pipeline.batches import BatchShard, TrainBatches
+from vitscale.data.pipeline.loader import Loader
+from vitscale.data.sets.opening import open_dataset
 from vitscale.errors import Fault
 
 

@@ -17,12 +17,12 @@ from tests.support.shards import (
     write_tar,
 )
 from vitscale import UserError
-from vitscale.data.tar import Fields, scan_shard
+from vitscale.data.sources.scan import MemberChoice, scan_shard
 
 
 def scanned(archive):
     """(name, image bytes, label) for each sample. A problem counts as an error."""
-    found = scan_shard(io.BytesIO(archive), len(archive), Fields())
+    found = scan_shard(io.BytesIO(archive), len(archive), MemberChoice())
     if found.scanned.problems or found.scanned.label_problems:
         raise tarfile.ReadError
     labels = [*found.scanned.labels, None]

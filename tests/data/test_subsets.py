@@ -7,8 +7,8 @@ from tests.support.runs import tiny_config
 from tests.support.shards import contents, open_samples, read_with_tarfile
 from vitscale import UserError
 from vitscale.config import DataConfig
-from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.splits import training_subset
+from vitscale.data.pipeline.batches import BatchShard, TrainBatches
+from vitscale.data.sets.subsets import training_subset
 from vitscale.training.spec import make_spec
 
 

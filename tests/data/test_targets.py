@@ -12,7 +12,7 @@ from tests.support.commands import check, remarks
 from tests.support.shards import flat_png, open_labelled, write_files
 from vitscale import UserError
 from vitscale.config import DataConfig
-from vitscale.data.pack import pack
+from vitscale.data.sets.pack import pack
 
 SETS = [["ash", "elm"], ["ash"], ["elm", "fir"], ["fir"], ["ash", "elm", "fir"], ["elm"]]
 MARKS = MultiLabelBinarizer().fit_transform(SETS).tolist()

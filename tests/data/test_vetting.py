@@ -22,10 +22,10 @@ from tests.support.shards import (
     write_tar,
 )
 from vitscale import UserError
-from vitscale.data.dataset import Dataset
-from vitscale.data.images import decode
-from vitscale.data.pack import pack
-from vitscale.data.vetting import vet
+from vitscale.data.io.images import decode
+from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sets.pack import pack
+from vitscale.data.sets.vetting import vet
 
 BROKEN = b"\0\0\0\x18ftypheic"
 

@@ -24,10 +24,10 @@ from tests.support.runs import (
 )
 from tests.support.shards import read_with_tarfile, write_labelled
 from vitscale import UserError, load_model
-from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.device import Batch
-from vitscale.data.images import decode
-from vitscale.data.opening import open_dataset
+from vitscale.data.io.images import decode
+from vitscale.data.pipeline.batches import BatchShard, TrainBatches
+from vitscale.data.pipeline.device import Batch
+from vitscale.data.sets.opening import open_dataset
 from vitscale.model import RandomKey
 from vitscale.objectives import create_objective
 from vitscale.objectives.dino import _cross_entropy

@@ -26,8 +26,8 @@ from tests.support.runs import (
 )
 from tests.support.shards import CLASSES, flat_png, read_with_tarfile, write_files, write_tar
 from vitscale import UserError, load_model
-from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.opening import open_dataset
+from vitscale.data.pipeline.batches import BatchShard, TrainBatches
+from vitscale.data.sets.opening import open_dataset
 from vitscale.engine.engine import Engine
 from vitscale.training.loop import pretrain
 from vitscale.training.spec import make_spec

@@ -22,7 +22,7 @@ from tests.support.runs import (
 )
 from tests.support.shards import CLASSES, encode, flat_png, open_samples, write_tar
 from vitscale import UserError
-from vitscale.data.batches import BatchShard, TrainBatches
+from vitscale.data.pipeline.batches import BatchShard, TrainBatches
 from vitscale.training import spec
 
 

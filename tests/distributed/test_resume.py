@@ -24,7 +24,7 @@ from tests.support.runs import (
     train,
 )
 from vitscale import load_model
-from vitscale.data.batches import TrainBatches
+from vitscale.data.pipeline.batches import TrainBatches
 from vitscale.weights.checkpoint import Header
 
 BF16 = {"bf16": {"enabled": True}}

@@ -20,7 +20,7 @@ from tests.support.models import WHOLE, save_small_model
 from tests.support.ranks import run_ranks
 from tests.support.runs import metrics, tiny_config, train
 from tests.support.shards import write_files, write_noise
-from vitscale.data.pack import pack
+from vitscale.data.sets.pack import pack
 from vitscale.evaluation import stored
 from vitscale.evaluation.logistic import fit_logistic
 

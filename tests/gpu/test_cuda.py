@@ -29,13 +29,13 @@ from tests.support.runs import (
     tiny_config,
     train,
 )
-from vitscale.console import show_log
-from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.device import device_batches
-from vitscale.data.opening import open_dataset
+from vitscale.data.pipeline.batches import BatchShard, TrainBatches
+from vitscale.data.pipeline.device import device_batches
+from vitscale.data.sets.opening import open_dataset
 from vitscale.engine.world import leave_world
 from vitscale.errors import Failure
 from vitscale.model import RandomKey
+from vitscale.runtime.console import show_log
 from vitscale.training.loop import pretrain
 
 FLAGS = EVERYTHING_RANDOM | {"model.width": 64, "data.workers": 2, "optim.ema": 0.9}

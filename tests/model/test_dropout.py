@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tests.support.models import images, small_model
 from tests.support.peers import timm_twin
 from vitscale import UserError
-from vitscale.data.draws import RandomKey, lending
 from vitscale.model.dropout import Dropout, Noise, draw_noise
+from vitscale.rng import RandomKey, lending
 
 KEY = RandomKey(0, 3, 0)
 

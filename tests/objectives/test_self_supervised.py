@@ -8,7 +8,7 @@ from tests.support.models import SMALL, images
 from tests.support.peers import timm_twin
 from vitscale import UserError
 from vitscale.config import Config, load_config
-from vitscale.data.device import Batch
+from vitscale.data.pipeline.device import Batch
 from vitscale.model import RandomKey
 from vitscale.model.patches import shuffle_patches
 from vitscale.model.positions import sincos_positions

@@ -8,7 +8,7 @@ from timm.loss import BinaryCrossEntropy
 
 from tests.support.models import SMALL, images, small_model
 from vitscale.config import Config
-from vitscale.data.device import Batch
+from vitscale.data.pipeline.device import Batch
 from vitscale.model import RandomKey
 from vitscale.objectives import create_objective
 from vitscale.objectives.supervised import Supervised

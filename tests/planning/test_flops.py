@@ -5,7 +5,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.support.models import images, small_model
 from vitscale.config import Config, ModelConfig, load_config
 from vitscale.config.plugins import needs_labels
-from vitscale.data.device import Batch
+from vitscale.data.pipeline.device import Batch
 from vitscale.model import RandomKey
 from vitscale.objectives import create_objective
 from vitscale.planning.hardware import bf16_peak

@@ -11,7 +11,7 @@ from tests.support.models import saved_activations
 from tests.support.runs import shipped_with
 from vitscale.config import load_config
 from vitscale.config.plugins import needs_labels
-from vitscale.data.device import Batch
+from vitscale.data.pipeline.device import Batch
 from vitscale.model import RandomKey
 from vitscale.model.network import compile_blocks, networks_linears
 from vitscale.objectives import create_objective

@@ -25,9 +25,9 @@ from tests.support.runs import (
 )
 from vitscale.config import load_config
 from vitscale.config.plugins import registering
-from vitscale.data import views
-from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.opening import open_dataset
+from vitscale.data.pipeline import views
+from vitscale.data.pipeline.batches import BatchShard, TrainBatches
+from vitscale.data.sets.opening import open_dataset
 from vitscale.objectives import create_objective
 from vitscale.planning.trace import run_flops, trace_of
 
@@ -38,7 +38,7 @@ SKIPPED = 3
 def define():
     """In a function, so that ranks are sent the class itself."""
 
-    class Taught(vitscale.Objective):
+    class TeacherOutput(vitscale.Objective):
         needs_labels = False
         best_by = "error"
 
@@ -80,7 +80,7 @@ def define():
                 parameter += 1
             self.seen = self.seen + sums["n"].long()
 
-    return Taught
+    return TeacherOutput
 
 
 def train(ranks, objective, *calls):

@@ -17,10 +17,11 @@ from tests.support.runs import column, tiny_flags
 from vitscale.cli.parser import Parser
 from vitscale.cluster.submission import Submission
 from vitscale.config import load_config, to_yaml
-from vitscale.config.plugins import BUILT_IN, SEAMS_WITH_SETTINGS, find, read_fields, registered
+from vitscale.config.built_in import BUILT_IN
+from vitscale.config.plugins import SEAMS_WITH_SETTINGS, find, read_fields, registered
 from vitscale.config.slurm import SlurmConfig
 from vitscale.config.timm_flags import TIMM_FLAGS
-from vitscale.run_folder import RunFolder
+from vitscale.store.run_folder import RunFolder
 from vitscale.training.configuration import run_config
 
 PLUGIN = '''

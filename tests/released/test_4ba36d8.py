@@ -19,7 +19,7 @@ from tests.support.runs import learning, self_checks
 from tests.support.shards import contents, open_samples
 from vitscale.cluster.submission import Submission
 from vitscale.config import dotted_settings
-from vitscale.data import index
+from vitscale.data.sources import index
 from vitscale.training.configuration import run_config
 
 RELEASED = Path(__file__).with_name("4ba36d8")

@@ -20,8 +20,9 @@ from tests.support.runs import column, train
 from tests.support.shards import contents, open_samples, write_labelled
 from vitscale.cluster.submission import Submission
 from vitscale.config import load_config
-from vitscale.data import cache, index
-from vitscale.data.images import decode
+from vitscale.data.io import cache
+from vitscale.data.io.images import decode
+from vitscale.data.sources import index
 
 RELEASED = Path(__file__).with_name("a84cd1c")
 

@@ -17,7 +17,7 @@ from tests.support.shards import write_noise
 from vitscale import load_model
 from vitscale.config import dotted_settings, load_config
 from vitscale.config.plugins import declared_settings
-from vitscale.data import splits
+from vitscale.data.sets import splits
 from vitscale.errors import UserError
 from vitscale.training.configuration import run_config
 

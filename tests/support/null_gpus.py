@@ -15,8 +15,8 @@ from tests.support.processes import REPOSITORY
 from tests.support.ranks import free_port
 from tests.support.runs import randomise_heads
 from vitscale.config.plugins import registered
-from vitscale.console import show_log
 from vitscale.errors import Failure
+from vitscale.runtime.console import show_log
 from vitscale.training.loop import pretrain
 
 

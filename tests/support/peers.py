@@ -16,8 +16,8 @@ from timm.optim import Lamb, param_groups_layer_decay
 from tests.support.runs import final_weights, metrics, objective_with_random_head
 from tests.support.shards import read_with_tarfile
 from vitscale import load_model
-from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.opening import open_dataset
+from vitscale.data.pipeline.batches import BatchShard, TrainBatches
+from vitscale.data.sets.opening import open_dataset
 from vitscale.model import RandomKey
 from vitscale.model.drop_path import keep_mask
 from vitscale.model.patches import choose_visible

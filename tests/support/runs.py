@@ -11,10 +11,11 @@ from tests.support.processes import REPOSITORY
 from tests.support.ranks import run_ranks
 from tests.support.shards import CLASSES
 from vitscale.config import load_config
-from vitscale.config.plugins import BUILT_IN, find, registered
-from vitscale.console import show_log
+from vitscale.config.built_in import BUILT_IN
+from vitscale.config.plugins import find, registered
 from vitscale.objectives import create_objective
-from vitscale.run_folder import newest_first
+from vitscale.runtime.console import show_log
+from vitscale.store.metrics_file import newest_first
 from vitscale.training.loop import pretrain
 
 # No size here divides by 2 and by 3, so partitions are uneven.

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 from vitscale.config import DataConfig, load_config
-from vitscale.data.opening import open_dataset
-from vitscale.data.splits import open_data, with_classes
+from vitscale.data.sets.opening import open_dataset
+from vitscale.data.sets.splits import open_data, with_classes
 
 CLASSES = 7
 

@@ -26,7 +26,7 @@ from tests.support.shards import write_random_shards
 from vitscale import UserError, load_model
 from vitscale.errors import Failure, Fault
 from vitscale.evaluation.metrics import Tally
-from vitscale.run_folder import RunFolder
+from vitscale.store.run_folder import RunFolder
 from vitscale.training import checkpointing
 from vitscale.training.checkpointing import check_resumable
 from vitscale.training.spec import make_spec

@@ -16,8 +16,8 @@ from tests.support.models import images, save_small_model
 from tests.support.runs import metrics, tiny_config, train
 from vitscale import create_model, load_model
 from vitscale.config import Config, DataConfig
-from vitscale.data.images import decode
-from vitscale.data.transforms import evaluation_pixels
+from vitscale.data.io.images import decode
+from vitscale.data.pipeline.transforms import evaluation_pixels
 from vitscale.weights.card import Training, describe_model
 from vitscale.weights.tensor_files import write_model
 

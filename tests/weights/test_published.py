@@ -21,7 +21,7 @@ from tests.support.backbones import pooler_output
 from tests.support.commands import refusal, succeed
 from tests.support.models import images
 from vitscale import load_model
-from vitscale.data.device import Batch
+from vitscale.data.pipeline.device import Batch
 from vitscale.evaluation.inspection import load_pixels, normalised, position_similarity
 from vitscale.model import RandomKey
 from vitscale.model.patches import shuffle_patches

@@ -8,9 +8,9 @@ from importlib import import_module
 
 from vitscale import __version__
 from vitscale.cli.parser import Parser
-from vitscale.console import exit_with, show_log
 from vitscale.errors import Failure, explaining_failures
-from vitscale.processes import one_command
+from vitscale.runtime.console import exit_with, show_log
+from vitscale.runtime.processes import one_command
 
 COMMANDS = {
     "pretrain": "Train a ViT from scratch. With no data, run the demo.",

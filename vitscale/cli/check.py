@@ -14,11 +14,11 @@ from vitscale.config import Config
 from vitscale.config.plugins import needs_labels
 from vitscale.credentials import redact
 from vitscale.errors import UserError
-from vitscale.formats import as_json
+from vitscale.store.json_files import as_json
 from vitscale.training.configuration import run_config
 
 if TYPE_CHECKING:
-    from vitscale.data.check import Report, SetReport
+    from vitscale.data.sets.check import Report, SetReport
 
 _PROBLEMS_SHOWN = 200
 
@@ -52,9 +52,9 @@ def run(parser: Parser, args: Sequence[str]) -> None:
 
 
 def _check(config: Config, own: Namespace, is_of_a_run: bool) -> "Report":
-    from vitscale.data.check import Report, check, write_contact_sheet
     from vitscale.data.problems import Problem
-    from vitscale.data.splits import open_sets
+    from vitscale.data.sets.check import Report, check, write_contact_sheet
+    from vitscale.data.sets.splits import open_sets
 
     prepare_outputs(config, own.overwrite, own.contact_sheet)
     try:

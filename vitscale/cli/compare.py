@@ -11,9 +11,10 @@ from vitscale.cli.results import best_first, make_folder, show_table
 from vitscale.cluster.status import read_status
 from vitscale.errors import UserError
 from vitscale.evaluation.comparison import Experiment, choose_metric, differences
-from vitscale.files import refuse_to_overwrite
-from vitscale.formats import as_json
-from vitscale.run_folder import RunFolder, is_loss, with_members
+from vitscale.store.atomic import refuse_to_overwrite
+from vitscale.store.json_files import as_json
+from vitscale.store.metrics_file import is_loss
+from vitscale.store.run_folder import RunFolder, with_members
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
@@ -40,7 +41,7 @@ def _rows(
     paths = with_members(given)
     # A run of a sweep may have failed, or be waiting, with nothing to read.
     begun = (
-        path for path, swept in paths.items() if swept is None or RunFolder(path).extent.exists()
+        path for path, swept in paths.items() if swept is None or RunFolder(path).info.exists()
     )
     runs = {path: Experiment.read(path) for path in begun}
     metric = choose_metric(list(runs.values()), asked)
@@ -61,8 +62,8 @@ def _figures(run: Experiment, settings: list[str], metric: str | None) -> dict[s
         **{name: run.settings.get(name) for name in settings},
         "samples": run.samples,
         "step": run.step,
-        "total_steps": run.extent.total_steps,
-        "flops": run.extent.flops_until(run.step),
+        "total_steps": run.info.total_steps,
+        "flops": run.info.flops_until(run.step),
         **run.last,
         **({f"best_{metric}": run.best(metric)} if metric in run.curves else {}),
     }

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from vitscale.cli.parser import Parser
 from vitscale.errors import Failure
-from vitscale.formats import as_json
 from vitscale.planning.hardware import GIB
+from vitscale.store.json_files import as_json
 from vitscale.training.configuration import run_config
 
 if TYPE_CHECKING:

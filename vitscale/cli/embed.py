@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vitscale.cli.parser import Parser
 from vitscale.cli.results import prepare_outputs
-from vitscale.processes import cleaning_up_on_term
+from vitscale.runtime.processes import cleaning_up_on_term
 from vitscale.training.configuration import run_config_and_source
 
 

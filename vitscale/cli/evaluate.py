@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from vitscale.cli.parser import Parser
 from vitscale.cli.results import prepare_outputs, save_results
-from vitscale.formats import as_json
-from vitscale.launcher import placement
-from vitscale.run_folder import named_sets
+from vitscale.runtime.launcher import placement
+from vitscale.store.json_files import as_json
+from vitscale.store.metrics_file import named_sets
 from vitscale.training.configuration import source_config
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vitscale.cli.parser import Parser
-from vitscale.processes import cleaning_up_on_term
+from vitscale.runtime.processes import cleaning_up_on_term
 from vitscale.training.configuration import source_config
 
 

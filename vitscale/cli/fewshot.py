@@ -8,8 +8,8 @@ from pathlib import Path
 
 from vitscale.cli.parser import Parser
 from vitscale.cli.results import prepare_outputs, save_results
-from vitscale.formats import as_json
-from vitscale.launcher import placement
+from vitscale.runtime.launcher import placement
+from vitscale.store.json_files import as_json
 from vitscale.training.configuration import refuse_unmeant_demo, run_config_and_source
 
 

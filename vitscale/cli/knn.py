@@ -8,7 +8,7 @@ from typing import Any
 
 from vitscale.cli.parser import Parser, positive, take_section
 from vitscale.config import DataConfig
-from vitscale.formats import as_json
+from vitscale.store.json_files import as_json
 
 _IN_WORDS = "top-1 {top1:.2f}%  mean of classes {mean_class_top1:.2f}%  on {samples:,} images"
 

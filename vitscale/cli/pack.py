@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vitscale.cli.parser import Parser, positive, take_section
 from vitscale.config import DataConfig
-from vitscale.processes import cleaning_up_on_term
+from vitscale.runtime.processes import cleaning_up_on_term
 
 _DATA_SETTINGS = (
     "labels",
@@ -26,7 +26,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("source", help="A folder of images or Parquet files, hf://datasets/ORG/NAME, or tars.")
     add("dest", type=Path, help="A new folder for the shards.")
     add(
-        "--val_share",
+        "--val_fraction",
         type=_fraction,
         default=0,
         metavar="FRACTION",
@@ -48,7 +48,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         take_section(options, "data") | {"train_list": options.pop("list")}, section="data"
     )
 
-    from vitscale.data.pack import pack
+    from vitscale.data.sets.pack import pack
 
     with cleaning_up_on_term():
         packed = pack(**options, data=data)

@@ -14,8 +14,8 @@ from rich.table import Table
 from vitscale.cli.parser import Parser, positive
 from vitscale.config import Config
 from vitscale.errors import UserError
-from vitscale.formats import as_json
 from vitscale.planning.hardware import GIB, GPUS, Cluster, Gpu
+from vitscale.store.json_files import as_json
 from vitscale.training.configuration import run_config
 
 if TYPE_CHECKING:
@@ -81,8 +81,9 @@ def _amount(text: str) -> float:
 
 
 def _with_data(config: Config, samples: int | None) -> tuple[Config, "DataSet"]:
-    from vitscale.data.opening import open_dataset
-    from vitscale.data.splits import training_subset, with_classes
+    from vitscale.data.sets.opening import open_dataset
+    from vitscale.data.sets.splits import with_classes
+    from vitscale.data.sets.subsets import training_subset
     from vitscale.planning.forecast import IMAGENET, DataSet
     from vitscale.planning.speed import mean_bytes
 

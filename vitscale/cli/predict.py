@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from vitscale.cli.parser import Parser, positive
 from vitscale.cli.results import prepare_outputs
 from vitscale.errors import UserError
-from vitscale.formats import as_json
-from vitscale.launcher import placement
-from vitscale.processes import cleaning_up_on_term
+from vitscale.runtime.launcher import placement
+from vitscale.runtime.processes import cleaning_up_on_term
+from vitscale.store.json_files import as_json
 from vitscale.training.configuration import source_config
 
 if TYPE_CHECKING:

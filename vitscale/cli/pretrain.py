@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from vitscale.access import keep_compile_caches_private
 from vitscale.cli.parser import Parser
+from vitscale.store.access import keep_compile_caches_private
 from vitscale.training.configuration import run_config
 
 

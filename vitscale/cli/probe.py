@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 
 from vitscale.cli.knn import add_files, in_words, max_undecodable
 from vitscale.cli.parser import Parser, positive
-from vitscale.formats import as_json
+from vitscale.store.json_files import as_json
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:

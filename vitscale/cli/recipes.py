@@ -8,7 +8,7 @@ from rich.table import Table
 
 from vitscale.cli.parser import Parser
 from vitscale.config.loading import read_recipe, shipped_recipes, to_sections
-from vitscale.formats import as_json
+from vitscale.store.json_files import as_json
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:

@@ -10,9 +10,9 @@ from rich.table import Table
 
 from vitscale.config import Config
 from vitscale.errors import UserError
-from vitscale.files import write_text
-from vitscale.formats import as_json
-from vitscale.run_folder import RunFolder
+from vitscale.store.atomic import write_text
+from vitscale.store.json_files import as_json
+from vitscale.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from vitscale.weights.sources import Source

@@ -10,8 +10,9 @@ from pathlib import Path
 from vitscale.cli.parser import Parser
 from vitscale.cli.results import best_first, show_table
 from vitscale.cluster.status import Status, read_status
-from vitscale.formats import as_json
-from vitscale.run_folder import BEST, merit, with_members
+from vitscale.store.json_files import as_json
+from vitscale.store.metrics_file import merit
+from vitscale.store.run_folder import BEST, with_members
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:

@@ -12,7 +12,7 @@ from vitscale.cli.parser import Parser, take_section
 from vitscale.config.slurm import SlurmConfig
 from vitscale.credentials import redact_address, redact_command
 from vitscale.errors import UserError
-from vitscale.run_folder import RunFolder
+from vitscale.store.run_folder import RunFolder
 from vitscale.training.configuration import config_after, output_of, run_config
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from vitscale.cluster.job import FIRST_WORDS
 from vitscale.cluster.queue import enqueue
 from vitscale.cluster.slurm import job_state, requeue
 from vitscale.cluster.submission import Report, Submission
-from vitscale.console import exit_with
 from vitscale.errors import Failure, UserError, explaining_failures
+from vitscale.runtime.console import exit_with
 from vitscale.weights.checkpoint import newest_step
 
 # Not an illegal memory access, a failed assertion or a lack of memory: those are the code's doing.

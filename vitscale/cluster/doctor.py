@@ -23,13 +23,13 @@ import torch.distributed as dist
 import vitscale
 from vitscale.config import Config
 from vitscale.config.layout import precision_of
-from vitscale.data.index import index_folder
-from vitscale.data.loader import default_workers
+from vitscale.data.pipeline.loader import default_workers
+from vitscale.data.sources.index import index_folder
 from vitscale.engine.world import World
 from vitscale.errors import Failure, UserError
-from vitscale.launcher import cpus_per_rank
 from vitscale.model.attention import kernel_in_use
 from vitscale.planning.hardware import GIB
+from vitscale.runtime.launcher import cpus_per_rank
 from vitscale.training.devices import device_name, total_memory
 from vitscale.training.trial import run_trial
 

@@ -8,13 +8,13 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from vitscale.access import keep_compile_caches_private
 from vitscale.cluster.submission import Report, Submission
 from vitscale.config.plugins import complete, import_copies_from
-from vitscale.console import exit_with, show_log
 from vitscale.errors import Failure, Fault, explaining_failures
-from vitscale.launcher import no_usable_gpu, placement
-from vitscale.processes import listening, one_command
+from vitscale.runtime.console import exit_with, show_log
+from vitscale.runtime.launcher import no_usable_gpu, placement
+from vitscale.runtime.processes import listening, one_command
+from vitscale.store.access import keep_compile_caches_private
 
 _SECONDS_TO_REQUEUE = 30
 FIRST_WORDS = "vitscale: an attempt begins on node "

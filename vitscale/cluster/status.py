@@ -5,7 +5,8 @@ from pathlib import Path
 
 from vitscale.cluster.submission import Submission
 from vitscale.errors import UserError
-from vitscale.run_folder import Divergence, Extent, RunFolder, read_metrics
+from vitscale.store.metrics_file import read_metrics
+from vitscale.store.run_folder import Divergence, RunFolder, RunInfo
 from vitscale.training.lock import live_owner
 from vitscale.weights.best import best_of_run
 from vitscale.weights.checkpoint import read_headers
@@ -34,24 +35,24 @@ def read_status(path: Path) -> Status:
     submission = Submission.latest(run)
     if not (submission or run.lock.is_dir() or run.holds_a_run):
         raise UserError(f"{path} is not a run folder. Give the --output of a run.")
-    extent = Extent.read_if_sound(run.extent)
+    info = RunInfo.read_if_sound(run.info)
     latest = next((line for line in read_metrics(run.metrics) if "loss" in line), {})
     headers = read_headers(run.checkpoints)
     saved = max(headers, default=None)
     best = best_of_run(headers)
 
     step, speed = max(latest.get("step", 0), saved or 0), latest.get("images_per_s")
-    finished = run.model.exists() and (extent is None or step >= extent.total_steps)
+    finished = run.model.exists() and (info is None or step >= info.total_steps)
     state, message = _state(run, submission, finished)
     return Status(
         state=state,
         message=message,
         job_id=submission.job_id if submission else None,
         step=step,
-        total_steps=extent.total_steps if extent else None,
+        total_steps=info.total_steps if info else None,
         images_per_s=speed,
-        seconds_left=extent.steps_left_like(step) * extent.batch_size / speed
-        if extent and speed
+        seconds_left=info.steps_left_like(step) * info.batch_size / speed
+        if info and speed
         else None,
         checkpoint_step=saved,
         best_step=best.step if best else None,

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import vitscale
-from vitscale.access import PRIVATE_FOLDER
 from vitscale.cluster.slurm import job_state
 from vitscale.config import Config
 from vitscale.config.loading import find_ds_config
@@ -21,10 +20,11 @@ from vitscale.config.section import Section
 from vitscale.config.slurm import SlurmConfig
 from vitscale.credentials import MASK
 from vitscale.errors import Damaged, UserError, storage_failure
-from vitscale.files import write_text
-from vitscale.formats import EDITED_ON_PURPOSE, StoredFile
-from vitscale.processes import command_began
-from vitscale.run_folder import RunFolder, fresh_folder
+from vitscale.runtime.processes import command_began
+from vitscale.store.access import PRIVATE_FOLDER
+from vitscale.store.atomic import write_text
+from vitscale.store.json_files import EDITED_ON_PURPOSE, StoredFile
+from vitscale.store.run_folder import RunFolder, fresh_folder
 
 # job.json holds no credentials. They reach the job in its environment, which Slurm keeps private.
 _CREDENTIALS = "VITSCALE_JOB_CREDENTIALS"

@@ -19,8 +19,8 @@ from vitscale.config import Config
 from vitscale.config.plugins import chosen
 from vitscale.config.slurm import SlurmConfig
 from vitscale.errors import Failure, UserError
-from vitscale.processes import STOP_SIGNALS, die_with, wait_for_ranks
-from vitscale.run_folder import GROUP, Group, RunFolder, fresh_folder
+from vitscale.runtime.processes import STOP_SIGNALS, die_with, wait_for_ranks
+from vitscale.store.run_folder import GROUP, Group, RunFolder, fresh_folder
 from vitscale.training.checkpointing import Start, check_resumable, final_step
 from vitscale.training.lock import refuse_if_held
 from vitscale.training.sinks.tracker import Tracker

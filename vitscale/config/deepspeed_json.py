@@ -8,7 +8,7 @@ from typing import Any
 
 from vitscale.config.loading import MAX_SETTINGS_BYTES, find_ds_config, without_repeats
 from vitscale.errors import UserError, check_all, did_you_mean
-from vitscale.formats import parse_json, read_limited
+from vitscale.store.json_files import parse_json, read_limited
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from vitscale.config.run import Config
 from vitscale.config.section import Origins
 from vitscale.config.timm_flags import timm_advice
 from vitscale.errors import UserError, did_you_mean
-from vitscale.formats import MAX_NESTING
+from vitscale.store.json_files import MAX_NESTING
 
 RECIPES = Path(__file__).parent / "recipes"
 DS_CONFIGS = Path(__file__).parent / "ds_configs"

@@ -1,62 +1,27 @@
-"""The table of built-in plug-ins, and those that users register. It imports one only when asked.
+"""Finding plug-ins by name, and checking their settings. A built-in is imported on first use.
 
 Only a user's flags and recipes name a module. Stored files hold a plug-in's short name alone.
 """
 
-import ast
 import copy
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from importlib import import_module
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from pydantic import Field
 from pydantic.fields import FieldInfo
 from pydantic_core import to_json
 
+from vitscale.config.built_in import BUILT_IN
 from vitscale.config.run import Config
 from vitscale.config.section import OpenSection, Section
 from vitscale.errors import Failure, UserError, did_you_mean
 
 T = TypeVar("T")
 
-# By seam, which is named after the setting or flag that chooses among its plug-ins.
-BUILT_IN = {
-    "objective.name": {
-        "supervised": "objectives.supervised:Supervised",
-        "masked_patch": "objectives.masked_patch:MaskedPatch",
-        "mae": "objectives.mae:MaskedAutoencoder",
-        "distill": "objectives.distill:Distillation",
-        "dino": "objectives.dino:Dino",
-    },
-    "optim.name": {
-        "adamw": "optim.adamw:AdamW",
-        "sgd": "optim.sgd:SGD",
-        "lamb": "optim.lamb:Lamb",
-        "muon": "optim.muon:Muon",
-    },
-    "data.source": {
-        "shards": "data.shards:Shards",
-        "folders": "data.folders:ImageFolders",
-    },
-    "augment.transform": {},
-    "log.sinks": {
-        "tensorboard": "training.sinks.tensorboard:TensorBoard",
-        "wandb": "training.sinks.wandb:WeightsAndBiases",
-        "mlflow": "training.sinks.mlflow:MLflow",
-    },
-    "format": {  # in the order in which they are asked to recognise a file
-        "npz": "weights.npz:Npz",
-        "transformers": "weights.transformers:Transformers",
-        "timm": "weights.timm:Timm",
-        "bare": "weights.bare:Bare",
-    },
-}
 SEAMS_WITH_SETTINGS = ("objective.name", "optim.name", "data.source", "log.sinks")
 
 registered: dict[str, dict[str, Any]] = {seam: {} for seam in BUILT_IN}
@@ -65,9 +30,7 @@ _copies: list[Path] = []  # in a job, the folder of the plug-ins as they were wh
 
 class Plugin:
     seam: ClassVar[str]
-
-    class Settings(Section):
-        """Its own settings, which join the section of its seam."""
+    Settings: ClassVar[type[Section]] = Section  # Its fields join the section of the seam.
 
     @classmethod
     def settings_in(cls, section: OpenSection) -> Any:
@@ -131,7 +94,7 @@ def find(seam: str, name: str) -> Any:
             f"{did_you_mean(name, names(seam))} For one of your own, give its file as --plugins, "
             "or pass it to vitscale.train."
         )
-    module, _, attribute = BUILT_IN[seam][name].partition(":")
+    module, _, attribute = BUILT_IN[seam][name].target.partition(":")
     return getattr(import_module(f"vitscale.{module}"), attribute)
 
 
@@ -204,8 +167,8 @@ def declared_settings() -> dict[str, Declared]:
     for seam in SEAMS_WITH_SETTINGS:
         for owner in names(seam):
             plugin = registered[seam].get(owner)
-            fields = plugin.Settings.model_fields if plugin else read_fields(BUILT_IN[seam][owner])
-            for name, field in fields.items():
+            settings = plugin.Settings if plugin else BUILT_IN[seam][owner].settings
+            for name, field in settings.model_fields.items():
                 dotted = f"{seam.partition('.')[0]}.{name}"
                 found.setdefault(dotted, Declared(field, seam, [])).owners.append(owner)
     return found
@@ -225,36 +188,6 @@ def described_settings() -> dict[str, FieldInfo]:
         fields[name].description = text
     sections = list(dict.fromkeys(name.rpartition(".")[0] for name in fields))
     return dict(sorted(fields.items(), key=lambda each: sections.index(each[0].rpartition(".")[0])))
-
-
-@cache
-def read_fields(target: str) -> dict[str, FieldInfo]:
-    """A built-in's settings, read from its source: an import would make --help wait for torch."""
-    module, _, attribute = target.partition(":")
-    file = Path(__file__).parents[1].joinpath(*module.split(".")).with_suffix(".py")
-    body: list[Any] = ast.parse(file.read_bytes()).body
-    scope: dict[str, Any] = {}
-    light = ("typing", "pydantic", "vitscale.config")
-    for node in body:
-        if isinstance(node, ast.ImportFrom) and str(node.module).startswith(light):
-            exec(ast.unparse(node), scope)
-    plugin = next(node for node in body if getattr(node, "name", "") == attribute)
-    body = next((node.body for node in plugin.body if getattr(node, "name", "") == "Settings"), [])
-    if not body:  # it has those of the built-in that it extends
-        targets = (each for table in BUILT_IN.values() for each in table.values())
-        base = next((t for t in targets if t.endswith(f":{ast.unparse(plugin.bases[0])}")), None)
-        return read_fields(base) if base else {}
-    fields = {}
-    for node, following in pairwise(body):
-        if isinstance(node, ast.AnnAssign):
-            assert node.value, "A built-in's setting has a default and a docstring."
-            kind, default = (eval(ast.unparse(n), scope) for n in (node.annotation, node.value))
-            name, described = (
-                ast.unparse(node.target),
-                Field(default, description=following.value.value),
-            )
-            fields[name] = FieldInfo.from_annotated_attribute(kind, described)
-    return fields
 
 
 def complete(config: Config, origins: Mapping[str, str] | None = None) -> Config:

@@ -15,8 +15,7 @@ from torch import Tensor, nn
 
 from vitscale.config import OptimConfig
 from vitscale.config.layout import Layout
-from vitscale.data.device import Batch
-from vitscale.data.draws import RandomKey
+from vitscale.data.pipeline.device import Batch
 from vitscale.engine import internals
 from vitscale.engine.exchange import DTYPES, Exchange
 from vitscale.engine.flat import flatten
@@ -28,13 +27,14 @@ from vitscale.engine.stepping import Stepper
 from vitscale.engine.untrained import Averages, ObjectiveState, hold_as_buffers, hold_small_frozen
 from vitscale.engine.world import World
 from vitscale.errors import Fault, UserError
-from vitscale.launcher import cpus_per_rank
 from vitscale.model.network import Unit, count_hooks
 from vitscale.model.tuning import Tuning, refuse_unfit_for_fp8, tune
 from vitscale.objectives.base import Objective, Scores
 from vitscale.optim.base import Optimizer, create_optimizer
 from vitscale.optim.sharding import Sharding
-from vitscale.run_folder import Fallback
+from vitscale.rng import RandomKey
+from vitscale.runtime.launcher import cpus_per_rank
+from vitscale.store.run_folder import Fallback
 
 
 class Engine:

@@ -20,7 +20,7 @@ from vitscale.errors import Fault, first_line, is_out_of_memory
 from vitscale.model import Block
 from vitscale.model.drop_path import Kept
 from vitscale.model.tuning import PLAIN, Tuning, is_as_built, tune
-from vitscale.run_folder import Fallback
+from vitscale.store.run_folder import Fallback
 
 _SAMPLES = 8
 _MOST_LOGITS = 2**27  # Plain attention forms them all, so large images get fewer samples.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vitscale.engine.internals import Fragment
 from vitscale.errors import UserError
-from vitscale.optim.base import Optimizer, TensorShard, Treatment, Update, norms
+from vitscale.optim.base import Optimizer, ParamOptions, TensorShard, Update, norms
 from vitscale.optim.sharding import Sharding
 
 _RESERVED_KINDS = {"weights", "ema", "step", "buffer"}
@@ -38,7 +38,7 @@ class Stepper(torch.optim.Optimizer):
         self,
         masters: list[Tensor],
         fragments: list[Fragment],
-        treatments: Mapping[str, Treatment],
+        treatments: Mapping[str, ParamOptions],
         sharding: Sharding,
     ) -> None:
         """Call it once DeepSpeed has partitioned. Until then, its trial steps do nothing."""
@@ -59,14 +59,14 @@ class Stepper(torch.optim.Optimizer):
                 )
             )
 
-    def rescale(self, factors_of: Callable[[str], Treatment] | None) -> None:
+    def rescale(self, factors_of: Callable[[str], ParamOptions] | None) -> None:
         """Until the next call, each tensor has its treatment times these factors."""
         if not (factors_of or self._is_rescaled):
             return
         self._is_rescaled = bool(factors_of)
         for tensor in (tensor for tensors in self._tensors.values() for tensor in tensors):
             own = self._treatments[tensor.name]
-            factors = factors_of(tensor.name) if factors_of else Treatment(1, 1)
+            factors = factors_of(tensor.name) if factors_of else ParamOptions(1, 1)
             tensor.lr_scale, tensor.weight_decay = own[0] * factors[0], own[1] * factors[1]
         for update in self._updates.values():
             vars(update).pop("groups", None)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from vitscale.errors import Failure, Fault, storage_failure
-from vitscale.launcher import cpus_per_rank, export_placement, placement
+from vitscale.runtime.launcher import cpus_per_rank, export_placement, placement
 
 T = TypeVar("T")
 

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from vitscale.config import Config, DataConfig
-from vitscale.data.batches import BatchShard, EvalBatches
-from vitscale.data.dataset import Dataset
-from vitscale.data.device import Batch
-from vitscale.data.loader import Loader
+from vitscale.data.pipeline.batches import BatchShard, EvalBatches
+from vitscale.data.pipeline.device import Batch
+from vitscale.data.pipeline.loader import Loader
 from vitscale.data.problems import log_remarks, refuse
-from vitscale.data.splits import match_to_model, open_evaluation_data, open_named_sets
-from vitscale.data.vetting import too_many_undecodable, unfit_images
+from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sets.splits import match_to_model, open_evaluation_data, open_named_sets
+from vitscale.data.sets.vetting import too_many_undecodable, unfit_images
 from vitscale.engine.world import World, join_world
 from vitscale.errors import UserError
 from vitscale.evaluation.inference import MICRO_BATCH_SIZE, inference

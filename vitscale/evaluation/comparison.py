@@ -9,7 +9,8 @@ from typing import Any, Self
 from vitscale.config import dotted_settings
 from vitscale.config.loading import read_saved_config
 from vitscale.errors import Damaged, UserError, did_you_mean
-from vitscale.run_folder import Extent, RunFolder, is_loss, read_metrics
+from vitscale.store.metrics_file import is_loss, read_metrics
+from vitscale.store.run_folder import RunFolder, RunInfo
 
 _MEASURES = re.compile(r"(val|ema)_(?!(samples|undecodable)(/|$)).+|fewshot_\d+")
 _USUAL = "val_top1", "val_map", "val_mean_error", "val_knn_top1", "val_linear_top1"
@@ -21,26 +22,26 @@ class Experiment:
     settings: dict[str, Any]
     samples: int | None  # in its training set
     step: int
-    extent: Extent
+    info: RunInfo
     curves: dict[str, dict[int, float]]  # by metric, and then by step
     has_diverged: bool = False
 
     @classmethod
     def read(cls, path: Path) -> Self:
         run = RunFolder(path)
-        if not (run.extent.exists() or run.holds_a_run):
+        if not (run.info.exists() or run.holds_a_run):
             raise UserError(f"{path} is no run folder: it has no run.json.")
-        extent = Extent.read(run.extent)
-        if not (run.config.exists() and extent.vouches_for(run.config.read_bytes())):
+        info = RunInfo.read(run.info)
+        if not (run.config.exists() and info.vouches_for(run.config.read_bytes())):
             raise Damaged(
                 f"{run.config} is gone, or has changed since the run wrote it. "
                 "The run's own command writes the settings again."
             )
         config = read_saved_config(run.config)
-        if not extent.flops_per_image:  # a run.json of the first release
+        if not info.flops_per_image:  # a run.json of the first release
             from vitscale.planning.trace import run_flops
 
-            extent.flops_per_image = {0: run_flops(config)}
+            info.flops_per_image = {0: run_flops(config)}
         lines = list(read_metrics(run.metrics))[::-1]
         curves: dict[str, dict[int, float]] = {}
         for line in lines:
@@ -50,16 +51,16 @@ class Experiment:
         return cls(
             path=str(path),
             settings=dotted_settings(config),
-            samples=extent.train_samples,
+            samples=info.train_samples,
             step=lines[-1]["step"] if lines else 0,
-            extent=extent,
+            info=info,
             curves=curves,
             has_diverged=run.divergence.exists(),
         )
 
     @property
     def is_finished(self) -> bool:
-        return self.step >= self.extent.total_steps and not self.has_diverged
+        return self.step >= self.info.total_steps and not self.has_diverged
 
     @property
     def last(self) -> dict[str, float]:

@@ -16,17 +16,17 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vitscale.config import Config
-from vitscale.data.dataset import Dataset
-from vitscale.data.labels import MAX_CLASSES
+from vitscale.data.labels.classes import MAX_CLASSES
 from vitscale.data.problems import log_remarks, refuse
-from vitscale.data.splits import settle_classes
-from vitscale.data.vetting import too_many_undecodable, unfit_images
+from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sets.splits import settle_classes
+from vitscale.data.sets.vetting import too_many_undecodable, unfit_images
 from vitscale.errors import UserError
 from vitscale.evaluation.inference import device_of, in_order, inference
 from vitscale.evaluation.predicting import has_labels, open_whole
-from vitscale.files import staged
-from vitscale.formats import parse_json, text_checksum
 from vitscale.model import Network, new_network
+from vitscale.store.atomic import staged
+from vitscale.store.json_files import parse_json, text_checksum
 from vitscale.weights.loading import build_model
 from vitscale.weights.sources import Source
 from vitscale.weights.tensor_files import checksum_of_all

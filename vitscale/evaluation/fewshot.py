@@ -15,19 +15,21 @@ from torch import Tensor
 
 from vitscale.config import Config, DataConfig
 from vitscale.config.run import FewshotConfig
-from vitscale.data.dataset import Dataset, Role
-from vitscale.data.device import Batch
-from vitscale.data.opening import open_dataset
+from vitscale.data.pipeline.device import Batch
 from vitscale.data.problems import refuse
-from vitscale.data.splits import open_data, places_in_class, settle_classes
-from vitscale.data.vetting import undecodable_allowed, vet
+from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sets.opening import open_dataset
+from vitscale.data.sets.splits import open_data, settle_classes
+from vitscale.data.sets.subsets import places_in_class
+from vitscale.data.sets.vetting import undecodable_allowed, vet
+from vitscale.data.sources.base import Role
 from vitscale.engine.world import World, join_world
 from vitscale.errors import UserError
 from vitscale.evaluation.accuracy import evaluation_loader
 from vitscale.evaluation.embeddings import encoder_of
 from vitscale.evaluation.inference import inference
-from vitscale.files import staged
 from vitscale.objectives import Objective
+from vitscale.store.atomic import staged
 from vitscale.weights.sources import Source
 from vitscale.weights.tensor_files import write_tensor_file
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from vitscale.config import Config
 from vitscale.config.layout import precision_of
-from vitscale.data.batches import BatchShard, EvalBatches
-from vitscale.data.dataset import Dataset
-from vitscale.data.device import lone_device
-from vitscale.data.loader import Loader
-from vitscale.launcher import placement
+from vitscale.data.pipeline.batches import BatchShard, EvalBatches
+from vitscale.data.pipeline.device import lone_device
+from vitscale.data.pipeline.loader import Loader
+from vitscale.data.sets.dataset import Dataset
+from vitscale.runtime.launcher import placement
 
 if TYPE_CHECKING:
     from vitscale.engine.world import World

@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscale.config import Config, DataConfig
-from vitscale.data.device import lone_device, normaliser
-from vitscale.data.images import (
+from vitscale.data.io.images import (
     Undecodable,
     at_white_level,
     decode,
@@ -20,14 +19,15 @@ from vitscale.data.images import (
     has_image_suffix,
     read_image_file,
 )
-from vitscale.data.transforms import evaluation_pixels
+from vitscale.data.pipeline.device import lone_device, normaliser
+from vitscale.data.pipeline.transforms import evaluation_pixels
 from vitscale.errors import UserError
 from vitscale.evaluation import plots
 from vitscale.evaluation.outputs import claim_outputs
-from vitscale.files import write_text
-from vitscale.formats import as_json
 from vitscale.model import Network, VisionTransformer
 from vitscale.model.positions import offset_rows
+from vitscale.store.atomic import write_text
+from vitscale.store.json_files import as_json
 from vitscale.weights.loading import build_model
 from vitscale.weights.sources import Source
 

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitscale.config import Config
-from vitscale.data.batches import BadImage
-from vitscale.data.dataset import Dataset
-from vitscale.data.device import Batch
+from vitscale.data.pipeline.batches import BadImage
+from vitscale.data.pipeline.device import Batch
+from vitscale.data.sets.dataset import Dataset
 from vitscale.objectives import Scores
 
 TOP = 5

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from vitscale.config import Config
 from vitscale.config.plugins import needs_labels, objective_class
-from vitscale.data.dataset import Dataset
 from vitscale.data.problems import refuse
-from vitscale.data.splits import settle_classes
+from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sets.splits import settle_classes
 from vitscale.errors import UserError, first_line
 from vitscale.evaluation.fewshot import Features
 from vitscale.evaluation.logistic import fit_logistic

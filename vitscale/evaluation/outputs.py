@@ -6,11 +6,12 @@ from pathlib import Path
 
 from vitscale.config import Config
 from vitscale.config.run import by_name
-from vitscale.data.discovery import MANIFEST, is_shard_name
-from vitscale.data.images import has_image_suffix
-from vitscale.data.metadata import is_metadata
-from vitscale.files import refuse_to_overwrite
-from vitscale.run_folder import BEST
+from vitscale.data.io.images import has_image_suffix
+from vitscale.data.labels.metadata import is_metadata
+from vitscale.data.sources.discovery import is_shard_name
+from vitscale.data.sources.side_files import MANIFEST
+from vitscale.store.atomic import refuse_to_overwrite
+from vitscale.store.run_folder import BEST
 
 _OF_A_MODEL = "model*.safetensors", "part-*.safetensors", "*.bin", "*config.json", "checkpoint.json"
 

@@ -15,7 +15,7 @@ from PIL import Image
 from vitscale.config.free import is_free
 from vitscale.config.names import SET_BY_NAME
 from vitscale.evaluation.comparison import Experiment, differences
-from vitscale.files import staged
+from vitscale.store.atomic import staged
 
 _FILTERS_IN_A_ROW, _IMAGES_IN_A_ROW = 7, 6
 
@@ -42,8 +42,8 @@ def draw_positions(similarity: np.ndarray) -> Figure:
     framed = np.pad(similarity, ((0, 0), (0, 0), (0, 1), (0, 1)), constant_values=np.nan)
     tiles = framed.transpose(0, 2, 1, 3).reshape(rows * (rows + 1), -1)
     axes = figure.add_subplot(xlabel="Patch column", ylabel="Patch row")
-    extent = 0.5, columns + 0.5, rows + 0.5, 0.5
-    drawn = axes.imshow(tiles, vmin=-1, vmax=1, extent=extent, interpolation="nearest")
+    info = 0.5, columns + 0.5, rows + 0.5, 0.5
+    drawn = axes.imshow(tiles, vmin=-1, vmax=1, info=info, interpolation="nearest")
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_locator(MaxNLocator(integer=True))
     figure.colorbar(drawn, label="Cosine")
@@ -90,7 +90,7 @@ Points = Callable[[Experiment], dict[float, float]]
 
 def against_compute(runs: Sequence[Experiment], metric: str) -> Figure:
     def points(run: Experiment) -> dict[float, float]:
-        return {run.extent.flops_until(step): y for step, y in run.curves[metric].items()}
+        return {run.info.flops_until(step): y for step, y in run.curves[metric].items()}
 
     return _plot(runs, points, _SEEDS, "Training FLOPs", metric)
 

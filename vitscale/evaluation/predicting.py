@@ -16,20 +16,17 @@ from PIL import Image
 from torch import Tensor
 
 from vitscale.config import Config, DataConfig, ModelConfig
-from vitscale.data.dataset import Dataset, DataSource
-from vitscale.data.discovery import is_parquet_name, is_shard_name
-from vitscale.data.folders import ImageFolders, holds_loose_images
-from vitscale.data.images import (
-    Picture,
-    Undecodable,
-    read_image_file,
-)
-from vitscale.data.opening import open_dataset
+from vitscale.data.io.images import Picture, Undecodable, read_image_file
 from vitscale.data.problems import log_remarks, refuse
-from vitscale.data.vetting import unfit_images
+from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sets.opening import open_dataset
+from vitscale.data.sets.vetting import unfit_images
+from vitscale.data.sources.base import DataSource
+from vitscale.data.sources.discovery import is_parquet_name, is_shard_name
+from vitscale.data.sources.folders import ImageFolders, holds_loose_images
 from vitscale.errors import UserError
 from vitscale.evaluation.inference import device_of, in_order
-from vitscale.files import staged
+from vitscale.store.atomic import staged
 from vitscale.weights.loading import build_model
 from vitscale.weights.sources import Source
 

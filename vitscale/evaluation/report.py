@@ -12,10 +12,10 @@ import numpy as np
 from PIL import Image
 
 from vitscale.credentials import redact_address
-from vitscale.data.dataset import Dataset
-from vitscale.data.images import decode
+from vitscale.data.io.images import decode
+from vitscale.data.sets.dataset import Dataset
 from vitscale.errors import UserError
-from vitscale.files import write_text
+from vitscale.store.atomic import write_text
 
 _START = "<!doctype html>\n<!-- vitscale report, format_version 1 -->"
 

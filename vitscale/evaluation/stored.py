@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from vitscale.data.device import lone_device
-from vitscale.data.vetting import undecodable_allowed
+from vitscale.data.pipeline.device import lone_device
+from vitscale.data.sets.vetting import undecodable_allowed
 from vitscale.errors import UserError
 from vitscale.evaluation.embeddings import Embeddings
 from vitscale.evaluation.logistic import fit_logistic

@@ -3,11 +3,11 @@
 from typing import Any
 
 from vitscale.config import ModelConfig
-from vitscale.data.draws import RandomKey
 from vitscale.errors import UserError
 from vitscale.model.block import Block
 from vitscale.model.network import Network
 from vitscale.model.vit import VisionTransformer
+from vitscale.rng import RandomKey
 
 __all__ = ["Block", "Network", "RandomKey", "VisionTransformer", "create_model", "new_network"]
 

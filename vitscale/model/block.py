@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from vitscale.config import ModelConfig
 from vitscale.config.model import Recompute, Size
-from vitscale.data.draws import lent_key
 from vitscale.model.attention import Attention
 from vitscale.model.drop_path import Kept, select, select_sum, spread, weigh
 from vitscale.model.dropout import Dropout, Noise, draw_noise, dropped
@@ -21,6 +20,7 @@ from vitscale.model.fp8 import Fp8Linear, fp8_mlp
 from vitscale.model.fused import WIDEST_NORM, add_and_norm, gelu_after_bias
 from vitscale.model.mlp import Mlp
 from vitscale.model.network import Unit, is_plain
+from vitscale.rng import lent_key
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vitscale.data.draws import DROP_PATH_STREAM, RandomKey, uniform, upload
+from vitscale.rng import DROP_PATH_STREAM, RandomKey, uniform, upload
 
 GROUP = 8  # positions are shuffled in groups of this many, and then sampled systematically
 _MOST_PADDING = 1.1

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vitscale.data.draws import DROPOUT_STREAM, RandomKey, upload
+from vitscale.rng import DROPOUT_STREAM, RandomKey, upload
 
 
 class Noise(NamedTuple):

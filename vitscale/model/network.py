@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from vitscale.config import DataConfig, ModelConfig
 from vitscale.config.model import Recompute, Size
-from vitscale.data.transforms import EvalTransform
+from vitscale.data.pipeline.transforms import EvalTransform
 from vitscale.errors import UserError
 
 # Logits (batch, classes); the head's input (batch, features); that through any projection, as

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscale.config import ModelConfig
-from vitscale.data.draws import PATCH_STREAM, RandomKey, uniform
 from vitscale.model.network import is_plain
+from vitscale.rng import PATCH_STREAM, RandomKey, uniform
 
 
 class PatchEmbedding(nn.Module):

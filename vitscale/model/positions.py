@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vitscale.config.model import ModelConfig, Size
-from vitscale.data.draws import ROPE_STREAM, RandomKey, uniform, upload
+from vitscale.rng import ROPE_STREAM, RandomKey, uniform, upload
 
 
 def sincos_positions(grid: Size, width: int, endpoint: bool = True) -> Tensor:

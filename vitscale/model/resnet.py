@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from vitscale.config import ModelConfig
 from vitscale.config.model import Recompute
-from vitscale.data.draws import RandomKey
 from vitscale.model.network import Network, Output, Unit
+from vitscale.rng import RandomKey
 
 _NORM = partial(GroupNormAct, num_groups=32)
 

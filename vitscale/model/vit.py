@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from vitscale.config import ModelConfig
 from vitscale.config.model import Size
-from vitscale.data.draws import RandomKey, fresh_key, lent_key, upload
 from vitscale.model.block import Block
 from vitscale.model.drop_path import Kept, choose_kept
 from vitscale.model.dropout import Dropout, Noise, draw_noise, dropped
@@ -25,6 +24,7 @@ from vitscale.model.positions import (
     sincos_on,
     sincos_positions,
 )
+from vitscale.rng import RandomKey, fresh_key, lent_key, upload
 
 
 class VisionTransformer(Network):

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from vitscale.config import Config
 from vitscale.config.plugins import Plugin
-from vitscale.data.device import Batch
-from vitscale.data.draws import lending
-from vitscale.data.views import View
+from vitscale.data.pipeline.device import Batch
+from vitscale.data.pipeline.views import View
 from vitscale.errors import UserError
 from vitscale.model import Network, RandomKey
 from vitscale.model.network import Unit, is_kernel
-from vitscale.optim.base import Treatment
+from vitscale.optim.base import ParamOptions
+from vitscale.rng import lending
 from vitscale.weights.card import Origin
 
 
@@ -139,16 +139,16 @@ class Objective(nn.Module, Plugin):
     def after_step(self, step: int, sums: Mapping[str, Tensor]) -> None:
         """Change the state in place, alike on all ranks. A skipped update undoes the change."""
 
-    def treatment(self, name: str, parameter: Tensor) -> Treatment:
+    def treatment(self, name: str, parameter: Tensor) -> ParamOptions:
         """A parameter's fraction of the learning rate, and its weight decay."""
         optim, top = self.config.optim, self.model.config.layers + 1
         module, _, rest = name.partition(".")
         layer = self.model.layer_of(rest) if module == "model" else top
         is_head = name.startswith("model.head.")
         lr_scale = optim.head_lr_scale if is_head else optim.layer_decay ** (top - layer)
-        return Treatment(lr_scale, optim.weight_decay * is_kernel(name, parameter))
+        return ParamOptions(lr_scale, optim.weight_decay * is_kernel(name, parameter))
 
-    def treatment_schedule(self, step: int) -> Callable[[str], Treatment] | None:
+    def treatment_schedule(self, step: int) -> Callable[[str], ParamOptions] | None:
         """By a parameter's name, the factors on its treatment in the update that makes `step`."""
         return None
 

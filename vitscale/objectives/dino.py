@@ -7,26 +7,24 @@ Crops are laid out sample by sample, so that each has a position in the global b
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from vitscale.config import Config
-from vitscale.config.run import Fraction
-from vitscale.config.section import Commas, Probability, Section
-from vitscale.data.device import Batch
-from vitscale.data.draws import upload
-from vitscale.data.views import View
+from vitscale.config.built_in import DinoSettings
+from vitscale.data.pipeline.device import Batch
+from vitscale.data.pipeline.views import View
 from vitscale.errors import UserError
 from vitscale.model import Network, RandomKey
 from vitscale.model.network import initialise_layers
 from vitscale.objectives.base import Objective, Scores
 from vitscale.objectives.masking import block_masks
-from vitscale.optim.base import Treatment
+from vitscale.optim.base import ParamOptions
+from vitscale.rng import upload
 
 _GLOBAL_CROPS, _STUDENT_TEMPERATURE, _CENTRE_MOMENTUM, _SINKHORN_ROUNDS = 2, 0.1, 0.9, 3
 _SMALLEST_PUBLISHED = 384  # a narrower model gets a smaller head
@@ -69,7 +67,7 @@ class Masks(NamedTuple):
     weights: Tensor  # (rows,): 1 over its crop's masked patches
 
 
-class Taught(NamedTuple):
+class TeacherOutput(NamedTuple):
     """The teacher's part. Its logits are formed only when a loss needs them."""
 
     first: int  # the micro-batch's position
@@ -82,55 +80,7 @@ class Taught(NamedTuple):
 
 
 class Dino(Objective):
-    class Settings(Section):
-        global_scale: Annotated[tuple[Fraction, Fraction], Commas] = (0.4, 1.0)
-        """Range of the two global crops' fraction of the area."""
-        local_scale: Annotated[tuple[Fraction, Fraction], Commas] = (0.05, 0.4)
-        """The same for the local crops."""
-        local_crops: Annotated[int, Field(ge=0, le=64)] = 8
-        """How many small crops the student sees too."""
-        local_size: PositiveInt | None = None
-        """Their side in pixels. Unset: 3/7 of the model's, in whole patches."""
-        distort: bool = True
-        """DINO's colour jitter, grey, blur and solarising. false: the augment settings' own."""
-        prototypes: Annotated[int, Field(ge=2, le=2**20)] | None = None
-        """Outputs of the head. Unset: 65,536, or under a width of 384, 16 x width."""
-        head_width: PositiveInt | None = None
-        """Its hidden size. Unset: 2,048, or under a width of 384, 4 x width."""
-        bottleneck: PositiveInt | None = None
-        """Size of the class token's embedding. Unset: 256, or the width if less."""
-        train_gain: bool = False
-        """Learn each prototype's norm, as DINOv2 does."""
-        teacher_temperature: Annotated[tuple[PositiveFloat, PositiveFloat], Commas] = (0.04, 0.04)
-        """At first, and after its warm-up. The student's is 0.1."""
-        temperature_warmup: Probability = 0.3
-        """That warm-up, as a fraction of the run."""
-        teacher_momentum: Probability | None = None
-        """At first; a cosine takes it to 1. Unset: 0.996, or less in under 5,000 steps."""
-        final_weight_decay: NonNegativeFloat | None = 0.4
-        """A cosine takes optim.weight_decay to this, unless that is 0. null: it stays."""
-        freeze_prototypes: Probability = 0.01
-        """Fraction of the run, at its start, in which the head's last layer isn't trained."""
-        freeze_backbone: Probability = 0.0
-        """The same for the backbone, so that a new head can't spoil pre-trained weights."""
-        patch_embedding_lr: Probability = 1.0
-        """The patch embedding's fraction of the learning rate. DINOv2 has 0.2."""
-        sinkhorn: bool = False
-        """Balance the teacher's targets over the global batch, in place of centring them."""
-        ibot: NonNegativeFloat = 0.0
-        """Weight of iBOT's loss on masked patches. DINOv2 has 1."""
-        ibot_head: bool = False
-        """Give the patches a head of their own."""
-        ibot_probability: Probability = 0.5
-        """Probability that a global crop is masked."""
-        ibot_ratio: Annotated[tuple[Fraction, Fraction], Commas] = (0.1, 0.5)
-        """Range of the masked fraction of its patches."""
-        koleo: NonNegativeFloat = 0.0
-        """Weight of KoLeo, which spreads the features apart. DINOv2 has 0.1."""
-        koleo_group: Annotated[int, Field(ge=2, le=4096)] = 32
-        """Neighbours are sought in groups: the largest up to this size that divide the batch."""
-
-        inherited = ("prototypes", "head_width", "bottleneck", "train_gain", "ibot_head")
+    Settings = DinoSettings
 
     needs_labels, follows_length = False, True
     best_by, result = "knn_top1", "teacher"
@@ -213,23 +163,23 @@ class Dino(Objective):
             first = min(0.996, max(0.9, 1 - 20 / self.total_steps))
         return self._cosine(first, 1, step - 1)
 
-    def treatment(self, name: str, parameter: Tensor) -> Treatment:
+    def treatment(self, name: str, parameter: Tensor) -> ParamOptions:
         lr_scale, decay = super().treatment(name, parameter)
         if name.startswith("model.patch_embed."):
             lr_scale *= self.settings.patch_embedding_lr
         elif name == "mask_token":  # it is an embedding
             lr_scale = super().treatment("model.cls_token", parameter).lr_scale
-        return Treatment(lr_scale, decay)
+        return ParamOptions(lr_scale, decay)
 
-    def treatment_schedule(self, step: int) -> Callable[[str], Treatment]:
+    def treatment_schedule(self, step: int) -> Callable[[str], ParamOptions]:
         settings, done = self.settings, (step - 1) / self.total_steps
         first, last = self.config.optim.weight_decay, settings.final_weight_decay
         decay = self._cosine(1, last / first, step - 1) if first and last is not None else 1
 
-        def factors(name: str) -> Treatment:
+        def factors(name: str) -> ParamOptions:
             until = settings.freeze_prototypes if ".last_" in name else 0
             until = settings.freeze_backbone if name.startswith("model.") else until
-            return Treatment(float(done >= until), decay)
+            return ParamOptions(float(done >= until), decay)
 
         return factors
 
@@ -247,7 +197,7 @@ class Dino(Objective):
     def previews(self, micro_batch_size: int) -> bool:
         return self.settings.sinkhorn or self._cuts_groups(micro_batch_size)
 
-    def preview(self, images: Tensor, batch: Batch, key: RandomKey) -> Taught:
+    def preview(self, images: Tensor, batch: Batch, key: RandomKey) -> TeacherOutput:
         crops = _by_sample(batch.views[:_GLOBAL_CROPS])
         taught = self._teach(crops, key)
         if not self._cuts_groups(len(images)):
@@ -255,7 +205,7 @@ class Dino(Objective):
         features, _ = self._encode(self.model, crops, _of_crops(key, "global", 2), taught.masks)
         return taught._replace(students=features.float().unflatten(0, (-1, _GLOBAL_CROPS)))
 
-    def couple(self, previews: list[Taught], total: Total) -> list[Taught]:
+    def couple(self, previews: list[TeacherOutput], total: Total) -> list[TeacherOutput]:
         biases = students = None
         if self.settings.sinkhorn:
             biases = [self._sinkhorn(previews, kind, total) for kind in range(len(self.centres))]
@@ -269,7 +219,7 @@ class Dino(Objective):
     def _cuts_groups(self, micro_batch_size: int) -> bool:
         return bool(self.settings.koleo and micro_batch_size % self.group)
 
-    def _sinkhorn(self, previews: list[Taught], kind: int, total: Total) -> Tensor:
+    def _sinkhorn(self, previews: list[TeacherOutput], kind: int, total: Total) -> Tensor:
         """A bias for each prototype, so that no logits need be kept.
 
         The rounds scale each prototype and then each sample, which is what a softmax does.
@@ -349,14 +299,14 @@ class Dino(Objective):
             return "the teacher's targets have been uniform"
         return "one prototype has taken all targets" if of_batch < _ONE_PROTOTYPE else None
 
-    def _teach(self, crops: Tensor, key: RandomKey) -> Taught:
+    def _teach(self, crops: Tensor, key: RandomKey) -> TeacherOutput:
         masks = self._masks(crops, key) if self.settings.ibot else None
         features, patches = self._encode(self.teacher, crops, None, masks)
         embeddings = [self.teacher_heads[0](features)]
         embeddings += [self.teacher_heads[-1](patches)] if masks else []
-        return Taught(key.first, key.step, features.float(), masks, embeddings)
+        return TeacherOutput(key.first, key.step, features.float(), masks, embeddings)
 
-    def _targets(self, taught: Taught, kind: int) -> Targets:
+    def _targets(self, taught: TeacherOutput, kind: int) -> Targets:
         temperature = self._temperature(taught.step)
         scaled, prototypes = (
             taught.embeddings[kind] / temperature,
@@ -365,7 +315,7 @@ class Dino(Objective):
         bias = taught.biases[kind] if taught.biases else -self.centres[kind] / temperature
         return lambda rows: (F.linear(scaled[rows], prototypes) + bias).softmax(dim=1)
 
-    def _sums(self, taught: Taught) -> dict[str, Tensor]:
+    def _sums(self, taught: TeacherOutput) -> dict[str, Tensor]:
         """For the centres and the features' spread."""
         counts = [_counts(taught, kind) for kind in range(len(taught.embeddings))]
         logits = [
@@ -410,7 +360,7 @@ class Dino(Objective):
         padded = (np.pad(each, padding) for each in (rows, patches, weights))
         return Masks(*(upload(each, crops.device) for each in (is_masked, *padded)))
 
-    def _koleo(self, features: Tensor, taught: Taught) -> Tensor:
+    def _koleo(self, features: Tensor, taught: TeacherOutput) -> Tensor:
         """(samples, 2, features) -> (samples,), with the gradient of all in their groups."""
         start, end = taught.first % self.group, taught.first + len(features)
         whole = features
@@ -437,7 +387,7 @@ def _of_crops(key: RandomKey, name: str, crops: int) -> RandomKey:
     return key.fork(name)._replace(first=key.first * crops)
 
 
-def _counts(taught: Taught, kind: int) -> Tensor:
+def _counts(taught: TeacherOutput, kind: int) -> Tensor:
     """1 for each row, but 0 for padding."""
     if kind and taught.masks:
         return (taught.masks.weights > 0).float()

@@ -4,22 +4,20 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from vitscale.config import Config
-from vitscale.config.section import Probability, Rate, Section
-from vitscale.data.device import Batch
+from vitscale.config.built_in import DistillSettings
+from vitscale.data.pipeline.device import Batch
 from vitscale.errors import UserError
-from vitscale.formats import text_checksum
 from vitscale.model import Network, RandomKey, new_network, plain_config
 from vitscale.objectives.base import Head, Objective, Scores
 from vitscale.objectives.supervised import mixed_targets
-from vitscale.run_folder import BEST
+from vitscale.store.json_files import text_checksum
+from vitscale.store.run_folder import BEST
 from vitscale.weights.card import NORMALISATIONS, ModelCard, Origin
 from vitscale.weights.loading import build_model
 from vitscale.weights.sources import PROJECTION, Source, open_source
@@ -32,23 +30,7 @@ _GIVING_SETTINGS = (
 
 
 class Distillation(Objective):
-    class Settings(Section):
-        teacher: str | None = None
-        """The model to learn from: any source that --init takes."""
-        teacher_ema: bool = False
-        """Take its averaged weights."""
-        teacher_normalisation: Literal["inception", "imagenet", "clip"] | None = None
-        """Its mean and std, if its files and family don't tell them."""
-        match: Literal["soft", "hard", "features"] | None = None
-        """Its probabilities, its top class or its features. Unset: soft if it has a head."""
-        temperature: PositiveFloat = 1.0
-        """Divides both models' logits, for soft targets."""
-        label_weight: Probability = 0.0
-        """The labels' part of the loss. The teacher has the rest. At 0, no labels are needed."""
-        smoothing: Rate = 0.0
-        """Label smoothing."""
-
-        free = "teacher", "teacher_normalisation"  # the fingerprint stands for them
+    Settings = DistillSettings
 
     mixes_labels = True
     metric_names = "teacher_agreement", "teacher_cosine", "teacher_loss"

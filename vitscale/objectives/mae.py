@@ -1,23 +1,20 @@
 """The masked autoencoder (He et al., arXiv 2111.06377)."""
 
-from typing import Annotated
-
 import torch
 import torch.nn.functional as F
-from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from vitscale.config import Config, ModelConfig
+from vitscale.config.built_in import MaeSettings
 from vitscale.config.model import Size
-from vitscale.config.section import Section
-from vitscale.data.device import Batch
-from vitscale.data.draws import upload
+from vitscale.data.pipeline.device import Batch
 from vitscale.model import Block, Network, RandomKey
 from vitscale.model.network import initialise_layers
 from vitscale.model.patches import cut_patches, shuffle_patches, take_patches
 from vitscale.model.positions import sincos_on, sincos_positions
 from vitscale.objectives.base import Objective, Scores
 from vitscale.objectives.masking import check_maskable, masked_patches
+from vitscale.rng import upload
 
 _ILLUSTRATED = 8
 
@@ -54,21 +51,7 @@ class Decoder(nn.Module):
 
 
 class MaskedAutoencoder(Objective):
-    class Settings(Section):
-        mask_ratio: Annotated[float, Field(gt=0, lt=1)] | None = None
-        """Fraction of the patches that are predicted. Unset: 0.5 for masked_patch, 0.75 for mae."""
-        normalise_pixels: bool = True
-        """Predict each patch's pixels less their mean, over their deviation."""
-        decoder_depth: PositiveInt | None = None
-        """Blocks in the decoder. Unset: 8, or the encoder's if fewer."""
-        decoder_width: PositiveInt | None = None
-        """The decoder's width. Unset: 512, or the encoder's if less."""
-        decoder_heads: PositiveInt | None = None
-        """The decoder's attention heads. Unset: 16 at width 512, otherwise the encoder's."""
-
-        inherited = (
-            *("mask_ratio", "normalise_pixels", "decoder_depth", "decoder_width", "decoder_heads"),
-        )
+    Settings = MaeSettings
 
     needs_labels = False
 

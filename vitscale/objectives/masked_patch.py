@@ -1,21 +1,18 @@
 """The ViT paper's masked patch prediction: tell the mean colour of each corrupted patch."""
 
-from typing import Annotated
-
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import Field
 from torch import Tensor, nn
 
 from vitscale.config import Config
-from vitscale.config.section import Section
-from vitscale.data.device import Batch
-from vitscale.data.draws import CORRUPTION_STREAM, uniform, upload
+from vitscale.config.built_in import MaskedPatchSettings
+from vitscale.data.pipeline.device import Batch
 from vitscale.model import Network, RandomKey
 from vitscale.model.patches import shuffle_patches
 from vitscale.objectives.base import Objective, Scores
 from vitscale.objectives.masking import check_maskable, masked_patches
+from vitscale.rng import CORRUPTION_STREAM, uniform, upload
 
 COLOUR_LEVELS = 8  # 3 bits of each channel
 _MASKED, _SWAPPED = 0.8, 0.1  # the other corrupted patches stay as they are
@@ -39,11 +36,7 @@ def choose_corruption(
 
 
 class MaskedPatch(Objective):
-    class Settings(Section):
-        mask_ratio: Annotated[float, Field(gt=0, lt=1)] | None = None
-        """Fraction of the patches that are predicted. Unset: 0.5 for masked_patch, 0.75 for mae."""
-
-        inherited = ("mask_ratio",)
+    Settings = MaskedPatchSettings
 
     needs_labels = False
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from vitscale.config import Config, ModelConfig
 from vitscale.config.model import Size
-from vitscale.data.draws import BLOCK_MASK_STREAM, RandomKey, uniform
 from vitscale.errors import UserError
+from vitscale.rng import BLOCK_MASK_STREAM, RandomKey, uniform
 
 _RECTANGLES = 12
 _DRAWS = 2 + 4 * _RECTANGLES  # for each image

@@ -3,15 +3,14 @@
 import logging
 import math
 from collections.abc import Callable
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscale.config import Config
-from vitscale.config.section import Probability, Rate, Section
-from vitscale.data.device import Batch
+from vitscale.config.built_in import SupervisedSettings
+from vitscale.data.pipeline.device import Batch
 from vitscale.errors import UserError
 from vitscale.model import RandomKey
 from vitscale.model.network import Network
@@ -28,13 +27,7 @@ _OF_A_STANDARD_NORMAL = {"mse": 1.0, "l1": 0.8, "huber": 0.42}  # when 0 is pred
 
 
 class Supervised(Objective):
-    class Settings(Section):
-        loss: Literal["cross_entropy", "sigmoid", "bce", "mse", "l1", "huber"] = "cross_entropy"
-        """Softmax; sigmoid, summed over classes; DeiT III's mean of that; or a regression's."""
-        smoothing: Rate = 0.0
-        """Label smoothing."""
-        class_weights: Probability = 0.0
-        """Weigh rare classes up in the loss. 1: by their inverse frequency; 0.5: by its root."""
+    Settings = SupervisedSettings
 
     mixes_labels = True
     class_weights: Tensor

@@ -1,21 +1,14 @@
 """AdamW, on torch's fused kernel."""
 
-from typing import Annotated
-
 import torch
-from pydantic import PositiveFloat
 from torch import Tensor
 
-from vitscale.config.section import Commas, Rate, Section
+from vitscale.config.built_in import AdamWSettings
 from vitscale.optim.base import Optimizer, TensorShard, Update
 
 
 class AdamW(Optimizer):
-    class Settings(Section):
-        betas: Annotated[tuple[Rate, Rate], Commas] = (0.9, 0.999)
-        """The decays of the gradients' first and second moments."""
-        eps: PositiveFloat = 1e-8
-        """Added to the root of the second moment."""
+    Settings = AdamWSettings
 
     state = ("exp_avg", "exp_avg_sq")
     fused, temporaries, bytes_moved = True, 0, 36

@@ -14,7 +14,7 @@ from vitscale.config.plugins import Plugin, find
 from vitscale.optim.sharding import Sharding
 
 
-class Treatment(NamedTuple):
+class ParamOptions(NamedTuple):
     lr_scale: float
     weight_decay: float
 
@@ -53,12 +53,12 @@ class Update:
     found_inf: Tensor | None = None  # if 1, nothing may change
 
     @cached_property
-    def groups(self) -> dict[Treatment, list[TensorShard]]:
+    def groups(self) -> dict[ParamOptions, list[TensorShard]]:
         """Those that have elements here. One foreach or fused call can update a group."""
         groups = defaultdict(list)
         for tensor in self.tensors:
             if len(tensor.weight):
-                groups[Treatment(tensor.lr_scale, tensor.weight_decay)].append(tensor)
+                groups[ParamOptions(tensor.lr_scale, tensor.weight_decay)].append(tensor)
         return dict(groups)
 
 

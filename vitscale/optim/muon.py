@@ -2,14 +2,12 @@
 
 import re
 from collections import defaultdict
-from typing import Annotated, Literal
 
 import torch
-from pydantic import PositiveFloat
 from torch import Tensor
 
 from vitscale.config import Config
-from vitscale.config.section import Commas, Rate, Section
+from vitscale.config.built_in import MuonSettings
 from vitscale.errors import UserError
 from vitscale.optim.adamw import AdamW
 from vitscale.optim.base import TensorShard, Update
@@ -21,19 +19,7 @@ _IN_A_BLOCK = re.compile(r"(^|\.)blocks\.\d+\..*\.weight$")
 
 
 class Muon(AdamW):
-    class Settings(Section):
-        betas: Annotated[tuple[Rate, Rate], Commas] = (0.9, 0.999)
-        """The decays of the gradients' first and second moments."""
-        eps: PositiveFloat = 1e-8
-        """Added to the root of the second moment."""
-        muon_momentum: Rate = 0.95
-        """The matrices' Nesterov momentum."""
-        muon_scale: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
-        """A matrix's step is times 0.2 sqrt(its longer side), or sqrt(max(1, rows / columns))."""
-        muon_lr: PositiveFloat = 1.0
-        """The matrices' learning rate, as a multiple of optim.lr."""
-        muon_split_qkv: bool = False
-        """Orthogonalise the queries', keys' and values' matrices apart."""
+    Settings = MuonSettings
 
     temporaries, bytes_moved = 3, 70
 

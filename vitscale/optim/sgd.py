@@ -4,14 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from vitscale.config.section import Rate, Section
+from vitscale.config.built_in import SgdSettings
 from vitscale.optim.base import Optimizer, Update
 
 
 class SGD(Optimizer):
-    class Settings(Section):
-        momentum: Rate = 0.9
-        """The decay of the gradients' running sum."""
+    Settings = SgdSettings
 
     fused, temporaries, bytes_moved = True, 0, 28
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from vitscale.data.dataset import Dataset
-from vitscale.data.views import views_of
+from vitscale.data.pipeline.views import views_of
+from vitscale.data.sets.dataset import Dataset
 from vitscale.model.block import Block
 from vitscale.model.mlp import SwiGLU
 from vitscale.planning.hardware import Cluster, Gpu

@@ -23,8 +23,8 @@ from torch.utils.flop_counter import flop_registry, sdpa_flop_count
 from vitscale.config import Config, ModelConfig
 from vitscale.config.model import Recompute
 from vitscale.config.plugins import objective_class, where_raised
-from vitscale.data.device import Batch
-from vitscale.data.views import views_of
+from vitscale.data.pipeline.device import Batch
+from vitscale.data.pipeline.views import views_of
 from vitscale.errors import Failure
 from vitscale.model import Block, RandomKey, new_network
 from vitscale.model.drop_path import Kept

@@ -11,13 +11,17 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from vitscale.data.batches import BadImage
-from vitscale.data.dataset import Dataset
+from vitscale.data.pipeline.batches import BadImage
 from vitscale.data.problems import refuse
-from vitscale.data.vetting import class_without_images, too_many_undecodable, undecodable_allowed
+from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sets.vetting import (
+    class_without_images,
+    too_many_undecodable,
+    undecodable_allowed,
+)
 from vitscale.engine.world import World
 from vitscale.errors import UserError
-from vitscale.run_folder import newest_first, rewind
+from vitscale.store.metrics_file import newest_first, rewind
 from vitscale.training.spec import RunSpec
 
 log = logging.getLogger(__name__)

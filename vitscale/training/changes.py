@@ -15,7 +15,7 @@ from vitscale.config.free import free_settings
 from vitscale.config.loading import to_sections
 from vitscale.config.plugins import declared_settings, objective_class
 from vitscale.errors import UserError
-from vitscale.run_folder import RunFolder
+from vitscale.store.run_folder import RunFolder
 from vitscale.training.schedule import Schedule
 from vitscale.training.spec import RunSpec
 from vitscale.weights.card import Change

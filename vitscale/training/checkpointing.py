@@ -18,9 +18,10 @@ from vitscale.config.plugins import objective_class
 from vitscale.engine.state import TrainingState
 from vitscale.engine.world import World
 from vitscale.errors import Failure, Unreachable, UserError, storage_failure
-from vitscale.files import set_aside
 from vitscale.objectives import Objective
-from vitscale.run_folder import RunFolder, newest_first
+from vitscale.store.atomic import set_aside
+from vitscale.store.metrics_file import newest_first
+from vitscale.store.run_folder import RunFolder
 from vitscale.training.changes import check_changes, learned_changes
 from vitscale.training.health import Diverged, health_of
 from vitscale.training.lock import RunLock

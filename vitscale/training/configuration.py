@@ -16,7 +16,7 @@ from vitscale.config.loading import (
 )
 from vitscale.config.plugins import declared_settings, find, import_plugins
 from vitscale.errors import UserError
-from vitscale.launcher import in_a_batch_job
+from vitscale.runtime.launcher import in_a_batch_job
 from vitscale.weights.card import ModelCard, Preprocessing
 from vitscale.weights.checkpoint import Checkpoint, starting_checkpoint
 
@@ -173,7 +173,7 @@ def _task_as_begun(layers: Sequence[Layer]) -> dict[str, Any]:
     if not (checkpoint := _checkpoint(layers)) or last_values(layers, "data").get("task"):
         return {}
 
-    from vitscale.data.targets import look_combined
+    from vitscale.data.labels.lists import look_combined
 
     header = checkpoint.header
     had_one_class = header.settings.get("data.task") in (None, "single_label")

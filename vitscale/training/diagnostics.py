@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vitscale.data.device import Batch
+from vitscale.data.pipeline.device import Batch
 from vitscale.engine.engine import Engine
 from vitscale.model.attention import Attention
 

@@ -12,9 +12,10 @@ from typing import Self
 from vitscale.config.duration import to_steps
 from vitscale.engine.world import World
 from vitscale.errors import Failure, UserError
-from vitscale.files import set_aside
 from vitscale.objectives import Objective
-from vitscale.run_folder import Divergence, RunFolder, read_metrics
+from vitscale.store.atomic import set_aside
+from vitscale.store.metrics_file import read_metrics
+from vitscale.store.run_folder import Divergence, RunFolder
 from vitscale.training.loss_level import LossLevel
 from vitscale.training.spec import RunSpec
 from vitscale.weights.card import Change

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from vitscale.config import Config, dotted_settings
-from vitscale.data.splits import assumed_order
+from vitscale.data.sets.splits import assumed_order
 from vitscale.errors import UserError
 from vitscale.objectives import Objective, create_objective
 from vitscale.weights.adapting import adapt, adapt_objective

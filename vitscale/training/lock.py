@@ -14,7 +14,7 @@ from itertools import count
 from pathlib import Path
 
 from vitscale.errors import Failure, UserError
-from vitscale.processes import machine, started_at
+from vitscale.runtime.processes import machine, started_at
 
 log = logging.getLogger(__name__)
 

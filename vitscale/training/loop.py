@@ -13,18 +13,19 @@ from torch import Tensor
 
 from vitscale.config import Config
 from vitscale.config.phases import Phase
-from vitscale.data.batches import BadImage
-from vitscale.data.device import Batch
-from vitscale.data.loader import Loader
-from vitscale.data.order import keyed_seed
+from vitscale.data.pipeline.batches import BadImage
+from vitscale.data.pipeline.device import Batch
+from vitscale.data.pipeline.loader import Loader
 from vitscale.errors import Damaged, UserError
 from vitscale.evaluation.accuracy import evaluation_key
 from vitscale.evaluation.fewshot import Features, as_metrics, extract
 from vitscale.evaluation.metrics import Tally, of_set, tally_for
-from vitscale.files import set_aside
 from vitscale.model import RandomKey
 from vitscale.objectives import Scores
-from vitscale.run_folder import Extent, latest_metrics
+from vitscale.rng import keyed_seed
+from vitscale.store.atomic import set_aside
+from vitscale.store.metrics_file import latest_metrics
+from vitscale.store.run_folder import RunInfo
 from vitscale.training.diagnostics import Sample, diagnose, tell
 from vitscale.training.health import Diverged
 from vitscale.training.metrics import own_metric
@@ -210,8 +211,8 @@ def _report_stop(run: Run, step: int) -> Ending:
 
 
 def _note_early_end(run: Run, step: int) -> None:
-    def shorten(extent: Path = run.folder.extent) -> None:
-        Extent.read(extent).model_copy(update={"total_steps": step}).write(extent)
+    def shorten(info: Path = run.folder.info) -> None:
+        RunInfo.read(info).model_copy(update={"total_steps": step}).write(info)
 
     if step < run.spec.schedule.total:
         run.world.on_first(shorten)

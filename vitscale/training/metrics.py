@@ -16,14 +16,15 @@ from torch import Tensor
 from vitscale.config import DataConfig
 from vitscale.config.phases import Phase
 from vitscale.config.plugins import chosen
-from vitscale.console import progress_bar
 from vitscale.engine.world import World
 from vitscale.errors import UserError
 from vitscale.evaluation.metrics import OURS
 from vitscale.evaluation.neighbours import PROBED
-from vitscale.formats import as_json
 from vitscale.planning.trace import run_flops
-from vitscale.run_folder import RunFolder, named_sets, rewind
+from vitscale.runtime.console import progress_bar
+from vitscale.store.json_files import as_json
+from vitscale.store.metrics_file import named_sets, rewind
+from vitscale.store.run_folder import RunFolder
 from vitscale.training.bad_images import BadImages
 from vitscale.training.checkpointing import Start
 from vitscale.training.devices import peak_flops, peak_memory

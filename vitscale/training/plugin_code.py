@@ -9,8 +9,9 @@ from contextlib import suppress
 from typing import Any
 
 from vitscale.config import Config
-from vitscale.config.plugins import BUILT_IN, chosen
-from vitscale.formats import text_checksum
+from vitscale.config.built_in import BUILT_IN
+from vitscale.config.plugins import chosen
+from vitscale.store.json_files import text_checksum
 
 _SEAMS = "objective.name", "optim.name", "augment.transform"
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))

@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from vitscale.config.duration import steps_in
 from vitscale.engine.world import World
-from vitscale.run_folder import RunFolder
+from vitscale.store.run_folder import RunFolder
 from vitscale.training.metrics import Meter
 
 log = logging.getLogger(__name__)

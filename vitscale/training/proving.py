@@ -11,15 +11,15 @@ from typing import Any
 from torch import Tensor
 
 from vitscale.config.phases import last_phase
-from vitscale.data.device import Batch
-from vitscale.data.draws import RandomKey
+from vitscale.data.pipeline.device import Batch
 from vitscale.engine.engine import Engine
 from vitscale.errors import Failure, UserError, first_line, is_out_of_memory
 from vitscale.model.attention import kernel_in_use
 from vitscale.planning.fitting import usable_memory
 from vitscale.planning.memory import predict_memory
 from vitscale.planning.workload import Workload
-from vitscale.run_folder import Fallback, RunFolder, SelfCheckRecord, SelfChecks
+from vitscale.rng import RandomKey
+from vitscale.store.run_folder import Fallback, RunFolder, SelfCheckRecord, SelfChecks
 from vitscale.training.devices import total_memory
 from vitscale.training.spec import RunSpec
 from vitscale.weights.sources import listed

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from vitscale.config import Config
 from vitscale.config.layout import derive_layout
-from vitscale.data.dataset import Dataset
 from vitscale.data.problems import Problem
+from vitscale.data.sets.dataset import Dataset
 from vitscale.engine.world import device_type
 from vitscale.errors import UserError
-from vitscale.run_folder import RunFolder
+from vitscale.store.run_folder import RunFolder
 from vitscale.training.checkpointing import check_resumable
 from vitscale.training.initial_weights import open_initial_weights
 from vitscale.training.lock import refuse_if_held

@@ -15,23 +15,23 @@ import yaml
 from vitscale.config import Config, to_yaml
 from vitscale.config.duration import to_seconds
 from vitscale.config.loading import dotted, to_sections
-from vitscale.data.batches import BatchShard, TrainBatches
-from vitscale.data.loader import Loader
-from vitscale.data.mixture import sources_of
-from vitscale.data.reading import DiskCache
-from vitscale.data.sampling import class_frequencies, log_epoch
-from vitscale.data.shards import Shards
+from vitscale.data.io.disk_cache import DiskCache
+from vitscale.data.pipeline.batches import BatchShard, TrainBatches
+from vitscale.data.pipeline.loader import Loader
+from vitscale.data.sets.mixture import sources_of
+from vitscale.data.sets.sampling import class_frequencies, log_epoch
+from vitscale.data.sources.shards import Shards
 from vitscale.engine.engine import Engine
 from vitscale.engine.world import World, device_type, join_world
 from vitscale.errors import UserError, explaining_failures
 from vitscale.evaluation.accuracy import evaluation_loader
-from vitscale.files import remove_abandoned_drafts
-from vitscale.formats import text_checksum
-from vitscale.launcher import in_a_batch_job, no_usable_gpu, placement, refuse_idle_tasks
 from vitscale.objectives import Objective, create_objective
 from vitscale.planning.trace import run_flops
-from vitscale.processes import command_began, listening, one_command
-from vitscale.run_folder import Extent, RunFolder
+from vitscale.runtime.launcher import in_a_batch_job, no_usable_gpu, placement, refuse_idle_tasks
+from vitscale.runtime.processes import command_began, listening, one_command
+from vitscale.store.atomic import remove_abandoned_drafts
+from vitscale.store.json_files import text_checksum
+from vitscale.store.run_folder import RunFolder, RunInfo
 from vitscale.training.bad_images import BadImages
 from vitscale.training.changes import continued_schedule
 from vitscale.training.checkpointing import (
@@ -216,7 +216,7 @@ def _record_settings(folder: RunFolder, spec: RunSpec, start: Start, takes_a_ste
     """With no step to take, they stay those that the run was trained with."""
     remove_abandoned_drafts(folder.path)
     folder.divergence.unlink(missing_ok=True)
-    earlier = Extent.read_if_sound(folder.extent)
+    earlier = RunInfo.read_if_sound(folder.info)
     header = start.header
     is_ours, written = partial(_is_as_written, earlier, header), {}
     config, samples = spec.config, len(spec.train)
@@ -228,18 +228,18 @@ def _record_settings(folder: RunFolder, spec: RunSpec, start: Start, takes_a_ste
         if not takes_a_step and path.exists() and is_ours(path.read_bytes()):
             text = path.read_text()
         written[folder.write_settings(path, text, is_ours).name] = text_checksum(text.encode())
-    Extent(
+    RunInfo(
         total_steps=final_step(start, spec),
         batch_size=config.train.batch_size,
         train_samples=samples,
         flops_per_image=flops if takes_a_step or not earlier else earlier.flops_per_image or flops,
         written=written,
-    ).write(folder.extent)
+    ).write(folder.info)
 
 
-def _is_as_written(extent: Extent | None, header: Header | None, text: bytes) -> bool:
-    if extent is None or extent.written:
-        return extent is not None and extent.vouches_for(text)
+def _is_as_written(info: RunInfo | None, header: Header | None, text: bytes) -> bool:
+    if info is None or info.written:
+        return info is not None and info.vouches_for(text)
     # Format 1 has no checksums. A comment, another layout or another value shows an edit.
     with suppress(ValueError, AttributeError, RecursionError, yaml.YAMLError):
         if text.startswith(b"{"):

@@ -5,24 +5,25 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from vitscale.config import Config, DataConfig, dotted_settings
+from vitscale.config.built_in import BUILT_IN
 from vitscale.config.intent import with_fitting_warmup, without_idle_settings
 from vitscale.config.layout import Fit, Layout
-from vitscale.config.plugins import BUILT_IN, chosen, needs_labels, objective_class
-from vitscale.data.dataset import Dataset
-from vitscale.data.opening import open_dataset
+from vitscale.config.plugins import chosen, needs_labels, objective_class
+from vitscale.data.pipeline.views import views_of
 from vitscale.data.problems import refuse
-from vitscale.data.sampling import quotas_of
-from vitscale.data.splits import (
+from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sets.opening import open_dataset
+from vitscale.data.sets.sampling import quotas_of
+from vitscale.data.sets.splits import (
     match_to_model,
     open_data,
     open_named_sets,
     task_of,
     too_few,
-    training_subset,
     with_classes,
 )
-from vitscale.data.vetting import vet
-from vitscale.data.views import views_of
+from vitscale.data.sets.subsets import training_subset
+from vitscale.data.sets.vetting import vet
 from vitscale.engine.ds_config import resolve_layout
 from vitscale.errors import UserError
 from vitscale.evaluation.fewshot import Probe

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from vitscale.engine.world import TIMEOUT, World
-from vitscale.processes import stop_signalled
+from vitscale.runtime.processes import stop_signalled
 from vitscale.training.checkpointing import Saver
 
 _SLOW_STEP_SECONDS = 1

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from vitscale.data.loader import Loader
+from vitscale.data.pipeline.loader import Loader
 from vitscale.engine.engine import Engine
 from vitscale.planning.fitting import way_to_lift
 

@@ -8,12 +8,12 @@ import torch
 
 from vitscale.config import Config, ObjectiveConfig
 from vitscale.config.layout import derive_layout
-from vitscale.data.device import Batch
-from vitscale.data.draws import RandomKey
+from vitscale.data.pipeline.device import Batch
 from vitscale.engine.engine import Engine
 from vitscale.engine.world import World
 from vitscale.objectives import create_objective
-from vitscale.run_folder import Fallback
+from vitscale.rng import RandomKey
+from vitscale.store.run_folder import Fallback
 from vitscale.training.proving import FIRST_STEPS, describe_path
 
 _DEPTH, _CLASSES = 2, 10

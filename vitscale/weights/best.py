@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
-from vitscale.run_folder import is_loss, merit
+from vitscale.store.metrics_file import is_loss, merit
 from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import Header
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
 from vitscale.config import Config, ModelConfig
-from vitscale.formats import EDITED_ON_PURPOSE, StoredFile
+from vitscale.store.json_files import EDITED_ON_PURPOSE, StoredFile
 
 # A loaded model runs on any device, and all of it can be trained, however it was trained before.
 _PLAIN_LAYOUT = {"attention": "auto", "recompute": "none", "recompute_blocks": None, "freeze": None}

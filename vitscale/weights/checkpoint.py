@@ -15,9 +15,9 @@ from vitscale.config.layout import Fit
 from vitscale.config.loading import FORMER_DEFAULTS
 from vitscale.config.plugins import declared_settings
 from vitscale.errors import Damaged, UserError
-from vitscale.files import make_durable
-from vitscale.formats import StoredFile
-from vitscale.run_folder import RunFolder
+from vitscale.store.atomic import make_durable
+from vitscale.store.json_files import StoredFile
+from vitscale.store.run_folder import RunFolder
 from vitscale.weights.card import Change, ModelCard, ScoredOn, Training
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from vitscale import __version__
 from vitscale.config import Config
 from vitscale.config.plugins import find
 from vitscale.errors import UserError
-from vitscale.files import new_folder, staged_folder
+from vitscale.store.atomic import new_folder, staged_folder
 from vitscale.weights.card import Change, ModelCard, Origin, Training, describe_model
 from vitscale.weights.checkpoint import PRECISION
 from vitscale.weights.formats import Converted, WeightFormat

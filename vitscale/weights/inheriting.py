@@ -9,7 +9,7 @@ from vitscale.config.loading import Layer, Preset, last_values, merge_layers, pl
 from vitscale.config.model import ARCHITECTURE, POOLING
 from vitscale.config.names import sizes_of
 from vitscale.config.plugins import find, import_plugins
-from vitscale.data.targets import look_combined
+from vitscale.data.labels.lists import look_combined
 from vitscale.errors import UserError
 from vitscale.weights.adapting import (
     TABULAR_POSITIONS,

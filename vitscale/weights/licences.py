@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from vitscale.errors import UserError
-from vitscale.formats import read_limited
+from vitscale.store.json_files import read_limited
 from vitscale.weights.card import Origin
 
 README = "README.md"

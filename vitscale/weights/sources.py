@@ -19,9 +19,9 @@ from vitscale.config.loading import to_sections
 from vitscale.config.model import Size
 from vitscale.config.plugins import find, names
 from vitscale.errors import Unreachable, UserError, is_out_of_memory
-from vitscale.formats import parse_json, read_limited
 from vitscale.model import new_network
-from vitscale.run_folder import BEST, Divergence, Extent, RunFolder
+from vitscale.store.json_files import parse_json, read_limited
+from vitscale.store.run_folder import BEST, Divergence, RunFolder, RunInfo
 from vitscale.weights.best import best_of_run, has_better_average
 from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import (
@@ -236,11 +236,11 @@ def _open_own(path: Path, ema: bool) -> Source | None:
         raise UserError(f"{path} has no model. {Divergence.read(run.divergence).message}")
     if not (saved := list_checkpoints(run.checkpoints)):
         return None
-    checkpoint, extent = Checkpoint.open(saved[-1]), Extent.read_if_sound(run.extent)
+    checkpoint, info = Checkpoint.open(saved[-1]), RunInfo.read_if_sound(run.info)
     source, step = checkpoint_source(checkpoint, ema), checkpoint.header.step
-    if extent and step >= extent.total_steps:
+    if info and step >= info.total_steps:
         return source
-    of_total = f" of {extent.total_steps:,}" if extent else ""
+    of_total = f" of {info.total_steps:,}" if info else ""
     unfinished = f"{path} has not finished: its newest checkpoint is of step {step:,}{of_total}."
     return replace(source, notes=[unfinished], unfinished=unfinished)
 

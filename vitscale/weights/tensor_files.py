@@ -15,10 +15,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from vitscale.access import set_mode
 from vitscale.errors import Damaged, storage_failure
-from vitscale.files import make_durable, staged_folder
-from vitscale.formats import text_checksum
+from vitscale.store.access import set_mode
+from vitscale.store.atomic import make_durable, staged_folder
+from vitscale.store.json_files import text_checksum
 from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import BUFFER, HEADER, Checkpoint, DamagedCheckpoint, Stored
 

@@ -16,8 +16,8 @@ import numpy as np
 from vitscale.config import Config
 from vitscale.config.plugins import Plugin, where_raised
 from vitscale.errors import missing_extra
-from vitscale.files import write_text
-from vitscale.run_folder import RunFolder
+from vitscale.store.atomic import write_text
+from vitscale.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

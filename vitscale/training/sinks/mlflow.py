@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from vitscale.config import Config, dotted_settings
-from vitscale.config.section import Section
-from vitscale.run_folder import RunFolder
+from vitscale.config.built_in import MlflowSettings
+from vitscale.store.run_folder import RunFolder
 from vitscale.training.sinks.base import require
 from vitscale.training.sinks.tracker import Tracker
 
@@ -17,9 +17,7 @@ from vitscale.training.sinks.tracker import Tracker
 class MLflow(Tracker):
     name, run_variable = "mlflow", "MLFLOW_RUN_ID"
 
-    class Settings(Section):
-        mlflow_experiment: str | None = None
-        """The experiment. Unset: MLFLOW_EXPERIMENT_ID or MLFLOW_EXPERIMENT_NAME, or vitscale."""
+    Settings = MlflowSettings
 
     @classmethod
     def check(cls, config: Config) -> None:

@@ -8,8 +8,8 @@ from typing import ClassVar
 import numpy as np
 
 from vitscale.config import Config
-from vitscale.files import write_text
-from vitscale.formats import StoredFile
+from vitscale.store.atomic import write_text
+from vitscale.store.json_files import StoredFile
 from vitscale.training.sinks.base import Sink
 
 _SENT = "_sent.json"

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from vitscale.config import Config, dotted_settings
-from vitscale.config.section import Section
+from vitscale.config.built_in import WandbSettings
 from vitscale.training.sinks.base import require
 from vitscale.training.sinks.tracker import Tracker
 
@@ -16,9 +16,7 @@ from vitscale.training.sinks.tracker import Tracker
 class WeightsAndBiases(Tracker):
     name, run_variable = "wandb", "WANDB_RUN_ID"
 
-    class Settings(Section):
-        wandb_project: str | None = None
-        """The project. Unset: WANDB_PROJECT, or else vitscale."""
+    Settings = WandbSettings
 
     @classmethod
     def check(cls, config: Config) -> None:

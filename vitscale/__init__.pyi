@@ -1,0 +1,33 @@
+from .api import embed as embed
+from .api import evaluate as evaluate
+from .api import export as export
+from .api import knn as knn
+from .api import linear_probe as linear_probe
+from .api import predict as predict
+from .api import save_model as save_model
+from .api import train as train
+from .config import Config as Config
+from .config.plugins import register as register
+from .config.section import Section as Section
+from .data.pipeline.device import Batch as Batch
+from .data.pipeline.views import View as View
+from .data.sources.base import DataSource as DataSource
+from .errors import UserError as UserError
+from .model import create_model as create_model
+from .objectives.base import Head as Head
+from .objectives.base import Objective as Objective
+from .objectives.base import Scores as Scores
+from .optim.base import Optimizer as Optimizer
+from .optim.base import ParamOptions as ParamOptions
+from .optim.base import TensorShard as TensorShard
+from .optim.base import Update as Update
+from .rng import RandomKey as RandomKey
+from .testing import check_plugin as check_plugin
+from .training.sinks.base import Sink as Sink
+from .weights.formats import Converted as Converted
+from .weights.formats import WeightFormat as WeightFormat
+from .weights.formats import make_card as make_card
+from .weights.loading import load_model as load_model
+from .weights.sources import Source as Source
+
+__version__: str

@@ -1,0 +1,1 @@
+"""Bytes and images from local paths, URLs and commands, and their caches."""

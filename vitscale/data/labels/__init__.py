@@ -1,0 +1,1 @@
+"""Reading labels as people write them, and turning them into numbers."""

@@ -1,0 +1,106 @@
+"""Finding an image's row in a label table, however the table spells its name."""
+
+import itertools
+import posixpath
+import re
+from collections.abc import Callable, Iterator
+from functools import cache
+
+import numpy as np
+
+from vitscale.data.io.images import has_image_suffix
+from vitscale.data.io.text import composed
+from vitscale.data.labels.tables import (
+    Table,
+)
+
+_CONFLICT = -1
+
+Spelling = Callable[[str], str]
+
+
+class NoLabel(Exception):
+    """Its message goes on from the image's name."""
+
+
+class NoRow(NoLabel):
+    pass
+
+
+class Lookup:
+    """Each row labels one image. An exact name wins over a loose one, a long path over a short."""
+
+    def __init__(self, table: Table, name: str) -> None:
+        self.table = table
+        self.name = name
+        self.used = np.zeros(len(table.keys), dtype=bool)
+        self._rows = cache(self._index)  # most tables need only one of the six
+
+    def label(self, image: str, container: str) -> str:
+        """`container` is the shard or folder, with which a table may tell equal keys apart."""
+        row = self._find(composed(image), composed(container))
+        if row is None:
+            raise NoRow(f"has no row in {self.name}.")
+        if row == _CONFLICT:
+            hint = "If it has all of those classes, set data.task to multi_label."
+            raise NoLabel(f"has several rows in {self.name}, with different labels. {hint}")
+        if self.used[row]:
+            raise NoLabel(
+                f"shares the row {self.table.keys[row]!r} of {self.name} with another image. "
+                f"Tell them apart with the folder or shard, as in {container}/{image}."
+            )
+        self.used[row] = True
+        if not self.table.labels[row]:
+            hint = "If that stands for no class, set data.task to multi_label."
+            raise NoLabel(f"has an empty label in {self.name}. {hint}")
+        return self.table.labels[row]
+
+    def unused(self) -> tuple[int, str]:
+        """How many rows name no image so far, and the key of the first."""
+        return int((~self.used).sum()), self.table.keys[int(self.used.argmin())]
+
+    def _find(self, image: str, container: str) -> int | None:
+        qualified = f"{container}/{image}"
+        for spelling in _SPELLINGS:
+            rows = self._rows(spelling, False)
+            for path in _tails(spelling(qualified)):
+                if path in rows:
+                    return rows[path]
+        # The table's paths may start higher up than the image's.
+        for path, spelling in itertools.product((qualified, image), _SPELLINGS):
+            if (row := self._rows(spelling, True).get(spelling(path))) is not None:
+                return row
+        return None
+
+    def _index(self, spelling: Spelling, by_tails: bool) -> dict[str, int]:
+        rows: dict[str, int] = {}
+        labels = self.table.labels
+        for row, key in enumerate(self.table.keys):
+            whole, *tails = _tails(spelling(_as_path(key)))
+            for path in tails if by_tails else [whole]:
+                first = rows.setdefault(path, row)
+                if first != _CONFLICT and labels[first] != labels[row]:
+                    rows[path] = _CONFLICT
+        return rows
+
+
+def _as_path(key: str) -> str:
+    return posixpath.normpath(key.replace("\\", "/").lstrip("/")).replace(".tar/", "/")
+
+
+def _tails(path: str) -> Iterator[str]:
+    while path:
+        yield path
+        path = path.partition("/")[2]
+
+
+def _without_suffix(path: str) -> str:
+    return (path.rpartition(".")[0] or path) if has_image_suffix(path) else path
+
+
+def _loosely(path: str) -> str:
+    """A spreadsheet turns the key 00012 into 12, and pandas may turn that into 12.0."""
+    return re.sub(r"(?<![^/])0*(\d+)(?:\.0)?$", r"\1", _without_suffix(path).casefold())
+
+
+_SPELLINGS: tuple[Spelling, ...] = (str, _without_suffix, _loosely)

@@ -1,0 +1,137 @@
+"""Labels that are more than one class: several names, or values to regress."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from vitscale.config.run import Task
+from vitscale.data.labels.classes import Blame, as_number
+from vitscale.data.problems import Problem
+
+SEPARATORS = "|;, "  # the first that any label has is the one
+_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""")  # as Python and NumPy print a list
+
+
+class Guess(NamedTuple):
+    task: Task
+    doubted: int | None = None  # a label that could be one class or several
+
+
+def guess_task(labels: Sequence[str], class_list: Collection[str]) -> Guess:
+    """From a set's distinct labels."""
+    if not labels or set(labels) <= set(class_list):
+        return Guess("single_label")
+    if all(map(_is_list, labels)):
+        numbers = (as_number(item) or 0.0 for label in labels for item in _items(label))
+        return Guess("multi_label" if all(n.is_integer() for n in numbers) else "regression")
+    if any(map(_is_list, labels)) and any(map(str.isdecimal, labels)):
+        return Guess("single_label", list(map(_is_list, labels)).index(True))
+    separator = _separator(labels, ())
+    if not separator or all(re.fullmatch(r"[-+]?\d+([.,]\d+)?", label) for label in labels):
+        return Guess("single_label")
+    lists = [_split(label, separator) for label in labels]
+    uses = Counter(name for names in lists for name in set(names))
+    recurring = (n for n, names in enumerate(lists) if names[1:] and max(map(uses.get, names)) > 1)  # type: ignore[type-var,operator]
+    if (example := next(recurring, None)) is None:
+        return Guess("single_label")
+    are_combined = len(uses) <= len(labels) and len(set(map(len, lists))) > 1
+    if all(map(str.isdecimal, uses)) or (class_list and uses.keys() <= set(class_list)):
+        return Guess("multi_label")
+    if are_combined and separator != " ":
+        return Guess("multi_label")
+    # "red apple" and "green apple" are two classes, and so are "fruit|apple" and "fruit|pear".
+    return Guess("single_label", example if are_combined or separator in "|;" else None)
+
+
+def look_combined(class_names: Sequence[str] | None) -> bool:
+    """Whether labels that are these names would not be taken for one class each."""
+    return guess_task(class_names or (), ()) != Guess("single_label")
+
+
+class NameLists:
+    """The names in each of a set's distinct labels."""
+
+    def __init__(self, labels: Sequence[str], class_list: Collection[str], separators: str) -> None:
+        cells = [label for label in labels if not _is_list(label)]
+        separator = _separator(cells, class_list, separators)
+        lists = _from_marks([_split(label, separator) for label in labels])
+        first: dict[str, int] = {}
+        for label, names in enumerate(lists):
+            for name in names:
+                first.setdefault(name, label)
+        self.names, self.first_labels = list(first), list(first.values())
+        places = {name: place for place, name in enumerate(self.names)}
+        self._places = np.array([places[n] for names in lists for n in dict.fromkeys(names)], int)
+        lengths = [len(set(names)) for names in lists]
+        self._lengths = np.array([*lengths, 0])  # no label finds an empty list
+        self._starts = self._lengths.cumsum() - self._lengths
+
+    def pairs(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each name in those labels: which of them has it, and its place in `names`."""
+        lengths = self._lengths[labels]
+        rows = np.repeat(np.arange(len(labels)), lengths)
+        within = np.arange(len(rows)) - (lengths.cumsum() - lengths)[rows]
+        return rows, self._places[self._starts[labels][rows] + within]
+
+
+def read_values(labels: Sequence[str], blame: Blame) -> tuple[np.ndarray, list[Problem]]:
+    """(labels + 1, outputs). The last row is for a sample without a label."""
+    lists = [_items(label) if _is_list(label) else [label] for label in labels]
+    outputs = max(1, Counter(map(len, lists)).most_common(1)[0][0]) if lists else 1
+    values, problems = np.zeros((len(labels) + 1, outputs), np.float32), []
+    for place, texts in enumerate(lists):
+        row = list(map(_as_value, texts))
+        if len(row) == outputs and all(abs(value) < 1e18 for value in row):  # its square is finite
+            values[place] = row
+        else:
+            wanted = "a number" if outputs == 1 else f"{outputs} numbers"
+            message = f"has the label {labels[place][:80]!r}, where a regression needs {wanted}."
+            problems.append(blame(place, message))
+    return values, problems
+
+
+def _as_value(text: str) -> float:
+    """A decimal comma is taken, unless it could separate thousands."""
+    with suppress(ValueError):
+        is_unclear = re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text)
+        return math.nan if is_unclear else float(text.replace(",", "."))
+    return math.nan
+
+
+def _is_list(label: str) -> bool:
+    return label.startswith("[") and label.endswith("]")
+
+
+def _items(label: str) -> list[str]:
+    with suppress(ValueError, RecursionError):
+        return [str(item + 0 if isinstance(item, bool) else item) for item in json.loads(label)]
+    return ["".join(groups) for groups in _ITEM.findall(label[1:-1])]
+
+
+def _separator(
+    labels: Sequence[str], class_list: Collection[str], among: str = SEPARATORS
+) -> str | None:
+    """What is inside a class's name separates nothing."""
+    text, names = "".join(labels), "".join(class_list)
+    return next((each for each in among if each in text and each not in names), None)
+
+
+def _split(label: str, separator: str | None) -> list[str]:
+    parts = _items(label) if _is_list(label) else label.split(separator) if separator else [label]
+    return list(filter(None, map(str.strip, parts)))
+
+
+def _from_marks(lists: list[list[str]]) -> list[list[str]]:
+    """[0, 1, 1] has a mark for each class, but [0, 1] alone may be two classes' numbers."""
+    if len(set(map(len, lists))) != 1 or len(lists[0]) < 2:
+        return lists
+    marks = [list(map(as_number, items)) for items in lists]
+    if not all({*row} <= {0, 1} for row in marks) or marks == [[0, 1]]:
+        return lists
+    return [[str(place) for place, mark in enumerate(row) if mark] for row in marks]

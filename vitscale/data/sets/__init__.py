@@ -1,0 +1,1 @@
+"""Whole data sets: opening, mixing, ordering, checking and packing them."""

@@ -1,0 +1,189 @@
+"""What `vitscale check` finds out about a data set."""
+
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import starmap
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from vitscale.config import Config
+from vitscale.data.io.images import Undecodable, decode, open_image
+from vitscale.data.problems import Problem
+from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sets.label_checks import odd_classes, unshuffled_runs
+from vitscale.data.sets.splits import data_notes, settle_classes, too_few
+from vitscale.data.sets.subsets import training_subset
+from vitscale.data.sets.vetting import too_many_undecodable, vet
+from vitscale.errors import UserError
+from vitscale.runtime.parallel import map_with_progress
+from vitscale.store.atomic import staged
+
+_AT_A_TIME = 256
+
+
+class Spread(NamedTuple):
+    min: int
+    median: int
+    max: int
+
+
+@dataclass(frozen=True)
+class Pictures:
+    tried: int
+    kinds: dict[str, int]  # by format and mode, such as "JPEG RGB"
+    width: Spread | None
+    height: Spread | None
+    undecodable: dict[int, str]  # the reason, by sample
+
+
+def survey_pictures(samples: Dataset, limit: int | None) -> Pictures:
+    """All of them, or `limit` at even strides."""
+    count = min(len(samples), limit or len(samples))
+    chosen = np.arange(count) * len(samples) // max(1, count)
+    jobs = [chosen[start : start + _AT_A_TIME] for start in range(0, count, _AT_A_TIME)]
+    parts = map_with_progress(partial(_survey, samples), jobs, "Decoding images")
+    sizes = np.concatenate([np.zeros((0, 2), np.int32), *(sizes for _, sizes, _ in parts)])
+    return Pictures(
+        tried=count,
+        kinds=dict(sum((kinds for kinds, _, _ in parts), Counter[str]()).most_common()),
+        width=_spread(sizes[:, 0]),
+        height=_spread(sizes[:, 1]),
+        undecodable={sample: why for *_, failures in parts for sample, why in failures.items()},
+    )
+
+
+def _survey(samples: Dataset, part: np.ndarray) -> tuple[Counter[str], np.ndarray, dict[int, str]]:
+    kinds, sizes, failures = Counter[str](), [], {}
+    for sample, pending in zip(part, samples.request(part.tolist()), strict=True):
+        try:
+            encoded = pending()
+            sizes.append(decode(encoded).size)
+            header = open_image(encoded)
+            kinds[f"{header.format or 'decoded'} {header.mode}"] += 1
+        except Undecodable as reason:
+            failures[int(sample)] = str(reason)
+    return kinds, np.array(sizes, np.int32).reshape(-1, 2), failures
+
+
+def _spread(values: np.ndarray) -> Spread | None:
+    return Spread(*map(int, np.percentile(values, [0, 50, 100]))) if len(values) else None
+
+
+# All that a run would find in its data before the first step, and more.
+
+IMAGES_TRIED = 1000
+
+
+@dataclass(frozen=True)
+class SetReport:
+    samples: int = 0
+    shards: int = 0
+    image_bytes: int = 0
+    labels_from: str | None = None
+    class_counts: dict[str, int] = field(default_factory=dict)  # of the classes that occur
+    fields: dict[str, int] = field(default_factory=dict)
+    pictures: Pictures | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    train: SetReport = field(default_factory=SetReport)
+    val: SetReport | None = None
+    classes: int = 0
+    task: str | None = None
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def training_would_start(self) -> bool:
+        return not any(problem.stops_training for problem in self.problems)
+
+
+def check(
+    config: Config, train: Dataset, val: Dataset | None, decode_all: bool, labelled: bool
+) -> Report:
+    problems = train.problems + (val.problems if val is not None else [])
+    classes, notes = 0, data_notes(train, val)
+    if labelled:
+        classes, of_labels = settle_classes(train, val, config.model.num_classes)
+        problems += of_labels
+        if not any(problem.stops_training for problem in problems):
+            problems += odd_classes(train, may_be_one=classes > 1)
+    if len(train) and "batch_size" in config.train.model_fields_set:
+        is_sound = not any(problem.stops_training for problem in problems)
+        subset = training_subset(train, config.data) if is_sound else train
+        problems += too_few(len(subset), config.train.batch_size)
+    problems += unshuffled_runs(train)
+
+    limit = None if decode_all else IMAGES_TRIED
+    of_train = _describe(train, labelled, limit)
+    of_val = None if val is None else _describe(val, labelled, limit)
+    too_many = []
+    for samples, report in (train, of_train), (val, of_val):
+        if samples and report and (pictures := report.pictures):
+            problems += starmap(samples.undecodable, pictures.undecodable.items())
+            too_many += too_many_undecodable(samples, pictures.undecodable, pictures.tried)
+    if len(train):
+        problems += too_many or vet(train, {"val": val} if val else {}, config.eval.seen)
+    if 0 < len(of_train.class_counts) < classes:
+        empty = classes - len(of_train.class_counts)
+        notes.append(f"{empty:,} of the {classes:,} classes have no sample to train on.")
+    return Report(of_train, of_val, classes, train.task if labelled else None, problems, notes)
+
+
+def _describe(samples: Dataset, labelled: bool, limit: int | None) -> SetReport:
+    known = {
+        n: count for n, count in enumerate(samples.class_counts().astype(int).tolist()) if count
+    }
+    about = {"labels_from": "data source"} | samples.source.survey()
+    return SetReport(
+        **about | ({} if labelled else {"labels_from": None}),  # type: ignore[arg-type]
+        samples=len(samples),
+        image_bytes=0 if samples.sizes is None else int(samples.sizes.sum(dtype=np.int64)),
+        class_counts={samples.classes.name(n): count for n, count in known.items() if labelled},
+        pictures=survey_pictures(samples, limit) if len(samples) else None,
+    )
+
+
+# A picture of samples with their labels, to see at a glance that the two belong together.
+
+_COLUMNS, _ROWS = 8, 6
+_SIDE, _CAPTION, _GAP = 160, 34, 6
+
+
+def write_contact_sheet(samples: Dataset, path: Path) -> None:
+    """The same samples each time, in the order of their classes."""
+    chosen = random.Random(0).sample(range(len(samples)), min(len(samples), _COLUMNS * _ROWS))
+    chosen.sort(key=lambda sample: (samples.label(sample), sample))
+    width, height = _SIDE + _GAP, _SIDE + _CAPTION + _GAP
+    rows = -(-len(chosen) // _COLUMNS)
+    sheet = Image.new("RGB", (_GAP + _COLUMNS * width, _GAP + rows * height), "white")
+    for place, sample in enumerate(chosen):
+        row, column = divmod(place, _COLUMNS)
+        sheet.paste(_cell(samples, sample), (_GAP + column * width, _GAP + row * height))
+    try:
+        with staged(path) as draft:
+            sheet.save(draft, Image.registered_extensions()[path.suffix.lower()])
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"Can't write the contact sheet {path}: {error}") from error
+
+
+def _cell(samples: Dataset, sample: int) -> Image.Image:
+    cell = Image.new("RGB", (_SIDE, _SIDE + _CAPTION), "white")
+    pen = ImageDraw.Draw(cell)
+    try:
+        picture = decode(samples.read(sample))
+        size = [max(1, _SIDE * side // max(picture.size)) for side in picture.size]
+        cell.paste(ImageOps.pad(picture.resize(size), (_SIDE, _SIDE), color="lightgrey"))
+    except Undecodable:
+        pen.text((_GAP, _SIDE // 2), "can't be decoded", "red")
+    name = samples.label_text(sample) or "no label"
+    pen.text((0, _SIDE + 2), name[:40], "black", ImageFont.load_default(14))
+    key = samples.key(sample)[-28:].encode("ascii", "replace").decode()
+    pen.text((0, _SIDE + 20), key, "grey", ImageFont.load_default(10))
+    return cell

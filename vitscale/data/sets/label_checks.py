@@ -1,0 +1,81 @@
+"""Labels and orders that are seldom meant, and so are refused unless a setting states them."""
+
+from itertools import combinations
+
+import numpy as np
+
+from vitscale.credentials import redact
+from vitscale.data.problems import Problem
+from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sets.mixture import sources_of
+from vitscale.data.sources.base import DataSource
+
+_LABELS_COMPARED = 100_000
+
+
+def unshuffled_runs(train: Dataset) -> list[Problem]:
+    message = (
+        "The training shards are sorted by class, so with data.run_length a batch would hold few "
+        "classes. Shuffle them with `vitscale pack`, or set --data.run_length 1."
+    )
+    return [Problem(message)] if train.data.run_length > 1 and _is_sorted_by_class(train) else []
+
+
+def files_in_common(train: Dataset, val: Dataset) -> int:
+    """Count the validation samples that are in the very files of the training data."""
+    return sum(_overlap(source, val.source) for source in sources_of(train))
+
+
+def _overlap(first: DataSource, second: DataSource) -> int:
+    return first.shared_with(second) if type(first) is type(second) else 0
+
+
+def table_conflicts(train: Dataset, val: Dataset | None) -> list[Problem]:
+    """Keys that start again in each set would give one of them the labels of other images."""
+    sources, data = sources_of(train) + ([val.source] if val else []), train.data
+    labelled = [(source, *source.table_rows) for source in sources if source.table_rows]
+    if data.labels and not labelled and sources[1:] and data.source in ("shards", "folders"):
+        return [Problem(f"The table {redact(data.labels)} names none of the images.")]
+    for (first, table, rows), (second, other, its_rows) in combinations(labelled, 2):
+        shared = int((rows & its_rows).sum()) if table == other else 0
+        if shared and not _overlap(first, second):
+            both = (
+                "both a training and a validation image. Give the validation data a table of its "
+                "own, as data.val_labels."
+                if second.role == "val"
+                else f"an image of both {first.file_of(0)} and {second.file_of(0)}. Pack each set "
+                "with its own labels first."
+            )
+            return [Problem(f"{shared:,} rows of {table} name {both}")]
+    return []
+
+
+def _is_sorted_by_class(samples: Dataset) -> bool:
+    _, counts = np.unique(
+        samples.labels(slice(None, None, 1 + len(samples) // _LABELS_COMPARED)), return_counts=True
+    )
+    if len(counts) < 2:
+        return False
+    labels = samples.labels(slice(_LABELS_COMPARED))
+    by_chance = np.square(counts / counts.sum()).sum()
+    return bool((labels[1:] == labels[:-1]).mean() > (1 + by_chance) / 2)
+
+
+def odd_classes(train: Dataset, may_be_one: bool, is_packed: bool = False) -> list[Problem]:
+    """Find a single class, or about as many as there are images. `pack` only warns of them."""
+    if train.task != "single_label" or len(train) < 2:
+        return []
+    (used,) = train.class_counts().nonzero()
+    fix = "Is it the right folder, field or column?"
+    if len(used) == 1:
+        name = train.classes.name(used[0])
+        message = f"All {len(train):,} training images have one class, {name!r}, so nothing can be"
+        return [Problem(f"{message} learned from them alone. {fix}", stops_training=not may_be_one)]
+    is_stated = train.data.task or train.data.classes
+    if len(used) > max(0.9 * len(train), 4) and not is_stated:
+        message = (
+            f"The {len(train):,} training images have {len(used):,} classes, about one each. {fix} "
+            "If so, set --data.task single_label, or for values to predict, regression."
+        )
+        return [Problem(message, stops_training=not is_packed)]
+    return []

@@ -1,0 +1,220 @@
+"""Packing images, as people have them, into shuffled WebDataset shards."""
+
+import io
+import logging
+import posixpath
+import random
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, cast
+
+import numpy as np
+from PIL import Image
+
+from vitscale.config import DataConfig
+from vitscale.data.io.images import Undecodable, decode, has_image_suffix, open_image, stretch
+from vitscale.data.problems import Problem, log_remarks, refuse
+from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sets.label_checks import odd_classes
+from vitscale.data.sets.opening import open_dataset
+from vitscale.data.sets.splits import settle_classes
+from vitscale.data.sets.vetting import unfit_images
+from vitscale.data.sources.folders import ImageFolders, holds_loose_images
+from vitscale.data.sources.index import checksum_of_packed
+from vitscale.data.sources.parquet import Parquet, find_parquet
+from vitscale.data.sources.side_files import Manifest, write_manifest
+from vitscale.data.sources.tar import NO_LABEL, Sample, write_shard
+from vitscale.errors import UserError
+from vitscale.runtime.parallel import map_with_progress
+from vitscale.store.atomic import new_folder, staged_folder
+
+log = logging.getLogger(__name__)
+
+_JPEG_QUALITY = 90
+_DEFAULTS = DataConfig()
+
+
+def pack(
+    source: Path | str,
+    dest: Path,
+    samples_per_shard: int,
+    seed: int = 0,
+    workers: int | None = None,
+    *,
+    data: DataConfig = _DEFAULTS,
+    unlabelled: bool = False,
+    val_fraction: float = 0.0,
+    max_side: int | None = None,
+    short_side: int | None = None,
+    skip_unreadable: bool = False,
+    white_level: int | None = None,
+    overwrite: bool = False,
+) -> dict[Path, Manifest]:
+    """Returns each folder of shards: `dest`, or one in it for each split."""
+    inputs = source, data.labels, data.classes, data.train_list
+    dest, packed = new_folder(dest, overwrite, inputs), dict[Path, Manifest]()
+    options = samples_per_shard, workers, max_side, short_side, skip_unreadable, white_level
+    try:
+        with staged_folder(dest, overwrite) as draft:
+            for split, samples, labelled in _open(
+                str(source), data, not unlabelled, val_fraction, dest
+            ):
+                _check(samples, labelled)
+                refuse([] if white_level else unfit_images(samples, may_be_undecodable=True))
+                order = list(range(len(samples)))
+                random.Random(seed).shuffle(order)
+                classes = samples.labels(slice(None)) * labelled
+                parts = _hold_out(order, classes, val_fraction) if val_fraction else {split: order}
+                packer = _Packer(samples, labelled, _has_repeated_keys(samples), *options)
+                packed |= {dest / n: packer.write(draft / n, part) for n, part in parts.items()}
+    except OSError as error:
+        raise UserError(f"Can't pack {source} into {dest}: {error}") from error
+    return packed
+
+
+def _open(
+    source: str, data: DataConfig, labelled: bool, val_fraction: float, dest: Path
+) -> Iterator[tuple[str, Dataset, bool]]:
+    """Each split's folder, its samples, and whether they have labels."""
+    splits = find_parquet(source)
+    if len(splits) > 1 and val_fraction:
+        raise UserError(
+            f"{source} has the splits {', '.join(splits)} already. Drop --val_fraction."
+        )
+    if splits and (data.labels or data.train_list):
+        raise UserError(
+            f"{source} holds its own labels and splits. Pack it without a table or list."
+        )
+    for split, files in splits.items():
+        with tempfile.TemporaryFile(dir=dest.parent) as spool:
+            rows = Parquet(files, data, spool, labelled, is_trusted="://" not in source)
+            is_hidden = labelled and len(splits) > 1 and not rows.has_labels
+            if is_hidden:
+                log.info("The split %s has no labels.", split)
+            yield split if len(splits) > 1 else "", Dataset(rows), labelled and not is_hidden
+    if not splits and holds_loose_images(source):
+        yield "", Dataset(ImageFolders([source], data, "train", whole=True)), labelled
+    elif not splits:
+        yield "", open_dataset([source], data), labelled
+
+
+def _check(samples: Dataset, labelled: bool) -> None:
+    refuse(problems := samples.problems)
+    if labelled:
+        problems = problems + settle_classes(samples, None, None)[1]
+        refuse(problems)
+        # A single class may be meant: for validation, or for a part of a mixture.
+        problems += odd_classes(samples, may_be_one=True, is_packed=True)
+    log_remarks(samples.notes, problems)
+
+
+def _has_repeated_keys(samples: Dataset) -> bool:
+    return len(set(map(samples.key, range(len(samples))))) < len(samples)
+
+
+def _hold_out(order: list[int], classes: np.ndarray, fraction: float) -> dict[str, list[int]]:
+    """That fraction of each class, with the roundings carried over. No class gives up its last."""
+    by_class = defaultdict(list)
+    for image in order:
+        by_class[classes[image]].append(image)
+    held: set[int] = set()
+    seen = 0
+    for images in by_class.values():
+        seen += len(images)
+        held.update(images[: min(len(images) - 1, round(fraction * seen) - len(held))])
+    if not held:
+        raise UserError(f"--val_fraction {fraction:g} of {len(order):,} images is none. Raise it.")
+    return {"train": [i for i in order if i not in held], "val": [i for i in order if i in held]}
+
+
+@dataclass(frozen=True)
+class _Packer:
+    samples: Dataset
+    labelled: bool
+    names_the_file: bool  # in each path, since keys start again in each
+    samples_per_shard: int
+    workers: int | None
+    max_side: int | None
+    short_side: int | None
+    skip_unreadable: bool
+    white_level: int | None
+
+    def write(self, folder: Path, images: list[int]) -> Manifest:
+        folder.mkdir(exist_ok=True)
+        starts = range(0, len(images), self.samples_per_shard)
+        names = {start: f"shard-{number:06d}.tar" for number, start in enumerate(starts)}
+
+        task = self.samples.task if self.labelled and self.samples.task != "single_label" else None
+
+        def write_one(start: int) -> tuple[int, int]:
+            path, part = folder / names[start], images[start : start + self.samples_per_shard]
+            return write_shard(path, self._samples(start, part)), checksum_of_packed(path, task)
+
+        written = map_with_progress(write_one, starts, "Packing shards", self.workers)
+        counts, checksums = zip(*written, strict=True)
+        if not any(counts):
+            raise UserError("None of the images can be read.")
+        shards = dict(zip(names.values(), counts, strict=True))
+        names_of_classes = self.samples.class_names if self.labelled else None
+        by_name = dict(zip(shards, checksums, strict=True))
+        manifest = Manifest(task=task, classes=names_of_classes, shards=shards, checksums=by_name)
+        write_manifest(folder, manifest)
+        return manifest
+
+    def _samples(self, start: int, images: list[int]) -> Iterator[Sample]:
+        for number, image in enumerate(images, start):
+            try:
+                yield self._sample(number, image)
+            except Undecodable as reason:
+                where = self.samples.file_of(image), self.samples.key(image)
+                problem = Problem(f"can't be read as an image: {reason}.", *where)
+                if not self.skip_unreadable:
+                    raise UserError(f"{problem} Fix it, or add --skip_unreadable.") from reason
+                log.warning("%s It is left out.", problem)
+
+    def _sample(self, number: int, image: int) -> Sample:
+        path, encoded = self.samples.key(image), cast(bytes, self.samples.read(image))
+        name, header = PurePosixPath(path), open_image(encoded)
+        kind = (header.format or "png").lower()
+        suffix = name.suffix.lower()[1:] if has_image_suffix(name.suffix) else kind
+        if self.white_level:
+            encoded, kind, suffix = _stretched(encoded, self.white_level), "png", "png"
+        if (longest := self._longest_side(header.size)) < max(header.size):
+            suffix = "png" if kind in ("png", "gif", "bmp") else "jpeg"
+            encoded = _reduced(decode(encoded), longest, suffix)
+        elif self.skip_unreadable:
+            decode(encoded)
+        # webdataset ends a key at its first dot, and a plain tar header holds 100 bytes of name.
+        key = f"{number:09d}_{re.sub(r'[^A-Za-z0-9-]', '_', name.stem)[:80]}"
+        if self.names_the_file:
+            path = f"{posixpath.basename(self.samples.file_of(image))}/{path}"
+        return Sample(key, suffix.replace("jpeg", "jpg"), encoded, self._label(image), path)
+
+    def _label(self, image: int) -> int | list[Any]:
+        if not self.labelled:
+            return NO_LABEL
+        numbers = self.samples.numbers_of(image)
+        return numbers[0] if self.samples.task == "single_label" else numbers
+
+    def _longest_side(self, size: tuple[int, int]) -> int:
+        """That the image may keep under both bounds."""
+        short, long = sorted(size)
+        by_short = round(long * self.short_side / short) if self.short_side else long
+        return min(long, by_short, self.max_side or long)
+
+
+def _reduced(picture: Image.Image, max_side: int, kind: str) -> bytes:
+    picture.thumbnail((max_side, max_side), Image.Resampling.LANCZOS)
+    file = io.BytesIO()
+    # Without the original's profile and EXIF: the picture is now upright, and RGB.
+    picture.save(file, kind, quality=_JPEG_QUALITY, icc_profile=None, exif=b"")
+    return file.getvalue()
+
+
+def _stretched(encoded: bytes, white_level: int) -> bytes:
+    stretch(encoded, white_level).save(file := io.BytesIO(), "png")
+    return file.getvalue()

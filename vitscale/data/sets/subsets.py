@@ -1,0 +1,46 @@
+"""Seeded parts of a set: a fraction of it, or so many samples of each class."""
+
+import logging
+
+import numpy as np
+
+from vitscale.config import DataConfig
+from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sets.order import Order
+from vitscale.errors import UserError
+from vitscale.rng import keyed_seed
+
+log = logging.getLogger(__name__)
+
+
+def training_subset(train: Dataset, data: DataConfig) -> Dataset:
+    if data.subset:
+        count = round(data.subset * len(train))
+        chosen = np.sort(_shuffled(len(train), data.subset_seed, count))
+    elif data.images_per_class:
+        if fatal := [problem for problem in train.label_problems if problem.stops_training]:
+            raise UserError(f"data.images_per_class needs labels. {fatal[0]}")
+        train.require_one_class("data.images_per_class")
+        counts = train.class_counts()
+        if small := np.count_nonzero(counts[counts < data.images_per_class]):
+            log.info(
+                "%d classes are smaller than data.images_per_class, and are taken whole.", small
+            )
+        chosen = np.flatnonzero(places_in_class(train, data.subset_seed) < data.images_per_class)
+    else:
+        return train
+    log.info("Training on a subset: %s of %s samples.", f"{len(chosen):,}", f"{len(train):,}")
+    return train.subset(chosen)
+
+
+def places_in_class(samples: Dataset, seed: int) -> np.ndarray:
+    """For each sample, how many of its class come before it in a shuffled order."""
+    shuffled = _shuffled(len(samples), seed, len(samples))
+    by_class = shuffled[np.argsort(samples.labels(shuffled), kind="stable")]
+    labels, places = samples.labels(by_class), np.empty(len(samples), np.int32)
+    places[by_class] = np.arange(len(samples)) - np.searchsorted(labels, labels)
+    return places
+
+
+def _shuffled(samples: int, seed: int, count: int) -> np.ndarray:
+    return Order(samples, 1, keyed_seed("subset", seed)).samples_at(0, np.arange(count))

@@ -1,0 +1,327 @@
+"""Folders of image files as a data source, labelled by their subfolders or by a table."""
+
+import os
+import stat
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vitscale.config import DataConfig
+from vitscale.data.io.images import (
+    MAX_FILE_BYTES,
+    SIGNATURE_BYTES,
+    Undecodable,
+    files_under,
+    has_image_suffix,
+    has_signature,
+    is_visible,
+)
+from vitscale.data.io.locating import locate_file
+from vitscale.data.io.paths import LocalPath
+from vitscale.data.io.retries import RetryPolicy
+from vitscale.data.io.text import composed, is_plain_text
+from vitscale.data.labels.join import Lookup, NoLabel, NoRow
+from vitscale.data.labels.metadata import (
+    BY_FOLDER,
+    METADATA,
+    groups_alike,
+    is_metadata,
+    read_metadata,
+)
+from vitscale.data.labels.tables import (
+    ColumnChoice,
+    Table,
+    may_be_for_another_set,
+    read_list,
+    read_table,
+)
+from vitscale.data.problems import Problem, printable
+from vitscale.data.sources.base import DataSource, LabelColumn, Role
+from vitscale.data.sources.discovery import is_shard_name
+from vitscale.data.sources.index import FOLDER, TABLE
+from vitscale.data.sources.split_names import choose_subfolder, mixed_splits, split_in, splits_among
+from vitscale.errors import Fault, Unreachable, UserError
+
+_FOLDERS_TRIED, _IMAGES_PROBED = 1000, 16
+_ONLY_LISTED = (
+    "The table names only some of the images. To take just those, give it as --data.{}_list too, "
+    "or for pack, as --list."
+)
+
+
+def holds_loose_images(path: str) -> bool:
+    """Whether it is a local folder in which images come before any shard."""
+    walk = os.walk(os.path.expanduser(path), followlinks=True)  # noqa: PTH111 (it may be a URL)
+    for _, (_, folders, files) in zip(range(_FOLDERS_TRIED), walk, strict=False):
+        folders[:] = sorted(filter(is_visible, folders))
+        if any(map(is_shard_name, files)):
+            return False
+        has_splits = len(splits_among(folders)) > 0  # which may be shards, beside a picture of them
+        if not has_splits and any(has_image_suffix(name) and is_visible(name) for name in files):
+            return True
+    return False
+
+
+class ImageFolders(DataSource):
+    def __init__(
+        self, paths: Sequence[str], data: DataConfig, role: Role, whole: bool = False
+    ) -> None:
+        """Unless `whole`, of several splits only the one that suits `role` is read."""
+        super().__init__(paths, data, role)
+        self.problems: list[Problem] = []
+        self.notes: list[str] = []
+        self._label_problems: list[Problem] = []
+        self._list = data.val_list if role == "val" else data.train_list
+        self._table = (role == "val" and data.val_labels) or data.labels
+        self._metadata: list[Path] = []
+        given = [Path(path).expanduser() for path in paths]
+        self.folders = given if whole or self._list else list(map(self._split_of, given))
+        if len({folder.resolve() for folder in self.folders}) < len(paths):
+            raise UserError(f"A folder is given twice: {', '.join(paths)}. Give each once.")
+        images = [(folder, name) for folder in self.folders for name in self._images_in(folder)]
+        images = self._listed(images) if self._list else images
+        if splits := mixed_splits(name for _, name in images):
+            message = f"{self.folders[0]} holds several splits: {splits}. Give each by itself."
+            self.problems.append(Problem(message))
+        # In arrays, which forked workers share without copying them.
+        self._names = np.array([os.fsencode(name) for _, name in images])
+        self._folder_of = np.array([self.folders.index(folder) for folder, _ in images], np.int32)
+        self._stamps = np.array([_stamp(folder / name) for folder, name in images]).reshape(-1, 2)
+        self._column = self._by_table(images) or self._by_metadata(images, self._by_folder(images))
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def read(self, sample: int) -> bytes:
+        path, size = self.path_of(sample), self._stamps[sample, 0]
+        if size < 0:
+            raise Undecodable("it is no file, or a link to none")
+        if size > MAX_FILE_BYTES:
+            raise Undecodable(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+        try:
+            content = path.read_bytes()
+        except OSError as error:
+            raise Fault(f"Can't read {path}: {error.strerror}.") from error
+        if _stamp(path) != tuple(self._stamps[sample]) or len(content) != size:
+            raise Fault(f"{path} has changed since it was listed. Run the command again.")
+        return content
+
+    def key(self, sample: int) -> str:
+        """Its path within its folder."""
+        return os.fsdecode(self._names[sample])
+
+    def file_of(self, sample: int) -> str:
+        return str(self.folders[self._folder_of[sample] if len(self) else 0])
+
+    def path_of(self, sample: int) -> Path:
+        return self.folders[self._folder_of[sample]] / self.key(sample)
+
+    def sizes(self) -> np.ndarray:
+        return self._stamps[:, 0].clip(0, MAX_FILE_BYTES).astype("<u4")
+
+    def files(self) -> list[tuple[str, int, int]]:
+        counts = np.bincount(self._folder_of, minlength=len(self.folders)).tolist()
+        spread = np.linspace(0, len(self) - 1, min(len(self), _IMAGES_PROBED), dtype=int)
+        checksums = [0] * len(counts)
+        for sample in spread.tolist():
+            with suppress(Undecodable):
+                own = self._folder_of[sample]
+                checksums[own] = zlib.crc32(self.read(sample), checksums[own])
+        return list(zip((printable(f.name) for f in self.folders), counts, checksums, strict=True))
+
+    def changes(self) -> list[Problem]:
+        samples = (n for n in range(len(self)) if _stamp(self.path_of(n)) != tuple(self._stamps[n]))
+        if (sample := next(samples, None)) is None:
+            return []
+        message = "is gone, or has been written to or touched. Reading it would end the attempt."
+        return [Problem(message, self.file_of(sample), self.key(sample), stops_training=False)]
+
+    def label_column(self) -> LabelColumn:
+        return self._column
+
+    def label_problems(self) -> list[Problem]:
+        return self._label_problems
+
+    def shared_with(self, val: "ImageFolders") -> int:
+        def paths(source: ImageFolders) -> set[Path]:
+            folders = [folder.resolve() for folder in source.folders]
+            return {folders[own] / source.key(n) for n, own in enumerate(source._folder_of)}
+
+        pairs = ((a.resolve(), b.resolve()) for a in self.folders for b in val.folders)
+        overlap = any(a.is_relative_to(b) or b.is_relative_to(a) for a, b in pairs)
+        return len(paths(self) & paths(val)) if overlap else 0
+
+    def survey(self) -> dict[str, Any]:
+        return {"labels_from": TABLE if self._table else FOLDER}
+
+    # Which images.
+
+    def _split_of(self, folder: Path) -> Path:
+        by_split = splits_among(_subfolders(folder))
+        if len(by_split) < 2:  # a class may be called train
+            return folder
+        name = choose_subfolder(by_split, self.role, folder)
+        self.notes.append(f"Of the splits in {folder}, only {name} is read.")
+        self.is_test_split |= split_in(name) == "test"
+        self._metadata += filter(Path.is_file, (folder / each for each in METADATA))
+        return folder / name
+
+    def _images_in(self, folder: Path) -> list[str]:
+        try:
+            kinds = {name: _is_image(folder, name) for name in files_under(folder)}
+        except OSError as error:
+            raise Unreachable(f"Can't read {error.filename}: {error.strerror}.") from error
+        if not any(kinds.values()):
+            raise UserError(f"{folder} holds no images. Lay them out as {folder}/CLASS/IMAGE.")
+        if self.data.image_field or self.data.label_field not in (None, FOLDER):
+            raise UserError(
+                f"Fields are the members of a tar, but {folder} holds loose files. Make one, as "
+                "`tar cf all.tar FOLDER` does, and give that with the same flags."
+            )
+        self._metadata += [folder / name for name in kinds if is_metadata(name)]
+        if others := [n for n, is_image in kinds.items() if not (is_image or is_metadata(n))]:
+            example = folder / others[0]
+            self.notes.append(
+                f"Left out {len(others):,} files that are not images, such as {example}."
+            )
+        return [name for name, is_image in kinds.items() if is_image]
+
+    def _listed(self, images: list[tuple[Path, str]]) -> list[tuple[Path, str]]:
+        place = locate_file(str(self._list), RetryPolicy.of(self.data))
+        containers = self._containers()
+
+        def match(keys: list[str]) -> tuple[Lookup, list[tuple[Path, str]], list[Problem]]:
+            lookup, found, problems = (
+                Lookup(Table(keys, ["listed"] * len(keys)), str(place)),
+                [],
+                [],
+            )
+            for folder, name in images:
+                try:
+                    lookup.label(name, containers[folder])
+                    found.append((folder, name))
+                except NoRow:
+                    pass
+                except NoLabel as reason:
+                    problems.append(Problem(str(reason), str(folder), name))
+            return lookup, found, problems
+
+        for keys in read_list(place, self.data.key_column):
+            lookup, listed, problems = match(keys)
+            if 2 * len(listed) >= len(keys):
+                break
+        self.problems += problems
+        self.notes.append(f"{place} lists {len(listed):,} of the {len(images):,} images.")
+        missing = set(keys[bool(listed) :]) - set(compress(keys, lookup.used))  # a title may lead
+        if missing:
+            message = f"{place} lists {len(missing):,} images, such as {min(missing)!r}, that"
+            self.problems.append(Problem(f"{message} {self.folders[0]} lacks."))
+        return listed
+
+    def _containers(self) -> dict[Path, str]:
+        return {folder: folder.resolve().name for folder in self.folders}
+
+    # Their labels.
+
+    def _by_table(self, images: list[tuple[Path, str]]) -> LabelColumn | None:
+        if not self._table:
+            return None
+        data, containers = self.data, self._containers()
+        place = locate_file(self._table, RetryPolicy.of(data))
+        lookup = Lookup(read_table(place, ColumnChoice.of(data)), str(place))
+        labels, problems, hint = list[str | None](), [], ""
+        for folder, name in images:
+            try:
+                labels.append(lookup.label(name, containers[folder]))
+            except NoLabel as reason:
+                labels.append(None)
+                problems.append(Problem(str(reason), str(folder), name))
+                hint = _ONLY_LISTED.format(self.role) if isinstance(reason, NoRow) else hint
+        are_in_folders = all("/" in name for _, name in images[:1])
+        if may_be_for_another_set(data) and not lookup.used.any() and are_in_folders:
+            self._table = None
+            return None
+        self._label_problems = [Problem(hint)] * bool(hint and lookup.used.any()) + problems
+        self.table_rows, self.class_names = (str(place), lookup.used), lookup.table.columns
+        unused, example = lookup.unused()
+        rest = f" {unused:,} of its rows, such as {example!r}, name no image." * bool(unused)
+        self.notes.append(f"The images' labels are from {place}.{rest}")
+        return LabelColumn.of(labels)
+
+    def _by_metadata(self, images: list[tuple[Path, str]], by_folder: LabelColumn) -> LabelColumn:
+        """Take the labels of Hugging Face's metadata files, unless they are the folders' too."""
+        if not self._metadata or self.data.label_field:
+            return by_folder
+        name = str(self._metadata[0])
+        try:
+            if not (table := read_metadata(self._metadata, ColumnChoice.of(self.data))):
+                return by_folder
+            lookup = Lookup(table, name)
+            labels = [lookup.label(str(folder.absolute() / n), "") for folder, n in images]
+        except (UserError, NoLabel) as error:
+            subject = "An image " if isinstance(error, NoLabel) else ""
+            self._label_problems = [Problem(f"{subject}{error} {BY_FOLDER}")]
+            return by_folder
+        if by_folder.distinct and groups_alike(labels, by_folder.places.tolist()):
+            return by_folder
+        self._table, self._label_problems, self.class_names = name, [], table.columns
+        self.notes.append(f"The images' labels are from {name}. {BY_FOLDER}")
+        return LabelColumn.of(labels)
+
+    def _by_folder(self, images: list[tuple[Path, str]]) -> LabelColumn:
+        """The top-level subfolders. One that is empty keeps its number."""
+        if loose := next((folder / name for folder, name in images if "/" not in name), None):
+            message = (
+                f"{loose} is in no class folder. Lay images out as {loose.parent}/CLASS/IMAGE, "
+                "give a table as --data.labels, or for pack and check, add --unlabelled."
+            )
+            self._label_problems = [Problem(message)]
+            return LabelColumn.of([None] * len(images))
+        column = LabelColumn.of((composed(name.partition("/")[0]) for _, name in images), True)
+        classes = {composed(name) for folder in self.folders for name in _subfolders(folder)}
+        if (
+            classes > set(column.distinct)
+            and not self.data.classes
+            and all(map(is_plain_text, classes))
+        ):
+            self.class_names = sorted(classes)
+        within = defaultdict[Path, set[str]](set)
+        for folder, path in {(folder, name.rpartition("/")[0]) for folder, name in images}:
+            within[folder / path.partition("/")[0]].add(path)
+        if merged := [top for top, paths in within.items() if len(paths) > 1]:
+            first, second, *_ = sorted(within[top := min(merged)])
+            message = (
+                f"The images in {first} and in {second} are one class, {top.name!r}. If those "
+                f"are the classes, give {top} as the folder, or a table as --data.labels."
+            )
+            self._label_problems = [Problem(message, stops_training=False)]
+        return column
+
+
+def _subfolders(folder: Path) -> list[str]:
+    return [
+        name[:-1]
+        for name in LocalPath(folder).entries()
+        if name[-1] == "/" and is_visible(name[:-1])
+    ]
+
+
+def _is_image(folder: Path, name: str) -> bool:
+    if has_image_suffix(name) or not (folder / name).is_file():
+        return has_image_suffix(name)
+    with (folder / name).open("rb") as file:
+        return has_signature(file.read(SIGNATURE_BYTES))
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    """Its size and time. Opening a FIFO would wait for ever."""
+    with suppress(FileNotFoundError):
+        if stat.S_ISREG((found := path.stat()).st_mode):
+            return found.st_size, found.st_mtime_ns
+    return -1, 0

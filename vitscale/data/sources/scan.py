@@ -1,0 +1,344 @@
+"""Gathering one tar's members into samples."""
+
+import io
+import json
+import posixpath
+import zipfile
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from vitscale.data.io.images import (
+    IMAGE_SUFFIXES,
+    MAX_FILE_BYTES,
+    SIGNATURE_BYTES,
+    has_signature,
+    is_system_file,
+)
+from vitscale.data.io.text import is_plain_text
+from vitscale.data.sources.split_names import mixed_splits
+from vitscale.data.sources.tar import (
+    FILEPATH,
+    NO_LABEL,
+    Member,
+    follow,
+    read_members,
+)
+from vitscale.store.atomic import staged
+
+ROW = np.dtype([("offset", "<i8"), ("size", "<u4"), ("label", "<i4"), ("shard", "<u4")])
+
+
+@dataclass
+class ScanResult:
+    """A problem is a member's name (None for the shard), and a message that goes on from it."""
+
+    labels: list[str] = field(default_factory=list)  # each distinct one, as it is written
+    fields: dict[str, int] = field(default_factory=dict)  # samples with each
+    problems: list[tuple[str | None, str]] = field(default_factory=list)
+    label_problems: list[tuple[str, str]] = field(default_factory=list)
+    strays: int = 0  # members that belong to no image
+    first_stray: str | None = None
+    folders: list[str] = field(default_factory=list)  # up to two that images are in
+    probe: int = 0  # a checksum of a few images, which tells a replaced shard from a touched one
+
+
+@dataclass(frozen=True)
+class Contents:
+    rows: np.ndarray  # a ROW for each image, in the tar's order. `label` indexes scanned.labels
+    names: list[str]
+    scanned: ScanResult
+    paths: list[str] = field(default_factory=list)  # before packing, if the shard has any
+
+    def save(self, path: Path) -> None:
+        # As JSON, which keeps a name that is not UTF-8.
+        parts = {"names": self.names, "paths": self.paths, "findings": asdict(self.scanned)}
+        texts = {
+            name: np.frombuffer(json.dumps(part).encode(), "u1") for name, part in parts.items()
+        }
+        with staged(path, replace=False) as draft, draft.open("wb") as file:
+            np.savez_compressed(file, rows=self.rows, **texts)  # type: ignore[arg-type]
+
+
+class DamagedScan(Exception):
+    pass
+
+
+def load_rows(path: Path) -> np.ndarray:
+    return _load(path, "rows")
+
+
+def load_names(path: Path) -> list[str]:
+    return json.loads(_load(path, "names").tobytes())
+
+
+def load_paths(path: Path) -> list[str]:
+    """Each image's path before it was packed, or else its name."""
+    return json.loads(_load(path, "paths").tobytes()) or load_names(path)
+
+
+def load_scan(path: Path) -> ScanResult:
+    return ScanResult(**json.loads(_load(path, "findings").tobytes()))
+
+
+def _load(path: Path, part: str) -> np.ndarray:
+    """Through zipfile, which verifies the member's checksum before numpy reads any of it."""
+    try:
+        with zipfile.ZipFile(path) as parts:
+            return np.load(io.BytesIO(parts.read(f"{part}.npy")))
+    except Exception as error:  # each kind of damage has an error of its own
+        raise DamagedScan from error
+
+
+_IMAGES_PROBED, _BYTES_PROBED = 4, 2**15
+
+
+def probe(rows: np.ndarray, read: Callable[[int, int], bytes]) -> int:
+    """A checksum of the middles of a few images. `read` takes an offset and a size."""
+    checksum, count = 0, min(len(rows), _IMAGES_PROBED)
+    for offset, size, *_ in rows[np.linspace(0, len(rows) - 1, count, dtype=int)].tolist():
+        length = min(size, _BYTES_PROBED)
+        checksum = zlib.crc32(read(offset + (size - length) // 2, length), checksum)
+    return checksum
+
+
+MAX_LABEL_BYTES, MAX_LIST_BYTES = 1024, 2**16
+_MAX_JSON_BYTES = 16 * 2**20
+_JSON_EXAMPLES = 8  # in each shard, to list the fields from
+_NOTES = ("cls", "json", "txt")
+
+
+class MemberChoice(NamedTuple):
+    """Which members make a sample, by what follows the key's dot, in lower case."""
+
+    image: str | None = None  # None: any image
+    label: str = "cls"
+    json_path: str | None = None  # within the label member
+
+    @classmethod
+    def parse(cls, image: str | None, label: str | None) -> "MemberChoice":
+        image, label = image and image.lower().lstrip("."), (label or "cls").lstrip(".")
+        if label.lower().startswith("json."):
+            return cls(image, "json", label[len("json.") :])
+        return cls(image, label.lower())
+
+
+def scan_shard(file: BinaryIO, size: int, fields: MemberChoice) -> Contents:
+    """Raises tarfile.ReadError if the tar is damaged. Other problems are in the scanned."""
+    scan = _Scan(file, fields)
+    for member in read_members(file, size):
+        scan.add(member)
+    return scan.contents()
+
+
+class _Scan:
+    def __init__(self, file: BinaryIO, fields: MemberChoice) -> None:
+        self.file = file
+        self.fields = fields
+        self.scanned = ScanResult()
+        self.members: dict[str, Member] = {}
+        self.labels: dict[str, str | None] = {}  # by member
+        self.paths: dict[str, str] = {}  # by key
+        self.unnamed_images: set[str] = set()  # members known for images only by their bytes
+        self.json_fields: Counter[str] = Counter()
+        self.json_examples = 0
+
+    def add(self, member: Member) -> None:
+        """Contents are read as they pass, since going back costs a remote shard a request."""
+        if is_system_file(member.name):
+            return
+        if member.name in self.members:
+            self._problem(member, "is in the tar twice. Keys must differ within a shard.")
+        self.members[member.name] = member
+        if member.target is None and member.is_regular:
+            self._look_into(member)
+
+    def contents(self) -> Contents:
+        samples: defaultdict[str, list[tuple[str, Member]]] = defaultdict(list)
+        self._follow_unnamed_links()
+        for name, member in self.members.items():
+            key, suffix = self._split(name)
+            samples[key].append((suffix, member))
+
+        self._set_aside_companions(samples)
+
+        images, counts = [], Counter[str]()
+        for members in samples.values():
+            images += self._labelled_images(members, counts)
+        place = {name: number for number, name in enumerate(self.members)}
+        images.sort(key=lambda image: place[image[0].name])
+
+        numbers: dict[str, int] = {}
+        rows = [
+            (m.offset, m.size, numbers.setdefault(label, len(numbers)) if label else NO_LABEL, 0)
+            for m, label in images
+        ]
+        names = [member.name for member, _ in images]
+        if splits := mixed_splits(names):
+            message = f"holds several splits: {splits}. Make a tar of each."
+            self.scanned.problems.append((None, message))
+        self.scanned.labels = list(numbers)
+        self.scanned.fields = dict(counts) | dict.fromkeys(self.json_fields, counts["json"])
+        self.scanned.folders = list(dict.fromkeys(map(folder_of, names)))[:2]
+        paths = [self.paths.get(self._split(name)[0], name) for name in names if self.paths]
+        return Contents(np.array(rows, dtype=ROW), names, self.scanned, paths)
+
+    def _follow_unnamed_links(self) -> None:
+        """A file that a named image links to, as in a store of blobs, is no sample of its own."""
+        links = [member for member in self.members.values() if member.target]
+        for link in links:
+            # With no suffix it may stand for a whole folder, so it must lead somewhere.
+            is_unnamed = not self._split(link.name)[1]
+            if is_unnamed and self._file(link) and link.target in self.unnamed_images:
+                self.unnamed_images.add(link.name)
+        named = [link for link in links if self._is_image(self._split(link.name)[1])]
+        self.unnamed_images -= {link.target for link in named}
+
+    def _set_aside_companions(self, samples: dict[str, list[tuple[str, Member]]]) -> None:
+        """One 0.v2.png beside 0.jpg is a sample, but a 0.seg.png beside each is its mask."""
+        images = {key for key, members in samples.items() if self._is_any_image(members)}
+        companions = sorted(
+            key for key in images if len(samples[key]) == 1 and key.rpartition(".")[0] in images
+        )
+        if len(companions) < 2 or 3 * len(companions) < len(images):
+            return
+        members = [samples.pop(key)[0][1] for key in companions]
+        self._count_strays(members)
+        if not self.fields.image:
+            message = "is a second image of a sample. Choose one with data.image_field."
+            self._problem(members[0], message)
+
+    def _is_any_image(self, members: list[tuple[str, Member]]) -> bool:
+        return any(self._is_image(suffix) for suffix, _ in members)
+
+    def _count_strays(self, members: list[Member]) -> None:
+        self.scanned.strays += len(members)
+        self.scanned.first_stray = self.scanned.first_stray or members[0].name
+
+    def _labelled_images(
+        self, members: list[tuple[str, Member]], counts: Counter[str]
+    ) -> list[tuple[Member, str | None]]:
+        """Of the members that share a key."""
+        images = [member for suffix, member in members if self._is_image(suffix)]
+        images = images or [member for _, member in members if member.name in self.unnamed_images]
+        label = self._label([member for suffix, member in members if suffix == self.fields.label])
+        if not images:
+            if label:
+                message = "is a label but no image has its key. Is data.image_field needed?"
+                self._label_problem(members[0][1], message)
+            self._count_strays([member for _, member in members])
+            return []
+        if len(images) > 1 and (label or any(suffix in _NOTES for suffix, _ in members)):
+            message = f"and {images[1].name!r} are two images of one sample."
+            self._problem(images[0], f"{message} Choose one with data.image_field.")
+            return []
+        counts.update(suffix for suffix, _ in members if suffix)
+        return [(file, label) for image in images if (file := self._file(image))]
+
+    def _label(self, members: list[Member]) -> str | None:
+        if len(members) > 1:
+            self._label_problem(members[0], f"and {members[1].name!r} are two labels of one key.")
+        if not members or not (file := self._file(members[0])):
+            return None
+        return self.labels[file.name] if file.name in self.labels else self._read_label(file)
+
+    def _file(self, member: Member) -> Member | None:
+        if not (file := follow(member, self.members)):
+            self._problem(
+                member,
+                f"is a link to {member.target!r}, which is no file in the tar. "
+                "Make the tar with --dereference.",
+            )
+        elif not file.is_regular:
+            self._problem(member, "is a sparse file or a device. Make the tar without --sparse.")
+        elif file.size > MAX_FILE_BYTES:
+            self._problem(member, f"is over the limit of {MAX_FILE_BYTES >> 20} MiB.")
+        else:
+            return file
+        return None
+
+    def _look_into(self, member: Member) -> None:
+        key, suffix = self._split(member.name)
+        if suffix == FILEPATH:
+            self.paths[key] = self._read(member, MAX_LIST_BYTES).decode(errors="surrogateescape")
+        if suffix == self.fields.label:
+            self.labels[member.name] = self._read_label(member)
+        if suffix == "json" and self.json_examples < _JSON_EXAMPLES:
+            self.json_examples += 1
+            self.json_fields.update(_paths(self._read_json(member), "json"))
+        is_known = suffix in (*_NOTES, FILEPATH, self.fields.label) or self._is_image(suffix)
+        if not (is_known or self.fields.image) and has_signature(
+            self._read(member, SIGNATURE_BYTES)
+        ):
+            self.unnamed_images.add(member.name)
+
+    def _read_label(self, member: Member) -> str | None:
+        if (path := self.fields.json_path) is None:
+            value = self._read(member, MAX_LIST_BYTES + 1).decode("utf-8-sig", "surrogateescape")
+        elif (content := self._read_json(member)) is None:
+            self._label_problem(member, f"is not JSON, or is over {_MAX_JSON_BYTES >> 20} MiB.")
+            return None
+        elif (value := _at_path(content, path)) is None:
+            return None
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        most = MAX_LIST_BYTES if text.startswith("[") else MAX_LABEL_BYTES
+        parts = value if isinstance(value, list) else [value]
+        is_flat = not any(isinstance(part, list | dict) for part in parts)
+        if len(text.encode(errors="replace")) <= most and is_plain_text(text.strip()) and is_flat:
+            return text.strip()
+        message = f"holds {text[:40]!r}. A label is one number or one name, or a list of them."
+        self._label_problem(member, message)
+        return None
+
+    def _read_json(self, member: Member) -> Any:
+        text = self._read(member, _MAX_JSON_BYTES)
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            return None
+
+    def _read(self, member: Member, limit: int) -> bytes:
+        self.file.seek(member.offset)
+        return self.file.read(min(member.size, limit))
+
+    def _split(self, name: str) -> tuple[str, str]:
+        """Key and field. A key may hold dots, so only a chosen field can span several."""
+        for chosen in self.fields.image, self.fields.label:
+            if chosen and name[-len(chosen) - 1 :].lower() == f".{chosen}":
+                return name[: -len(chosen) - 1], chosen
+        key, dot, suffix = name.rpartition(".")
+        return (key, suffix.lower()) if dot and "/" not in suffix else (name, "")
+
+    def _is_image(self, suffix: str) -> bool:
+        return suffix == self.fields.image if self.fields.image else f".{suffix}" in IMAGE_SUFFIXES
+
+    def _problem(self, member: Member, message: str) -> None:
+        self.scanned.problems.append((member.name, message))
+
+    def _label_problem(self, member: Member, message: str) -> None:
+        self.scanned.label_problems.append((member.name, message))
+
+
+def folder_of(name: str) -> str:
+    return posixpath.basename(posixpath.dirname(name))
+
+
+def _at_path(content: Any, path: str) -> Any:
+    """`a.b` is the key "a.b", or else b within a."""
+    if not isinstance(content, dict):
+        return None
+    outer, _, inner = path.partition(".")
+    return content[path] if path in content else _at_path(content.get(outer), inner)
+
+
+def _paths(content: Any, path: str) -> list[str]:
+    if not isinstance(content, dict):
+        return [] if path == "json" else [path]
+    if path.count(".") > 2:
+        return []
+    return [inner for key, value in content.items() for inner in _paths(value, f"{path}.{key}")]

@@ -1,0 +1,304 @@
+"""WebDataset shards as a data source: any sample can be read with one request."""
+
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vitscale.config import DataConfig
+from vitscale.credentials import redact_address
+from vitscale.data.io.disk_cache import DiskCache
+from vitscale.data.io.images import IMAGE_SUFFIXES
+from vitscale.data.io.locating import locate_file
+from vitscale.data.io.paths import StoragePath
+from vitscale.data.io.remote import RemotePath
+from vitscale.data.io.retries import RetryPolicy
+from vitscale.data.labels.class_lists import given_class_list
+from vitscale.data.labels.metadata import BY_FOLDER, is_metadata
+from vitscale.data.labels.tables import ColumnChoice, may_be_for_another_set
+from vitscale.data.problems import Problem, printable
+from vitscale.data.sources.base import DataSource, LabelColumn, Pending, Role
+from vitscale.data.sources.discovery import Found, Shard, find_shards
+from vitscale.data.sources.index import (
+    FOLDER,
+    MAX_PROBLEMS,
+    TABLE,
+    Index,
+    LabelSource,
+    ShardProblem,
+    Summary,
+    build_index,
+    cache_shards,
+    names_of_samples,
+)
+from vitscale.data.sources.reader import Reader, changed
+from vitscale.data.sources.scan import MemberChoice
+from vitscale.data.sources.side_files import MANIFEST
+from vitscale.data.sources.tar import FILEPATH, LABELS
+from vitscale.errors import UserError, did_you_mean
+
+_AS_INDEXED = (
+    "The run goes on with the samples and labels that it began with; a resume compares them."
+)
+
+
+class Shards(DataSource):
+    def __init__(self, paths: Sequence[str], data: DataConfig, role: Role) -> None:
+        super().__init__(paths, data, role)
+        retry_policy = RetryPolicy.of(data)
+        table_name = (role == "val" and data.val_labels) or data.labels
+        table = locate_file(table_name, retry_policy) if table_name else None
+
+        found = find_shards(paths, role, retry_policy)
+        if data.val_list if role == "val" else data.train_list:
+            raise UserError(
+                f"data.{role}_list chooses among a folder's images, but {_listed(paths)} holds "
+                "shards. Unpack them, or pack each split by itself."
+            )
+        self.task = None if table or data.label_field else found.task
+        self._label_field = data.label_field or (LABELS if found.task else None)
+        in_members = None if self._label_field == FOLDER else self._label_field
+        fields = MemberChoice.parse(data.image_field, in_members)
+        self._cached, damage = cache_shards(found.shards, fields)
+        self.shards: list[Shard] = [cached.shard for cached in self._cached]
+        self.index, self.table = self._labelled_index(table)
+        self.rows, summary = self.index.rows, self.index.summary
+        files = [each.file for each in self._cached]
+        self.reader = Reader(files, self.rows, summary.probes, DiskCache.of(data))
+        self._class_lists = found.class_names, given_class_list(data)
+        self._table_status = self.table and self.table.status()
+        self.table_rows = (str(self.table), self.index.rows_used) if self.table else None
+        self.is_remote = self.reader.is_remote
+
+        is_numbered = summary.source not in (TABLE, FOLDER, None)
+        self.class_names = found.class_names if is_numbered else summary.columns
+        empty = [] if len(self) or damage else [no_images(summary, paths)]
+        self.problems = found.problems + damage + _named(summary.problems, self.shards) + empty
+        self.problems += contradictions(summary, self.shards, found, data)
+        self.is_test_split = found.is_test_split
+        self.notes = found.notes + notes(summary, self.table)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def read(self, sample: int) -> bytes:
+        return self.reader.read(sample)
+
+    def request(self, samples: Sequence[int]) -> list[Pending]:
+        return self.reader.request(samples)
+
+    def cancel_requests(self) -> None:
+        self.reader.cancel_requests()
+
+    def key(self, sample: int) -> str:
+        """The image's path before `vitscale pack`, or else its name in its shard."""
+        shard = int(self.rows["shard"][sample])
+        names = names_of_samples(self._cached[shard], may_skip=self.index.summary.skipped > 0)
+        return names[sample - bisect_left(self.rows["shard"], shard)]
+
+    def file_of(self, sample: int) -> str:
+        return str(self.shards[self.rows["shard"][sample]])
+
+    def sizes(self) -> np.ndarray:
+        return self.rows["size"]
+
+    def files(self) -> list[tuple[str, int, int]]:
+        starts = [bisect_left(self.rows["shard"], n) for n in range(len(self.shards) + 1)]
+        names = (printable(shard.source.name) for shard in self.shards)
+        return list(zip(names, np.diff(starts).tolist(), self.index.summary.probes, strict=True))
+
+    def changes(self) -> list[Problem]:
+        places = (s.source for s in self.shards if isinstance(s.source, StoragePath))
+        for folder in {place.parent for place in places}:
+            folder.forget_listings()
+        try:
+            found = find_shards(self.paths, self.role, RetryPolicy.of(self.data))
+            now = {shard.source: shard for shard in found.shards}
+            problems = [
+                self._change(number, now.pop(shard.source, None))
+                for number, shard in enumerate(self.shards)
+            ]
+            has_other_table = self.table and self.table.status() != self._table_status
+            class_lists = found.class_names, given_class_list(self.data)
+        except UserError as error:
+            return [Problem(f"The data can't be listed again. {error}", stops_training=False)]
+        remarks: list[tuple[str, str | None]] = [
+            (f"has been added since the run began. {_AS_INDEXED}", str(s)) for s in now
+        ]
+        if has_other_table:
+            remarks.append((f"{self.table} has been written to or touched. {_AS_INDEXED}", None))
+        if class_lists != self._class_lists:
+            remarks.append(
+                (f"The class list of {_listed(self.paths)} has changed. {_AS_INDEXED}", None)
+            )
+        return [*filter(None, problems), *(Problem(*r, stops_training=False) for r in remarks)]
+
+    def _change(self, number: int, now: Shard | None) -> Problem | None:
+        then = self.shards[number]
+        if now and now.status == then.status:
+            return None
+        # A local one is checked at each read, so no step has used its new bytes.
+        place = self.reader.files[number][0]
+        if (
+            now
+            and isinstance(place, RemotePath)
+            and not self.reader.is_same(number, now.status.size, place.read)
+        ):
+            return changed(then)
+        what = "has been written to or touched" if now else "is gone"
+        return Problem(
+            f"{what} since the run began. {_AS_INDEXED}", str(then), stops_training=False
+        )
+
+    def label_column(self) -> LabelColumn:
+        summary = self.index.summary
+        places, are_names = self.rows["label"], summary.source == FOLDER
+        return LabelColumn(summary.labels, places, summary.first_samples, summary.counts, are_names)
+
+    def label_problems(self) -> list[Problem]:
+        return label_problems(self.index.summary, self.shards, self.paths, self.data)
+
+    def shared_with(self, val: "Shards") -> int:
+        own = {shard.status.identity for shard in self.shards}
+        pairs = zip(val.shards, val.index.summary.shard_sizes, strict=True)
+        return sum(samples for shard, samples in pairs if shard.status.identity in own)
+
+    def survey(self) -> dict[str, Any]:
+        summary = self.index.summary
+        return {"shards": len(self.shards), "labels_from": summary.source, "fields": summary.fields}
+
+    def _labelled_index(self, table: StoragePath | None) -> tuple[Index, StoragePath | None]:
+        data = self.data
+        own_labels = LabelSource(self._label_field, None, ColumnChoice(task=data.task or self.task))
+        if table is None:
+            return build_index(self._cached, own_labels), None
+        index = build_index(self._cached, LabelSource(None, table, ColumnChoice.of(data)))
+        if may_be_for_another_set(data) and not index.rows_used.any():
+            without = build_index(self._cached, own_labels)
+            if without.summary.source:
+                return without, None
+        return index, table
+
+
+# What an index's summary means for the user, in words.
+
+_FIELDS_SHOWN = 30
+
+
+def contradictions(
+    summary: Summary, shards: Sequence[Shard], found: Found, data: DataConfig
+) -> list[Problem]:
+    """Hold the shards against their side files. Ours has a checksum, so it is not the wrong one."""
+    problems, copies = [], _copies(summary, shards, found)
+    has_usual_fields = not (data.label_field or data.image_field)
+    for number, shard in enumerate(shards):
+        claim, samples = shard.claim, summary.shard_sizes[number]
+        side_file = claim.side_file if claim else found.strays.get(shard)
+        checksums = summary.checksums[number : number + 1] if has_usual_fields else []
+        if shard in copies:
+            message = f"is a copy of {copies[shard]}, so its samples would count twice."
+        elif shard in found.strays:
+            message = f"is not listed in {side_file}."
+        elif claim and claim.samples not in (None, samples):
+            message = f"has {samples:,} samples, but {side_file} says {claim.samples:,}."
+        elif claim and claim.checksum is not None and checksums not in ([], [claim.checksum]):
+            message = f"is not the one that {side_file} lists: it has other images or labels."
+        else:
+            continue
+        stops = data.check_manifest and (side_file == MANIFEST or shard in copies)
+        fix = "Move it away or restore it. If it is meant, set --data.check_manifest false."
+        problems.append(
+            Problem(f"{message} {fix if stops else 'It is used.'}", str(shard), None, stops)
+        )
+    return problems
+
+
+def _copies(summary: Summary, shards: Sequence[Shard], found: Found) -> dict[Shard, Shard]:
+    """Find shards that repeat another, and are unlisted or named as a copy is: "a (1).tar"."""
+    alike = defaultdict(list)
+    for shard, samples, probe in zip(shards, summary.shard_sizes, summary.probes, strict=True):
+        alike[shard.status.size, samples, probe].extend([shard] if samples else [])
+    copies: dict[Shard, Shard] = {}
+    for group in filter(None, alike.values()):
+        first, *others = sorted(group, key=lambda each: (each in found.strays, len(each.stem)))
+        named = re.compile(rf"{re.escape(first.stem)}[ ._(-].*")
+        copies |= {s: first for s in others if s in found.strays or named.fullmatch(s.stem)}
+    return copies
+
+
+def no_images(summary: Summary, sources: Sequence[str]) -> Problem:
+    message = f"The shards at {_listed(sources)} hold no images."
+    if summary.skipped:
+        message += f" All {summary.skipped:,} are skipped, for a negative {summary.source}."
+    elif summary.first_stray:
+        message += f" They hold such as {summary.first_stray!r}; see data.image_field."
+    return Problem(message)
+
+
+def label_problems(
+    summary: Summary, shards: Sequence[Shard], sources: Sequence[str], data: DataConfig
+) -> list[Problem]:
+    problems = _named(summary.label_problems, shards)
+    if summary.merged_folders and not data.label_field:
+        message = (
+            "The images in {} and in {} would be one class, since those folders have one name. If "
+            "so, set --data.label_field folder. If not, give a table as --data.labels."
+        )
+        problems.append(Problem(message.format(*summary.merged_folders)))
+    if summary.source == FOLDER and is_metadata(summary.first_stray or "") and not data.label_field:
+        message = (
+            f"If {summary.first_stray} has the labels, unpack it and give it as --data.labels."
+        )
+        problems.append(Problem(f"{message} {BY_FOLDER}"))
+    if summary.labels:
+        return problems
+    if summary.source == TABLE:
+        example = f"Its rows have keys such as {summary.first_row!r} (data.key_column)."
+        return [
+            Problem(f"The table labels no image at {_listed(sources)}. {example} {problems[0]}")
+        ]
+    wanted = data.label_field or "cls"
+    if wanted.lstrip(".") in summary.fields and problems:  # It is there, and holds no label.
+        return problems
+    fields = sorted(summary.fields, key=lambda name: (name.count("."), name))[:_FIELDS_SHOWN]
+    could_label = [
+        name for name in summary.fields if f".{name}" not in (*IMAGE_SUFFIXES, f".{FILEPATH}")
+    ]
+    nothing = Problem(
+        f"The samples at {_listed(sources)} have no labels in the field {wanted}. "
+        f"The fields found are: {', '.join(fields)}."
+        f"{did_you_mean(f'json.{wanted}', could_label) if data.label_field else ''} "
+        f"Give one of them, or {FOLDER}, as data.label_field, or give a table as data.labels."
+    )
+    return [nothing, *(p for p in problems if not p.message.startswith("has no label"))]
+
+
+def notes(summary: Summary, table: StoragePath | None) -> list[str]:
+    """What is no problem if the user means it."""
+    found = []
+    if summary.source == FOLDER:
+        found.append(f"The labels are the images' folders, such as {summary.labels[0]!r}.")
+    if summary.skipped:
+        found.append(f"{summary.skipped:,} samples are skipped, for a negative {summary.source}.")
+    if summary.strays:
+        found.append(
+            f"{summary.strays:,} members belong to no image, such as {summary.first_stray!r}."
+        )
+    if table and summary.labels:
+        unused = f" {summary.unused_rows:,} of its rows, such as {summary.first_row!r}, name none."
+        found.append(f"The images' labels are from {table}.{unused if summary.unused_rows else ''}")
+    return found
+
+
+def _named(problems: list[ShardProblem], shards: Sequence[Shard]) -> list[Problem]:
+    named = [Problem(message, str(shards[shard]), key) for shard, key, message in problems]
+    if len(named) >= MAX_PROBLEMS:
+        named.append(Problem(f"Only the first {MAX_PROBLEMS:,} such problems are listed."))
+    return named
+
+
+def _listed(sources: Sequence[str]) -> str:
+    return ", ".join(map(redact_address, sources[:3])) + (" and more" if sources[3:] else "")

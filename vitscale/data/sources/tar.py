@@ -1,0 +1,158 @@
+"""Reading a tar's members, with the checks that tarfile leaves out, and writing a shard."""
+
+import io
+import posixpath
+import tarfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, cast
+
+from vitscale.data.io.images import (
+    is_system_file,
+)
+from vitscale.store.atomic import make_durable
+
+NO_LABEL = -1
+LABELS, FILEPATH = "labels", "filepath"  # the members that pack writes beside an image and its cls
+
+_MAX_HEADER_BYTES = 2**20  # a long name, or extended attributes
+_MAX_PADDING_BYTES = 4 * 2**20
+_MAX_LINKS_IN_A_ROW = 40
+
+
+class Member(NamedTuple):
+    name: str  # without a leading ./ or /
+    offset: int  # of its bytes, in the outermost tar
+    size: int
+    target: str | None = None  # a link's
+    is_regular: bool = True  # not a sparse file or a device
+
+
+def read_members(file: BinaryIO, size: int) -> Iterator[Member]:
+    """All but folders. A tar inside it counts as a folder of its name.
+
+    Raises tarfile.ReadError if it is damaged or cut short.
+    """
+    for member in _members(file, 0, size, folder=""):
+        if member.name.lower().endswith(".tar") and member.size and not is_system_file(member.name):
+            try:
+                yield from _members(file, member.offset, member.size, folder=member.name[:-4])
+            except tarfile.ReadError as error:
+                raise tarfile.ReadError(f"in its member {member.name!r}, {error}") from error
+        else:
+            yield member
+
+
+def follow(link: Member, by_name: dict[str, Member]) -> Member | None:
+    """The link with its target's bytes, if those are in the tar."""
+    member: Member | None = link
+    for _ in range(_MAX_LINKS_IN_A_ROW):
+        if member is None or member.target is None:
+            return member and member._replace(name=link.name)
+        member = by_name.get(member.target)
+    return None
+
+
+def _members(file: BinaryIO, start: int, size: int, folder: str) -> Iterator[Member]:
+    window = _Window(file, start, size)
+    try:
+        with tarfile.TarFile(fileobj=cast(BinaryIO, window), encoding="utf-8") as tar:
+            while info := tar.next():
+                tar.members.clear()  # type: ignore[attr-defined]
+                # A negative size would send tarfile round for ever.
+                if info.size < 0 or tar.offset <= info.offset:
+                    raise tarfile.ReadError(f"the header at byte {info.offset:,} is damaged")
+                if tar.offset > size:
+                    raise tarfile.ReadError(f"it ends inside {info.name!r}")
+                if not info.isdir():
+                    yield _member(info, start, folder)
+            _check_ending(window, tar.offset, size)
+    except tarfile.ReadError:
+        raise
+    except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:
+        if window.is_reading:  # the storage has failed, not the tar
+            raise
+        raise tarfile.ReadError(f"a header is damaged ({error})") from error
+
+
+def _member(info: tarfile.TarInfo, start: int, folder: str) -> Member:
+    name = _clean(f"{folder}/{info.name}")
+    if info.islnk():
+        return Member(name, 0, 0, _clean(f"{folder}/{info.linkname}"))
+    if info.issym():
+        return Member(name, 0, 0, _clean(posixpath.join(posixpath.dirname(name), info.linkname)))
+    return Member(
+        name, start + info.offset_data, info.size, None, info.isfile() and not info.sparse
+    )
+
+
+def _clean(name: str) -> str:
+    return posixpath.normpath(name.lstrip("/"))
+
+
+def _check_ending(window: "_Window", offset: int, size: int) -> None:
+    """tarfile takes a cut between members, a damaged header or a hole for the end."""
+    window.seek(offset)
+    padding = size - offset
+    if padding < 2 * tarfile.BLOCKSIZE or padding % tarfile.BLOCKSIZE:
+        raise tarfile.ReadError(f"it is cut short after byte {offset:,}")
+    blocks = iter(lambda: window.read(_MAX_HEADER_BYTES), b"")
+    if padding > _MAX_PADDING_BYTES or any(block.strip(b"\0") for block in blocks):
+        raise tarfile.ReadError(f"it is damaged at byte {offset:,}, or another tar is joined there")
+
+
+class _Window(io.RawIOBase):
+    """Part of a file, with a position of its own."""
+
+    def __init__(self, file: BinaryIO, start: int, size: int) -> None:
+        self._file = file
+        self._start = start
+        self._size = size
+        self._position = 0
+        self.is_reading = False
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset
+        return offset
+
+    def read(self, size: int = -1) -> bytes:
+        if not 0 <= size <= _MAX_HEADER_BYTES or self._position < 0:
+            raise tarfile.ReadError(f"the header before byte {self._position:,} is damaged")
+        if self._position >= self._size:
+            return b""
+        self.is_reading = True
+        self._file.seek(self._start + self._position)
+        content = self._file.read(min(size, self._size - self._position))
+        self.is_reading = False
+        self._position += len(content)
+        return content
+
+
+class Sample(NamedTuple):
+    key: str
+    suffix: str
+    encoded: bytes
+    label: int | list[Any]
+    path: str | None = None
+
+
+def write_shard(path: Path, samples: Iterable[Sample]) -> int:
+    """Returns how many there were."""
+    from webdataset import TarWriter  # imports torch
+
+    count = 0
+    # An open file, because webdataset would run a name that starts with `pipe:`.
+    with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
+        for key, suffix, encoded, label, original in samples:
+            field = LABELS if isinstance(label, list) else "cls"  # webdataset reads that as an int
+            notes = {field: None if label == NO_LABEL else str(label), FILEPATH: original}
+            written = {
+                k: text.encode(errors="surrogateescape") for k, text in notes.items() if text
+            }
+            writer.write({"__key__": key, suffix: encoded, **written})
+            count += 1
+    make_durable(path)
+    return count

@@ -1,0 +1,1 @@
+"""The process that vitscale runs in: its launcher, its workers, its signals and its console."""

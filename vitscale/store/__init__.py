@@ -1,0 +1,1 @@
+"""What vitscale writes to disk: atomic writes, versioned JSON files and the run folder."""
