@@ -18,7 +18,7 @@ from tests.support.runs import EVERYTHING_RANDOM, tiny_config
 from tests.support.servers import Server, web
 from tests.support.shards import contents, open_samples, read_with_tarfile, write_labelled
 from vitscale import UserError
-from vitscale.data.io import remote
+from vitscale.data.io import remote, retries
 from vitscale.data.io.remote import filesystem
 from vitscale.data.pipeline.batches import BatchShard, TrainBatches
 from vitscale.data.pipeline.loader import Loader
@@ -28,7 +28,7 @@ from vitscale.errors import Fault
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(remote, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.001)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from vitscale.cli.parser import Parser
 from vitscale.cluster.submission import Submission
 from vitscale.config import load_config, to_yaml
 from vitscale.config.built_in import BUILT_IN
-from vitscale.config.plugins import SEAMS_WITH_SETTINGS, find, read_fields, registered
+from vitscale.config.plugins import SEAMS_WITH_SETTINGS, find, registered
 from vitscale.config.slurm import SlurmConfig
 from vitscale.config.timm_flags import TIMM_FLAGS
 from vitscale.store.run_folder import RunFolder
@@ -105,14 +105,9 @@ def test_a_job_runs_the_plugin_as_it_was_and_stored_files_import_nothing(
 
 
 @pytest.mark.parametrize("seam", SEAMS_WITH_SETTINGS)
-def test_the_built_ins_settings_are_read_rightly_without_importing_them(seam):
-    def essence(fields):
-        return {
-            n: (str(f.annotation), f.default, f.description, f.metadata) for n, f in fields.items()
-        }
-
-    for name, target in BUILT_IN[seam].items():
-        assert essence(read_fields(target)) == essence(find(seam, name).Settings.model_fields)
+def test_the_table_of_built_ins_names_the_settings_that_each_class_has(seam):
+    for name, built_in in BUILT_IN[seam].items():
+        assert built_in.settings is find(seam, name).Settings
 
 
 def test_timms_flags_name_ours():
