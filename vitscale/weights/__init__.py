@@ -1,1 +1,1 @@
-"""The formats that weights and training state are stored in."""
+"""Reads and writes weights and training state, in vitscale's formats and other libraries'."""

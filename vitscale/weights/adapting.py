@@ -1,4 +1,4 @@
-"""A source's weights in a model with another input size, pooling or head."""
+"""Fits a source's weights to a model with another input size, pooling or head."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -19,24 +19,30 @@ from vitscale.weights.sources import Source, Tensors, listed, shapes_of
 
 log = logging.getLogger(__name__)
 
-TABULAR_POSITIONS = ("sincos", "2d")  # a learned table can start as one of these
+TABULAR_POSITIONS = ("sincos", "2d")  # A learned table can start from one of these.
 
 
 def architecture_differences(old: ModelConfig, new: ModelConfig) -> list[str]:
-    """The fields that the weights fix, in which `new` differs."""
+    """Return the architecture fields, which the weights fix, in which `new` differs from `old`."""
 
-    def effect(config: ModelConfig, field: str) -> object:
+    def effective_value(config: ModelConfig, field: str) -> object:
         special = {"mlp_size": config.mlp_width, "layer_scale": bool(config.layer_scale)}
         return special.get(field, getattr(config, field))
 
-    fields = [field for field in ARCHITECTURE if effect(old, field) != effect(new, field)]
+    fields = [
+        field
+        for field in ARCHITECTURE
+        if effective_value(old, field) != effective_value(new, field)
+    ]
     becomes_a_table = old.positions in TABULAR_POSITIONS and new.positions == "learned"
     return [field for field in fields if not (field == "positions" and becomes_a_table)]
 
 
 def check_architecture(source: Source, config: ModelConfig) -> None:
+    """Raise if `config` contradicts the architecture that the weights were made with."""
     old = source.card.model
-    if field := next(iter(architecture_differences(old, config)), None):
+    if differences := architecture_differences(old, config):
+        field = differences[0]
         raise UserError(
             f"model.{field} is {getattr(config, field)}, but the weights of {source.name} were "
             f"made with {getattr(old, field)}. Leave it unset: it comes with the weights."
@@ -49,13 +55,15 @@ def adapt(
     head_rows: Sequence[int] | None,
     keeps_final_norm: bool = True,
 ) -> Tensors:
-    """The tensors that carry over. All that is dropped, resized or new is logged.
+    """Return the source's tensors that `config` can use, and log what is dropped, resized or new.
 
-    `head_rows` are the classes of the old head to keep, in their new order.
+    `head_rows` are the classes of the old head to keep, in their new order. None drops the head.
     """
     check_architecture(source, config)
     old, tensors, expected = source.card.model, source.tensors(), shapes_of(config)
-    changes = [*source.notes, *([] if config.is_resnet else _fit_positions(tensors, old, config))]
+    changes = list(source.notes)
+    if not config.is_resnet:
+        changes += _fit_positions(tensors, old, config)
     if not keeps_final_norm:
         for name in [name for name in tensors if name.startswith(("norm.", "fc_norm."))]:
             changes.append(f"dropped  {name} {tuple(tensors.pop(name).shape)}")
@@ -65,8 +73,8 @@ def adapt(
             tensors[f"{after}.{part}"] = tensors.pop(f"{before}.{part}")
             changes.append(f"moved    {before}.{part} to {after}.{part}")
 
-    is_as_wide = old.features == config.features
-    if head_rows and not is_as_wide:
+    same_width = old.features == config.features
+    if head_rows and not same_width:
         raise UserError(
             f"The head of {source.name} takes {old.pool} pooling, which has another width than "
             f"{config.pool}. Leave model.pool unset, or replace the head."
@@ -74,7 +82,7 @@ def adapt(
     for name in list(tensors):
         is_head = name.startswith("head.")
         fits = name in expected and (
-            is_as_wide or not name.startswith(("pre_logits.", "projection."))
+            same_width or not name.startswith(("pre_logits.", "projection."))
         )
         if not fits or (is_head and head_rows is None):
             changes.append(f"dropped  {name} {tuple(tensors.pop(name).shape)}")
@@ -99,7 +107,11 @@ def adapt_objective(
     without: tuple[str, ...],
     optional: tuple[str, ...],
 ) -> Tensors:
-    """A decoder, or the like, carries over whole or not at all, but for `optional` prefixes."""
+    """Return the source's objective tensors, such as a decoder's: all of them or none.
+
+    Stored names that start with a prefix in `without` are ignored. Those that start with one in
+    `optional` may be missing or of another shape.
+    """
     stored = source.read_objective() if expected else {}
     tensors = {name: tensor for name, tensor in stored.items() if not name.startswith(without)}
     fitting = {name: t for name, t in tensors.items() if t.shape == expected.get(name)}
@@ -116,6 +128,7 @@ def adapt_objective(
 
 
 def _fit_positions(tensors: Tensors, old: ModelConfig, new: ModelConfig) -> list[str]:
+    """Resize the position tensors in place to the new grid. Return lines for the log."""
     before = {name: tensor for name, tensor in tensors.items() if "pos" in name}
     if new.positions == "learned":
         tensors["pos_embed"] = _learned_table(tensors, old, new)
@@ -130,11 +143,12 @@ def _fit_positions(tensors: Tensors, old: ModelConfig, new: ModelConfig) -> list
     if _grid_in_words(old) == _grid_in_words(new):
         return []
     names = ["the sincos positions"] if new.positions == "sincos" else before
-    is_smoothed = new.antialias_positions or new.positions != "learned"
-    rule = f", bicubic with{'' if is_smoothed else 'out'} antialiasing"
-    rule *= old.grid != new.grid and new.positions != "sincos"
+    method = ""
+    if old.grid != new.grid and new.positions != "sincos":
+        is_antialiased = new.antialias_positions or new.positions != "learned"
+        method = f", bicubic {'with' if is_antialiased else 'without'} antialiasing"
     return [
-        f"resized  {n}: from {_grid_in_words(old)} to {_grid_in_words(new)}{rule}" for n in names
+        f"resized  {n}: from {_grid_in_words(old)} to {_grid_in_words(new)}{method}" for n in names
     ]
 
 
@@ -144,14 +158,15 @@ def _grid_in_words(config: ModelConfig) -> str:
 
 
 def _learned_table(tensors: Tensors, old: ModelConfig, new: ModelConfig) -> torch.Tensor:
+    """Return the old positions as a learned table for the new grid: (1, positions, width)."""
     if old.positions == "sincos":
         table = sincos_positions(old.grid, old.width)
     elif old.positions == "2d":
         table = join_axes(tensors["pos_y"], tensors["pos_x"])
     else:
         table = tensors["pos_embed"]
-    of_class = table[:, :1] if old.has_class_position else torch.zeros_like(table[:, :1])
-    of_patches = resize_positions(
+    class_row = table[:, :1] if old.has_class_position else torch.zeros_like(table[:, :1])
+    patch_rows = resize_positions(
         table[:, -old.patches :], old.grid, new.grid, new.antialias_positions
     )
-    return torch.cat([of_class, of_patches], dim=1) if new.has_class_position else of_patches
+    return torch.cat([class_row, patch_rows], dim=1) if new.has_class_position else patch_rows

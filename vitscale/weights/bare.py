@@ -1,4 +1,4 @@
-"""A state dict with no config: from timm, torchvision, OpenCLIP, or the authors' own code."""
+"""Reads a state dict that has no config: from timm, torchvision, OpenCLIP or authors' own code."""
 
 import math
 import re
@@ -14,12 +14,12 @@ from vitscale.config.model import image_sides
 from vitscale.config.names import FAMILIES, SIZES, size_name
 from vitscale.errors import UserError
 from vitscale.weights.card import NORMALISATIONS, Origin
-from vitscale.weights.formats import WeightFormat, make_card, refuse
-from vitscale.weights.licences import as_metadata
-from vitscale.weights.sources import PROJECTION, Source, Tensors, listed, without_folders
-from vitscale.weights.state_dicts import dropping, read_state_dict
+from vitscale.weights.formats import WeightFormat, make_card, refuse_features
+from vitscale.weights.licences import hub_licence_fields
+from vitscale.weights.sources import PROJECTION, Source, Tensors, listed, public_name
+from vitscale.weights.state_dicts import dropped_note, read_state_dict
 
-_OUR_NAMES = re.compile(
+_KNOWN_NAMES = re.compile(
     r"(cls|reg)_token|pos_embed|projection\.weight|attn_pool\.latent|blocks\.\d+\.(ls[12]\.gamma|attn\.[qv]_bias)"
     r"|(patch_embed\.proj|norm(_pre)?|fc_norm|pre_logits\.fc|head"
     r"|attn_pool\.(q|kv|proj|norm|mlp\.fc[12])"
@@ -51,13 +51,13 @@ _RENAMED = {
     # Users' own.
     r"^(fc|classifier)\.": "head.",
 }
-# Of pre-training, of a head with several layers, or computed anew.
+# These tensors serve pre-training or a head of several layers, or are recomputed on loading.
 _NOT_NEEDED = re.compile(
     r"(mask_token|masked_embed|decoder\w*|head\.(\d+|mlp|last_layer\w*)|(dino|ibot|lm)_head"
     r"|proj(ectors?|ection_head)?|predictor|criterion|loss\w*|local_cls_norm|rope_embed)(?=\.|$)"
 )
-# A tensor that only this family's files have, in the order in which they are tried.
-_SIGNS = {
+# Each pattern matches a tensor that only one family has. The first match decides.
+_FAMILY_MARKERS = {
     r"storage_tokens|rope_embed\.periods": "dinov3",
     r"register_tokens": "dinov2",
     r"(ln|norm)_pre\.weight": "clip",
@@ -81,38 +81,42 @@ _SIDE_WITHOUT_POSITIONS = 256
 
 
 class Bare(WeightFormat):
+    """The fallback format, whose settings are inferred from the tensors."""
+
     def detect(self, file: Path) -> bool:
-        """It is asked last."""
+        """Accept any file, since this format is tried last."""
         return True
 
     def open(self, name: str, file: Path, hints: Mapping[str, Any]) -> Source:
-        """From the shapes. What they don't tell is from `hints`, or else is the family's usual."""
+        """Infer the settings from the shapes, then from `hints`, then from the family."""
         saved = read_state_dict(file, hints)
         if any("embeddings.patch_embedding" in key for key in saved.tensors):
             raise UserError(f"{name} is from transformers, and needs its config.json beside it.")
         inner = {re.sub(r"^head\.fc\.", "head.", key): t for key, t in saved.tensors.items()}
         if "ln_pre.weight" in inner and "proj" in inner:  # OpenCLIP's
             inner[PROJECTION] = inner.pop("proj").T
-        tensors, notes = under_our_names(inner)
+        tensors, notes = rename_tensors(inner)
         _require_a_vit(name, tensors)
         family = _family_of(saved.tensors, tensors, is_teacher="teacher" in saved.prefix)
-        # A bias of zero may be a zero-shot head's, but its size would hardly be a projection's.
+        # A zero-shot head has a zero bias too, but its size is rarely a multiple of 128.
         if is_projection(tensors) and not len(tensors["head.weight"]) % 128:
             notes += take_projection(tensors)
         if "head.weight" not in tensors:
-            notes += _take_head_beside(tensors, saved.beside)
+            notes += _take_sibling_head(tensors, saved.siblings)
         if "head.weight" in tensors and tensors.pop(PROJECTION, None) is not None:
-            notes += dropping([PROJECTION])
-        model = _from_shapes(tensors)
-        model |= _positions(name, tensors, model, saved.tensors.get("rope_embed.periods"), hints)
-        model |= _guesses(name, model, family, saved.tensors, hints)
+            notes += dropped_note([PROJECTION])
+        model = _settings_from_shapes(tensors)
+        model |= _position_settings(
+            name, tensors, model, saved.tensors.get("rope_embed.periods"), hints
+        )
+        model |= _guessed_settings(name, model, family, saved.tensors, hints)
 
         published = _AUTHORS_FILE.match(file.name)
-        data = _PREPROCESSING.get(family or "", {}) | (
-            _SATELLITE if published and published[2] else {}
-        )
-        licence = as_metadata(published and _LICENCES[published[1]])
-        origin = Origin(name=without_folders(name), family=family, licence=licence)
+        data = _PREPROCESSING.get(family or "", {})
+        if published and published[2]:
+            data = data | _SATELLITE
+        licence = hub_licence_fields(published and _LICENCES[published[1]])
+        origin = Origin(name=public_name(name), family=family, licence=licence)
         card = make_card(name, model, data, None, origin)
         card.is_normalisation_known = family is not None
         unknown_gelu = (
@@ -120,7 +124,10 @@ class Bare(WeightFormat):
             "OpenAI's CLIP, MetaCLIP and the models named quickgelu, and exact for LAION's others."
         )
         return Source(
-            *(name, card, tensors.copy, _assumptions(name, card.model)),
+            name,
+            card,
+            tensors.copy,
+            assumptions=_describe_assumptions(name, card.model),
             notes=saved.notes + notes,
             is_pool_guessed=True,
             unknown_gelu=unknown_gelu if family == "clip" and "gelu" not in hints else "",
@@ -128,65 +135,65 @@ class Bare(WeightFormat):
         )
 
 
-def under_our_names(saved: Tensors) -> tuple[Tensors, list[str]]:
-    """Without what a classifier doesn't need, and with notes on that for the log."""
+def rename_tensors(saved: Tensors) -> tuple[Tensors, list[str]]:
+    """Return the tensors that a classifier needs under vitscale's names, and lines for the log."""
     tensors, notes = {}, []
     for name, tensor in saved.items():
-        for theirs, ours in _RENAMED.items():
-            name = re.sub(theirs, ours, name)
+        for pattern, replacement in _RENAMED.items():
+            name = re.sub(pattern, replacement, name)
         tensors[name] = tensor
     for name in list(tensors):
         if ".fc1_g." in name:
             halves = tensors.pop(name), tensors.pop(name.replace("fc1_g", "fc1_x"))
             tensors[name.replace("fc1_g", "fc1")] = torch.cat(halves)
-        elif name.endswith("qkv.bias_mask"):  # DINOv3 multiplies the keys' part by 0
+        elif name.endswith("qkv.bias_mask"):  # DINOv3 multiplies the keys' bias by 0.
             del tensors[name]
             q, _, v = tensors.pop(name.removesuffix("_mask")).chunk(3)
-            tensors |= {
-                name.replace("qkv.bias_mask", n): t for n, t in (("q_bias", q), ("v_bias", v))
-            }
+            tensors[name.replace("qkv.bias_mask", "q_bias")] = q
+            tensors[name.replace("qkv.bias_mask", "v_bias")] = v
     for name in {"cls_token", "pos_embed"} & tensors.keys():
         tensors[name] = tensors[name].reshape(1, -1, tensors[name].shape[-1])
 
     layers = {name.rpartition(".")[0] for name in tensors if name.startswith("head.")}
-    if len(layers) == 1 and re.fullmatch(r"head\.\d+", only := layers.pop()):
-        tensors = {name.replace(f"{only}.", "head."): t for name, t in tensors.items()}
-        notes.append(f"moved    {only} to head, as if only dropout came before it")
+    layer = layers.pop() if len(layers) == 1 else ""
+    if re.fullmatch(r"head\.\d+", layer):
+        tensors = {name.replace(f"{layer}.", "head."): t for name, t in tensors.items()}
+        notes.append(f"moved    {layer} to head, as if only dropout came before it")
     unneeded = {name: match[0] for name in tensors if (match := _NOT_NEEDED.match(name))}
     kept = {name: tensor for name, tensor in tensors.items() if name not in unneeded}
-    return kept, notes + dropping(unneeded.values())
+    return kept, notes + dropped_note(unneeded.values())
 
 
-def _take_head_beside(tensors: Tensors, beside: Mapping[str, Tensor]) -> list[str]:
-    """From a module of a backbone and one Linear, as fine-tuning scripts write it."""
-    layers = {name.rpartition(".")[0] for name in beside if not re.match("criterion|loss", name)}
-    if len(layers) != 1 or not re.fullmatch(
-        r"(head|fc|classifier|linear)(\.\d+)?", only := layers.pop()
-    ):
+def _take_sibling_head(tensors: Tensors, siblings: Mapping[str, Tensor]) -> list[str]:
+    """Use a lone Linear beside the backbone as the head, as fine-tuning scripts often save it."""
+    layers = {name.rpartition(".")[0] for name in siblings if not re.match("criterion|loss", name)}
+    layer = layers.pop() if len(layers) == 1 else ""
+    if not re.fullmatch(r"(head|fc|classifier|linear)(\.\d+)?", layer):
         return []
-    weight = beside.get(f"{only}.weight")
+    weight = siblings.get(f"{layer}.weight")
     if weight is None or weight.shape[1:] != tensors["patch_embed.proj.weight"].shape[:1]:
         return []
     tensors |= {
-        name.replace(only, "head"): t for name, t in beside.items() if name.startswith(only)
+        name.replace(layer, "head"): t for name, t in siblings.items() if name.startswith(layer)
     }
-    return [f"kept     {only} after all, as the head"]
+    return [f"kept     {layer} after all, as the head"]
 
 
 def is_projection(tensors: Tensors) -> bool:
-    """timm stores CLIP's as a head, with a bias that is exactly zero."""
+    """Return whether the head is CLIP's projection, which timm stores with a bias of zeros."""
     is_there = {"norm_pre.weight", "head.bias", "head.weight"} <= tensors.keys()
     return is_there and bool(tensors["head.weight"].any() and not tensors["head.bias"].any())
 
 
 def take_projection(tensors: Tensors) -> list[str]:
+    """Rename the head to the projection, in place. Return a line for the log."""
     tensors[PROJECTION] = tensors.pop("head.weight")
     del tensors["head.bias"]
     return ["moved    head to projection, since it is CLIP's and no classifier"]
 
 
 def fold_register_positions(tensors: Tensors, has_class_token: bool) -> None:
-    """timm may give the registers positions, which are only added to them."""
+    """Add the registers' positions, which timm may store, into the registers themselves."""
     table, start = tensors["pos_embed"].float(), int(has_class_token)
     end = start + tensors["reg_token"].shape[1]
     tensors["reg_token"] = tensors["reg_token"] + table[:, start:end]
@@ -196,10 +203,11 @@ def fold_register_positions(tensors: Tensors, has_class_token: bool) -> None:
 def _require_a_vit(name: str, tensors: Tensors) -> None:
     if not {"patch_embed.proj.weight", "blocks.0.attn.qkv.weight"} <= tensors.keys():
         raise UserError(f"{name} holds no ViT that vitscale knows. It has {listed(tensors, 3)}.")
-    unknown = [key for key in tensors if not _OUR_NAMES.fullmatch(key)]
-    unknown += [PROJECTION] * (PROJECTION in tensors and "norm_pre.weight" not in tensors)
+    unknown = [key for key in tensors if not _KNOWN_NAMES.fullmatch(key)]
+    if PROJECTION in tensors and "norm_pre.weight" not in tensors:
+        unknown.append(PROJECTION)
     kernel = tensors["patch_embed.proj.weight"].shape
-    refuse(
+    refuse_features(
         name,
         {
             "a distillation token": "dist_token" in tensors,
@@ -215,8 +223,8 @@ def _require_a_vit(name: str, tensors: Tensors) -> None:
 
 
 def _family_of(saved: Tensors, tensors: Tensors, is_teacher: bool) -> str | None:
-    for sign, family in _SIGNS.items():
-        if any(re.fullmatch(sign, name) for name in saved):
+    for marker, family in _FAMILY_MARKERS.items():
+        if any(re.fullmatch(marker, name) for name in saved):
             return family
     if "blocks.0.ls1.gamma" in tensors:
         if "pos_embed" not in tensors:
@@ -226,7 +234,7 @@ def _family_of(saved: Tensors, tensors: Tensors, is_teacher: bool) -> str | None
     return "dino" if is_teacher else None
 
 
-def _from_shapes(tensors: Tensors) -> dict[str, Any]:
+def _settings_from_shapes(tensors: Tensors) -> dict[str, Any]:
     width, _, patch, _ = tensors["patch_embed.proj.weight"].shape
     hidden = tensors["blocks.0.mlp.fc2.weight"].shape[1]
     has_qv_bias = "blocks.0.attn.q_bias" in tensors
@@ -253,13 +261,14 @@ def _from_shapes(tensors: Tensors) -> dict[str, Any]:
     }
 
 
-def _positions(
+def _position_settings(
     name: str,
     tensors: Tensors,
     model: dict[str, Any],
     periods: Tensor | None,
     hints: Mapping[str, Any],
 ) -> dict[str, Any]:
+    """Infer the kind of positions and the input size. `periods` are RoPE's, if they are stored."""
     patch, has_token, registers = model["patch_size"], model["class_token"], model["registers"]
     if "pos_embed" not in tensors:
         is_dinov3 = registers == 4 and model["layer_scale"] and not model["fc_norm"]
@@ -272,11 +281,12 @@ def _positions(
         return {
             "positions": "rope",
             "image_size": side,
-            **_rope_of(name, periods, model["width"], hints),
+            **_rope_settings(name, periods, model["width"], hints),
         }
 
-    # The user's size is the file's own if it has as many patches. Otherwise the file's is square.
-    rows, extras = tensors["pos_embed"].shape[1], (has_token, 0, has_token + registers)
+    # The user's size is taken if its patch count fits the table. Otherwise the grid must be square.
+    rows = tensors["pos_embed"].shape[1]
+    extras = (has_token, 0, has_token + registers)  # The possible counts of rows for no patch.
     asked = image_sides(hints["image_size"]) if "image_size" in hints else None
     sizes = filter(None, (asked, (math.isqrt(rows) * patch,) * 2))
     for height, width in sizes:
@@ -293,22 +303,24 @@ def _positions(
     )
 
 
-def _rope_of(
+def _rope_settings(
     name: str, periods: Tensor | None, width: int, hints: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The authors store the periods, which may be rounded to bf16."""
+    """Recover RoPE's base and the head count from the stored periods, which may be in bf16."""
     if periods is None:
         return {"rope_base": hints.get("rope_base", 100)}
     periods, exponents = periods.float(), torch.arange(len(periods)) / len(periods)
     fitted = float(periods[-1] ** (1 / exponents[-1]))
     bases = (b for b in (100, fitted) if periods.allclose(b**exponents, rtol=0.01))
-    refuse(name, {"RoPE periods that are no powers of one base": not (base := next(bases, None))})
+    base = next(bases, None)
+    refuse_features(name, {"RoPE periods that are not powers of one base": not base})
     return {"rope_base": base, "heads": width // (4 * len(periods))}
 
 
-def _guesses(
+def _guessed_settings(
     name: str, model: dict[str, Any], family: str | None, saved: Tensors, hints: Mapping[str, Any]
 ) -> dict[str, Any]:
+    """Return the settings that no shape shows, from `hints` or from the family's defaults."""
     size = size_name(model["depth"], model["width"], model["mlp"])
     given = hints.get("heads") if hints.get("width", model["width"]) == model["width"] else None
     if not (heads := model.get("heads") or given or (size and SIZES[size]["heads"])):
@@ -319,19 +331,21 @@ def _guesses(
         or not model["class_token"]
         or (family == "dinov3" and model["num_classes"])
     )
+    pool = "mean" if is_mean else "token"
+    is_plain_dinov2 = family == "dinov2" and not model["registers"] and "mask_token" in saved
     usual = {"gelu": "exact", "norm_eps": FAMILIES.get(family or "", {}).get("norm_eps", 1e-6)}
     return {
         **{field: hints.get(field, value) for field, value in usual.items()},
         "heads": heads,
-        "pool": "attention" if "attn_pool.latent" in saved else "mean" if is_mean else "token",
-        "antialias_positions": family != "dinov2"
-        or bool(model["registers"])
-        or "mask_token" not in saved,
+        "pool": "attention" if "attn_pool.latent" in saved else pool,
+        "antialias_positions": not is_plain_dinov2,
     }
 
 
-def _assumptions(name: str, model: ModelConfig) -> str:
-    parts = [f"{model.heads} heads", f"{model.gelu} GELU" * (model.mlp == "gelu")]
+def _describe_assumptions(name: str, model: ModelConfig) -> str:
+    parts = [f"{model.heads} heads"]
+    if model.mlp == "gelu":
+        parts.append(f"{model.gelu} GELU")
     parts += [f"norm_eps {model.norm_eps:g}", f"{model.pool} pooling"]
     if model.positions == "rope":
         parts.append(f"DINOv3's RoPE with base {model.rope_base:g}")
@@ -340,6 +354,6 @@ def _assumptions(name: str, model: ModelConfig) -> str:
     if model.classes:
         parts.append(f"a {model.activation} head")
     return (
-        f"{name} has no config.json, so it is taken to have {', '.join(filter(None, parts))}. Set "
+        f"{name} has no config.json, so it is taken to have {', '.join(parts)}. Set "
         f"the model settings that differ."
     )

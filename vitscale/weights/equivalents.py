@@ -1,4 +1,4 @@
-"""The same function from other tensors, for a library that lacks one of our settings."""
+"""Rewrites a model's tensors for a library that lacks one of its settings. Outputs don't change."""
 
 from typing import Any
 
@@ -11,10 +11,10 @@ from vitscale.model import Network, VisionTransformer
 from vitscale.weights.sources import Tensors, shapes_of
 
 
-def restated(model: Network, **fields: Any) -> tuple[Tensors, list[str]]:
-    """Its state dict under these settings, and remarks on what that changes.
+def equivalent_state_dict(model: Network, **fields: Any) -> tuple[Tensors, list[str]]:
+    """Return a state dict that computes the same under `fields`, and remarks on what changed.
 
-    They may add biases, and add or remove the patch bias, the class position and LayerScale.
+    `fields` may add biases, and add or remove the patch bias, the class position and LayerScale.
     Any positions that are added to the patches become one learned table.
     """
     old, tensors = model.config, model.state_dict()
@@ -24,10 +24,9 @@ def restated(model: Network, **fields: Any) -> tuple[Tensors, list[str]]:
         raise UserError(
             "Neither library's ViT has these relative positions. Use vitscale.load_model."
         )
-    new = old.model_copy(
-        update=fields if old.positions == "rope" else {"positions": "learned"} | fields
-    )
-    remarks = _restate_table(tensors, model, new) if old.positions != "rope" else []
+    has_table = old.positions != "rope"
+    new = old.model_copy(update={"positions": "learned"} | fields if has_table else fields)
+    remarks = _rewrite_positions(tensors, model, new) if has_table else []
     if old.fc_norm and not new.fc_norm:
         tensors = {name.replace("fc_norm.", "norm."): t for name, t in tensors.items()}
     if old.layer_scale and not new.layer_scale:
@@ -43,7 +42,8 @@ def restated(model: Network, **fields: Any) -> tuple[Tensors, list[str]]:
     return tensors, remarks
 
 
-def _restate_table(tensors: Tensors, model: VisionTransformer, new: ModelConfig) -> list[str]:
+def _rewrite_positions(tensors: Tensors, model: VisionTransformer, new: ModelConfig) -> list[str]:
+    """Store the positions in `tensors` as the learned table that `new` needs. Return remarks."""
     old, remarks = model.config, []
     table = model.positions_on(old.grid)
     table = torch.zeros(1, old.patches, old.width) if table is None else table.detach()

@@ -1,4 +1,4 @@
-"""Writing a model as another library's folder, with a model card for the Hub."""
+"""Writes a model as another library's folder, with a model card for the Hugging Face Hub."""
 
 import json
 import logging
@@ -18,7 +18,7 @@ from vitscale.weights.checkpoint import PRECISION
 from vitscale.weights.formats import Converted, WeightFormat
 from vitscale.weights.licences import files_of, licence_of
 from vitscale.weights.loading import build_model
-from vitscale.weights.sources import Source, shapes_of, without_folders
+from vitscale.weights.sources import Source, public_name, shapes_of
 from vitscale.weights.tensor_files import write_tensor_file
 
 log = logging.getLogger(__name__)
@@ -36,13 +36,16 @@ def export(
     headless: bool = False,
     overwrite: bool = False,
 ) -> None:
-    """With the input size and preprocessing of `config`. `folder` appears once it is whole."""
+    """Write `source` in the format of `library`, with the input size and preprocessing of `config`.
+
+    `folder` appears only once it is complete.
+    """
     source.require_finished()
     folder = new_folder(folder, overwrite, [source.name.partition("#")[0]])
     target = find("format", library)()
     if type(target).convert is WeightFormat.convert:
         raise UserError(f"The format {library} can only be read.")
-    card = _card(source, config, target, headless)
+    card = _exported_card(source, config, target, headless)
     if card.model.pre_logits and not target.holds_pre_logits(card.model):
         raise UserError(
             f"{library}'s classifier has no pre-logits layer (model.pre_logits), but this one has. "
@@ -52,7 +55,7 @@ def export(
     converted = target.convert(model, card)
     for remark in converted.remarks:
         log.info("%s", remark)
-    for origin in filter(_lacks_its_licence, card.origins):
+    for origin in filter(_lacks_licence_text, card.origins):
         log.warning("%s: %s", origin.name, _ADD_THE_LICENCE)
     try:
         with staged_folder(folder, overwrite) as draft:
@@ -61,21 +64,23 @@ def export(
                 (draft / name).write_text(json.dumps(content, indent=2) + "\n")
             for name, text in _licence_files(card).items():
                 (draft / name).write_text(text, encoding="utf-8", newline="")
-            write_readme(
+            _write_readme(
                 draft / "README.md", folder.name, card, library, target.usage(card), converted
             )
     except OSError as error:
         raise UserError(f"Can't write {folder}: {error}") from error
 
 
-def _card(source: Source, config: Config, target: WeightFormat, headless: bool) -> ModelCard:
+def _exported_card(
+    source: Source, config: Config, target: WeightFormat, headless: bool
+) -> ModelCard:
     old = source.card
     card = describe_model(config, None if headless else old.class_names, old)
     training = old.training
     if training and (card.preprocessing, card.model.grid) != (old.preprocessing, old.model.grid):
-        training = training.model_copy(update={"evaluation": {}})  # it was measured otherwise
+        training = training.model_copy(update={"evaluation": {}})  # The scores don't apply.
     model = card.model.model_copy(update={"num_classes": 0, "projection": None} if headless else {})
-    if headless and model.pool == "token_and_mean":  # no library joins them without a head
+    if headless and model.pool == "token_and_mean":  # No library has this pooling without a head.
         model = model.model_copy(update={"pool": "token", "pre_logits": False})
     if headless and not target.holds_pre_logits(model):
         model = model.model_copy(update={"pre_logits": False})
@@ -84,13 +89,13 @@ def _card(source: Source, config: Config, target: WeightFormat, headless: bool) 
 
 # The model card that the Hugging Face Hub shows.
 
-_SECTIONS = ("model", "objective", "augment", "optim", "finetune")
-# The others are paths, which are not for publishing, or say nothing of what was learned.
-_SETTINGS = (
-    *("train.batch_size", "train.duration", "train.warmup", "train.seed", "data.run_length"),
-    *("data.task", "data.balance", "data.white_level", "train.fp8", PRECISION),
-    *("data.mean", "data.std", "data.interpolation", "data.center_crop", "data.resize"),
-)
+_PUBLIC_SECTIONS = ("model", "objective", "augment", "optim", "finetune")
+# The remaining settings are private paths, or say nothing about what was learned.
+_PUBLIC_SETTINGS = (
+    "train.batch_size", "train.duration", "train.warmup", "train.seed", "data.run_length",
+    "data.task", "data.balance", "data.white_level", "train.fp8", PRECISION,
+    "data.mean", "data.std", "data.interpolation", "data.center_crop", "data.resize",
+)  # fmt: skip
 _SCORES = {
     "top1": "Top-1 {top1:.2f}% and top-5 {top5:.2f}%",
     "map": "mAP {map:.2f}%",
@@ -103,7 +108,7 @@ _OUTPUTS = {
 }
 
 
-def write_readme(
+def _write_readme(
     path: Path, title: str, card: ModelCard, library: str, usage: str, converted: Converted
 ) -> None:
     model, data = card.model, card.preprocessing
@@ -115,50 +120,55 @@ def write_readme(
     metadata |= card.origin.licence if card.origin else {}
     sections = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False, default_flow_style=None)}---",
-        f"# {_as_text(title)}",
+        f"# {_escape(title)}",
         f"A {kind} of {parameters:,} parameters: {model.shape}, {model.pixels}, "
         f"{head}. Exported by vitscale {__version__}.",
         *converted.remarks,
-        "## Use" + f"\n\n```python\n{usage}```" * bool(usage),
+        f"## Use\n\n```python\n{usage}```" if usage else "## Use",
         f"Images are resized ({data.interpolation}, {data.resize}), cut to their central "
         f"{data.center_crop:.1%}, and normalised with mean {data.mean} and std {data.std}.",
-        *([_OUTPUTS[model.activation]] if model.classes else []),
-        f"## Accuracy\n\n{_accuracy(card)}",
-        f"## Recipe\n\n{_recipe(card.training)}",
-        *["## Licence"] * bool(card.origins),
-        *(_licence(origin, card) for origin in card.origins),
     ]
+    if model.classes:
+        sections.append(_OUTPUTS[model.activation])
+    sections += [
+        "## Accuracy",
+        _describe_accuracy(card),
+        "## Recipe",
+        _describe_recipe(card.training),
+    ]
+    if card.origins:
+        sections += ["## Licence", *(_describe_licence(origin, card) for origin in card.origins)]
     path.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
 
 
-def _licence(origin: Origin, card: ModelCard) -> str:
+def _describe_licence(origin: Origin, card: ModelCard) -> str:
     how = (
         "derive from" if origin is card.origin else "were distilled from a model that derives from"
     )
-    start, licence = f"These weights {how} {_as_text(origin.name)}", licence_of(origin)
+    start, licence = f"These weights {how} {_escape(origin.name)}", licence_of(origin)
     files = [
         name for name, text in _licence_files(card).items() if text in files_of(origin).values()
     ]
     see = f" See {', '.join(files)}." if files else ""
-    see += f" {_ADD_THE_LICENCE}" if _lacks_its_licence(origin) else ""
+    see += f" {_ADD_THE_LICENCE}" if _lacks_licence_text(origin) else ""
     if licence:
-        return f"{start}, whose licence is {_as_text(licence)}.{see}"
+        return f"{start}, whose licence is {_escape(licence)}.{see}"
     return f"{start}.{see or ' Its files state no licence, so check it before you share them.'}"
 
 
 def _licence_files(card: ModelCard) -> dict[str, str]:
-    """Return the texts by file name. Those of a teacher have its number before their names."""
+    """Return the licence texts by file name. A teacher's files are named like teacher1-LICENSE."""
     files = files_of(card.origin)
     for number, origin in enumerate(card.taught_by, start=1):
         files |= {f"teacher{number}-{name}": text for name, text in files_of(origin).items()}
     return files
 
 
-def _lacks_its_licence(origin: Origin) -> bool:
+def _lacks_licence_text(origin: Origin) -> bool:
     return origin.licence.get("license") == "other" and not files_of(origin)
 
 
-def _accuracy(card: ModelCard) -> str:
+def _describe_accuracy(card: ModelCard) -> str:
     training = card.training
     metrics = training.evaluation if training and card.model.classes else {}
     prefix = "ema" if training and training.is_ema else "val"
@@ -166,9 +176,9 @@ def _accuracy(card: ModelCard) -> str:
     stated = [text.format(**scores) for name, text in _SCORES.items() if name in scores]
     if not training or not stated:
         return "None was measured for these weights with these settings."
-    images = {"training": "images, which include some that it was trained on,"}.get(
-        training.scored_on, f"{training.scored_on} images"
-    )
+    images = f"{training.scored_on} images"
+    if training.scored_on == "training":
+        images = "images, which include some that it was trained on,"
     text = (
         f"{stated[0]}, measured on the run's {metrics['val_samples']:,.0f} {images} after step "
         f"{training.step:,}."
@@ -179,37 +189,39 @@ def _accuracy(card: ModelCard) -> str:
     return text
 
 
-def _recipe(training: Training | None) -> str:
+def _describe_recipe(training: Training | None) -> str:
     if training is None:
         return "Not known: the weights came without one."
     recipe: dict[str, dict[str, Any]] = {}
     for name, value in training.settings.items():
         section, _, field = name.partition(".")
-        if section in _SECTIONS or name in _SETTINGS:
+        if section in _PUBLIC_SECTIONS or name in _PUBLIC_SETTINGS:
             recipe.setdefault(section, {})[field] = value
     if teacher := training.settings.get("objective.teacher"):
-        recipe["objective"]["teacher"] = without_folders(teacher)
+        recipe["objective"]["teacher"] = public_name(teacher)
     init = training.settings.get("init")
-    start = f"from {_as_text(without_folders(init))}" if init else "from scratch"
+    start = f"from {_escape(public_name(init))}" if init else "from scratch"
     weights = "The averaged weights" if training.is_ema else "The weights"
     text = yaml.safe_dump(recipe, sort_keys=False)
-    skipped = f", of which {training.skipped_steps:,} were skipped" * bool(training.skipped_steps)
+    skipped = (
+        f", of which {training.skipped_steps:,} were skipped" if training.skipped_steps else ""
+    )
     precision = f" in {training.precision}" if training.precision else ""
     paragraphs = [
         f"{weights} after {training.step:,} steps {start}{precision}{skipped}.",
         f"```yaml\n{text}```",
-        *map(_change, training.changes),
+        *map(_describe_change, training.changes),
     ]
     return "\n\n".join(paragraphs)
 
 
-def _change(change: Change) -> str:
+def _describe_change(change: Change) -> str:
     name = change.name
-    is_public = name.partition(".")[0] in _SECTIONS or name in _SETTINGS
-    before = _as_text(str(change.before)) if is_public else "another"
-    return f"Until step {change.step:,}, {_as_text(name)} was {before}."
+    is_public = name.partition(".")[0] in _PUBLIC_SECTIONS or name in _PUBLIC_SETTINGS
+    before = _escape(str(change.before)) if is_public else "another"
+    return f"Until step {change.step:,}, {_escape(name)} was {before}."
 
 
-def _as_text(text: str) -> str:
-    """So that a name is never read as Markdown or HTML."""
+def _escape(text: str) -> str:
+    """Escape a name so that it is never read as Markdown or HTML."""
     return re.sub(r"[^\w ./-]", lambda character: f"&#{ord(character[0])};", text)

@@ -1,4 +1,4 @@
-"""The seam for other libraries' weights, and what its formats share."""
+"""The plug-in interface for other libraries' weight formats, and the helpers that they share."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,46 +10,47 @@ from vitscale.config.plugins import Plugin
 from vitscale.errors import UserError
 from vitscale.model import Network
 from vitscale.weights.card import ModelCard, Origin, Preprocessing
-from vitscale.weights.sources import Source, Tensors, without_folders
+from vitscale.weights.sources import Source, Tensors, public_name
 
 _ACTIVATIONS = {"multi_label_classification": "sigmoid", "regression": "none"}
 
 
 class Converted(NamedTuple):
-    """A model in another library's terms."""
+    """A model's files in another library's format."""
 
-    tensors: Tensors  # for model.safetensors
-    configs: dict[str, dict[str, Any]]  # JSON files, by name
-    remarks: list[str]  # on what had to change
+    tensors: Tensors  # The content of model.safetensors.
+    configs: dict[str, dict[str, Any]]  # The JSON files, by name.
+    remarks: list[str]  # Sentences on what had to change.
 
 
 class WeightFormat(Plugin):
-    """To read it, define `detect` and `open`. To write it, define `convert`."""
+    """A library's weight format. Define `detect` and `open` to read it, and `convert` to write."""
 
     seam = "format"
 
     def detect(self, file: Path) -> bool:
-        """Whether this weights file, with what is beside it, is in this format."""
+        """Return whether this weights file, with the files beside it, is in this format."""
         return False
 
     def open(self, name: str, file: Path, hints: Mapping[str, Any]) -> Source:
-        """`hints` are the user's model settings, for what the files don't say."""
+        """Open the weights. `hints` are the user's model settings, for what the files don't say."""
         raise NotImplementedError
 
     def convert(self, model: Network, card: ModelCard) -> Converted:
+        """Return the files that hold the model in this format."""
         raise NotImplementedError
 
     def holds_pre_logits(self, model: ModelConfig) -> bool:
-        """Whether this model's pre-logits layer can be written."""
+        """Return whether this format can hold the model's pre-logits layer."""
         return False
 
     def usage(self, card: ModelCard) -> str:
-        """Python that loads an exported FOLDER, for its README."""
+        """Return Python code that loads an exported FOLDER, for its README."""
         return ""
 
 
-def refuse(name: str, features: Mapping[str, object]) -> None:
-    """Raise if the model has any of these."""
+def refuse_features(name: str, features: Mapping[str, object]) -> None:
+    """Raise if the model has an unsupported feature. Each description maps to whether it has."""
     if found := [feature for feature, is_there in features.items() if is_there]:
         raise UserError(f"{name} can't be represented in vitscale. It has {'; '.join(found)}.")
 
@@ -61,14 +62,13 @@ def make_card(
     class_names: Sequence[str] | None = None,
     origin: Origin | None = None,
 ) -> ModelCard:
-    """From `model.` settings, with at least depth, width and patch_size, and `data.` settings."""
-    if model["depth"] and model.get("mlp_size") == usual_mlp_size(
-        model["width"], model.get("mlp", "gelu")
-    ):
+    """Build a card from `model.` and `data.` settings. It needs depth, width and patch_size."""
+    mlp = model.get("mlp", "gelu")
+    if model["depth"] and model.get("mlp_size") == usual_mlp_size(model["width"], mlp):
         model = model | {"mlp_size": None}
     try:
         fields = {"name": name_for(model), "recompute": "none", **model}
-        if model["depth"]:  # or the nearest name's would count
+        if model["depth"]:  # Otherwise the MLP would be that of the nearest named size.
             fields = {"mlp": "gelu", "mlp_size": None} | fields
         config = ModelConfig.parse(fields, section="model")
         preprocessing = DataConfig.parse(data or {}, section="data")
@@ -80,17 +80,17 @@ def make_card(
         model=config,
         preprocessing=Preprocessing.model_validate(preprocessing, from_attributes=True),
         class_names=None if are_numbers or len(names) != config.classes else names,
-        origin=origin or Origin(name=without_folders(name)),
+        origin=origin or Origin(name=public_name(name)),
     )
 
 
 def problem_type(model: ModelConfig) -> dict[str, str]:
-    """For a config.json: transformers' word for a head that isn't a softmax."""
+    """Return the config.json entry by which transformers marks a head that isn't a softmax."""
     kinds = {activation: kind for kind, activation in _ACTIVATIONS.items()}
     is_usual = model.activation == "softmax" or not model.classes
     return {} if is_usual else {"problem_type": kinds[model.activation]}
 
 
 def head_activation(config: Mapping[str, Any]) -> str | None:
-    """From a config.json"""
+    """Return the head's activation as a config.json states it, or None for a softmax."""
     return _ACTIVATIONS.get(config.get("problem_type") or "")

@@ -1,4 +1,4 @@
-"""A config in which the architecture and the preprocessing come with the weights."""
+"""Builds a config that takes its architecture and preprocessing from pretrained weights."""
 
 import logging
 from collections.abc import Sequence
@@ -21,38 +21,45 @@ from vitscale.weights.sources import Source
 
 log = logging.getLogger(__name__)
 
-_INPUT = ("image_size", "drop_remainder", "antialias_positions")
-_HEAD = (*POOLING, "num_classes", "pre_logits", "projection")
+_INPUT_FIELDS = ("image_size", "drop_remainder", "antialias_positions")
+_HEAD_FIELDS = (*POOLING, "num_classes", "pre_logits", "projection")
 
 
 def inherit(
     layers: Sequence[Layer], source: Source, with_head: bool, demo: bool, trains: bool = False
 ) -> Config:
-    """The source's input size, pooling and preprocessing are underneath all of `layers`.
+    """Merge `layers` (the recipes, then the flags) with the settings that come with `source`.
 
-    Its architecture wins over a recipe's, so that one recipe serves any model, and `with_head` so
-    do its pooling and its head. A flag, which is the last layer, must agree with it. Unless it
-    `trains`, which makes the weights fit the settings, nothing that bears on them may be a guess.
+    The source's input size, pooling and preprocessing are defaults, which any layer may change. Its
+    architecture wins over a recipe's, so that one recipe serves any model. If `with_head`, its
+    pooling and head win too. A flag that contradicts what wins is an error.
+
+    An unknown normalisation or GELU is refused, unless the command `trains`: training makes the
+    weights fit whichever is used.
     """
-    card, origin, (*recipes, flags) = source.card, Preset(f"the weights of {source.name}"), layers
-    of_recipes = last_values(recipes, "model")
+    *recipes, flags = layers
+    card, origin = source.card, Preset(f"the weights of {source.name}")
+    recipe_fields = last_values(recipes, "model")
     model = source.model_fields
-    defaults = {f"model.{field}": model[field] for field in (*_INPUT, *POOLING)}
+    defaults = {f"model.{field}": model[field] for field in (*_INPUT_FIELDS, *POOLING)}
     defaults |= {f"data.{field}": value for field, value in card.preprocessing}
-    stated = NORMALISATIONS.get(str(last_values(layers, "finetune").get("normalisation")))
-    if stated and not card.is_normalisation_known:
-        defaults |= {f"data.{field}": value for field, value in stated.items()}
-    head: tuple[str, ...] = _HEAD if with_head else ()
+    named_normalisation = NORMALISATIONS.get(
+        str(last_values(layers, "finetune").get("normalisation"))
+    )
+    if named_normalisation and not card.is_normalisation_known:
+        defaults |= {f"data.{field}": value for field, value in named_normalisation.items()}
+    head_fields: tuple[str, ...] = _HEAD_FIELDS if with_head else ()
     if source.is_pool_guessed and "model.pool" in flags[1]:
-        head = tuple(field for field in head if field not in ("pool", "class_token"))
-    fixed = {f"model.{field}": model[field] for field in ("name", *ARCHITECTURE, *head)}
-    if with_head:  # it is used as a classifier, whatever trained it
+        head_fields = tuple(field for field in head_fields if field not in ("pool", "class_token"))
+    fixed = {f"model.{field}": model[field] for field in ("name", *ARCHITECTURE, *head_fields)}
+    if with_head:  # The model is used as a classifier, whichever objective trained it.
         fixed |= {"objective.name": Config().objective.name}
         defaults |= {"model.head_activation": model["head_activation"]}
         if card.training:
             defaults |= {"data.white_level": card.training.settings.get("data.white_level")}
         activation = last_values(layers, "model").get("head_activation") or card.model.activation
-        defaults |= {"objective.loss": "sigmoid"} if activation == "sigmoid" else {}
+        if activation == "sigmoid":
+            defaults["objective.loss"] = "sigmoid"
         if source.objective.get("name") == Config().objective.name and "loss" in source.objective:
             defaults |= {"objective.loss": source.objective["loss"]}
             defaults |= {"data.task": _task_of(card)}
@@ -63,18 +70,18 @@ def inherit(
     if (
         not with_head
         and model["positions"] in TABULAR_POSITIONS
-        and of_recipes.get("positions") == "learned"
+        and recipe_fields.get("positions") == "learned"
     ):
         del fixed["model.positions"]
 
     config = merge_layers([(origin, defaults), *recipes, (origin, fixed), flags], demo)
     check_architecture(source, config.model)
-    for field in head:
+    for field in head_fields:
         if getattr(config.model, field) != getattr(card.model, field):
             raise UserError(f"model.{field} comes with the head of {source.name}. Leave it unset.")
-    if overruled := _overruled(of_recipes, card.model):
+    if overruled := _overruled_settings(recipe_fields, card.model):
         log.info("The recipe's %s give way to those of %s.", ", ".join(overruled), source.name)
-    is_stated = stated or {"mean", "std"} <= last_values(layers, "data").keys()
+    is_stated = named_normalisation or {"mean", "std"} <= last_values(layers, "data").keys()
     if not (card.is_normalisation_known or is_stated):
         unknown = f"{source.name} doesn't say how its images were normalised"
         if not trains:
@@ -89,18 +96,19 @@ def inherit(
     return config
 
 
-def _overruled(of_recipes: dict[str, Any], model: ModelConfig) -> list[str]:
-    asked = {field: of_recipes[field] for field in ("name", *ARCHITECTURE) if field in of_recipes}
+def _overruled_settings(recipe_fields: dict[str, Any], model: ModelConfig) -> list[str]:
+    """Return the architecture settings that the recipes ask for and the weights overrule."""
+    asked = {
+        field: recipe_fields[field] for field in ("name", *ARCHITECTURE) if field in recipe_fields
+    }
     if "name" in asked:
-        asked = (
-            {"mlp": "gelu", "mlp_size": None, "resnet_stages": ()}
-            | sizes_of(asked.pop("name"))
-            | asked
-        )
+        defaults = {"mlp": "gelu", "mlp_size": None, "resnet_stages": ()}
+        sizes = sizes_of(asked.pop("name"))
+        asked = defaults | sizes | asked
     return [f"model.{f}" for f in architecture_differences(model, model.model_copy(update=asked))]
 
 
 def _task_of(card: ModelCard) -> str | None:
-    """Before there was a data.task, each combination of names was a class."""
+    """Return the model's data.task. A card with none has each combination of labels as a class."""
     task = card.training.settings.get("data.task") if card.training else None
     return task or ("single_label" if look_combined(card.class_names) else None)

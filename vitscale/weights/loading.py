@@ -1,4 +1,4 @@
-"""A plain model from any source."""
+"""Builds a plain torch model from any source of weights."""
 
 import os
 from collections.abc import Sequence
@@ -24,11 +24,11 @@ def load_model(
     std: Sequence[float] | None = None,
     **model_fields: Any,
 ) -> Network:
-    """The model of a run, checkpoint, folder, weights file or Hugging Face id, in eval mode.
+    """Load the model of a run, checkpoint, folder, weights file or Hugging Face id, in eval mode.
 
-    The fields are those of the `--model.` flags. Another `image_size` resizes the positions, and
+    `model_fields` are the `--model.` settings. Another `image_size` resizes the positions, and
     another `num_classes` gives a new head. `model.card` has the preprocessing and the class names.
-    `mean` and `std` state a normalisation that the files don't.
+    Give `mean` and `std` if the files don't state their normalisation.
     """
     opened = open_source(os.fspath(source), ema, model_fields)
     if opened.unknown_gelu:
@@ -37,27 +37,29 @@ def load_model(
         raise UserError("Give both mean and std, or neither.")
     if mean is not None and std is not None:
         opened = replace(opened, card=opened.card.normalised_by(mean, std))
-    own, replaced = opened.model_fields, set(SET_BY_NAME if "name" in model_fields else ())
+    stored = opened.model_fields
+    replaced = set(SET_BY_NAME if "name" in model_fields else ())
     if model_fields.get("num_classes", opened.card.model.classes) != opened.card.model.classes:
         replaced |= {"head_activation", "projection"}
-    if model_fields.get("pool", own["pool"]) != own["pool"]:
+    if model_fields.get("pool", stored["pool"]) != stored["pool"]:
         replaced.add("projection")
-    kept = {field: value for field, value in own.items() if field not in replaced}
+    kept = {field: value for field, value in stored.items() if field not in replaced}
     return build_model(opened, plain_config(kept | model_fields))
 
 
 def source_of(model: Network) -> Source:
-    """A model in memory, with the weights that it has now."""
+    """Return a model in memory as a source, with its current weights."""
     if not isinstance(model, Network):
         raise UserError(
             f"A {type(model).__name__} is no vitscale model. Unwrap it first, as peft's "
             "merge_and_unload() does."
         )
     with torch.device("meta"):
-        usual = {name: type(layer) for name, layer in new_network(model.config).named_modules()}
-    if odd := [name for name, layer in model.named_modules() if type(layer) is not usual.get(name)]:
+        types = {name: type(layer) for name, layer in new_network(model.config).named_modules()}
+    replaced = [name for name, layer in model.named_modules() if type(layer) is not types.get(name)]
+    if replaced:
         raise UserError(
-            f"The model's {odd[0] or 'class'} is replaced, so its settings don't describe it."
+            f"The model's {replaced[0] or 'class'} is replaced, so its settings don't describe it."
         )
     config = Config(model=model.config, data=model.preprocessing)
     card = describe_model(config, model.card and model.card.class_names, model.card)
@@ -67,6 +69,7 @@ def source_of(model: Network) -> Source:
 
 
 def build_model(source: Source, config: ModelConfig) -> Network:
+    """Build the model of `config` in eval mode, with the source's weights wherever they fit."""
     old = source.card.model
     if config.projection not in (None, old.projection):
         raise UserError(
@@ -76,7 +79,8 @@ def build_model(source: Source, config: ModelConfig) -> Network:
     tensors = adapt(source, config, range(old.classes) if keeps_head else None)
     with torch.device("meta"):
         model = new_network(config)
-    if new := model.state_dict().keys() - tensors.keys():  # none of them is in a block
+    if new := model.state_dict().keys() - tensors.keys():
+        # No new tensor is in a block, so a model of one block is enough to initialise them.
         shallow = {"depth": min(config.depth, 1), "resnet_stages": (1,) * len(config.resnet_stages)}
         fresh = new_network(config.model_copy(update=shallow)).state_dict()
         tensors |= {name: fresh[name] for name in new}

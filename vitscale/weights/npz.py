@@ -1,4 +1,4 @@
-"""Google's .npz files, from vision_transformer and big_vision."""
+"""Reads Google's .npz files, from vision_transformer and big_vision."""
 
 import math
 import re
@@ -16,10 +16,10 @@ import torch
 
 from vitscale.config.names import stride_of
 from vitscale.errors import UserError
-from vitscale.weights.formats import WeightFormat, make_card, refuse
+from vitscale.weights.formats import WeightFormat, make_card, refuse_features
 from vitscale.weights.sources import Source, Tensors, listed
 
-_ENDS = {
+_MODULES_OUTSIDE_BLOCKS = {
     "embedding": "patch_embed.proj",
     "Transformer/encoder_norm": "norm",
     "pre_logits": "pre_logits.fc",
@@ -27,13 +27,13 @@ _ENDS = {
     "conv_root": "patch_embed.backbone.stem.conv",
     "gn_root": "patch_embed.backbone.stem.norm",
 }
-_WHOLE = {
+_PLAIN_TENSORS = {
     "cls": "cls_token",
     "pos_embedding": "pos_embed",
     "Transformer/posembed_input/pos_embedding": "pos_embed",
 }
 # The two code bases number a block's modules differently.
-_IN_A_BLOCK = {
+_BLOCK_MODULES = {
     r"LayerNorm_0": "norm1",
     r"LayerNorm_[12]": "norm2",
     r"MultiHeadDotProductAttention_\d/out": "attn.proj",
@@ -52,24 +52,26 @@ class Npz(WeightFormat):
         return file.suffix.lower() == ".npz"
 
     def open(self, name: str, file: Path, hints: Mapping[str, Any]) -> Source:
-        return open_npz(name, file)
+        return _open_npz(name, file)
 
 
-def open_npz(name: str, file: Path) -> Source:
+def _open_npz(name: str, file: Path) -> Source:
     stored = {re.sub(r"^(opt/target|params)/", "", key): key for key in _keys(file)}
     unknown = [
-        key for key in stored if not _our_name(key) and not key.startswith(("opt/", "chrono/"))
+        key for key in stored if not _vitscale_name(key) and not key.startswith(("opt/", "chrono/"))
     ]
-    refuse(name, {f"unexpected tensors: {listed(unknown)}": unknown})
-    keys = {ours: key for short, key in stored.items() if (ours := _our_name(short))}
+    refuse_features(name, {f"unexpected tensors: {listed(unknown)}": unknown})
+    keys = {new_name: key for short, key in stored.items() if (new_name := _vitscale_name(short))}
 
-    def shape(ours: str) -> tuple[int, ...]:
-        return _array(file, keys[ours]).shape
+    def shape(new_name: str) -> tuple[int, ...]:
+        return _array(file, keys[new_name]).shape
 
     patch, _, _, width = shape("patch_embed.proj.weight")
     units = Counter(key.split(".")[3] for key in keys if key.endswith(".conv1.weight"))
     stages = [units[stage] for stage in sorted(units)]
-    refuse(name, {"a ResNet root with no stages": "conv_root/kernel" in stored and not stages})
+    refuse_features(
+        name, {"a ResNet root with no stages": "conv_root/kernel" in stored and not stages}
+    )
     patch *= stride_of(stages)
     has_token, is_learned = "cls_token" in keys, "pos_embed" in keys
     side = math.isqrt(shape("pos_embed")[1]) if is_learned else _SIDE_WITHOUT_POSITIONS // patch
@@ -90,30 +92,34 @@ def open_npz(name: str, file: Path) -> Source:
         "class_position": not (has_token and is_learned) or rows > side**2,
         "gelu": "tanh",
     }
-    # As vision_transformer evaluates: the whole image, in [-1, 1].
+    # vision_transformer evaluates on the whole image, scaled to [-1, 1].
     card = make_card(name, model, {"center_crop": 1.0, "resize": "squash"}, None)
     return Source(name, card, partial(_read, file, keys))
 
 
-def _our_name(key: str) -> str | None:
+def _vitscale_name(key: str) -> str | None:
+    """Return vitscale's name for a Flax parameter, or None if it has none."""
     module, _, part = key.rpartition("/")
-    if key in _WHOLE or part not in _PARTS:
-        return _WHOLE.get(key)
-    if module in _ENDS:
-        return f"{_ENDS[module]}.{_PARTS[part]}"
+    if key in _PLAIN_TENSORS or part not in _PARTS:
+        return _PLAIN_TENSORS.get(key)
+    if module in _MODULES_OUTSIDE_BLOCKS:
+        return f"{_MODULES_OUTSIDE_BLOCKS[module]}.{_PARTS[part]}"
     if unit := re.fullmatch(r"block(\d)/unit(\d+)/(conv|gn)([123]|_proj)", module):
         kind = "conv" if unit[3] == "conv" else "norm"
         layer = f"downsample.{kind}" if unit[4] == "_proj" else kind + unit[4]
-        place = f"stages.{int(unit[1]) - 1}.blocks.{int(unit[2]) - 1}"
-        return f"patch_embed.backbone.{place}.{layer}.{_PARTS[part]}"
-    for theirs, ours in _IN_A_BLOCK.items():
-        if match := re.fullmatch(rf"Transformer/encoderblock_(\d+)/{theirs}", module):
-            return f"blocks.{match[1]}.{ours}.{_PARTS[part]}"
+        prefix = f"stages.{int(unit[1]) - 1}.blocks.{int(unit[2]) - 1}"
+        return f"patch_embed.backbone.{prefix}.{layer}.{_PARTS[part]}"
+    for pattern, new_name in _BLOCK_MODULES.items():
+        if match := re.fullmatch(rf"Transformer/encoderblock_(\d+)/{pattern}", module):
+            return f"blocks.{match[1]}.{new_name}.{_PARTS[part]}"
     return None
 
 
 def _read(file: Path, keys: dict[str, str]) -> Tensors:
-    """Flax's kernels are (inputs, outputs), and attention's have the heads as an axis."""
+    """Read the tensors in torch's layout.
+
+    Flax's kernels are (inputs, outputs), and those of attention have an axis for the heads.
+    """
     tensors = {}
     for name, key in keys.items():
         tensor = torch.from_numpy(_array(file, key))

@@ -1,4 +1,4 @@
-"""Weights from anywhere, under our names: a run, checkpoint, folder, file or Hugging Face id."""
+"""Opens weights from a run, a checkpoint, a folder, a file or a Hugging Face id as a `Source`."""
 
 import logging
 import os
@@ -51,23 +51,25 @@ PROJECTION = "projection.weight"
 
 @dataclass(frozen=True)
 class Source:
+    """A model's card, and a way to read its weights under vitscale's tensor names."""
+
     name: str
     card: ModelCard
-    read: Callable[[], Tensors]  # late, since a run needs the card long before the weights
-    assumptions: str = ""  # what the files don't say
-    # A self-supervised objective's settings, and its own tensors, such as a decoder's.
+    read: Callable[[], Tensors]  # It is lazy, since a run needs the card long before the weights.
+    assumptions: str = ""  # A warning about the settings that had to be guessed.
+    # These are a self-supervised objective's settings and tensors, such as a decoder's.
     objective: Mapping[str, Any] = field(default_factory=dict)
     read_objective: Callable[[], Tensors] = dict
-    notes: Sequence[str] = ()  # for the log: what was taken from the files, and what was dropped
+    notes: Sequence[str] = ()  # Log lines on what was taken from the files and what was dropped.
     is_pool_guessed: bool = False
-    unknown_gelu: str = ""  # why it can't be used as it is until model.gelu is given
-    unfinished: str = ""  # why it is no trained model: it was named by a run that hasn't ended
-    image_size: Size | None = None  # its preprocessing's, if its positions are for another
+    unknown_gelu: str = ""  # The error message, if model.gelu must be given before it is used.
+    unfinished: str = ""  # The error message, if the weights are those of an unfinished run.
+    image_size: Size | None = None  # The preprocessing's size, which the positions may not match.
     is_averaged: bool = False
 
     @property
     def model_fields(self) -> dict[str, Any]:
-        """Its `model.` settings, underneath those that a user gives."""
+        """The source's `model.` settings, which are the defaults for those that a user gives."""
         model = self.card.model
         fields = model.model_dump() | {"class_token": model.has_class_token or None}
         if self.image_size:
@@ -76,6 +78,7 @@ class Source:
         return fields
 
     def require_finished(self, flag: str = "") -> None:
+        """Raise if the source is an unfinished run. `flag` is the option that named it."""
         if self.unfinished:
             raise UserError(
                 f"{self.unfinished} Finish the run or, if these weights are meant, give the "
@@ -85,13 +88,13 @@ class Source:
     def require_head(self) -> None:
         if not self.card.model.classes:
             dropped = [note.removeprefix("dropped  ") for note in self.notes if "dropped" in note]
+            detail = f" These were dropped: {'; '.join(dropped)}." if dropped else ""
             raise UserError(
-                f"{self.name} has no head, so it can't classify. Fine-tune it first."
-                + f" These were dropped: {'; '.join(dropped)}." * bool(dropped)
+                f"{self.name} has no head, so it can't classify. Fine-tune it first.{detail}"
             )
 
     def tensors(self) -> Tensors:
-        """In fp32. They are exactly those of the card's model."""
+        """Read the weights in fp32. Raise unless they are finite and match the card's model."""
         tensors, expected = self.read(), shapes_of(self.card.model)
         misshapen = [n for n in expected if n in tensors and tensors[n].shape != expected[n]]
         for found, fault in (
@@ -112,45 +115,52 @@ class Source:
 
 
 def shapes_of(config: ModelConfig) -> dict[str, torch.Size]:
+    """Return the shape of each of the model's parameters, without allocating any."""
     with torch.device("meta"):
         return {name: p.shape for name, p in new_network(config).named_parameters()}
 
 
 def model_part(tensors: Tensors, module: str = "model") -> Tensors:
-    """The ViT's own state dict, from an objective's."""
+    """Return the state dict of one submodule, from the state dict of an objective."""
     prefix = f"{module}."
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
 
 def listed(names: Iterable[str], most: int = 6) -> str:
+    """Join the sorted names for a message, as in "a, b and 3 more"."""
     ordered = sorted(names)
     more = f" and {len(ordered) - most:,} more" if len(ordered) > most else ""
     return ", ".join(ordered[:most]) + more
 
 
-# Telling what the user points at: a run, a checkpoint, a folder, a file or a Hugging Face id.
+# Opening what the user names.
 
 
 def open_source(name: str, ema: bool, hints: Mapping[str, Any]) -> Source:
-    """`hints` are the user's model settings, for what a bare weights file doesn't say."""
-    path, (before, _, key) = Path(name).expanduser(), name.rpartition("#")
+    """Open the weights that `name` points at, or their average if `ema`.
+
+    `hints` are the user's model settings, which fill in what a bare weights file doesn't say.
+    FILE#KEY chooses one of several models in a file.
+    """
+    path = Path(name).expanduser()
+    file_name, _, key = name.rpartition("#")
     if not name or not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a long name)
-        if os.path.isfile(file := Path(before).expanduser()):  # noqa: PTH113
+        if os.path.isfile(file := Path(file_name).expanduser()):  # noqa: PTH113
             path, hints = file, {**hints, "init_key": key}
         elif name.endswith(BEST):
             return _open_best(Path(name.removesuffix(BEST)).expanduser(), ema)
         else:
-            path = download(name)
-    if own := _open_own(path, ema):
-        return own
-    source = import_weights(name, path, {**hints, "init_ema": True} if ema else hints)
+            path = _download(name)
+    if native := _open_native(path, ema):
+        return native
+    source = _open_foreign(name, path, {**hints, "init_ema": True} if ema else hints)
     if ema and not source.is_averaged:
         raise UserError(f"{name} has no averaged weights: only a run or a checkpoint can.")
     return source
 
 
 def _open_best(run: Path, ema: bool) -> Source:
-    """The weights that scored, which may be the averaged ones."""
+    """Open a run's best checkpoint, with the averaged weights if they made the best score."""
     folder = RunFolder(run).checkpoints
     if not (saved := list_checkpoints(folder)):
         raise Unreachable(f"No model at {run}{BEST}: {run} is no run folder with a checkpoint.")
@@ -170,7 +180,10 @@ def _open_best(run: Path, ema: bool) -> Source:
 
 
 def in_own_units(tensors: Tensors, settings: Mapping[str, Any], undo: bool = False) -> Tensors:
-    """A regression trains on standardised values. Outside its run, its head gives the data's."""
+    """Rescale a regression head from standardised targets to the data's units, or back if `undo`.
+
+    Training uses standardised targets, but a saved model predicts in the data's units.
+    """
     if not settings.get("data.target_mean"):
         return tensors
     mean, std = (torch.tensor(settings[f"data.target_{name}"]) for name in ("mean", "std"))
@@ -183,26 +196,26 @@ def in_own_units(tensors: Tensors, settings: Mapping[str, Any], undo: bool = Fal
 
 
 def checkpoint_source(checkpoint: Checkpoint, ema: bool = False) -> Source:
+    """Return a checkpoint as a source of its weights, or of their average if `ema`."""
     kind = "ema" if ema else "weights"
     if ema and kind not in checkpoint.kinds:
         raise UserError(f"{checkpoint.path} has no averaged weights: its run had no optim.ema.")
 
-    def read(of_model: bool) -> Tensors:
+    def read(is_model: bool) -> Tensors:
         prefix = f"{checkpoint.header.result}."
-        names = (name for name in checkpoint.header.shapes if name.startswith(prefix) == of_model)
-        # Copied out of their files, which a live run may prune.
+        names = (name for name in checkpoint.header.shapes if name.startswith(prefix) == is_model)
+        # The tensors are copied out of their files, which a live run may delete.
         tensors = {n.removeprefix(prefix): read_checked(checkpoint, kind, n).clone() for n in names}
-        tensors = in_own_units(tensors, checkpoint.header.settings) if of_model else tensors
-        buffers = (
-            n for n in checkpoint.buffers if not (of_model or n.startswith(("model.", "optim/")))
-        )
+        if is_model:
+            return in_own_units(tensors, checkpoint.header.settings)
+        buffers = (n for n in checkpoint.buffers if not n.startswith(("model.", "optim/")))
         return tensors | {name: read_checked(checkpoint, BUFFER, name).clone() for name in buffers}
 
     card = checkpoint.header.card_of(kind)
-    return _own_source(checkpoint.path, card, partial(read, True), partial(read, False))
+    return _native_source(checkpoint.path, card, partial(read, True), partial(read, False))
 
 
-def _own_source(
+def _native_source(
     path: Path, card: ModelCard, read: Callable[[], Tensors], read_objective: Callable[[], Tensors]
 ) -> Source:
     objective = to_sections(card.training.settings).get("objective", {}) if card.training else {}
@@ -212,8 +225,11 @@ def _own_source(
     return Source(str(path), card, read, objective=objective, read_objective=read_objective)
 
 
-def _open_own(path: Path, ema: bool) -> Source | None:
-    """A run folder gives the better of its final models or, until then, its newest checkpoint."""
+def _open_native(path: Path, ema: bool) -> Source | None:
+    """Open a run, checkpoint or model folder that vitscale wrote. Return None for anything else.
+
+    A run folder gives the better of its final models or, if it has none yet, its newest checkpoint.
+    """
     run = RunFolder(path)
     has_both = not ema and (run.model / CARD).is_file() and run.ema_model.is_dir()
     if has_both and has_better_average(read_card(run.model)):
@@ -221,15 +237,15 @@ def _open_own(path: Path, ema: bool) -> Source | None:
             "The averaged weights scored better, so they are taken. %s has the others.", run.model
         )
         ema = True
-    finals = [run.ema_model] if ema else [run.model, path]
-    for folder in [path.parent] if path.name == WEIGHTS and not ema else finals:
-        # Half of a model is damaged, unless the half is a manifest or another library's weights.
-        is_of_a_run = folder.name in ("model", "model_ema") and RunFolder(folder.parent).holds_a_run
-        halves = (folder / WEIGHTS).is_file(), (folder / CARD).is_file()
-        if all(halves) or (is_of_a_run and any(halves)):
+    final_folders = [run.ema_model] if ema else [run.model, path]
+    for folder in [path.parent] if path.name == WEIGHTS and not ema else final_folders:
+        # In a run, a lone card or weights file is damage. Elsewhere it may be another tool's file.
+        is_in_run = folder.name in ("model", "model_ema") and RunFolder(folder.parent).holds_a_run
+        files_found = (folder / WEIGHTS).is_file(), (folder / CARD).is_file()
+        if all(files_found) or (is_in_run and any(files_found)):
             card = read_card(folder)
-            of_objective = partial(_objective_beside, folder, card)
-            return _own_source(folder, card, partial(read_weights, folder), of_objective)
+            read_objective = partial(_read_final_objective, folder, card)
+            return _native_source(folder, card, partial(read_weights, folder), read_objective)
     if (path / HEADER).is_file() or any(path.glob("part-*.safetensors")):
         return checkpoint_source(Checkpoint.open(path), ema)
     if run.divergence.is_file():
@@ -245,8 +261,8 @@ def _open_own(path: Path, ema: bool) -> Source | None:
     return replace(source, notes=[unfinished], unfinished=unfinished)
 
 
-def _objective_beside(folder: Path, card: ModelCard) -> Tensors:
-    """A run's final model has no decoder, but its last checkpoint does."""
+def _read_final_objective(folder: Path, card: ModelCard) -> Tensors:
+    """Read the objective's tensors from the run's last checkpoint, since a final model has none."""
     if card.training is None:
         return {}
     path = checkpoint_path(folder.parent / "checkpoints", card.training.step)
@@ -258,17 +274,18 @@ def _objective_beside(folder: Path, card: ModelCard) -> Tensors:
 # Other libraries' weights. What can't be represented exactly is refused.
 
 
-def import_weights(name: str, path: Path, hints: Mapping[str, Any]) -> Source:
-    _refuse_other_kinds(name, path)
-    file = find_weights(path) if path.is_dir() else path
+def _open_foreign(name: str, path: Path, hints: Mapping[str, Any]) -> Source:
+    _refuse_partial_model(name, path)
+    file = _find_weights(path) if path.is_dir() else path
     if file is None:
         raise UserError(
             f"No model at {name}. Give a run folder, a checkpoint, a model's folder, a weights "
             "file or a Hugging Face id."
         )
-    formats = (find("format", each)() for each in names("format"))
+    formats = (find("format", format_name)() for format_name in names("format"))
     try:
-        return next(each for each in formats if each.detect(file)).open(name, file, hints)
+        reader = next(candidate for candidate in formats if candidate.detect(file))
+        return reader.open(name, file, hints)
     except UserError:
         raise
     except (
@@ -284,19 +301,19 @@ def import_weights(name: str, path: Path, hints: Mapping[str, Any]) -> Source:
         raise UserError(f"Can't make sense of {name}: {error!r}") from error
 
 
-def _refuse_other_kinds(name: str, path: Path) -> None:
-    """Recognise by its name what is no whole model. No pickle is opened."""
+def _refuse_partial_model(name: str, path: Path) -> None:
+    """Refuse a distributed checkpoint or a peft adapter by its file names, opening no pickle."""
     folder = path if path.is_dir() else path.parent
     is_part = path.suffix == ".distcp" or path.name == ".metadata"
-    if is_part or (path.is_dir() and not find_weights(path) and any(path.glob("*.distcp"))):
+    if is_part or (path.is_dir() and not _find_weights(path) and any(path.glob("*.distcp"))):
         raise UserError(
             f"{name} is of a torch.distributed.checkpoint, whose index could run code. If you "
             "trust it, convert it, and give the result: "
             "python -m torch.distributed.checkpoint.format_utils "
             f"dcp_to_torch {shlex.quote(str(folder))} weights.pth"
         )
-    is_adapter = path.name.startswith("adapter_") or (path.is_dir() and not find_weights(path))
-    if is_adapter and (folder / ADAPTER_CONFIG).is_file():
+    is_adapter = path.name.startswith("adapter_") or (path.is_dir() and not _find_weights(path))
+    if is_adapter and (folder / _ADAPTER_CONFIG).is_file():
         raise UserError(
             f"{name} is a peft adapter, without the model that it adapts. Merge them, and give the "
             "result: "
@@ -307,18 +324,21 @@ def _refuse_other_kinds(name: str, path: Path) -> None:
 # Other libraries' files.
 
 CONFIG, PREPROCESSOR, PROCESSOR = "config.json", "preprocessor_config.json", "processor_config.json"
-ADAPTER_CONFIG = "adapter_config.json"
-WEIGHT_FILES = (
-    *("model.safetensors", "model.safetensors.index.json"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+_ADAPTER_CONFIG = "adapter_config.json"
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
 )
 
 
-def find_weights(folder: Path) -> Path | None:
-    return next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+def _find_weights(folder: Path) -> Path | None:
+    return next((folder / name for name in _WEIGHT_FILES if (folder / name).is_file()), None)
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
+    """Read a JSON object, or return None if the file doesn't exist."""
     try:
         return dict(parse_json(read_limited(path)))
     except FileNotFoundError:
@@ -328,29 +348,29 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 def parts_of(index: Path) -> list[str]:
-    """The files of a checkpoint that is saved in parts. They must be beside its index."""
+    """Return the file names in a sharded checkpoint's index. The files must be beside the index."""
     return sorted({Path(part).name for part in (read_json(index) or {})["weight_map"].values()})
 
 
 # A model's files from the Hugging Face Hub, through its cache.
 
-_ID = re.compile(r"(?:hf[-_]hub:|hf://)?(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)
+_HUB_ID = re.compile(r"(?:hf[-_]hub:|hf://)?(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)
 
 
-def match_id(name: str) -> re.Match[str] | None:
-    """ORG/MODEL, or ORG/MODEL@REVISION. A mistyped runs/name must not be taken for one."""
-    match = _ID.fullmatch(name)
+def _match_hub_id(name: str) -> re.Match[str] | None:
+    """Match ORG/MODEL[@REVISION], unless ORG is a local folder, as in a mistyped runs/name."""
+    match = _HUB_ID.fullmatch(name)
     return match if match and not Path(name).parent.is_dir() else None
 
 
-def without_folders(name: str) -> str:
-    """A source's name, as it may be published."""
-    return name if match_id(name) else Path(name).name
+def public_name(name: str) -> str:
+    """Return a name that is safe to publish: a Hugging Face id, or the last part of a path."""
+    return name if _match_hub_id(name) else Path(name).name
 
 
-def download(name: str) -> Path:
-    """The folder that holds them."""
-    match = match_id(name)
+def _download(name: str) -> Path:
+    """Download a model's files from the Hub, and return the cache folder that holds them."""
+    match = _match_hub_id(name)
     if not match:
         raise Unreachable(f"No model at {name}: there is no such file or folder.")
 
@@ -364,22 +384,22 @@ def download(name: str) -> Path:
             folder = fetch(CONFIG).parent
         except errors.EntryNotFoundError:
             with suppress(errors.EntryNotFoundError):
-                return fetch(ADAPTER_CONFIG).parent
+                return fetch(_ADAPTER_CONFIG).parent
             raise
         for file in PREPROCESSOR, PROCESSOR, README, *LICENCE_FILES:
             with suppress(errors.EntryNotFoundError):
                 fetch(file)
-        for file in WEIGHT_FILES:
+        for file in _WEIGHT_FILES:
             with suppress(errors.EntryNotFoundError):
                 weights = fetch(file)
                 break
         else:
-            raise UserError(f"{name} has none of {', '.join(WEIGHT_FILES)} on the Hub.")
+            raise UserError(f"{name} has none of {', '.join(_WEIGHT_FILES)} on the Hub.")
         for part in parts_of(weights) if weights.suffix == ".json" else ():
             fetch(part)
     except UserError:
         raise
-    except Exception as error:  # the client's own, and its HTTP library's
+    except Exception as error:  # Both the client and its HTTP library raise their own types.
         reason = str(error).partition("\n")[0]
         raise Unreachable(
             f"No model at {name}: it is no file or folder, and the Hugging Face Hub says: {reason}"

@@ -1,4 +1,4 @@
-"""Finding a model's state dict in whatever a training script saved, and running nothing in it."""
+"""Finds a model's state dict in a file that a training script saved, without running its code."""
 
 import pickle
 import re
@@ -15,7 +15,7 @@ from torch import Tensor
 from vitscale.errors import UserError
 from vitscale.weights.sources import Tensors, listed, parts_of
 
-# The first layer, as each library names it. What comes before that name is a key or a wrapper.
+# This matches each library's first layer. Whatever precedes the match is the model's prefix.
 _FIRST_LAYER = re.compile(
     r"(?<![^.])(patch_embed\.proj|conv_proj|ln_pre|(?<!patch_embed\.backbone\.)stem\.conv"
     r"|((vit|dinov2|dinov2_with_registers|vision_model)\.)?"
@@ -23,21 +23,23 @@ _FIRST_LAYER = re.compile(
 )
 _INNER_WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|(checkpoint|fsdp)_wrapped_module)\.")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_AVERAGED = {"ema", "swa", "avg", "average", "averaged", "shadow", "momentum", "target"}
-_USUAL_KEYS = "state_dict.", "model."
-_DEEPEST = 8
+_AVERAGE_WORDS = {"ema", "swa", "avg", "average", "averaged", "shadow", "momentum", "target"}
+_USUAL_PREFIXES = "state_dict.", "model."
+_MAX_DEPTH = 8
 
 
 class StateDict(NamedTuple):
+    """One model's tensors from a file, without their common prefix."""
+
     tensors: Tensors
     is_averaged: bool
-    notes: list[str]  # for the log
+    notes: list[str]  # Lines for the log.
     prefix: str = ""
-    beside: Mapping[str, Tensor] = {}  # the other layers of the module that holds it
+    siblings: Mapping[str, Tensor] = {}  # The other layers of the module that holds the model.
 
 
 def read_state_dict(file: Path, hints: Mapping[str, Any]) -> StateDict:
-    """The hints `init_ema` and `init_key` choose among several models."""
+    """Read the model in `file`. If it holds several, the hints `init_ema` and `init_key` choose."""
     tensors = _read_tensors(file)
     if not tensors:
         raise UserError(f"{file} holds no state dict.")
@@ -46,8 +48,8 @@ def read_state_dict(file: Path, hints: Mapping[str, Any]) -> StateDict:
             f"{file} has empty tensors, as ZeRO-3 and FSDP leave them. Join the shards first, as "
             "DeepSpeed's zero_to_fp32.py does."
         )
-    firsts = filter(None, map(_FIRST_LAYER.search, tensors))
-    prefixes = sorted({first.string[: first.start()] for first in firsts}, key=len, reverse=True)
+    matches = filter(None, map(_FIRST_LAYER.search, tensors))
+    prefixes = sorted({match.string[: match.start()] for match in matches}, key=len, reverse=True)
     if not prefixes:
         return StateDict(tensors, False, [])
     models: dict[str, Tensors] = {prefix: {} for prefix in prefixes}
@@ -57,52 +59,58 @@ def read_state_dict(file: Path, hints: Mapping[str, Any]) -> StateDict:
             others.append(name)
         else:
             models[prefix][name.removeprefix(prefix)] = tensor
-    chosen, is_averaged = _choose(file, models, hints)
+    chosen, is_averaged = _choose_model(file, models, hints)
     notes = [f"took     {chosen}*"] if chosen else []
     notes += [f"dropped  another model, {other}*" for other in models if other != chosen]
-    notes += dropping(_beside(chosen, name) for name in others)
+    notes += dropped_note(_diverging_prefix(chosen, name) for name in others)
     parent = re.sub(r"[^.]*\.$", "", chosen)
-    beside = {
+    siblings = {
         name.removeprefix(parent): tensors[name] for name in others if name.startswith(parent)
     }
-    return StateDict(models[chosen], is_averaged, notes, chosen, beside)
+    return StateDict(models[chosen], is_averaged, notes, chosen, siblings)
 
 
-def dropping(names: Iterable[str]) -> list[str]:
+def dropped_note(names: Iterable[str]) -> list[str]:
+    """Return a log line that lists these names as dropped, or no line if there are none."""
     return [f"dropped  {listed(unique)}"] if (unique := set(names)) else []
 
 
-def _choose(file: Path, models: dict[str, Tensors], hints: Mapping[str, Any]) -> tuple[str, bool]:
-    """A prefix, and whether its weights are an average."""
+def _choose_model(
+    file: Path, models: dict[str, Tensors], hints: Mapping[str, Any]
+) -> tuple[str, bool]:
+    """Return the prefix of the model to load, and whether its weights are an average."""
     key, wants_average = hints.get("init_key"), bool(hints.get("init_ema"))
     words = {prefix: set(map(str.lower, _WORD.findall(prefix))) for prefix in models}
     teachers = [prefix for prefix in models if "teacher" in words[prefix]]
-    # In DINO the teacher is the student's average, and the model. Any other is a frozen guide.
+    # DINO's teacher is the student's average, and the model to use. Other teachers are frozen.
     students = [prefix for prefix in models if "student" in words[prefix]]
     is_dino = len(teachers) == len(models) or any(
         _block_shapes(models[t]) == _block_shapes(models[s]) for t in teachers for s in students
     )
-    averaged = [prefix for prefix in models if words[prefix] & _AVERAGED] + teachers * is_dino
+    dino_teachers = teachers if is_dino else []
+    averaged = [prefix for prefix in models if words[prefix] & _AVERAGE_WORDS] + dino_teachers
     if any(prefix.startswith("current_model_state.") for prefix in models):  # Lightning's layout
         averaged += [prefix for prefix in models if prefix.startswith("state_dict.")]
     if key is not None:
-        fitting = [prefix for prefix in models if prefix.removesuffix(".") == key]
-        fitting = fitting or [prefix for prefix in models if f".{key}." in f".{prefix}"]
+        candidates = [prefix for prefix in models if prefix.removesuffix(".") == key]
+        candidates = candidates or [prefix for prefix in models if f".{key}." in f".{prefix}"]
     elif wants_average:
-        fitting = averaged
+        candidates = averaged
     else:
         plain = [prefix for prefix in models if prefix not in averaged + teachers]
-        fitting = teachers * is_dino or plain or averaged
-        for usual in _USUAL_KEYS:
-            fitting = [prefix for prefix in fitting if prefix.startswith(usual)] or fitting
-    if wants_average and not fitting and key is None:
+        candidates = dino_teachers or plain or averaged
+        for usual in _USUAL_PREFIXES:
+            candidates = [prefix for prefix in candidates if prefix.startswith(usual)] or candidates
+    if wants_average and not candidates and key is None:
         raise UserError(
             f"{file} has no averaged weights by name, as under state_dict_ema or model_ema."
         )
-    if not fitting or not all(_are_equal(models[fitting[0]], models[p]) for p in fitting[1:]):
-        choices = (f"{file}#{prefix.removesuffix('.')}" for prefix in fitting or models)
+    if not candidates or not all(
+        _are_equal(models[candidates[0]], models[p]) for p in candidates[1:]
+    ):
+        choices = (f"{file}#{prefix.removesuffix('.')}" for prefix in candidates or models)
         raise UserError(f"Choose one of the models in {file.name}: {listed(choices)}")
-    return fitting[0], fitting[0] in averaged
+    return candidates[0], candidates[0] in averaged
 
 
 def _block_shapes(model: Tensors) -> dict[str, torch.Size]:
@@ -113,22 +121,22 @@ def _are_equal(first: Tensors, second: Tensors) -> bool:
     return first.keys() == second.keys() and all(t.equal(second[n]) for n, t in first.items())
 
 
-def _beside(prefix: str, name: str) -> str:
-    """`name`, up to the first part in which it leaves `prefix`."""
+def _diverging_prefix(prefix: str, name: str) -> str:
+    """Return `name` up to and including the first dotted part in which it differs from `prefix`."""
     parts = name.split(".")
     shared = takewhile(lambda pair: pair[0] == pair[1], zip(parts, prefix.split("."), strict=False))
     return ".".join(parts[: len(list(shared)) + 1])
 
 
 def _read_tensors(file: Path) -> Tensors:
-    """All of them, by the keys that lead to each."""
+    """Return every tensor in the file, named by the dotted keys that lead to it."""
     if file.name.endswith(".index.json"):
         parts = (_read_tensors(file.with_name(part)) for part in parts_of(file))
         return {name: tensor for part in parts for name, tensor in part.items()}
     try:
         content = load_file(file) if file.suffix.lower() == ".safetensors" else _unpickle(file)
     except pickle.UnpicklingError as error:
-        if "Unsupported operand 149" in str(error):  # the frame that such a pickle starts with
+        if "Unsupported operand 149" in str(error):  # Such a pickle starts with opcode 149, FRAME.
             raise UserError(
                 f"{file} has pickle protocol 4 or later, which torch can't read safely. Save it "
                 "with torch.save's default, or with safetensors."
@@ -138,7 +146,7 @@ def _read_tensors(file: Path) -> Tensors:
         raise UserError(
             f"{file} {cause}, which could run code. Save its state dict alone, with safetensors."
         ) from error
-    except Exception as error:  # torch.load fails in a new way for each kind of damage
+    except Exception as error:  # torch.load raises another type for each kind of damage.
         if "TorchScript" in str(error):
             raise UserError(
                 f"{file} is a TorchScript program, which could run code. If you trust it, save "
@@ -151,16 +159,18 @@ def _read_tensors(file: Path) -> Tensors:
         path, value, depth = waiting.popleft()
         if isinstance(value, Tensor) and path:
             tensors[_INNER_WRAPPERS.sub("", path[1:])] = value
-        elif isinstance(value, dict | list | tuple) and depth < _DEEPEST and id(value) not in seen:
-            seen.add(id(value))  # a pickle can hold one list any number of times
+        elif (
+            isinstance(value, dict | list | tuple) and depth < _MAX_DEPTH and id(value) not in seen
+        ):
+            seen.add(id(value))  # A pickle can refer to one list any number of times.
             items = value.items() if isinstance(value, dict) else enumerate(value)
             named_items = ((key, inner) for key, inner in items if isinstance(key, str | int))
             waiting += ((f"{path}.{key}", inner, depth + 1) for key, inner in named_items)
     return tensors
 
 
-# What scripts save beside their weights. None of it is needed, so stand-ins take its place, and
-# not even these names' own code runs.
+# Scripts save these types beside their weights. None is needed, so each is unpickled as a
+# stand-in, and the real type's code never runs.
 
 
 class _Ignored:
@@ -182,7 +192,7 @@ class _List:
 
 
 _PATHS = "Path PosixPath WindowsPath PurePosixPath PureWindowsPath"
-_HARMLESS = {
+_STAND_INS = {
     _Ignored: {
         "argparse": "Namespace",
         "types": "SimpleNamespace",
@@ -216,7 +226,7 @@ _HARMLESS = {
 def _unpickle(file: Path) -> Any:
     allowed: list[Any] = [
         (stand_in, f"{module}.{name}")
-        for stand_in, by_module in _HARMLESS.items()
+        for stand_in, by_module in _STAND_INS.items()
         for modules, names in by_module.items()
         for module in modules.split()
         for name in names.split()

@@ -1,4 +1,4 @@
-"""transformers' folders, both ways. transformers itself isn't needed."""
+"""Reads and writes transformers' model folders, without importing transformers."""
 
 import re
 from collections.abc import Mapping
@@ -17,16 +17,16 @@ from vitscale.model.network import timm_preprocessing
 from vitscale.model.positions import sincos_positions
 from vitscale.weights.bare import Bare
 from vitscale.weights.card import NORMALISATIONS, ModelCard
-from vitscale.weights.equivalents import restated
+from vitscale.weights.equivalents import equivalent_state_dict
 from vitscale.weights.formats import (
     Converted,
     WeightFormat,
     head_activation,
     make_card,
     problem_type,
-    refuse,
+    refuse_features,
 )
-from vitscale.weights.licences import origin_in
+from vitscale.weights.licences import read_origin
 from vitscale.weights.sources import (
     CONFIG,
     PREPROCESSOR,
@@ -34,11 +34,11 @@ from vitscale.weights.sources import (
     Source,
     Tensors,
     listed,
+    public_name,
     read_json,
     shapes_of,
-    without_folders,
 )
-from vitscale.weights.state_dicts import dropping, read_state_dict
+from vitscale.weights.state_dicts import dropped_note, read_state_dict
 from vitscale.weights.timm import Timm, preprocessing_of, timm_lacks
 from vitscale.weights.transformers_families import (
     CLIP,
@@ -64,16 +64,16 @@ outputs = model(**processor(Image.open("photo.jpg").convert("RGB"), return_tenso
 class Transformers(WeightFormat):
     def detect(self, file: Path) -> bool:
         config = read_json(file.with_name(CONFIG)) or {}
-        return "model_type" in config and "architecture" not in config  # that wraps a timm model
+        return "model_type" in config and "architecture" not in config  # With both, it is timm's.
 
     def open(self, name: str, file: Path, hints: Mapping[str, Any]) -> Source:
-        return open_folder(name, read_json(file.with_name(CONFIG)) or {}, file, hints)
+        return _open_folder(name, read_json(file.with_name(CONFIG)) or {}, file, hints)
 
     def convert(self, model: Network, card: ModelCard) -> Converted:
-        return convert(model, card)
+        return _convert(model, card)
 
     def holds_pre_logits(self, model: ModelConfig) -> bool:
-        """ViTModel calls it the pooler. The classifier has none."""
+        """Only a ViTModel without a classifier has a pre-logits layer, which it calls pooler."""
         return not (model.classes or ViT().lacks(model))
 
     def usage(self, card: ModelCard) -> str:
@@ -85,41 +85,45 @@ class Transformers(WeightFormat):
 
 # Reading.
 
-_FILTERS = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
-_OF_MAE = {f"image_{field}": list(value) for field, value in NORMALISATIONS["imagenet"].items()}
+_FILTERS = {2: "bilinear", 3: "bicubic"}  # The keys are Pillow's filter numbers.
+_MAE_PROCESSOR = {
+    f"image_{field}": list(value) for field, value in NORMALISATIONS["imagenet"].items()
+}
 
 
-def open_folder(name: str, whole: dict[str, Any], file: Path, hints: Mapping[str, Any]) -> Source:
-    kind = whole["model_type"]
-    family = next((each for each in FAMILIES if kind in each.model_types), None)
-    is_naflex = kind.startswith("siglip2")
-    refuse(
-        name,
-        {f"the model type {kind}" + ", for images of any size (NaFlex)" * is_naflex: not family},
-    )
+def _open_folder(
+    name: str, full_config: dict[str, Any], file: Path, hints: Mapping[str, Any]
+) -> Source:
+    """Open a transformers model. `full_config` is its config.json, with any text tower's part."""
+    kind = full_config["model_type"]
+    family = next((known for known in FAMILIES if kind in known.model_types), None)
+    naflex = ", for images of any size (NaFlex)" if kind.startswith("siglip2") else ""
+    refuse_features(name, {f"the model type {kind}{naflex}": not family})
     assert family
-    refuse(name, {"code of its own (auto_map)": whole.get("auto_map")})
+    refuse_features(name, {"code of its own (auto_map)": full_config.get("auto_map")})
     config = (
         family.defaults
-        | whole.get("vision_config", whole)
-        | (whole.get("vision_config_dict") or {})
+        | full_config.get("vision_config", full_config)
+        | (full_config.get("vision_config_dict") or {})
     )
     saved = read_state_dict(file, hints)
     if {"ln_pre.weight", "patch_embed.proj.weight"} & saved.tensors.keys():
-        return Bare().open(name, file, hints)  # the config beside it is another file's
+        return Bare().open(name, file, hints)  # The config.json describes another file.
     decoder = {
         k: t for k, t in saved.tensors.items() if kind == "vit_mae" and k.startswith("decoder.")
     }
     tensors = {family.saved_name(k): t for k, t in saved.tensors.items() if k not in decoder}
-    model = _settings(name, family, config, tensors) | {"head_activation": head_activation(whole)}
+    model = _model_settings(name, family, config, tensors) | {
+        "head_activation": head_activation(full_config)
+    }
 
     processor = read_json(file.with_name(PREPROCESSOR))
     processor = (read_json(file.with_name(PROCESSOR)) or {}).get("image_processor", processor)
-    is_ours = "pretrained_cfg" in whole  # as `vitscale export` writes it
-    if is_ours:
-        data, size = preprocessing_of(name, whole["pretrained_cfg"]), None
+    is_our_export = "pretrained_cfg" in full_config  # `vitscale export` writes this entry.
+    if is_our_export:
+        data, size = preprocessing_of(name, full_config["pretrained_cfg"]), None
     else:
-        usual = _OF_MAE if kind == "vit_mae" else {}
+        usual = _MAE_PROCESSOR if kind == "vit_mae" else {}
         data, size = _preprocessing(name, _with_defaults(processor or usual, family))
     # Given interpolate_pos_encoding, every family runs at the size that its processor states.
     given = processor or {}
@@ -127,32 +131,34 @@ def open_folder(name: str, whole: dict[str, Any], file: Path, hints: Mapping[str
     size = size if has_size and given.get("do_resize", True) else None
     if size and size != _sides(config["image_size"]):
         model.setdefault("antialias_positions", False)
-    labels = whole.get("id2label") or {}
-    origin = origin_in(file.parent, without_folders(name), family.name)
+    labels = full_config.get("id2label") or {}
+    origin = read_origin(file.parent, public_name(name), family.name)
     card = make_card(name, model, data, [labels[n] for n in sorted(labels, key=int)], origin)
-    # Models of the type vit have been trained with several.
-    card.is_normalisation_known = bool(processor) or is_ours or kind != "vit"
+    # Models of the type vit have no single usual normalisation.
+    card.is_normalisation_known = bool(processor) or is_our_export or kind != "vit"
 
     matches = {key: re.match(rf"({family.unused(card.model)})(?=\.|$)", key) for key in tensors}
     used = {key: tensor for key, tensor in tensors.items() if not matches[key]}
-    objective = decoder_settings(config) if decoder else {}
-    decoder = decoder and decoder_tensors(name, decoder, card.model, objective["decoder_depth"])
+    objective = _decoder_settings(config) if decoder else {}
+    decoder = decoder and _decoder_tensors(name, decoder, card.model, objective["decoder_depth"])
     return Source(
-        *(name, card, partial(_under_our_names, name, family, used, card.model)),
+        name,
+        card,
+        partial(_rename_tensors, name, family, used, card.model),
         objective=objective,
         read_objective=decoder.copy,
-        notes=saved.notes + dropping(match[0] for match in matches.values() if match),
+        notes=saved.notes + dropped_note(match[0] for match in matches.values() if match),
         image_size=size,
         is_averaged=saved.is_averaged,
     )
 
 
-def _settings(
+def _model_settings(
     name: str, family: Family, config: dict[str, Any], tensors: Tensors
 ) -> dict[str, Any]:
     patch_sides = set(torch.tensor(config["patch_size"]).view(-1).tolist())
     is_gated = config.get("use_gated_mlp") or config.get("use_swiglu_ffn")
-    refuse(
+    refuse_features(
         name,
         {
             f"the activation {config['hidden_act']}": config["hidden_act"] not in GELUS
@@ -178,50 +184,49 @@ def _settings(
     }
 
 
-def _under_our_names(name: str, family: Family, saved: Tensors, model: ModelConfig) -> Tensors:
+def _rename_tensors(name: str, family: Family, saved: Tensors, model: ModelConfig) -> Tensors:
+    """Return the tensors under vitscale's names, joining those that transformers keeps apart."""
     tensors = family.unpack(saved.copy(), model)
-    parts = {ours: family.names(ours, model.mlp) for ours in shapes_of(model)}
-    expected = {theirs for several in parts.values() for theirs in several}
-    refuse(
-        name,
-        {f"unexpected tensors: {listed(tensors.keys() - expected)}": tensors.keys() - expected},
-    )
+    parts = {key: family.names(key, model.mlp) for key in shapes_of(model)}
+    expected = {part for names in parts.values() for part in names}
+    unexpected = tensors.keys() - expected
+    refuse_features(name, {f"unexpected tensors: {listed(unexpected)}": unexpected})
     if missing := expected - tensors.keys():
         raise UserError(f"{name} lacks tensors, so it can't be loaded: {listed(missing)}.")
-    return {ours: torch.cat([tensors[t] for t in theirs]) for ours, theirs in parts.items()}
+    return {key: torch.cat([tensors[part] for part in names]) for key, names in parts.items()}
 
 
 def _with_defaults(processor: dict[str, Any], family: Family) -> dict[str, Any]:
-    """Those of the processor's class, which need not be the model's."""
+    """Fill in the defaults of the processor's class, which may belong to another family."""
     kind = processor.get("image_processor_type") or processor.get("feature_extractor_type")
     if kind is None:
         return family.processor | processor
     owners = {"Bit": CLIP, "CLIP": CLIP, "DINOv3": DINOv3, "Siglip": SigLIP}
-    owner = next((each for start, each in owners.items() if kind.startswith(start)), ViT)
+    owner = next((owners[prefix] for prefix in owners if kind.startswith(prefix)), ViT)
     return owner.processor | processor | {"image_processor_type": kind}
 
 
 def _preprocessing(name: str, processor: dict[str, Any]) -> tuple[dict[str, Any], Size]:
-    """The `data.` settings, and the size of what the processor gives."""
+    """Return a processor's `data.` settings, and the size of the images that it puts out."""
     size, resample = processor.get("size", 224), processor.get("resample", 2)
-    refuse(name, {f"Pillow's resampling filter {resample}": resample not in _FILTERS})
+    refuse_features(name, {f"Pillow's resampling filter {resample}": resample not in _FILTERS})
     kind = processor.get("image_processor_type", "")
     keeps_aspect = (
         size.get("shortest_edge") if isinstance(size, dict) else kind.startswith(("Bit", "CLIP"))
     )
     crop = processor.get("crop_size") if processor.get("do_center_crop") else None
-    # Their pixels are scaled first, and by default to ours: from 0 to 1.
+    # The processor rescales pixels before it normalises them, by default to [0, 1].
     scale = (
         255 * processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 255
     )
 
-    def in_our_units(field: str, without: float) -> list[float]:
-        value = processor.get(field, 0.5) if processor.get("do_normalize", True) else without
+    def rescaled(field: str, if_disabled: float) -> list[float]:
+        value = processor.get(field, 0.5) if processor.get("do_normalize", True) else if_disabled
         return [round(v / scale, 12) for v in (value if isinstance(value, list) else [value] * 3)]
 
     data = {
-        "mean": in_our_units("image_mean", without=0),
-        "std": in_our_units("image_std", without=1),
+        "mean": rescaled("image_mean", if_disabled=0),
+        "std": rescaled("image_std", if_disabled=1),
         "interpolation": _FILTERS[resample],
         "center_crop": _sides(crop)[0] / _sides(size)[0] if crop else 1.0,
         "resize": "crop" if keeps_aspect else "squash",
@@ -235,13 +240,13 @@ def _sides(size: Any) -> Size:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
-# The decoder of transformers' ViTMAEForPreTraining, for going on with its pre-training.
+# Reading the decoder of ViTMAEForPreTraining, so that its pre-training can continue.
 
 _BLOCK_PARTS = ("norm1", "attn.qkv", "attn.proj", "norm2", "mlp.fc1", "mlp.fc2")
 
 
-def decoder_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """With ViTMAEConfig's defaults."""
+def _decoder_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the MAE objective's settings, with ViTMAEConfig's defaults filled in."""
     return {
         "name": "mae",
         "mask_ratio": config.get("mask_ratio", 0.75),
@@ -252,29 +257,31 @@ def decoder_settings(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def decoder_tensors(name: str, theirs: Tensors, model: ModelConfig, depth: int) -> Tensors:
+def _decoder_tensors(name: str, saved: Tensors, model: ModelConfig, depth: int) -> Tensors:
     vit = ViT()
-    left = {vit.saved_name(re.sub(r"^decoder\.(decoder_)?", "", k)): t for k, t in theirs.items()}
-    stored = left.pop("pos_embed")[:, 1:].float()
+    tensors = {vit.saved_name(re.sub(r"^decoder\.(decoder_)?", "", k)): t for k, t in saved.items()}
+    stored = tensors.pop("pos_embed")[:, 1:].float()
     fixed = sincos_positions(model.grid, stored.shape[-1], endpoint=False)
-    refuse(name, {"other decoder positions than MAE's": not stored.allclose(fixed, atol=1e-2)})
+    refuse_features(
+        name, {"other decoder positions than MAE's": not stored.allclose(fixed, atol=1e-2)}
+    )
     for block in range(depth):
-        for ours in (f"blocks.{block}.{m}.{p}" for m in _BLOCK_PARTS for p in ("weight", "bias")):
-            left[ours] = torch.cat([left.pop(part) for part in vit.names(ours)])
-    return {f"decoder.{key}": tensor.float() for key, tensor in left.items()}
+        for joined in (f"blocks.{block}.{m}.{p}" for m in _BLOCK_PARTS for p in ("weight", "bias")):
+            tensors[joined] = torch.cat([tensors.pop(part) for part in vit.names(joined)])
+    return {f"decoder.{key}": tensor.float() for key, tensor in tensors.items()}
 
 
-# For AutoModelForImageClassification and AutoImageProcessor.
+# Writing, for AutoModelForImageClassification and AutoImageProcessor.
 
 
-def convert(model: Network, card: ModelCard) -> Converted:
+def _convert(model: Network, card: ModelCard) -> Converted:
     config = card.model
-    # The family that it came from, or else the first that has what sets it apart.
-    fitting = [each for each in FAMILIES if each.name == card.family]
-    fitting += [each for each in FAMILIES if each.signs & features_of(config)]
-    family = next((each for each in fitting if not each.lacks(config)), None)
+    # Prefer the family that the model came from, and then those whose marks it has.
+    candidates = [family for family in FAMILIES if family.name == card.family]
+    candidates += [family for family in FAMILIES if family.marks & features_of(config)]
+    family = next((candidate for candidate in candidates if not candidate.lacks(config)), None)
     if family is None:
-        nearest = min(fitting or FAMILIES, key=lambda each: len(each.lacks(config)))
+        nearest = min(candidates or FAMILIES, key=lambda candidate: len(candidate.lacks(config)))
         features = " or ".join(sorted(nearest.lacks(config)))
         lack = f"transformers' {type(nearest).__name__} has no {features}"
         if lacking := timm_lacks(config):
@@ -285,16 +292,15 @@ def convert(model: Network, card: ModelCard) -> Converted:
         )
 
     has_biases = {} if config.positions == "rope" else {"proj_bias": True}
-    ours, remarks = restated(
-        model, class_position=True, fc_norm=False, **has_biases, **family.restates
+    state, remarks = equivalent_state_dict(
+        model, class_position=True, fc_norm=False, **has_biases, **family.forced_settings
     )
     tensors = {}
-    for name, tensor in ours.items():
-        theirs = family.names(name, config.mlp)
-        tensors |= {
-            n: part.clone() for n, part in zip(theirs, tensor.chunk(len(theirs)), strict=True)
-        }
-    tensors, own = family.pack(tensors, config)
+    for name, tensor in state.items():
+        part_names = family.names(name, config.mlp)
+        for part_name, part in zip(part_names, tensor.chunk(len(part_names)), strict=True):
+            tensors[part_name] = part.clone()
+    tensors, family_config = family.pack(tensors, config)
     names = card.labels
     content = {
         "image_size": config.image_size,
@@ -302,13 +308,13 @@ def convert(model: Network, card: ModelCard) -> Converted:
         "num_hidden_layers": config.depth,
         "hidden_size": config.width,
         "num_attention_heads": config.heads,
-        "hidden_act": next(theirs for theirs, gelu in GELUS.items() if gelu == config.gelu),
+        "hidden_act": next(act for act, gelu in GELUS.items() if gelu == config.gelu),
         "layer_norm_eps": config.norm_eps,
-        **own,
+        **family_config,
         "id2label": dict(enumerate(names)),
         "label2id": {name: number for number, name in enumerate(names)},
         **problem_type(config),
-        # ViTImageProcessor resizes and rounds its crop otherwise, so Auto is sent to timm's.
+        # ViTImageProcessor resizes and rounds differently, so AutoImageProcessor gets timm's.
         "image_processor_type": "TimmWrapperImageProcessor",
         "pretrained_cfg": timm_preprocessing(card.model.input_size, card.preprocessing),
     }
@@ -317,7 +323,10 @@ def convert(model: Network, card: ModelCard) -> Converted:
 
 
 def _nearest_processor(card: ModelCard) -> dict[str, Any]:
-    """For those without timm. For a square, it is right to within rounding and a pixel's shift."""
+    """Return the closest ViTImageProcessor config, for users who don't have timm.
+
+    For a square input it is right to within rounding and a shift of one pixel.
+    """
     data, (height, width) = card.preprocessing, card.model.input_size
     size = {"height": int(height / data.center_crop), "width": int(width / data.center_crop)}
     keeps_aspect = data.resize == "crop" and height == width
