@@ -1,5 +1,6 @@
-"""Writes docs/settings.md from the code: python docs/settings.py"""
+"""Write docs/reference/settings.md from the settings' docstrings: python docs/settings.py"""
 
+from itertools import groupby
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
@@ -7,32 +8,39 @@ from vitscale.config.plugins import described_settings
 from vitscale.config.section import shown_default
 from vitscale.config.slurm import SlurmConfig
 
-PAGE = Path(__file__).with_suffix(".md")
+PAGE = Path(__file__).parent / "reference" / "settings.md"
 _OPENING = """\
 # Settings
 
-Each is a flag and a key of a recipe: see [Configuration](configuration.md). Those under `slurm`
-are flags of `vitscale submit` only. `python docs/settings.py` writes this page.
-"""
+Every setting is both a flag, as in `--optim.lr 3e-4`, and a key in a recipe.
+[Training](../guides/training.md#recipes-and-flags) explains how to write values, and which of
+several wins. The `slurm.` settings are flags of `vitscale submit` only.
+
+This page is generated from the code by `python docs/settings.py`."""
 
 
-def choices(kind: object) -> list[str]:
-    if get_origin(kind) is Literal:
-        return list(get_args(kind))
-    is_choice = all(get_origin(each) is Literal for each in get_args(kind))
-    return [choice for each in get_args(kind) * is_choice for choice in choices(each)]
+def choices(annotation: object) -> list[str]:
+    """Return the values of a Literal or of a union of Literals, and none for any other type."""
+    members = get_args(annotation)
+    if get_origin(annotation) is Literal:
+        return list(members)
+    if all(get_origin(member) is Literal for member in members):
+        return [choice for member in members for choice in get_args(member)]
+    return []
 
 
 def page() -> str:
     settings = described_settings() | {f"slurm.{name}": f for name, f in SlurmConfig.settings()}
-    lines, section = [_OPENING.rstrip()], None
-    for name, field in settings.items():
-        if section != (section := name.rpartition(".")[0]):
-            title = section.capitalize() or "Run"
-            lines += ["", f"## {title}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
-        one_of = ", ".join(f"`{choice}`" for choice in choices(field.annotation))
-        meaning = field.description + f" One of {one_of}." * bool(one_of)
-        lines.append(f"| `{name}` | {shown_default(field)} | {meaning} |")
+    lines = [_OPENING]
+    for section, names in groupby(settings, key=lambda name: name.rpartition(".")[0]):
+        title = section.capitalize() or "Run"
+        lines += ["", f"## {title}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
+        for name in names:
+            field = settings[name]
+            meaning = field.description
+            if values := choices(field.annotation):
+                meaning += " One of " + ", ".join(f"`{value}`" for value in values) + "."
+            lines.append(f"| `{name}` | {shown_default(field)} | {meaning} |")
     return "\n".join(lines) + "\n"
 
 

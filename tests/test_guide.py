@@ -1,4 +1,4 @@
-"""docs/guide.md, as it stands, on scikit-learn's handwritten digits."""
+"""Run the first tutorial as it is written, on scikit-learn's handwritten digits."""
 
 import os
 import re
@@ -24,7 +24,8 @@ def test_from_a_folder_to_a_report_and_an_exported_model(tmp_path):
         for split, own in ("train", images[:count]), ("val", images[-4:]):
             files = {f"{n}.png": encode(image) for n, image in enumerate(own)}
             write_files(tmp_path / "photos" / split / name, files)
-    blocks = re.findall(r"(?s)```sh\n(.*?)```", (REPOSITORY / "docs" / "guide.md").read_text())
+    tutorial = (REPOSITORY / "docs" / "start" / "first-classifier.md").read_text()
+    blocks = re.findall(r"(?s)```sh\n(.*?)```", tutorial)
     env = os.environ | {"PATH": f"{TOOLS}:{os.environ['PATH']}"}
     subprocess.run(["bash", "-ec", "".join(blocks)], cwd=tmp_path, env=env, check=True)
 
