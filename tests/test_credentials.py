@@ -45,7 +45,7 @@ def test_credentials_are_masked(text, expected):
         'pipe:curl -H "Authorization: Bearer $TOKEN" -u "$LOGIN" https://host/0.tar',
     ],
 )
-def test_what_holds_none_is_left_alone(text):
+def test_text_without_credentials_is_left_alone(text):
     assert redact_address(text) == text
 
 

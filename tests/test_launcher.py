@@ -48,7 +48,7 @@ def test_srun_tasks_become_ranks(monkeypatch):
     assert launcher.cpus_per_rank() == 10
 
 
-def test_an_interactive_slurm_shell_is_no_rank(monkeypatch):
+def test_an_interactive_slurm_shell_is_not_a_rank(monkeypatch):
     monkeypatch.setattr(os, "environ", SRUN | {"SLURM_PTY_PORT": "4000"})
     monkeypatch.setattr(os, "isatty", lambda _: True)
     assert launcher.placement() == launcher.Placement()
@@ -59,8 +59,8 @@ def test_an_interactive_slurm_shell_is_no_rank(monkeypatch):
 def test_a_batch_script_for_several_tasks_needs_srun(monkeypatch):
     monkeypatch.setattr(os, "isatty", lambda _: False)
     script = {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"}
-    for fine in SRUN, {"RANK": "0"}, {"SLURM_NTASKS": "1"}:
-        monkeypatch.setattr(os, "environ", script | fine)
+    for accepted in SRUN, {"RANK": "0"}, {"SLURM_NTASKS": "1"}:
+        monkeypatch.setattr(os, "environ", script | accepted)
         launcher.refuse_idle_tasks()
     monkeypatch.setattr(os, "environ", script)
     with pytest.raises(UserError, match=r"8 tasks.*Put srun before it"):

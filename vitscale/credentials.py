@@ -1,4 +1,4 @@
-"""Keeping the credentials in URLs and commands out of all that is printed or saved."""
+"""Masks the credentials in URLs and commands before they are printed or saved."""
 
 import re
 
@@ -14,7 +14,7 @@ _HARMLESS_PARAMETERS = {"alt", "dl", "download", "generation", "raw", "versionid
 SHARD_WORD = re.compile(r"""[^\s'"<>|;&=]+\.(?:tar(?:\.\w+)?|tgz)\b""", re.IGNORECASE)
 _WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^\s|;&<>])+|[|;&]+""")
 _VARIABLE = r"\$\w+|\$\{\w+}"
-# Options, small numbers, variables' names and the usual subcommands of storage clients.
+# This matches options, small numbers, variables and the usual subcommands of storage clients.
 _HARMLESS_WORD = re.compile(
     rf"""--[a-z-]*|-[A-Za-z]?|-[sSfLkqnNcd]+|-q?O-|\d{{1,3}}|"?(?:{_VARIABLE})"?"""
     rf"""|"[\w-]+: ?(?:Bearer |Basic )?(?:{_VARIABLE})"|(?:/dev/(?:null|stdout))"""
@@ -37,27 +37,28 @@ def redact_address(address: str) -> str:
 
 
 def redact_command(command: str) -> str:
-    """Keep a command's programs, options and shards. Any other word could be a secret."""
-    previous = "|"
+    """Mask every word of a shell command except its programs, options, variables and shards."""
+    previous = "|"  # The first word is a program, as after a pipe.
 
     def masked(match: re.Match[str]) -> str:
         nonlocal previous
         word, before = match[0], previous
-        previous = before if re.match(r"\w+=", word) and before[0] in "|;&" else word
-        is_program = before[0] in "|;&" and re.fullmatch(r"[\w./~+-]+", word)
+        starts_command = before[0] in "|;&"
+        if not (starts_command and re.match(r"\w+=", word)):  # NAME=value precedes the program.
+            previous = word
+        is_program = starts_command and re.fullmatch(r"[\w./~+-]+", word)
         if word[0] in "|;&" or is_program or re.fullmatch(rf'"?(?:{_VARIABLE})"?', word):
             return word
         if re.fullmatch(rf"""['"]?{SHARD_WORD.pattern}(\?\S*)?['"]?""", word, re.IGNORECASE):
             return redact(word)
-        if _HARMLESS_WORD.fullmatch(word) and not (
-            word[0] != "-" and _TAKES_A_SECRET.fullmatch(before)
-        ):
+        is_secret_value = word[0] != "-" and _TAKES_A_SECRET.fullmatch(before)
+        if _HARMLESS_WORD.fullmatch(word) and not is_secret_value:
             return word
-        named = re.fullmatch(r"([A-Z][A-Z_]+=|--[a-z-]+=)(.*)", word)
-        if named and re.fullmatch(rf'"?(?:{_VARIABLE})"?', named[2]):
+        assignment = re.fullmatch(r"([A-Z][A-Z_]+=|--[a-z-]+=)(.*)", word)
+        if assignment and re.fullmatch(rf'"?(?:{_VARIABLE})"?', assignment[2]):
             return word
         shards = map(redact, SHARD_WORD.findall(word))
-        return " ".join([named[1] + MASK if named else MASK, *shards])
+        return " ".join([assignment[1] + MASK if assignment else MASK, *shards])
 
     return _WORD.sub(masked, command)
 

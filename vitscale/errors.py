@@ -30,14 +30,15 @@ class Fault(Failure):
 
 
 class Unreachable(UserError, Fault):
-    """A wrong path, or else a node that has lost its mount."""
+    """A path that can't be reached: either it is wrong, or the node has lost a mount."""
 
 
 class Damaged(UserError):
-    """A stored file has missing or wrong content. A read that fails may work the next time."""
+    """A stored file has missing or wrong content. This is not for a read that may work later."""
 
 
 def storage_failure(what: str, error: OSError) -> Failure:
+    """Return the error for a failed read or write: a Fault, unless the user has to act first."""
     needs_the_user = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES)
     return (Failure if needs_the_user else Fault)(
         f"{what}: {error}. What was saved earlier is untouched. "
@@ -46,7 +47,7 @@ def storage_failure(what: str, error: OSError) -> Failure:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """By its text: only torch's CUDA allocator has a type for it, and the compiler wraps that."""
+    """Tell by the text, since only CUDA's allocator has an error type and the compiler wraps it."""
     return bool(re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)))
 
 
@@ -56,16 +57,16 @@ def first_line(error: Exception) -> str:
 
 @contextmanager
 def explaining_failures() -> Iterator[None]:
-    """Errors that can surface at any write, allocation or collective, as one message each."""
+    """Turn the errors that any write, allocation or collective can raise into one-line Failures."""
     try:
         yield
     except (OSError, RuntimeError, MemoryError) as error:
-        if failure := _explained(error):
+        if failure := _as_failure(error):
             raise failure from error
         raise
 
 
-def _explained(error: Exception) -> Failure | None:
+def _as_failure(error: Exception) -> Failure | None:
     text = str(error)
     if isinstance(error, OSError):
         return storage_failure("Can't go on", error) if error.errno else None
@@ -81,15 +82,15 @@ def _explained(error: Exception) -> Failure | None:
             "of memory. Ask for more memory or fewer workers, then run the same command again."
         )
     if isinstance(error, MemoryError) or is_out_of_memory(error):
-        said = text.partition("\n")[0]
-        return Failure(f"Out of memory. Use a smaller batch, image size or model. {said}".strip())
+        detail = text.partition("\n")[0]
+        return Failure(f"Out of memory. Use a smaller batch, image size or model. {detail}".strip())
     if re.search("Connection (closed|reset) by peer", text):
         return Fault("Another rank has died; see its output. The same command resumes.")
     return None
 
 
 def check_all(checks: Iterable[Callable[[], object]]) -> None:
-    """One error for all that fail, so that the user needs one attempt and not one for each."""
+    """Run every check, and raise one error for all that fail, so the user can fix them together."""
     lines = []
     for check in checks:
         try:
@@ -101,7 +102,7 @@ def check_all(checks: Iterable[Callable[[], object]]) -> None:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing if no known word is close."""
+    """Return " Did you mean X?" for the closest known word, or "" if none is close."""
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.75)
     return f" Did you mean {close[0]}?" if close else ""
 

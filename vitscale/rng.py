@@ -15,40 +15,41 @@ from vitscale.errors import UserError
 
 
 def keyed_seed(*key: int | str) -> int:
-    """64 well-mixed bits that depend on `key` alone."""
+    """Return a well-mixed 64-bit seed that depends on `key` alone."""
     text = " ".join(map(str, key)).encode()
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
 
 
-# They set each kind of draw apart from others that are keyed by the seed and the step.
+# Each kind of draw has its own stream, so that draws with the same seed and step are independent.
 DROP_PATH_STREAM, PATCH_STREAM, CORRUPTION_STREAM, ROPE_STREAM, BLOCK_MASK_STREAM = 1, 2, 3, 4, 5
 DROPOUT_STREAM = 6
 
 
 class RandomKey(NamedTuple):
-    """A micro-batch's position in a run. What is drawn for it depends on nothing else."""
+    """A micro-batch's position in a run, which alone decides its random draws."""
 
     seed: int
     step: int
-    first: int  # the position of its first sample in the global batch
+    first: int  # The position of the micro-batch's first sample in the global batch.
 
     def rand(self, name: str, shape: Sequence[int], device: torch.device) -> Tensor:
-        """Numbers in [0, 1), each row those of one sample. `name` sets them apart from others."""
+        """Return numbers in [0, 1), a row for each sample. Each `name` is its own stream."""
         skip = self.first * math.prod(shape[1:])
         values = uniform(keyed_seed("stream", name), self, skip, tuple(shape))
-        return upload((np.floor(values * 2**24) / 2**24).astype(np.float32), device)  # never 1
+        # Rounding down to 24 bits keeps the cast to fp32 from giving 1.
+        return upload((np.floor(values * 2**24) / 2**24).astype(np.float32), device)
 
     def fork(self, name: str | int) -> "RandomKey":
-        """For another pass over the same samples, with drop path and masks of its own."""
+        """Return a key for another pass over the same samples, with its own drop path and masks."""
         return self._replace(seed=keyed_seed("fork", self.seed, name))
 
 
 def fresh_key() -> RandomKey:
-    """For a model that is used outside a run."""
+    """Draw a key from torch's global generator, for a model that is used outside a run."""
     return RandomKey(int(torch.randint(2**62, (), device="cpu")), 0, 0)
 
 
-_lent: list[tuple[RandomKey, int, Iterator[int]]] = []
+_lent: list[tuple[RandomKey, int, Iterator[int]]] = []  # (key, samples, call counter)
 
 
 @contextmanager
@@ -62,7 +63,7 @@ def lending(key: RandomKey, samples: int) -> Iterator[None]:
 
 
 def lent_key(samples: int) -> RandomKey | None:
-    """Return a key of its own for each such call, or None outside a run."""
+    """Return a new fork of the lent key for each call of a model, or None outside `lending`."""
     if not _lent:
         return None
     key, expected, calls = _lent[-1]
@@ -76,12 +77,12 @@ def lent_key(samples: int) -> RandomKey | None:
 
 
 def uniform(stream: int, key: RandomKey, skip: int, shape: tuple[int, ...]) -> np.ndarray:
-    """The step's numbers in [0, 1), from the `skip`th on. Skipping costs nothing."""
+    """Return a stream's numbers in [0, 1) for this step. Skipping the first `skip` is free."""
     bits = np.random.PCG64([stream, key.seed, key.step]).advance(skip)
     return np.random.Generator(bits).random(shape)
 
 
 def upload(values: np.ndarray, device: torch.device) -> Tensor:
-    # Pinned, because a pageable copy would make the host wait for the GPU.
+    # The memory is pinned, because a pageable copy would make the host wait for the GPU.
     host = torch.from_numpy(np.ascontiguousarray(values))
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)

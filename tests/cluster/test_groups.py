@@ -1,4 +1,4 @@
-"""Sweeps and chains, as far as they need no Slurm."""
+"""Tests sweeps and chains without Slurm."""
 
 import json
 
@@ -23,7 +23,7 @@ def words(train_shards, few_val_shards, tmp_path):
 
 @pytest.fixture
 def queued(monkeypatch):
-    """The runs that would have gone to sbatch. Their jobs are gone at once."""
+    """Replace sbatch, and list the names of the runs that are queued. Their jobs end at once."""
     names = []
 
     def enqueue(submission, slurm):
@@ -71,7 +71,7 @@ def test_only_a_finished_run_queues_its_followers_and_only_once(ending, words, q
     (first := latest(tmp_path, "1")).record_report(Report(ending=ending))
     for _ in range(2):
         after_attempt.after_attempt(first, "1", 0)
-    assert queued == ["1", "2-slurm.partition=gpu"][: 1 + (ending == "finished")]
+    assert queued == (["1", "2-slurm.partition=gpu"] if ending == "finished" else ["1"])
     refused = json.loads(succeed("status", tmp_path / "all", "--json"))[2]
     assert refused["state"] == ("FAILED" if ending == "finished" else "WAITING")
 
@@ -106,7 +106,7 @@ def test_swept_text_stays_in_the_folder(words, queued, tmp_path):
 
 
 @pytest.mark.slow
-def test_it_runs_here_too_and_the_runs_are_ranked(words, tmp_path):
+def test_a_sweep_runs_locally_and_its_runs_are_ranked(words, tmp_path):
     local = "--slurm.local", "--slurm.gpus_per_node", 0, "--train.max_skipped", 1
     tuning = *TUNING, "--train.max_skipped", 1, "--log.every", 1, "--sweep", "optim.lr", 1e30, 1e-2
     status, _, err = call(*words, *local, *tuning)

@@ -1,4 +1,4 @@
-"""Submitting and requeueing, as far as they need no cluster."""
+"""Tests submitting and requeueing without a cluster."""
 
 import os
 import signal
@@ -13,7 +13,7 @@ from tests.support.processes import command, start, wait_for
 from tests.support.runs import as_arguments, last_step, saved_steps, tiny_config, tiny_flags
 from vitscale import UserError
 from vitscale.cluster import after_attempt
-from vitscale.cluster.job import FIRST_WORDS
+from vitscale.cluster.job import ATTEMPT_MARKER
 from vitscale.cluster.slurm import job_state
 from vitscale.cluster.submission import Report, Submission
 from vitscale.cluster.submit import submit
@@ -125,10 +125,12 @@ def test_local_mode_listens_only_on_loopback_and_saves_when_stopped(train_shards
     job = start(*words, "--train.duration", 10**6, log=tmp_path / "log")
     wait_for(lambda: last_step(tmp_path))
     ranks = psutil.Process(job.pid).children(recursive=True)
-    sockets = [each for rank in ranks for each in rank.net_connections() if each.status == "LISTEN"]
+    sockets = [
+        socket for rank in ranks for socket in rank.net_connections() if socket.status == "LISTEN"
+    ]
     os.killpg(job.pid, signal.SIGINT)
     job.wait(60)
-    assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+    assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
     assert saved_steps(tmp_path) == [last_step(tmp_path)]
 
     result = command(*words, "--train.duration", end := last_step(tmp_path) + 10)
@@ -139,7 +141,7 @@ def test_local_mode_listens_only_on_loopback_and_saves_when_stopped(train_shards
 
 @pytest.fixture
 def attempt(train_shards, tmp_path, monkeypatch):
-    """Ends one attempt, and tells if the job was requeued."""
+    """Return a function that ends one attempt, and tells whether the job was requeued."""
     submission = Submission.create(RunFolder(tmp_path), tiny_config(train_shards), SlurmConfig())
 
     def end(ending=None, state="RUNNING"):
@@ -199,7 +201,7 @@ WATCHDOG = "terminate called after throwing an instance of 'c10::DistBackendErro
 
 
 @pytest.mark.parametrize(
-    ("last_words", "node"),
+    ("last_line", "node"),
     [
         (WATCHDOG + "CUDA error: uncorrectable ECC error encountered", "b"),
         (WATCHDOG + "CUDA error: uncorrectable NVLink error detected during the execution", "b"),
@@ -211,9 +213,9 @@ WATCHDOG = "terminate called after throwing an instance of 'c10::DistBackendErro
         ("torch.OutOfMemoryError: CUDA out of memory.", None),
     ],
 )
-def test_only_this_attempts_hardware_errors_blame_a_node(last_words, node, tmp_path):
-    earlier = f"{FIRST_WORDS}c\nCUDA error: uncorrectable ECC error encountered\n"
-    (tmp_path / "7_0_log.out").write_text(f"{earlier}{FIRST_WORDS}a\nAnother rank has died\n")
-    (tmp_path / "7_1_log.out").write_text(f"{FIRST_WORDS}b\n{last_words}\n")
+def test_only_this_attempts_hardware_errors_mark_a_node_as_bad(last_line, node, tmp_path):
+    earlier = f"{ATTEMPT_MARKER}c\nCUDA error: uncorrectable ECC error encountered\n"
+    (tmp_path / "7_0_log.out").write_text(f"{earlier}{ATTEMPT_MARKER}a\nAnother rank has died\n")
+    (tmp_path / "7_1_log.out").write_text(f"{ATTEMPT_MARKER}b\n{last_line}\n")
     (tmp_path / "6_0_log.out").write_text(earlier)
     assert after_attempt.find_bad_node(Submission(tmp_path), "7") == node

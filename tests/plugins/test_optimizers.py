@@ -1,4 +1,4 @@
-"""A user's optimiser under ZeRO, against the same rule on whole tensors in plain torch."""
+"""Tests a plug-in optimiser under ZeRO against the same rule on whole tensors in plain torch."""
 
 import pytest
 import torch
@@ -10,12 +10,12 @@ from tests.support.runs import poison, shipped_with, tiny_config, train
 from vitscale.config.plugins import register
 
 
-def define():
+def define_optimizers():
     def unit_rows(whole):
         return torch.nn.functional.normalize(whole.flatten(1), eps=1e-3).view_as(whole)
 
     class Rows(vitscale.Optimizer):
-        """It needs whole matrices, whole tensors' norms, sharded state and a buffer."""
+        """An optimiser that needs whole matrices, global norms, sharded state and a buffer."""
 
         state = ("velocity",)
 
@@ -60,10 +60,10 @@ def define():
     ],
     ids=str,
 )
-def test_it_follows_plain_torch_through_a_skipped_step_and_a_resume(
+def test_a_plugin_follows_plain_torch_through_a_skipped_step_and_a_resume(
     stage, zero, ranks, train_shards, tmp_path
 ):
-    rows, plain = define()
+    rows, plain = define_optimizers()
 
     def prepare():
         register("rows")(rows)

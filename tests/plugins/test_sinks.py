@@ -1,4 +1,4 @@
-"""Metrics sinks across a requeue, offline, and when they fail."""
+"""Tests metrics sinks across a requeue, offline, and when they fail."""
 
 import os
 import shutil
@@ -31,8 +31,8 @@ def test_wandb_and_mlflow_go_on_with_the_same_run_after_a_stop(train_shards, tmp
         assert not client.list_artifacts(run.info.run_id)
 
         os.environ["MLFLOW_RUN_ID"] = given = client.create_run(run.info.experiment_id).info.run_id
-        own = {"log.sinks": "mlflow", "log.send_images": True}
-        vitscale.train(settings=tiny_flags(train_shards, tmp_path / "other", own))
+        sink_flags = {"log.sinks": "mlflow", "log.send_images": True}
+        vitscale.train(settings=tiny_flags(train_shards, tmp_path / "other", sink_flags))
         assert len(client.get_metric_history(given, "loss")) == 10
         assert client.list_artifacts(given)
         return (

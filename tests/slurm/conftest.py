@@ -57,7 +57,7 @@ def slurm(*words):
 def _daemons():
     if not all(map(shutil.which, PROGRAMS)) or os.geteuid() != 0:
         pytest.skip("The Slurm tests need root, and slurmctld, slurmd, slurm-client and munge.")
-    # Not pytest's folder: a socket's path must be short.
+    # A socket's path must be short, so pytest's folder won't do.
     with tempfile.TemporaryDirectory() as temporary, pytest.MonkeyPatch.context() as patch:
         home = Path(temporary)
         for name in "state", "dev":
@@ -91,7 +91,7 @@ def _daemons():
 
 @pytest.fixture
 def cluster(_daemons):
-    """Calls a Slurm command. Jobs are cancelled after each test: tasks would outlive slurmd."""
+    """Yield a function that runs Slurm commands. Then cancel all jobs, or they outlive slurmd."""
     yield slurm
     slurm("scancel", "--user=root")
     wait_for(lambda: not slurm("squeue", "-h"))

@@ -1,4 +1,4 @@
-"""A sweep whose runs are chains, on the real Slurm."""
+"""Tests a sweep of chains on a real Slurm cluster."""
 
 import json
 import re

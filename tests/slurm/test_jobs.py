@@ -1,4 +1,4 @@
-"""Real jobs on two nodes."""
+"""Tests real jobs on a Slurm cluster of two nodes."""
 
 import json
 import re
@@ -29,7 +29,7 @@ from tests.support.runs import (
 )
 from tests.support.servers import Server, web
 
-# One worker takes them all, as they share a cluster. They mostly wait, so the other goes on.
+# One xdist worker runs all these tests, since they share a cluster.
 pytestmark = pytest.mark.xdist_group("slurm")
 
 TWO_NODES = {"slurm.nodes": 2, "slurm.cpus_per_gpu": 2, "slurm.mem_gb": 2, "slurm.time": 60}
@@ -74,7 +74,7 @@ class Job:
         return "".join(path.read_text() for path in self.folder.glob("slurm/*/*_0_log.out"))
 
     def wait_until_training(self, restarts):
-        """Until that attempt has made a checkpoint of its own."""
+        """Wait until the attempt after this many restarts has saved a checkpoint."""
 
         def has_saved():
             assert self.field("JobState") not in ("FAILED", "COMPLETED"), self.log()
@@ -90,7 +90,7 @@ class Job:
         return self.field("JobState")
 
     def set_time_limit(self, limit):
-        def is_set():  # Slurm refuses while it requeues
+        def is_set():  # Slurm refuses the update while it requeues.
             self.slurm("scontrol", "update", f"JobId={self.id}", f"TimeLimit={limit}")
             return self.field("TimeLimit") == limit
 
@@ -271,11 +271,17 @@ def test_a_users_own_sbatch_script(cluster, train_shards, tmp_path):
 
 @pytest.mark.slow
 def test_the_scaling_sweep_reports_each_node_count(cluster, train_shards, tmp_path):
-    own = {"runs": tmp_path, "gpus_per_node": 0, "samples_per_rank": 4, "steps": 2, "repeats": 2}
+    options = {
+        "runs": tmp_path,
+        "gpus_per_node": 0,
+        "samples_per_rank": 4,
+        "steps": 2,
+        "repeats": 2,
+    }
     flags = {name: value for name, value in TINY.items() if name.startswith(("model.", "data."))}
     flags |= {"data.train": train_shards, "slurm.cpus_per_gpu": 2, "slurm.mem_gb": 2}
     sweep = sys.executable, REPOSITORY / "benchmarks" / "scaling.py", "--nodes", 1, 2
-    result = command(*sweep, *as_arguments(own | flags))
+    result = command(*sweep, *as_arguments(options | flags))
     assert result.returncode == 0, result.stdout
 
     (group,) = json.loads((tmp_path / "scaling.json").read_text())["groups"]

@@ -1,4 +1,4 @@
-"""The same weights at another size, with another pooling or with another head."""
+"""Tests loading weights at another size, with another pooling or with another head."""
 
 import logging
 
@@ -31,18 +31,11 @@ def test_all_that_is_dropped_resized_or_new_is_listed(tmp_path, caplog):
     fields = {"num_classes": 3, "pre_logits": False, "pool": "mean", "fc_norm": True}
     with caplog.at_level(logging.INFO, "vitscale"):
         new = load_model(tmp_path, image_size=24, class_token=False, **fields)
-    assert {tuple(line.replace(":", "").split()[:2]) for line in caplog.messages[1:]} == {
-        ("resized", "pos_embed"),
-        ("dropped", "cls_token"),
-        *(
-            (change, f"{module}.{part}")
-            for change, module in [
-                *(("moved", "norm"), ("dropped", "pre_logits.fc")),
-                *(("dropped", "head"), ("new", "head")),
-            ]
-            for part in ("weight", "bias")
-        ),
-    }
+    expected = {("resized", "pos_embed"), ("dropped", "cls_token")}
+    layers = ("moved", "norm"), ("dropped", "pre_logits.fc"), ("dropped", "head"), ("new", "head")
+    for change, layer in layers:
+        expected |= {(change, f"{layer}.weight"), (change, f"{layer}.bias")}
+    assert {tuple(line.replace(":", "").split()[:2]) for line in caplog.messages[1:]} == expected
     assert torch.equal(new.fc_norm.weight, old.norm.weight)
     assert torch.equal(new(images(2, 24)), torch.zeros(2, 3))
     assert new.card.class_names is None
@@ -55,7 +48,7 @@ def test_mean_pooling_keeps_the_token_that_the_blocks_were_trained_with(tmp_path
 
 
 @pytest.mark.parametrize("fields", [{"heads": 4}, {"depth": 2}, {"gelu": "tanh"}], ids=str)
-def test_the_architecture_is_the_weights(fields, tmp_path):
+def test_a_setting_that_contradicts_the_weights_is_refused(fields, tmp_path):
     save_small_model(tmp_path)
     with pytest.raises(UserError, match=f"model.{next(iter(fields))} is .* comes with the weights"):
         load_model(tmp_path, **fields)

@@ -1,4 +1,4 @@
-"""DINOv2, DINOv3, CLIP and SigLIP, from transformers and timm and back."""
+"""Tests DINOv2, DINOv3, CLIP and SigLIP on their way from transformers and timm, and back."""
 
 import json
 
@@ -31,45 +31,44 @@ def assert_close(found, expected):
 
 
 def exported(library, source, folder, pixels):
-    """The library's output and its model. Every tensor must have a place in it."""
+    """Export and load in `library`, with no tensor left over. Return the output and the model."""
     succeed("export", source, folder, "--format", library)
     if library == "timm":
         model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
         return model(pixels), model
     config = load_model(folder).config
-    has_head, projects = config.classes, config.projection
-    auto = transformers.AutoModelForImageClassification if has_head else transformers.AutoModel
-    auto = transformers.CLIPVisionModelWithProjection if projects else auto
+    auto, output_name = transformers.AutoModel, "pooler_output"
+    if config.classes:
+        auto, output_name = transformers.AutoModelForImageClassification, "logits"
+    elif config.projection:
+        auto, output_name = transformers.CLIPVisionModelWithProjection, "image_embeds"
     model, loading = auto.from_pretrained(folder, output_loading_info=True)
     assert not any(loading.values())
-    output = model(pixel_values=pixels)
-    return output["logits" if has_head else "image_embeds" if projects else "pooler_output"], model
+    return model(pixel_values=pixels)[output_name], model
 
 
 @pytest.mark.parametrize("as_saved", [True, False], ids=["names on disk", "names in memory"])
 @pytest.mark.parametrize("name", BACKBONES)
 def test_a_backbone_gives_transformers_pooler_output(name, as_saved, tmp_path):
-    theirs, ours = (
-        save_backbone(tmp_path, name, save_original_format=as_saved),
-        load_model(tmp_path),
-    )
+    peer = save_backbone(tmp_path, name, save_original_format=as_saved)
+    ours = load_model(tmp_path)
     pixels = images(3, ours.config.image_size)
-    assert_close(ours(pixels), pooler_output(theirs, pixels))
+    assert_close(ours(pixels), pooler_output(peer, pixels))
     assert ours.card.family == name.split()[0]
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("name", BACKBONES)
-def test_it_goes_to_both_libraries_and_back(name, library, photograph, tmp_path):
-    theirs, ours = save_backbone(tmp_path / "in", name), load_model(tmp_path / "in")
+def test_a_backbone_round_trips_through_both_libraries(name, library, photograph, tmp_path):
+    peer, ours = save_backbone(tmp_path / "in", name), load_model(tmp_path / "in")
     pixels = images(3, ours.config.image_size)
     output, model = exported(library, tmp_path / "in", tmp_path / "out", pixels)
-    projection = getattr(theirs, "visual_projection", torch.nn.Identity())
-    assert_close(output, projection(pooler_output(theirs, pixels)))
+    projection = getattr(peer, "visual_projection", torch.nn.Identity())
+    assert_close(output, projection(pooler_output(peer, pixels)))
     assert_close(load_model(tmp_path / "out")(pixels, output="embedding"), output)
     assert load_model(tmp_path / "out").card.preprocessing == ours.card.preprocessing
     if library == "transformers":
-        assert type(model).__name__[:6] == type(theirs).__name__[:6] or name == "clip whole"
+        assert type(model).__name__[:6] == type(peer).__name__[:6] or name == "clip whole"
         assert "Timm" not in type(model).__name__
         processor = transformers.AutoImageProcessor.from_pretrained(tmp_path / "out")
         processed = processor(image := Image.open(photograph), return_tensors="pt").pixel_values
@@ -77,20 +76,20 @@ def test_it_goes_to_both_libraries_and_back(name, library, photograph, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["dinov2", "dinov3", "clip", "siglip"])
-def test_its_preprocessing_comes_with_it(name, photograph, tmp_path):
+def test_a_backbone_keeps_its_preprocessing(name, photograph, tmp_path):
     save_backbone(tmp_path, name)
     processor = transformers.AutoImageProcessor.from_pretrained(tmp_path)
     expected = processor(image := Image.open(photograph), return_tensors="pt").pixel_values[0]
-    # Their resizing is torchvision's, which rounds otherwise than Pillow.
+    # transformers resizes with torchvision, which rounds differently from Pillow.
     torch.testing.assert_close(load_model(tmp_path).transform(image), expected, atol=0.04, rtol=0)
 
 
 def test_embed_gives_what_clips_text_is_compared_with(photograph, tmp_path):
-    theirs = save_backbone(tmp_path / "clip", "clip projected")
+    peer = save_backbone(tmp_path / "clip", "clip projected")
     pixels = load_model(tmp_path / "clip").transform(Image.open(photograph))[None]
     for flags, expected in [
-        ((), theirs(pixels).image_embeds),
-        (("--model.projection", "null", "--overwrite"), pooler_output(theirs, pixels)),
+        ((), peer(pixels).image_embeds),
+        (("--model.projection", "null", "--overwrite"), pooler_output(peer, pixels)),
     ]:
         succeed("embed", tmp_path / "clip", photograph.parent, "--output", tmp_path / "f", *flags)
         assert_close(load_file(tmp_path / "f")["features"], expected)
@@ -98,8 +97,8 @@ def test_embed_gives_what_clips_text_is_compared_with(photograph, tmp_path):
 
 @pytest.mark.parametrize("name", ["clip", "siglip", "vit"])
 def test_a_model_that_was_tuned_at_its_processors_size_runs_at_it(name, tmp_path):
-    theirs, pixels = save_backbone(tmp_path / "in", name, side=32), images(3, 32)
-    expected = theirs(pixel_values=pixels, interpolate_pos_encoding=True).pooler_output
+    peer, pixels = save_backbone(tmp_path / "in", name, side=32), images(3, 32)
+    expected = peer(pixel_values=pixels, interpolate_pos_encoding=True).pooler_output
     assert load_model(tmp_path / "in").config.input_size == (32, 32)
     assert_close(load_model(tmp_path / "in")(pixels), expected)
     assert_close(exported("transformers", tmp_path / "in", tmp_path / "out", pixels)[0], expected)
@@ -139,14 +138,14 @@ def test_a_whole_models_processor_and_an_old_one_are_read(tmp_path):
     [("dinov2", "without antialiasing"), ("dinov2 registers", "with antialiasing"), ("dinov3", "")],
 )
 def test_dino_runs_at_its_processors_size_and_any_other_as_in_transformers(name, rule, tmp_path):
-    theirs = save_backbone(tmp_path / "in", name, side=12)
+    peer = save_backbone(tmp_path / "in", name, side=12)
     ours, native = load_model(tmp_path / "in"), load_model(tmp_path / "in", image_size=20)
     assert (ours.config.image_size, native.config.image_size) == (12, 20)
-    assert_close(ours(images(2, 12)), pooler_output(theirs, images(2, 12)))
+    assert_close(ours(images(2, 12)), pooler_output(peer, images(2, 12)))
     for size in (20, 20), (12, 32):
-        assert_close(native(pixels := torch.randn(2, 3, *size)), pooler_output(theirs, pixels))
-    with torch.enable_grad():  # resized by matmuls
-        assert_close(native(pixels), pooler_output(theirs, pixels))
+        assert_close(native(pixels := torch.randn(2, 3, *size)), pooler_output(peer, pixels))
+    with torch.enable_grad():  # With gradients, the positions are resized by matmuls.
+        assert_close(native(pixels), pooler_output(peer, pixels))
     assert rule in succeed("export", tmp_path / "in", tmp_path / "out", "--format", "timm")
 
 
@@ -166,7 +165,7 @@ def test_transformers_classifiers_keep_their_own_pooling(name, tmp_path):
 
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("name", ["dinov2", "dinov2 registers", "dinov3", "clip", "siglip"])
-def test_with_a_head_it_gives_our_logits_in_both(name, library, tmp_path):
+def test_a_backbone_with_a_head_exports_the_same_logits(name, library, tmp_path):
     save_backbone(tmp_path / "in", name)
     ours = load_model(tmp_path / "in", num_classes=5)
     torch.nn.init.normal_(ours.head.weight)
@@ -200,14 +199,14 @@ def test_with_a_head_it_gives_our_logits_in_both(name, library, tmp_path):
     ids=str,
 )
 def test_timms_folder_gives_its_logits(architecture, arguments, tmp_path):
-    theirs, ours = save_timm(tmp_path, architecture, **arguments), load_model(tmp_path)
-    assert_close(ours(pixels := torch.randn(2, 3, *theirs.patch_embed.img_size)), theirs(pixels))
-    assert ours.card.preprocessing.mean == tuple(theirs.pretrained_cfg["mean"])
+    peer, ours = save_timm(tmp_path, architecture, **arguments), load_model(tmp_path)
+    assert_close(ours(pixels := torch.randn(2, 3, *peer.patch_embed.img_size)), peer(pixels))
+    assert ours.card.preprocessing.mean == tuple(peer.pretrained_cfg["mean"])
 
 
 def test_timms_dinov3_without_a_head_gives_the_class_token(tmp_path):
-    theirs = save_timm(tmp_path, "vit_small_patch16_dinov3", num_classes=0)
-    assert_close(load_model(tmp_path)(images()), theirs.forward_features(images())[:, 0])
+    peer = save_timm(tmp_path, "vit_small_patch16_dinov3", num_classes=0)
+    assert_close(load_model(tmp_path)(images()), peer.forward_features(images())[:, 0])
 
 
 @pytest.mark.parametrize(("tag", "gelu"), [("openai", "quick"), ("laion2b", "exact")])
@@ -244,7 +243,7 @@ ROPE = {"positions": "rope"}
     ],
     ids=str,
 )
-def test_any_mixture_of_the_settings_goes_there_and_back(fields, library, tmp_path):
+def test_any_mixture_of_settings_round_trips(fields, library, tmp_path):
     ours = save_small_model(tmp_path / "model", None, **fields)
     pixels = torch.randn(2, 3, *ours.config.input_size)
     assert_close(exported(library, tmp_path / "model", tmp_path / "out", pixels)[0], ours(pixels))
@@ -260,7 +259,7 @@ def test_any_mixture_of_the_settings_goes_there_and_back(fields, library, tmp_pa
     ],
     ids=str,
 )
-def test_a_target_that_cannot_hold_it_says_what_it_lacks(fields, lack, tmp_path):
+def test_a_refused_export_names_what_the_library_lacks(fields, lack, tmp_path):
     save_small_model(tmp_path / "model", **fields)
     for library in LIBRARIES:
         message = refusal("export", tmp_path / "model", tmp_path / "out", "--format", library)
@@ -284,8 +283,8 @@ def test_an_export_carries_the_licence_and_its_text(library, tmp_path):
     for folder in tmp_path / "once", tmp_path / "twice":
         assert ModelCard.load(folder / "README.md").data.to_dict().items() >= stated.items()
         assert (folder / "LICENSE.md").read_bytes() == text
-    about = json.loads((folder / "config.json").read_text())["pretrained_cfg"]
-    assert about["license"] == "dinov3-license"
+    pretrained_cfg = json.loads((folder / "config.json").read_text())["pretrained_cfg"]
+    assert pretrained_cfg["license"] == "dinov3-license"
 
 
 def test_timms_tag_is_the_licence_unless_the_readme_states_one(tmp_path):

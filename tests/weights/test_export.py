@@ -1,4 +1,4 @@
-"""An exported folder, loaded and fed by timm's and transformers' own ordinary calls."""
+"""Tests exported folders through timm's and transformers' ordinary calls."""
 
 import json
 import re
@@ -25,7 +25,7 @@ IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "interp
 LIBRARIES = ["timm", "transformers"]
 
 
-def their_logits(library, folder, photograph):
+def peer_logits(library, folder, photograph):
     image = Image.open(photograph)
     if library == "timm":
         model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
@@ -55,9 +55,10 @@ def run(train_shards, few_val_shards, tmp_path_factory):
 def test_a_trained_model_gives_our_logits_and_comes_back_unchanged(
     library, inside, ema, run, photograph, tmp_path
 ):
-    succeed("export", run / inside, tmp_path / "out", "--format", library, *["--ema"] * ema)
+    flags = ["--ema"] if ema else []
+    succeed("export", run / inside, tmp_path / "out", "--format", library, *flags)
     ours, back = load_model(run, ema=ema), load_model(tmp_path / "out")
-    logits, _ = their_logits(library, tmp_path / "out", photograph)
+    logits, _ = peer_logits(library, tmp_path / "out", photograph)
     torch.testing.assert_close(logits, our_logits(ours, photograph), atol=1e-5, rtol=0)
     torch.testing.assert_close(back.state_dict(), ours.state_dict(), atol=0, rtol=0)
     assert back.config.model_dump(exclude={"name"}) == ours.config.model_dump(exclude={"name"})
@@ -84,12 +85,12 @@ def test_a_trained_model_gives_our_logits_and_comes_back_unchanged(
     ],
     ids=str,
 )
-def test_every_kind_of_model_goes_there_and_back(library, fields, data, photograph, tmp_path):
+def test_every_kind_of_model_round_trips(library, fields, data, photograph, tmp_path):
     names = ["ü", "b, c", "<b>", "b, c", "'"]
     save_small_model(tmp_path / "model", names, data, **fields)
     succeed("export", tmp_path / "model", tmp_path / "out", "--format", library)
     expected, back = our_logits(load_model(tmp_path), photograph), load_model(tmp_path / "out")
-    logits, labels = their_logits(library, tmp_path / "out", photograph)
+    logits, labels = peer_logits(library, tmp_path / "out", photograph)
     torch.testing.assert_close(logits, expected, atol=1e-5, rtol=0)
     torch.testing.assert_close(our_logits(back, photograph), expected, atol=1e-5, rtol=0)
     assert labels == back.card.class_names == names
@@ -98,16 +99,16 @@ def test_every_kind_of_model_goes_there_and_back(library, fields, data, photogra
 def test_transformers_pipeline_gives_our_prediction(photograph, tmp_path):
     save_small_model(tmp_path / "model")
     succeed("export", tmp_path, tmp_path / "out", "--format", "transformers")
-    theirs = pipeline("image-classification", str(tmp_path / "out"), device="cpu")(str(photograph))
+    peer = pipeline("image-classification", str(tmp_path / "out"), device="cpu")(str(photograph))
     ours = json.loads(succeed("predict", tmp_path, photograph, "--json"))["top"]
     expected = {guess["label"]: guess["probability"] for guess in ours}
-    assert {guess["label"]: guess["score"] for guess in theirs} == pytest.approx(expected, abs=1e-5)
+    assert {guess["label"]: guess["score"] for guess in peer} == pytest.approx(expected, abs=1e-5)
 
 
 def test_another_size_is_exported_without_the_accuracy_of_the_old_one(run, photograph, tmp_path):
     succeed("export", run, tmp_path / "out", "--format", "timm", "--model.image_size", 24)
     expected = our_logits(load_model(run, image_size=24), photograph)
-    torch.testing.assert_close(their_logits("timm", tmp_path / "out", photograph)[0], expected)
+    torch.testing.assert_close(peer_logits("timm", tmp_path / "out", photograph)[0], expected)
     assert "None was measured" in (tmp_path / "out" / "README.md").read_text()
 
 
@@ -134,7 +135,7 @@ def test_the_readme_names_the_starting_weights_without_their_folders(
     assert f"after 5 steps from {shown}.\n" in (tmp_path / "out" / "README.md").read_text()
 
 
-def test_a_pre_logits_layer_goes_only_where_it_has_a_place(tmp_path):
+def test_a_model_with_pre_logits_is_exported_only_headless(tmp_path):
     model, out = save_small_model(tmp_path / "model", pre_logits=True), tmp_path / "out"
     token = model.forward_features(images())[:, 0]
     for library in LIBRARIES:
@@ -154,14 +155,14 @@ def test_a_resnet_goes_to_timm_and_back(photograph, tmp_path):
     )
     succeed("export", tmp_path, tmp_path / "out", "--format", "timm")
     expected = our_logits(load_model(tmp_path), photograph)
-    torch.testing.assert_close(their_logits("timm", tmp_path / "out", photograph)[0], expected)
+    torch.testing.assert_close(peer_logits("timm", tmp_path / "out", photograph)[0], expected)
     torch.testing.assert_close(our_logits(load_model(tmp_path / "out"), photograph), expected)
 
 
 @pytest.mark.parametrize(
     ("fields", "named"), [({"positions": "relative"}, "relative"), ({"resnet_stages": 1}, "stages")]
 )
-def test_what_they_cannot_hold_is_refused(fields, named, tmp_path):
+def test_what_neither_library_can_hold_is_refused(fields, named, tmp_path):
     save_small_model(tmp_path / "model", **fields)
     for library in LIBRARIES:
         assert named in refusal("export", tmp_path, tmp_path / "out", "--format", library)

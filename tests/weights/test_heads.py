@@ -1,4 +1,4 @@
-"""A head that is no softmax in predict, evaluate and export, against transformers' pipeline."""
+"""Tests sigmoid and regression heads in predict, evaluate and export, against transformers."""
 
 import csv
 import io
@@ -39,7 +39,7 @@ def save(folder, kind):
     return folder
 
 
-def piped(folder, image):
+def pipeline_scores(folder, image):
     found = transformers.pipeline("image-classification", str(folder), device="cpu")(image)
     return {guess["label"]: guess["score"] for guess in found}
 
@@ -50,15 +50,15 @@ def predicted(source, photograph, *flags):
 
 
 @pytest.mark.parametrize("kind", HEADS)
-def test_it_keeps_its_meaning_in_predictions_and_exports(kind, photograph, tmp_path):
+def test_a_head_keeps_its_activation_in_predictions_and_exports(kind, photograph, tmp_path):
     source = save(tmp_path / "in", kind)
-    expected = pytest.approx(piped(source, Image.open(photograph)), abs=5e-3)
+    expected = pytest.approx(pipeline_scores(source, Image.open(photograph)), abs=5e-3)
     assert predicted(source, photograph) == expected
     assert ("%" in succeed("predict", source, photograph)) == (kind != "regression")
     for library in "timm", "transformers":
         succeed("export", source, tmp_path / library, "--format", library)
         assert predicted(tmp_path / library, photograph) == expected
-        assert piped(tmp_path / library, Image.open(photograph)) == expected
+        assert pipeline_scores(tmp_path / library, Image.open(photograph)) == expected
         assert "Don't take a softmax" in (tmp_path / library / "README.md").read_text()
 
 
@@ -88,8 +88,8 @@ def test_evaluation_takes_the_sigmoid(kind, classes, tmp_path):
     assert json.loads(out)["val_loss"] == pytest.approx(loss.item(), rel=1e-5)
     found = {}
     for row in csv.DictReader((tmp_path / "each.csv").read_text().splitlines()):
-        place = 1 if row["class_1"] == classes[0] else 2
-        found[int(Path(row["key"]).stem)] = float(row[f"probability_{place}"])
+        position = 1 if row["class_1"] == classes[0] else 2
+        found[int(Path(row["key"]).stem)] = float(row[f"probability_{position}"])
     assert found == pytest.approx(dict(enumerate(logits[:, -1].sigmoid().tolist())), abs=1e-5)
 
 

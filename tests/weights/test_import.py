@@ -1,4 +1,4 @@
-"""Files that timm, transformers and Google's code write."""
+"""Tests importing the files that timm, transformers and Google's code write."""
 
 import json
 import pickle
@@ -53,12 +53,12 @@ def predicted(source, photograph):
     ids=str,
 )
 def test_a_timm_folder_gives_timms_prediction(architecture, arguments, photograph, tmp_path):
-    theirs = save_timm(tmp_path, architecture, **arguments)
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))
+    peer = save_timm(tmp_path, architecture, **arguments)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(peer))
     pixels = transform(Image.open(photograph))[None]
     ours = load_model(tmp_path)
-    torch.testing.assert_close(ours(pixels), theirs(pixels))
-    torch.testing.assert_close(predicted(tmp_path, photograph), theirs(pixels)[0].softmax(0))
+    torch.testing.assert_close(ours(pixels), peer(pixels))
+    torch.testing.assert_close(predicted(tmp_path, photograph), peer(pixels)[0].softmax(0))
     assert ours.card.class_names == list("abcde")
 
 
@@ -94,13 +94,13 @@ def test_what_timm_has_and_we_lack_is_refused_by_name(architecture, arguments, n
 
 @pytest.mark.parametrize("wrapper", [None, "state_dict", "model"])
 def test_a_bare_state_dict_says_what_is_assumed(wrapper, tmp_path, caplog):
-    theirs = timm_model("deit3_base_patch16_224")
-    tensors = {f"module.{name}": tensor for name, tensor in theirs.state_dict().items()}
+    peer = timm_model("deit3_base_patch16_224")
+    tensors = {f"module.{name}": tensor for name, tensor in peer.state_dict().items()}
     torch.save({wrapper: tensors, "epoch": 3} if wrapper else tensors, tmp_path / "last.pth.tar")
     with pytest.raises(UserError, match="how many attention heads"):
         load_model(tmp_path / "last.pth.tar")
     ours = load_model(tmp_path / "last.pth.tar", heads=2)
-    torch.testing.assert_close(ours(images()), theirs(images()))
+    torch.testing.assert_close(ours(images()), peer(images()))
     assert "taken to have 2 heads, exact GELU" in caplog.text
 
 
@@ -137,9 +137,9 @@ def test_a_damaged_file_is_named(name, content, tmp_path):
     ids=str,
 )
 def test_a_transformers_folder_gives_its_logits(fields, options, tmp_path):
-    theirs, ours = save_transformers(tmp_path, options, **fields), load_model(tmp_path)
+    peer, ours = save_transformers(tmp_path, options, **fields), load_model(tmp_path)
     pixels = torch.randn(2, 3, *ours.config.input_size)
-    torch.testing.assert_close(ours(pixels), theirs(pixels).logits)
+    torch.testing.assert_close(ours(pixels), peer(pixels).logits)
     assert ours.card.class_names == list("abcdefghijkl")
 
 
@@ -152,11 +152,11 @@ def test_a_transformers_folder_gives_its_logits(fields, options, tmp_path):
     ],
     ids=str,
 )
-def test_its_preprocessing_travels_with_it(kind, settings, photograph, tmp_path):
-    theirs = save_transformers(tmp_path)
+def test_a_transformers_folder_keeps_its_preprocessing(kind, settings, photograph, tmp_path):
+    peer = save_transformers(tmp_path)
     processor = getattr(transformers, f"{kind}ImageProcessorPil")(**settings)
     processor.save_pretrained(tmp_path)
-    logits = theirs(**processor(Image.open(photograph), return_tensors="pt")).logits
+    logits = peer(**processor(Image.open(photograph), return_tensors="pt")).logits
     torch.testing.assert_close(predicted(tmp_path, photograph), logits[0].softmax(0))
 
 
@@ -182,16 +182,16 @@ def test_what_transformers_has_and_we_lack_is_refused_by_name(fields, named, tmp
 
 
 def test_half_precision_is_widened_and_an_unexpected_tensor_is_an_error(tmp_path):
-    theirs, file = save_timm(tmp_path).bfloat16().float(), tmp_path / "model.safetensors"
-    save_file(halves := {name: t.bfloat16() for name, t in load_file(file).items()}, file)
-    torch.testing.assert_close(load_model(tmp_path)(images()), theirs(images()))
-    save_file(halves | {"adapter.weight": torch.ones(1)}, file)
+    peer, file = save_timm(tmp_path).bfloat16().float(), tmp_path / "model.safetensors"
+    save_file(in_bf16 := {name: t.bfloat16() for name, t in load_file(file).items()}, file)
+    torch.testing.assert_close(load_model(tmp_path)(images()), peer(images()))
+    save_file(in_bf16 | {"adapter.weight": torch.ones(1)}, file)
     with pytest.raises(UserError, match=r"unexpected tensors.*adapter.weight"):
         load_model(tmp_path)
 
 
 def flax_arrays(is_big_vision):
-    """Random weights of TIMM's size, with the names and the axes of Google's files."""
+    """Return random weights of TIMM's size, with the names and the axes of Google's files."""
     attention, mlp, second = (0, 0, 1) if is_big_vision else (1, 3, 2)
     positions = "pos_embedding" if is_big_vision else "Transformer/posembed_input/pos_embedding"
     shapes = {"cls": (1, 1, 32), positions: (1, 25 if is_big_vision else 26, 32)}
@@ -216,9 +216,9 @@ def test_googles_npz_loads_as_it_does_in_timm(is_big_vision, prefix, tmp_path):
     np.savez(
         tmp_path / "B_16.npz", **{prefix + n: a for n, a in flax_arrays(is_big_vision).items()}
     )
-    theirs = timm_model(act_layer="gelu_tanh", no_embed_class=bool(is_big_vision))
-    theirs.load_pretrained(str(tmp_path / "B_16.npz"))
-    torch.testing.assert_close(load_model(tmp_path / "B_16.npz")(images()), theirs(images()))
+    peer = timm_model(act_layer="gelu_tanh", no_embed_class=bool(is_big_vision))
+    peer.load_pretrained(str(tmp_path / "B_16.npz"))
+    torch.testing.assert_close(load_model(tmp_path / "B_16.npz")(images()), peer(images()))
 
 
 def test_an_npz_keeps_its_pre_logits_and_refuses_what_is_unknown(tmp_path):
@@ -232,7 +232,7 @@ def test_an_npz_keeps_its_pre_logits_and_refuses_what_is_unknown(tmp_path):
 
 
 def test_a_hybrids_npz_loads_as_it_does_in_timm(tmp_path):
-    theirs = timm.create_model(
+    peer = timm.create_model(
         "vit_small_r26_s32_224",
         num_classes=5,
         act_layer="gelu_tanh",
@@ -240,7 +240,7 @@ def test_a_hybrids_npz_loads_as_it_does_in_timm(tmp_path):
     )
     arrays, rng = flax_arrays(False), np.random.default_rng(1)
     names = {r"stem\.(\w+)": r"\1_root", r"downsample\.(\w+)": r"\1_proj", "norm": "gn"}
-    for name, tensor in theirs.patch_embed.backbone.state_dict().items():
+    for name, tensor in peer.patch_embed.backbone.state_dict().items():
         name = re.sub(
             r"stages.(\d).blocks.(\d)", lambda m: f"block{int(m[1]) + 1}/unit{int(m[2]) + 1}", name
         )
@@ -252,6 +252,6 @@ def test_a_hybrids_npz_loads_as_it_does_in_timm(tmp_path):
         arrays[name.replace(".", "/")] = rng.standard_normal(shape, np.float32)
     arrays["embedding/kernel"] = rng.standard_normal((1, 1, 2048, 32), np.float32)
     np.savez(tmp_path / "R26.npz", **arrays)
-    theirs.load_pretrained(str(tmp_path / "R26.npz"))
+    peer.load_pretrained(str(tmp_path / "R26.npz"))
     pixels = images(1, 160)
-    torch.testing.assert_close(load_model(tmp_path / "R26.npz")(pixels), theirs(pixels))
+    torch.testing.assert_close(load_model(tmp_path / "R26.npz")(pixels), peer(pixels))

@@ -44,6 +44,6 @@ def test_a_missing_damaged_or_newer_model_is_named(saved, tmp_path):
         load_model(tmp_path)
 
 
-def test_a_heads_spare_rows_take_no_classs_name(tmp_path):
+def test_spare_head_rows_are_named_unused(tmp_path):
     save_small_model(tmp_path / "model", names="123")
     assert load_model(tmp_path).card.class_names == ["1", "2", "3", "unused 3", "unused 4"]

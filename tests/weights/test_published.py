@@ -1,4 +1,4 @@
-"""Published weights, by name, against the libraries that they were published for."""
+"""Tests published weights against the libraries that they were published for."""
 
 import json
 
@@ -28,7 +28,7 @@ from vitscale.model.patches import shuffle_patches
 from vitscale.training.configuration import run_config
 from vitscale.training.initial_weights import objective_from_init
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hub")]  # each is downloaded once
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hub")]  # One worker downloads them all.
 
 DINOV2, SIGLIP2 = "facebook/dinov2-small", "google/siglip2-base-patch16-224"
 MAE = "facebook/vit-mae-base"
@@ -42,33 +42,33 @@ def _without_gradients():
 
 
 def test_googles_b16_gives_transformers_logits_and_prediction(photograph):
-    theirs = ViTForImageClassification.from_pretrained(IN1K)
+    peer = ViTForImageClassification.from_pretrained(IN1K)
     processor = AutoImageProcessor.from_pretrained(IN1K, backend="pil")
     pixels = processor(Image.open(photograph), return_tensors="pt").pixel_values
-    logits = theirs(pixels).logits
+    logits = peer(pixels).logits
     torch.testing.assert_close(load_model(IN1K)(pixels), logits, atol=1e-4, rtol=0)
 
     top = json.loads(succeed("predict", IN1K, photograph, "--json"))["top"]
-    probabilities, classes = (each.tolist() for each in logits[0].softmax(0).topk(5))
+    probabilities, classes = (tensor.tolist() for tensor in logits[0].softmax(0).topk(5))
     assert [guess["index"] for guess in top] == classes
     assert [guess["probability"] for guess in top] == pytest.approx(probabilities, abs=1e-4)
-    assert [guess["label"] for guess in top] == [theirs.config.id2label[n] for n in classes]
+    assert [guess["label"] for guess in top] == [peer.config.id2label[n] for n in classes]
     assert "cat" in top[0]["label"]
 
 
 @pytest.mark.slow
-def test_at_384_it_equals_timm_with_resampled_positions():
+def test_b16_at_384_equals_timm_with_resampled_positions():
     norm = lambda width, **_: torch.nn.LayerNorm(width, eps=1e-12)  # noqa: E731
-    theirs = timm.create_model("vit_base_patch16_384", norm_layer=norm).eval()
-    theirs.load_state_dict(checkpoint_filter_fn(load_model(IN1K).state_dict(), theirs))
+    peer = timm.create_model("vit_base_patch16_384", norm_layer=norm).eval()
+    peer.load_state_dict(checkpoint_filter_fn(load_model(IN1K).state_dict(), peer))
     ours = load_model(IN1K, image_size=384)
-    torch.testing.assert_close(ours(images(1, 384)), theirs(images(1, 384)), atol=1e-4, rtol=0)
+    torch.testing.assert_close(ours(images(1, 384)), peer(images(1, 384)), atol=1e-4, rtol=0)
 
 
 def test_the_21k_model_loads_with_its_pre_logits_layer(photograph):
-    ours, theirs = load_model(IN21K), ViTModel.from_pretrained(IN21K)
+    ours, peer = load_model(IN21K), ViTModel.from_pretrained(IN21K)
     assert (ours.config.pre_logits, ours.config.num_classes) == (True, 0)
-    expected = theirs(images(1, 224)).pooler_output
+    expected = peer(images(1, 224)).pooler_output
     torch.testing.assert_close(ours(images(1, 224)), expected, atol=1e-4, rtol=0)
     assert "has no head" in refusal("predict", IN21K, photograph)
 
@@ -111,18 +111,18 @@ def test_another_architecture_is_refused_by_name(photograph):
 def test_an_open_backbone_gives_its_pooler_output_and_keeps_its_licence(
     name, native, photograph, tmp_path
 ):
-    theirs, ours = AutoModel.from_pretrained(name), load_model(name)
+    peer, ours = AutoModel.from_pretrained(name), load_model(name)
     processor = AutoImageProcessor.from_pretrained(name, backend="pil")
     pixels = processor(image := Image.open(photograph), return_tensors="pt").pixel_values
-    torch.testing.assert_close(ours(pixels), pooler_output(theirs, pixels), atol=1e-4, rtol=0)
+    torch.testing.assert_close(ours(pixels), pooler_output(peer, pixels), atol=1e-4, rtol=0)
     assert F.cosine_similarity(ours(ours.transform(image)[None]), ours(pixels)) > 0.99
 
     pixels = (ours := load_model(name, image_size=native)).transform(image)[None]
-    torch.testing.assert_close(ours(pixels), pooler_output(theirs, pixels), atol=1e-4, rtol=0)
+    torch.testing.assert_close(ours(pixels), pooler_output(peer, pixels), atol=1e-4, rtol=0)
     succeed("export", name, tmp_path / "out", "--format", "transformers")
     assert "\nlicense: apache-2.0\n" in (tmp_path / "out" / "README.md").read_text()
 
 
-def test_timms_dinov2_is_transformers():
+def test_timms_dinov2_equals_that_of_transformers():
     ours = load_model("timm/vit_small_patch14_dinov2.lvd142m")
     torch.testing.assert_close(ours.state_dict(), load_model(DINOV2, image_size=518).state_dict())

@@ -1,4 +1,4 @@
-"""Checkpoints as training scripts save them, and the authors' own files."""
+"""Tests loading checkpoints as training scripts save them, and as models' authors publish them."""
 
 import argparse
 import collections
@@ -25,7 +25,7 @@ from vitscale import UserError, load_model
 from vitscale.training.configuration import run_config
 
 IMAGENET = (0.485, 0.456, 0.406)
-HALVES = "--data.mean", "0.5,0.5,0.5", "--data.std", "0.5,0.5,0.5"
+NORMALISATION_FLAGS = "--data.mean", "0.5,0.5,0.5", "--data.std", "0.5,0.5,0.5"
 WEIGHTS = timm_model().state_dict()
 OTHER = {name: -tensor for name, tensor in WEIGHTS.items()}
 HEADLESS = {name: tensor for name, tensor in WEIGHTS.items() if "head" not in name}
@@ -42,7 +42,7 @@ def saved(tmp_path, caplog):
     return save
 
 
-def under(prefix, tensors):
+def prefixed(prefix, tensors):
     return {prefix + name: tensor for name, tensor in tensors.items()}
 
 
@@ -62,11 +62,13 @@ WRAPPERS = st.sampled_from(["module.", "_orig_mod.", "model.", "backbone.", "bas
 
 
 @given(st.lists(KEYS, max_size=3), st.lists(WRAPPERS, max_size=3), st.booleans())
-def test_any_keys_and_wrappers(tmp_path_factory, keys, wrappers, is_checkpointed):
+def test_weights_are_found_under_any_keys_and_wrappers(
+    tmp_path_factory, keys, wrappers, is_checkpointed
+):
     inner = (
         {r"(blocks\.\d\.)": r"\1_checkpoint_wrapped_module._orig_mod."} if is_checkpointed else {}
     )
-    content = under("".join(wrappers), renamed(WEIGHTS, inner))
+    content = prefixed("".join(wrappers), renamed(WEIGHTS, inner))
     for key in keys:
         content = {key: content, "epoch": 3, "optimizer": {"state": {0: {"step": torch.ones(1)}}}}
     torch.save(content, file := tmp_path_factory.getbasetemp() / "wrapped.pt")
@@ -74,7 +76,7 @@ def test_any_keys_and_wrappers(tmp_path_factory, keys, wrappers, is_checkpointed
 
 
 @pytest.mark.parametrize("is_zip", [True, False])
-def test_harmless_objects_beside_it(is_zip, saved):
+def test_harmless_objects_beside_the_weights_are_ignored(is_zip, saved):
     beside = {
         "args": argparse.Namespace(out=Path("a"), data=PureWindowsPath("C:/b"), sizes=range(3)),
         "config": SimpleNamespace(began=datetime.datetime.now(datetime.UTC), tags={"a"}),
@@ -104,11 +106,14 @@ def test_a_list_that_holds_itself_many_times_over_is_read_at_once(saved):
     "content",
     [
         {"state_dict": WEIGHTS, "state_dict_ema": OTHER},
-        {"model": WEIGHTS, "model_ema": under("module.", OTHER) | {"n_averaged": torch.ones(())}},
-        {"state_dict": under("net.", WEIGHTS) | under("ema_net.module.", OTHER)},
         {
-            "state_dict": under("module.base_encoder.", WEIGHTS)
-            | under("module.momentum_encoder.", OTHER)
+            "model": WEIGHTS,
+            "model_ema": prefixed("module.", OTHER) | {"n_averaged": torch.ones(())},
+        },
+        {"state_dict": prefixed("net.", WEIGHTS) | prefixed("ema_net.module.", OTHER)},
+        {
+            "state_dict": prefixed("module.base_encoder.", WEIGHTS)
+            | prefixed("module.momentum_encoder.", OTHER)
         },
         {"encoder": WEIGHTS, "target_encoder": OTHER},
         {"model": WEIGHTS, "modelEMA": OTHER},
@@ -130,9 +135,12 @@ def test_no_average_is_made_up(saved, tmp_path):
 
 def test_dinos_teacher_is_its_model_and_any_other_is_chosen_by_key(saved, caplog):
     head = {"head.mlp.0.weight": torch.ones(2, 32), "head.last_layer.weight_v": torch.ones(2, 2)}
-    student, teacher = under("backbone.", HEADLESS), {n: -t for n, t in HEADLESS.items()}
+    student, teacher = prefixed("backbone.", HEADLESS), {n: -t for n, t in HEADLESS.items()}
     file = saved(
-        {"student": under("module.", student | head), "teacher": under("backbone.", teacher) | head}
+        {
+            "student": prefixed("module.", student | head),
+            "teacher": prefixed("backbone.", teacher) | head,
+        }
     )
     assert_loads(file, teacher)
     assert "dropped  another model, student.module.backbone.*" in caplog.text
@@ -144,17 +152,17 @@ def test_dinos_teacher_is_its_model_and_any_other_is_chosen_by_key(saved, caplog
     assert_loads(saved({"student": with_mask, "teacher": teacher}), teacher, ema=True)
 
 
-def test_any_other_teacher_is_only_a_guide(saved):
+def test_a_frozen_teacher_is_not_taken_for_the_model(saved):
     assert_loads(saved({"student": WEIGHTS, "teacher": timm_model(depth=1).state_dict()}), WEIGHTS)
     assert_loads(
-        saved({"state_dict": under("model.", WEIGHTS) | under("teacher.", OTHER)}), WEIGHTS
+        saved({"state_dict": prefixed("model.", WEIGHTS) | prefixed("teacher.", OTHER)}), WEIGHTS
     )
 
 
 @pytest.mark.parametrize("first", ["", "backbone."])
-def test_the_advice_among_several_models_leads_to_each(first, saved):
+def test_each_model_that_the_message_offers_can_be_loaded(first, saved):
     with pytest.raises(UserError, match="Choose one of the models") as refused:
-        load_model(saved(under(first, WEIGHTS) | under("ref.backbone.", OTHER)), heads=2)
+        load_model(saved(prefixed(first, WEIGHTS) | prefixed("ref.backbone.", OTHER)), heads=2)
     choices = str(refused.value).partition(": ")[2].split(", ")
     for choice, expected in zip(choices, (WEIGHTS, OTHER), strict=True):
         assert_loads(choice, expected)
@@ -162,12 +170,14 @@ def test_the_advice_among_several_models_leads_to_each(first, saved):
 
 @pytest.mark.parametrize("head", ["head.", "fc.", "classifier.1."])
 def test_a_linear_head_beside_the_backbone_is_kept(head, saved, photograph):
-    own = {head + part: WEIGHTS[f"head.{part}"] for part in ("weight", "bias")}
-    own["criterion.weight"] = torch.ones(5)
-    assert_loads(saved(HEADLESS | own), WEIGHTS)
-    assert_loads(saved({"state_dict": under("backbone.", HEADLESS) | own}), WEIGHTS)
-    file = saved(under("backbone.", HEADLESS) | own | {"neck.weight": torch.ones(32, 32)})
-    assert "neck" in refusal("predict", file, photograph, "--model.heads", 2, *HALVES)
+    head_tensors = {head + part: WEIGHTS[f"head.{part}"] for part in ("weight", "bias")}
+    head_tensors["criterion.weight"] = torch.ones(5)
+    assert_loads(saved(HEADLESS | head_tensors), WEIGHTS)
+    assert_loads(saved({"state_dict": prefixed("backbone.", HEADLESS) | head_tensors}), WEIGHTS)
+    file = saved(
+        prefixed("backbone.", HEADLESS) | head_tensors | {"neck.weight": torch.ones(32, 32)}
+    )
+    assert "neck" in refusal("predict", file, photograph, "--model.heads", 2, *NORMALISATION_FLAGS)
 
 
 @pytest.mark.parametrize(("rows", "classes"), [(3, 3), (512, 0)])
@@ -189,13 +199,13 @@ def test_what_torch_cannot_read_safely_is_named(saved, tmp_path):
         load_model(tmp_path / "ViT-B-32.pt")
 
 
-def test_neither_a_recipe_nor_a_config_for_another_model_changes_it(saved, tmp_path):
+def test_a_recipe_or_an_unrelated_config_leaves_the_gelu_alone(saved, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "clip"}')
     flags = {"init": saved(WEIGHTS), "model.heads": 2, "recipe": ["big_vision/s16"]}
     assert run_config(flags, demo=False).model.gelu == "exact"
 
 
-def test_what_a_classifier_does_not_need_is_dropped_aloud(saved, caplog):
+def test_unneeded_tensors_are_dropped_and_logged(saved, caplog):
     unneeded = (
         "mask_token",
         "decoder_blocks.0.norm1.weight",
@@ -241,17 +251,17 @@ def test_a_refusal_names_the_cause(content, cause, saved):
 def test_a_grid_that_is_not_square_comes_from_the_flags_or_the_recipe(
     size, saved, tmp_path, caplog
 ):
-    """The first two have as many rows as a square would."""
-    theirs = timm_model(img_size=size)
-    file, pixels = saved(theirs.state_dict()), torch.randn(2, 3, *size)
-    torch.testing.assert_close(load_model(file, heads=2, image_size=size)(pixels), theirs(pixels))
+    """The first two sizes have as many positions as a square grid would."""
+    peer = timm_model(img_size=size)
+    file, pixels = saved(peer.state_dict()), torch.randn(2, 3, *size)
+    torch.testing.assert_close(load_model(file, heads=2, image_size=size)(pixels), peer(pixels))
     (recipe := tmp_path / "mine.yaml").write_text(f"model: {{heads: 2, image_size: {list(size)}}}")
     assert run_config({"recipe": [str(recipe)], "init": file}, demo=False).model.has_class_position
     assert f"a grid of {size[0] // 4}x{size[1] // 4}" in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("flags", "mean", "is_told"),
+    ("flags", "mean", "is_logged"),
     [
         ({}, (0.5,) * 3, True),
         ({"recipe": ["mae/b16_finetune"]}, IMAGENET, False),
@@ -261,11 +271,11 @@ def test_a_grid_that_is_not_square_comes_from_the_flags_or_the_recipe(
     ids=str,
 )
 def test_a_run_says_which_normalisation_it_trains_a_bare_file_for(
-    flags, mean, is_told, saved, caplog
+    flags, mean, is_logged, saved, caplog
 ):
     flags = flags | {"init": saved(HEADLESS), "model.heads": 2}
     assert run_config(flags, demo=False).data.mean == mean
-    assert (f"trains it for data.mean {mean}" in caplog.text) == is_told
+    assert (f"trains it for data.mean {mean}" in caplog.text) == is_logged
 
 
 def test_a_recipes_normalisation_gives_way_to_one_that_is_stated(tmp_path, caplog):
@@ -297,7 +307,7 @@ def test_a_normalisation_that_is_unknown_is_never_guessed(saved, photograph, tmp
     )
 
 
-def test_what_is_no_whole_model_is_named_with_the_way_to_one(tmp_path):
+def test_a_sharded_checkpoint_or_an_adapter_is_refused_with_a_fix(tmp_path):
     from peft import LoraConfig, get_peft_model
     from torch.distributed.checkpoint import format_utils, save
 
@@ -315,10 +325,10 @@ def test_what_is_no_whole_model_is_named_with_the_way_to_one(tmp_path):
 
 
 def test_the_pooling_of_a_bare_head_can_be_given(saved, photograph, tmp_path):
-    theirs = timm_model(global_pool="avg", fc_norm=False)
-    flags = "--model.heads", 2, "--model.pool", "mean", "--format", "timm", *HALVES
-    succeed("export", saved(theirs.state_dict()), tmp_path / "out", *flags)
-    torch.testing.assert_close(load_model(tmp_path / "out")(images()), theirs(images()))
+    peer = timm_model(global_pool="avg", fc_norm=False)
+    flags = "--model.heads", 2, "--model.pool", "mean", "--format", "timm", *NORMALISATION_FLAGS
+    succeed("export", saved(peer.state_dict()), tmp_path / "out", *flags)
+    torch.testing.assert_close(load_model(tmp_path / "out")(images()), peer(images()))
     assert "comes with the head" in refusal(
         "predict", tmp_path / "out", photograph, "--model.pool", "token"
     )
@@ -327,11 +337,11 @@ def test_the_pooling_of_a_bare_head_can_be_given(saved, photograph, tmp_path):
 @pytest.mark.parametrize("pre_logits", [None, 32])
 def test_torchvisions_vit_gives_its_logits(pre_logits, saved):
     sizes = {"num_classes": 5, "representation_size": pre_logits}
-    theirs = disturbed(torchvision.models.VisionTransformer(20, 4, 2, 2, 32, 48, **sizes))
+    peer = disturbed(torchvision.models.VisionTransformer(20, 4, 2, 2, 32, 48, **sizes))
     as_published = {r"mlp\.0": "mlp.linear_1", r"mlp\.3": "mlp.linear_2"}
-    for tensors in theirs.state_dict(), renamed(theirs.state_dict(), as_published):
+    for tensors in peer.state_dict(), renamed(peer.state_dict(), as_published):
         ours = load_model(saved(tensors), heads=2)
-        torch.testing.assert_close(ours(images()), theirs(images()))
+        torch.testing.assert_close(ours(images()), peer(images()))
         assert ours.card.preprocessing.mean == IMAGENET
 
 
@@ -344,13 +354,13 @@ def test_torchvisions_vit_gives_its_logits(pre_logits, saved):
     ],
 )
 def test_timms_state_dict_alone_gives_its_logits(architecture, tmp_path):
-    theirs, gelu = timm_model(architecture), {"gelu": "exact"} if "clip" in architecture else {}
-    save_file(theirs.state_dict(), tmp_path / "last.safetensors")
+    peer, gelu = timm_model(architecture), {"gelu": "exact"} if "clip" in architecture else {}
+    save_file(peer.state_dict(), tmp_path / "last.safetensors")
     ours = load_model(tmp_path / "last.safetensors", heads=2, **gelu)
-    torch.testing.assert_close(ours(images()), theirs(images()))
+    torch.testing.assert_close(ours(images()), peer(images()))
 
 
-# The authors' names. timm's own converters are the judge of what they mean.
+# These tests use the authors' tensor names, with timm's converters as the reference.
 
 
 def through_timm(module, model, tensors):
@@ -363,8 +373,8 @@ def test_dinov2s_own_files(registers, saved):
     tensors = timm_model("vit_giant_patch14_dinov2", num_classes=0).state_dict()
     tensors = renamed(tensors, {"fc1": "w12", "fc2": "w3"}) | {"mask_token": torch.ones(1, 32)}
     tensors |= {"register_tokens": torch.randn(1, 4, 32)} if registers else {}
-    theirs = timm_model(f"vit_giant_patch14{'_reg4' * bool(registers)}_dinov2", num_classes=0)
-    expected = through_timm(vision_transformer, theirs, tensors)
+    peer = timm_model(f"vit_giant_patch14{'_reg4' if registers else ''}_dinov2", num_classes=0)
+    expected = through_timm(vision_transformer, peer, tensors)
     ours = load_model(saved(tensors, "dinov2_vitg14_pretrain.pth"), heads=2)
     torch.testing.assert_close(ours(images()), expected)
     assert (ours.card.preprocessing.mean, ours.config.antialias_positions) == (
@@ -374,7 +384,9 @@ def test_dinov2s_own_files(registers, saved):
     assert ours.card.origin.licence == {"license": "apache-2.0"}
 
     in_chunks = renamed(tensors, {r"blocks\.(\d)": r"blocks.\1.\1"})
-    trained = {"teacher": under("backbone.", in_chunks) | {"dino_head.mlp.0.bias": torch.ones(1)}}
+    trained = {
+        "teacher": prefixed("backbone.", in_chunks) | {"dino_head.mlp.0.bias": torch.ones(1)}
+    }
     ours = load_model(saved(trained), heads=2)
     torch.testing.assert_close(ours(images()), expected)
     assert not ours.card.origin.licence
@@ -384,7 +396,7 @@ def test_dinov2s_own_files(registers, saved):
     ("data", "mean"), [("lvd1689m", IMAGENET), ("sat493m", (0.43, 0.411, 0.296))]
 )
 def test_dinov3s_own_files(data, mean, saved):
-    theirs = timm_model("vit_small_plus_patch16_dinov3_qkvb", num_classes=0, global_pool="token")
+    peer = timm_model("vit_small_plus_patch16_dinov3_qkvb", num_classes=0, global_pool="token")
     names = {
         "fc1_g": "w1",
         "fc1_x": "w2",
@@ -392,20 +404,20 @@ def test_dinov3s_own_files(data, mean, saved):
         r"gamma_(\d)": r"ls\1.gamma",
         "reg_token": "storage_tokens",
     }
-    tensors = {n: t for n, t in renamed(theirs.state_dict(), names).items() if "_bias" not in n}
+    tensors = {n: t for n, t in renamed(peer.state_dict(), names).items() if "_bias" not in n}
     for block in "blocks.0.attn.qkv", "blocks.1.attn.qkv":
         tensors[f"{block}.bias"] = torch.randn(96)
         tensors[f"{block}.bias_mask"] = torch.tensor([1.0, 0, 1]).repeat_interleave(32)
     tensors |= {"mask_token": torch.ones(1, 32), "local_cls_norm.weight": torch.ones(32)}
-    tensors["rope_embed.periods"] = theirs.rope.periods.bfloat16()
+    tensors["rope_embed.periods"] = peer.rope.periods.bfloat16()
     ours = load_model(saved(tensors, f"dinov3_vits16plus_pretrain_{data}-0123abcd.pth"))
-    torch.testing.assert_close(ours(images()), through_timm(eva, theirs, tensors))
+    torch.testing.assert_close(ours(images()), through_timm(eva, peer, tensors))
     assert ours.card.preprocessing.mean == mean
     assert ours.card.origin.licence["license_name"] == "dinov3-license"
 
 
 def test_openclips_file(saved, caplog):
-    theirs = timm_model("vit_base_patch16_clip_quickgelu_224")
+    peer = timm_model("vit_base_patch16_clip_quickgelu_224")
     names = {"patch_embed.proj": "conv1", "^blocks": "transformer.resblocks", "norm_pre": "ln_pre"}
     names |= {
         r"^norm\.": "ln_post.",
@@ -413,15 +425,15 @@ def test_openclips_file(saved, caplog):
         r"qkv\.": "in_proj_",
         "attn.proj": "attn.out_proj",
     }
-    tensors = renamed(theirs.state_dict(), names | {"fc1": "c_fc", "fc2": "c_proj"})
+    tensors = renamed(peer.state_dict(), names | {"fc1": "c_fc", "fc2": "c_proj"})
     tensors |= {
         "class_embedding": tensors.pop("cls_token")[0, 0],
         "positional_embedding": tensors.pop("pos_embed")[0],
     }
     tensors["proj"] = tensors.pop("head.weight").T
     del tensors["head.bias"]
-    whole = under("visual.", tensors) | {"token_embedding.weight": torch.ones(2, 2)}
-    through_timm(vision_transformer, theirs, whole)
+    whole = prefixed("visual.", tensors) | {"token_embedding.weight": torch.ones(2, 2)}
+    through_timm(vision_transformer, peer, whole)
     ours = load_model(saved(whole), heads=2, gelu="quick")
-    torch.testing.assert_close(ours(images()), theirs.forward_features(images())[:, 0])
+    torch.testing.assert_close(ours(images()), peer.forward_features(images())[:, 0])
     assert "dropped  token_embedding" in caplog.text

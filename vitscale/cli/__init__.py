@@ -14,7 +14,7 @@ from vitscale.runtime.processes import one_command
 
 COMMANDS = {
     "pretrain": "Train a ViT from scratch. With no data, run the demo.",
-    "finetune": "Train on from pre-trained weights, at any size and on any classes.",
+    "finetune": "Train from pre-trained weights, at any size and on any classes.",
     "evaluate": "Score a model exactly, by class too, and report its mistakes.",
     "embed": "Write a model's features of folders or shards to a safetensors file.",
     "knn": "Score stored features by their nearest neighbours.",
@@ -53,26 +53,27 @@ _EXAMPLES = {
     "export": ("runs/b16 exported --format timm",),
     "predict": ("runs/b16 photos/", "runs/b16 shards/test --output predictions.csv"),
 }
-_FILTERS = ("predict", "check", "compare", "recipes")  # their output is piped, as into `head`
+_PIPED_COMMANDS = ("predict", "check", "compare", "recipes")  # A reader like `head` may stop early.
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     # The deepspeed launcher puts --local_rank=N first. The environment says the same.
-    args = [
-        a for a in (sys.argv[1:] if argv is None else argv) if not a.startswith("--local_rank=")
-    ]
+    argv = sys.argv[1:] if argv is None else argv
+    args = [arg for arg in argv if not arg.startswith("--local_rank=")]
     show_log()
     command = None
     try:
         command = _parser().parse_args(args[:1]).command
-        examples = "".join(f"\n  vitscale {command} {each}" for each in _EXAMPLES.get(command, ()))
-        description = COMMANDS[command] + f"\n\nexamples:{examples}" * bool(examples)
+        description = COMMANDS[command]
+        if command in _EXAMPLES:
+            examples = (f"\n  vitscale {command} {example}" for example in _EXAMPLES[command])
+            description += "\n\nexamples:" + "".join(examples)
         parser = Parser(args[1:], prog=f"vitscale {command}", description=description)
         with explaining_failures(), one_command():
             import_module(f"vitscale.cli.{command}").run(parser, args[1:])
     except Failure as failure:
-        if isinstance(failure.__cause__, BrokenPipeError) and command in _FILTERS:
-            os._exit(128 + signal.SIGPIPE)  # an ordinary exit would flush into the pipe again
+        if isinstance(failure.__cause__, BrokenPipeError) and command in _PIPED_COMMANDS:
+            os._exit(128 + signal.SIGPIPE)  # An ordinary exit would flush into the pipe again.
         exit_with(failure)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,4 +1,4 @@
-"""vitscale compare"""
+"""`vitscale compare` tabulates and plots runs against each other."""
 
 import sys
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("--json", action="store_true", help="Print a JSON list, with an object for each run.")
     parser.add_overwrite()
     options = parser.parse(args)
-    with redirect_stdout(sys.stderr):  # a warning is no part of the results
+    with redirect_stdout(sys.stderr):  # Warnings must not mix with the results.
         rows, runs, metric = _rows(options["runs"], options["metric"])
     if options["json"]:
         print(as_json(rows))
@@ -38,12 +38,13 @@ def run(parser: Parser, args: Sequence[str]) -> None:
 def _rows(
     given: list[Path], asked: str | None
 ) -> tuple[list[dict[str, Any]], list[Experiment], str | None]:
+    """Return the table's rows, the runs that have started, and the metric to compare them by."""
     paths = with_members(given)
     # A run of a sweep may have failed, or be waiting, with nothing to read.
-    begun = (
+    started = (
         path for path, swept in paths.items() if swept is None or RunFolder(path).info.exists()
     )
-    runs = {path: Experiment.read(path) for path in begun}
+    runs = {path: Experiment.read(path) for path in started}
     metric = choose_metric(list(runs.values()), asked)
     settings = differences(list(runs.values()))
     rows = []

@@ -1,4 +1,4 @@
-"""vitscale doctor"""
+"""`vitscale doctor` reports on the machines, and names what would stop or slow a run."""
 
 import sys
 import textwrap
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def run(parser: Parser, args: Sequence[str]) -> None:
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    own, flags = parser.parse_with_run(args)
+    options, flags = parser.parse_with_run(args)
     config = run_config(flags, demo=False)
 
     try:
@@ -30,12 +30,13 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     from vitscale.cluster.doctor import all_reduce_speed, diagnose, gather_facts, try_training
 
     world = join_world()
-    ranks, speed = world.on_all(lambda: gather_facts(config, world.device)), all_reduce_speed(world)
+    ranks = world.on_all(lambda: gather_facts(config, world.device))
+    speed = all_reduce_speed(world)
     findings, path = diagnose(config, ranks, speed), None
     if not any(finding.effect == "stops" for finding in findings):
-        with redirect_stdout(sys.stderr):  # the log is no part of the JSON
-            path, of_trial = try_training(config, world, ranks)
-        findings = of_trial + findings
+        with redirect_stdout(sys.stderr):  # The log must not mix with the JSON.
+            path, trial_findings = try_training(config, world, ranks)
+        findings = trial_findings + findings
     leave_world()
     if not world.is_first:
         return
@@ -46,7 +47,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         "findings": [finding._asdict() for finding in findings],
     }
     lines = _lines(ranks, speed, path, findings)
-    print(as_json(report) if own.json else "\n".join(lines), flush=True)
+    print(as_json(report) if options.json else "\n".join(lines), flush=True)
     if any(finding.effect == "stops" for finding in findings):
         raise Failure("A run would stop here.")
 
@@ -59,7 +60,7 @@ def _lines(
     shared = min(facts.free_shared_bytes for facts in ranks) / GIB
     rows = [
         ("versions", ", ".join(f"{name} {version}" for name, version in first.versions.items())),
-        ("ranks", f"{len(ranks)} on {len(hosts)} host{'s' * (len(hosts) > 1)}"),
+        ("ranks", f"{len(ranks)} on {len(hosts)} host{'s' if len(hosts) > 1 else ''}"),
         ("devices", "; ".join(f"{count} x {device}" for device, count in devices.items())),
         ("attention", f"{first.kernel or 'none'}, in {first.precision}"),
         ("loader", f"{first.cpus} CPUs and {first.workers} workers for each rank"),

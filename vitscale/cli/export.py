@@ -1,4 +1,4 @@
-"""vitscale export"""
+"""`vitscale export` writes a model as a folder that another library loads."""
 
 from collections.abc import Sequence
 from pathlib import Path

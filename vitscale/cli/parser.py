@@ -1,4 +1,4 @@
-"""An argument parser whose mistakes are UserErrors, and flags made from the settings."""
+"""An argument parser that makes flags from the settings, and raises UserError for mistakes."""
 
 import argparse
 import re
@@ -14,26 +14,27 @@ from vitscale.config.section import shown_default
 from vitscale.config.timm_flags import timm_advice
 from vitscale.errors import UserError, did_you_mean
 
+# --help lists these first.
 _MOST_NEEDED = (
-    *("data.train", "data.val", "output", "init", "model.name", "model.image_size"),
-    *("train.batch_size", "train.duration", "optim.lr", "ds_config"),
-)
-_OF_A_SOURCE = (
-    *("model.image_size", "model.heads", "model.gelu", "model.norm_eps", "plugins"),
-    *("model.pool", "model.positions", "model.head_activation", "model.antialias_positions"),
-    *("data.mean", "data.std", "data.interpolation", "data.center_crop", "data.resize"),
+    "data.train", "data.val", "output", "init", "model.name", "model.image_size",
+    "train.batch_size", "train.duration", "optim.lr", "ds_config",
+)  # fmt: skip
+_SOURCE_SETTINGS = (
+    "model.image_size", "model.heads", "model.gelu", "model.norm_eps", "plugins",
+    "model.pool", "model.positions", "model.head_activation", "model.antialias_positions",
+    "data.mean", "data.std", "data.interpolation", "data.center_crop", "data.resize",
     "data.white_level",
-)
-_OF_INPUTS = (
-    *("data.labels", "data.label_column", "data.key_column", "data.label_field", "data.task"),
-    *("data.image_field", "data.classes", "data.workers", "data.timeout", "data.retries"),
-    *("data.val_list", "data.max_undecodable", "data.check_manifest", "train.micro_batch_size"),
-)
+)  # fmt: skip
+_INPUT_SETTINGS = (
+    "data.labels", "data.label_column", "data.key_column", "data.label_field", "data.task",
+    "data.image_field", "data.classes", "data.workers", "data.timeout", "data.retries",
+    "data.val_list", "data.max_undecodable", "data.check_manifest", "train.micro_batch_size",
+)  # fmt: skip
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, words: Sequence[str] = (), **options: Any) -> None:
-        """`words` are those that it will parse. The plug-ins that they name add flags."""
+        """`words` are the arguments to be parsed. Plug-ins that they name add their own flags."""
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(allow_abbrev=False, formatter_class=formatter, **options)
         self._words = words
@@ -42,10 +43,11 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
     def parse(self, args: Sequence[str]) -> dict[str, Any]:
+        """Return the arguments' values by name. An unknown flag is an error, with a hint."""
         known, unknown = self.parse_known_args(list(map(self._with_underscores, args)))
         if unknown:
             flags = self._option_string_actions
-            # timm's train.py takes its data as the first argument, so a flag says more.
+            # Report a flag first: a command copied from timm's train.py starts with its data path.
             word = next((w for w in unknown if w.startswith("-")), unknown[0]).partition("=")[0]
             is_flag = word.startswith("-")
             hint = timm_advice(word) if is_flag and "--recipe" in flags else ""
@@ -54,19 +56,21 @@ class Parser(argparse.ArgumentParser):
         return vars(known)
 
     def add_settings(self, settings: Iterable[tuple[str, FieldInfo]], title: str = "") -> None:
-        """A flag for each. Values stay text until the schema reads them."""
+        """Add a flag for each setting. Values stay text until the config's schema reads them."""
         groups: dict[str, Any] = {}
         for name, field in settings:
             if (group := title or name.rpartition(".")[0] or "run") not in groups:
                 groups[group] = self.add_argument_group(group)
-            groups[group].add_argument(f"--{name}", default=argparse.SUPPRESS, **_options(field))
+            groups[group].add_argument(
+                f"--{name}", default=argparse.SUPPRESS, **_argparse_options(field)
+            )
 
     def parse_with_run(self, args: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
-        """The values of the arguments so far, and apart from them the flags of a run."""
-        own = [action.dest for action in self._actions if action.dest != "help"]
+        """Add a run's flags and parse. Return the command's own options, and the run's flags."""
+        options = [action.dest for action in self._actions if action.dest != "help"]
         self.add_run_settings()
         flags = self.parse(args)
-        return argparse.Namespace(**{name: flags.pop(name) for name in own}), flags
+        return argparse.Namespace(**{name: flags.pop(name) for name in options}), flags
 
     def add_run_settings(self) -> None:
         self.usage = self.usage or "%(prog)s [--recipe NAME|FILE] [--SECTION.SETTING VALUE] ..."
@@ -86,29 +90,30 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--overwrite", action="store_true", help="Replace an existing output.")
 
     def add_source_flags(self, reads_data: bool = False, *more: str) -> None:
-        """For a command that uses a model as it is."""
+        """Add SOURCE and the flags of a command that uses a model without training it."""
         self.add_argument("init", metavar="SOURCE", help=Config.model_fields["init"].description)
         self.add_argument(
-            "--ema", dest="init_ema", action="store_true", help="Its averaged weights."
+            "--ema", dest="init_ema", action="store_true", help="Use its averaged weights."
         )
         self._import_plugins()
-        names = *_OF_A_SOURCE, *_OF_INPUTS * reads_data, *more
-        self.add_settings(each for each in Config.settings() if each[0] in names)
+        names = _SOURCE_SETTINGS + (_INPUT_SETTINGS if reads_data else ()) + more
+        self.add_settings((name, field) for name, field in Config.settings() if name in names)
 
     def _import_plugins(self) -> None:
-        first = Parser(prog=self.prog, add_help=False)
-        first.add_argument("--recipe", action="append", default=[])
-        first.add_argument("--plugins", nargs="+", action="extend", default=[])
-        found, _ = first.parse_known_args(self._words)
+        """Import the plug-ins that the flags and recipes name, so that their settings get flags."""
+        pre_parser = Parser(prog=self.prog, add_help=False)
+        pre_parser.add_argument("--recipe", action="append", default=[])
+        pre_parser.add_argument("--plugins", nargs="+", action="extend", default=[])
+        found, _ = pre_parser.parse_known_args(self._words)
         import_plugins(plugins_of(read_layers(found.recipe, {"plugins": found.plugins})))
 
     def _with_underscores(self, word: str) -> str:
-        ours = re.sub(r"(?<=^--)[^=]+", lambda name: name[0].replace("-", "_"), word)
-        return ours if ours.partition("=")[0] in self._option_string_actions else word
+        spelled = re.sub(r"(?<=^--)[^=]+", lambda name: name[0].replace("-", "_"), word)
+        return spelled if spelled.partition("=")[0] in self._option_string_actions else word
 
 
 def take_section(flags: dict[str, Any], section: str) -> dict[str, Any]:
-    """Remove its flags from `flags`, and return them by their short names."""
+    """Remove a section's flags from `flags`, and return them without the section's prefix."""
     names = [name for name in flags if name.startswith(f"{section}.")]
     return {name.removeprefix(f"{section}."): flags.pop(name) for name in names}
 
@@ -119,11 +124,11 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def _options(field: FieldInfo) -> dict[str, Any]:
+def _argparse_options(field: FieldInfo) -> dict[str, Any]:
     kind, shown = field.annotation, shown_default(field)
-    text = (field.description or "") + f" Default: {shown}." * bool(shown)
+    text = (field.description or "") + (f" Default: {shown}." if shown else "")
     options: dict[str, Any] = {"help": text.replace("%", "%%"), "metavar": "VALUE"}
-    if Ellipsis in get_args(kind) or get_origin(kind) is list:  # any number of values
+    if Ellipsis in get_args(kind) or get_origin(kind) is list:  # The flag takes several values.
         return options | {"nargs": "+", "action": "extend"}
     if type(None) in get_args(kind):
         options["type"] = lambda text: None if text.lower() in ("null", "none") else text

@@ -1,4 +1,4 @@
-"""vitscale recipes"""
+"""`vitscale recipes` lists the shipped recipes, or prints one."""
 
 from collections.abc import Sequence
 
@@ -18,10 +18,8 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     if options["name"]:
         recipe = read_recipe(options["name"])
         settings = {k: v for _, layer in recipe.layers for k, v in layer.items()}
-        print(
-            yaml.safe_dump({"about": recipe.about, **to_sections(settings)}, sort_keys=False),
-            end="",
-        )
+        content = {"about": recipe.about, **to_sections(settings)}
+        print(yaml.safe_dump(content, sort_keys=False), end="")
         return
 
     recipes = [{"name": name, **read_recipe(name).about} for name in shipped_recipes()]
@@ -31,9 +29,8 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     table = Table(
         "Recipe", "What it is", "Source", "Published ImageNet top-1", box=None, pad_edge=False
     )
+    keys = "name", "summary", "source", "published"
     for about in recipes:
-        table.add_row(
-            *(str(about.get(key, "")) for key in ("name", "summary", "source", "published"))
-        )
+        table.add_row(*(str(about.get(key, "")) for key in keys))
     Console(markup=False, highlight=False, width=200).print(table)
     print("\nNone of the published accuracies has been reproduced here.")

@@ -1,4 +1,4 @@
-"""How commands give their results: in an --output, or as a table."""
+"""Writes a command's results to its --output, or shows them as a table."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -29,18 +29,20 @@ def prepare_outputs(
     given: Sequence[str | Path] = (),
     report: str = "",
 ) -> None:
-    """Apply the rule for outputs before the work, so that a wrong path loses none of it.
+    """Check the output paths and make their folders first, so that a wrong path wastes no work.
 
-    `report` is a file in the folder config.output, if there is one.
+    `report` names a file to write in the folder config.output, if that is set.
     """
     from vitscale.evaluation.outputs import claim_outputs
 
     outputs = list(filter(None, files))
     if config.output and report:
         folder = RunFolder(Path(config.output).expanduser())
-        # Lines are added to the metrics that earlier reports have left there.
-        has_ours = folder.holds_a_run or any((folder.path / name).exists() for name in _REPORTS)
-        outputs += [folder.path / report, *[folder.metrics] * (not has_ours)]
+        # A metrics file that a run or an earlier report has left is no conflict.
+        has_report = any((folder.path / name).exists() for name in _REPORTS)
+        outputs.append(folder.path / report)
+        if not (folder.holds_a_run or has_report):
+            outputs.append(folder.metrics)
     claim_outputs(config, outputs, overwrite, given)
     for output in outputs:
         make_folder(output.parent)
@@ -56,11 +58,12 @@ def make_folder(folder: Path) -> None:
 def save_results(
     config: Config, source: "Source | None", name: str, report: str, metrics: Mapping[str, object]
 ) -> None:
+    """Write the report as `name` in config.output, if that is set, and append to its metrics."""
     if not config.output:
         return
     output = RunFolder(Path(config.output).expanduser())
     write_text(output.path / name, report + "\n")
-    if not output.holds_a_run:  # a run's own metrics stay as they are
+    if not output.holds_a_run:  # A run's own metrics stay as they are.
         step = source.card.training.step if source and source.card.training else 0
         with output.metrics.open("a") as lines:
             lines.write(as_json({"step": step, **metrics}) + "\n")
@@ -68,7 +71,9 @@ def save_results(
 
 def show_table(rows: list[dict[str, Any]]) -> None:
     def cell(value: Any) -> str:
-        return f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value)
+        if value is None:
+            return ""
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
 
     titles = list(dict.fromkeys(title for row in rows for title in row))
     table = Table(*titles, box=None, pad_edge=False)
@@ -80,6 +85,6 @@ def show_table(rows: list[dict[str, Any]]) -> None:
 def best_first(
     runs: Iterable[T], score: Callable[[T], float | None], lower_is_better: bool = False
 ) -> list[T]:
-    """Those without a score come last."""
+    """Sort the runs from the best score to the worst. Runs without a score come last."""
     sign = 1 if lower_is_better else -1
-    return sorted(runs, key=lambda run: math.inf if (own := score(run)) is None else sign * own)
+    return sorted(runs, key=lambda run: math.inf if (value := score(run)) is None else sign * value)

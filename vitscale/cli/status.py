@@ -1,4 +1,4 @@
-"""vitscale status"""
+"""`vitscale status` shows the state and the progress of runs."""
 
 import sys
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     parser.add_argument("run", type=Path, nargs="+", help="A run's folder, a sweep's, or several.")
     parser.add_argument("--json", action="store_true", help="A JSON object; for several, a list.")
     options = parser.parse(args)
-    with redirect_stdout(sys.stderr):  # a warning is no part of the results
+    with redirect_stdout(sys.stderr):  # Warnings must not mix with the results.
         statuses = {path: read_status(path) for path in with_members(options["run"])}
     if list(statuses) == options["run"][:1]:
         _show_one(*statuses.popitem(), options["json"])
@@ -28,9 +28,9 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     if options["json"]:
         print(as_json([{"run": str(path), **asdict(statuses[path])} for path in ranked]))
     else:
-        shown = "best", "step", "time left", "job", "state"
-        lines = ((path, _lines(statuses[path])) for path in ranked)
-        show_table([{"run": path} | {name: own.get(name) for name in shown} for path, own in lines])
+        columns = "best", "step", "time left", "job", "state"
+        lines = {path: _lines(statuses[path]) for path in ranked}
+        show_table([{"run": path} | {n: lines[path].get(n) for n in columns} for path in ranked])
 
 
 def _merit(status: Status) -> float | None:
@@ -46,6 +46,7 @@ def _show_one(path: Path, status: Status, wants_json: bool) -> None:
 
 
 def _lines(status: Status) -> dict[str, str]:
+    """Return the text to show under each title."""
     lines = {"state": status.state + (f": {status.message}" if status.message else "")}
     if status.job_id:
         lines["job"] = status.job_id

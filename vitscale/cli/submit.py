@@ -1,4 +1,4 @@
-"""vitscale submit"""
+"""`vitscale submit` queues a run, a sweep or a chain of runs on Slurm."""
 
 import argparse
 import itertools
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from vitscale.cluster.submit import Member
     from vitscale.training.spec import RunSpec
 
-_MOST_RUNS = 1000
-_LONGEST_NAME = 200
+_MAX_RUNS = 1000
+_MAX_NAME_LENGTH = 200
 
 
-class Variant(NamedTuple):
-    """One part of the command, at one point of its sweep."""
+class _Variant(NamedTuple):
+    """The flags of one part of a chain (`--then` separates the parts) at one point of its sweep."""
 
     flags: dict[str, Any]
     swept: dict[str, str]
@@ -59,10 +59,13 @@ def run(parser: Parser, args: Sequence[str]) -> None:
             parts.append([])
         else:
             parts[-1].append(word)
-    grids = [_grid(parser, part) for part in parts]
-    if (count := math.prod(len(v) for grid in grids for v in grid.values())) > _MOST_RUNS:
-        raise UserError(f"The sweep has {count:,} runs. The limit is {_MOST_RUNS:,}.")
-    variants = [list(_variants(parser, *each)) for each in zip(parts, grids, strict=True)]
+    grids = [_sweep_grid(parser, part) for part in parts]
+    count = math.prod(len(values) for grid in grids for values in grid.values())
+    if count > _MAX_RUNS:
+        raise UserError(f"The sweep has {count:,} runs. The limit is {_MAX_RUNS:,}.")
+    variants = [
+        list(_variants(parser, part, grid)) for part, grid in zip(parts, grids, strict=True)
+    ]
     if len(parts) == 1 and not grids[0]:
         _submit_one(variants[0][0].flags)
     else:
@@ -79,7 +82,8 @@ def _submit_one(flags: dict[str, Any]) -> None:
     submit(config, slurm)
 
 
-def _grid(parser: Parser, part: list[str]) -> dict[str, list[str]]:
+def _sweep_grid(parser: Parser, part: list[str]) -> dict[str, list[str]]:
+    """Return the values of each setting that this part sweeps."""
     flags, grid = parser.parse(part), {}
     for written, *values in flags["sweep"]:
         name = written.replace("-", "_")
@@ -93,31 +97,31 @@ def _grid(parser: Parser, part: list[str]) -> dict[str, list[str]]:
     return grid
 
 
-def _variants(parser: Parser, part: list[str], grid: dict[str, list[str]]) -> Iterator[Variant]:
+def _variants(parser: Parser, part: list[str], grid: dict[str, list[str]]) -> Iterator[_Variant]:
     for values in itertools.product(*grid.values()):
         swept = dict(zip(grid, values, strict=True))
         flags = parser.parse([*part, *(f"--{name}={value}" for name, value in swept.items())])
         del flags["sweep"]
-        masks = {
-            name: redact_command if name == "slurm.setup" else redact_address for name in swept
-        }
-        yield Variant(flags, {name: masks[name](value) for name, value in swept.items()})
+        for name, value in swept.items():
+            swept[name] = redact_command(value) if name == "slurm.setup" else redact_address(value)
+        yield _Variant(flags, swept)
 
 
-def _submit_group(parts: list[list[Variant]]) -> None:
+def _submit_group(parts: list[list[_Variant]]) -> None:
     if not (output := output_of(parts[0][0].flags)):
         raise UserError("Give --output, the folder that is to hold the runs.")
     for name in "output", "init":
         if any(name in part[0].flags for part in parts[1:]):
-            raise UserError(f"--{name} belongs before the first --then. A later part's follows.")
+            raise UserError(f"--{name} belongs before the first --then. Later parts derive theirs.")
     folder, names = Path(output).expanduser().absolute(), set()
 
-    from vitscale.cluster.submit import Member, check, end_of, submit_group
+    from vitscale.cluster.submit import Member, check, last_step_of, submit_group
 
     def members(number: int, earlier: "tuple[Member, RunSpec] | None") -> "Iterator[Member]":
+        """Yield the checked runs of part `number` that follow `earlier`, with their followers."""
         for variant in parts[number] if number < len(parts) else ():
             swept = (earlier[0].swept if earlier else {}) | variant.swept
-            run = RunFolder(folder / _name(number + 1 if len(parts) > 1 else None, swept))
+            run = RunFolder(folder / _folder_name(number + 1 if len(parts) > 1 else None, swept))
             if run.path.name in names:
                 raise UserError(f"Two runs would share {run.path}. Sweep values that differ more.")
             names.add(run.path.name)
@@ -134,15 +138,15 @@ def _submit_group(parts: list[list[Variant]]) -> None:
                 spec = check(config, settings, run, origin)
             except UserError as error:
                 raise UserError(f"In the run {run.path.name}: {error}") from error
-            member = Member(run, config, settings, swept, end_of(run, spec))
+            member = Member(run, config, settings, swept, last_step_of(run, spec))
             member.followers.extend(members(number + 1, (member, spec)))
             yield member
 
     submit_group(folder, list(members(0, None)))
 
 
-def _name(part: int | None, swept: dict[str, str]) -> str:
-    """Such as optim.lr=1e-3,train.seed=0; in a chain, after the part's number."""
+def _folder_name(part: int | None, swept: dict[str, str]) -> str:
+    """Return a name such as optim.lr=1e-3,train.seed=0. In a chain, the part's number is first."""
     values = ",".join(f"{name}={value}" for name, value in swept.items())
     name = "-".join(filter(None, [str(part or ""), values]))
-    return re.sub(r"[^\w.,=+-]", "_", name, flags=re.ASCII)[:_LONGEST_NAME]
+    return re.sub(r"[^\w.,=+-]", "_", name, flags=re.ASCII)[:_MAX_NAME_LENGTH]

@@ -1,1 +1,1 @@
-"""Slurm, through submitit: submitting, the job, and requeueing it."""
+"""Submits runs to Slurm through submitit, runs them there, and requeues them."""

@@ -1,4 +1,4 @@
-"""What each rank's machine has, and what of it would stop or slow a run."""
+"""Inspects each rank's machine, and finds what would stop or slow a run."""
 
 import math
 import os
@@ -38,21 +38,23 @@ _PACKAGES = ("torch", "deepspeed", "timm", "pillow", "submitit")
 
 @dataclass(frozen=True)
 class Facts:
+    """The software and hardware that one rank sees."""
+
     host: str
     versions: dict[str, str]
     device: str
     on_gpu: bool
-    gpus_on_host: int  # that the driver has, whether or not torch can use them
+    gpus_on_host: int  # The driver's count, whether or not torch can use them.
     memory_bytes: int
     free_bytes: int
     precision: str
     has_bf16: bool
-    kernel: str | None  # None: the model has no attention, or see `errors`
+    kernel: str | None  # The attention kernel. None for a ResNet, or after an error.
     cpus: int
     workers: int
     free_shared_bytes: int
-    compiler_lacks: str | None
-    errors: list[str]  # that a run would meet
+    compiler_lacks: str | None  # What torch.compile needs and doesn't find.
+    errors: list[str]  # The errors that a run would meet.
 
 
 def gather_facts(config: Config, device: torch.device) -> Facts:
@@ -96,7 +98,7 @@ def _versions(on_gpu: bool) -> dict[str, str]:
 
 
 def _compiler_lacks(on_gpu: bool) -> str | None:
-    """Triton builds its launcher in C, and on a CPU the kernels themselves are C++."""
+    """Name what torch.compile lacks here, if anything. It needs C on a GPU, and C++ on a CPU."""
     variable, usual = ("CC", ["gcc", "clang"]) if on_gpu else ("CXX", ["g++"])
     names = [os.environ[variable]] if variable in os.environ else usual
     if not any(map(shutil.which, names)):
@@ -105,18 +107,16 @@ def _compiler_lacks(on_gpu: bool) -> str | None:
     return None if headers.exists() else f"Python's headers ({headers})"
 
 
-# The speed of an all-reduce between the ranks.
-
-_ROUNDS = 5
+_ALL_REDUCE_ROUNDS = 5
 
 
 def all_reduce_speed(world: World) -> float | None:
-    """The bytes a second that each rank sends, which nccl-tests calls the bus bandwidth."""
+    """Measure the bytes a second that each rank sends, which nccl-tests calls bus bandwidth."""
     if world.ranks == 1:
         return None
     bucket = torch.zeros(2**26 if world.device.type == "cuda" else 2**22, device=world.device)
     seconds = []
-    for _ in range(1 + _ROUNDS):  # the first makes the connections
+    for _ in range(1 + _ALL_REDUCE_ROUNDS):  # The first round opens the connections.
         start = time.perf_counter()
         dist.all_reduce(bucket)
         bucket[0].item()
@@ -124,33 +124,33 @@ def all_reduce_speed(world: World) -> float | None:
     return 2 * (world.ranks - 1) / world.ranks * bucket.nbytes / statistics.median(seconds[1:])
 
 
-# From the facts to what would stop or slow a run.
-
 Effect = Literal["stops", "slows"]
 
 _USUAL_MICRO_BATCH = 256
-_BATCHES_IN_FLIGHT = 3  # for each worker: two made ahead, and one being read
+_BATCHES_IN_FLIGHT = 3  # Each worker has two prefetched, and one being read.
 _CPUS_FOR_A_GPU = 4
-_SLOW_NETWORK = 5e9  # bytes a second; InfiniBand and NVLink are above it, and most TCP below
+_SLOW_NETWORK = 5e9  # Bytes a second. InfiniBand and NVLink are faster, and most TCP is slower.
 
 
 class Finding(NamedTuple):
+    """A problem that stops or slows a run, and the hosts that have it."""
+
     effect: Effect
     message: str
     hosts: list[str]
 
 
 def diagnose(config: Config, ranks: Sequence[Facts], speed: float | None) -> list[Finding]:
-    """What several hosts share is told once. Those that stop a run come first."""
+    """Return each problem once, with all of its hosts. Problems that stop a run come first."""
     hosts = defaultdict[tuple[Effect, str], dict[str, None]](dict)
     ranks_on = Counter(facts.host for facts in ranks)
     for facts in ranks:
-        neighbours = ranks_on[facts.host]
+        local_ranks = ranks_on[facts.host]
         for found in (
             *(("stops", error) for error in facts.errors),
-            *_of_device(facts, neighbours),
-            *_of_loader(config, facts, neighbours, len(ranks)),
-            *_of_difference(facts, ranks[0]),
+            *_device_findings(facts, local_ranks),
+            *_loader_findings(config, facts, local_ranks, len(ranks)),
+            *_mismatch_findings(facts, ranks[0]),
         ):
             hosts[found][facts.host] = None
     findings = [Finding(*found, list(names)) for found, names in hosts.items()]
@@ -166,7 +166,7 @@ def diagnose(config: Config, ranks: Sequence[Facts], speed: float | None) -> lis
 def try_training(
     config: Config, world: World, ranks: Sequence[Facts]
 ) -> tuple[str | None, list[Finding]]:
-    """Return the path that passes a run's self-checks, and what fails them. All ranks call it."""
+    """Run a trial on all ranks. Return the code path that passes the self-checks, and findings."""
     hosts = list(dict.fromkeys(facts.host for facts in ranks))
 
     def finding(effect: Effect, message: str) -> Finding:
@@ -180,35 +180,33 @@ def try_training(
     return path, [finding("slows", fallback.in_words) for fallback in fallbacks]
 
 
-def _of_device(facts: Facts, neighbours: int) -> Iterator[tuple[Effect, str]]:
+def _device_findings(facts: Facts, local_ranks: int) -> Iterator[tuple[Effect, str]]:
     if not facts.on_gpu:
-        hint = " There is one: check the driver, torch's build and CUDA_VISIBLE_DEVICES."
-        yield (
-            "slows",
-            "torch sees no GPU, so it trains on the CPU." + hint * bool(facts.gpus_on_host),
-        )
-    elif neighbours < facts.gpus_on_host:
-        yield (
-            "slows",
-            f"Only {neighbours} of {facts.gpus_on_host} GPUs have a rank. Use a launcher.",
-        )
+        message = "torch sees no GPU, so it trains on the CPU."
+        if facts.gpus_on_host:
+            message += " There is one: check the driver, torch's build and CUDA_VISIBLE_DEVICES."
+        yield "slows", message
+    elif local_ranks < facts.gpus_on_host:
+        message = f"Only {local_ranks} of {facts.gpus_on_host} GPUs have a rank. Use a launcher."
+        yield "slows", message
     if facts.precision != "fp32" and not facts.has_bf16:
         yield "slows", f"A {facts.device} only emulates bf16. Use an A100 or later, or fp32."
     if facts.free_bytes < 0.9 * facts.memory_bytes - 2 * GIB:
         yield "stops", "Another process holds GPU memory, and a run plans for all of it. End it."
     if facts.kernel == "math":
-        yield "slows", "Attention takes the math kernel. Use bf16, and heads of a width 8n."
+        yield "slows", "Attention takes the math kernel. Use bf16, and a head width divisible by 8."
     if facts.compiler_lacks:
         yield "stops", f"Compiling needs {facts.compiler_lacks}. Or use --train.compile false."
 
 
-def _of_loader(
-    config: Config, facts: Facts, neighbours: int, ranks: int
+def _loader_findings(
+    config: Config, facts: Facts, local_ranks: int, ranks: int
 ) -> Iterator[tuple[Effect, str]]:
     train = config.train
-    micro_batch = train.micro_batch_size or min(_USUAL_MICRO_BATCH, -(-train.batch_size // ranks))
-    workers = facts.workers * (1 + bool(config.data.val))  # validation has as many again
-    images = neighbours * workers * _BATCHES_IN_FLIGHT * micro_batch
+    batch_per_rank = math.ceil(train.batch_size / ranks)
+    micro_batch = train.micro_batch_size or min(_USUAL_MICRO_BATCH, batch_per_rank)
+    workers = 2 * facts.workers if config.data.val else facts.workers  # Validation has its own.
+    images = local_ranks * workers * _BATCHES_IN_FLIGHT * micro_batch
     if (needed := images * 3 * math.prod(config.model.input_size)) > facts.free_shared_bytes:
         message = (
             f"The loaders need up to {needed / GIB:.1f} GiB of /dev/shm. Raise it, as Docker's "
@@ -219,7 +217,7 @@ def _of_loader(
         yield "slows", f"A GPU has only {facts.cpus} CPUs to decode for it. Ask for 10 or more."
 
 
-def _of_difference(facts: Facts, first: Facts) -> Iterator[tuple[Effect, str]]:
+def _mismatch_findings(facts: Facts, first: Facts) -> Iterator[tuple[Effect, str]]:
     for name, version in facts.versions.items():
         if version != first.versions.get(name):
             message = f"{name} is {version}, but {first.versions.get(name)} on {first.host}."

@@ -1,4 +1,4 @@
-"""What each rank of a submitted job runs."""
+"""The entry point of each rank of a submitted job."""
 
 import os
 import signal
@@ -17,26 +17,26 @@ from vitscale.runtime.processes import listening, one_command
 from vitscale.store.access import keep_compile_caches_private
 
 _SECONDS_TO_REQUEUE = 30
-FIRST_WORDS = "vitscale: an attempt begins on node "
+ATTEMPT_MARKER = "vitscale: an attempt begins on node "
 
 
 def run_job(submission_path: str) -> NoReturn:
-    """It ends by exiting: a result that submitit stored would outlast a requeue."""
+    """Train, then exit. On a return, submitit would store a result that outlasts a requeue."""
     # submitit's handlers ignore TERM, and requeue on USR2 before anything is saved.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGCONT, signal.SIG_DFL)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     submission = Submission(Path(submission_path))
     show_log()
-    if node := os.environ.get("SLURMD_NODENAME"):  # for `after_attempt`, which reads the logs
-        print(FIRST_WORDS + node, flush=True)
+    if node := os.environ.get("SLURMD_NODENAME"):  # `after_attempt` finds the node in the log.
+        print(ATTEMPT_MARKER + node, flush=True)
     try:
         _exit_ahead_of_the_time_limit(submission.job.slurm.warning)
         with listening(), explaining_failures(), one_command(submission.job.submitted_ns):
             keep_compile_caches_private()
             _train(submission)
     except Failure as failure:
-        if not isinstance(failure, Fault):  # another attempt would end the same way
+        if not isinstance(failure, Fault):  # Another attempt would end the same way.
             submission.record_report(Report(ending="failed", message=str(failure)))
         exit_with(failure)
     sys.exit(0)
@@ -45,10 +45,10 @@ def run_job(submission_path: str) -> NoReturn:
 def _train(submission: Submission) -> None:
     job = submission.job
     needs_gpus = job.slurm.gpus_per_node and not job.slurm.local
-    if needs_gpus:  # It may be left over from a trial on the login node.
+    if needs_gpus:  # DS_ACCELERATOR may be left over from a trial on the login node.
         os.environ.pop("DS_ACCELERATOR", None)
 
-    # Imported late: it takes seconds, in which a signal must not be lost.
+    # These imports take seconds, so they come after the signal handlers are in place.
     from vitscale.engine.world import device_type, leave_world
     from vitscale.training.loop import pretrain
 
@@ -62,10 +62,13 @@ def _train(submission: Submission) -> None:
 
 
 def _exit_ahead_of_the_time_limit(warning_seconds: int) -> None:
-    """If a stop hangs or is slow, end while the job can still be requeued: a TIMEOUT is final."""
+    """Start a thread that exits if saving takes too long after Slurm's warning signal.
+
+    A job that exits can still be requeued, but one that reaches TIMEOUT can't.
+    """
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
-    signal.set_wakeup_fd(writer)  # a handler wouldn't run while the main thread is stuck
+    signal.set_wakeup_fd(writer)  # A handler wouldn't run while the main thread is stuck.
     seconds = max(warning_seconds - _SECONDS_TO_REQUEUE, warning_seconds / 2)
 
     def watch() -> None:

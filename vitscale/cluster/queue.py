@@ -1,4 +1,4 @@
-"""Handing a submission to Slurm, through submitit. It needs no torch: a broken node does it too."""
+"""Hands a submission to Slurm through submitit. It imports no torch, so a broken node can too."""
 
 import os
 import shlex
@@ -26,9 +26,9 @@ _RANK_VARIABLES = (
     "MASTER_PORT",
 )
 # The job must get the environment, keep its logs where they are looked for, and be one job.
-_ALWAYS_OURS = ("export", "output", "error", "open_mode", "array", "wait", "get_user_env")
+_RESERVED_OPTIONS = ("export", "output", "error", "open_mode", "array", "wait", "get_user_env")
 _MEMORY, _GPUS = ("MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"), ("GPUS", "GRES", "GPUS_PER_NODE")
-_VARIABLES = {  # after SBATCH_, those that override an option or conflict with it
+_SBATCH_VARIABLES = {  # By option, the SBATCH_* variables that override or conflict with it.
     **dict.fromkeys(("mem", "mem_per_cpu", "mem_per_gpu"), _MEMORY),
     **dict.fromkeys(("gpus", "gres", "gpus_per_node"), (*_GPUS, "GPUS_PER_TASK")),
     "cpus_per_task": ("CPUS_PER_GPU",),
@@ -39,10 +39,10 @@ _VARIABLES = {  # after SBATCH_, those that override an option or conflict with 
 
 
 def enqueue(submission: Submission, slurm: SlurmConfig) -> str:
-    """Returns the job's id."""
-    parameters = _parameters(submission, slurm)
-    _forget_enclosing_job()
-    _forget_overrides(parameters)
+    """Submit the job, record its id in the submission, and return the id."""
+    parameters = _submitit_parameters(submission, slurm)
+    _unset_enclosing_job()
+    _unset_sbatch_overrides(parameters)
     executor = SlurmExecutor(submission.path, python=shlex.join(PYTHON))
     executor.update_parameters(**parameters)
     try:
@@ -54,30 +54,32 @@ def enqueue(submission: Submission, slurm: SlurmConfig) -> str:
 
 
 def sbatch_script(submission: Submission, slurm: SlurmConfig) -> str:
-    """submitit shows a script only by submitting it."""
+    """Return the batch script. submitit has no public way to show one without submitting it."""
     command = shlex.join([*PYTHON, "-u", "-m", "submitit.core._submit", str(submission.path)])
-    return _make_sbatch_string(command, submission.path, **_parameters(submission, slurm))
+    return _make_sbatch_string(command, submission.path, **_submitit_parameters(submission, slurm))
 
 
-def _forget_enclosing_job() -> None:
-    """A job inherits the environment, and would take another job's ranks and limits for its own."""
+def _unset_enclosing_job() -> None:
+    """Unset an enclosing job's ranks and limits, which the new job would otherwise inherit."""
     in_a_job = "SLURM_JOB_ID" in os.environ
     for name in list(os.environ):
-        of_that_job = name.startswith("SLURM") and not name.startswith(("SLURM_CONF", "SLURM_JWT"))
-        if name in _RANK_VARIABLES or (in_a_job and of_that_job):
+        is_job_variable = name.startswith("SLURM") and not name.startswith(
+            ("SLURM_CONF", "SLURM_JWT")
+        )
+        if name in _RANK_VARIABLES or (in_a_job and is_job_variable):
             del os.environ[name]
 
 
-def _forget_overrides(parameters: dict[str, Any]) -> None:
-    """sbatch lets a variable win over the script. Those of other options stay, as defaults."""
+def _unset_sbatch_overrides(parameters: dict[str, Any]) -> None:
+    """Unset the SBATCH_* variables that would override the script. The others stay as defaults."""
     given = parameters | parameters["additional_parameters"]
-    for option in *(name for name, value in given.items() if value is not None), *_ALWAYS_OURS:
-        for name in _VARIABLES.get(option, [option.upper()]):
+    for option in *(name for name, value in given.items() if value is not None), *_RESERVED_OPTIONS:
+        for name in _SBATCH_VARIABLES.get(option, [option.upper()]):
             os.environ.pop(f"SBATCH_{name}", None)
     os.environ.pop("SUBMITIT_PREEMPT_SIGNAL", None)
 
 
-def _parameters(submission: Submission, slurm: SlurmConfig) -> dict[str, Any]:
+def _submitit_parameters(submission: Submission, slurm: SlurmConfig) -> dict[str, Any]:
     code = shlex.quote(str(submission.code))
     after = shlex.join([*PYTHON, "-m", "vitscale.cluster.after_attempt", str(submission.path)])
     parameters = {
@@ -94,9 +96,9 @@ def _parameters(submission: Submission, slurm: SlurmConfig) -> dict[str, Any]:
         "constraint": slurm.constraint,
         "stderr_to_stdout": True,
         "srun_args": [
-            "--kill-on-bad-exit=1",  # or the job outlives a dead rank
-            f"--cpus-per-task={slurm.cpus_per_gpu}",  # some versions don't inherit it
-            "--export=ALL",  # or it may inherit NONE, and lose the frozen code's path
+            "--kill-on-bad-exit=1",  # Otherwise the job outlives a dead rank.
+            f"--cpus-per-task={slurm.cpus_per_gpu}",  # Some versions of srun don't inherit it.
+            "--export=ALL",  # srun may otherwise inherit NONE, and lose the frozen code's path.
         ],
         "setup": [
             *slurm.setup,
@@ -115,5 +117,5 @@ def _parameters(submission: Submission, slurm: SlurmConfig) -> dict[str, Any]:
     # Rank i takes GPU i. By default Slurm deals the ranks to the sockets in turn, which would put
     # half of them far from their GPUs.
     defaults = {"requeue": True, "distribution": "block:block"}
-    defaults["signal"] = f"USR2@{slurm.warning}"  # submitit's own follows a variable
+    defaults["signal"] = f"USR2@{slurm.warning}"  # submitit's choice depends on the environment.
     return parameters | {"additional_parameters": defaults | extra}

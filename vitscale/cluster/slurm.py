@@ -1,28 +1,28 @@
-"""Asking Slurm about a job. submitit asks sacct, which knows nothing without accounting."""
+"""Asks Slurm about a job. submitit would ask sacct, which knows nothing without accounting."""
 
 import subprocess
 import time
 
 from vitscale.errors import Fault
 
-_PAUSES = (0, 1, 2, 4, 8, 15)  # seconds; a busy controller often times out
+_PAUSES = (0, 1, 2, 4, 8, 15)  # Seconds before each try. A busy controller often times out.
 
 
 def job_state(job_id: str) -> str | None:
-    """Such as PENDING or RUNNING; None once the job has left the queue."""
+    """Return the job's state, such as PENDING or RUNNING, or None once it has left the queue."""
     for pause in _PAUSES:
         time.sleep(pause)
-        state = _ask("squeue", "--noheader", "--format=%T", f"--jobs={job_id}")
-        if state != "SIGNALING":  # it hides the real state while a signal is on its way
+        state = _run_with_retries("squeue", "--noheader", "--format=%T", f"--jobs={job_id}")
+        if state != "SIGNALING":  # SIGNALING hides the real state while a signal is on its way.
             break
     return state or None
 
 
 def requeue(job_id: str) -> None:
-    _ask("scontrol", "requeue", job_id)
+    _run_with_retries("scontrol", "requeue", job_id)
 
 
-def _ask(*command: str) -> str:
+def _run_with_retries(*command: str) -> str:
     for pause in _PAUSES:
         time.sleep(pause)
         try:

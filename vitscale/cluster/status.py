@@ -1,4 +1,4 @@
-"""How far a run has got, from its folder and from Slurm."""
+"""Reads how far a run has got, from its folder and from Slurm."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,9 @@ from vitscale.weights.checkpoint import read_headers
 
 @dataclass(frozen=True)
 class Status:
-    state: str  # Slurm's while it has the job, or WAITING, RUNNING, FINISHED, FAILED or STOPPED
+    state: (
+        str  # Slurm's state if it has the job, else WAITING, RUNNING, FINISHED, FAILED or STOPPED.
+    )
     message: str | None
     job_id: str | None
     step: int
@@ -24,7 +26,7 @@ class Status:
     checkpoint_step: int | None
     best_step: int | None
     best_top1: float | None
-    best_metric: str | None  # eval.best_by, which is top1 for a classifier
+    best_metric: str | None  # The run's eval.best_by, which is top1 for a classifier.
     best_score: float | None
     best_is_ema: bool
     milestones: list[int]
@@ -44,6 +46,7 @@ def read_status(path: Path) -> Status:
     step, speed = max(latest.get("step", 0), saved or 0), latest.get("images_per_s")
     finished = run.model.exists() and (info is None or step >= info.total_steps)
     state, message = _state(run, submission, finished)
+    seconds_left = info.steps_left_like(step) * info.batch_size / speed if info and speed else None
     return Status(
         state=state,
         message=message,
@@ -51,9 +54,7 @@ def read_status(path: Path) -> Status:
         step=step,
         total_steps=info.total_steps if info else None,
         images_per_s=speed,
-        seconds_left=info.steps_left_like(step) * info.batch_size / speed
-        if info and speed
-        else None,
+        seconds_left=seconds_left,
         checkpoint_step=saved,
         best_step=best.step if best else None,
         best_top1=best.score if best and best.score_name == "top1" else None,
@@ -65,6 +66,7 @@ def read_status(path: Path) -> Status:
 
 
 def _state(run: RunFolder, submission: Submission | None, finished: bool) -> tuple[str, str | None]:
+    """Return the run's state, and a message that explains it if there is one."""
     if submission and (state := submission.state_in_queue()):
         return state, None
     if owner := live_owner(run.lock):

@@ -1,4 +1,4 @@
-"""On the login node: check everything, freeze the code, and queue the jobs."""
+"""Checks a run on the login node, freezes the code, and queues the jobs."""
 
 import logging
 import os
@@ -33,14 +33,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Member:
-    """One run of a sweep or a chain, checked."""
+    """One run of a sweep or a chain, which has passed its checks."""
 
     run: RunFolder
     config: Config
     slurm: SlurmConfig
     swept: dict[str, str]
     total_steps: int
-    followers: list["Member"] = field(default_factory=list)  # they start from its final weights
+    followers: list["Member"] = field(default_factory=list)  # They start from its final weights.
 
     @property
     def is_finished(self) -> bool:
@@ -53,6 +53,7 @@ class Member:
 
 
 def submit(config: Config, slurm: SlurmConfig) -> None:
+    """Check and queue one run. slurm.local runs it here, and slurm.dry_run prints its script."""
     planned = RunFolder(Path(config.output or "runs/NEW").expanduser().absolute())
     if Group.of(planned.path):
         raise UserError(f"{planned.path} holds a sweep or a chain. Change --output.")
@@ -79,7 +80,10 @@ def submit(config: Config, slurm: SlurmConfig) -> None:
 def check(
     config: Config, slurm: SlurmConfig, run: RunFolder, origin: ModelCard | None = None
 ) -> RunSpec:
-    """`origin` stands for the weights of `init`, where an earlier job has yet to train them."""
+    """Raise for any mistake that would stop the job, and return the run's spec.
+
+    `origin` describes the weights of `init` if an earlier job has yet to train them.
+    """
     if not (slurm.local or slurm.dry_run or shutil.which("sbatch")):
         raise UserError("There is no sbatch here. Submit from a login node, or use --slurm.local.")
     if not str(run.path).isprintable() or set(str(run.path)) & set("%\\"):
@@ -98,26 +102,28 @@ def check(
     return spec
 
 
-def end_of(run: RunFolder, spec: RunSpec) -> int:
+def last_step_of(run: RunFolder, spec: RunSpec) -> int:
+    """Return the step at which the run will end, allowing for a checkpoint that it resumes from."""
     newest = starting_checkpoint(str(run.path))
     return final_step(Start.at(newest, spec, is_own=True) if newest else Start(), spec)
 
 
-def submit_group(folder: Path, firsts: list[Member]) -> None:
-    """What has finished, or still has a job, is left as it is."""
-    members = [member for first in firsts for member in first.with_followers()]
+def submit_group(folder: Path, roots: list[Member]) -> None:
+    """Queue `roots`, which queue their followers in turn. Skip runs that are finished or queued."""
+    members = [member for root in roots for member in root.with_followers()]
     if len({(member.slurm.local, member.slurm.dry_run) for member in members}) > 1:
         raise UserError(
-            "slurm.local and slurm.dry_run hold for all runs. Give them in the first part."
+            "slurm.local and slurm.dry_run apply to all runs. Give them before the first --then."
         )
     if RunFolder(folder).lock.exists() or Submission.latest_queued(RunFolder(folder)):
         raise UserError(f"{folder} holds a single run. Change --output.")
     for member in members[1:]:
-        _refuse_one_tracked_run(member.config)
-    due = [member for first in firsts for member in _due(first)]
-    if firsts[0].slurm.dry_run:
-        for member in (each for first in due for each in first.with_followers()):
-            print(sbatch_script(Submission(member.run.slurm / "NEW"), member.slurm))
+        _refuse_shared_tracker_id(member.config)
+    due = [member for root in roots for member in _ready_to_queue(root)]
+    if roots[0].slurm.dry_run:
+        for root in due:
+            for member in root.with_followers():
+                print(sbatch_script(Submission(member.run.slurm / "NEW"), member.slurm))
         return
 
     RunFolder.create(str(folder))
@@ -126,9 +132,9 @@ def submit_group(folder: Path, firsts: list[Member]) -> None:
     if not due:
         return
     code = freeze_code(fresh_folder(RunFolder(folder).slurm) / "code")
-    submissions = [_create(member, code) for member in due]
-    if firsts[0].slurm.local:
-        _run_here(submissions)
+    submissions = [_create_submission(member, code) for member in due]
+    if roots[0].slurm.local:
+        _run_all_locally(submissions)
         return
     for number, submission in enumerate(submissions):
         try:
@@ -141,47 +147,50 @@ def submit_group(folder: Path, firsts: list[Member]) -> None:
     log.info("Follow them with: vitscale status %s", shlex.quote(str(folder)))
 
 
-def _refuse_one_tracked_run(config: Config) -> None:
+def _refuse_shared_tracker_id(config: Config) -> None:
     for sink in chosen(config, "log.sinks").values():
         if issubclass(sink, Tracker) and os.environ.get(sink.run_variable):
             raise UserError(f"{sink.run_variable} would give all these runs one id. Unset it.")
 
 
-def _due(member: Member) -> Iterator[Member]:
-    """The runs, of it and its followers, that can be queued now."""
+def _ready_to_queue(member: Member) -> Iterator[Member]:
+    """Yield the runs, among `member` and its followers, that can be queued at once."""
     name = member.run.path.name
     if job := _live_job(member.run):
         log.info("%s for %s. It is left as it is, with all that follows it.", job, name)
     elif member.is_finished:
         log.info("%s has finished.", name)
         for follower in member.followers:
-            yield from _due(follower)
+            yield from _ready_to_queue(follower)
     else:
         refuse_if_held(member.run.lock)
         for follower in member.followers:
             if newest_step(follower.run.checkpoints) or _live_job(follower.run):
                 raise UserError(
-                    f"{follower.run.path} began from other weights than {name} will now end with. "
-                    "Move it away, or change --output."
+                    f"{follower.run.path} has already started from earlier weights of {name}, "
+                    "which would be trained further. Move it away, or change --output."
                 )
         yield member
 
 
-def _create(member: Member, code: Path) -> Submission:
+def _create_submission(member: Member, code: Path) -> Submission:
     run = RunFolder.create(str(member.run.path))
     submission = Submission.create(run, member.config, member.slurm, code)
-    submission.record_followers([_create(follower, code) for follower in member.followers])
+    submission.record_followers(
+        [_create_submission(follower, code) for follower in member.followers]
+    )
     return submission
 
 
 def _live_job(run: RunFolder) -> str | None:
+    """Return "Job N is already STATE" if Slurm still has a job for this run."""
     earlier = Submission.latest_queued(run)
     state = earlier.state_in_queue() if earlier else None
     return f"Job {earlier.job_id} is already {state}" if earlier and state else None
 
 
-def _run_here(submissions: list[Submission]) -> None:
-    """One after another. A run that fails holds up only its followers."""
+def _run_all_locally(submissions: list[Submission]) -> None:
+    """Run the submissions one after another. A failed run holds up only its own followers."""
     failed, waiting = [], submissions[::-1]
     while waiting:
         submission = waiting.pop()
@@ -189,8 +198,10 @@ def _run_here(submissions: list[Submission]) -> None:
         ending = submission.report.ending if submission.report else "failed"
         if ending == "interrupted":
             return
-        waiting += submission.followers[::-1] * (ending == "finished")
-        failed += [submission.run.path.name] * (ending == "failed")
+        if ending == "finished":
+            waiting += reversed(submission.followers)
+        elif ending == "failed":
+            failed.append(submission.run.path.name)
     if failed:
         raise Failure(f"These runs failed: {', '.join(failed)}.")
 
@@ -211,7 +222,7 @@ def _run_locally(submission: Submission) -> int:
             [*PYTHON, "-u", "-m", "vitscale.cluster.job", str(submission.path)],
             env=env | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
             preexec_fn=partial(die_with, os.getpid()),
-            process_group=0,  # Or Ctrl-C would reach it twice, and it wouldn't wait to save.
+            process_group=0,  # Otherwise Ctrl-C would reach a rank twice, and it wouldn't save.
         )
         for rank in range(int(count))
     ]

@@ -1,1 +1,1 @@
-"""A file for each optimiser. It sees named tensors, and is told how they are sharded."""
+"""The optimisers, a file each. They see named tensors, and are told how those are sharded."""

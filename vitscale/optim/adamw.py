@@ -26,6 +26,7 @@ class AdamW(Optimizer):
         lr: float,
         weight_decay: float,
     ) -> None:
+        """Apply one AdamW step to `targets`, with the gradients and the moments of `tensors`."""
         torch._fused_adamw_(
             targets,
             [tensor.grad for tensor in tensors],

@@ -1,4 +1,4 @@
-"""What the engine knows of an optimiser, and what an optimiser is told."""
+"""The interface between the engine and an optimiser."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,27 +15,29 @@ from vitscale.optim.sharding import Sharding
 
 
 class ParamOptions(NamedTuple):
+    """A parameter's factor on the learning rate, and its weight decay."""
+
     lr_scale: float
     weight_decay: float
 
 
 @dataclass(eq=False)
 class TensorShard:
-    """This rank's part of one parameter: a run of its flattened elements, which may be empty."""
+    """This rank's part of one parameter: a slice of its flattened elements, which may be empty."""
 
-    name: str  # the objective's, so timm's after `model.`
-    shape: tuple[int, ...]  # of the whole
-    span: slice  # in the flattened whole
+    name: str  # The name in the objective, such as model.blocks.0.attn.qkv.weight.
+    shape: tuple[int, ...]  # The whole parameter's shape.
+    span: slice  # Where this part lies in the flattened parameter.
     lr_scale: float
     weight_decay: float
     weight: Tensor  # (elements,) fp32
-    state: dict[str, Tensor]  # like `weight` for each kind, and the optimiser's `buffers`
-    master: Tensor  # the engine's tensor that `weight` is a view of
-    offset: int
+    state: dict[str, Tensor]  # A tensor like `weight` for each kind of state, and any `buffers`.
+    master: Tensor  # The engine's tensor that `weight` is a view of.
+    offset: int  # Where `weight` starts in `master`.
 
     @property
     def grad(self) -> Tensor:
-        """Like `weight`: of the global batch's mean loss, and clipped. It may be written over."""
+        """The clipped gradient of the global batch's mean loss. A step may overwrite it."""
         assert self.master.grad is not None
         return self.master.grad.view(-1)[self.offset : self.offset + len(self.weight)]
 
@@ -46,15 +48,15 @@ class Update:
 
     tensors: list[TensorShard]
     sharding: Sharding
-    count: Tensor  # of the updates so far, with this one. It stays on the device.
+    count: Tensor  # The number of updates so far, including this one. It stays on the device.
     lr: float = 0.0
-    # For a fused optimiser, as torch's fused kernels take them.
-    grad_scale: Tensor | None = None  # the gradients are still to be divided by it
-    found_inf: Tensor | None = None  # if 1, nothing may change
+    # Only a fused optimiser gets these two, in the form that torch's fused kernels take.
+    grad_scale: Tensor | None = None  # The gradients have yet to be divided by it.
+    found_inf: Tensor | None = None  # If it is 1, the step must change nothing.
 
     @cached_property
     def groups(self) -> dict[ParamOptions, list[TensorShard]]:
-        """Those that have elements here. One foreach or fused call can update a group."""
+        """The non-empty shards by their options. One foreach or fused call can update a group."""
         groups = defaultdict(list)
         for tensor in self.tensors:
             if len(tensor.weight):
@@ -63,12 +65,12 @@ class Update:
 
 
 class Optimizer(Plugin):
-    """Define `step`, and name its `state`. What it keeps elsewhere is not saved."""
+    """An update rule. Define `step` and name its `state`. Nothing kept elsewhere is saved."""
 
     seam = "optim.name"
-    fused = False  # it honours `grad_scale` and `found_inf`, which spares copies of the state
-    steps_by_norm = False  # a step is in proportion to its tensor, so no head may start at zero
-    # For the planner: fp32 numbers that a step holds, and bytes that it moves, for each element.
+    fused = False  # Whether `step` honours `grad_scale` and `found_inf`, which saves state copies.
+    steps_by_norm = False  # Whether a step scales with the tensor's norm, so a zero head is stuck.
+    # For the planner, per element: the fp32 temporaries of a step, and the bytes that it moves.
     temporaries, bytes_moved = 1, 100
 
     def __init__(self, config: OptimConfig) -> None:
@@ -77,19 +79,19 @@ class Optimizer(Plugin):
 
     @property
     def state(self) -> Sequence[str]:
-        """The kinds with a number for each element. They start at 0, and are sharded."""
+        """The names of the per-element state tensors, which start at 0 and are sharded."""
         return ()
 
     def buffers(self, name: str, shape: tuple[int, ...]) -> dict[str, Tensor]:
-        """A parameter's state of any other shape. Every rank has it, and must keep it the same."""
+        """Return a parameter's state of any other shape. All ranks must keep it identical."""
         return {}
 
     def flops(self, name: str, shape: tuple[int, ...]) -> float:
-        """For the planner: of the matmuls in one update of this parameter, which one rank makes."""
+        """Return the matmul FLOPs of one update of this parameter, which a single rank does."""
         return 0
 
     def check(self, config: Config) -> None:
-        """Raise a UserError if the run doesn't suit it."""
+        """Raise a UserError if this optimiser can't train the run."""
 
     def step(self, update: Update) -> None:
         """Change each tensor's `weight` and `state` in place."""
@@ -101,8 +103,8 @@ def create_optimizer(config: OptimConfig) -> Optimizer:
 
 
 def norms(flat: list[Tensor]) -> Tensor:
-    """Each one's L2 norm, in fp64."""
+    """Return the L2 norm of each tensor, in fp64."""
     if flat[0].is_cuda:
         return torch.stack(torch._foreach_norm(flat)).double()
-    # The host's `norm` is off by 1e-3 on a large tensor. Its `sum` adds in a tree.
+    # On a CPU, `norm` is off by 1e-3 on a large tensor. `sum` adds pairwise, so it is accurate.
     return torch.stack([tensor.square().sum().sqrt() for tensor in flat]).double()

@@ -39,16 +39,16 @@ class Lamb(AdamW):
     def _trust_ratios(
         self, update: Update, tensors: list[TensorShard], directions: list[Tensor]
     ) -> Tensor:
-        """Each whole tensor's weight norm over its update norm."""
+        """Return each tensor's weight norm over its update's norm, both taken over all ranks."""
         device = update.count.device
-        # A schedule may regroup the tensors, but seldom, so the upload is kept.
+        # The indices are cached on the device, since a schedule seldom regroups the tensors.
         if (key := tuple(tensors)) not in self._columns:
             column = {tensor: number for number, tensor in enumerate(update.tensors)}
             self._columns[key] = torch.tensor([column[t] for t in tensors]).long().to(device)
         columns = self._columns[key]
         squares = torch.zeros(2, len(update.tensors), dtype=torch.float64, device=device)
         if tensors:
-            own = norms([tensor.weight for tensor in tensors] + directions).view(2, -1)
-            squares.index_copy_(1, columns, own.square())
+            shard_norms = norms([tensor.weight for tensor in tensors] + directions).view(2, -1)
+            squares.index_copy_(1, columns, shard_norms.square())
         weight, direction = update.sharding.sum(squares).index_select(1, columns).sqrt()
         return torch.where((weight > 0) & (direction > 0), weight / direction, 1).float()

@@ -14,7 +14,7 @@ from vitscale.optim.base import TensorShard, Update
 from vitscale.optim.sharding import Shards
 
 _COEFFICIENTS, _ITERATIONS, _EPS = (3.4445, -4.7750, 2.0315), 5, 1e-7
-_MOST_AT_ONCE = 2**28  # elements in one batch of matrices, which bounds its memory
+_MOST_AT_ONCE = 2**28  # The most elements in one batch of matrices, to bound its memory.
 _IN_A_BLOCK = re.compile(r"(^|\.)blocks\.\d+\..*\.weight$")
 
 
@@ -39,25 +39,28 @@ class Muon(AdamW):
         directions = self._directions(update, matrices) if matrices else {}
         for (lr_scale, weight_decay), tensors in update.groups.items():
             lr = update.lr * lr_scale
-            if rest := [tensor for tensor in tensors if tensor.name not in directions]:
-                self.adamw(update, rest, [tensor.weight for tensor in rest], lr, weight_decay)
-            if own := [tensor for tensor in tensors if tensor.name in directions]:
+            if others := [tensor for tensor in tensors if tensor.name not in directions]:
+                self.adamw(update, others, [tensor.weight for tensor in others], lr, weight_decay)
+            if orthogonal := [tensor for tensor in tensors if tensor.name in directions]:
                 # Plain SGD's decay is decoupled, and the fused kernel can skip the step.
-                weights, steps = [t.weight for t in own], [directions[t.name] for t in own]
+                weights, steps = (
+                    [t.weight for t in orthogonal],
+                    [directions[t.name] for t in orthogonal],
+                )
                 _sgd(weights, steps, [], lr * self.settings.muon_lr, weight_decay, 0, None, update)
 
     def _directions(self, update: Update, matrices: list[TensorShard]) -> dict[str, Tensor]:
-        """This rank's shards of the orthogonalised momenta."""
+        """Update the momenta, and return this rank's shards of their orthogonalised values."""
         lengths = [len(tensor.weight) for tensor in matrices]
         flat = matrices[0].weight.new_zeros(sum(lengths))
         directions = dict(zip((t.name for t in matrices), flat.split(lengths), strict=True))
         momentum = self.settings.muon_momentum
-        if own := [tensor for tensor in matrices if len(tensor.weight)]:
+        if nonempty := [tensor for tensor in matrices if len(tensor.weight)]:
             # From zero, at a learning rate of -1, SGD gives the clipped gradients' momentum.
-            targets, grads = [directions[t.name] for t in own], [t.grad for t in own]
-            sums = [tensor.state["exp_avg"] for tensor in own] if momentum else []
-            _sgd(targets, grads, sums, -1.0, 0, momentum, update.grad_scale, update)
-        # As a running mean, which is what the epsilon is set for. A CPU is slow in bf16.
+            targets, grads = [directions[t.name] for t in nonempty], [t.grad for t in nonempty]
+            momenta = [tensor.state["exp_avg"] for tensor in nonempty] if momentum else []
+            _sgd(targets, grads, momenta, -1.0, 0, momentum, update.grad_scale, update)
+        # Scale to a running mean, which _EPS is chosen for. Only a GPU is fast in bf16.
         sent = (flat * (1 - momentum)).to(torch.bfloat16 if flat.is_cuda else flat.dtype)
         update.sharding.transform(
             self._orthogonalise_all, dict(zip(directions, sent.split(lengths), strict=True))
@@ -66,6 +69,7 @@ class Muon(AdamW):
         return directions
 
     def _orthogonalise_all(self, wholes: Shards) -> Shards:
+        """Orthogonalise and scale whole matrices, in batches of one shape."""
         by_shape, results = defaultdict(list), dict[str, Tensor]()
         for name, whole in wholes.items():
             by_shape[self._parts(name), *whole.shape].append(name)
@@ -82,14 +86,16 @@ class Muon(AdamW):
         return results
 
     def _parts(self, name: str) -> int:
+        """Return the number of stacked matrices in this weight that are treated separately."""
         return 3 if self.settings.muon_split_qkv and name.endswith("qkv.weight") else 1
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """(batch, rows, columns). Newton-Schulz iterations bring the singular values near 1."""
-    is_tall, (a, b, c) = matrices.shape[1] > matrices.shape[2], _COEFFICIENTS
+    """Bring the singular values of (batch, rows, columns) near 1 by Newton-Schulz iterations."""
+    a, b, c = _COEFFICIENTS
+    is_tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if is_tall else matrices
-    # Row by row, since the host's norm of a large tensor is off by 1e-3.
+    # The norm is taken row by row first, since on a CPU that of a large tensor is off by 1e-3.
     norms = torch.linalg.vector_norm(x, dim=2, keepdim=True, dtype=torch.float32)
     x = x / norms.norm(dim=1, keepdim=True).clamp(min=_EPS).to(x.dtype)
     for _ in range(_ITERATIONS):
@@ -105,7 +111,7 @@ def _is_matrix(name: str, shape: tuple[int, ...]) -> bool:
 def _sgd(
     targets: list[Tensor],
     grads: list[Tensor],
-    sums: list[Tensor],
+    momenta: list[Tensor],
     lr: float,
     weight_decay: float,
     momentum: float,
@@ -115,7 +121,7 @@ def _sgd(
     torch._fused_sgd_(
         targets,
         grads,
-        sums,
+        momenta,
         lr=lr,
         weight_decay=weight_decay,
         momentum=momentum,

@@ -1,4 +1,4 @@
-"""Sums and whole tensors from their shards. All ranks call each method together."""
+"""Collectives that give an optimiser sums and whole tensors from the ranks' shards."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -8,12 +8,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-Shards = Mapping[str, Tensor]  # by parameter name, each like this rank's `weight` of it
+Shards = Mapping[str, Tensor]  # By parameter name, a tensor shaped like this rank's `weight`.
 _NOTHING = slice(0, 0)
 
 
 class Sharding:
-    """In ZeRO stage 0 every rank has all of each tensor, so `ranks` is 1 and nothing is sent."""
+    """How the parameters are split over the ranks. All ranks must call each method together.
+
+    In ZeRO stage 0 every rank has each tensor whole, so `ranks` is 1 and `replicas` has the ranks.
+    """
 
     def __init__(
         self,
@@ -21,9 +24,9 @@ class Sharding:
         spans: Sequence[Mapping[str, slice]],
         rank: int,
         host_group: Any,
-        replicas: "Sharding | None" = None,  # in stage 0: all ranks, each of which spans it all
+        replicas: "Sharding | None" = None,
     ) -> None:
-        """`spans` are each rank's, by name. They ascend with the rank, and don't overlap."""
+        """`spans` has each rank's slices by name. They ascend with the rank, and don't overlap."""
         self._replicas = replicas
         self.shapes = shapes
         self.spans = spans
@@ -32,22 +35,22 @@ class Sharding:
         self._owners: dict[tuple[str, ...], dict[str, int]] = {}
 
     def sum(self, values: Tensor) -> Tensor:
-        """Over the ranks, in place: from each shard's sums, those of whole tensors."""
+        """Sum `values` over the ranks in place, to turn per-shard sums into per-tensor ones."""
         if self.ranks > 1:
             dist.all_reduce(values, group=self._group(values))
         return values
 
     def gather(self, shards: Shards) -> dict[str, Tensor]:
-        """Each whole tensor, in its own shape, on one rank only. The ranks get like amounts."""
+        """Assemble each tensor whole on one rank, and return this rank's. The load is balanced."""
         owners = self._owners_of(shards)
-        own = [name for name in shards if owners[name] == self.rank]
+        owned = [name for name in shards if owners[name] == self.rank]
         sent = [[shards[n] for n in shards if owners[n] == rank] for rank in range(self.ranks)]
-        wanted = [[self._length(rank, name) for name in own] for rank in range(self.ranks)]
+        wanted = [[self._length(rank, name) for name in owned] for rank in range(self.ranks)]
         parts = zip(*self._exchange(sent, wanted, shards), strict=True)
-        return {n: torch.cat(p).view(self.shapes[n]) for n, p in zip(own, parts, strict=True)}
+        return {n: torch.cat(p).view(self.shapes[n]) for n, p in zip(owned, parts, strict=True)}
 
     def scatter(self, wholes: Mapping[str, Tensor], shards: Shards) -> None:
-        """The way back: write what `gather(shards)` gave, or tensors like them, into `shards`."""
+        """Undo `gather`: write the tensors that it returned, or others like them, into `shards`."""
         owners = self._owners_of(shards)
         by_owner = [[name for name in shards if owners[name] == rank] for rank in range(self.ranks)]
         flat = {name: wholes[name].reshape(-1) for name in by_owner[self.rank]}
@@ -58,28 +61,31 @@ class Sharding:
                 torch._foreach_copy_([shards[name] for name in names], parts)
 
     def transform(self, function: Callable[[Shards], Shards], shards: Shards) -> None:
-        """In place, by a function of whole tensors. In stage 0 too, each goes to one rank only."""
+        """Apply a function of whole tensors in place. Even in stage 0, one rank computes each."""
         if (replicas := self._replicas) is None:
             self.scatter(function(self.gather(shards)), shards)
             return
-        own = (name for name, rank in replicas._owners_of(shards).items() if rank == replicas.rank)
-        replicas.scatter(function({n: shards[n].view(self.shapes[n]) for n in own}), shards)
+        owners = replicas._owners_of(shards)
+        owned = (name for name, rank in owners.items() if rank == replicas.rank)
+        replicas.scatter(function({n: shards[n].view(self.shapes[n]) for n in owned}), shards)
 
     def _exchange(
         self, sent: list[list[Tensor]], wanted: list[list[int]], like: Shards
     ) -> list[list[Tensor]]:
-        """Tensors for each rank, and the lengths of those from each."""
+        """Send `sent[r]` to rank r, and return its tensors, whose lengths are `wanted[r]`."""
         if self.ranks == 1 or not like:
             return sent
         empty = next(iter(like.values())).new_empty(0)
         outgoing = torch.cat([empty, *(part for parts in sent for part in parts)]).to(empty.dtype)
-        incoming = empty.new_empty(sum(sizes := list(map(sum, wanted))))
+        sizes = list(map(sum, wanted))
+        incoming = empty.new_empty(sum(sizes))
         lengths = [sum(map(len, parts)) for parts in sent]
         dist.all_to_all_single(incoming, outgoing, sizes, lengths, self._group(empty))
         pairs = zip(incoming.split(sizes), wanted, strict=True)
-        return [list(chunk.split(each)) if each else [] for chunk, each in pairs]
+        return [list(chunk.split(splits)) if splits else [] for chunk, splits in pairs]
 
     def _owners_of(self, shards: Shards) -> dict[str, int]:
+        """Deal the tensors to the ranks in turn, largest first."""
         if (names := tuple(shards)) not in self._owners:
             by_size = sorted(names, key=lambda name: -math.prod(self.shapes[name]))
             self._owners[names] = {name: i % self.ranks for i, name in enumerate(by_size)}
@@ -90,4 +96,4 @@ class Sharding:
         return span.stop - span.start
 
     def _group(self, tensor: Tensor) -> Any:
-        return self._host_group if tensor.is_cpu else None  # NCCL can't reach offloaded state
+        return self._host_group if tensor.is_cpu else None  # NCCL can't reach offloaded state.

@@ -1,4 +1,4 @@
-"""What the user sees: log lines and progress bars, from one rank."""
+"""Shows log lines, progress bars and errors to the user, from one rank."""
 
 import io
 import logging
@@ -27,7 +27,7 @@ class _LineHandler(logging.Handler):
 
 def show_log() -> None:
     """Print the package's log on rank 0."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that can't be encoded mustn't end a run
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that can't be encoded mustn't end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("vitscale")
     logger.handlers = [_LineHandler() if placement().rank == 0 else logging.NullHandler()]
@@ -37,7 +37,7 @@ def show_log() -> None:
 
 @contextmanager
 def showing_log() -> Iterator[None]:
-    """For a call from Python, unless the caller has set up logging."""
+    """Print the log during a call from Python, unless the caller has set up logging."""
     logger = logging.getLogger("vitscale")
     if logger.hasHandlers():
         yield
@@ -52,7 +52,7 @@ def showing_log() -> Iterator[None]:
 
 
 def progress_bar() -> progress.Progress:
-    """A bar on rank 0's terminal. Anywhere else it draws nothing and `disable` is true."""
+    """Return a progress bar. It draws only on rank 0's terminal, and elsewhere `disable` is set."""
     console = Console(markup=False, highlight=False)
     return progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
@@ -66,9 +66,10 @@ def progress_bar() -> progress.Progress:
 
 
 def exit_with(failure: Failure) -> NoReturn:
+    """Print the failure's message, and exit with its status."""
     rank = placement().rank
     if rank:
-        # Most failures are common to all ranks: rank 0 tells of it and the launcher ends the rest.
+        # Most failures hit all ranks. Wait for rank 0 to report it, and the launcher to end us.
         time.sleep(_SECONDS_FOR_RANK_0)
     print(f"error{f' on rank {rank}' if rank else ''}: {failure}", file=sys.stderr, flush=True)
     sys.exit(failure.exit_status)

@@ -1,4 +1,4 @@
-"""This process's place in its job, as the launcher's environment tells it."""
+"""Reads this process's rank and its share of the machine from the launcher's environment."""
 
 import math
 import os
@@ -18,18 +18,20 @@ class Placement:
 
 
 def placement() -> Placement:
+    """Return this process's ranks under torchrun, deepspeed or srun. Alone, it is rank 0 of 1."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         return Placement(
             rank=int(env["RANK"]),
             ranks=int(env["WORLD_SIZE"]),
             local_rank=int(env.get("LOCAL_RANK", 0)),
-            # torchrun's name, then the deepspeed launcher's.
+            # torchrun sets the first of these, and the deepspeed launcher the second.
             local_ranks=int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1),
         )
     if _started_by_srun():
-        groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])  # 8(x3),4
-        tasks = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
+        # "8(x3),4" means 8 tasks on each of 3 nodes, and 4 on the next.
+        groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])
+        tasks = [int(count) for count, nodes in groups for _ in range(int(nodes or 1))]
         return Placement(
             rank=int(env["SLURM_PROCID"]),
             ranks=sum(tasks),
@@ -44,7 +46,7 @@ def export_placement() -> None:
     env, here = os.environ, placement()
     if _started_by_srun():
         first_node = re.sub(r"\[(\d+)[^]]*]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
-        # Below the ports that Linux hands out, and apart from other jobs on the node.
+        # The port is below Linux's ephemeral range, and differs between jobs on one node.
         port = 20_000 + (7 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])) % 9_000
         env.setdefault("MASTER_ADDR", first_node)
         env.setdefault("MASTER_PORT", str(port))
@@ -59,17 +61,17 @@ def refuse_idle_tasks() -> None:
     if tasks > 1 and in_a_batch_job() and not ("RANK" in env or _started_by_srun()):
         raise UserError(
             f"This job has {tasks} tasks, but the command was started without srun, so only one "
-            "would train. Put srun before it or, if one is meant, SLURM_NTASKS=1."
+            "would train. Put srun before it, or set SLURM_NTASKS=1 to use only one."
         )
 
 
 def in_a_batch_job() -> bool:
-    """Whether it runs under Slurm with nobody at a terminal."""
+    """Return whether this process runs under Slurm with nobody at a terminal."""
     return "SLURM_JOB_ID" in os.environ and not os.isatty(0)
 
 
 def no_usable_gpu(way_out: str) -> Failure:
-    """Return the error of a job that holds GPUs which torch can't use. A node may be to blame."""
+    """Return the error for a job whose GPUs torch can't use: a Fault if the node has GPUs."""
     if any(Path("/dev").glob("nvidia*")):
         return Fault("No CUDA device works on this node, though it has GPUs. See nvidia-smi.")
     return Failure(
@@ -79,22 +81,22 @@ def no_usable_gpu(way_out: str) -> Failure:
 
 
 def _started_by_srun() -> bool:
-    """A batch script and an `srun --pty` shell have most of Slurm's variables, but are no ranks."""
+    """Tell an srun task from a batch script or `srun --pty` shell, which have like variables."""
     # Tasks that are started from such a shell inherit its variable, but not its terminal.
     in_a_shell = "SLURM_PTY_PORT" in os.environ and os.isatty(0)
     return "SLURM_STEP_TASKS_PER_NODE" in os.environ and not in_a_shell
 
 
 def cpus_per_rank() -> int:
-    """This rank's fraction of the CPUs that the process may use."""
+    """Return this rank's share of the CPUs that the process may use."""
     usable = _usable_cpus()
-    # Slurm may have bound each rank to its fraction already.
+    # Slurm may have bound each rank to its share already.
     on_node = int(os.environ.get("SLURM_CPUS_ON_NODE", usable))
     return max(1, min(usable, on_node // placement().local_ranks))
 
 
 def memory_per_rank() -> int:
-    """This rank's fraction of the bytes that its machine, or its container, has."""
+    """Return this rank's share of the machine's or the container's memory, in bytes."""
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limit = Path("/sys/fs/cgroup/memory.max")
     if limit.exists() and (quota := limit.read_text().strip()) != "max":

@@ -1,4 +1,4 @@
-"""Stop signals, and helper processes that take no part in stopping or outlive their parent."""
+"""Handles stop signals, and keeps child processes from seeing them or outliving their parent."""
 
 import ctypes
 import gc
@@ -19,7 +19,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 @contextmanager
 def forking_workers() -> Iterator[None]:
-    """Slurm and terminals signal every process, so those forked here keep stop signals blocked."""
+    """Block stop signals in workers forked here, since Slurm and terminals signal all processes."""
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         with frozen_for_a_fork():
@@ -30,7 +30,10 @@ def forking_workers() -> Iterator[None]:
 
 @contextmanager
 def frozen_for_a_fork() -> Iterator[None]:
-    """A child that collected the parent's CUDA objects would crash, and its groups' would hang."""
+    """Keep children forked here from garbage-collecting the parent's objects.
+
+    Freeing a CUDA object would crash the child, and freeing a process group would hang it.
+    """
     gc.freeze()
     try:
         yield
@@ -39,26 +42,26 @@ def frozen_for_a_fork() -> Iterator[None]:
 
 
 def die_with(parent: int) -> None:
-    """Call it first in a forked child."""
+    """Have the kernel kill this process when its parent dies. Call it first in a forked child."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
 
 
 def keep_freed_memory() -> None:
-    """Or malloc hands each image's pages back to the kernel, and the next image faults them in."""
+    """Make malloc keep freed pages, so that each image doesn't have to fault them in again."""
     ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
 
 
 def machine() -> str:
-    """The same for two processes only if a pid means the same to both."""
+    """Return an id that two processes share only if a pid means the same process to both."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot}/{Path('/proc/self/ns/pid').stat().st_ino}"
 
 
 def started_at(pid: int) -> str:
-    """A process's start time, which tells it from a later one with its pid."""
+    """Return a process's start time, or "dead". This tells it from a later one with its pid."""
     try:
         state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
@@ -68,7 +71,7 @@ def started_at(pid: int) -> str:
 
 @contextmanager
 def cleaning_up_on_term() -> Iterator[None]:
-    """For a command that writes for long: TERM unwinds it, as Ctrl-C does."""
+    """Make SIGTERM unwind the stack as Ctrl-C does, so that half-written output is removed."""
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield
@@ -77,7 +80,7 @@ def cleaning_up_on_term() -> Iterator[None]:
 
 
 def wait_for_ranks(ranks: Sequence[subprocess.Popen[bytes]]) -> int:
-    """Return 0 once all have succeeded. The first to fail ends the others, and gives the status."""
+    """Wait for the ranks, and return the first failure's status or 0. A failure kills the rest."""
     try:
         while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
             time.sleep(0.1)
@@ -88,14 +91,14 @@ def wait_for_ranks(ranks: Sequence[subprocess.Popen[bytes]]) -> int:
     return next((code if code > 0 else 1 for code in codes if code), 0)
 
 
-# When the user's command began. Copies of data that can't be seen to change must be newer.
-
+# These are the times at which commands began. A cached copy of data whose changes can't be
+# detected is trusted only if it is newer than the current command.
 _began = [time.time_ns()]
 
 
 @contextmanager
 def one_command(began: int | None = None) -> Iterator[None]:
-    """Count what follows as a command that began now, or at that time in nanoseconds."""
+    """Treat the block as one command, which began now or at the time `began` in nanoseconds."""
     _began.append(time.time_ns() if began is None else began)
     try:
         yield
@@ -107,22 +110,20 @@ def command_began() -> int:
     return _began[-1]
 
 
-# Signals that ask a run to stop. The handler only notes them.
-
-_received: list[int] = []
+_received: list[int] = []  # The stop signals that have arrived.
 
 
 @contextmanager
 def listening(owns_process: bool = True) -> Iterator[None]:
-    """It nests, so that a job can listen from before the run is set up.
+    """Record stop signals for `stop_signalled`, instead of dying of them.
 
-    In someone else's process, the first signal is raised again afterwards. Only the main thread
-    can listen.
+    Blocks may nest, so that a job can listen before its run is set up. Unless `owns_process`, the
+    first signal is raised again afterwards. Outside the main thread no handler is installed.
     """
 
     def note(number: int, _: object) -> None:
         _received.append(number)
-        if number == signal.SIGINT:  # a second Ctrl-C doesn't wait for the save
+        if number == signal.SIGINT:  # A second Ctrl-C doesn't wait for the save.
             signal.signal(number, signal.SIG_DFL if owns_process else previous[signal.SIGINT])
 
     is_main = threading.current_thread() is threading.main_thread()
@@ -132,9 +133,9 @@ def listening(owns_process: bool = True) -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-        first, _received[:] = _received[:1], []
-    if first and not owns_process:
-        signal.raise_signal(first[0])
+        signals, _received[:] = _received.copy(), []
+    if signals and not owns_process:
+        signal.raise_signal(signals[0])
 
 
 def stop_signalled() -> bool:

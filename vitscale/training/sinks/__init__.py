@@ -1,1 +1,1 @@
-"""A file for each place that metrics can go to."""
+"""The destinations that metrics can be sent to, a file each."""

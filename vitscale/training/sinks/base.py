@@ -1,4 +1,4 @@
-"""What a run knows of a metrics sink, and the thread that keeps one from holding the run up."""
+"""The interface of a metrics sink, and the thread that keeps a sink from delaying the run."""
 
 import logging
 import threading
@@ -21,47 +21,47 @@ from vitscale.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-_MOST_WAITING = 10_000
-_SECONDS_TO_FLUSH, _SECONDS_TO_CLOSE = 2, 20  # a pre-empted job has little time
-_SECONDS_TO_RETRY = 300  # a sink that could not be opened
+_MAX_QUEUED_CALLS = 10_000
+_SECONDS_TO_FLUSH, _SECONDS_TO_CLOSE = 2, 20  # A pre-empted job has little time.
+_SECONDS_TO_RETRY = 300  # The wait before a sink that failed to open is tried again.
 
 
 class Sink(Plugin):
-    """Define `scalars`. Rank 0 alone has one, and calls it from a thread of its own."""
+    """A destination for metrics. Define `scalars`. Each sink runs in a thread of rank 0."""
 
     seam = "log.sinks"
 
     def __init__(self, config: Config, folder: Path, step: int) -> None:
-        """`step` is where this attempt starts. An earlier one may have logged past it."""
+        """`step` is where this attempt starts. An earlier attempt may have logged past it."""
         self.config = config
         self.folder = folder
         self.settings = self.settings_in(config.log)
 
     @classmethod
     def check(cls, config: Config) -> None:
-        """Before the run starts. Raise a UserError if it can't work, as for a missing package."""
+        """Raise a UserError before the run starts if the sink can't work, as without a package."""
 
     def scalars(self, step: int, metrics: Mapping[str, float]) -> None:
         raise NotImplementedError
 
     def image(self, step: int, title: str, pixels: np.ndarray) -> None:
-        """uint8 (height, width, 3)"""
+        """Record a picture. `pixels` is uint8 (height, width, 3)."""
 
     def flush(self) -> None:
-        """Before each checkpoint."""
+        """Write out anything buffered. This is called before each checkpoint."""
 
     def close(self) -> None:
-        """As an attempt ends."""
+        """Release the sink. This is called when an attempt ends."""
 
     def run_id(self, name: str, create: Callable[[], str] = lambda: uuid.uuid4().hex) -> str:
-        """The same in all attempts of a run, since it is kept in its folder."""
+        """Return an id that is stored in the run folder, so that all attempts share it."""
         if not (file := self.folder / f"{name}_run_id").exists():
             write_text(file, create())
         return file.read_text().strip()
 
 
 class GuardedSink:
-    """Whether the sink fails, is slow or hangs, training goes on."""
+    """Runs a sink in a thread, so that training goes on if the sink fails, lags or hangs."""
 
     def __init__(
         self, name: str, kind: type[Sink], config: Config, folder: RunFolder, step: int
@@ -75,15 +75,18 @@ class GuardedSink:
         threading.Thread(target=self._serve, args=[create], name=name, daemon=True).start()
 
     def send(self, method: str, *arguments: Any) -> threading.Event:
+        """Queue a call of the sink's method. Return an event that is set once it has run."""
         done = threading.Event()
-        if self._calls.qsize() < _MOST_WAITING or method == "close":
+        if self._calls.qsize() < _MAX_QUEUED_CALLS or method == "close":
             self._calls.put((method, arguments, done))
         else:
             self._warn("can't keep up, and misses metrics")
         return done
 
     def flush(self) -> None:
-        is_behind, self._flushed = not self._flushed.is_set(), self.send("flush")
+        """Flush and wait briefly, unless the previous flush is still pending."""
+        is_behind = not self._flushed.is_set()
+        self._flushed = self.send("flush")
         self._flushed.wait(0 if is_behind else _SECONDS_TO_FLUSH)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""MLflow. Its own variables, such as MLFLOW_TRACKING_URI, apply."""
+"""Sends metrics to MLflow. Its environment variables, such as MLFLOW_TRACKING_URI, apply."""
 
 import os
 import time
@@ -31,7 +31,7 @@ class MLflow(Tracker):
         self._client = MlflowClient()
         self._id = self.join_run(self._create_run)
         self._client.update_run(self._id, "RUNNING")
-        # MLflow lets no parameter change, so they stay those that the run started with.
+        # MLflow doesn't let a parameter change, so a resumed run adds only new ones.
         known = self._client.get_run(self._id).data.params
         new = [Param(n, str(v)) for n, v in dotted_settings(config).items() if n not in known]
         self._client.log_batch(self._id, params=new)
@@ -40,7 +40,8 @@ class MLflow(Tracker):
         from mlflow.entities import Metric
 
         now = int(1000 * time.time())
-        self._client.log_batch(self._id, [Metric(*each, now, step) for each in metrics.items()])
+        batch = [Metric(name, value, now, step) for name, value in metrics.items()]
+        self._client.log_batch(self._id, batch)
 
     def send_image(self, step: int, title: str, pixels: np.ndarray) -> None:
         self._client.log_image(self._id, pixels, f"{title}/{step:08d}.png")

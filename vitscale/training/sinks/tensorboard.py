@@ -1,4 +1,4 @@
-"""TensorBoard's event files, in the run folder."""
+"""Writes TensorBoard's event files in the run folder."""
 
 import os
 import time
@@ -17,12 +17,13 @@ from vitscale.training.sinks.base import Sink
 
 
 class TensorBoard(Sink):
-    """Not through SummaryWriter, whose own thread dies with a traceback when a write fails."""
+    """Writes events directly, since SummaryWriter's thread dies noisily when a write fails."""
 
     def __init__(self, config: Config, folder: Path, step: int) -> None:
         super().__init__(config, folder, step)
         name = f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
-        (path := RunFolder(folder).tensorboard / name).parent.mkdir(exist_ok=True)
+        path = RunFolder(folder).tensorboard / name
+        path.parent.mkdir(exist_ok=True)
         self._writer = RecordWriter(path.open("xb", buffering=0))
         self._write(step + 1, file_version="brain.Event:2")
         # TensorBoard hides what earlier attempts logged from this step on.

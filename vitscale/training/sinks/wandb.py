@@ -1,4 +1,4 @@
-"""Weights & Biases. Its own variables, such as WANDB_API_KEY and WANDB_MODE, apply."""
+"""Sends metrics to Weights & Biases. Its variables, such as WANDB_API_KEY and WANDB_MODE, apply."""
 
 import os
 import uuid
@@ -33,7 +33,7 @@ class WeightsAndBiases(Tracker):
             resume="allow",
             dir=os.environ.get("WANDB_DIR", folder),
             reinit="create_new",
-            # The command line may hold credentials, and the console is the run's.
+            # The command line may hold credentials, and W&B must not capture the console.
             settings=wandb.Settings(console="off", x_disable_meta=True, quiet=True),
         )
         self._run.config.update(dotted_settings(config), allow_val_change=True)
