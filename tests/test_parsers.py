@@ -125,7 +125,6 @@ def test_any_text_is_a_table_or_gets_a_message(file, text):
             "mean",
             "about",
             "extends",
-            "formerly",
             "plugins",
             "demo",
             "1",

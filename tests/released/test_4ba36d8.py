@@ -11,21 +11,16 @@ import pytest
 
 import vitscale
 from tests.released.record import RUNS
-from tests.released.test_runs import begun_with
 from tests.support.commands import call, evaluate, succeed
 from tests.support.marks import slow
 from tests.support.ranks import run_ranks
 from tests.support.runs import learning, self_checks
 from tests.support.shards import contents, open_samples
 from vitscale.cluster.submission import Submission
-from vitscale.config import dotted_settings
 from vitscale.data.sources import index
-from vitscale.training.configuration import run_config
 
 RELEASED = Path(__file__).with_name("4ba36d8")
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())
-RECIPES = json.loads((RELEASED / "recipes.json").read_text())  # each as it differs from `defaults`
-DEFAULTS = RECIPES.pop("defaults")
 
 # These relied on something that is now refused. The message must name the flag that continues them.
 CONTINUED_BY = {
@@ -72,15 +67,6 @@ def test_a_run_resumes(name, ranks, copy):
         tolerance = 0.5 if is_redrawn else 1e-4
         assert found == pytest.approx(expected, rel=tolerance, abs=1e-6)
     assert ("CUDA graphs" in self_checks(copy / "begun" / name)[0]["path"]) == (name == "muon")
-
-
-def test_a_run_keeps_the_values_that_its_recipe_had(tmp_path):
-    for number, (name, own) in enumerate(RECIPES.items()):
-        then = DEFAULTS | own | {"output": str(tmp_path / str(number))}
-        begun_with(then, Path(then["output"]))
-        now = dotted_settings(run_config({"recipe": [name], "output": then["output"]}, demo=False))
-        differences = {key for key in now.keys() & then.keys() if now[key] != then[key]}
-        assert differences <= {"train.cuda_graphs"}, name
 
 
 def test_a_model_and_its_embeddings_give_what_they_gave(copy):

@@ -112,16 +112,12 @@ def test_a_checkpoint_without_checksums_is_checked_for_sense(name, old, new, cop
         train(1, load_config([str(copy / "adamw.yaml")], flags), lambda: os.chdir(copy))
 
 
-@pytest.mark.parametrize(
-    "edit", [("model:", "# My notes\nmodel:"), ("keep: 2", "keep: 3"), ("", "")]
-)
+@pytest.mark.parametrize("edit", [("keep: 2", "keep: 3  # My note."), ("", "")])
 def test_a_run_whose_recipe_is_its_own_config_keeps_the_users_edits(edit, copy):
     recipe = copy / "lamb" / "config.yaml"
     recipe.write_text(text := recipe.read_text().replace(*edit, 1))
     config = load_config([str(recipe)], {"output": "lamb"})
     train(1, config, lambda: os.chdir(copy), random_head=False)
-    assert (recipe.read_text() == text) == any(edit)
+    assert recipe.read_text() == text
     assert len(column(copy / "lamb", "loss")) == 10
-    assert [path.name for path in (copy / "lamb").glob("*.used.*")] == ["config.used.yaml"] * any(
-        edit
-    )
+    assert "momentum" not in (copy / "lamb" / "config.used.yaml").read_text()

@@ -15,15 +15,12 @@ from tests.support.commands import evaluate
 from tests.support.runs import column, tiny_flags, train
 from tests.support.shards import write_noise
 from vitscale import load_model
-from vitscale.config import dotted_settings, load_config
-from vitscale.config.plugins import declared_settings
+from vitscale.config import load_config
 from vitscale.data.sets import splits
 from vitscale.errors import UserError
 from vitscale.training.configuration import run_config
 
 RELEASED = Path(__file__).with_name("a84cd1c")
-RECIPES = json.loads((RELEASED / "recipes.json").read_text())  # each as it differs from `defaults`
-DEFAULTS = RECIPES.pop("defaults")
 
 
 @pytest.mark.parametrize(
@@ -46,41 +43,6 @@ def test_a_run_of_a84cd1c_resumes(name, ranks, flags, tmp_path, monkeypatch):
     for metric in "loss", "grad_norm", "lr":
         expected = [line[metric] for line in lines]
         assert column(folder / name, metric) == pytest.approx(expected, rel=1e-5)
-
-
-def begun_with(settings, folder):
-    checkpoint = folder / "checkpoints" / "step-00000005"
-    checkpoint.mkdir(parents=True)
-    header = json.loads(next(RELEASED.glob("lamb/checkpoints/*/checkpoint.json")).read_text())
-    (checkpoint / "checkpoint.json").write_text(json.dumps(header | {"settings": settings}))
-    return checkpoint
-
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_run_keeps_the_values_that_its_recipe_had_in_a84cd1c(name, tmp_path):
-    then = DEFAULTS | RECIPES[name] | {"output": str(tmp_path)}
-    checkpoint = begun_with(then, tmp_path)
-    expected = dotted_settings(load_config(demo=False)) | {"optim.ema_warmup": False} | then
-    flags = {"recipe": [name], "output": str(tmp_path)}
-    now = dotted_settings(run_config(flags, demo=False))
-    # The settings of other objectives and optimisers had no effect, and are no longer kept.
-    assert all(name in declared_settings() for name in expected.keys() - now.keys())
-    assert {"optim.name", "objective.name"} < now.keys()
-    assert now == (expected := {name: expected[name] for name in now})
-
-    branching = {"output": str(tmp_path / "new"), "checkpoint.branch_from": str(checkpoint)}
-    assert dotted_settings(run_config(flags | branching, demo=False)) == expected | branching
-
-
-def test_a_flag_still_wins_and_a_new_run_gets_the_corrected_values(tmp_path):
-    begun_with(DEFAULTS | RECIPES["vit/l16"], tmp_path / "old")
-    flags = {"recipe": ["vit/l16"], "output": str(tmp_path / "old"), "objective.loss": "bce"}
-    config = run_config(flags, demo=False)
-    assert (config.objective.loss, config.augment.crop_scale) == ("bce", (0.08, 1))
-
-    corrected = load_config(["vit/l16"], {"output": str(tmp_path / "new")}, demo=False)
-    begun_with(dotted_settings(corrected), tmp_path / "new")
-    assert run_config({"recipe": ["vit/l16"], "output": corrected.output}, demo=False) == corrected
 
 
 def test_a_run_in_which_each_combination_of_names_was_a_class_keeps_those_classes(tmp_path):

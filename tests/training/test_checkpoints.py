@@ -20,6 +20,7 @@ from tests.support.runs import (
     saved_steps,
     saved_tensors,
     tiny_config,
+    tiny_flags,
     train,
 )
 from tests.support.shards import write_random_shards
@@ -142,6 +143,12 @@ def test_changes_to_the_experiment_are_listed_and_refused(stopped, train_shards,
     assert [change[:25] for change in changes[2:]] == ["  data.train: 100 samples"]
     assert "--checkpoint.allow_changes" in mend
     assert (stopped / "config.yaml").read_text() == settings
+
+
+def test_a_switch_of_shipped_recipes_is_refused_and_named(stopped, train_shards):
+    flags = tiny_flags(train_shards, stopped) | {"recipe": ["demo"]}
+    with pytest.raises(UserError, match="shipped recipes were none, and are now demo"):
+        train(1, run_config(flags))
 
 
 def test_layout_paths_and_logging_may_change(stopped, train_shards, val_shards, tmp_path, caplog):

@@ -16,11 +16,12 @@ from vitscale.cluster.slurm import job_state
 from vitscale.config import Config
 from vitscale.config.loading import find_ds_config
 from vitscale.config.plugins import module_name
-from vitscale.config.section import Section
+from vitscale.config.section import Origins, Presets, Section
 from vitscale.config.slurm import SlurmConfig
 from vitscale.credentials import MASK
 from vitscale.errors import Damaged, UserError, storage_failure
 from vitscale.runtime.processes import command_began
+from vitscale.store import upgrade
 from vitscale.store.access import PRIVATE_FOLDER
 from vitscale.store.atomic import write_text
 from vitscale.store.json_files import EDITED_ON_PURPOSE, StoredFile
@@ -33,17 +34,24 @@ _LARGEST_PLUGIN_FILE = 2**24
 
 
 class Job(StoredFile):
+    """A submission's job.json, which says what the job runs."""
+
     fix = f"Submit the run again. {EDITED_ON_PURPOSE}"
     format_version: int = 3
     config: Config
+    presets: Presets = Presets()  # The job passes these on to its checkpoints.
     slurm: SlurmConfig
     submitted_ns: int = 0  # The job may use the copies of pipes that were made since.
     after: str | None = None  # in a chain, the run that must finish first
     followers: list[str] = []  # the submissions that wait for this one
 
+    @classmethod
+    def upgrade(cls, content: dict[str, Any], path: Any) -> None:
+        upgrade.job(content)
+
 
 class Report(StoredFile):
-    """What the ranks say as an attempt ends. A crash says nothing."""
+    """How an attempt ended, as rank 0 reports it. A crash leaves no report."""
 
     fix = "The job's log says how it ended."
     ending: Literal["finished", "stopped", "interrupted", "failed"]
@@ -58,6 +66,8 @@ class Crashes(StoredFile):
 
 @dataclass(frozen=True)
 class Submission:
+    """The folder of one submission, under the run's slurm/."""
+
     path: Path
 
     @classmethod
@@ -86,7 +96,10 @@ class Submission:
         ds_config = shutil.copyfile(find_ds_config(config.ds_config), self.path / "ds_config.json")
         paths = {"output": str(self.run.path), "ds_config": str(ds_config)}
         config = config.model_copy(update=paths)
-        self.record_job(Job(config=config, slurm=slurm, submitted_ns=command_began()))
+        presets = config.origins.presets
+        self.record_job(
+            Job(config=config, presets=presets, slurm=slurm, submitted_ns=command_began())
+        )
 
     @classmethod
     def latest_queued(cls, run: RunFolder) -> "Submission | None":
@@ -95,7 +108,7 @@ class Submission:
 
     @classmethod
     def latest(cls, run: RunFolder) -> "Submission | None":
-        """One of a sweep or a chain may not be queued yet."""
+        """Return the newest submission. In a sweep or a chain, it may not be queued yet."""
         paths = [job.parent for job in run.slurm.glob("*/job.json")]
         return cls(max(paths, key=lambda path: path.name)) if paths else None
 
@@ -113,13 +126,15 @@ class Submission:
 
     @property
     def job(self) -> Job:
+        """The content of job.json, with the credentials that the environment holds for it."""
         job = Job.read(self.path / "job.json")
-        if not (masked := _credentials().get(str(self.path))):
-            return job
-        content = job.model_dump(mode="json")
-        for section, settings in masked.items():
-            content["config"][section] |= settings
-        return Job.model_validate(content)
+        if masked := _credentials().get(str(self.path)):
+            content = job.model_dump(mode="json")
+            for section, settings in masked.items():
+                content["config"][section] |= settings
+            job = Job.model_validate(content)
+        job.config = job.config.with_origins(Origins(presets=job.presets))
+        return job
 
     def record_job(self, job: Job) -> None:
         job.write(self.path / "job.json")
@@ -136,7 +151,7 @@ class Submission:
         return job_id
 
     def state_in_queue(self) -> str | None:
-        """None once the job has left the queue, and on a machine without Slurm."""
+        """Return the job's state, or None if it has left the queue or there is no Slurm."""
         return job_state(self.job_id) if self.job_id and shutil.which("squeue") else None
 
     def record_job_id(self, job_id: str) -> None:
@@ -144,7 +159,7 @@ class Submission:
 
     @property
     def followers(self) -> list["Submission"]:
-        """They are queued when this run has finished."""
+        """The submissions that are queued when this run has finished."""
         return [Submission(Path(path)) for path in self.job.followers]
 
     def record_followers(self, followers: list["Submission"]) -> None:
@@ -168,7 +183,7 @@ class Submission:
         self.record_report(Report(ending="failed", message=str(refusal)))
 
     def count_crash(self, checkpoint_step: int) -> int:
-        """Returns the crashes in a row since the checkpoints last advanced."""
+        """Record a crash, and return how many there were since the checkpoints last advanced."""
         file = self.path / "crashes.json"
         before = Crashes.read_if_sound(file) or Crashes()
         in_a_row = 1 + (before.in_a_row if checkpoint_step <= before.at_checkpoint else 0)
@@ -177,6 +192,7 @@ class Submission:
 
 
 def freeze_code(folder: Path) -> Path:
+    """Copy the vitscale package into `folder`."""
     ignore = shutil.ignore_patterns("__pycache__")
     shutil.copytree(
         Path(vitscale.__file__).parent, folder / "vitscale", ignore=ignore, copy_function=_copy
@@ -185,7 +201,7 @@ def freeze_code(folder: Path) -> Path:
 
 
 def _copy(source: str, target: str) -> None:
-    """copytree would go on after an OSError, and then list one for each file."""
+    """Copy a file, and stop at an OSError. copytree would go on, and list one for each file."""
     try:
         shutil.copy2(source, target)
     except OSError as error:
@@ -193,7 +209,7 @@ def _copy(source: str, target: str) -> None:
 
 
 def _freeze_plugins(entries: Sequence[str], folder: Path) -> None:
-    """With the modules beside them that they have imported. Installed packages stay in place."""
+    """Copy the plug-ins, and the modules beside them that they import, but no installed package."""
     files = (Path(sys.modules[module_name(entry)].__file__ or "") for entry in entries)
     depths = (module_name(entry).count(".") for entry in entries)
     roots = {f.parents[d + (f.stem == "__init__")] for f, d in zip(files, depths, strict=True)}
@@ -211,7 +227,7 @@ def _freeze_plugins(entries: Sequence[str], folder: Path) -> None:
 
 
 def _all_but_code(folder: str, names: list[str]) -> list[str]:
-    """A package may have data or runs in it, and secrets in hidden files such as .env."""
+    """Return the names not to copy: a package may hold data, runs, or secrets such as .env."""
 
     def is_code(path: Path) -> bool:
         if path.is_dir():
@@ -222,7 +238,7 @@ def _all_but_code(folder: str, names: list[str]) -> list[str]:
 
 
 def _credentials() -> dict[str, Any]:
-    """By submission, the settings that are masked in its job.json."""
+    """Return, for each submission, the true values of the settings that job.json masks."""
     return json.loads(os.environ.get(_CREDENTIALS, "{}"))
 
 
@@ -236,8 +252,8 @@ def _pass_on_credentials(submission: Submission, config: Config) -> None:
         }
 
     sections = {name: section for name, section in config if isinstance(section, Section)}
-    own = {name: found for name, section in sections.items() if (found := masked(section))}
-    settings = json.dumps(_credentials() | ({str(submission.path): own} if own else {}))
+    secret = {name: found for name, section in sections.items() if (found := masked(section))}
+    settings = json.dumps(_credentials() | ({str(submission.path): secret} if secret else {}))
     if len(settings) > _MAX_VARIABLE_BYTES:
         raise UserError(
             "The URLs with credentials are too many for the job's environment. "

@@ -1,7 +1,8 @@
-"""Recipes and flags, laid one over another into a Config."""
+"""Build a Config from layers of settings: the defaults, then each recipe, then the flags."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,64 +12,67 @@ import yaml
 from vitscale.config.names import SET_BY_NAME, fields_of_timm_name
 from vitscale.config.plugins import complete, declared_settings, import_plugins, objective_class
 from vitscale.config.run import Config
-from vitscale.config.section import Origins
+from vitscale.config.section import Origins, Presets
 from vitscale.config.timm_flags import timm_advice
 from vitscale.errors import UserError, did_you_mean
+from vitscale.store import upgrade
 from vitscale.store.json_files import MAX_NESTING
+from vitscale.store.upgrade import to_sections
 
 RECIPES = Path(__file__).parent / "recipes"
 DS_CONFIGS = Path(__file__).parent / "ds_configs"
 _LONGEST_CHAIN = 16
 MAX_SETTINGS_BYTES = 4 * 2**20
 _LONGEST_NUMBER = 100
-_UNSET = "unset"
 _SECTIONS = {name.partition(".")[0] for name, _ in Config.settings() if "." in name}
 
 Layer = tuple[str, Mapping[str, Any]]  # where it was written, and values by dotted name
 
 
-# The defaults that have been corrected. A run that began with one of these resumes with it.
-FORMER_DEFAULTS = {"optim.ema_warmup": False}
-_FLAGS = "the command line"
-
-
 class Preset(str):
-    """The origin of a layer that the user didn't write, such as a shipped recipe."""
+    """The origin of a layer that the user didn't write, such as the settings of some weights."""
+
+
+class Shipped(Preset):
+    """The origin of a layer that vitscale supplies, and that a later release may change."""
+
+    recipe: str | None = None  # The recipe's name, unless another shipped recipe extends it.
 
 
 class Recipe(NamedTuple):
     about: dict[str, Any]
-    layers: list[Layer]  # those that it extends, and then its own
+    layers: list[Layer]  # The layers of the recipes that it extends come first.
 
 
-def read_recipe(name_or_path: str, extended_by: int = 0, formerly: bool = False) -> Recipe:
-    """With `formerly`, as it was before the corrections that it lists under that key."""
+def read_recipe(name_or_path: str, extended_by: int = 0) -> Recipe:
+    """Read a recipe, and those that it extends. `extended_by` counts the recipes above it."""
     path = _find_file(name_or_path, RECIPES, ".yaml", "recipe")
     try:
         if path.stat().st_size > MAX_SETTINGS_BYTES:
             raise ValueError(f"it is over the limit of {MAX_SETTINGS_BYTES >> 20} MiB")
-        with path.open("rb") as file:  # given the text, errors would quote it, passwords and all
+        with path.open("rb") as file:  # Given the text, errors would quote it, passwords and all.
             content = yaml.load(file, _RecipeLoader) or {}
         if not isinstance(content, dict):
             raise ValueError("it must hold sections such as model: and train:")
         about, base = dict(content.pop("about", None) or {}), content.pop("extends", None)
-        former = dict(dotted(dict(content.pop("formerly", None) or {})))
-        values = without_repeats(list(dotted(content)))
-        if formerly:
-            values = {name: v for name, v in (values | former).items() if v != _UNSET}
+        values = upgrade.recipe(without_repeats(list(dotted(content))))
         if "plugins" in values:
             listed = Config.parse({"plugins": values["plugins"]}).plugins
             values["plugins"] = [_beside(path, entry) for entry in listed]
-        origin = f"the recipe {name_or_path}"
-        own = Preset(origin) if path.resolve().is_relative_to(RECIPES.resolve()) else origin, values
         if extended_by > _LONGEST_CHAIN:
             raise ValueError("it extends itself, through others or directly")
     except (OSError, ValueError, TypeError, LookupError, AttributeError, yaml.YAMLError) as error:
         raise UserError(f"Can't read the recipe {name_or_path}: {error}") from error
-    if base is None:
-        return Recipe(about, [own])
-    below = read_recipe(_beside(path, str(base)), extended_by + 1, formerly)
-    return Recipe(below.about | about, [*below.layers, own])
+
+    below = Recipe({}, [])
+    if base is not None:
+        below = read_recipe(_beside(path, str(base)), extended_by + 1)
+    origin, layers = f"the recipe {name_or_path}", below.layers
+    if path.resolve().is_relative_to(RECIPES.resolve()):
+        origin = Shipped(origin)
+        origin.recipe = str(path.resolve().relative_to(RECIPES.resolve()).with_suffix(""))
+        layers = [(Shipped(base_origin), base_values) for base_origin, base_values in layers]
+    return Recipe(below.about | about, [*layers, (origin, values)])
 
 
 def _beside(recipe: Path, name: str) -> str:
@@ -84,7 +88,7 @@ def find_ds_config(name_or_path: str) -> Path:
 
 
 def without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    """YAML and JSON parsers let the last of two equal keys win without a word."""
+    """Return the pairs as a dict, and refuse a repeated key, which parsers would let pass."""
     for key, count in Counter(key for key, _ in pairs).most_common(1):
         if count > 1:
             raise ValueError(f"{key} is given twice")
@@ -92,19 +96,12 @@ def without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 def dotted(content: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the settings of nested sections, each with its dotted name."""
     for key, value in content.items():
         if isinstance(value, dict):
             yield from ((f"{key}.{field}", inner) for field, inner in value.items())
-        elif value is not None or key not in _SECTIONS:  # a section may be empty
+        elif value is not None or key not in _SECTIONS:  # A section may be empty.
             yield str(key), value
-
-
-def to_sections(settings: Mapping[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for name, value in settings.items():
-        section, _, field = name.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[field] = value
-    return nested
 
 
 def _shipped(folder: Path, suffix: str) -> dict[str, Path]:
@@ -115,7 +112,7 @@ def _shipped(folder: Path, suffix: str) -> dict[str, Path]:
 
 
 def _find_file(name_or_path: str, shipped: Path, suffix: str, kind: str) -> Path:
-    """The user's file, or else the shipped one of that name."""
+    """Return the user's file, or else the shipped one of that name."""
     if Path(name_or_path).is_file():
         return Path(name_or_path)
     names = _shipped(shipped, suffix)
@@ -128,7 +125,10 @@ def _find_file(name_or_path: str, shipped: Path, suffix: str, kind: str) -> Path
 
 
 class _RecipeLoader(yaml.SafeLoader):
-    """It measures each node as if its aliases were written out, since a few can fill any memory."""
+    """A YAML loader that limits depth and size, and refuses repeated keys.
+
+    Each node is measured as if its aliases were written out, since a few can fill any memory.
+    """
 
     def __init__(self, stream: Any) -> None:
         super().__init__(stream)
@@ -164,17 +164,14 @@ class _RecipeLoader(yaml.SafeLoader):
 def load_config(
     recipes: Sequence[str] = (), flags: Mapping[str, Any] | None = None, demo: bool = True
 ) -> Config:
-    """A later recipe wins over an earlier one, and `flags`, by dotted name, over all."""
+    """Return the Config of recipes and flags. Later recipes win, and flags win over all."""
     return merge_layers(read_layers(recipes, flags or {}), demo)
 
 
-def read_layers(
-    recipes: Sequence[str], flags: Mapping[str, Any], formerly: bool = False
-) -> list[Layer]:
-    of_recipes = [layer for recipe in recipes for layer in read_recipe(recipe, 0, formerly).layers]
-    layers = [*of_recipes, (_FLAGS, flags)]
-    if formerly:
-        layers.insert(0, (Preset("the defaults"), FORMER_DEFAULTS))
+def read_layers(recipes: Sequence[str], flags: Mapping[str, Any]) -> list[Layer]:
+    """Return the recipes' layers in order, and then one for the flags."""
+    layers = [layer for recipe in recipes for layer in read_recipe(recipe).layers]
+    layers.append(("the command line", flags))
     return [(origin, _with_timm_name_expanded(values)) for origin, values in layers]
 
 
@@ -185,7 +182,7 @@ def _with_timm_name_expanded(values: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def plugins_of(layers: Sequence[Layer]) -> list[str]:
-    """Those of all layers, since a recipe may need its own whatever else is given."""
+    """Return the plug-ins of all layers, since a recipe needs its own whatever else is given."""
     listed = (Config.parse({"plugins": values.get("plugins")}).plugins for _, values in layers)
     entries = (
         str(Path(entry).expanduser().resolve()) if entry.endswith(".py") else entry
@@ -195,21 +192,21 @@ def plugins_of(layers: Sequence[Layer]) -> list[str]:
 
 
 def last_values(layers: Sequence[Layer], section: str) -> dict[str, Any]:
-    """One section's values as they are written, by their short names."""
+    """Return one section's winning values, unvalidated, by their short names."""
     pairs = (
         (name.rpartition("."), value) for _, values in layers for name, value in values.items()
     )
-    return {field: value for (its_section, _, field), value in pairs if its_section == section}
+    return {field: value for (prefix, _, field), value in pairs if prefix == section}
 
 
 def names_the_demo(layers: Sequence[Layer]) -> bool:
-    """Whether the demo's shapes are asked for: by its recipe, or by a demo run's config.yaml."""
+    """Return whether the demo data is asked for, by its recipe or by a demo run's config.yaml."""
     ((_, demo),) = read_recipe("demo").layers
     return any(values == demo or values.get("data.train") == [] for _, values in layers)
 
 
 def merge_layers(layers: Sequence[Layer], demo: bool) -> Config:
-    """With no training data anywhere, the demo recipe is underneath, if `demo` allows it."""
+    """Merge and validate the layers. With `demo` and no data.train, the demo recipe is added."""
     if demo and not (data := last_values(layers, "data")).get("train"):
         if data.get("val"):
             raise UserError("data.val is set but data.train is not. Give the training shards too.")
@@ -218,7 +215,7 @@ def merge_layers(layers: Sequence[Layer], demo: bool) -> Config:
     merged: dict[str, Any] = {}
     origins: dict[str, str] = {}
     for origin, values in layers:
-        if "model.name" in values:  # or an earlier layer's sizes would outlast a later name
+        if "model.name" in values:  # An earlier layer's sizes must not outlast a later name.
             for field in SET_BY_NAME:
                 merged.pop(f"model.{field}", None)
         merged |= values
@@ -231,25 +228,37 @@ def merge_layers(layers: Sequence[Layer], demo: bool) -> Config:
         if name not in known:
             hint = timm_advice(name) or did_you_mean(name, known)
             raise UserError(f"Unknown setting {name} in {origins[name]}.{hint}")
-    who = Origins(
-        {name: number for number, (_, values) in enumerate(layers) for name in values},
-        frozenset(name for name, origin in origins.items() if not isinstance(origin, Preset)),
-        frozenset(name for name, origin in origins.items() if origin is _FLAGS),
+    authors = Origins(
+        layer={name: number for number, (_, values) in enumerate(layers) for name in values},
+        by_user=frozenset(n for n, origin in origins.items() if not isinstance(origin, Preset)),
     )
-    config = complete(Config.parse(to_sections(merged), origins).with_origins(who), origins)
+    config = complete(Config.parse(to_sections(merged), origins).with_origins(authors), origins)
     for size in config.model.image_size, *config.train.early_sizes:
         objective_class(config).check(config.with_model(image_size=size))
-    return config
+    return config.with_origins(replace(authors, presets=_presets(config, layers, origins)))
+
+
+def _presets(config: Config, layers: Sequence[Layer], origins: Mapping[str, str]) -> Presets:
+    """Return what shipped recipes and defaults have decided in `config`."""
+    given = {name for name, origin in origins.items() if not isinstance(origin, Shipped)}
+    if "model.name" in given:
+        given |= {f"model.{field}" for field in SET_BY_NAME}
+    given.add("model.name")  # The sizes stand for the name.
+    recipes = (origin.recipe for origin, _ in layers if isinstance(origin, Shipped))
+    return Presets(
+        recipes=list(dict.fromkeys(filter(None, recipes))),
+        values={name: v for name, v in dotted_settings(config).items() if name not in given},
+    )
 
 
 def read_saved_config(path: Path) -> Config:
-    """A run's config.yaml, to look at. No plug-in is imported."""
+    """Read a run's config.yaml for inspection, without importing its plug-ins."""
     ((origin, values),) = read_recipe(str(path)).layers
     return Config.parse(to_sections(values), dict.fromkeys(values, origin))
 
 
 def to_yaml(config: Config) -> str:
-    """The config as a recipe, without what concerns only one start of one run."""
+    """Return the config as a recipe, without what concerns only one start of one run."""
     once: Any = {
         "output": True,
         "train": {"stop_at"},
@@ -261,5 +270,5 @@ def to_yaml(config: Config) -> str:
 
 
 def dotted_settings(config: Config) -> dict[str, Any]:
-    """As checkpoints and model folders store them, so without the names of modules."""
+    """Return the settings as checkpoints store them: by dotted name, and without `plugins`."""
     return dict(dotted(config.model_dump(mode="json", exclude={"plugins"})))

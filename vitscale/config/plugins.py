@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic.fields import FieldInfo
-from pydantic_core import to_json
 
 from vitscale.config.built_in import BUILT_IN
 from vitscale.config.run import Config
@@ -213,15 +212,11 @@ def complete(config: Config, origins: Mapping[str, str] | None = None) -> Config
 
 
 def _refuse_if_meant(config: Config, seam: str, name: str, value: Any, chosen: list[str]) -> None:
-    """A setting may be unset, and a recipe may list it at its default, as a config.yaml does."""
+    """Refuse a setting of a plug-in that isn't chosen, if the user gave it a value."""
     if value is None or not config.origins.shows_intent(name, seam):
         return
-    field, its_seam, owners = declared_settings()[name]
-    is_default = to_json(value, serialize_unknown=True) == to_json(
-        field.default, serialize_unknown=True
+    declared = declared_settings()[name]
+    raise UserError(
+        f"{name} has no effect with {seam} {' '.join(chosen) or 'null'}. Set {declared.seam} to "
+        f"{' or '.join(declared.owners)}, or leave --{name} out."
     )
-    if name in config.origins.by_flag or not is_default:
-        raise UserError(
-            f"{name} has no effect with {seam} {' '.join(chosen) or 'null'}. Set {its_seam} to "
-            f"{' or '.join(owners)}, or leave --{name} out."
-        )

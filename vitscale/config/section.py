@@ -55,13 +55,20 @@ def shown_default(setting: FieldInfo) -> str:
     )
 
 
+class Presets(BaseModel):
+    """The values that the user left to shipped recipes and defaults. A resumed run keeps them."""
+
+    recipes: list[str] | None = None  # The shipped recipes that were used. None means unknown.
+    values: dict[str, Any] = {}  # by dotted name, as loaded and before the data fills any in
+
+
 @dataclass(frozen=True)
 class Origins:
-    """Who wrote each setting. It has no part in whether two configs are equal."""
+    """Who wrote each setting. Origins are ignored when two configs are compared."""
 
     layer: Mapping[str, int] = field(default_factory=dict, compare=False)  # A later one wins.
     by_user: frozenset[str] = field(default=frozenset(), compare=False)
-    by_flag: frozenset[str] = field(default=frozenset(), compare=False)
+    presets: Presets = field(default_factory=Presets, compare=False)
 
     def shows_intent(self, name: str, cause: str) -> bool:
         """Whether the user wrote `name`, and no later layer overruled it by setting `cause`."""

@@ -1,10 +1,10 @@
-"""JSON: anyone's within limits, and our own formats with a version and a checksum."""
+"""Parsing JSON within limits, and the base class of vitscale's own versioned JSON files."""
 
 import hashlib
 import json
 import logging
-import math
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -20,44 +20,38 @@ MAX_NESTING = 32
 
 
 def read_limited(path: Path, most: int = MAX_JSON_BYTES) -> bytes:
-    """Raises ValueError."""
+    """Return the file's bytes, or raise ValueError if it has more than `most`."""
     if path.stat().st_size > most:
         raise ValueError(f"it is over the limit of {most >> 20} MiB")
     return path.read_bytes()
 
 
 def parse_json(text: bytes, pairs: Callable[[Any], Any] | None = None) -> Any:
-    """Raises ValueError."""
+    """Parse JSON, or raise ValueError if it is invalid or nested too deeply."""
     too_deep = ValueError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
     try:
-        level = [content := json.loads(text, object_pairs_hook=pairs)]
+        content = json.loads(text, object_pairs_hook=pairs)
     except RecursionError:
         raise too_deep from None
+    level = [content]
     for _ in range(MAX_NESTING + 1):
         inner = (v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list))
-        if not (level := [value for values in inner for value in values]):
+        level = [value for values in inner for value in values]
+        if not level:
             return content
     raise too_deep
 
 
 def as_json(content: Any) -> str:
-    """JSON has no NaN or infinity, so those are null."""
-
-    def valid(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: valid(inner) for key, inner in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(valid, value))
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    return json.dumps(valid(content))
+    """Return valid JSON, in which NaN and infinity are null."""
+    return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None))
 
 
 class StoredFile(BaseModel):
-    """A JSON file of ours. The default of `format_version` is the newest that is read.
+    """A JSON file that vitscale writes, with a version and a checksum.
 
-    One without a checksum is from before there were any, or was edited on purpose, and is only
-    checked for sense.
+    The default of `format_version` is the newest version that can be read. A file without a
+    checksum is older than checksums or was edited on purpose, so only its values are validated.
     """
 
     format_version: int = 1
@@ -67,7 +61,7 @@ class StoredFile(BaseModel):
     def write(self, path: Path) -> None:
         content = json.loads(self.model_dump_json()) | {"format_version": self._newest()}
         content["checksum"] = self._checksum(content)
-        # Near the top, where deleting its line leaves valid JSON.
+        # The checksum goes near the top, where deleting its line leaves valid JSON.
         first = dict.fromkeys(("format_version", "checksum"))
         write_text(path, json.dumps(first | content, indent=1, ensure_ascii=False) + "\n")
 
@@ -83,7 +77,7 @@ class StoredFile(BaseModel):
 
     @classmethod
     def read_if_sound(cls, path: Path) -> Self | None:
-        """For a file that can be done without."""
+        """Read an optional file. Return None if it is missing or, with a warning, damaged."""
         try:
             return cls.read(path) if path.exists() else None
         except Damaged as damage:
@@ -91,7 +85,8 @@ class StoredFile(BaseModel):
             return None
 
     @classmethod
-    def parse(cls, text: bytes, place: object) -> Self:
+    def parse(cls, text: bytes, path: object) -> Self:
+        """Verify, upgrade and validate the bytes of the file at `path`."""
         try:
             if not isinstance(content := parse_json(text), dict):
                 raise ValueError("it is no JSON object")
@@ -100,25 +95,33 @@ class StoredFile(BaseModel):
             if not is_newer:
                 if checksum != cls._checksum(content) and (checksum or cls.needs_checksum(version)):
                     raise ValueError("it fails its checksum")
+                # If the content has the wrong form, validation names the field at fault.
+                with suppress(TypeError, LookupError, AttributeError):
+                    cls.upgrade(content, path)
                 return cls.model_validate(content)
         except ValidationError as error:
             first = error.errors()[0]
             parts = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
-            raise cls.damaged(place, ": ".join(filter(None, parts)).rstrip(".")) from error
+            raise cls.damaged(path, ": ".join(filter(None, parts)).rstrip(".")) from error
         except ValueError as error:
-            raise cls.damaged(place, str(error)) from error
+            raise cls.damaged(path, str(error)) from error
         raise UserError(
-            f"{place} is from a newer vitscale: its format_version is {version}. Upgrade to open "
+            f"{path} is from a newer vitscale: its format_version is {version}. Upgrade to open "
             "it. If no newer one wrote it, it is damaged: restore it, or move it away."
         )
 
     @classmethod
+    def upgrade(cls, content: dict[str, Any], path: Any) -> None:
+        """Bring an earlier release's content up to date in place, with `store.upgrade`."""
+
+    @classmethod
     def needs_checksum(cls, version: int) -> bool:
+        """Return whether a file of this version counts as damaged without a checksum."""
         return False
 
     @classmethod
-    def damaged(cls, place: Any, cause: str) -> Damaged:
-        return Damaged(f"{place} is damaged: {cause}. {cls.fix}")
+    def damaged(cls, path: Any, cause: str) -> Damaged:
+        return Damaged(f"{path} is damaged: {cause}. {cls.fix}")
 
     @classmethod
     def _newest(cls) -> int:

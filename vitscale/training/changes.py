@@ -1,4 +1,4 @@
-"""Whether a run is still the experiment that its checkpoint belongs to."""
+"""Check that a resumed run is still the experiment that its checkpoint belongs to."""
 
 import json
 import logging
@@ -25,24 +25,30 @@ from vitscale.weights.sources import listed
 log = logging.getLogger(__name__)
 
 # Under a constant or rsqrt schedule, these may bear only on the steps that are still to come.
-_OF_THE_FUTURE = (
-    *("train.duration", "train.cooldown", "optim.final_lr"),
-    *("train.early_sizes_until", "train.patch_dropout_until"),
+_FUTURE_ONLY = (
+    "train.duration",
+    "train.cooldown",
+    "optim.final_lr",
+    "train.early_sizes_until",
+    "train.patch_dropout_until",
 )
-_LEAST_JUMP = 0.01
+_LEAST_JUMP = 0.01  # the smallest relative change of the learning rate that is reported
 
 
 def changed_settings(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any]]:
-    """By dotted name, the value then and now."""
+    """Return the checkpoint's value and the config's, for each setting in which they differ."""
     then, now = checkpoint.header.all_settings, dotted_settings(config)
-    # A plug-in that is the same, but has gained a setting since, had its default.
-    declared = {name: each.field.default for name, each in declared_settings().items()}
+    # If a user's plug-in has gained a setting since, the run is taken to have had its default.
+    declared = {name: setting.field.default for name, setting in declared_settings().items()}
     then = json.loads(to_json(declared, serialize_unknown=True)) | then
     return {name: (then.get(name), new) for name, new in now.items() if new != then.get(name)}
 
 
 def continued_schedule(checkpoint: Checkpoint, spec: RunSpec) -> Schedule:
-    """A warm-up that is given in percent keeps its steps when an open-ended run is made longer."""
+    """Return the schedule to go on with.
+
+    A warm-up that is given in percent keeps its steps when an open-ended run is made longer.
+    """
     then, now, warmup = _schedule_of(checkpoint), spec.schedule, spec.config.train.warmup
     is_same_fraction = "%" in str(warmup) and warmup == checkpoint.header.settings["train.warmup"]
     is_pinned = is_same_fraction and then.optim.is_open_ended and now.optim.is_open_ended
@@ -50,7 +56,7 @@ def continued_schedule(checkpoint: Checkpoint, spec: RunSpec) -> Schedule:
 
 
 def learned_changes(checkpoint: Checkpoint, spec: RunSpec) -> list[Change]:
-    """Those of the settings and of the data that bear on what is learned."""
+    """Return the changes of the settings and of the data that affect what is learned."""
     header, free = checkpoint.header, free_settings(spec.config)
     found = {
         n: pair for n, pair in changed_settings(checkpoint, spec.config).items() if n not in free
@@ -62,17 +68,17 @@ def learned_changes(checkpoint: Checkpoint, spec: RunSpec) -> list[Change]:
 
 
 def _changed_data(header: Header, spec: RunSpec) -> dict[str, tuple[str, str]]:
-    """The same samples in the same order are no change, however they are sharded or named."""
+    """Return the sets whose samples or order have changed. Sharding and file names don't count."""
     found = {}
     for split, now in spec.fingerprints.items():
         then, old, new = header.data.get(split, now), header.files.get(split, []), spec.files[split]
         is_sharded_alike = [count for _, count, _ in old] == [count for _, count, _ in new]
         if then != now or (is_sharded_alike and [f[2] for f in old] != [f[2] for f in new]):
-            found[f"data.{split}"] = then, now + _naming_files(old, new) * bool(old)
+            found[f"data.{split}"] = then, (now + _changed_files(old, new) if old else now)
     return found
 
 
-def _naming_files(old: list[tuple[str, int, str]], new: list[tuple[str, int, str]]) -> str:
+def _changed_files(old: list[tuple[str, int, str]], new: list[tuple[str, int, str]]) -> str:
     before, after = ({name for name, *_ in files} for files in (old, new))
     altered = {name for name, *_ in set(new) - set(old)} & before
     kinds = {"added": after - before, "gone": before - after, "replaced or relabelled": altered}
@@ -80,7 +86,7 @@ def _naming_files(old: list[tuple[str, int, str]], new: list[tuple[str, int, str
 
 
 def _changed_classes(header: Header, spec: RunSpec) -> dict[str, tuple[str, str]]:
-    """A class may get a new name, but not another one's."""
+    """Return the first class that has taken another's name. A wholly new name is no change."""
     old, new = header.card.class_names or [], spec.class_names or []
     names = set(old)
     for number, (before, after) in enumerate(zip(old, new, strict=False)):
@@ -90,18 +96,22 @@ def _changed_classes(header: Header, spec: RunSpec) -> dict[str, tuple[str, str]
 
 
 def check_changes(checkpoint: Checkpoint, spec: RunSpec, unknown: Collection[str] = ()) -> None:
-    """Refuse changes that aren't allowed, but for those that can't be known here."""
+    """Refuse a run that differs from its checkpoint, unless checkpoint.allow_changes is set.
+
+    `unknown` names the values that can't be known yet, and so aren't compared.
+    """
     header, step = checkpoint.header, checkpoint.header.step
     then, now = _schedule_of(checkpoint), continued_schedule(checkpoint, spec)
     is_open_ended = then.optim.is_open_ended and now.optim.is_open_ended
     is_open_ended &= then.total == now.total or not objective_class(spec.config).follows_length
     obstacles = list(_changes_of_the_past(then, now, step)) if is_open_ended else []
-    passed_over = *unknown, *(_OF_THE_FUTURE if is_open_ended and not obstacles else ())
-    if found := [
-        each for each in learned_changes(checkpoint, spec) if each.name not in passed_over
-    ]:
+    ignored = set(unknown)
+    if is_open_ended and not obstacles:
+        ignored.update(_FUTURE_ONLY)
+    found = [change for change in learned_changes(checkpoint, spec) if change.name not in ignored]
+    if found:
         changes = [f"  {change.name}: {change.before} -> {change.after}" for change in found]
-        obstacles += _possible_causes({change.name for change in found}, spec)
+        obstacles += _possible_causes({change.name for change in found}, header, spec)
         title = f"The run differs from its checkpoint {checkpoint.path}:"
         listing = "\n".join([title, *changes, *_jump(then, now, step), *obstacles])
         if not spec.config.checkpoint.allow_changes:
@@ -122,8 +132,14 @@ def check_changes(checkpoint: Checkpoint, spec: RunSpec, unknown: Collection[str
         log.info("The warm-up keeps its length of %d steps.", now.warmup)
 
 
-def _possible_causes(changed: set[str], spec: RunSpec) -> Iterator[str]:
-    """Say how the same files may have come to be read otherwise."""
+def _possible_causes(changed: set[str], header: Header, spec: RunSpec) -> Iterator[str]:
+    """Yield explanations for changes that the user may not have meant."""
+    then, now = header.presets.recipes, spec.config.origins.presets.recipes
+    if then is not None and now is not None and then != now:
+        yield (
+            f"The shipped recipes were {', '.join(then) or 'none'}, "
+            f"and are now {', '.join(now) or 'none'}."
+        )
     for split, samples in spec.sets.items():
         yield from samples.notes if f"data.{split}" in changed else ()
     teacher = getattr(spec.config.objective, "teacher", None)
@@ -139,7 +155,7 @@ def _schedule_of(checkpoint: Checkpoint) -> Schedule:
 
 
 def _changes_of_the_past(then: Schedule, now: Schedule, step: int) -> Iterator[str]:
-    """Why the steps so far would have gone otherwise under the new length."""
+    """Yield the ways in which the steps so far would have differed under the new length."""
 
     def so_far(schedule: Schedule) -> list[tuple[int, str]]:
         return [(p.steps.start, p.words) for p in schedule.phases if p.steps.start < step]
@@ -163,6 +179,6 @@ def _changes_of_the_past(then: Schedule, now: Schedule, step: int) -> Iterator[s
 
 
 def _jump(then: Schedule, now: Schedule, step: int) -> Iterator[str]:
-    before, after = (each.lr(min(step, each.total - 1)) for each in (then, now))
+    before, after = (schedule.lr(min(step, schedule.total - 1)) for schedule in (then, now))
     if not math.isclose(before, after, rel_tol=_LEAST_JUMP):
         yield f"After step {step:,} the learning rate jumps from {before:.3g} to {after:.3g}."

@@ -1,4 +1,4 @@
-"""Resuming from a checkpoint, saving one, and which are kept."""
+"""Find and resume a checkpoint, save new ones in the background, and prune old ones."""
 
 import logging
 import shutil
@@ -23,7 +23,7 @@ from vitscale.store.atomic import set_aside
 from vitscale.store.metrics_file import newest_first
 from vitscale.store.run_folder import RunFolder
 from vitscale.training.changes import check_changes, learned_changes
-from vitscale.training.health import Diverged, health_of
+from vitscale.training.health import Diverged
 from vitscale.training.lock import RunLock
 from vitscale.training.spec import RunSpec
 from vitscale.weights.best import Yardstick
@@ -57,6 +57,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Start:
+    """Where a run starts: at a checkpoint, or with the defaults at step 0."""
+
     checkpoint: Checkpoint | None = None
     branched_from: str | None = None
     damaged: tuple[Path, ...] = ()  # the newer ones that were passed over
@@ -67,14 +69,14 @@ class Start:
 
     @classmethod
     def at(cls, checkpoint: Checkpoint, spec: RunSpec, is_own: bool) -> Self:
-        """A branch, a change or another yardstick starts with all of its patience."""
+        """Return the start at `checkpoint`. A branch, a change or a new metric resets patience."""
         header, changes = checkpoint.header, tuple(learned_changes(checkpoint, spec))
         goes_on = is_own and not changes and spec.yardstick.is_like(Yardstick.of_header(header))
         return cls(
             checkpoint,
             header.branched_from if is_own else str(checkpoint.path),
             changes=changes,
-            health=health_of(checkpoint),
+            health=header.health.model_copy(deep=True),
             since_best=header.since_best if goes_on else 0,
         )
 
@@ -111,7 +113,7 @@ def find_start(folder: RunFolder, spec: RunSpec, world: World) -> Start:
                 raise
             log.warning("%s It is passed over.", damage.what)
             continue
-        # Its header alone, since open files can't be sent.
+        # The copy has no open files, since those can't be sent to other ranks.
         start = world.on_first(partial(Start.at, Checkpoint(path, checkpoint.header), spec, is_own))
         damaged, seconds = tuple(candidates[:number]), time.monotonic() - began
         return replace(start, checkpoint=checkpoint, damaged=damaged, seconds_checking=seconds)
@@ -125,7 +127,7 @@ def find_start(folder: RunFolder, spec: RunSpec, world: World) -> Start:
 
 @torch.no_grad()
 def load_untrained(checkpoint: Checkpoint, objective: Objective) -> None:
-    """Set the frozen parameters, which the engine takes as they are. Checks all the shapes too."""
+    """Check all the shapes, and load the frozen parameters, which the engine doesn't restore."""
     parameters = objective.saved_parameters()
     if checkpoint.header.shapes != {name: tuple(p.shape) for name, p in parameters.items()}:
         raise UserError(
@@ -154,7 +156,7 @@ def resume(
         kinds = stored_kinds(checkpoint, name)
         return [kind for kind in kinds if is_same_optimizer or kind in ("weights", "ema")]
 
-    state.restore(read, stored, checkpoint.header.optimizer_steps * is_same_optimizer)
+    state.restore(read, stored, checkpoint.header.optimizer_steps if is_same_optimizer else 0)
     for name, buffer in state.buffers.items():
         saved = read(BUFFER, name) if name in checkpoint.buffers else None
         if saved is not None and saved.shape == buffer.shape:
@@ -166,9 +168,9 @@ def resume(
                 f"The checkpoint {checkpoint.path} has no {name} of this shape. To start that "
                 "afresh, add --checkpoint.allow_changes true."
             )
-    checkpoint.open_parts.clear()  # or their room would stay in use after they are pruned
+    checkpoint.open_parts.clear()  # An open file would keep its disk space after it is pruned.
     world.on_first(lambda: set_aside("damaged", start.damaged))
-    if start.step < final_step(start, spec):  # an earlier end must not pass for the run's
+    if start.step < final_step(start, spec):  # An earlier final model must not pass for this run's.
         world.on_first(lambda: set_aside("superseded", (folder.model, folder.ema_model)))
     seconds = start.seconds_checking + time.monotonic() - began
     log.info("Resumed from %s in %.1f s.", checkpoint.path, seconds)
@@ -185,8 +187,9 @@ def check_resumable(folder: RunFolder, spec: RunSpec) -> None:
 
 
 def _candidates(folder: RunFolder, spec: RunSpec) -> list[Path]:
-    if own := list_checkpoints(folder.checkpoints):
-        return own[::-1]
+    """Return the checkpoints that the run may start from, newest first."""
+    if saved := list_checkpoints(folder.checkpoints):
+        return saved[::-1]
     if folder.has_saved.exists():
         raise Unreachable(
             f"The checkpoints that this run saved in {folder.checkpoints} are gone. "
@@ -230,6 +233,7 @@ def _open_if_compatible(
 
 
 def _verify_part(checkpoint: Checkpoint, world: World) -> None:
+    """Verify this rank's share of the checkpoint's tensors and files."""
     for name in list(checkpoint.header.shapes)[world.rank :: world.ranks]:
         for kind in stored_kinds(checkpoint, name):
             read_checked(checkpoint, kind, name)
@@ -245,7 +249,10 @@ _UNWANTED = ".partial"  # ends the name of a draft, and of a pruned checkpoint u
 
 
 class Saver:
-    """All ranks call each method together. Only the main thread makes collectives."""
+    """Writes checkpoints in a background thread, tracks the best score, and prunes.
+
+    All ranks call each method together. Only the main thread makes collective calls.
+    """
 
     def __init__(
         self,
@@ -278,6 +285,7 @@ class Saver:
             step=start.step,
             optimizer_steps=0,
             settings=dotted_settings(spec.config),
+            presets=spec.config.origins.presets,
             data=world.on_first(lambda: spec.fingerprints),
             scored_sets=world.on_first(lambda: spec.scored_sets),
             scored_on=spec.scored_on,
@@ -294,7 +302,7 @@ class Saver:
             changes=[*(earlier.changes if earlier else ()), *start.changes],
             files=spec.files if world.is_first else {},
         )
-        # The newest checkpoint's. New settings enter only with a step taken under them.
+        # This is the newest checkpoint's header. New settings enter it only after a step with them.
         self.header = earlier or self._template
 
     def __enter__(self) -> Self:
@@ -312,7 +320,7 @@ class Saver:
         return self._patience is not None and self._since_best >= self._patience
 
     def judge(self, evaluation: dict[str, float]) -> bool:
-        """Whether it is the best so far. Call it once for each."""
+        """Return whether this evaluation is the best so far. Call it once for each evaluation."""
         yardstick, best = self._yardstick, self._best_score
         score = yardstick.score_in(evaluation)
         is_best = score is not None and (
@@ -338,7 +346,7 @@ class Saver:
         }
         self.header = self._template.model_copy(update=now)
         self._note(step, evaluation)
-        # The name is this run's own, in case one that was taken for dead still writes.
+        # The name is unique to this attempt, in case a run that was taken for dead still writes.
         path = self._folder / f".step-{step}.{self._attempt}{_UNWANTED}"
         draft = Checkpoint(path, self.header.model_copy(update={"tensors": {}}))
         self._in_flight = draft, self._thread.submit(self._write, draft, tensors)
@@ -382,7 +390,7 @@ class Saver:
         self._world.on_first(rewrite)
 
     def best(self) -> Checkpoint | None:
-        """Return the best of those that are committed. One rank may call it alone."""
+        """Return the best committed checkpoint. One rank may call this alone."""
         header = self._yardstick.best_of(read_headers(self._folder).values())
         return Checkpoint(checkpoint_path(self._folder, header.step), header) if header else None
 
@@ -418,20 +426,25 @@ class Saver:
         return path
 
     def _prune(self) -> None:
-        """What can't be read stays, since it may be the best."""
+        """Delete all but the newest, the newest healthy, the milestones and the best.
+
+        A checkpoint that can't be read stays, since it may be the best.
+        """
         headers = read_headers(self._folder, aloud=False)
         healthy = [step for step, header in headers.items() if header.is_healthy]
         kept = {*list(headers)[-self._keep :], *healthy[-self._keep :], *self._milestones}
-        for yardstick in set(map(Yardstick.of_header, headers.values())):  # Earlier ones' too.
-            kept.update(best.step for best in [yardstick.best_of(headers.values())] if best)
+        # The best by a metric that the run has used earlier is kept too.
+        for yardstick in set(map(Yardstick.of_header, headers.values())):
+            if best := yardstick.best_of(headers.values()):
+                kept.add(best.step)
         pruned = headers.keys() - kept
         for path in (p for p in list_checkpoints(self._folder) if step_of(p) in pruned):
-            # Renamed first, so that a crash leaves no half-deleted checkpoint.
+            # It is renamed first, so that a crash leaves no half-deleted checkpoint.
             unwanted = path.rename(path.with_name(f".{path.name}{_UNWANTED}"))
             self._thread.submit(shutil.rmtree, unwanted, ignore_errors=True)
 
     def _tidy_up(self) -> tuple[float | None, list[int]]:
-        """Delete what a killed run left half done. Returns the best score and the milestones."""
+        """Delete what a killed run left half done, and return the best score and the milestones."""
         for path in self._folder.glob(f".*{_UNWANTED}"):
             shutil.rmtree(path, ignore_errors=True)
         headers = read_headers(self._folder).values()

@@ -1,24 +1,25 @@
-"""From recipes and flags to a config, for runs that may resume or start from weights."""
+"""Turn recipes and flags into a config, for runs that may resume or start from weights."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from vitscale.config import Config
 from vitscale.config.loading import (
     Layer,
     Preset,
+    Shipped,
     last_values,
     merge_layers,
     names_the_demo,
     plugins_of,
     read_layers,
 )
-from vitscale.config.plugins import declared_settings, find, import_plugins
+from vitscale.config.plugins import import_plugins
 from vitscale.errors import UserError
 from vitscale.runtime.launcher import in_a_batch_job
 from vitscale.weights.card import ModelCard, Preprocessing
-from vitscale.weights.checkpoint import Checkpoint, starting_checkpoint
+from vitscale.weights.checkpoint import Header, starting_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +27,9 @@ if TYPE_CHECKING:
     from vitscale.training.spec import RunSpec
     from vitscale.weights.sources import Source
 
-_OF_ONE_RUN = ("decode_side", "target_mean", "target_std")
-_OF_ANY_DATA = ("workers", "timeout", "retries", "disk_cache", "disk_cache_gb", "augment_on")
+# In a chain, the next run never takes the first of these data settings, and always the second.
+_NEVER_PASSED_ON = ("decode_side", "target_mean", "target_std")
+_ALWAYS_PASSED_ON = ("workers", "timeout", "retries", "disk_cache", "disk_cache_gb", "augment_on")
 
 
 def run_config(
@@ -60,41 +62,51 @@ def refuse_unmeant_demo(
 def run_config_and_source(
     flags: dict[str, Any], demo: bool = True, may_resume: bool = True
 ) -> tuple[Config, "Source | None"]:
-    layers = _layers_as_begun(flags) if may_resume else _layers(flags)
-    start = _start(layers)
-    if not start.init:
-        return merge_layers(layers, demo), None
+    """Return the config, and the weights that `init` names, if it names any."""
+    layers = _layers(flags)
+    start, source = _start(layers), None
+    if start.init:
+        from vitscale.training.initial_weights import open_initial_weights
 
-    from vitscale.training.initial_weights import open_initial_weights
-    from vitscale.weights.inheriting import inherit
+        import_plugins(plugins_of(layers))  # A plug-in may be what reads the weights.
+        output = start.output if may_resume else None
+        source = open_initial_weights(start.init, start.init_ema, output, _hints(layers))
 
-    import_plugins(plugins_of(layers))  # one may read the weights
-    output = start.output if may_resume else None
-    source = open_initial_weights(start.init, start.init_ema, output, _hints(layers))
-    return inherit(layers, source, with_head=False, demo=demo, trains=may_resume), source
+    def merge(layers: list[Layer]) -> Config:
+        if source is None:
+            return merge_layers(layers, demo)
+
+        from vitscale.weights.inheriting import inherit
+
+        return inherit(layers, source, with_head=False, demo=demo, trains=may_resume)
+
+    return (_merge_for_resume(layers, merge) if may_resume else merge(layers)), source
 
 
 def config_after(flags: dict[str, Any], earlier: "RunSpec") -> tuple[Config, ModelCard]:
-    """For a run that starts from the weights which `earlier` has yet to train, and their card.
+    """Return the config of the run that follows `earlier` in a chain, and the card of its `init`.
 
-    It takes that run's seed and DeepSpeed JSON, and its data unless it names its own.
+    The run takes the earlier one's seed and DeepSpeed JSON, and its data unless it names its own.
     """
     from vitscale.weights.inheriting import inherit
     from vitscale.weights.sources import Source
 
-    before, layers = earlier.config, _layers_as_begun(flags | {"init": earlier.config.output})
+    before, layers = earlier.config, _layers(flags | {"init": earlier.config.output})
     if _start(layers).init_ema and not before.optim.ema:
         raise UserError("init_ema needs an optim.ema in the run before it.")
-    of_its_data = dict(before.data).keys() - {*Preprocessing.model_fields, *_OF_ONE_RUN}
-    fields = _OF_ANY_DATA if last_values(layers, "data").get("train") else of_its_data
+    data_fields = dict(before.data).keys() - {*Preprocessing.model_fields, *_NEVER_PASSED_ON}
+    fields = _ALWAYS_PASSED_ON if last_values(layers, "data").get("train") else data_fields
     taken = {f"data.{field}": getattr(before.data, field) for field in fields}
     taken |= {"ds_config": before.ds_config, "train.seed": before.train.seed}
     taken["plugins"] = before.plugins
     card = earlier.card
     source = Source(str(before.output), card, dict, objective=before.objective.model_dump())
-    return inherit(
-        [(Preset("the run before it"), taken), *layers], source, False, True, trains=True
-    ), card
+
+    def merge(layers: list[Layer]) -> Config:
+        layers = [(Preset("the run before it"), taken), *layers]
+        return inherit(layers, source, with_head=False, demo=True, trains=True)
+
+    return _merge_for_resume(layers, merge), card
 
 
 def output_of(flags: dict[str, Any]) -> str | None:
@@ -116,87 +128,57 @@ def source_config(flags: dict[str, Any], source: "Source | None" = None) -> tupl
     return inherit(layers, source, with_head=True, demo=False), source
 
 
-def _layers(flags: dict[str, Any], formerly: bool = False) -> list[Layer]:
+def _layers(flags: dict[str, Any]) -> list[Layer]:
     settings = {name: value for name, value in flags.items() if name != "recipe"}
-    return read_layers(flags.get("recipe", ()), settings, formerly)
-
-
-def _layers_as_begun(flags: dict[str, Any]) -> list[Layer]:
-    *recipes, own = layers = _layers(flags)
-    kept = as_begun(layers, _layers(flags, formerly=True)) | _task_as_begun(layers)
-    return [*recipes, (Preset("the run's checkpoint"), kept), own]
+    return read_layers(flags.get("recipe", ()), settings)
 
 
 def _hints(layers: list[Layer]) -> dict[str, Any]:
-    """For a bare weights file. A recipe may be for another model, unless it names the file.
+    """Return the model settings that help to read a bare weights file.
 
-    Of any other, the size is taken, in case it is the file's, and the heads with their width.
+    Flags, and recipes that name the file, are trusted. Any other recipe may be meant for another
+    model, so it gives only what the file can't show: the image size, and heads with their width.
     """
     *recipes, flags = layers
-    sure = last_values([*(layer for layer in recipes if layer[1].get("init")), flags], "model")
-    unseen = ("image_size", *(() if "heads" in sure else ("heads", "width")))
-    return {f: value for f, value in last_values(recipes, "model").items() if f in unseen} | sure
+    trusted = last_values([*(layer for layer in recipes if layer[1].get("init")), flags], "model")
+    unseen = ["image_size"] if "heads" in trusted else ["image_size", "heads", "width"]
+    return {f: value for f, value in last_values(recipes, "model").items() if f in unseen} | trusted
 
 
 def _start(layers: list[Layer]) -> Config:
-    """Only what finds the weights. The rest may not be valid without them."""
+    """Parse only the settings that locate the weights. The rest may be invalid without them."""
     given = last_values(layers, "")
     return Config.parse(
         {name: given[name] for name in ("init", "init_ema", "output") if name in given}
     )
 
 
-# A run that began before its recipe was corrected goes on with the values that it began with.
+def _merge_for_resume(layers: list[Layer], merge: Callable[[list[Layer]], Config]) -> Config:
+    """Merge the layers so that the run's checkpoint wins over shipped recipes and defaults.
 
-
-def as_begun(layers: Sequence[Layer], former: Sequence[Layer]) -> dict[str, Any]:
-    """The settings to which the `former` recipes gave the checkpoint's value, and today's don't."""
-    names = sorted({name for _, values in (*layers, *former) for name in values if "." in name})
-    corrected = [name for name in names if _written(layers, name) != _written(former, name)]
-    checkpoint = _checkpoint(layers) if corrected else None
+    What the user gives, or gave, is left alone, and so is everything after a switch to other
+    shipped recipes. `check_changes` then compares those values with the checkpoint's.
+    """
+    config = merge(layers)
+    checkpoint = starting_checkpoint(config.output, config.checkpoint.branch_from)
     if checkpoint is None:
-        return {}
-    then = checkpoint.header.all_settings
-    kept = {
-        name: then[name]
-        for name in corrected
-        if name in then and _value(former, name) == then[name] != _value(layers, name)
-    }
-    if kept and (then["optim.ema"] or list(kept) != ["optim.ema_warmup"]):
+        return config
+    then, now = checkpoint.header.presets, config.origins.presets
+    kept = {}
+    if then.recipes in (None, now.recipes):
+        kept = {name: old for name, old in then.values.items() if now.values.get(name, old) != old}
+    if kept:
         listed = ", ".join(f"{name} {value}" for name, value in kept.items())
         log.info("A recipe or default has changed since this run began. The run keeps %s.", listed)
-    return kept
+    if config.data.task is None and _has_combined_classes(checkpoint.header):
+        kept["data.task"] = "single_label"
+    *recipes, flags = layers
+    return merge([*recipes, (Shipped("the run's checkpoint"), kept), flags]) if kept else config
 
 
-def _task_as_begun(layers: Sequence[Layer]) -> dict[str, Any]:
-    """Before there was a data.task, each combination of names was a class."""
-    if not (checkpoint := _checkpoint(layers)) or last_values(layers, "data").get("task"):
-        return {}
-
+def _has_combined_classes(header: Header) -> bool:
+    """Return whether the run took each combination of names, such as ash|elm, for one class."""
     from vitscale.data.labels.lists import look_combined
 
-    header = checkpoint.header
-    had_one_class = header.settings.get("data.task") in (None, "single_label")
-    is_kept = had_one_class and look_combined(header.card.class_names)
-    return {"data.task": "single_label"} if is_kept else {}
-
-
-def _written(layers: Sequence[Layer], name: str) -> list[Any]:
-    return [values[name] for _, values in layers if name in values][-1:]
-
-
-def _value(layers: Sequence[Layer], name: str) -> Any:
-    """As a checkpoint would store it."""
-    section, _, field = name.partition(".")
-    given = dict(zip([field], _written(layers, name), strict=False))
-    schema = getattr(Config(), section)
-    if declared := declared_settings().get(name):
-        schema = find(declared.seam, declared.owners[0]).Settings
-    return schema.parse(given, section=section).model_dump(mode="json")[field]
-
-
-def _checkpoint(layers: Sequence[Layer]) -> Checkpoint | None:
-    """The one that the run would start from."""
-    output = last_values(layers, "").get("output")
-    origin = last_values(layers, "checkpoint").get("branch_from")
-    return starting_checkpoint(output and str(output), origin and str(origin))
+    is_single_label = header.settings.get("data.task") in (None, "single_label")
+    return is_single_label and look_combined(header.card.class_names)

@@ -1,11 +1,10 @@
-"""Telling that a run has gone wrong, by its skips, its loss or a collapse, and how it then ends."""
+"""Detect divergence from skipped steps, a rising loss or collapsed features, and end the run."""
 
 import logging
 import math
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
 from pathlib import Path
 from typing import Self
 
@@ -14,7 +13,6 @@ from vitscale.engine.world import World
 from vitscale.errors import Failure, UserError
 from vitscale.objectives import Objective
 from vitscale.store.atomic import set_aside
-from vitscale.store.metrics_file import read_metrics
 from vitscale.store.run_folder import Divergence, RunFolder
 from vitscale.training.loss_level import LossLevel
 from vitscale.training.spec import RunSpec
@@ -24,19 +22,19 @@ from vitscale.weights.tensor_files import not_finite, read_mapped
 
 log = logging.getLogger(__name__)
 
-_WINDOW_IN_STREAKS = 5  # of train.max_skipped
-_FINAL_STREAK = 5
+_WINDOW_IN_STREAKS = 5  # Skips are counted over this many times train.max_skipped steps.
+_FINAL_STREAK = 5  # A run fails if it ends with this many skips in a row.
 # A spike is a loss this far above its moving mean, both in standard deviations and as a fraction.
 _DEVIATIONS, _LEAST_RISE = 8, 0.2
 _HORIZON, _LEAST_SEEN = 50, 10  # steps
 _SHORTEST_PATIENCE = 500  # steps, if train.max_spike is a percentage
-_FALL_ASSUMED = 3  # The first loss is taken for so many times the latest, where it wasn't saved.
+# A change of these settings leaves the loss comparable with the loss before it.
 _KEEPING_THE_LOSS = "optim.", "train.duration", "train.warmup", "train.cooldown", "train.seed"
 _GROSS_RISE = 2  # the fraction, while too few losses are seen to know their deviation
 
 
 class Diverged(Failure):
-    """Its text is the symptom. `ending_if_diverged` makes the message."""
+    """The run has diverged. The text is only the symptom: `ending_if_diverged` adds the fix."""
 
     verb = "diverged"
     way_out = ""
@@ -51,7 +49,7 @@ class Collapsed(Relapsed):
 
 
 class Monitor:
-    """All ranks give it the same figures, so they come to the same verdict."""
+    """Watches each step, and raises Diverged. All ranks see the same figures, so they agree."""
 
     def __init__(
         self,
@@ -105,6 +103,7 @@ class Monitor:
             raise Collapsed(f"{health.collapse}, for {health.collapsed_steps:,} steps")
 
     def note_skip(self, step: int) -> None:
+        """Count a skipped step, and raise Diverged if there are too many."""
         log.warning("Step %d was skipped: its gradient is not finite.", step)
         health, window = self.health, _WINDOW_IN_STREAKS * self._max_skipped
         health.skipped_steps += 1
@@ -116,7 +115,7 @@ class Monitor:
         self.wants_diagnosis |= streak == 1
 
     def note_loss(self, step: int, loss: float) -> bool:
-        """Returns whether a spike begins with it."""
+        """Update the loss's moving mean, and return whether a spike begins at this step."""
         health = self.health
         if not math.isfinite(loss):
             return False
@@ -139,7 +138,9 @@ class Monitor:
             log.warning(
                 "The loss has spiked at step %d, from about %.4g to %.4g. The checkpoints from "
                 "before that are kept until it comes back.",
-                *(step, health.loss_mean, loss),
+                step,
+                health.loss_mean,
+                loss,
             )
             return True
         health.losses_seen += 1
@@ -160,6 +161,7 @@ class Monitor:
             self._level.expect_another_level()
 
     def check_end(self, step: int) -> None:
+        """Raise Diverged if the run must not count as finished at its last step."""
         if 2 * self.health.skipped_steps > step:
             raise _skipped(f"{self.health.skipped_steps:,} of all its steps", step)
         if (streak := self._streak(step)) >= _FINAL_STREAK:
@@ -176,24 +178,6 @@ class Monitor:
         return sum(skipped == step - back for back, skipped in enumerate(skips))
 
 
-def health_of(checkpoint: Checkpoint) -> Health:
-    """Return a copy of its health. What an earlier format lacks is estimated from what it has."""
-    header, health = checkpoint.header, checkpoint.header.health.model_copy(deep=True)
-    if not health.loss_mean:  # in format 1
-        lines = read_metrics(RunFolder(checkpoint.path.parent.parent).metrics)
-        losses = (
-            line["loss"] for line in lines if line["step"] <= header.step and line.get("loss")
-        )
-        health.loss_mean = max(islice(losses, 3), default=0)
-    if header.format_version < 3 and health.loss_mean:
-        health.lowest_loss, health.spread_at_lowest = (
-            health.loss_mean,
-            2 * health.loss_variance**0.5,
-        )
-        health.first_loss = _FALL_ASSUMED * health.loss_mean
-    return health
-
-
 def _skipped(which: str, step: int) -> Diverged:
     return Diverged(f"{which}, up to step {step:,}, had non-finite gradients")
 
@@ -202,6 +186,8 @@ def _skipped(which: str, step: int) -> Diverged:
 def ending_if_diverged(
     folder: RunFolder, world: World, branched_from: str | None, finish_saving: Callable[[], None]
 ) -> Iterator[None]:
+    """Turn Diverged into a Failure that names the checkpoint to go back to, and record it."""
+
     def record(symptom: Diverged) -> str:
         if healthy := _last_healthy(folder.checkpoints) or branched_from:
             fix = (
@@ -224,12 +210,12 @@ def ending_if_diverged(
     except Diverged as error:
         symptom = error
         with suppress(Diverged):
-            finish_saving()  # the save in flight may be the last healthy one
+            finish_saving()  # The save in flight may be the last healthy one.
         raise Failure(world.on_first(lambda: record(symptom))) from None
 
 
 def _last_healthy(folder: Path) -> Path | None:
-    """The weights are looked at too, since format 1 says nothing of its health."""
+    """Return the newest checkpoint whose header is healthy and whose weights are finite."""
     for step, header in reversed(read_headers(folder, aloud=False).items()):
         checkpoint = Checkpoint(checkpoint_path(folder, step), header)
         weights = ({name: read_mapped(checkpoint, "weights", name)} for name in header.shapes)

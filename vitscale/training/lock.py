@@ -1,4 +1,4 @@
-"""One live run for each folder, with no trust in flock or in another node's clock.
+"""A lock that allows one live run in a folder. It relies neither on flock nor on others' clocks.
 
 A claim is a numbered file that its owner keeps rewriting, and the highest number holds the lock.
 To take over is to create the next number, which only one contender can do.
@@ -24,6 +24,8 @@ _RELEASED = "released"
 
 
 class RunLock:
+    """Holds the lock while it is entered, and rewrites its claim from a background thread."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._closed = threading.Event()
@@ -50,7 +52,7 @@ class RunLock:
             self._write(_RELEASED)
 
     def check(self) -> None:
-        """Call it before writing: a run that was frozen may have been taken for dead."""
+        """Raise if the lock was lost, as by a run that was frozen. Call this before writing."""
         if str(_latest(self._folder)) != self._claim.name:
             raise Failure(f"Another run has taken over {self._folder.parent}, so this one stops.")
 
@@ -58,18 +60,18 @@ class RunLock:
         for beat in count(1):
             if self._closed.wait(BEAT_SECONDS):
                 return
-            with suppress(OSError):  # a file server's hiccup must not end the beating
+            with suppress(OSError):  # A brief storage failure must not end the heartbeat.
                 self._write(str(beat))
 
     def _write(self, state: str) -> None:
-        # In place and of one length, so that it works on a full disk.
+        # The claim is rewritten in place at a fixed length, so that this works on a full disk.
         fields = [socket.gethostname(), machine(), str(os.getpid()), started_at(os.getpid()), state]
         with self._claim.open("r+") as file:
             file.write(" ".join(fields).ljust(512))
 
 
 def live_owner(folder: Path, number: int | None = None) -> str | None:
-    """Who holds the lock, if anyone. For an owner on another node it watches for a heartbeat."""
+    """Return who holds the lock, if anyone. For an owner on another node, wait for a heartbeat."""
     claim = folder / str(_latest(folder) if number is None else number)
     first = _read(claim)
     deadline = time.monotonic() + SILENCE_SECONDS
@@ -77,11 +79,10 @@ def live_owner(folder: Path, number: int | None = None) -> str | None:
         fields = _read(claim)
         if fields is None or _RELEASED in fields[4:]:
             break
-        if (
-            len(fields) == 5 and fields[2].isdecimal()
-        ):  # it is empty for a moment after it is created
-            host, its_machine, pid, birth, _ = fields
-            if its_machine == machine():
+        # A claim is empty for a moment after it is created.
+        if len(fields) == 5 and fields[2].isdecimal():
+            host, owner_machine, pid, birth, _ = fields
+            if owner_machine == machine():
                 return f"process {pid} on {host}" if started_at(int(pid)) == birth else None
             if fields != first:
                 return f"process {pid} on {host}"

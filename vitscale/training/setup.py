@@ -1,20 +1,18 @@
-"""From a config to a run that is ready for its first step."""
+"""Turn a config into a run that is ready for its first step."""
 
 import gc
 import json
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
-import yaml
 
 from vitscale.config import Config, to_yaml
 from vitscale.config.duration import to_seconds
-from vitscale.config.loading import dotted, to_sections
+from vitscale.config.loading import to_sections
 from vitscale.data.io.disk_cache import DiskCache
 from vitscale.data.pipeline.batches import BatchShard, TrainBatches
 from vitscale.data.pipeline.loader import Loader
@@ -53,7 +51,7 @@ from vitscale.training.proving import Prover
 from vitscale.training.spec import RunSpec, make_spec
 from vitscale.training.stopping import Consensus, Watchdog
 from vitscale.training.time_split import TimeSplit
-from vitscale.weights.checkpoint import Header, run_checkpoints
+from vitscale.weights.checkpoint import run_checkpoints
 from vitscale.weights.sources import shapes_of
 
 log = logging.getLogger(__name__)
@@ -61,6 +59,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Run:
+    """Everything that the training loop works with."""
+
     spec: RunSpec
     world: World
     batch_shard: BatchShard
@@ -87,8 +87,9 @@ class Run:
 
 @contextmanager
 def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
+    """Open the data, lock the folder, build the engine and resume. All ranks call it together."""
     _refuse_idle_allocation()
-    # The attempts of one run share its copies of pipes, which the checkpoint is held against.
+    # A resumed run reuses its cached copies of pipes, since the checkpoint was made from those.
     shares_copies = run_checkpoints(config.output) and not config.checkpoint.allow_changes
     with one_command(0 if shares_copies else command_began()):
         spec = make_spec(config, placement().ranks, on_gpu=device_type() == "cuda")
@@ -109,7 +110,7 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
             gc.collect()  # An earlier run in this process holds its memory through cycles.
         world.on_first(spec.vet_data)
         folder, lock = _claim_folder(spec, world, stack)
-        world.on_first(lambda: spec.fingerprints)  # now, so that no save waits for remote shards
+        world.on_first(lambda: spec.fingerprints)  # Cached now, so no save waits for remote shards.
         start = find_start(folder, spec, world)
         if start.checkpoint:
             spec = replace(spec, schedule=continued_schedule(start.checkpoint, spec))
@@ -194,6 +195,7 @@ def _deterministic_kernels() -> Iterator[None]:
 
 
 def _claim_folder(spec: RunSpec, world: World, stack: ExitStack) -> tuple[RunFolder, RunLock]:
+    """Create and lock the run folder, and check that all ranks see it and the same data."""
     folder = world.on_first(lambda: RunFolder.create(spec.config.output))
     world.on_first(folder.refuse_foreign_files)
     lock = RunLock(folder.lock)
@@ -213,16 +215,24 @@ def _claim_folder(spec: RunSpec, world: World, stack: ExitStack) -> tuple[RunFol
 
 
 def _record_settings(folder: RunFolder, spec: RunSpec, start: Start, takes_a_step: bool) -> None:
-    """With no step to take, they stay those that the run was trained with."""
+    """Write config.yaml, deepspeed.json and run.json.
+
+    With no step to take, the settings stay those that the run was trained with.
+    """
     remove_abandoned_drafts(folder.path)
     folder.divergence.unlink(missing_ok=True)
     earlier = RunInfo.read_if_sound(folder.info)
-    header = start.header
-    is_ours, written = partial(_is_as_written, earlier, header), {}
+    header, written = start.header, {}
+
+    def is_ours(text: bytes) -> bool:
+        return earlier is not None and text_checksum(text) in earlier.written.values()
+
     config, samples = spec.config, len(spec.train)
     if header and start.changes and not takes_a_step:
         config, samples = Config.parse(to_sections(header.all_settings)), header.train_samples
     flops = {p.steps.start: run_flops(p.config) for p in spec.schedule.phases}
+    if earlier and earlier.flops_per_image and not takes_a_step:
+        flops = earlier.flops_per_image
     texts = to_yaml(config), json.dumps(spec.layout.deepspeed, indent=2)
     for path, text in zip((folder.config, folder.ds_config), texts, strict=True):
         if not takes_a_step and path.exists() and is_ours(path.read_bytes()):
@@ -232,26 +242,13 @@ def _record_settings(folder: RunFolder, spec: RunSpec, start: Start, takes_a_ste
         total_steps=final_step(start, spec),
         batch_size=config.train.batch_size,
         train_samples=samples,
-        flops_per_image=flops if takes_a_step or not earlier else earlier.flops_per_image or flops,
+        flops_per_image=flops,
         written=written,
     ).write(folder.info)
 
 
-def _is_as_written(info: RunInfo | None, header: Header | None, text: bytes) -> bool:
-    if info is None or info.written:
-        return info is not None and info.vouches_for(text)
-    # Format 1 has no checksums. A comment, another layout or another value shows an edit.
-    with suppress(ValueError, AttributeError, RecursionError, yaml.YAMLError):
-        if text.startswith(b"{"):
-            return text.decode() == json.dumps(json.loads(text), indent=2)
-        content, stored = yaml.safe_load(text), header.settings if header else {}
-        is_tidy = text.decode() == yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
-        return is_tidy and all(stored.get(name, v) == v for name, v in dotted(content))
-    return False
-
-
 def _create_objective(spec: RunSpec, start: Start) -> Objective:
-    # Built whole and on the CPU, so that the first weights depend on the seed alone.
+    # The objective is built whole and on the CPU, so its first weights depend on the seed alone.
     torch.manual_seed(spec.config.train.seed)
     config, total = spec.fitted_config, spec.schedule.total
     if config.init and not start.checkpoint:
@@ -283,6 +280,6 @@ def _train_loader(spec: RunSpec, batch_shard: BatchShard, steps: range, world: W
     batches = TrainBatches(spec.train, spec.config, batch_shard, spec.layout.augments_on_device)
     loader = Loader(batches, numbers, spec.config.data, world.device, spec.layout.compiles)
     log_epoch(batches.order, spec.config.data)
-    rest = " The device does the photometric augmentation." * any(batches.stages)
+    rest = " The device does the photometric augmentation." if any(batches.stages) else ""
     log.info("Loader: %d workers for each rank.%s", loader.workers, rest)
     return loader

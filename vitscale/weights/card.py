@@ -1,4 +1,4 @@
-"""All that is needed to use a model's weights. It travels with them."""
+"""The model card: all that is needed to use a model's weights. It is stored with them."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
 from vitscale.config import Config, ModelConfig
+from vitscale.store import upgrade
 from vitscale.store.json_files import EDITED_ON_PURPOSE, StoredFile
 
 # A loaded model runs on any device, and all of it can be trained, however it was trained before.
@@ -34,7 +35,7 @@ class Preprocessing(BaseModel):
 
 
 class Change(BaseModel):
-    """Of a setting or of the data, in the course of a run."""
+    """A change of a setting or of the data in the course of a run."""
 
     step: int  # the last with the old value
     name: str
@@ -56,7 +57,7 @@ class Training(BaseModel):
 
 
 class Origin(BaseModel):
-    """The outside weights that these derive from. It stays with them through every run."""
+    """The published weights that a model derives from. Every later run passes the record on."""
 
     name: str
     family: str | None = None
@@ -65,6 +66,8 @@ class Origin(BaseModel):
 
 
 class ModelCard(StoredFile):
+    """A model's architecture, preprocessing, class names and history."""
+
     editable = ("class_names",)
     fix = f"Restore it, or run its training's command again. {EDITED_ON_PURPOSE}"
 
@@ -74,16 +77,18 @@ class ModelCard(StoredFile):
     class_names: list[str] | None
     training: Training | None = None
     origin: Origin | None = None
-    taught_by: list[Origin] = []  # those of its teachers, whose licences may cover it
+    taught_by: list[Origin] = []  # The teachers' origins, whose licences may cover the model.
     is_normalisation_known: bool = True  # if not, the preprocessing's mean and std are a guess
     weights_checksum: str | None = None  # in a model folder
+
+    @classmethod
+    def upgrade(cls, content: dict[str, Any], path: Any) -> None:
+        upgrade.card(content)
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         names, classes = self.class_names, self.model.classes
-        if names and len(names) < classes and self.format_version == 1:
-            self.class_names = _padded(names, classes)  # it left a head's spare rows unnamed
-        elif names and len(names) != classes:
+        if names and len(names) != classes:
             raise ValueError(f"class_names has {len(names):,} names for {classes:,} classes.")
         return self
 
@@ -98,7 +103,7 @@ class ModelCard(StoredFile):
 
     @property
     def origins(self) -> list[Origin]:
-        return [*filter(None, [self.origin]), *self.taught_by]
+        return [self.origin, *self.taught_by] if self.origin else list(self.taught_by)
 
     @property
     def labels(self) -> list[str]:
@@ -120,5 +125,5 @@ def describe_model(
 
 
 def _padded(names: list[str], classes: int) -> list[str]:
-    """For a head with more rows than the data has classes."""
+    """Add names for the spare rows of a head that is larger than the class list."""
     return [*names, *(f"unused {number}" for number in range(len(names), classes))]

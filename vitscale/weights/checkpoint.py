@@ -10,11 +10,12 @@ from typing import Any, Self
 
 from pydantic import BaseModel, model_validator
 
-from vitscale.config import Config, dotted_settings
+from vitscale.config import Config
 from vitscale.config.layout import Fit
-from vitscale.config.loading import FORMER_DEFAULTS
 from vitscale.config.plugins import declared_settings
+from vitscale.config.section import Presets
 from vitscale.errors import Damaged, UserError
+from vitscale.store import upgrade
 from vitscale.store.atomic import make_durable
 from vitscale.store.json_files import StoredFile
 from vitscale.store.run_folder import RunFolder
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 BUFFER = "buffer"
 HEADER = "checkpoint.json"
-PRECISION = "precision"  # among the inputs
+PRECISION = "precision"  # a key of `Header.inputs`
 _NAME = r"step-\d+"
 
 
@@ -46,11 +47,11 @@ class Stored(BaseModel):
     file: str
     crc32: int
     dtype: str = "float32"
-    shape: tuple[int, ...] | None = None  # a buffer's; the others have their parameter's
+    shape: tuple[int, ...] | None = None  # Only for buffers. Others have their parameter's shape.
 
 
 class Health(BaseModel):
-    """What tells whether a run is diverging. It is saved so that no restart forgets it."""
+    """The statistics that show whether a run is diverging, saved so that they survive restarts."""
 
     skipped_steps: int = 0
     recent_skips: list[int] = []
@@ -69,10 +70,13 @@ class Health(BaseModel):
 
 
 class Header(StoredFile):
-    format_version: int = 3  # 2 has no scored_sets. 1 has no checksum, buffers, health or files
+    """A checkpoint's checkpoint.json, which holds everything but the tensors."""
+
+    format_version: int = 3
     step: int
     optimizer_steps: int  # fewer than `step` after skipped updates
     settings: dict[str, Any]  # the run's config, by dotted name
+    presets: Presets = Presets()
     data: dict[str, str]  # a fingerprint for each of train and val
     scored_sets: dict[str, str] = {}  # and for each of eval.sets, and the few-shot probe's
     inputs: dict[str, str] = {}  # the precision, and fingerprints of plug-ins and of what they read
@@ -95,16 +99,20 @@ class Header(StoredFile):
     files: dict[str, list[tuple[str, int, str]]] = {}  # of each set: name, samples and checksum
 
     @classmethod
+    def upgrade(cls, content: dict[str, Any], path: Path) -> None:
+        upgrade.header(content, path)
+
+    @classmethod
     def needs_checksum(cls, version: int) -> bool:
         return version != 1
 
     @classmethod
-    def damaged(cls, place: Path, cause: str) -> Damaged:
-        return DamagedCheckpoint(place.parent, f"{HEADER} can't be used ({cause})")
+    def damaged(cls, path: Path, cause: str) -> Damaged:
+        return DamagedCheckpoint(path.parent, f"{HEADER} can't be used ({cause})")
 
     @model_validator(mode="after")
     def _check_sense(self) -> Self:
-        """All that can be checked in format 1."""
+        """Catch some of the damage to a header that has no checksum."""
         if not 0 <= self.optimizer_steps <= self.step:
             raise ValueError(f"it has {self.optimizer_steps} updates in {self.step} steps")
         if not re.match(r"[\d,]+ samples", self.data.get("train", "")):
@@ -120,24 +128,23 @@ class Header(StoredFile):
 
     @property
     def score_is_ema(self) -> bool:
-        own, averaged = (
-            self.evaluation.get(f"{kind}_{self.score_name}") for kind in ("val", "ema")
-        )
-        return self.score is not None and self.score == averaged != own
+        """Whether the score is that of the averaged weights."""
+        plain = self.evaluation.get(f"val_{self.score_name}")
+        averaged = self.evaluation.get(f"ema_{self.score_name}")
+        return self.score is not None and self.score == averaged != plain
 
     @property
     def all_settings(self) -> dict[str, Any]:
-        """Under today's names. A setting that was added since had its default."""
-        defaults = dotted_settings(Config()) | FORMER_DEFAULTS
-        known = defaults.keys() | declared_settings()
-        return defaults | {name: value for name, value in self.settings.items() if name in known}
+        """The stored settings, except those of plug-ins that aren't loaded."""
+        known = dict(Config.settings()).keys() | declared_settings()
+        return {name: value for name, value in self.settings.items() if name in known}
 
     @property
     def train_samples(self) -> int:
         return int(self.data["train"].split()[0].replace(",", ""))
 
     def card_of(self, kind: str) -> ModelCard:
-        """For the `weights` or the `ema`, with how they were trained."""
+        """Return the card of the `weights` or the `ema`, with how they were trained."""
         training = Training(
             settings=self.settings,
             step=self.step,
@@ -153,6 +160,8 @@ class Header(StoredFile):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's folder with its header. `tensor_files` reads the tensors."""
+
     path: Path
     header: Header
 
@@ -169,7 +178,7 @@ class Checkpoint:
 
     @cached_property
     def open_parts(self) -> dict[str, Any]:
-        """By file name. Opening one for each of its tensors would take longer than reading them."""
+        """The open tensor files by name, since opening one takes longer than reading a tensor."""
         return {}
 
     @property
@@ -190,17 +199,17 @@ def step_of(path: Path) -> int:
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
-    """The committed checkpoints, oldest first."""
+    """Return the committed checkpoints, oldest first."""
     return sorted((p for p in folder.glob("*") if re.fullmatch(_NAME, p.name)), key=step_of)
 
 
 def run_checkpoints(output: str | None) -> list[Path]:
-    """Those of the run that the setting `output` names, if it names one."""
+    """Return the checkpoints of the run in the folder `output`, if there is one."""
     return list_checkpoints(RunFolder(Path(output).expanduser()).checkpoints) if output else []
 
 
 def starting_checkpoint(output: str | None, branch_from: str | None = None) -> Checkpoint | None:
-    """Return the one that a run with these settings would start from, as far as headers tell."""
+    """Return the checkpoint that a run would start from, judging by the headers alone."""
     branched = [Path(branch_from).expanduser()] if branch_from else []
     for path in run_checkpoints(output)[::-1] or branched:
         with suppress(DamagedCheckpoint, NotADirectoryError):
@@ -213,13 +222,13 @@ def newest_step(folder: Path) -> int | None:
 
 
 def read_headers(folder: Path, aloud: bool = True) -> dict[int, Header]:
-    """By step, oldest first, of the checkpoints that can be read."""
+    """Return the readable headers by step, oldest first. With `aloud`, warn of the others."""
     headers = {}
     for path in list_checkpoints(folder):
         try:
             headers[step_of(path)] = Checkpoint.open(path).header
         except (UserError, OSError) as error:
-            if aloud and path.exists():  # a live run may have pruned it
+            if aloud and path.exists():  # A live run may have pruned it.
                 log.warning("%s It is kept, and not counted.", getattr(error, "what", error))
     return headers
 

@@ -20,6 +20,7 @@ from vitscale.data.labels.class_lists import read_class_list
 from vitscale.data.problems import Problem
 from vitscale.data.sources.split_names import split_in, split_of_folder
 from vitscale.errors import Unreachable, UserError
+from vitscale.store import upgrade
 from vitscale.store.json_files import EDITED_ON_PURPOSE, MAX_JSON_BYTES, StoredFile, parse_json
 
 MANIFEST = "vitscale.json"
@@ -38,7 +39,7 @@ class Manifest(StoredFile):
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         for name, count in Counter(self.classes).most_common(1):
-            if count > 1 and self.format_version > 1:
+            if count > 1 and not upgrade.manifest_may_repeat_classes(self.format_version):
                 raise ValueError(f"the class {name!r} is there twice")
         return self
 

@@ -23,5 +23,3 @@ train:
   batch_size: 1024
   duration: 90ep
   warmup: 10000
-formerly:  # a run that began with these resumes with them
-  augment: {crop_scale: unset, crop_by: unset}

@@ -28,6 +28,3 @@ train:
   batch_size: 512
   duration: 20ep
   warmup: 5ep
-formerly:  # a run that began with these resumes with them
-  finetune: {normalisation: unset}
-  optim: {clip: 1.0}

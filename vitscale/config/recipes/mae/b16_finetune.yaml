@@ -36,6 +36,3 @@ train:
   batch_size: 1024
   duration: 100ep
   warmup: 5ep
-formerly:  # a run that began with these resumes with them
-  finetune: {final_norm: unset, normalisation: unset}
-  optim: {final_lr: unset}

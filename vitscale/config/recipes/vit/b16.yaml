@@ -23,6 +23,3 @@ train:
   batch_size: 4096
   duration: 300ep
   warmup: 10000
-formerly:  # a run that began with these resumes with them
-  objective: {loss: unset}
-  augment: {crop_scale: unset, crop_by: unset}

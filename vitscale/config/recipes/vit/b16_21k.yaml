@@ -14,5 +14,3 @@ optim:
   clip: 0
 train:
   duration: 90ep
-formerly:  # a run that began with these resumes with them
-  optim: {final_lr: unset}

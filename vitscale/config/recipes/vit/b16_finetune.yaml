@@ -23,5 +23,3 @@ train:
   batch_size: 512
   duration: 20000
   warmup: 500
-formerly:  # a run that began with these resumes with them
-  augment: {crop_scale: unset, crop_by: unset}
