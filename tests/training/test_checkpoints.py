@@ -30,6 +30,7 @@ from vitscale.evaluation.metrics import Tally
 from vitscale.store.run_folder import RunFolder
 from vitscale.training import checkpointing
 from vitscale.training.checkpointing import check_resumable
+from vitscale.training.configuration import run_config
 from vitscale.training.spec import make_spec
 
 EVERY_3 = {"checkpoint.every": 3, "checkpoint.keep": 9}
