@@ -28,7 +28,7 @@ Recompute = Literal["none", "cheap", "mlp", "full"]
 AttentionKernel = Literal["auto", "flash", "cudnn", "efficient", "math"]
 Size = tuple[int, int]  # height, width
 
-# What a model's weights fix. Its input size, pooling and head can be adapted.
+# A model's weights fix these settings. Its input size, pooling and head can be adapted.
 ARCHITECTURE = (
     *SET_BY_NAME,
     *("positions", "class_position", "gelu", "norm_eps", "qk_norm", "layer_scale"),
@@ -36,14 +36,14 @@ ARCHITECTURE = (
 )
 POOLING = ("pool", "class_token", "fc_norm", "final_norm")
 _POOLS_WITH_THE_TOKEN = ("token", "token_and_mean")
-_OF_A_RESNET = {
+_RESNET_SETTINGS = {
     *("name", "image_size", "depth", "resnet_stages", "resnet_width", "num_classes"),
     *("head_activation", "initialisation", "freeze", "recompute"),
 }
 
 
 def _read_size(value: Any) -> Any:
-    """384, or 256x384 as a flag gives it. A square is always one number."""
+    """Parse a size such as 384 or 256x384. A square always becomes one number."""
     sides = (
         re.split(r"\s*[x,]\s*", value.strip("[]() ").lower()) if isinstance(value, str) else value
     )
@@ -58,7 +58,7 @@ ImageSize = Annotated[PositiveInt | tuple[PositiveInt, PositiveInt], BeforeValid
 
 
 def image_sides(value: Any) -> Size | None:
-    """Of an image_size as it is written. None if the settings will refuse it."""
+    """Return the height and width of an image_size as written, or None if it is invalid."""
     try:
         size = TypeAdapter(ImageSize).validate_python(value)
     except ValueError:
@@ -66,7 +66,7 @@ def image_sides(value: Any) -> Size | None:
     return (size, size) if isinstance(size, int) else size
 
 
-# Far past any published model. They keep a slip from filling the memory.
+# These are far past any published model. They keep a typo from filling the memory.
 _LIMITS = {
     **{"depth": 1024, "width": 2**16, "mlp_width": 2**18, "classes": 10**7},
     **{"patches": 2**16, "registers": 1024},
@@ -171,7 +171,7 @@ class ModelConfig(Section):
     @field_validator("class_token")
     @classmethod
     def _only_if_unusual(cls, value: bool | None, info: ValidationInfo) -> bool | None:
-        """So that equal models have equal settings."""
+        """Unset a value that the pooling implies, so that equal models have equal settings."""
         return None if value == (info.data.get("pool") in _POOLS_WITH_THE_TOKEN) else value
 
     @model_validator(mode="after")
@@ -184,7 +184,7 @@ class ModelConfig(Section):
             if fixes := [
                 f"{field} to {info.default}"
                 for field, info in ModelConfig.model_fields.items()
-                if field not in _OF_A_RESNET and getattr(self, field) != info.default
+                if field not in _RESNET_SETTINGS and getattr(self, field) != info.default
             ]:
                 raise ValueError(f"A ResNet has no settings of a ViT. Set {', '.join(fixes)}.")
         elif self.resnet_stages and self.patch_size % self.resnet_stride:
@@ -249,24 +249,24 @@ class ModelConfig(Section):
 
     @property
     def layers(self) -> int:
-        """The blocks, or a ResNet's stages."""
+        """Return the number of blocks, or of a ResNet's stages."""
         return self.depth or len(self.resnet_stages)
 
     @property
     def features(self) -> int:
-        """What the head takes."""
+        """Return the size of the head's input."""
         if self.is_resnet:
             return self.resnet_channels[-1]
         return 2 * self.width if self.pool == "token_and_mean" else self.width
 
     @property
     def activation(self) -> str:
-        """The head's. A softmax over one output would always be 1."""
+        """Return the head's activation. A softmax over one output would always be 1."""
         return self.head_activation or ("sigmoid" if self.classes == 1 else "softmax")
 
     @property
     def resnet_channels(self) -> list[int]:
-        """After the root, and after each stage."""
+        """Return the numbers of channels after the stem and after each stage."""
         plain = (64, 256, 512, 1024, 2048)[: 1 + len(self.resnet_stages)]
         return [int(channels * self.resnet_width) for channels in plain]
 
@@ -276,14 +276,14 @@ class ModelConfig(Section):
 
     @property
     def embedded_patch(self) -> tuple[int, int]:
-        """The channels and the side of what becomes a token."""
+        """Return the channels and the side of the patch that becomes a token."""
         if self.resnet_stages:
             return self.resnet_channels[-1], self.patch_size // self.resnet_stride
         return 3, self.patch_size
 
     @property
     def shape(self) -> str:
-        """In words."""
+        """Describe the architecture in words."""
         resnet = f"ResNet stages {self.resnet_stages} x{self.resnet_width:g}"
         vit = f"depth {self.depth}, width {self.width}, {self.heads} heads, patch {self.patch_size}"
         if self.is_resnet:
@@ -297,7 +297,7 @@ class ModelConfig(Section):
 
     @property
     def pixels(self) -> str:
-        """In words."""
+        """Describe the input's size, such as "224 px"."""
         return "x".join(map(str, dict.fromkeys(self.input_size))) + " px"
 
     @property
@@ -319,7 +319,7 @@ class ModelConfig(Section):
 
     @property
     def prefix_tokens(self) -> int:
-        """The class token and the registers, which come before the patches."""
+        """Return the number of tokens before the patches: the class token and the registers."""
         return self.has_class_token + self.registers
 
     @property
@@ -328,7 +328,7 @@ class ModelConfig(Section):
 
     @property
     def visible_patches(self) -> int:
-        """Those that patch dropout leaves."""
+        """Return the number of patches that patch dropout leaves."""
         return self.patches_left_by(self.patch_dropout)
 
     def patches_left_by(self, dropped: float) -> int:
@@ -352,7 +352,7 @@ class ModelConfig(Section):
 
     @property
     def recomputation(self) -> str:
-        """In words."""
+        """Describe the recomputation, such as "mlp in 10 blocks"."""
         in_all = self.recompute_blocks is None or self.recompute == "none"
         return self.recompute if in_all else f"{self.recompute} in {self.recompute_blocks} blocks"
 

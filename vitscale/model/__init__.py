@@ -1,4 +1,4 @@
-"""The Vision Transformer, its hybrids and its baseline. They know nothing of parallelism."""
+"""The Vision Transformer, its hybrids and a ResNet baseline. They know nothing of parallelism."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ __all__ = ["Block", "Network", "RandomKey", "VisionTransformer", "create_model",
 
 
 def create_model(name: str, **model_fields: Any) -> Network:
-    """A newly initialised model, such as "B/16" or "vit_base_patch16_224".
+    """Return a newly initialised model, such as "B/16" or "vit_base_patch16_224".
 
     The fields are those of the `--model.` flags.
     """
@@ -21,7 +21,7 @@ def create_model(name: str, **model_fields: Any) -> Network:
 
 
 def plain_config(fields: dict[str, Any]) -> ModelConfig:
-    """Of a model outside a run."""
+    """Return the settings of a model that is used outside a run."""
     config = ModelConfig.parse(fields)
     if config.recompute == "auto":
         raise UserError("recompute: auto needs a run's batch. Choose none, cheap, mlp or full.")

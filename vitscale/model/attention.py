@@ -22,19 +22,24 @@ _BACKENDS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "math": SDPBackend.MATH,
 }
-_QUERIES_AT_A_TIME = 128  # to bound the memory of logits
+_QUERIES_AT_A_TIME = 128  # This bounds the memory that `_record_largest_logit` takes.
 
 
 class Attention(nn.Module):
-    """In parts, so that a block can recompute what comes before the kernel, and scale `proj`."""
+    """Self-attention.
 
-    failed_kernels: tuple[str, ...] = ()  # A run's self-check has found them wrong.
+    `project` and `attend` are separate steps, so that a block can recompute what comes before the
+    kernel, and fold LayerScale into `proj`.
+    """
+
+    failed_kernels: tuple[str, ...] = ()  # A run's self-check found that these give wrong results.
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.heads, self.width = config.heads, config.width
         self.kernel = config.attention
-        self.largest_logit: Tensor | None = None  # if set, a call raises it to the largest it sees
+        # If this is set, each call records its largest logit here.
+        self.largest_logit: Tensor | None = None
         head_width = config.width // config.heads
         norm = nn.LayerNorm if config.qk_norm else nn.Identity
         self.qkv = nn.Linear(config.width, 3 * config.width, bias=config.qkv_bias is True)
@@ -51,48 +56,54 @@ class Attention(nn.Module):
             self.rel_pos = nn.Parameter(torch.zeros(offsets + 1, head_width))
 
     def forward(self, x: Tensor, grid: Size | None = None, rope: Tensor | None = None) -> Tensor:
-        """(batch, tokens, width) -> the same"""
+        """Attend over tokens (batch, tokens, width), and return the same shape."""
         return self.proj(self.attend(*self.project(x, None), grid, rope))
 
     def project(
         self, x: Tensor, queries: int | None, fused: bool = False, rotates: bool = False
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """(batch, tokens, width) -> q, k and v, each (batch, tokens or `queries`, width)"""
-        own = None
+        """Map (batch, tokens, width) to q, k and v. Only the first `queries` tokens get a q."""
+        qv_bias = None
         if self.q_bias is not None and self.v_bias is not None:
-            own = torch.cat([self.q_bias, torch.zeros_like(self.q_bias), self.v_bias])
+            qv_bias = torch.cat([self.q_bias, torch.zeros_like(self.q_bias), self.v_bias])
         if not is_plain(self.qkv, nn.Linear):
             qkv = self.qkv(x)
-            q, k, v = (qkv if own is None else qkv + own.to(qkv.dtype)).chunk(3, dim=-1)
+            q, k, v = (qkv if qv_bias is None else qkv + qv_bias.to(qkv.dtype)).chunk(3, dim=-1)
             return q[:, :queries] if queries else q, k, v
 
-        width, weight, bias = self.width, self.qkv.weight, self.qkv.bias if own is None else own
+        width, weight, bias = (
+            self.width,
+            self.qkv.weight,
+            self.qkv.bias if qv_bias is None else qv_bias,
+        )
         if queries:
-            of_q, of_kv = (None, None) if bias is None else (bias[:width], bias[width:])
-            q = F.linear(x[:, :queries], weight[:width], of_q)
-            k, v = F.linear(x, weight[width:], of_kv).chunk(2, dim=-1)
+            q_bias, kv_bias = (None, None) if bias is None else (bias[:width], bias[width:])
+            q = F.linear(x[:, :queries], weight[:width], q_bias)
+            k, v = F.linear(x, weight[width:], kv_bias).chunk(2, dim=-1)
         elif fused:
             is_key_bias_idle = not rotates and is_plain(self.k_norm, nn.Identity)
             q, k, v = project_qkv(x, weight, bias, is_key_bias_idle)
         else:
-            q, k, v = (self.qkv(x) if own is None else F.linear(x, weight, own)).chunk(3, dim=-1)
+            q, k, v = (self.qkv(x) if qv_bias is None else F.linear(x, weight, qv_bias)).chunk(
+                3, dim=-1
+            )
         return q, k, v
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, grid: Size | None = None, rope: Tensor | None = None
     ) -> Tensor:
-        """The heads' outputs side by side, ready for `proj`."""
-        if rope is not None:  # or a view of v would keep the unturned q and k in memory
+        """Return the heads' outputs side by side, ready for `proj`."""
+        if rope is not None:  # A view of v would keep the unrotated q and k in memory.
             v = v.contiguous()
         # Flash needs four dimensions, the last one dense, and no mask.
         q, k, v = self._split_heads(q, k, v, rope)
         bias = self._bias(q, grid or self.grid)
         if self.largest_logit is not None:
-            _raise_to_largest(self.largest_logit, q, k, bias)
+            _record_largest_logit(self.largest_logit, q, k, bias)
         return fused_attention(q, k, v, bias, self.kernel, self.failed_kernels)
 
     def weights(self, x: Tensor, grid: Size, rope: Tensor | None = None) -> Tensor:
-        """Normed tokens -> the attention that `forward` gives them (batch, heads, queries, keys)"""
+        """Return the attention weights (batch, heads, queries, keys) of normalised tokens."""
         q, k, _ = self._split_heads(*self.project(x, None), rope)
         logits, bias = q @ k.mT * q.shape[-1] ** -0.5, self._bias(q, grid)
         return (logits if bias is None else logits + bias).softmax(dim=-1)
@@ -105,7 +116,7 @@ class Attention(nn.Module):
         return (q, k, v) if rope is None else (rotate(q, rope), rotate(k, rope), v)
 
     def _bias(self, q: Tensor, grid: Size) -> Tensor | None:
-        """Each query also attends to an embedding of its offset from the key."""
+        """Return the relative position bias: each query times its offset's embedding."""
         if self.rel_pos is None:
             return None
         table = resize_offsets(self.rel_pos, self.grid, grid) * q.shape[-1] ** -0.5
@@ -114,14 +125,14 @@ class Attention(nn.Module):
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
-    """(batch, tokens, width) -> (batch, heads, tokens, head width)"""
+    """Reshape (batch, tokens, width) to (batch, heads, tokens, head width)."""
     return x.view(*x.shape[:2], heads, x.shape[2] // heads).transpose(1, 2)
 
 
 def fused_attention(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: str, failed: tuple[str, ...] = ()
 ) -> Tensor:
-    """Split heads -> (batch, queries, width)"""
+    """Attend with split heads, and return them joined (batch, queries, width)."""
     with _allowing(kernel, (*failed, *_unsafe_for(q, k, bias))):
         return F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)
 
@@ -137,7 +148,7 @@ def _unsafe_for(q: Tensor, k: Tensor, bias: Tensor | None) -> tuple[str, ...]:
     return ("cudnn",) if q.is_cuda and is_reported else ()
 
 
-def _raise_to_largest(largest: Tensor, q: Tensor, k: Tensor, bias: Tensor | None) -> None:
+def _record_largest_logit(largest: Tensor, q: Tensor, k: Tensor, bias: Tensor | None) -> None:
     for start in range(0, q.shape[2], _QUERIES_AT_A_TIME):
         rows = slice(start, start + _QUERIES_AT_A_TIME)
         logits = q[:, :, rows] @ k.mT * q.shape[-1] ** -0.5
@@ -148,15 +159,15 @@ def _raise_to_largest(largest: Tensor, q: Tensor, k: Tensor, bias: Tensor | None
 def kernel_in_use(
     config: ModelConfig, device: torch.device, precision: Precision, failed: tuple[str, ...] = ()
 ) -> str:
-    """The name of the kernel that torch picks for training this model."""
+    """Return the name of the kernel that torch picks for training this model."""
     dtype = torch.float32 if precision == "fp32" else torch.bfloat16
 
-    def trained(last: int) -> Tensor:
-        shape = 2, config.heads, config.tokens, last
+    def empty_input(columns: int) -> Tensor:
+        shape = 2, config.heads, config.tokens, columns
         return torch.empty(shape, device=device, dtype=dtype, requires_grad=True)
 
-    q, is_relative = trained(config.width // config.heads), config.positions == "relative"
-    bias = trained(config.tokens) if is_relative else None
+    q, is_relative = empty_input(config.width // config.heads), config.positions == "relative"
+    bias = empty_input(config.tokens) if is_relative else None
     try:
         with _allowing(config.attention, (*failed, *_unsafe_for(q, q, bias))):
             choice = SDPBackend(torch._fused_sdp_choice(q, q, q, bias))
@@ -170,7 +181,7 @@ def kernel_in_use(
 
 
 def _allowing(kernel: str, excluded: tuple[str, ...]) -> AbstractContextManager[object]:
-    """Allow only `kernel`. If it is auto or excluded, torch chooses among those that are not."""
+    """Allow only `kernel`. If it is auto or excluded, torch chooses among the others."""
     if kernel != "auto" and kernel not in excluded:
         return sdpa_kernel(_BACKENDS[kernel])
     others = [backend for name, backend in _BACKENDS.items() if name not in excluded]

@@ -24,12 +24,12 @@ from vitscale.rng import lent_key
 
 T = TypeVar("T")
 
-_OF_TORCH = nn.Linear, nn.LayerNorm, nn.GELU, nn.Identity
-_LEAST_SCALE = 1e-12  # stands in for a LayerScale of 0, which `_ScaleGradient` would divide by
+_DETERMINISTIC_LAYERS = nn.Linear, nn.LayerNorm, nn.GELU, nn.Identity
+_LEAST_SCALE = 1e-12  # It replaces a LayerScale of 0, which `_ScaleGradient` would divide by.
 
 
 class LayerScale(nn.Module):
-    """After a plain Linear, a block need not keep its input: see `_ScaleGradient`."""
+    """A learned scale for each channel. `_ScaleGradient` saves a block from keeping its input."""
 
     def __init__(self, width: int, value: float) -> None:
         super().__init__()
@@ -40,13 +40,18 @@ class LayerScale(nn.Module):
 
 
 class Block(Unit):
-    fused = False  # Its backward pass uses the operators of `fused`.
+    """Attention and then an MLP, each on a residual branch."""
+
+    fused = False  # Whether the backward pass uses the operators in fused.py.
+    may_draw: bool | None = (
+        None  # A run stores `has_foreign_layers()` here, as its layers are fixed.
+    )
 
     def __init__(self, config: ModelConfig, recompute: Recompute, drop_path: float = 0.0) -> None:
         super().__init__()
         width, scale = config.width, config.layer_scale
         self.recompute = recompute
-        self.drop_path = drop_path  # the model chooses the samples, for all its blocks at once
+        self.drop_path = drop_path  # The model chooses the samples, for all its blocks at once.
         self.has_relative_positions = config.positions == "relative"
         self.norm1 = nn.LayerNorm(width, eps=config.norm_eps)
         self.attn = Attention(config)
@@ -65,12 +70,12 @@ class Block(Unit):
         attn_kept: Kept | None = None,
         mlp_kept: Kept | None = None,
         queries: int | None = None,
-        grid: Size | None = None,  # of the patches, if it isn't the model's own
+        grid: Size | None = None,  # the patches' rows and columns, if they aren't the model's
         rope: Tensor | None = None,  # (tokens, head width), or one such for each sample
         token_noise: Tensor | None = None,  # dropout's draws, from `draw_noise`
         channel_noise: Tensor | None = None,
     ) -> Tensor:
-        """(batch, tokens, width) -> the same, or only the first `queries` tokens"""
+        """Transform tokens (batch, tokens, width). With `queries`, return only the first ones."""
         if token_noise is None and self.drops:
             token_noise, (channel_noise,) = draw_noise(
                 lent_key(len(x)), x, [sum(self.dropped_widths)]
@@ -81,11 +86,16 @@ class Block(Unit):
 
     @property
     def drops(self) -> bool:
-        """Whether dropout is in force."""
+        """Return whether dropout is active."""
         return self.training and bool(getattr(self.drop, "p", 0))
 
+    def has_foreign_layers(self) -> bool:
+        """Return whether a user has added a layer that may draw from torch's generator."""
+        kinds = {type(layer) for layer in self.modules()}.difference(_DETERMINISTIC_LAYERS)
+        return any(kind.__module__.partition(".")[0] != "vitscale" for kind in kinds)
+
     def run(self, x: Tensor, **options: Any) -> Tensor:
-        """What CUDA graphs record, and then stand in for."""
+        """Compute the block. CUDA graphs record this method, and then replace it."""
         run = _compiled_run(self.any_batch_size) if self.runs_compiled else Block._run
         return run(self, x, **options)
 
@@ -106,7 +116,9 @@ class Block(Unit):
         noises: list[Noise | None] = [None] * 3
         if token_noise is not None and channel_noise is not None:
             pairs = zip((attn_kept, mlp_kept, mlp_kept), channel_noise.split(self.dropped_widths))  # noqa: B905
-            noises = [Noise(token_noise[k.rows] if k else token_noise, own) for k, own in pairs]
+            noises = [
+                Noise(token_noise[k.rows] if k else token_noise, channels) for k, channels in pairs
+            ]
         after_attention, in_mlp, after_mlp = noises
         ls1 = _foldable(self.ls1, self.attn, Attention, "proj")
         ls2 = _foldable(self.ls2, self.mlp, Mlp, "fc2")
@@ -114,8 +126,8 @@ class Block(Unit):
             return self._run_with_fused_norms(x, grid, rope, ls1, ls2, noises)
 
         def branches(x: Tensor) -> tuple[Tensor, Tensor]:
-            own = rope if rope is None or rope.ndim == 2 else select(rope, attn_kept)
-            attended = self._attention_branch(select(x, attn_kept), queries, grid, own, ls1)
+            kept_rope = rope if rope is None or rope.ndim == 2 else select(rope, attn_kept)
+            attended = self._attention_branch(select(x, attn_kept), queries, grid, kept_rope, ls1)
             attended = _scaled(dropped(self.drop, attended, after_attention), self.ls1, ls1)
             attended = weigh(attended, attn_kept, x.dtype)
             between = select_sum(x[:, :queries], attended, attn_kept, mlp_kept)
@@ -138,7 +150,7 @@ class Block(Unit):
         ls2: LayerScale | None,
         noises: list[Noise | None],
     ) -> Tensor:
-        """Compute the same, for a block that skips and recomputes nothing.
+        """Compute what `_run` does, for a block that skips and recomputes nothing.
 
         Each norm also does the sum before it. Its backward pass reads the stream's gradient anyway,
         so it adds the bias that ends its branch too, if nothing follows that bias.
@@ -188,7 +200,7 @@ class Block(Unit):
             takes_noise = noise is not None and type(self.mlp).forward is Mlp.forward
             return self.mlp(self.norm2(x), **{"noise": noise} if takes_noise else {})
 
-        if self._may_fuse_fp8_mlp():  # It saves no more than `cheap` would.
+        if self._may_fuse_fp8_mlp():  # This keeps no more in memory than `cheap` would.
             return fp8_mlp(self.norm2(x), self.mlp)
 
         def expand(x: Tensor) -> Tensor:
@@ -207,7 +219,7 @@ class Block(Unit):
 
     def _expand(self, normed: Tensor) -> Tensor:
         fc1 = self.mlp.fc1
-        if self._fused_gelu():  # Its backward pass gives the bias's gradient.
+        if self._fused_gelu():  # The fused GELU's backward pass gives the bias's gradient.
             return F.linear(normed, fc1.weight, fc1.bias.detach())
         return fc1(normed)
 
@@ -216,7 +228,7 @@ class Block(Unit):
         hidden = gelu_after_bias(hidden, mlp.fc1.bias, gelu) if gelu else mlp.act(hidden)
         return dropped(mlp.drop, hidden, noise)
 
-    # A shortcut is taken only if nobody has hooked or replaced the layers that it stands in for.
+    # A shortcut is taken only if nobody has hooked or replaced the layers that it bypasses.
 
     def _fuses(self) -> bool:
         return self.fused and torch.is_grad_enabled()
@@ -224,7 +236,7 @@ class Block(Unit):
     def _may_fuse_norms(self, x: Tensor) -> bool:
         kinds = (self.attn, Attention), (self.mlp, Mlp)
         kinds_of_norms = (self.norm1, nn.LayerNorm), (self.norm2, nn.LayerNorm)
-        is_plain_block = all(is_plain(*each) for each in (*kinds, *kinds_of_norms))
+        is_plain_block = all(is_plain(*pair) for pair in (*kinds, *kinds_of_norms))
         fits = self.recompute == "none" and x.shape[2] <= WIDEST_NORM
         return self._fuses() and is_plain_block and fits
 
@@ -244,16 +256,16 @@ class Block(Unit):
         x: Tensor,
         save_matmuls: bool = False,
     ) -> T:
+        """Return `region(x)`, recomputed in the backward pass if the level is among `levels`."""
         if self.recompute not in levels or not torch.is_grad_enabled():
             return region(x)
         # The compiler would recompute a region's output too, unless it is told to keep matmuls.
         needs_policy = save_matmuls and torch.compiler.is_compiling()
         policy: Any = {"context_fn": _save_matmuls} if needs_policy else {}
-        # Only a layer of the user's, such as LoRA's dropout, draws from torch's generator.
-        may_draw = not torch.compiler.is_compiling() and any(
-            type(layer).__module__.partition(".")[0] != "vitscale" and type(layer) not in _OF_TORCH
-            for layer in self.modules()
-        )
+        # The generator's state is saved only for a user's layer, such as LoRA's dropout.
+        may_draw = False if torch.compiler.is_compiling() else self.may_draw
+        if may_draw is None:
+            may_draw = self.has_foreign_layers()
         return checkpoint(region, x, use_reentrant=False, preserve_rng_state=may_draw, **policy)
 
 
@@ -267,7 +279,7 @@ def _save_matmuls() -> tuple[Any, Any]:
 def _foldable(
     scale: LayerScale | None, branch: nn.Module, kind: type[nn.Module], last: str
 ) -> LayerScale | None:
-    """`scale`, if its gradient can be derived from that of the branch's last Linear."""
+    """Return `scale` if its gradient can be derived from that of the branch's last Linear."""
     if scale is None or not (is_plain(scale, LayerScale) and is_plain(branch, kind)):
         return None
     return scale if is_plain(getattr(branch, last), nn.Linear) else None
@@ -276,16 +288,17 @@ def _foldable(
 def _linear_before(
     folded: LayerScale | None, linear: nn.Linear, x: Tensor, with_bias: bool = True
 ) -> Tensor:
+    """Apply a branch's last Linear, and have it give the `folded` LayerScale's gradient."""
     if not with_bias:
         return F.linear(x, linear.weight)
     if folded is None or not (torch.is_grad_enabled() and folded.gamma.requires_grad):
         return linear(x)
-    parameters = [each for each in (linear.weight, linear.bias) if each is not None]
+    parameters = [parameter for parameter in (linear.weight, linear.bias) if parameter is not None]
     return F.linear(x, *_ScaleGradient.apply(folded.gamma, *parameters))
 
 
 def _scaled(output: Tensor, scale: LayerScale | None, folded: LayerScale | None) -> Tensor:
-    """LayerScale, on the output of `_linear_before`."""
+    """Apply LayerScale to the output of `_linear_before`."""
     if folded is not None:
         return output * _nonzero(folded.gamma.detach())
     return output if scale is None else scale(output)
@@ -296,7 +309,7 @@ def _nonzero(gamma: Tensor) -> Tensor:
 
 
 class _ScaleGradient(torch.autograd.Function):
-    """Passes a Linear's parameters on, and derives LayerScale's gradient from theirs.
+    """Pass a Linear's parameters through, and derive LayerScale's gradient from theirs.
 
     Scaling an output channel is the same as scaling its row of weights and its bias. So the
     gradient needs neither the output kept, nor a scaled copy of the weights in each micro-batch.
@@ -305,28 +318,28 @@ class _ScaleGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gamma: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(gamma, *parameters)
-        return tuple(each.view_as(each) for each in parameters)
+        return tuple(parameter.view_as(parameter) for parameter in parameters)
 
     @staticmethod
-    def backward(ctx: Any, of_weight: Tensor, *of_bias: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, grad_weight: Tensor, *grad_bias: Tensor) -> tuple[Tensor, ...]:
         gamma, weight, *bias = ctx.saved_tensors
-        rows = (of_weight.float() * weight).sum(dim=1)
+        rows = (grad_weight.float() * weight).sum(dim=1)
         if bias:
-            rows = rows + of_bias[0].float() * bias[0]
-        return (rows / _nonzero(gamma)).to(gamma.dtype), of_weight, *of_bias
+            rows = rows + grad_bias[0].float() * bias[0]
+        return (rows / _nonzero(gamma)).to(gamma.dtype), grad_weight, *grad_bias
 
 
 @cache
 def _compiled_run(any_batch_size: bool) -> Callable[..., Tensor]:
-    """One compiled function for all blocks. It is inside `forward`, clear of ZeRO-3's hooks."""
-    # It warns of in-place operations in any region with a policy. Ours have none.
+    """Compile one function for all blocks. It runs inside `forward`, clear of ZeRO-3's hooks."""
+    # The compiler warns of in-place operations in any region with a policy. Ours have none.
     logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
-    # Or on a GPU, a user's recomputed dropout would draw from a generator that no seed resets.
+    # Otherwise a user's recomputed dropout would draw from a GPU generator that no seed resets.
     torch._functorch.config.graphsafe_rng_functionalization = False
     # Each resolution has up to four graphs, and the compiler would fail at the ninth.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    # Or a GPU's kernels would be chosen by thresholds on the size, which drop path's counts cross.
+    # Otherwise GPU kernels are chosen by size thresholds, which drop path's counts cross.
     options: Any = {"triton.mix_order_reduction_non_strict_mode": True}
-    if any_batch_size:  # a function of its own, so that it takes none of a run's graphs
+    if any_batch_size:  # A separate function doesn't use up a run's limit on graphs.
         return torch.compile(lambda block, x, **given: block._run(x, **given), options=options)
     return torch.compile(Block._run, fullgraph=True, dynamic=False, options=options)

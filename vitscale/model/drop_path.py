@@ -11,31 +11,33 @@ from torch import Tensor
 
 from vitscale.rng import DROP_PATH_STREAM, RandomKey, uniform, upload
 
-GROUP = 8  # positions are shuffled in groups of this many, and then sampled systematically
-_MOST_PADDING = 1.1
+GROUP = 8  # Positions are shuffled in groups of this many, and then sampled systematically.
+_MOST_PADDING = 1.1  # A compiled branch has a fixed size if that takes at most this factor of rows.
 
 
 @cache
 def most_kept(count: int, keep: float) -> int:
-    """The most samples that a branch keeps of any micro-batch of `count` in a global batch."""
+    """Return the most samples that a branch can keep of any micro-batch of `count`."""
 
-    def of_groups(groups: int) -> int:
+    def kept_in_groups(groups: int) -> int:
         return math.ceil(groups * GROUP * keep - 1e-9)
 
     def starting_at(offset: int) -> int:
         head = min(count, -offset % GROUP)
         whole, tail = divmod(count - head, GROUP)
         # A part of a group may hold all that the group keeps.
-        by_parts = of_groups(whole) + min(head, of_groups(1)) + min(tail, of_groups(1))
-        return min(by_parts, of_groups(whole + bool(head) + bool(tail)))
+        by_parts = (
+            kept_in_groups(whole) + min(head, kept_in_groups(1)) + min(tail, kept_in_groups(1))
+        )
+        return min(by_parts, kept_in_groups(whole + bool(head) + bool(tail)))
 
     return min(count, max(starting_at(count * i % GROUP) for i in range(GROUP)))
 
 
 def padded_rows(count: int, keep: float, compiled: bool, static: bool) -> int:
-    """A branch computes its kept samples, and padding up to this many rows.
+    """Return the number of rows to which a branch pads its kept samples.
 
-    One that keeps nothing still runs, since under ZeRO every rank must produce every gradient.
+    A branch that keeps nothing still runs, since under ZeRO every rank must produce every gradient.
     The compiler would build another graph for a single row, and is faster with a fixed number.
     """
     bound = most_kept(count, keep)
@@ -46,16 +48,16 @@ def padded_rows(count: int, keep: float, compiled: bool, static: bool) -> int:
 class Kept(NamedTuple):
     """The samples that one residual branch computes."""
 
-    rows: Tensor  # (kept,) int64: each one's row in the micro-batch
+    rows: Tensor  # (kept,) int64: each kept sample's row in the micro-batch
     scale: Tensor  # (kept,) 1 / keep, or 0 for a row that is only padding
-    slots: Tensor  # (batch,) int64: each row's place among the kept, or -1
+    slots: Tensor  # (batch,) int64: each row's index among the kept, or -1
 
 
 def keep_mask(key: RandomKey, count: int, keep: np.ndarray) -> np.ndarray:
-    """(branches, count) booleans, for branches that keep the fractions `keep`.
+    """Return (branches, count) booleans, for branches that keep the fractions `keep`.
 
-    Systematic sampling over positions shuffled in small groups: each sample is kept with exactly
-    that probability, and any run of positions, so any rank, keeps nearly the same number.
+    This is systematic sampling over positions that are shuffled in small groups. Each sample is
+    kept with exactly that probability, and every rank keeps nearly the same number.
     """
     branches, (first_group, skip) = len(keep), divmod(key.first, GROUP)
     groups = np.arange(first_group, first_group + -(-(skip + count) // GROUP))
@@ -77,21 +79,21 @@ def choose_kept(
     compiled: bool,
     static: bool = False,  # every call must give the same shapes, whatever the padding costs
 ) -> list[Kept | None]:
-    """For each branch, which of `count` samples it computes; None where its rate is 0."""
+    """Choose which of `count` samples each branch computes. A branch with rate 0 gets None."""
     keep = 1 - np.asarray(rates)
     mask = keep_mask(key, count, keep)
     kept_counts = mask.sum(axis=1)
     least = {k: padded_rows(count, k, compiled, static) for k in set(keep.tolist())}
     sizes = np.maximum(kept_counts, [least[k] for k in keep.tolist()])
-    places = np.arange(sizes.max())
-    used = places < sizes[:, None]
+    indices = np.arange(sizes.max())
+    used = indices < sizes[:, None]
 
     def split(values: np.ndarray, sizes: list[int]) -> list[Tensor]:
-        # One upload for all branches. Then copies, as the compiler specialises on a view's offset.
+        # Upload once for all branches. Then copy, as the compiler specialises on a view's offset.
         return torch.ops.aten.split_with_sizes_copy(upload(values, device), sizes)
 
-    kept_first = np.argsort(~mask, axis=1, kind="stable")[:, places % count]
-    weights = ((places < kept_counts[:, None]) / keep[:, None]).astype(np.float32)
+    kept_first = np.argsort(~mask, axis=1, kind="stable")[:, indices % count]
+    weights = ((indices < kept_counts[:, None]) / keep[:, None]).astype(np.float32)
     rows, scales = (split(values[used], sizes.tolist()) for values in (kept_first, weights))
     slots = split(np.where(mask, mask.cumsum(axis=1) - 1, -1).ravel(), [count] * len(rates))
     # Rates that rise with depth share one graph too, though each block's size may be fixed.
@@ -105,22 +107,22 @@ def choose_kept(
 
 
 def select(x: Tensor, kept: Kept | None) -> Tensor:
-    """(batch, tokens, width) -> (kept, tokens, width)"""
+    """Take the kept rows: (batch, tokens, width) -> (kept, tokens, width)."""
     return x if kept is None else _Select.apply(x, kept.rows, kept.slots)
 
 
 def weigh(update: Tensor, kept: Kept | None, dtype: torch.dtype) -> Tensor:
-    """A branch's output, as it is added to the residual stream."""
+    """Scale a branch's output by 1 / keep, and cast it to the residual stream's type."""
     return (update if kept is None else update * kept.scale[:, None, None]).to(dtype)
 
 
 def spread(update: Tensor, kept: Kept | None) -> Tensor:
-    """(kept, tokens, width) -> (batch, tokens, width), with zeros in the dropped rows"""
+    """Spread (kept, tokens, width) to (batch, tokens, width), with zeros in the dropped rows."""
     return update if kept is None else _Spread.apply(update, kept.rows, kept.slots)
 
 
 def select_sum(x: Tensor, update: Tensor, earlier: Kept | None, kept: Kept | None) -> Tensor:
-    """`select(x + spread(update, earlier), kept)`, without a pass over the whole batch."""
+    """Return `select(x + spread(update, earlier), kept)` with no pass over the whole batch."""
     if earlier is None or kept is None:
         return select(x + spread(update, earlier), kept)
     return select(x, kept) + _Match.apply(
@@ -128,8 +130,8 @@ def select_sum(x: Tensor, update: Tensor, earlier: Kept | None, kept: Kept | Non
     )
 
 
-# These only gather, in both directions. Autograd's own gradients would scatter,
-# which takes atomic adds and a copy of the whole batch, and which the compiler can't fuse.
+# These functions only gather, in both directions. Autograd's own gradients would scatter, which
+# takes atomic adds and a copy of the whole batch, and which the compiler can't fuse.
 
 
 class _Select(torch.autograd.Function):
@@ -155,7 +157,7 @@ class _Spread(torch.autograd.Function):
 
 
 class _Match(torch.autograd.Function):
-    """From one branch's rows to another's. Padding rows don't match, as they are weighted 0."""
+    """Move one branch's rows to another's. Padding rows needn't match, as they are weighted 0."""
 
     @staticmethod
     def forward(ctx: Any, update: Tensor, there: Tensor, back: Tensor) -> Tensor:
@@ -168,6 +170,6 @@ class _Match(torch.autograd.Function):
 
 
 def _spread(kept: Tensor, slots: Tensor) -> Tensor:
-    """Row i is `kept[slots[i]]`, or zeros where the slot is -1."""
-    # Not in place: compiled by torch 2.11, a Function that ends in such a step has no gradient.
+    """Return rows where row i is `kept[slots[i]]`, or zeros where the slot is -1."""
+    # Compiled by torch 2.11, a Function that ends in an in-place step has no gradient.
     return kept.index_select(0, slots.clamp(min=0)) * (slots[:, None, None] >= 0)

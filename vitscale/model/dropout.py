@@ -23,7 +23,7 @@ class Noise(NamedTuple):
 
 class Dropout(nn.Dropout):
     def forward(self, x: Tensor, noise: Noise | None = None) -> Tensor:
-        """Without `noise`, draw from torch's generator."""
+        """Drop the elements that `noise` decides on. Without it, draw from torch's generator."""
         if noise is None or not (self.training and self.p):
             return super().forward(x)
         products = noise.tokens[:, : x.shape[1]] * noise.channels
@@ -39,21 +39,21 @@ def dropped(layer: nn.Module, x: Tensor, noise: Noise | None) -> Tensor:
 def draw_noise(
     key: RandomKey | None, x: Tensor, channels: list[int]
 ) -> tuple[Tensor, list[Tensor]]:
-    """Draw for the tokens of `x`, and for layers with those numbers of channels."""
+    """Draw noise for the tokens of `x`, and for layers with these numbers of channels."""
     batch, tokens = x.shape[:2]
     if key is None:
-        of_tokens, of_channels = (
+        token_noise, channel_noise = (
             torch.randint(-(2**31), 2**31 - 1, shape, dtype=torch.int32, device=x.device) | 1
             for shape in ((batch, tokens, 1), (sum(channels),))
         )
     else:
-        of_tokens = upload(_odd(key, 0, key.first * tokens, batch * tokens), x.device)
-        of_tokens = of_tokens.view(batch, tokens, 1)
-        of_channels = upload(_odd(key, 1, 0, sum(channels)), x.device)
-    # Copies, as the compiler specialises on a view's offset.
-    return of_tokens, torch.ops.aten.split_with_sizes_copy(of_channels, channels)
+        token_noise = upload(_odd_numbers(key, 0, key.first * tokens, batch * tokens), x.device)
+        token_noise = token_noise.view(batch, tokens, 1)
+        channel_noise = upload(_odd_numbers(key, 1, 0, sum(channels)), x.device)
+    # Return copies, as the compiler specialises on a view's offset.
+    return token_noise, torch.ops.aten.split_with_sizes_copy(channel_noise, channels)
 
 
-def _odd(key: RandomKey, part: int, skip: int, count: int) -> np.ndarray:
+def _odd_numbers(key: RandomKey, part: int, skip: int, count: int) -> np.ndarray:
     bits = np.random.PCG64([DROPOUT_STREAM, key.seed, key.step, part]).advance(skip)
     return bits.random_raw(count).astype(np.uint32).view(np.int32) | 1

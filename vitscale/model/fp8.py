@@ -16,7 +16,7 @@ _LEAST_PEAK = 1e-12
 
 
 class Fp8Linear(nn.Linear):
-    """Evaluation stays in bf16, so that a run's scores are those of the model that it saves."""
+    """A Linear that trains in FP8. It evaluates in bf16, so scores match the saved model's."""
 
     uses_kernels = False  # Otherwise the casts are left to torch.
 
@@ -27,7 +27,7 @@ class Fp8Linear(nn.Linear):
 
 
 def fp8_mlp(x: Tensor, mlp: Any) -> Tensor:
-    """Return `mlp(x)` for one without dropout. GELU's output and gradient exist only in FP8."""
+    """Return `mlp(x)` for an MLP without dropout. GELU's output and gradient exist only in FP8."""
     parameters = mlp.fc1.weight, mlp.fc1.bias, mlp.fc2.weight, mlp.fc2.bias
     return _Mlp.apply(x.to(matmul_type(x)), *parameters, mlp.gelu, mlp.fc1.uses_kernels)
 
@@ -38,15 +38,15 @@ class _Rounded(NamedTuple):
     by_rows: Tensor
     by_columns: Tensor  # It is transposed, and padded with zeros.
     unit: Tensor  # The inverse of its scale.
-    column_sums: Tensor | None  # A gradient's, which are its bias's gradient.
+    column_sums: Tensor | None  # For a gradient, these are the gradient of the bias.
 
 
 def _round(
     uses_kernels: bool, x: Tensor | None, gradient: Tensor | None = None, gelu: str | None = None
 ) -> _Rounded:
-    """Round `through_gelu`, which is computed twice: for its peak, and for the cast."""
+    """Round `through_gelu(gradient, x, gelu)` to FP8. It is computed for its peak, then cast."""
     dtype = torch.float8_e4m3fn if gradient is None else torch.float8_e5m2
-    x, gradient = (None if each is None else each.flatten(0, -2) for each in (x, gradient))
+    x, gradient = (None if tensor is None else tensor.flatten(0, -2) for tensor in (x, gradient))
     # Row by row first, so that the compiler can do it in the kernel that makes the rows.
     peak = operators.through_gelu(gradient, x, gelu).abs().amax(dim=1).amax()
     scale = torch.finfo(dtype).max / peak.clamp(min=_LEAST_PEAK)
@@ -104,8 +104,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rounded = _round(ctx.uses_kernels, None, gradient)
-        of_x, *of_layer = _backward(rounded, ctx.saved_tensors, ctx.has_bias, gradient.dtype)
-        return of_x.unflatten(0, gradient.shape[:-1]), *of_layer, None
+        grad_x, *grad_layer = _backward(rounded, ctx.saved_tensors, ctx.has_bias, gradient.dtype)
+        return grad_x.unflatten(0, gradient.shape[:-1]), *grad_layer, None
 
 
 class _Mlp(torch.autograd.Function):
@@ -131,7 +131,9 @@ class _Mlp(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         hidden, *saved = ctx.saved_tensors
         rounded = _round(ctx.uses_kernels, None, gradient)
-        of_active, *of_fc2 = _backward(rounded, tuple(saved[4:]), ctx.has_bias, gradient.dtype)
-        rounded = _round(ctx.uses_kernels, hidden, of_active, ctx.gelu)
-        of_x, *of_fc1 = _backward(rounded, tuple(saved[:4]), ctx.has_bias, gradient.dtype)
-        return of_x.unflatten(0, gradient.shape[:-1]), *of_fc1, *of_fc2, None, None
+        grad_activated, *grad_fc2 = _backward(
+            rounded, tuple(saved[4:]), ctx.has_bias, gradient.dtype
+        )
+        rounded = _round(ctx.uses_kernels, hidden, grad_activated, ctx.gelu)
+        grad_x, *grad_fc1 = _backward(rounded, tuple(saved[:4]), ctx.has_bias, gradient.dtype)
+        return grad_x.unflatten(0, gradient.shape[:-1]), *grad_fc1, *grad_fc2, None, None

@@ -19,6 +19,7 @@ WIDEST_NORM = 8192  # The kernel holds a whole row in registers.
 
 
 def matmul_type(x: Tensor) -> torch.dtype:
+    """Return the type in which a matmul would take `x`, under autocast or not."""
     device = x.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
@@ -54,14 +55,16 @@ class _AddAndNorm(torch.autograd.Function):
         return total, (normalised * weight + bias).to(dtype, copy=True)
 
     @staticmethod
-    def backward(ctx: Any, of_sum: Tensor, of_output: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_sum: Tensor, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         normalised, rstd, weight = ctx.saved_tensors
-        of_x, sums, *rounded = fused.norm_backward(
-            *map(_rows, (of_output, normalised, rstd)), weight, _rows(of_sum), ctx.is_update_low
+        grad_x, sums, *rounded = fused.norm_backward(
+            *map(_rows, (grad_output, normalised, rstd)), weight, _rows(grad_sum), ctx.is_update_low
         )
-        of_update = (rounded[0] if rounded else of_x).view_as(of_sum) if ctx.has_update else None
-        of_shift = sums[2] if ctx.has_shift else None
-        return of_x.view_as(of_sum), of_update, sums[0], sums[1], of_shift, None, None
+        grad_update = (
+            (rounded[0] if rounded else grad_x).view_as(grad_sum) if ctx.has_update else None
+        )
+        grad_shift = sums[2] if ctx.has_shift else None
+        return grad_x.view_as(grad_sum), grad_update, sums[0], sums[1], grad_shift, None, None
 
 
 def gelu_after_bias(hidden: Tensor, bias: Tensor, kind: str) -> Tensor:
@@ -79,14 +82,14 @@ class _Gelu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         (hidden,) = ctx.saved_tensors
-        of_hidden, of_bias = fused.gelu_backward(_rows(gradient), _rows(hidden), ctx.kind)
-        return of_hidden.view_as(hidden), of_bias, None
+        grad_hidden, grad_bias = fused.gelu_backward(_rows(gradient), _rows(hidden), ctx.kind)
+        return grad_hidden.view_as(hidden), grad_bias, None
 
 
 def project_qkv(
     x: Tensor, weight: Tensor, bias: Tensor | None, is_key_bias_idle: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the three parts of a Linear's output.
+    """Apply the qkv Linear, and return q, k and v.
 
     Softmax ignores a bias that is added to all keys. Unless they are normed or rotated first, its
     gradient is exactly zero, and need not be summed.
@@ -105,14 +108,16 @@ class _Qkv(torch.autograd.Function):
         return F.linear(x, weight, bias).chunk(3, dim=-1)
 
     @staticmethod
-    def backward(ctx: Any, of_q: Tensor, of_k: Tensor, of_v: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor
+    ) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        parts, of_bias = [_rows(of_q), _rows(of_k), _rows(of_v)], None
-        of_x, of_weight = fused.split_linear_backward(parts, _rows(x), weight)
+        parts, grad_bias = [_rows(grad_q), _rows(grad_k), _rows(grad_v)], None
+        grad_x, grad_weight = fused.split_linear_backward(parts, _rows(x), weight)
         if ctx.has_bias:
             q, k, v = (part.sum(dim=0, dtype=torch.float32) for part in parts)
-            of_bias = torch.cat([q, torch.zeros_like(q) if ctx.is_key_bias_idle else k, v])
-        return of_x.view_as(x), of_weight, of_bias, None
+            grad_bias = torch.cat([q, torch.zeros_like(q) if ctx.is_key_bias_idle else k, v])
+        return grad_x.view_as(x), grad_weight, grad_bias, None
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -9,27 +9,32 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_NORM_PROGRAMS = 528  # four for each of an H100's multiprocessors
-_NORM_TILE = 2048  # the numbers that one program holds of each tensor, unless a row has more
+_NORM_PROGRAMS = 528  # This is four for each of an H100's multiprocessors.
+_NORM_TILE = 2048  # A program holds this many numbers of each tensor, unless a row has more.
 _TILE_ROWS, _TILE_COLUMNS = 128, 64
 
 
 def norm_backward(
-    of_output: Tensor, normalised: Tensor, rstd: Tensor, weight: Tensor, of_sum: Tensor, low: bool
+    grad_output: Tensor,
+    normalised: Tensor,
+    rstd: Tensor,
+    weight: Tensor,
+    grad_sum: Tensor,
+    low: bool,
 ) -> list[Tensor]:
-    rows, width = of_output.shape
+    rows, width = grad_output.shape
     columns = triton.next_power_of_2(width)
     at_once = max(1, _NORM_TILE // columns)
     programs = min(_NORM_PROGRAMS, triton.cdiv(rows, 8 * at_once))
-    of_input = of_sum.new_empty(rows, width)
-    rounded = [of_output.new_empty(rows, width)] if low else []
+    grad_input = grad_sum.new_empty(rows, width)
+    rounded = [grad_output.new_empty(rows, width)] if low else []
     sums = rstd.new_empty(programs, 3, width)
     _norm_backward[(programs,)](
-        *(each.contiguous() for each in (of_output, normalised, rstd, weight, of_sum)),
-        *(of_input, rounded[0] if low else None, sums, rows, width, at_once, columns),
+        *(tensor.contiguous() for tensor in (grad_output, normalised, rstd, weight, grad_sum)),
+        *(grad_input, rounded[0] if low else None, sums, rows, width, at_once, columns),
         num_warps=min(16, at_once * columns // 256),
     )
-    return [of_input, sums.sum(dim=0), *rounded]
+    return [grad_input, sums.sum(dim=0), *rounded]
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -38,7 +43,7 @@ def _norm_backward(  # type: ignore[no-untyped-def]
     in_normalised,
     in_rstd,
     in_weight,
-    in_of_sum,
+    in_grad_sum,
     out_gradient,
     out_rounded,
     out_sums,
@@ -49,31 +54,31 @@ def _norm_backward(  # type: ignore[no-untyped-def]
 ):
     column = tl.arange(0, COLUMNS)
     weight = tl.load(in_weight + column, column < WIDTH, 0.0).to(tl.float32)[None, :]
-    of_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
-    of_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
-    of_shift = tl.zeros((ROWS, COLUMNS), tl.float32)
+    grad_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
+    grad_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
+    grad_shift = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
         row = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         at, inside = row * WIDTH + column[None, :], (row < rows) & (column[None, :] < WIDTH)
         gradient = tl.load(in_gradient + at, inside, 0.0).to(tl.float32)
         normalised = tl.load(in_normalised + at, inside, 0.0).to(tl.float32)
-        of_sum = tl.load(in_of_sum + at, inside, 0.0).to(tl.float32)
+        grad_sum = tl.load(in_grad_sum + at, inside, 0.0).to(tl.float32)
         rstd = tl.load(in_rstd + row, row < rows, 0.0)
 
         scaled = gradient * weight
         mean = tl.sum(scaled, axis=1)[:, None] / WIDTH
         along = tl.sum(scaled * normalised, axis=1)[:, None] / WIDTH
-        of_input = of_sum + rstd * (scaled - mean - normalised * along)
-        tl.store(out_gradient + at, of_input, inside)
+        grad_input = grad_sum + rstd * (scaled - mean - normalised * along)
+        tl.store(out_gradient + at, grad_input, inside)
         if out_rounded is not None:
-            tl.store(out_rounded + at, of_input, inside)
-        of_weight += gradient * normalised
-        of_bias += gradient
-        of_shift += of_sum
-    own = tl.program_id(0) * 3 * WIDTH + column
-    tl.store(out_sums + own, tl.sum(of_weight, axis=0), column < WIDTH)
-    tl.store(out_sums + own + WIDTH, tl.sum(of_bias, axis=0), column < WIDTH)
-    tl.store(out_sums + own + 2 * WIDTH, tl.sum(of_shift, axis=0), column < WIDTH)
+            tl.store(out_rounded + at, grad_input, inside)
+        grad_weight += gradient * normalised
+        grad_bias += gradient
+        grad_shift += grad_sum
+    sums_at = tl.program_id(0) * 3 * WIDTH + column
+    tl.store(out_sums + sums_at, tl.sum(grad_weight, axis=0), column < WIDTH)
+    tl.store(out_sums + sums_at + WIDTH, tl.sum(grad_bias, axis=0), column < WIDTH)
+    tl.store(out_sums + sums_at + 2 * WIDTH, tl.sum(grad_shift, axis=0), column < WIDTH)
 
 
 def gelu_backward(gradient: Tensor, hidden: Tensor, kind: str) -> list[Tensor]:
@@ -102,12 +107,12 @@ def _over_tiles(
     by_columns: Tensor | None,
     sums: bool,
 ) -> list[Tensor]:
-    """Fill the outputs. If `sums`, return the sum over the rows."""
+    """Fill `by_rows` and `by_columns` tile by tile. If `sums`, return the sum over the rows."""
     rows, width = by_rows.shape
     down, across = triton.cdiv(rows, _TILE_ROWS), triton.cdiv(width, _TILE_COLUMNS)
     parts = by_rows.new_empty(down, width, dtype=torch.float32) if sums else None
     _tile[(down * across,)](
-        *(None if each is None else each.contiguous() for each in (gradient, x, scale)),
+        *(None if tensor is None else tensor.contiguous() for tensor in (gradient, x, scale)),
         *(by_rows, by_columns, parts, rows, -(-rows // 16) * 16, width, gelu),
         *(torch.finfo(by_rows.dtype).max, _TILE_ROWS, _TILE_COLUMNS),
         num_warps=8,
@@ -160,7 +165,7 @@ def _tile(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _gate(x, GELU: tl.constexpr):  # type: ignore[no-untyped-def]
-    """Each GELU is x times a gate. Return the gate and its derivative."""
+    """Return the gate and its derivative. Each kind of GELU is x times a gate."""
     if GELU == "exact":
         gate = 0.5 + 0.5 * tl.erf(0.7071067811865476 * x)
         slope = 0.3989422804014327 * tl.exp(-0.5 * x * x)

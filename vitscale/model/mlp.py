@@ -15,7 +15,7 @@ class QuickGELU(nn.Module):
 
 
 class SwiGLU(nn.Module):
-    """One matmul gives both halves, the gate first, as in DINOv2."""
+    """The gated activation. One matmul gives both halves, the gate first, as in DINOv2."""
 
     def forward(self, x: Tensor) -> Tensor:
         gate, value = x.chunk(2, dim=-1)
@@ -26,7 +26,8 @@ class Mlp(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         is_gated, hidden = config.mlp == "swiglu", config.mlp_width
-        self.fc1 = nn.Linear(config.width, (1 + is_gated) * hidden, bias=config.proj_bias)
+        outputs = 2 * hidden if is_gated else hidden
+        self.fc1 = nn.Linear(config.width, outputs, bias=config.proj_bias)
         self.act = SwiGLU() if is_gated else _gelu(config.gelu)
         self.drop = Dropout(config.dropout)
         self.fc2 = nn.Linear(hidden, config.width, bias=config.proj_bias)
@@ -36,7 +37,7 @@ class Mlp(nn.Module):
 
     @property
     def gelu(self) -> str | None:
-        """Which GELU the activation is, if it is one that a kernel may stand in for."""
+        """Return the kind of GELU, or None if no fused kernel may replace the activation."""
         if is_plain(self.act, nn.GELU):
             return "tanh" if self.act.approximate == "tanh" else "exact"
         return "quick" if is_plain(self.act, QuickGELU) else None

@@ -1,4 +1,4 @@
-"""What a run, a probe or an export needs of any model."""
+"""The base classes of all models and their blocks, as runs, probes and exports use them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal
@@ -11,8 +11,8 @@ from vitscale.config.model import Recompute, Size
 from vitscale.data.pipeline.transforms import EvalTransform
 from vitscale.errors import UserError
 
-# Logits (batch, classes); the head's input (batch, features); that through any projection, as
-# CLIP's; or (batch, tokens, width).
+# What a model returns. logits: (batch, classes). features: the head's input (batch, features).
+# embedding: the features through any projection, such as CLIP's. tokens: (batch, tokens, width).
 Output = Literal["logits", "features", "embedding", "tokens"]
 
 
@@ -21,13 +21,13 @@ class Unit(nn.Module):
 
     recompute: Recompute = "none"
     compiled = False
-    any_batch_size = False  # outside a run, one compiled graph must serve them all
-    static_shapes = False  # its arguments must have the same shapes in every step
-    teaches = False  # it is in evaluation mode, but a part of training steps
+    any_batch_size = False  # Outside a run, one compiled graph must serve every batch size.
+    static_shapes = False  # Its arguments must have the same shapes in every step.
+    teaches = False  # It is in evaluation mode but runs in training steps, as a teacher does.
 
     @property
     def runs_compiled(self) -> bool:
-        """Evaluation stays eager: its last batch has a new size, and it is a small part."""
+        """Evaluation stays eager, since its last batch has a new size and it takes little time."""
         return self.compiled and (self.training or self.teaches)
 
 
@@ -42,39 +42,40 @@ def compile_blocks(module: nn.Module, any_batch_size: bool = False) -> None:
 
 
 def count_hooks(module: nn.Module) -> int:
+    """Count a module's hooks. A `forward` that is set on the instance counts as one."""
     forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
     backward = len(module._backward_hooks) + len(module._backward_pre_hooks)
     return forward + backward + ("forward" in module.__dict__)
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether a shortcut may stand in for it: nobody has wrapped, hooked or quantised it."""
+    """Return whether `module` is a `kind` that nobody has wrapped, hooked or quantised."""
     if type(module) is not kind or count_hooks(module) > getattr(module, "engine_hooks", 0):
         return False
     return kind not in (nn.Linear, nn.Conv2d) or not hasattr(module.weight, "__tensor_flatten__")
 
 
 class Network(nn.Module):
-    """Called with normalised images, a RandomKey or None, and `output`."""
+    """A model. Call it with normalised images, a RandomKey or None, and `output`."""
 
-    card: Any = None  # a loaded model's, with its preprocessing and class names
+    card: Any = None  # A loaded model's card holds its preprocessing and class names.
     projection: Any
-    blocks_name: ClassVar[str]  # the list whose members are the layers
-    after_blocks: ClassVar[tuple[str, ...]]
+    blocks_name: ClassVar[str]  # The name of the attribute that lists the blocks.
+    after_blocks: ClassVar[tuple[str, ...]]  # The modules that come after the blocks.
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        self.patch_dropout = config.patch_dropout  # a run may end it early
+        self.patch_dropout = config.patch_dropout  # A run may end patch dropout early.
 
     @property
     def classifier(self) -> Any:
-        """The layer that gives the logits."""
+        """Return the layer that gives the logits."""
         return self.head
 
     @property
     def transform(self) -> EvalTransform:
-        """From a PIL image to this model's input (3, height, width), as in evaluation."""
+        """Return the evaluation transform from a PIL image to the input (3, height, width)."""
         return EvalTransform(self.config.input_size, self._known_preprocessing())
 
     @property
@@ -85,13 +86,13 @@ class Network(nn.Module):
         compile_blocks(self, any_batch_size=True)
 
     def layer_of(self, parameter: str) -> int:
-        """0 for all that precedes the blocks, 1 to depth for them, and one more for the rest."""
+        """Return a parameter's layer: 0 before the blocks, 1 to depth in them, depth + 1 after."""
         module, _, rest = parameter.partition(".")
         if module == self.blocks_name:
             return 1 + int(rest.partition(".")[0])
         return self.config.layers + 1 if module in self.after_blocks else 0
 
-    # What timm's helpers call.
+    # timm's helpers call the following methods.
 
     @property
     def num_features(self) -> int:
@@ -111,7 +112,7 @@ class Network(nn.Module):
         return self.classifier if self.num_classes else self.head
 
     def reset_classifier(self, num_classes: int) -> None:
-        """A new head, which starts at zero."""
+        """Replace the head with a new one, which starts at zero."""
         update: dict[str, Any] = {"num_classes": num_classes, "head_activation": None}
         if self.config.projection:
             update["projection"] = self.projection = None
@@ -126,7 +127,7 @@ class Network(nn.Module):
         return {name for name, p in self.named_parameters() if not is_kernel(name, p)}
 
     def group_matcher(self, coarse: bool = False) -> Callable[[str], int]:
-        """timm groups the final norm with the last block. A run groups it with the head."""
+        """Map parameter names to layers as timm does, with the final norm in the last block."""
         return lambda name: self.layer_of(name) - name.startswith("norm.")
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
@@ -147,24 +148,27 @@ class Network(nn.Module):
 
     def _freeze(self) -> None:
         freeze = self.config.freeze
-        for name, parameter in self.named_parameters() if freeze is not None else ():
+        if freeze is None:
+            return
+        for name, parameter in self.named_parameters():
             is_frozen = freeze == "all" or self.layer_of(name) <= int(freeze or 0)
             parameter.requires_grad = name.startswith("head.") or not is_frozen
 
     def config_for(self, images: Tensor) -> ModelConfig:
-        """At these images' size, and with the patch dropout that is in force."""
+        """Check the images' shape, and return the settings at their size and patch dropout."""
         config, patch = self.config, 1 if self.config.is_resnet else self.config.patch_size
-        # Not the batch's size, which an exported graph leaves free.
+        # Don't read the batch's size, which an exported graph leaves free.
         channels, *size = [int(n) for n in images.shape[1:]] or [0]
         fits = (side >= patch and (config.drop_remainder or not side % patch) for side in size)
         if channels != 3 or len(size) != 2 or not all(fits):
             raise UserError(f"Expected (batch, 3, {patch}m, {patch}n), got {tuple(images.shape)}.")
         if (tuple(size), self.patch_dropout) == (config.input_size, config.patch_dropout):
             return config
-        now = {"image_size": tuple(size), "patch_dropout": self.patch_dropout}
-        return config.model_copy(update=now)
+        update = {"image_size": tuple(size), "patch_dropout": self.patch_dropout}
+        return config.model_copy(update=update)
 
     def _layers_among(self, numbers: Sequence[int]) -> list[int]:
+        """Check block numbers, and turn negative ones into those that they stand for."""
         count = self.config.layers
         if not numbers or not all(-count <= number < count for number in numbers):
             raise UserError(f"blocks must be some of 0 to {count - 1}, not {list(numbers)}.")
@@ -172,18 +176,18 @@ class Network(nn.Module):
 
 
 def networks_linears(root: nn.Module) -> set[nn.Module]:
-    """Not an objective's own, which it may call outside autocast."""
+    """Return the networks' Linear layers. An objective's own may run outside autocast."""
     owners = (module for module in root.modules() if isinstance(module, Network | Unit))
-    return {layer for each in owners for layer in each.modules() if isinstance(layer, nn.Linear)}
+    return {layer for owner in owners for layer in owner.modules() if isinstance(layer, nn.Linear)}
 
 
 def is_kernel(name: str, parameter: Tensor) -> bool:
-    """Only these get weight decay."""
+    """Return whether a parameter is a weight matrix or filter. Only these get weight decay."""
     return name.endswith(".weight") and parameter.ndim > 1
 
 
 def timm_preprocessing(size: Size, data: Any) -> dict[str, Any]:
-    """A `pretrained_cfg`, from a DataConfig or a card's preprocessing."""
+    """Return timm's `pretrained_cfg` for a DataConfig or a card's preprocessing."""
     return {
         "input_size": [3, *size],
         "fixed_input_size": True,
@@ -197,7 +201,7 @@ def timm_preprocessing(size: Size, data: Any) -> dict[str, Any]:
 
 @torch.no_grad()
 def initialise_layers(module: nn.Module, is_xavier: bool) -> None:
-    """Every Linear and, if `is_xavier`, the patch embedding. Not a hybrid's ResNet."""
+    """Initialise every Linear and, if `is_xavier`, the patch embedding. Skip a hybrid's ResNet."""
     kinds = (nn.Linear, nn.Conv2d) if is_xavier else nn.Linear
     for name, layer in module.named_modules():
         if not isinstance(layer, kinds) or "backbone" in name.split("."):

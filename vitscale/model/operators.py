@@ -1,7 +1,7 @@
 """Steps that the compiler would split into several passes over memory, each as one operator.
 
-The functions here define them in plain torch. On a GPU, `fused(function)` runs the Triton kernel
-of the same name in `kernels`. All take matrices with a row for each token.
+The functions here define them in plain torch. On a GPU, `fused.NAME` runs the Triton kernel of the
+same name in `kernels`. All take matrices with a row for each token.
 """
 
 from collections.abc import Callable
@@ -37,20 +37,27 @@ fused = torch.ops.vitscale
 
 @_has_kernel
 def norm_backward(
-    of_output: Tensor, normalised: Tensor, rstd: Tensor, weight: Tensor, of_sum: Tensor, low: bool
+    grad_output: Tensor,
+    normalised: Tensor,
+    rstd: Tensor,
+    weight: Tensor,
+    grad_sum: Tensor,
+    low: bool,
 ) -> list[Tensor]:
-    """LayerNorm's backward pass, plus the gradient `of_sum` that reaches its input another way.
+    """Run LayerNorm's backward pass, and add `grad_sum`, which reaches its input another way.
 
-    It returns the input's gradient; then the gradients of the weight and the bias, and the sum of
-    `of_sum` over the rows, stacked; and if `low`, the first again in the type of `of_output`.
+    The first result is the input's gradient. The second stacks the gradients of the weight and the
+    bias, and the sum of `grad_sum` over the rows. If `low`, the third is the first again in the
+    type of `grad_output`.
     """
-    gradient, normalised = of_output.float(), normalised.float()
+    gradient, normalised = grad_output.float(), normalised.float()
     scaled = gradient * weight
     along = (scaled * normalised).mean(dim=1, keepdim=True)
-    of_input = of_sum + rstd * (scaled - scaled.mean(dim=1, keepdim=True) - normalised * along)
-    sums = torch.stack([gradient * normalised, gradient, of_sum.float()]).sum(dim=1)
-    of_input = of_input.contiguous()
-    return [of_input.to(of_sum.dtype), sums, *([of_input.to(of_output.dtype)] if low else [])]
+    grad_input = grad_sum + rstd * (scaled - scaled.mean(dim=1, keepdim=True) - normalised * along)
+    sums = torch.stack([gradient * normalised, gradient, grad_sum.float()]).sum(dim=1)
+    grad_input = grad_input.contiguous()
+    results = [grad_input.to(grad_sum.dtype), sums]
+    return [*results, grad_input.to(grad_output.dtype)] if low else results
 
 
 @_has_kernel
@@ -71,10 +78,10 @@ def to_fp8(
     """
     value, largest = through_gelu(gradient, x, gelu), torch.finfo(dtype).max
     scaled = (value * scale).clamp(-largest, largest)
-    rows = scaled.shape[0]  # Not len(), which would fix a size that drop path leaves free.
+    rows = scaled.shape[0]  # len() would fix a size that drop path leaves free.
     padded = torch.arange((rows + 15) // 16 * 16, device=scaled.device)
     layouts = scaled, scaled.T[:, padded.clamp(max=rows - 1)] * (padded < rows)
-    rounded = [each.to(dtype, memory_format=torch.contiguous_format) for each in layouts]
+    rounded = [layout.to(dtype, memory_format=torch.contiguous_format) for layout in layouts]
     return rounded if gradient is None else [*rounded, value.sum(dim=0)]
 
 
@@ -84,16 +91,16 @@ def split_linear_backward(gradients: list[Tensor], x: Tensor, weight: Tensor) ->
 
     A matmul for each part saves the copy that would join them.
     """
-    of_x, of_weight = x.new_empty(x.shape), weight.new_empty(weight.shape)
-    parts = zip(gradients, weight.chunk(len(gradients)), of_weight.chunk(len(gradients)))  # noqa: B905
-    for number, (gradient, part, of_part) in enumerate(parts):
-        of_x.addmm_(gradient, part, beta=min(number, 1))
-        torch.mm(gradient.T, x, out=of_part)
-    return [of_x, of_weight]
+    grad_x, grad_weight = x.new_empty(x.shape), weight.new_empty(weight.shape)
+    parts = zip(gradients, weight.chunk(len(gradients)), grad_weight.chunk(len(gradients)))  # noqa: B905
+    for number, (gradient, part, grad_part) in enumerate(parts):
+        grad_x.addmm_(gradient, part, beta=min(number, 1))
+        torch.mm(gradient.T, x, out=grad_part)
+    return [grad_x, grad_weight]
 
 
 def through_gelu(gradient: Tensor | None, x: Tensor | None, kind: str | None) -> Tensor:
-    """Return, in fp32, GELU of `x`, or `gradient` taken back through it. No `kind` is no GELU."""
+    """Return in fp32 GELU of `x`, or `gradient` taken back through it. No `kind` means no GELU."""
     if kind is None or x is None:
         value = x if gradient is None else gradient
         assert value is not None

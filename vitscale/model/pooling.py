@@ -23,13 +23,13 @@ class AttentionPool(nn.Module):
         self.mlp = Mlp(config.model_copy(update=plain))
 
     def forward(self, x: Tensor) -> Tensor:
-        """(batch, patches, width) -> (batch, width)"""
+        """Pool (batch, patches, width) into (batch, width)."""
         attended = fused_attention(*self._project(x), None, self.kernel)
         pooled = self.proj(attended[:, 0]).to(x.dtype)
         return pooled + self.mlp(self.norm(pooled))
 
     def weights(self, x: Tensor) -> Tensor:
-        """(batch, heads, patches): the attention that `forward` gives them"""
+        """Return the attention that `forward` gives each patch (batch, heads, patches)."""
         q, k, _ = self._project(x)
         return (q @ k.mT * q.shape[-1] ** -0.5).softmax(dim=-1)[:, :, 0]
 

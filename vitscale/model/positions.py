@@ -12,7 +12,7 @@ from vitscale.rng import ROPE_STREAM, RandomKey, uniform, upload
 
 
 def sincos_positions(grid: Size, width: int, endpoint: bool = True) -> Tensor:
-    """(1, patches, width): the column's sines and cosines, then the row's.
+    """Return fixed positions (1, patches, width): the column's sines and cosines, then the row's.
 
     big_vision's frequencies end at 1 / 10,000. MAE's stop one step short of that `endpoint`.
     """
@@ -20,20 +20,20 @@ def sincos_positions(grid: Size, width: int, endpoint: bool = True) -> Tensor:
 
 
 def sincos_on(grid: Size, width: int, device: torch.device, endpoint: bool = True) -> Tensor:
-    """The same for a forward pass, which must neither compute them again nor wait for a copy."""
+    """Return `sincos_positions` on a device, without computing them again or waiting for a copy."""
     return upload(_sincos(grid, width, endpoint), device)
 
 
 @lru_cache(maxsize=8)
 def _sincos(grid: Size, width: int, endpoint: bool) -> np.ndarray:
     frequencies = 10_000.0 ** -np.linspace(0, 1, width // 4, endpoint=endpoint)
-    rows, columns = (place.reshape(-1, 1) * frequencies for place in np.indices(grid))
+    rows, columns = (index.reshape(-1, 1) * frequencies for index in np.indices(grid))
     table = np.hstack([np.sin(columns), np.cos(columns), np.sin(rows), np.cos(rows)])
     return table.astype(np.float32)[None]
 
 
 def rope_table(config: ModelConfig, key: RandomKey | None, device: torch.device) -> Tensor:
-    """(tokens, head width): the cosines and then the sines of DINOv3's angles, rows first.
+    """Return the cosines and then the sines of DINOv3's angles (tokens, head width), rows first.
 
     The prefix tokens' angles are 0. With a `key`, the whole step's coordinates are rescaled.
     """
@@ -50,9 +50,9 @@ def rope_table(config: ModelConfig, key: RandomKey | None, device: torch.device)
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """(batch, heads, tokens, head width), by one table or by one for each sample, in fp32.
+    """Apply RoPE in fp32 to (batch, heads, tokens, head width).
 
-    A channel pairs with the one half a head away.
+    `rope` is one table, or one for each sample. A channel pairs with the one half a head away.
     """
     cos, sin = rope[..., : x.shape[2], None, :].unsqueeze(-4).chunk(2, dim=-1)
     # With no slices of x to join, the compiler makes one kernel of it in each direction.
@@ -62,20 +62,21 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
 
 
 def join_axes(rows: Tensor, columns: Tensor) -> Tensor:
-    """(1, rows, width / 2) and (1, columns, width / 2) -> (1, patches, width), X before Y"""
+    """Join tables (1, rows or columns, width / 2) into (1, patches, width), the column's first."""
     halves = torch.broadcast_tensors(columns[:, None], rows[:, :, None])
     return torch.cat(halves, dim=-1).flatten(1, 2)
 
 
 def resize_positions(table: Tensor, grid: Size, new_grid: Size, antialias: bool = True) -> Tensor:
-    """(1, patches, width) on `grid` -> on `new_grid`. Bicubic, and as in timm, antialiased."""
+    """Resize a table (1, patches, width) to `new_grid`, bicubically as timm does."""
     if grid == new_grid:
         return table
     if (table.requires_grad and torch.is_grad_enabled()) or torch.jit.is_tracing():
-        # As matmuls: on a GPU, interpolate's backward pass is slow and not deterministic, and
-        # the TorchScript exporter has no antialiasing.
+        # Use matmuls: on a GPU, interpolate's backward pass is slow and not deterministic, and the
+        # TorchScript exporter has no antialiasing.
         rows, columns = (
-            _resizing(*sides, antialias, table.device) for sides in zip(grid, new_grid, strict=True)
+            _resize_matrix(*sides, antialias, table.device)
+            for sides in zip(grid, new_grid, strict=True)
         )
         with torch.autocast(table.device.type, enabled=False):
             narrower = columns @ table.float().view(*grid, -1)
@@ -85,12 +86,11 @@ def resize_positions(table: Tensor, grid: Size, new_grid: Size, antialias: bool 
     return resized.flatten(2).transpose(1, 2).to(table.dtype)
 
 
-def _resizing(length: int, new_length: int, antialias: bool, device: torch.device) -> Tensor:
-    """(new_length, length): the matrix that resizes one axis"""
+def _resize_matrix(length: int, new_length: int, antialias: bool, device: torch.device) -> Tensor:
+    """Return the matrix (new_length, length) that resizes one axis."""
     identity = torch.eye(length, dtype=torch.float32, device=device)[None, None]
-    return F.interpolate(identity, (length, new_length), mode="bicubic", antialias=antialias)[
-        0, 0
-    ].T
+    resized = F.interpolate(identity, (length, new_length), mode="bicubic", antialias=antialias)
+    return resized[0, 0].T
 
 
 def resize_axis(table: Tensor, length: int) -> Tensor:
@@ -98,12 +98,12 @@ def resize_axis(table: Tensor, length: int) -> Tensor:
 
 
 def offset_grid(grid: Size) -> Size:
-    """The offsets between two patches, with none at the centre."""
+    """Return the size of the grid of offsets between two patches. Offset 0 is at its centre."""
     return 2 * grid[0] - 1, 2 * grid[1] - 1
 
 
 def resize_offsets(table: Tensor, grid: Size, new_grid: Size) -> Tensor:
-    """(offsets + 1, head width). The last row is for the pairs that have a prefix token."""
+    """Resize a table (offsets + 1, head width). Its last row serves pairs with a prefix token."""
     if grid == new_grid:
         return table
     resized = resize_positions(table[None, :-1], offset_grid(grid), offset_grid(new_grid))
@@ -111,9 +111,9 @@ def resize_offsets(table: Tensor, grid: Size, new_grid: Size) -> Tensor:
 
 
 def offset_rows(grid: Size, prefix_tokens: int, device: torch.device) -> Tensor:
-    """(tokens, tokens): the table's row for each query's place less each key's."""
+    """Return the table's row for the offset from each key to each query (tokens, tokens)."""
     rows, columns = offset_grid(grid)
     patches = torch.arange(grid[0] * grid[1], device=device)
-    places = patches // grid[1] * columns + patches % grid[1]
-    between_patches = places[:, None] - places + rows * columns // 2
+    positions = patches // grid[1] * columns + patches % grid[1]
+    between_patches = positions[:, None] - positions + rows * columns // 2
     return F.pad(between_patches, (prefix_tokens, 0) * 2, value=rows * columns)

@@ -20,6 +20,8 @@ _NORM = partial(GroupNormAct, num_groups=32)
 
 
 class _Recomputable(Unit):
+    """A mixin that makes one of timm's bottlenecks a Unit, which can be recomputed."""
+
     def __init__(self, *sizes: int, recompute: Recompute, **options: Any) -> None:
         super().__init__(*sizes, **options)
         self.recompute = recompute
@@ -39,7 +41,7 @@ class _NormBefore(_Recomputable, PreActBottleneck):
 
 
 def create_body(config: ModelConfig) -> nn.Sequential:
-    """(batch, 3, height, width) -> (batch, channels, height / stride, width / stride)"""
+    """Build the stem and stages, which map images to (batch, channels, rows, columns)."""
     conv = partial(StdConv2d if config.is_resnet else StdConv2dSame, eps=1e-8)
     layers = {"conv_layer": conv, "norm_layer": _NORM}
     unit = partial(
@@ -71,7 +73,8 @@ class ResNet(Network):
         self.norm = _NORM(config.features)
         self.head = self._new_head()
         if config.classes:
-            nn.init.normal_(self.classifier.weight, std=0.01 * (config.initialisation == "normal"))
+            std = 0.01 if config.initialisation == "normal" else 0.0
+            nn.init.normal_(self.classifier.weight, std=std)
             nn.init.zeros_(self.classifier.bias)
         self._freeze()
 
@@ -82,15 +85,15 @@ class ResNet(Network):
     def forward(
         self, images: Tensor, key: RandomKey | None = None, output: Output = "logits"
     ) -> Tensor:
-        """Normalised images (batch, 3, height, width) -> logits (batch, classes)"""
+        """Map normalised images (batch, 3, height, width) to logits, or to another `output`."""
         maps = self.forward_features(images)
         if output == "tokens":
             return maps.flatten(2).transpose(1, 2)
         return self.forward_head(maps, pre_logits=output != "logits")
 
     def forward_features(self, images: Tensor) -> Tensor:
-        """Normalised images -> the map after the final norm (batch, channels, rows, columns)"""
-        self.config_for(images)  # it checks their shape
+        """Return the feature map after the final norm (batch, channels, rows, columns)."""
+        self.config_for(images)  # This checks the images' shape.
         return self.norm(self.stages(self.stem(images)))
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
@@ -100,7 +103,7 @@ class ResNet(Network):
     def feature_maps(
         self, images: Tensor, blocks: Sequence[int] = (-1,), *, key: RandomKey | None = None
     ) -> list[Tensor]:
-        """Normalised images of any size -> each stage's output (batch, channels, rows, columns)"""
+        """Return the chosen stages' outputs (batch, channels, rows, columns)."""
         wanted, maps = self._layers_among(blocks), [self.stem(images)]
         for stage in list(self.stages.children())[: max(wanted) + 1]:
             maps.append(stage(maps[-1]))

@@ -14,8 +14,8 @@ from vitscale.model.mlp import Mlp, QuickGELU, SwiGLU
 from vitscale.model.network import is_plain
 
 _FUSED_ATTENTION = "cudnn", "flash", "efficient"
-# In the order in which they give way.
-_WORDS = {"fused_kernels": "fused kernels", "compiled": "compilation", "fp8": "FP8 matmuls"}
+# After a failed self-check, these fast paths are turned off in this order.
+_FAST_PATHS = {"fused_kernels": "fused kernels", "compiled": "compilation", "fp8": "FP8 matmuls"}
 _LAYERS = (
     *(Attention, Mlp, LayerScale, Dropout, QuickGELU, SwiGLU, Fp8Linear),
     *(nn.Linear, nn.LayerNorm, nn.GELU, nn.Identity),
@@ -23,20 +23,24 @@ _LAYERS = (
 
 
 class Tuning(NamedTuple):
+    """The fast paths that are turned on."""
+
     compiled: bool = False
     fused_kernels: bool = False
     fp8: bool = False
     failed_attention: tuple[str, ...] = ()  # These attention kernels are not used.
 
     def plainer(self) -> Self:
-        """Return it with one fast path fewer, if it has any."""
-        if name := next((name for name in _WORDS if getattr(self, name)), None):
+        """Return this tuning with one fast path fewer, if it has any."""
+        if name := next((name for name in _FAST_PATHS if getattr(self, name)), None):
             return self._replace(**{name: False})  # type: ignore[arg-type]
         return self._replace(failed_attention=_FUSED_ATTENTION[: len(self.failed_attention) + 1])
 
     def lacks_of(self, other: Self) -> str:
         """Name the fast paths that only `other` has."""
-        lost = [text for n, text in _WORDS.items() if getattr(other, n) and not getattr(self, n)]
+        lost = [
+            text for n, text in _FAST_PATHS.items() if getattr(other, n) and not getattr(self, n)
+        ]
         kernels = self.failed_attention[len(other.failed_attention) :]
         return " and ".join([*lost, *(f"{kernel} attention" for kernel in kernels)])
 
@@ -45,9 +49,10 @@ PLAIN = Tuning(failed_attention=_FUSED_ATTENTION)
 
 
 def tune(root: nn.Module, tuning: Tuning) -> None:
-    """Make every block in `root` run this way."""
+    """Make every block in `root` take the fast paths of `tuning`."""
     for block in (inner for inner in root.modules() if isinstance(inner, Block)):
         block.compiled, block.fused = tuning.compiled, tuning.fused_kernels
+        block.may_draw = block.has_foreign_layers()
         for layer in block.modules():
             if isinstance(layer, Attention):
                 layer.failed_kernels = tuning.failed_attention
@@ -68,7 +73,7 @@ def refuse_unfit_for_fp8(root: nn.Module, device: torch.device) -> None:
 
 
 def is_as_built(module: nn.Module) -> bool:
-    """Whether it is a block whose layers nobody has hooked or replaced.
+    """Return whether `module` is a block whose layers nobody has hooked or replaced.
 
     Only such a block can be replayed, or run again on a few samples, without anyone noticing.
     """

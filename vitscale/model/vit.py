@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ from vitscale.rng import RandomKey, fresh_key, lent_key, upload
 
 
 class VisionTransformer(Network):
+    """A ViT. Each published family is a choice of settings in ModelConfig."""
+
     blocks: Any
     pos_embed: Tensor  # (1, patches, width), after the class token's row if that has one
     blocks_name, after_blocks = "blocks", ("norm", "attn_pool", "fc_norm", "pre_logits", "head")
@@ -47,6 +50,7 @@ class VisionTransformer(Network):
             Block(config, config.recompute_level(i), config.drop_path_rate(i))
             for i in range(config.depth)
         )
+        self._dropout_channels_per_block = sum(self.blocks[0].dropped_widths)
         self.norm = self._norm_if(config.final_norm and not config.fc_norm)
         self.attn_pool = AttentionPool(config) if config.pool == "attention" else None
         self.fc_norm = self._norm_if(config.fc_norm)
@@ -70,19 +74,14 @@ class VisionTransformer(Network):
         visible: Tensor | None = None,  # (batch, n): the only patches to encode
         corrupt: Callable[[Tensor], Tensor] | None = None,  # alters the patches' embeddings
     ) -> Tensor:
-        """Normalised images (batch, 3, height, width) -> logits (batch, classes)"""
+        """Map normalised images (batch, 3, height, width) to logits, or to another `output`."""
         config, key = self.config_for(images), self._key_for(images, key)
         if visible is None and self.training and config.patch_dropout:
             sizes = len(images), config.patches, config.visible_patches
             visible = upload(choose_visible(key or fresh_key(), *sizes), images.device)
-        x, noises = self._enter(self._embed(images, config.grid, visible, corrupt), key)
-        shared = self._block_options(config, x.device, key, visible)
-
         class_token_only = output != "tokens" and self._may_skip_patches()
-        kept, last = self._choose_kept(x, key), len(self.blocks) - 1
-        for i, block in enumerate(self.blocks):
-            own = {"attn_kept": kept[2 * i], "mlp_kept": kept[2 * i + 1], **noises[i]}
-            x = block(x, queries=1 if class_token_only and i == last else None, **own, **shared)
+        for tokens, _ in self._run_blocks(images, config, key, visible, corrupt, class_token_only):
+            x = tokens
         x = self.norm(x)
         if output == "tokens":
             return x
@@ -90,11 +89,11 @@ class VisionTransformer(Network):
         return self.projection(x) if output == "embedding" and self.projection else x
 
     def forward_features(self, images: Tensor, key: RandomKey | None = None) -> Tensor:
-        """Normalised images -> tokens after the final norm (batch, tokens, width)"""
+        """Return the tokens after the final norm (batch, tokens, width)."""
         return self(images, key, output="tokens")
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
-        """Those tokens -> logits, or with `pre_logits` the head's input (batch, width)"""
+        """Map the final tokens to logits, or with `pre_logits` to the head's input."""
         features = self.pre_logits(self.fc_norm(self._pool(x)))
         return features if pre_logits else self.head(features)
 
@@ -109,33 +108,28 @@ class VisionTransformer(Network):
         norm: bool = False,
         key: RandomKey | None = None,
     ) -> list[Tensor]:
-        """Normalised images of any size -> each block's patches (batch, width, rows, columns)"""
+        """Return the chosen blocks' outputs as maps (batch, width, rows, columns)."""
         wanted, config, maps = self._layers_among(blocks), self.config_for(images), {}
         key = self._key_for(images, key)
-        x, noises = self._enter(self._embed(images, config.grid), key)
-        kept, shared = self._choose_kept(x, key), self._block_options(config, x.device, key)
-        for i in range(max(wanted) + 1):
-            own = {"attn_kept": kept[2 * i], "mlp_kept": kept[2 * i + 1], **noises[i]}
-            x = self.blocks[i](x, **own, **shared)
+        outputs = islice(self._run_blocks(images, config, key), 1, max(wanted) + 2)
+        for i, (x, _) in enumerate(outputs):
             if i in wanted:
                 tokens = self.patch_tokens(self.fc_norm(self.norm(x)) if norm else x)
                 maps[i] = tokens.transpose(1, 2).unflatten(2, config.grid)
         return [maps[block] for block in wanted]
 
     def attention_maps(self, images: Tensor) -> Iterator[Tensor]:
-        """Each block's weights (batch, heads, queries, keys), which training never forms."""
+        """Yield each block's attention weights (batch, heads, queries, keys)."""
         config, key = self.config_for(images), self._key_for(images, None)
-        x, noises = self._enter(self._embed(images, config.grid), key)
-        shared = self._block_options(config, x.device, key)
-        for block, noise in zip(self.blocks, noises, strict=True):
-            yield block.attn.weights(block.norm1(x), **shared)
-            x = block(x, **shared, **noise)
+        inputs = self._run_blocks(images, config, key, drop_path=False)
+        for block, (x, positions) in zip(self.blocks, inputs, strict=False):
+            yield block.attn.weights(block.norm1(x), **positions)
 
     def patch_tokens(self, x: Tensor) -> Tensor:
         return x[:, self.num_prefix_tokens :] if self.num_prefix_tokens else x
 
     def positions_on(self, grid: Size) -> Tensor | None:
-        """What is added to the patches (1, patches, width), if anything."""
+        """Return the position embeddings (1, patches, width) to add on this grid, if any."""
         config = self.config
         if config.positions == "learned":
             table = self.pos_embed[:, -config.patches :]
@@ -145,6 +139,28 @@ class VisionTransformer(Network):
         if config.positions == "sincos" and grid != config.grid:
             return sincos_on(grid, config.width, self.pos_embed.device)
         return self.pos_embed if config.positions == "sincos" else None
+
+    def _run_blocks(
+        self,
+        images: Tensor,
+        config: ModelConfig,
+        key: RandomKey | None,
+        visible: Tensor | None = None,
+        corrupt: Callable[[Tensor], Tensor] | None = None,
+        class_token_only: bool = False,
+        drop_path: bool = True,
+    ) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+        """Yield the embedded tokens and then each block's output, with `_position_options`."""
+        x, noises = self._enter(self._embed(images, config.grid, visible, corrupt), key)
+        positions = self._position_options(config, x.device, key, visible)
+        kept = self._choose_kept(x, key) if drop_path else [None] * (2 * len(self.blocks))
+        last = len(self.blocks) - 1
+        yield x, positions
+        for i, block in enumerate(self.blocks):
+            draws = {"attn_kept": kept[2 * i], "mlp_kept": kept[2 * i + 1], **noises[i]}
+            queries = 1 if class_token_only and i == last else None
+            x = block(x, queries=queries, **draws, **positions)
+            yield x, positions
 
     def _embed(
         self,
@@ -161,17 +177,17 @@ class VisionTransformer(Network):
         norm = self.fc_norm if self.config.fc_norm else self.norm
         x = (corrupt(x) if corrupt else x).to(getattr(norm, "weight", images).dtype)
         if (positions := self.positions_on(grid)) is not None:
-            positions = positions.to(x.dtype)  # DeepSpeed's bf16 section casts no buffer
+            positions = positions.to(x.dtype)  # DeepSpeed's bf16 mode doesn't cast buffers.
             x = x + (positions if visible is None else F.embedding(visible, positions[0]))
         class_token: Tensor | None = self.cls_token
         if class_token is not None and self.config.has_class_position:
             class_token = class_token + self.pos_embed[:, :1]
-        if prefix := [each for each in (class_token, self.reg_token) if each is not None]:
-            x = torch.cat([*(each.expand(x.shape[0], -1, -1) for each in prefix), x], dim=1)
+        if prefix := [token for token in (class_token, self.reg_token) if token is not None]:
+            x = torch.cat([*(token.expand(x.shape[0], -1, -1) for token in prefix), x], dim=1)
         return x
 
     def _key_for(self, images: Tensor, key: RandomKey | None) -> RandomKey | None:
-        """In a run, a call that draws but was given no key borrows the micro-batch's."""
+        """Return `key`, or borrow the micro-batch's key if a run's call needs random draws."""
         config = self.config
         draws = config.dropout or config.drop_path or self.patch_dropout or config.rope_rescale > 1
         return key or (lent_key(len(images)) if self.training and draws else None)
@@ -180,25 +196,24 @@ class VisionTransformer(Network):
         """Return the first block's input, and each block's draws for dropout."""
         if not (self.training and self.config.dropout):
             return self.norm_pre(self.pos_drop(x)), [{}] * len(self.blocks)
-        width = self.config.width
-        sizes = [width, *[2 * width + self.config.mlp_width] * len(self.blocks)]
-        of_tokens, (first, *others) = draw_noise(key, x, sizes)
-        x = self.norm_pre(dropped(self.pos_drop, x, Noise(of_tokens, first)))
-        return x, [{"token_noise": of_tokens, "channel_noise": each} for each in others]
+        sizes = [self.config.width] + [self._dropout_channels_per_block] * len(self.blocks)
+        token_noise, (embedding_noise, *block_noises) = draw_noise(key, x, sizes)
+        x = self.norm_pre(dropped(self.pos_drop, x, Noise(token_noise, embedding_noise)))
+        return x, [{"token_noise": token_noise, "channel_noise": noise} for noise in block_noises]
 
-    def _block_options(
+    def _position_options(
         self,
         config: ModelConfig,
         device: torch.device,
         key: RandomKey | None = None,
         visible: Tensor | None = None,
     ) -> dict[str, Any]:
-        """What every block is told of the tokens' places."""
+        """Return the arguments that tell a block where its tokens are: the grid, and RoPE."""
         if config.positions != "rope":
             return {"grid": config.grid}
         rescales = self.training and config.rope_rescale > 1
         rope = rope_table(config, key or fresh_key() if rescales else None, device)
-        if visible is not None:  # all prefix tokens have the first row's angles
+        if visible is not None:  # All prefix tokens have the first row's angles.
             prefix = config.prefix_tokens
             rope = F.embedding(F.pad(visible + prefix, (prefix, 0)), rope)
         return {"grid": config.grid, "rope": rope}
@@ -212,7 +227,10 @@ class VisionTransformer(Network):
         return mean if self.config.pool == "mean" else torch.cat([x[:, 0], mean], dim=1)
 
     def _may_skip_patches(self) -> bool:
-        """In the last block, unless someone else would see that only the class token is left."""
+        """Return whether the last block may compute the class token alone.
+
+        A user's hook or replaced block would see that the patches are missing.
+        """
         if self.config.pool != "token" or not is_plain(self.blocks[-1], Block):
             return False
         after = *self.blocks[-1].modules(), self.norm
@@ -222,12 +240,12 @@ class VisionTransformer(Network):
         config = self.config
         return nn.Linear(config.features, config.classes) if config.classes else nn.Identity()
 
-    def _norm_if(self, is_there: bool) -> nn.Module:
+    def _norm_if(self, is_wanted: bool) -> nn.Module:
         config = self.config
-        return nn.LayerNorm(config.width, eps=config.norm_eps) if is_there else nn.Identity()
+        return nn.LayerNorm(config.width, eps=config.norm_eps) if is_wanted else nn.Identity()
 
     def _choose_kept(self, x: Tensor, key: RandomKey | None) -> list[Kept | None]:
-        """One entry for each residual branch."""
+        """Return the samples that drop path keeps, with one entry for each residual branch."""
         rates = [self.config.drop_path_rate(i // 2) for i in range(2 * len(self.blocks))]
         if not (self.training and any(rates)):
             return [None] * len(rates)
@@ -235,7 +253,7 @@ class VisionTransformer(Network):
         return choose_kept(rates, len(x), key or fresh_key(), x.device, compiled, static)
 
     def _add_positions(self) -> None:
-        """Relative and rotary ones are in each block."""
+        """Create the position embeddings. Relative and rotary ones are applied in the blocks."""
         config = self.config
         table = torch.zeros(1, config.patches + config.has_class_position, config.width)
         if config.positions == "learned":
@@ -244,7 +262,7 @@ class VisionTransformer(Network):
             self.pos_y = nn.Parameter(torch.zeros(1, config.grid[0], config.width // 2))
             self.pos_x = nn.Parameter(torch.zeros(1, config.grid[1], config.width // 2))
         elif config.positions == "sincos":
-            # In no state dict, so it must be real even while the model is built without storage.
+            # No state dict holds this buffer, so it needs real values on the meta device too.
             fixed = sincos_positions(config.grid, config.width)
             self.register_buffer("pos_embed", fixed if table.is_meta else fixed.to(table), False)
 
