@@ -174,13 +174,15 @@ def test_a_graphed_run_skips_a_bad_first_step_and_resumes_bit_for_bit(train_shar
 
 
 @pytest.mark.parametrize("stale", ["_fill", "_indices"])
-def test_graphs_with_a_stale_buffer_on_one_rank_give_way_on_all(stale, train_shards, tmp_path):
+def test_graphs_with_a_stale_buffer_on_one_rank_are_turned_off_on_all(
+    stale, train_shards, tmp_path
+):
     def prepare():
         indices, calls = graphs._indices, count()
 
         def only_as_recorded(options):
             is_replay = next(calls) >= 3
-            return [[0 * t if is_replay else t for t in each] for each in indices(options)]
+            return [[0 * t if is_replay else t for t in group] for group in indices(options)]
 
         if os.environ["RANK"] == "1":
             setattr(graphs, stale, {"_fill": lambda *_: None, "_indices": only_as_recorded}[stale])
@@ -196,7 +198,7 @@ def test_graphs_with_a_stale_buffer_on_one_rank_give_way_on_all(stale, train_sha
     ("flags", "message"),
     [
         (GRAPHS | {"ds_config": "zero3_offload"}, "needs weights that stay in place"),
-        ({"train.fp8": True}, "widths that 16 divides, not 20"),
+        ({"train.fp8": True}, "widths that are multiples of 16, not 20"),
     ],
     ids=str,
 )
@@ -212,11 +214,11 @@ def test_fp8_rounds_more_than_bf16_but_stays_close(stage, train_shards, few_val_
     config = tiny_config(train_shards, tmp_path / "fp8", flags | {"train.fp8": True})
     in_bf16 = train(2, tiny_config(train_shards, tmp_path / "bf16", flags))
     exact = torch.tensor(plain_run(config)[0])
-    of_fp8, of_bf16 = (
+    fp8_error, bf16_error = (
         (torch.tensor(column(folder, "loss")) - exact).abs().mean()
         for folder in (train(2, config), in_bf16)
     )
-    assert of_bf16 < of_fp8 < 0.05
+    assert bf16_error < fp8_error < 0.05
     assert final_weights(tmp_path / "fp8").keys() == final_weights(in_bf16).keys()
 
 

@@ -75,7 +75,7 @@ def test_state_and_traffic_are_as_predicted(name, sections, flags, train_shards,
 
 
 def with_usable_memory(config, fit, margin=0):
-    """Devices on which `fit` only just fits."""
+    """Simulate devices on which `fit` only just fits."""
     usable = predict_memory(Workload.of(config, 2, on_gpu=False).fitted(fit)).total + margin
 
     def prepare():

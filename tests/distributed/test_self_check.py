@@ -44,31 +44,31 @@ def flip_a_bit(tensor):
     tensor.view(-1)[:2].view(torch.int16)[0] ^= 1
 
 
-def of_the_gathered_weights(engine):
+def damage_gathered(engine):
     (flat := engine.flats[-1]).settle()
     flip_a_bit(flat.whole)
 
 
-def of_the_shard(engine):
+def damage_shard(engine):
     flip_a_bit(engine.flats[-1].parameter.ds_tensor)
 
 
-def of_the_teacher(engine):
+def damage_teacher(engine):
     flip_a_bit(engine.module.teacher.blocks[0].attn.qkv.weight)
 
 
-def of_the_replica(engine):
+def damage_replica(engine):
     engine.flats[-1].whole.mul_(1.001)
 
 
 @pytest.mark.parametrize(
     ("stage", "step", "damage", "flags", "message"),
     [
-        ("zero2", 4, of_the_gathered_weights, {}, r"rank 1, model\.blocks\.0\.attn\.qkv\.weight"),
-        ("zero3", 1, of_the_shard, {}, r"rank 0, model\.blocks\.1\."),
-        slow("zero3_offload", 2, of_the_shard, {}, r"rank 0, model\.blocks\.1\."),
-        slow("zero1", 4, of_the_teacher, DINO, r"rank 1, teacher\.blocks\.0\.attn\.qkv\.weight"),
-        slow("zero0", 1, of_the_replica, {}, "rank 1, the weights are not those of rank 0"),
+        ("zero2", 4, damage_gathered, {}, r"rank 1, model\.blocks\.0\.attn\.qkv\.weight"),
+        ("zero3", 1, damage_shard, {}, r"rank 0, model\.blocks\.1\."),
+        slow("zero3_offload", 2, damage_shard, {}, r"rank 0, model\.blocks\.1\."),
+        slow("zero1", 4, damage_teacher, DINO, r"rank 1, teacher\.blocks\.0\.attn\.qkv\.weight"),
+        slow("zero0", 1, damage_replica, {}, "rank 1, the weights are not those of rank 0"),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)[:13]),
 )
@@ -101,8 +101,8 @@ def tapping(uses_the_output):
 
         def score(self, images, batch, key):
             scores = super().score(images, batch, key)
-            own = scores.losses if uses_the_output else scores.losses.detach()
-            return scores._replace(losses=own + self.tapped.square().mean(dim=(1, 2)))
+            base = scores.losses if uses_the_output else scores.losses.detach()
+            return scores._replace(losses=base + self.tapped.square().mean(dim=(1, 2)))
 
     return lambda: extend_objectives(Tapping)
 

@@ -81,12 +81,12 @@ def test_a_mixture_with_a_teacher_survives_kills_in_a_step_and_in_a_save(
     name, train_shards, val_shards, tmp_path
 ):
     save_small_model(tmp_path / "teacher", None, num_classes=7)
-    own = {
+    settings = {
         "dino": {"objective.local_crops": 2, "objective.ibot": 1, "model.num_classes": 0},
         "distill": {"objective.teacher": str(tmp_path / "teacher"), "augment.mixup": 1},
     }[name]
-    own |= {"objective.name": name, "checkpoint.every": 2, "ds_config": "zero3"}
-    own |= {"data.train": [str(train_shards), str(val_shards)], "data.weights": [1, 3]}
+    settings |= {"objective.name": name, "checkpoint.every": 2, "ds_config": "zero3"}
+    settings |= {"data.train": [str(train_shards), str(val_shards)], "data.weights": [1, 3]}
 
     def die(*_):
         os.kill(os.getpid(), signal.SIGKILL)
@@ -96,8 +96,10 @@ def test_a_mixture_with_a_teacher_survives_kills_in_a_step_and_in_a_save(
 
     for kill in at_step(4, die, rank=1), in_a_save, at_step(8, die):
         with pytest.raises((EOFError, RuntimeError, Failure)):
-            train(2, tiny_config(train_shards, tmp_path / "killed", own), kill)
-    runs = (train(2, tiny_config(train_shards, tmp_path / n, own)) for n in ("killed", "whole"))
+            train(2, tiny_config(train_shards, tmp_path / "killed", settings), kill)
+    runs = (
+        train(2, tiny_config(train_shards, tmp_path / n, settings)) for n in ("killed", "whole")
+    )
     assert_same_run(*runs)
 
 

@@ -21,7 +21,7 @@ from vitscale.model.patches import choose_visible
 from vitscale.model.positions import rope_table
 
 KEY = RandomKey(0, 3, 0)
-# timm's architecture with its arguments, which our settings follow from by its name.
+# Each is a timm architecture with its arguments. Our settings follow from the name.
 TWINS = {
     "vit_giant_patch14_reg4_dinov2": {"mlp_ratio": 3},
     "vit_small_plus_patch16_dinov3_qkvb": {
@@ -41,11 +41,11 @@ GATED, DINOV3, CLIP, SIGLIP = TWINS
 
 
 def twins(name, **fields):
-    theirs = timm_model(name, depth=3, **TWINS[name]).train()
+    reference = timm_model(name, depth=3, **TWINS[name]).train()
     fields |= {"qkv_bias": False, "proj_bias": False, "layer_scale": 0.5} if name == CLIP else {}
     ours = small_model(name=name, mlp_size=48, **fields)
-    ours.load_state_dict(with_our_names(theirs.state_dict()))
-    return ours, theirs
+    ours.load_state_dict(with_our_names(reference.state_dict()))
+    return ours, reference
 
 
 def with_our_names(tensors):
@@ -56,7 +56,7 @@ def with_our_names(tensors):
 
 
 class Visible(torch.nn.Module):
-    """timm's patch dropout, with our draws."""
+    """Stands in for timm's patch dropout, with our draws."""
 
     def __init__(self, config, returns_indices):
         super().__init__()
@@ -82,8 +82,8 @@ class Visible(torch.nn.Module):
 def test_the_sizes_have_timms_parameters(name):
     with torch.device("meta"):
         models = create_model(name, num_classes=0), timm.create_model(name, num_classes=0)
-    ours, theirs = (sum(p.numel() for p in model.parameters()) for model in models)
-    assert ours == theirs
+    ours, reference = (sum(p.numel() for p in model.parameters()) for model in models)
+    assert ours == reference
     assert models[0].config.heads == models[1].blocks[0].attn.num_heads
 
 
@@ -92,11 +92,11 @@ def test_the_sizes_have_timms_parameters(name):
 )
 @pytest.mark.parametrize("name", TWINS)
 def test_gradients_equal_timms_with_drop_path_and_only_the_flash_kernel(name, recompute, dropped):
-    ours, theirs = twins(name, drop_path=0.4, patch_dropout=dropped, recompute=recompute)
-    mask_branches(theirs, [0.4] * 3, KEY, 6)
+    ours, reference = twins(name, drop_path=0.4, patch_dropout=dropped, recompute=recompute)
+    mask_branches(reference, [0.4] * 3, KEY, 6)
     if dropped:
-        theirs.patch_drop = Visible(ours.config, returns_indices=name == DINOV3)
-    logits, gradients = logits_and_gradients(theirs, images())
+        reference.patch_drop = Visible(ours.config, returns_indices=name == DINOV3)
+    logits, gradients = logits_and_gradients(reference, images())
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         found = logits_and_gradients(ours, images(), KEY)
     torch.testing.assert_close(found, (logits, with_our_names(gradients)), atol=2e-5, rtol=1e-4)
@@ -104,9 +104,9 @@ def test_gradients_equal_timms_with_drop_path_and_only_the_flash_kernel(name, re
 
 @pytest.mark.parametrize("name", TWINS)
 def test_feature_maps_at_another_size_equal_timms(name):
-    (ours, theirs), pixels = twins(name), torch.randn(2, 3, 12, 32)
-    theirs.set_input_size((12, 32))
-    expected = theirs.forward_intermediates(pixels, [0, 2], norm=True, intermediates_only=True)
+    (ours, reference), pixels = twins(name), torch.randn(2, 3, 12, 32)
+    reference.set_input_size((12, 32))
+    expected = reference.forward_intermediates(pixels, [0, 2], norm=True, intermediates_only=True)
     torch.testing.assert_close(ours.feature_maps(pixels, [0, 2], norm=True), expected)
     attending = follow_attention(ours.eval(), images(2))
     assert attending.rollout.shape == (2, 5, 5)
@@ -163,24 +163,25 @@ def test_the_new_layers_decay_and_freeze_with_their_neighbours():
     trained = {name.split(".")[0] for name, p in model.named_parameters() if p.requires_grad}
     assert trained == {"norm", "attn_pool", "head"}
     assert {"reg_token", "attn_pool.latent"} <= model.no_weight_decay()
-    assert create_model("Ti/16", registers=2).reg_token.std() > 0.01  # or they would stay alike
+    # Otherwise they would stay alike.
+    assert create_model("Ti/16", registers=2).reg_token.std() > 0.01
 
 
 @pytest.mark.parametrize("name", [DINOV3, SIGLIP])
 def test_a_wrapped_layer_changes_nothing(name):
-    ours, theirs = twins(name)
-    for layer in (each for each in ours.modules() if isinstance(each, torch.nn.Linear)):
+    ours, reference = twins(name)
+    for layer in (module for module in ours.modules() if isinstance(module, torch.nn.Linear)):
         layer.register_forward_hook(lambda *_: None)
-    torch.testing.assert_close(ours(images()), theirs(images()))
+    torch.testing.assert_close(ours(images()), reference(images()))
 
 
 @pytest.mark.parametrize("name", [DINOV3, SIGLIP, slow(GATED), slow(CLIP)])
 def test_torch_export_leaves_the_batch_free(name):
-    ours, theirs = (each.eval() for each in twins(name))
+    ours, reference = (twin.eval() for twin in twins(name))
     free = ({0: torch.export.Dim("batch")},)
     program = torch.export.export(ours, (images(2),), dynamic_shapes=free).module()
     for count in 1, 5:
-        torch.testing.assert_close(program(images(count)), theirs(images(count)))
+        torch.testing.assert_close(program(images(count)), reference(images(count)))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -188,13 +189,15 @@ def test_torch_export_leaves_the_batch_free(name):
     ("name", "dynamo"),
     [(DINOV3, False), (SIGLIP, False), slow(GATED, False), *(slow(name, True) for name in TWINS)],
 )
-def test_so_does_onnx(name, dynamo, tmp_path):
-    (ours, theirs), file = (each.eval() for each in twins(name)), tmp_path / "model.onnx"
+def test_onnx_export_leaves_the_batch_free(name, dynamo, tmp_path):
+    (ours, reference), file = (twin.eval() for twin in twins(name)), tmp_path / "model.onnx"
     free = {"dynamic_shapes": ({0: "batch"},)} if dynamo else {"dynamic_axes": {"x": {0: "batch"}}}
     torch.onnx.export(ours, (images(2),), file, input_names=["x"], dynamo=dynamo, **free)
     for count in 1, 5:
         (logits,) = onnxruntime.InferenceSession(file).run(None, {"x": images(count).numpy()})
-        torch.testing.assert_close(torch.tensor(logits), theirs(images(count)), atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            torch.tensor(logits), reference(images(count)), atol=1e-4, rtol=0
+        )
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from tests.support.marks import slow
 from tests.support.models import images, logits_and_gradients, saved_activations, small_model
 from tests.support.peers import timm_twin
 from vitscale.model import RandomKey
+from vitscale.model.tuning import Tuning, tune
 
 
 @pytest.mark.parametrize("blocks", [None, 2])
@@ -23,7 +24,7 @@ def test_recomputation_changes_no_bit(level, blocks):
 
 
 def saved_widths(**fields):
-    """What the blocks save, in units of one (batch, tokens, width) tensor."""
+    """Return what the blocks save, in units of one (batch, tokens, width) tensor."""
 
     def saved(depth):
         model = small_model(pool="mean", depth=depth, **fields)
@@ -67,7 +68,7 @@ def test_a_layer_scale_near_zero_has_timms_gradient(gamma):
 @pytest.mark.parametrize("compiled", [False, slow(True)], ids=["eager", "compiled"])
 @pytest.mark.parametrize(("level", "squares"), [("cheap", 0), ("mlp", 4), ("full", 8)])
 def test_no_more_is_recomputed_than_the_level_says(level, squares, compiled):
-    """In units of width x width products: qkv has 3, proj 1, fc1 and fc2 4 each."""
+    """`squares` counts width x width products: qkv has 3, proj 1, and fc1 and fc2 4 each."""
     torch.compiler.reset()
     fields = {"layer_scale": 0.5, "drop_path": 0.5, "attention": "math"}
     model = small_model(pool="mean", depth=1, recompute=level, **fields)
@@ -110,3 +111,17 @@ def test_blocks_compile_once_whatever_drop_path_keeps(fields):
         torch.testing.assert_close((logits, gradients), logits_and_gradients(eager, images(4), key))
     assert counters["stats"]["unique_graphs"] == 2  # the last block, and all the others
     assert not counters["graph_break"]
+
+
+@pytest.mark.parametrize("is_tuned", [False, True])
+def test_recomputation_repeats_the_draws_of_a_users_dropout(is_tuned):
+    results = []
+    for level in "none", "full":
+        model = small_model(recompute=level)
+        model(images())  # A call before the change must not hide the new layer.
+        model.blocks[0].mlp.drop = torch.nn.Dropout(0.5)
+        if is_tuned:
+            tune(model, Tuning())
+        torch.manual_seed(0)
+        results.append(logits_and_gradients(model, images()))
+    torch.testing.assert_close(*results, atol=0, rtol=0)

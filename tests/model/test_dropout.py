@@ -20,16 +20,16 @@ def kept(rate, key=KEY, shape=(16, 50, 256)):
     return Dropout(rate)(ones, Noise(tokens, channels))
 
 
-def test_it_follows_the_positions_and_every_dense_layer_but_qkv():
+def test_dropout_follows_the_positions_and_every_dense_layer_but_qkv():
     model, masks = small_model(dropout=0.5, pool="mean", depth=1), []
     twin = timm_twin(model)
-    for layer in (each for each in model.modules() if isinstance(each, Dropout)):
+    for layer in (module for module in model.modules() if isinstance(module, Dropout)):
         layer.register_forward_hook(
             lambda layer, given, out: masks.append(layer.forward(torch.ones_like(out), given[1]))
         )
     found, block = model(images(), KEY), twin.blocks[0]
-    theirs = twin.pos_drop, block.attn.proj_drop, block.mlp.drop1, block.mlp.drop2
-    for layer, mask in zip(theirs, masks, strict=True):
+    timm_layers = twin.pos_drop, block.attn.proj_drop, block.mlp.drop1, block.mlp.drop2
+    for layer, mask in zip(timm_layers, masks, strict=True):
         layer.register_forward_hook(lambda _, given, __, mask=mask: given[0] * mask)
     torch.testing.assert_close(found, twin(images()))
 

@@ -47,18 +47,18 @@ def test_the_gradients_are_timms(fields):
     ],
     ids=str,
 )
-def test_they_are_the_plain_blocks_in_every_variant(fields):
+def test_fused_gradients_equal_plain_ones_in_every_variant(fields):
     model, results = small_model(**fields), []
-    for each in fused(model), model:
+    for variant in fused(model), model:
         torch.manual_seed(0)
-        results.append(logits_and_gradients(each, images(), RandomKey(0, 0, 0)))
+        results.append(logits_and_gradients(variant, images(), RandomKey(0, 0, 0)))
     torch.testing.assert_close(*results)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fields", [{}, {"layer_scale": 0.5}], ids=str)
 @pytest.mark.parametrize("fp8", [False, True])
-def test_tracing_keeps_them(fp8, fields):
+def test_tracing_keeps_the_fused_gradients(fp8, fields):
     eager = small_model(depth=1, pool="mean", **fields)
     tune(eager, tuning := Tuning(fused_kernels=True, fp8=fp8))
     tune(compiled := copy.deepcopy(eager), tuning._replace(compiled=True))

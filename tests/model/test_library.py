@@ -19,9 +19,9 @@ LAYERS = ["patch_embed.proj", "attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2"]
 def twins(**fields):
     ours = small_model(layer_scale=0.5, **fields)
     sizes = {"img_size": 20, "patch_size": 4, "embed_dim": 32, "depth": 3, "num_heads": 2}
-    theirs = timm.models.VisionTransformer(**sizes, num_classes=5, init_values=0.5)
-    theirs.load_state_dict(ours.state_dict())
-    return ours, theirs
+    reference = timm.models.VisionTransformer(**sizes, num_classes=5, init_values=0.5)
+    reference.load_state_dict(ours.state_dict())
+    return ours, reference
 
 
 @pytest.mark.parametrize("recompute", ["none", "cheap", "full"])
@@ -29,9 +29,9 @@ def test_lora_through_peft_trains_as_in_timm(recompute):
     from peft import LoraConfig, get_peft_model
 
     lora = LoraConfig(r=2, target_modules=LAYERS, init_lora_weights=False)
-    ours, theirs = (get_peft_model(m, copy.deepcopy(lora)) for m in twins(recompute=recompute))
-    theirs.load_state_dict(ours.state_dict())
-    found, expected = (logits_and_gradients(model, images()) for model in (ours, theirs))
+    ours, reference = (get_peft_model(m, copy.deepcopy(lora)) for m in twins(recompute=recompute))
+    reference.load_state_dict(ours.state_dict())
+    found, expected = (logits_and_gradients(model, images()) for model in (ours, reference))
     torch.testing.assert_close(found, expected)
     assert all(g.any() for name, g in found[1].items() if "lora" in name)
 
@@ -73,9 +73,11 @@ def test_a_hook_sees_and_changes_what_it_would_in_timm(name):
 
 @pytest.mark.filterwarnings("ignore")
 def test_dynamic_quantisation_gives_timms_logits():
-    ours, theirs = (torch.ao.quantization.quantize_dynamic(m.eval(), {nn.Linear}) for m in twins())
+    ours, reference = (
+        torch.ao.quantization.quantize_dynamic(m.eval(), {nn.Linear}) for m in twins()
+    )
     torch.testing.assert_close(
-        ours(images()), theirs(images()), atol=0.06, rtol=0
+        ours(images()), reference(images()), atol=0.06, rtol=0
     )  # a few steps of int8
 
 
@@ -93,10 +95,10 @@ def test_compiled_blocks_take_any_number_of_batch_sizes():
 def test_other_image_sizes_are_as_in_timm():
     ours = small_model()
     sizes = {"img_size": 20, "patch_size": 4, "embed_dim": 32, "depth": 3, "num_heads": 2}
-    theirs = timm.models.VisionTransformer(**sizes, num_classes=5, dynamic_img_size=True)
-    theirs.load_state_dict(ours.state_dict())
+    reference = timm.models.VisionTransformer(**sizes, num_classes=5, dynamic_img_size=True)
+    reference.load_state_dict(ours.state_dict())
     for size in 8, 32:
-        torch.testing.assert_close(ours(images(size=size)), theirs(images(size=size)))
+        torch.testing.assert_close(ours(images(size=size)), reference(images(size=size)))
 
 
 def test_timms_helpers_treat_it_as_their_own():
@@ -109,12 +111,12 @@ def test_timms_helpers_treat_it_as_their_own():
             for p in group["params"]
         }
 
-    ours, theirs = twins()
-    assert groups(ours) == groups(theirs)
-    assert ours.num_features == theirs.num_features
+    ours, reference = twins()
+    assert groups(ours) == groups(reference)
+    assert ours.num_features == reference.num_features
     for pre_logits in False, True:
         found, expected = (
-            m.forward_head(m.forward_features(images()), pre_logits) for m in (ours, theirs)
+            m.forward_head(m.forward_features(images()), pre_logits) for m in (ours, reference)
         )
         torch.testing.assert_close(found, expected)
     ours.reset_classifier(9)
@@ -132,8 +134,8 @@ def test_timms_helpers_treat_it_as_their_own():
 )
 def test_timms_names_give_timms_models(name):
     with torch.device("meta"):
-        ours, theirs = create_model(name, num_classes=3), timm.create_model(name, num_classes=3)
+        ours, reference = create_model(name, num_classes=3), timm.create_model(name, num_classes=3)
     assert {n: p.shape for n, p in ours.named_parameters()} == {
-        n: p.shape for n, p in theirs.named_parameters()
+        n: p.shape for n, p in reference.named_parameters()
     }
-    assert ours.config.heads == theirs.blocks[0].attn.num_heads
+    assert ours.config.heads == reference.blocks[0].attn.num_heads

@@ -26,7 +26,7 @@ def test_2d_joins_a_columns_half_to_a_rows():
 
 
 def plain_relative_attention(attn, x, places):
-    """One query and one key at a time. A place is a row and a column, or None."""
+    """Attend one query and one key at a time. A place is a row and a column, or None."""
     q, k, v = attn.qkv(x).view(len(x), 3, 2, 16).unbind(1)
     table = attn.rel_pos[:-1].view(3, 5, 16)
     logits = torch.zeros(2, len(x), len(x))

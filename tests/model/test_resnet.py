@@ -11,11 +11,11 @@ from vitscale import UserError, create_model
     [("R50+B/16", "vit_base_r50_s16_224"), ("R50x1", "resnetv2_50x1_bit")],
 )
 @torch.no_grad()
-def test_with_shared_weights_it_equals_timms(name, architecture):
+def test_a_resnet_equals_timms_with_the_same_weights(name, architecture):
     ours = create_model(name).eval()
-    theirs = timm.create_model(architecture, num_classes=1000).eval()
-    ours.load_state_dict(theirs.state_dict())
-    torch.testing.assert_close(ours(images(1, 224)), theirs(images(1, 224)), atol=1e-4, rtol=0)
+    reference = timm.create_model(architecture, num_classes=1000).eval()
+    ours.load_state_dict(reference.state_dict())
+    torch.testing.assert_close(ours(images(1, 224)), reference(images(1, 224)), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -25,8 +25,8 @@ def test_with_shared_weights_it_equals_timms(name, architecture):
 def test_larger_ones_have_timms_tensors(name, architecture):
     with torch.device("meta"):
         models = create_model(name), timm.create_model(architecture, num_classes=1000)
-    ours, theirs = ({n: p.shape for n, p in model.named_parameters()} for model in models)
-    assert ours == theirs
+    ours, reference = ({n: p.shape for n, p in model.named_parameters()} for model in models)
+    assert ours == reference
 
 
 def test_recomputation_changes_no_gradient():
@@ -37,7 +37,7 @@ def test_recomputation_changes_no_gradient():
 
 def test_a_resnets_feature_maps_are_its_stages():
     maps = create_model("R26x1", resnet_width=0.5).feature_maps(images(1, 64), [0, 2])
-    assert [each.shape[1:] for each in maps] == [(128, 16, 16), (512, 4, 4)]
+    assert [stage.shape[1:] for stage in maps] == [(128, 16, 16), (512, 4, 4)]
 
 
 @pytest.mark.parametrize(

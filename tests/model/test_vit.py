@@ -31,11 +31,11 @@ def test_parameter_counts_are_timms(name, count):
 
 @pytest.mark.slow
 def test_b16_is_interchangeable_with_timms():
-    ours, theirs = create_model("B/16").eval(), timm.create_model("vit_base_patch16_224").eval()
-    ours.load_state_dict(theirs.state_dict())
-    assert list(ours.state_dict()) == list(theirs.state_dict())
+    ours, reference = create_model("B/16").eval(), timm.create_model("vit_base_patch16_224").eval()
+    ours.load_state_dict(reference.state_dict())
+    assert list(ours.state_dict()) == list(reference.state_dict())
     with torch.no_grad():
-        torch.testing.assert_close(ours(images(1, 224)), theirs(images(1, 224)))
+        torch.testing.assert_close(ours(images(1, 224)), reference(images(1, 224)))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_feature_maps_at_any_size_equal_timms(size, norm):
 
 
 def test_sincos_positions_are_big_visions():
-    """Its formula, for the patch in row 1 and column 3 of a grid of 2 by 5."""
+    """Check the formula for the patch in row 1 and column 3 of a grid of 2 by 5."""
     angles = [10_000 ** -(k / 7) for k in range(8)]
     expected = [f(place * a) for place in (3, 1) for f in (math.sin, math.cos) for a in angles]
     model = small_model(positions="sincos", image_size="8x20")
@@ -103,7 +103,7 @@ def test_initialisation_is_the_papers():
 @pytest.mark.parametrize(
     "fields", [{}, slow({"qk_norm": True, "dropout": 0.1, "drop_path": 0.2})], ids=str
 )
-def test_it_trains_with_only_the_flash_kernel_allowed(fields):
+def test_the_model_trains_with_only_the_flash_kernel_allowed(fields):
     model, labels = small_model(**fields), torch.arange(6) % 5
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
@@ -136,5 +136,5 @@ def test_mistakes_are_named():
         create_model("B/16", dept=2)
     with pytest.raises(UserError, match="Unknown name 'X/16'"):
         create_model("X/16")
-    with pytest.raises(ValueError, match=r"Expected \(batch, 3, 4m, 4n\)"):
+    with pytest.raises(ValueError, match=r"\(batch, 3, height, width\) .* multiples of 4, but got"):
         small_model()(images(size=21))

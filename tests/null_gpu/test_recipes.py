@@ -55,7 +55,7 @@ def assert_compiles(gpu, recipe, fp8, folder):
 
 @pytest.mark.slow
 def test_fp8_compiles_with_no_dropout_and_no_drop_path(first_of_32, tmp_path):
-    """Its last block once met a fault in Inductor."""
+    """The last block of this model can trigger a fault in Inductor."""
     assert_compiles(first_of_32, "vit/h14_jft", True, tmp_path)
 
 

@@ -24,7 +24,7 @@ STAGES = [slow("zero0"), slow("zero1"), "zero2", "zero3"]
 
 @cache
 def step(recipe="deit3/h14", **settings):
-    """What the null GPU counts in a step, and the planner's view of the same work."""
+    """Return what the null GPU counts in a step, and the planner's view of the same work."""
     workload = workload_of(configure(recipe, H14 | settings), RANKS)
     return measure("engine", RANKS, recipe=recipe, settings=H14 | settings, steps=8), workload
 
@@ -39,18 +39,18 @@ def test_a_step_neither_waits_for_the_gpu_nor_compiles_again(stage):
 
 
 @pytest.mark.parametrize(
-    ("stage", "each"), [slow("zero0", 8), slow("zero1", 6), ("zero2", 6), ("zero3", 8)]
+    ("stage", "bytes_each"), [slow("zero0", 8), slow("zero1", 6), ("zero2", 6), ("zero3", 8)]
 )
-def test_gradients_go_to_their_owners_in_fp32_and_weights_come_back_in_bf16(stage, each):
+def test_gradients_go_to_their_owners_in_fp32_and_weights_come_back_in_bf16(stage, bytes_each):
     counted, workload = step(ds_config=stage)
     parameters = counted["parameters"]
     reduction = "all_reduce" if stage == "zero0" else "reduce_scatter"
     rounds = 2 if stage == "zero0" else 1
     assert counted[f"{reduction} torch.float32"] / parameters == pytest.approx(4 * rounds, rel=0.01)
     planned = exchanged_bytes(workload) * RANKS / (RANKS - 1)
-    assert planned / parameters == pytest.approx(each, rel=0.01)
+    assert planned / parameters == pytest.approx(bytes_each, rel=0.01)
     # Stage 3 keeps a model this shallow gathered between its passes.
-    assert counted["sent"] / parameters == pytest.approx(min(each, 6 * rounds), rel=0.01)
+    assert counted["sent"] / parameters == pytest.approx(min(bytes_each, 6 * rounds), rel=0.01)
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -126,7 +126,7 @@ def test_bf16_reduction_sends_four_bytes_a_parameter(tmp_path):
     ],
     ids=str,
 )
-def test_nor_do_other_recipes_and_levers(recipe, settings, graphs):
+def test_other_recipes_and_levers_neither_wait_nor_compile_again(recipe, settings, graphs):
     counted, _ = step(recipe, **settings)
     assert counted["syncs"] == counted["compiled_graphs"] == counted["escaped_in_all"] == 0
     assert counted["compiled_graphs_in_all"] == graphs

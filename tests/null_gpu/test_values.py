@@ -72,7 +72,7 @@ def test_the_default_path_gives_the_cpus_losses(flags, one_gpu, config):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [{"model.gelu": "tanh"}, DEIT3], ids=["plain", "deit3"])
-def test_fp8_stays_close_to_them(flags, one_gpu, config):
+def test_fp8_stays_close_to_the_cpus_losses(flags, one_gpu, config):
     folder = train_on(one_gpu, config("gpu", flags | {"train.fp8": True}))
     (check,) = self_checks(folder)
     assert ("fused kernels, FP8" in check["path"], check["fallbacks"]) == (True, [])
@@ -89,7 +89,7 @@ def test_the_self_check_changes_no_draw(flags, one_gpu, config):
 
 
 def test_a_run_that_began_without_graphs_resumes_without_them(one_gpu, config):
-    """So does one from before they were automatic, whose checkpoint says nothing of them."""
+    """This includes a run whose checkpoint says nothing about graphs."""
     folder = train_on(one_gpu, config("run", EAGER | {"train.stop_at": 2}))
     (path,) = folder.glob("checkpoints/*/checkpoint.json")
     header = json.loads(path.read_text())
@@ -113,7 +113,7 @@ def broken_kernel():
 
 
 def broken_generated_kernels(part):
-    """The kernels that Inductor has named so write nothing."""
+    """Make the kernels with these Inductor names write nothing."""
 
     def patched():
         from null_gpu import interpreter
@@ -134,7 +134,7 @@ def broken_cudnn_on_rank_1():
 
     name = values.aten._scaled_dot_product_cudnn_attention_backward
     right = values._STAND_INS[name]
-    wrong = {name: lambda *a, **k: [torch.nan * each for each in right(*a, **k)]}
+    wrong = {name: lambda *a, **k: [torch.nan * tensor for tensor in right(*a, **k)]}
     with patch.dict(values._STAND_INS, wrong if os.environ["RANK"] == "1" else {}):
         yield
 
@@ -166,7 +166,7 @@ def test_unchecked_a_broken_kernel_shows_in_the_values(one_gpu, config):
     ],
     ids=["triton", "inductor", "augmentation", "fp8", "capture"],
 )
-def test_what_is_broken_gives_way_and_is_recorded(fault, flags, lost, why, one_gpu, config):
+def test_a_broken_fast_path_is_turned_off_and_recorded(fault, flags, lost, why, one_gpu, config):
     folder = train_on(one_gpu, config("gpu", flags), fault)
     (check,) = self_checks(folder)
     assert [fallback["what"] for fallback in check["fallbacks"]] == lost
@@ -175,7 +175,7 @@ def test_what_is_broken_gives_way_and_is_recorded(fault, flags, lost, why, one_g
 
 
 @pytest.mark.slow
-def test_attention_that_fails_on_one_rank_gives_way_on_all(two_gpus, config):
+def test_attention_that_fails_on_one_rank_is_turned_off_on_all(two_gpus, config):
     folder = train_on(two_gpus, config("gpu", EAGER), broken_cudnn_on_rank_1)
     (check,) = self_checks(folder)
     assert check["path"] == "eager, flash attention"
@@ -205,13 +205,13 @@ def test_graphs_free_their_memory_before_those_of_another_size_are_made(one_gpu,
         def noting(graph, *args):
             build(graph, *args)
             made.append(weakref.ref(graph))
-            assert sum(each() is not None for each in made) <= 4  # two for each block
+            assert sum(ref() is not None for ref in made) <= 4  # two for each block
 
         gc.disable()
         with patch.object(graphs.Graph, "__init__", noting):
             yield
         gc.enable()
-        assert (len(made), [each for each in made if each()]) == (8, [])
+        assert (len(made), [ref for ref in made if ref()]) == (8, [])
 
     flags = EAGER | {"train.cuda_graphs": True, "train.early_sizes": "8"}
     folder = train_on(one_gpu, config("gpu", flags), without_the_cycle_collector)

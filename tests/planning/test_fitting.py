@@ -92,7 +92,7 @@ def test_graphs_are_chosen_where_the_host_is_the_limit(ranks, flags, has_graphs)
     assert with_graphs_chosen(workload(ranks, **flags), 70 * GIB).cuda_graphs == has_graphs
 
 
-def test_they_are_not_where_they_would_not_fit():
+def test_graphs_are_not_chosen_where_they_would_not_fit():
     small = workload(512)
     assert not with_graphs_chosen(small, need(small, choose_fit(small, 70 * GIB))).cuda_graphs
 

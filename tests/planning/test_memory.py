@@ -38,7 +38,7 @@ def predicted_and_saved(fields, precision, folder, compiled=False, mode=None):
 
 
 def really_saved(config, workload, dtype, size):
-    """By the whole model, with every block, at the real batch size."""
+    """Measure what the whole model saves, with every block, at the real batch size."""
     compiled, autocasts = workload.layout.compiles, workload.layout.precision == "bf16 autocast"
     torch.set_default_dtype(dtype or torch.float32)
     try:

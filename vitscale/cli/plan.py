@@ -1,4 +1,4 @@
-"""vitscale plan"""
+"""`vitscale plan`: predict a run's memory, speed and cost on a cluster."""
 
 import argparse
 import shlex
@@ -36,39 +36,41 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("--gpus", type=positive, default=8, metavar="N", help="GPUs in all. Default: 8.")
     add("--gpu", type=str.lower, choices=GPUS, default="h100", help="Default: h100.")
     add("--gpu_memory_gib", type=_amount, metavar="GIB", help="For a GPU that isn't listed.")
-    add("--gpu_tflops", type=_amount, metavar="TFLOPS", help="Likewise: its dense bf16 peak.")
+    add("--gpu_tflops", type=_amount, metavar="TFLOPS", help="An unlisted GPU's dense bf16 peak.")
     add("--gpus_per_node", type=positive, default=8, metavar="N", help="Default: 8.")
     add("--cpus_per_gpu", type=positive, default=10, metavar="N", help="Default: 10.")
-    add("--network_gbps", type=_amount, default=3200, help="A node's, in all. Default: 3200.")
+    add("--network_gbps", type=_amount, default=3200, help="Gbit/s for each node. Default: 3200.")
     add(
         "--utilisation",
         type=_amount,
         metavar="FRACTION",
-        help="Of the peak, in place of the roofline.",
+        help="Assume that kernels reach this fraction of the peak. Default: predict it.",
     )
     add("--samples", type=positive, metavar="N", help="Default: data.train's, or ImageNet-1k's.")
-    add("--image_kb", type=_amount, metavar="KB", help="Likewise: an image's mean size.")
+    add("--image_kb", type=_amount, metavar="KB", help="Mean file size. Default: as for --samples.")
     add("--json", action="store_true", help="Print one JSON object.")
     parser.usage = "%(prog)s [--recipe NAME|FILE] [--gpus N] [--gpu NAME] [the flags of pretrain]"
-    own, flags = parser.parse_with_run(args)
-    if (own.utilisation or 0) > 1:
+    options, flags = parser.parse_with_run(args)
+    if (options.utilisation or 0) > 1:
         raise UserError("--utilisation is a fraction of the peak, such as 0.4.")
 
-    listed = GPUS[own.gpu]
-    peak = 1e12 * own.gpu_tflops if own.gpu_tflops else listed.bf16_peak
-    gpu = listed._replace(memory_gib=own.gpu_memory_gib or listed.memory_gib, bf16_peak=peak)
-    cluster = Cluster(gpu, own.gpus_per_node, own.cpus_per_gpu, own.network_gbps, own.utilisation)
-    with redirect_stdout(sys.stderr):  # the log is no part of the JSON
-        config, data = _with_data(run_config(flags, demo=False), own.samples)
-        data = data._replace(mean_bytes=1e3 * own.image_kb) if own.image_kb else data
+    listed = GPUS[options.gpu]
+    peak = 1e12 * options.gpu_tflops if options.gpu_tflops else listed.bf16_peak
+    gpu = listed._replace(memory_gib=options.gpu_memory_gib or listed.memory_gib, bf16_peak=peak)
+    cluster = Cluster(
+        gpu, options.gpus_per_node, options.cpus_per_gpu, options.network_gbps, options.utilisation
+    )
+    with redirect_stdout(sys.stderr):  # Keep the log out of the JSON.
+        config, data = _with_data(run_config(flags, demo=False), options.samples)
+        data = data._replace(mean_bytes=1e3 * options.image_kb) if options.image_kb else data
 
         from vitscale.planning.forecast import forecast
 
-        result = forecast(config, own.gpus, cluster, data)
-    if own.json:
-        print(as_json({"gpus": own.gpus, "gpu": gpu._asdict(), **asdict(result)}))
+        result = forecast(config, options.gpus, cluster, data)
+    if options.json:
+        print(as_json({"gpus": options.gpus, "gpu": gpu._asdict(), **asdict(result)}))
     else:
-        _show(result, config, own.gpus, gpu)
+        _show(result, config, options.gpus, gpu)
 
 
 def _amount(text: str) -> float:
@@ -81,6 +83,7 @@ def _amount(text: str) -> float:
 
 
 def _with_data(config: Config, samples: int | None) -> tuple[Config, "DataSet"]:
+    """Return the config with the data's classes, and the size of the data that it trains on."""
     from vitscale.data.sets.opening import open_dataset
     from vitscale.data.sets.splits import with_classes
     from vitscale.data.sets.subsets import training_subset
@@ -89,8 +92,8 @@ def _with_data(config: Config, samples: int | None) -> tuple[Config, "DataSet"]:
 
     if samples or not config.data.train:
         whole, data = samples or IMAGENET.samples, config.data
-        of_classes = (data.images_per_class or whole) * config.model.classes
-        part = min(of_classes or whole, round(whole * (data.subset or 1)))
+        class_limit = (data.images_per_class or whole) * config.model.classes
+        part = min(class_limit or whole, round(whole * (data.subset or 1)))
         return config, IMAGENET._replace(samples=part)
 
     train = open_dataset(config.data.train, config.data)
@@ -108,11 +111,12 @@ def _show(result: "Forecast", config: Config, gpus: int, gpu: Gpu) -> None:
     )
     Console(markup=False, highlight=False, width=200).print(_table(result.options))
     print(f"\nRecommended: {_flags(best)}" if best else "\nNothing fits. Use more or larger GPUs.")
-    for phase in best.phases if best and len(best.phases) > 1 else ():
-        print(
-            f"  {phase.steps:,} steps at {phase.inputs}: {phase.images_per_s:,.0f} images/s, "
-            f"limited by the {phase.limit}."
-        )
+    if best and len(best.phases) > 1:
+        for phase in best.phases:
+            print(
+                f"  {phase.steps:,} steps at {phase.inputs}: {phase.images_per_s:,.0f} images/s, "
+                f"limited by the {phase.limit}."
+            )
     print(
         f"{result.images_per_s:,.0f} images/s, limited by the {result.limit}. Kernels run at "
         f"{result.utilisation:.0%} of {gpu.bf16_peak / 1e12:g} TFLOP/s.\n"

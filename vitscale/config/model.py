@@ -68,8 +68,12 @@ def image_sides(value: Any) -> Size | None:
 
 # These are far past any published model. They keep a typo from filling the memory.
 _LIMITS = {
-    **{"depth": 1024, "width": 2**16, "mlp_width": 2**18, "classes": 10**7},
-    **{"patches": 2**16, "registers": 1024},
+    "depth": 1024,
+    "width": 2**16,
+    "mlp_width": 2**18,
+    "classes": 10**7,
+    "patches": 2**16,
+    "registers": 1024,
 }
 _LONGEST_SIDE = 2**14
 
@@ -177,7 +181,10 @@ class ModelConfig(Section):
     @model_validator(mode="after")
     def _check_resnet(self) -> Self:
         if self.is_resnet != ("/" not in self.name):
-            raise ValueError(f"depth can't be {self.depth} in {self.name}. A ResNet alone has 0.")
+            raise ValueError(
+                f"depth can't be {self.depth} in {self.name}: a ResNet has depth 0, and a ViT at "
+                "least 1. Leave depth unset."
+            )
         if len(self.resnet_stages) not in range(self.is_resnet, 5):
             raise ValueError(f"resnet_stages takes 1 to 4 stages, not {len(self.resnet_stages)}.")
         if self.is_resnet:
@@ -186,7 +193,7 @@ class ModelConfig(Section):
                 for field, info in ModelConfig.model_fields.items()
                 if field not in _RESNET_SETTINGS and getattr(self, field) != info.default
             ]:
-                raise ValueError(f"A ResNet has no settings of a ViT. Set {', '.join(fixes)}.")
+                raise ValueError(f"A ResNet doesn't take a ViT's settings. Set {', '.join(fixes)}.")
         elif self.resnet_stages and self.patch_size % self.resnet_stride:
             raise ValueError(
                 f"patch_size {self.patch_size} must be a multiple of {self.resnet_stride}, the "
@@ -220,15 +227,23 @@ class ModelConfig(Section):
         if self.pool in _POOLS_WITH_THE_TOKEN and self.class_token is False:
             raise ValueError(f"pool: {self.pool} needs a class token. Leave class_token unset.")
         if self.fc_norm and (self.pool == "token_and_mean" or not self.final_norm):
-            raise ValueError("fc_norm needs a final_norm, and doesn't go with token_and_mean.")
+            raise ValueError(
+                "fc_norm needs final_norm: true, and a pool other than token_and_mean."
+            )
         if self.positions == "rope" and self.width // self.heads % 4:
             raise ValueError(
-                f"RoPE needs heads that 4 divides, not {self.width // self.heads} wide."
+                f"RoPE needs a head width that is a multiple of 4, not {self.width // self.heads}. "
+                "Change width or heads."
             )
-        if self.width % (parts := {"sincos": 4, "2d": 2}.get(self.positions, 1)):
-            raise ValueError(f"{self.positions} positions need a width that {parts} divides.")
+        parts = {"sincos": 4, "2d": 2}.get(self.positions, 1)
+        if self.width % parts:
+            raise ValueError(
+                f"{self.positions} positions need a width that is a multiple of {parts}."
+            )
         if self.projection and self.classes:
-            raise ValueError("A classifier takes the projection's place. Leave projection unset.")
+            raise ValueError(
+                "A model with a classifier can't have a projection. Leave projection unset."
+            )
         if self.positions == "relative" and self.patch_dropout:
             raise ValueError("Relative positions need all patches. Set patch_dropout to 0.")
         if isinstance(self.freeze, int) and self.freeze > self.layers:

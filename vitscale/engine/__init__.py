@@ -9,8 +9,8 @@ import torch
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
 if "DS_ACCELERATOR" not in os.environ:
-    # Named for the import, or every rank prints a warning about DeepSpeed's guess. Then unset, or a
-    # job that is submitted from a login node would inherit "cpu".
+    # Set it for the import, or every rank prints a warning about DeepSpeed's guess. Then unset it,
+    # or a job that is submitted from a login node would inherit "cpu".
     os.environ["DS_ACCELERATOR"] = "cuda" if torch.cuda.is_available() else "cpu"
     import deepspeed  # noqa: F401
 

@@ -1,4 +1,4 @@
-"""The user's DeepSpeed JSON, held against DeepSpeed's own schemas and against the recipe."""
+"""Check the user's DeepSpeed JSON against DeepSpeed's own schemas and against the recipe."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,7 +15,7 @@ from vitscale.config.plugins import declared_settings, names
 from vitscale.errors import UserError, check_all
 
 _SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
-# The keys of DeepSpeed's optimisers for which ours have one value.
+# Our optimisers support only one value for each of these keys of DeepSpeed's.
 _FIXED: dict[str, dict[str, Any]] = {
     "adamw": {"bias_correction": True, "amsgrad": False},
     "lamb": {"bias_correction": True, "amsgrad": False, "eps_inside_sqrt": False},
@@ -26,10 +26,10 @@ _FIXED: dict[str, dict[str, Any]] = {
 def resolve_layout(
     config: Config, ranks: int, on_gpu: bool, warmup_steps: int, total_steps: int
 ) -> Layout:
-    """One error names all that is wrong with the JSON."""
+    """Check the JSON and return the run's layout. One error lists everything that is wrong."""
     file, derive = read_ds_file(config.ds_config), partial(derive_layout, config, ranks, on_gpu)
-    of_recipe = _recipe_checks(file, config, warmup_steps, total_steps)
-    check_all([derive, partial(_check_schemas, file), *of_recipe])
+    recipe_checks = _recipe_checks(file, config, warmup_steps, total_steps)
+    check_all([derive, partial(_check_schemas, file), *recipe_checks])
     return derive()
 
 
@@ -53,18 +53,20 @@ def _check_schemas(file: DsFile) -> None:
 def _recipe_checks(
     file: DsFile, config: Config, warmup_steps: int, total_steps: int
 ) -> Iterator[Callable[[], None]]:
-    """What the recipe owns may stand in the JSON only as "auto" or with the same value."""
+    """Yield checks that the JSON gives the recipe's settings as "auto" or with the same value."""
     optim = config.optim
     yield partial(file.must_agree, "gradient_clipping", optim.clip, "optim.clip")
     yield partial(_check_optimizer_type, file, optim)
     scheduler = None if config.train.cooldown else _SCHEDULERS.get(optim.schedule)
-    owner = f"optim.schedule {optim.schedule}" + " with a cool-down" * bool(config.train.cooldown)
+    owner = f"optim.schedule {optim.schedule}"
+    if config.train.cooldown:
+        owner += " with a cool-down"
     yield partial(file.must_agree, "scheduler.type", scheduler or "one that DeepSpeed lacks", owner)
 
-    of_optimizer = _optimizer_params(file, optim)
-    yield partial(_check_optimizer_keys, file, optim, tuple(of_optimizer))
+    optimizer_params = _optimizer_params(file, optim)
+    yield partial(_check_optimizer_keys, file, optim, tuple(optimizer_params))
     owners: dict[str, dict[str, tuple[Any, str]]] = {
-        "optimizer.params": of_optimizer,
+        "optimizer.params": optimizer_params,
         "scheduler.params": {
             "warmup_min_lr": (0, "the warm-up"),
             "warmup_max_lr": (optim.lr, "optim.lr"),
@@ -85,7 +87,7 @@ def _check_optimizer_type(file: DsFile, optim: OptimConfig) -> None:
     if (given := file.get("optimizer.type")) is None:
         return
     name = str(given).lower()
-    if name == "adam":  # It is AdamW unless it says otherwise. With no decay the two are one.
+    if name == "adam":  # DeepSpeed's Adam is AdamW by default. With no decay the two are equal.
         if file.get("optimizer.params.adam_w_mode") is False and optim.weight_decay:
             raise file.refusal(
                 "optimizer.params.adam_w_mode", "optim.weight_decay is decoupled, as in AdamW"
@@ -106,29 +108,34 @@ def _check_optimizer_type(file: DsFile, optim: OptimConfig) -> None:
 
 def _optimizer_params(file: DsFile, optim: OptimConfig) -> dict[str, tuple[Any, str]]:
     """Return, for each key as DeepSpeed means it, the recipe's value and the settings behind it."""
-    own = {"lr": optim.lr, "weight_decay": optim.weight_decay, **optim.plugin_settings}
-    params = {key: (value, f"optim.{key}") for key, value in own.items()}
+    settings = {"lr": optim.lr, "weight_decay": optim.weight_decay, **optim.plugin_settings}
+    params = {key: (value, f"optim.{key}") for key, value in settings.items()}
     fixed = _FIXED.get(optim.name, {})
     params |= {key: (value, f"optim.name {optim.name}") for key, value in fixed.items()}
     if optim.name in ("adamw", "muon"):  # These choose an implementation, or are checked above.
         for key in "torch_adam", "fused", "foreach", "adam_w_mode", "ns_method":
             params[key] = file.get(f"optimizer.params.{key}"), ""
     if optim.name == "muon":
-        # Its muon_lr is a rate, at the original scale. lr serves the half that has none of its own.
-        rates = {"muon_lr": (optim.lr * own["muon_lr"], "optim.lr times optim.muon_lr")}
+        # DeepSpeed's muon_lr and adam_lr are whole rates, at the original scale. Its lr serves
+        # whichever of the two is not given.
+        rates = {"muon_lr": (optim.lr * settings["muon_lr"], "optim.lr times optim.muon_lr")}
         rates["adam_lr"] = params["lr"]
-        shared = [r for key, r in rates.items() if file.written(f"optimizer.params.{key}") is None]
-        unlike = (r for r in shared if r[0] != file.get("optimizer.params.lr"))
-        params["lr"] = next(unlike, (file.get("optimizer.params.lr"), ""))
+        given_lr = file.get("optimizer.params.lr")
+        params["lr"] = given_lr, ""
+        for key, rate in rates.items():
+            if file.written(f"optimizer.params.{key}") is None and rate[0] != given_lr:
+                params["lr"] = rate
+                break
         params |= rates | {"momentum": params["muon_momentum"]}
     return params
 
 
 def _check_optimizer_keys(file: DsFile, optim: OptimConfig, known: tuple[str, ...]) -> None:
-    """Another optimiser's key may stand there as "auto"."""
-    of_others = {name[6:] for name in declared_settings() if name.startswith("optim.")} - {*known}
-    only_keys(file, "optimizer.params", (*known, *of_others))
-    for key in sorted(of_others):
+    """Refuse unknown keys. Another optimiser's key is allowed only as "auto"."""
+    declared = {n.removeprefix("optim.") for n in declared_settings() if n.startswith("optim.")}
+    other_keys = declared - set(known)
+    only_keys(file, "optimizer.params", (*known, *other_keys))
+    for key in sorted(other_keys):
         if file.get(f"optimizer.params.{key}") is not None:
             raise file.refusal(f"optimizer.params.{key}", f"optim.name {optim.name} has no {key}")
     has_own_rate = optim.name == "muon" and file.get("optimizer.params.muon_lr") is not None

@@ -38,14 +38,15 @@ from vitscale.store.run_folder import Fallback
 
 
 class Engine:
-    """It takes `module` over: from then on, only `state` knows the parameters by name."""
+    """Trains an objective. It takes `module` over, so only `state` knows parameters by name."""
 
     def __init__(self, module: Objective, optim: OptimConfig, layout: Layout, world: World) -> None:
         self.module = module
         self.layout = layout
         self.world = world
         self._micro_steps = self._step = 0
-        self._names: dict[bool, list[str]] = {}  # of the metrics and sums, in training and not
+        # The metrics' and sums' names, in training and evaluation.
+        self._names: dict[bool, list[str]] = {}
         self.previews = module.previews(layout.micro_batch_size)
         named = module.saved_parameters()
         shapes = {name: tuple(p.shape) for name, p in named.items()}
@@ -53,8 +54,8 @@ class Engine:
         # DeepSpeed makes its masters from the weights that it is given, rounded or not.
         is_rounded = layout.precision == "bf16" or layout.has_bf16_linears
         exact = module.state_dict() if is_rounded else None
-        self._own, self._averages = ObjectiveState(module), Averages(module)
-        changing = [*self._own.parameters, *self._averages.follows]
+        self._objective_state, self._averages = ObjectiveState(module), Averages(module)
+        changing = [*self._objective_state.parameters, *self._averages.follows]
         frozen = shard_of_frozen({n: p for n, p in named.items() if n not in changing}, world)
         del named
 
@@ -76,36 +77,39 @@ class Engine:
         self.optimizer.bind(masters, trained, treatments, sharding)
         self._averages.bind(trained, self.flats, sharding)
         self.exchange: Exchange | None = None
-        refresh = self._route(masters)
-        for layer in module.modules():  # so that the model's shortcuts can tell a user's from ours
+        refresh = self._set_up_collectives(masters)
+        # Count our hooks, so that the model's shortcuts can tell a user's from them.
+        for layer in module.modules():
             vars(layer)["engine_hooks"] = count_hooks(layer) - hooks.get(layer, 0)
         averaged = self._averages.fragments
         self.state = TrainingState(
-            self._engine, shapes, trained, frozen, averaged, self._own, refresh, world
+            self._engine, shapes, trained, frozen, averaged, self._objective_state, refresh, world
         )
         if exact:
             self.state.restore(lambda _, name: exact[name], lambda _: ["weights"], 0)
         if world.device.type == "cuda" and masters[0].is_cpu:
-            torch.set_num_threads(cpus_per_rank())  # torchrun leaves an offloaded step only one
+            # torchrun would leave an offloaded step one thread.
+            torch.set_num_threads(cpus_per_rank())
         self.graphs = BlockGraphs(module, self.flats, world) if layout.cuda_graphs else None
         self.self_check = SelfCheck(module, self.flats, tuning, world)
 
     def __call__(self, *inputs: Any) -> Any:
-        """The module's forward pass. In stage 3 all ranks must make it together."""
+        """Run the module's forward pass. In stage 3 all ranks must call it together."""
         if self.graphs and self.module.training:
             self._capture_graphs(inputs)
             self.graphs.rewind()
         scores = self._engine(*inputs)
         if isinstance(scores, Scores):
             self._check_names([*scores.metrics, *(f"the sum {name}" for name in scores.sums)])
-            if self._own.has_hook and self.module.training:
-                self._own.add(scores.sums, self.world.device)
+            if self._objective_state.has_hook and self.module.training:
+                self._objective_state.add(scores.sums, self.world.device)
         return scores
 
     def check_kernels(self, inputs: list[tuple[Batch, RandomKey]]) -> bool:
-        """Hold the tuned path against the plain one, on the first of a step's micro-batches.
+        """Compare the tuned path with the plain one, on the first of a step's micro-batches.
 
-        All ranks call it together. It changes no state, and returns whether it could tell.
+        All ranks call it together. It changes no state, and returns whether the check was
+        conclusive.
         """
 
         def first() -> tuple[Batch, RandomKey]:
@@ -114,7 +118,7 @@ class Engine:
         if self.graphs:
             self.graphs.discard()
         is_tuned = self.world.device.type == "cuda" or self.self_check.tuning != Tuning()
-        if is_tuned and not self.self_check.run(first, lambda each: self._engine(*each).losses):
+        if is_tuned and not self.self_check.run(first, lambda args: self._engine(*args).losses):
             return False
         internals.release_gathered(self._engine)
         if self.graphs:
@@ -124,10 +128,10 @@ class Engine:
     def check_weights(self, step: int) -> None:
         """Stop unless every rank computes with the masters' weights. All ranks call it together."""
         wrong = self.state.unlike_masters(self._compute_weights())
-        own = f"{wrong[0]} is not its master weight" if wrong else None
+        problem = f"{wrong[0]} differs from its master weight" if wrong else None
         if self.state.has_own_replica():
-            own = "the weights are not those of rank 0"
-        if fault := self.world.first_of(lambda: own):
+            problem = "the weights are not those of rank 0"
+        if fault := self.world.first_of(lambda: problem):
             raise Fault(
                 f"The self-check has failed after step {step:,}. {fault}. No checkpoint has been "
                 "made of these weights. Run `vitscale doctor` on the same nodes, and leave out any "
@@ -136,11 +140,11 @@ class Engine:
 
     @torch.no_grad()
     def couple(self, inputs: Iterable[tuple[Batch, RandomKey]]) -> list[tuple[Batch, RandomKey]]:
-        """A step's micro-batches, each with what its loss needs of the whole global batch."""
+        """Return a step's micro-batches, each with what its loss needs of the global batch."""
 
-        def total(own: Tensor) -> Tensor:
-            dist.all_reduce(own)
-            return own
+        def total(tensor: Tensor) -> Tensor:
+            dist.all_reduce(tensor)
+            return tensor
 
         inputs = list(inputs)
         previews = [self._engine(batch, key, True) for batch, key in inputs]
@@ -156,15 +160,15 @@ class Engine:
         self._engine.backward(loss)
         self._micro_steps += 1
         if self._micro_steps % self.layout.accumulation:
-            self._engine.step()  # between updates it only counts
+            self._engine.step()  # Between updates, this only counts the micro-step.
 
     def before_update(self, step: int) -> None:
-        """The objective's schedules, for the update that makes `step`."""
+        """Apply the objective's schedules for the update that completes `step`."""
         self._step = step
         self.optimizer.rescale(self.module.treatment_schedule(step))
 
     def update(self, lr: float) -> Tensor:
-        """Clip and step. Returns the norm before clipping; if not finite, no step was made."""
+        """Clip and step. Return the norm before clipping. If it isn't finite, no step was made."""
         self.optimizer.lr, norm = lr, None
         if self.exchange:
             self.exchange.finish_reducing()
@@ -177,11 +181,11 @@ class Engine:
         return self._deepspeeds_norm() if norm is None else norm
 
     def after_update(self, step: int, grad_norm: Tensor) -> None:
-        """The objective's own changes, once `step` steps are done."""
+        """Update the objective's averaged modules and state, once `step` steps are done."""
         if self._averages.follows:
             self._averages.update(step, ~grad_norm.isfinite())
-        if self._own.has_hook:
-            self._own.after_step(step, ~grad_norm.isfinite(), self.flats)
+        if self._objective_state.has_hook:
+            self._objective_state.after_step(step, ~grad_norm.isfinite(), self.flats)
 
     def close(self) -> None:
         if self.exchange:
@@ -190,8 +194,11 @@ class Engine:
             self.graphs.discard()
         self._engine.destroy()
 
-    def _route(self, masters: list[Tensor]) -> Callable[[], None]:
-        """Settle who makes the collectives. Returns what gives the model the masters' values."""
+    def _set_up_collectives(self, masters: list[Tensor]) -> Callable[[], None]:
+        """Decide whether we or DeepSpeed make the collectives.
+
+        Return the function that copies the master weights into the model.
+        """
         engine, layout = self._engine, self.layout
         if layout.stage == 3:
             internals.order_gathers_after_steps(engine)
@@ -218,14 +225,14 @@ class Engine:
             with internals.gathered(flat) if self.layout.weights_move else nullcontext():
                 flat.await_whole()
                 yield from zip((member.name for member in flat.members), flat.views(), strict=True)
-        yield from ((name, self._own.tensor(name)) for name in self._averages.follows)
+        yield from ((name, self._objective_state.tensor(name)) for name in self._averages.follows)
 
     def _autocast(self) -> torch.autocast:
         enabled = self.layout.precision == "bf16 autocast"
         return torch.autocast(self.world.device.type, torch.bfloat16, enabled)
 
     def _check_names(self, names: list[str]) -> None:
-        """Each is reduced over the ranks, which would hang or pair up the wrong ones."""
+        """Refuse metric names that vary, since reducing them would hang or mix them up."""
         if (mode := self.module.training) not in self._names:
             self._names[mode] = self.world.on_first(lambda: names)
         if names != self._names[mode]:
@@ -237,7 +244,7 @@ class Engine:
     def _initialise_deepspeed(self, optimizer: Optimizer) -> None:
         # A group is sharded as a whole. With one for each flat, every rank has a shard of each.
         parameters: list[Tensor] = [flat.parameter for flat in self.flats]
-        groups = [[each] for each in parameters] if self.layout.scatters else [parameters]
+        groups = [[parameter] for parameter in parameters] if self.layout.scatters else [parameters]
         self.optimizer = Stepper(groups, optimizer)
         internals.disable_shared_memory_op()
         internals.use_default_group()
@@ -254,11 +261,11 @@ class Engine:
 def _sharding(
     shapes: dict[str, tuple[int, ...]], trained: list[Fragment], layout: Layout, world: World
 ) -> Sharding:
-    own = {part.name: part.span for part in trained if part.length}
+    spans = {part.name: part.span for part in trained if part.length}
     if not layout.stage:
-        replicas = Sharding(shapes, [own] * world.ranks, world.rank, world.host_group)
-        return Sharding(shapes, [own], 0, None, replicas)
-    return Sharding(shapes, world.on_all(lambda: own), world.rank, world.host_group)
+        replicas = Sharding(shapes, [spans] * world.ranks, world.rank, world.host_group)
+        return Sharding(shapes, [spans], 0, None, replicas)
+    return Sharding(shapes, world.on_all(lambda: spans), world.rank, world.host_group)
 
 
 def _prepare_units(module: nn.Module, layout: Layout) -> None:
@@ -269,7 +276,7 @@ def _prepare_units(module: nn.Module, layout: Layout) -> None:
 
 
 def _gather_whole(unit: Unit) -> None:
-    """Where DeepSpeed gathers it. Hooks inside a block would break its compiled graph."""
+    """Have DeepSpeed gather a unit as a whole. Hooks inside would break its compiled graph."""
     set_z3_leaf_module(unit, True)
     # DeepSpeed frees the weights once the input has its gradient: at once, if it needs none.
     if any(parameter.requires_grad for parameter in unit.parameters()):

@@ -32,6 +32,7 @@ class Exchange:
         layout: Layout,
         world: World,
     ) -> None:
+        """Reduces gradients and gathers weights, in place of DeepSpeed's own collectives."""
         self.masters = masters
         self.is_timed = False
         self._flats = flats
@@ -75,7 +76,7 @@ class Exchange:
             self.reduce(flat.parameter)
 
     def finish_reducing(self) -> None:
-        """The masters' gradients are then the sums over all ranks and micro-batches."""
+        """Wait until the masters' gradients are the sums over all ranks and micro-batches."""
         self._receive(leave=0)
         self.finish_gathering()  # The update may write a shard that a prefetch still reads.
 
@@ -98,7 +99,7 @@ class Exchange:
             flat.settle()
 
     def seconds_waited(self) -> float | None:
-        """How long the device stood still while `is_timed`, since the last call."""
+        """Return how long the device has waited while `is_timed`, since the last call."""
         waits, self._waits = self._waits, []
         return sum(wait() for wait in waits) if waits else None
 
@@ -110,7 +111,7 @@ class Exchange:
             master.grad = shard.float() if master.grad is None else master.grad.add_(shard)
 
     def _wait(self, work: Any) -> None:
-        """On a GPU it is the stream that waits, not the host."""
+        """Wait for a collective. On a GPU the stream waits, and the host goes on."""
         if not self.is_timed:
             work.wait()
         elif self._world.device.type == "cuda":

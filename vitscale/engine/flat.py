@@ -19,8 +19,8 @@ from vitscale.errors import UserError
 from vitscale.model.network import Unit, networks_linears
 
 FLATS = "engine_flats"
-_ALIGNMENT = 64  # elements. Matmuls and compiled kernels are slower on an unaligned address.
-_UNBOUND = torch.empty(0)  # not None, which a layer would take for having no such parameter
+_ALIGNMENT = 64  # In elements. Matmuls and compiled kernels are slower at an unaligned address.
+_UNBOUND = torch.empty(0)  # A layer would take None to mean that it has no such parameter.
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,10 @@ class Member:
 
 
 class Flat:
-    """It takes the place of `named`, which leave their layers' `parameters()`."""
+    """One long parameter that replaces those in `named`.
+
+    They leave their layers' `parameters()`.
+    """
 
     def __init__(
         self,
@@ -74,23 +77,27 @@ class Flat:
         self._stays_in_place = not layout.weights_move
         self._gathered: Tensor | None = None
         self._views: list[Tensor] = []
-        self.is_bound = False  # in this forward pass
-        self.trains = False  # whether that pass as a whole needs gradients
+        self.is_bound = False  # Whether the layers have their weights in this forward pass.
+        self.trains = False  # Whether that pass as a whole needs gradients.
         self.is_in_forward = False
-        self.fetch: Callable[[bool], None] | None = None  # starts gathering it, in stage 3
-        self.await_weights: Callable[[], None] | None = None  # while they are being gathered
-        self.divert: Callable[[Tensor], None] | None = None  # takes the gradient from DeepSpeed
+        # In stage 3, it starts gathering the flat.
+        self.fetch: Callable[[bool], None] | None = None
+        # It is set while a gather is under way.
+        self.await_weights: Callable[[], None] | None = None
+        # It takes the gradient in DeepSpeed's place.
+        self.divert: Callable[[Tensor], None] | None = None
 
     @property
     def whole(self) -> Tensor:
-        """The weights that the layers compute with, once `await_whole` has returned."""
+        """Return the weights that the layers compute with. Call `await_whole` first."""
         return self.parameter.data if self._gathered is None else self._gathered
 
     def place(self, gathered: Tensor) -> None:
-        """In stage 3, where the parameter itself is empty, say where its weights will be."""
+        """Say where the weights will be gathered. In stage 3 the parameter itself is empty."""
         self._gathered, self._views = gathered, []
 
     def await_whole(self, backward: bool = False) -> None:
+        """Gather the weights if need be, and wait for them."""
         if self.fetch:
             self.fetch(backward)
         self.settle()
@@ -111,6 +118,7 @@ class Flat:
             vars(member.layer)[member.attribute] = stand_in
 
     def settle(self) -> None:
+        """Wait for any gather that is under way."""
         if self.await_weights:
             self.await_weights()
             self.await_weights = None
@@ -124,9 +132,9 @@ class Flat:
         start = flat.storage_offset()
         return [flat.as_strided(shape, stride, start + at) for shape, stride, at in self._geometry]
 
-    def gradient(self, of_members: Sequence[Tensor]) -> Tensor | None:
-        """One pass joins them and casts them to the type in which they are summed."""
-        joined = self._join(of_members, self.parameter.grad_dtype)
+    def gradient(self, member_gradients: Sequence[Tensor]) -> Tensor | None:
+        """Join the members' gradients and cast them to the type of their sum, in one pass."""
+        joined = self._join(member_gradients, self.parameter.grad_dtype)
         return self.divert(joined) if self.divert else joined
 
     def _join(self, tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Tensor:
@@ -141,7 +149,7 @@ class _Split(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, flat: Flat) -> tuple[Tensor, ...]:
         ctx.flat = flat
-        # Not views in autograd's eyes, which would track each of them.
+        # `.data` hides from autograd that these are views, or it would track each of them.
         return tuple(view.data for view in flat.views())
 
     @staticmethod
@@ -164,15 +172,17 @@ def flatten(root: nn.Module, layout: Layout) -> list[Flat]:
         for owner in owners:
             users[owner].append(flat)
         if layout.weights_move:  # DeepSpeed gathers a module's parameters when it is called.
-            # Under the same name in every block, or each would be compiled anew.
+            # Use the same name in every block, or each would be compiled anew.
             name = f"flat_{str(dtype).removeprefix('torch.')}"
             root.get_submodule(owners[0]).register_parameter(name, flat.parameter)
     if not layout.weights_move:  # Nothing calls this list, so DeepSpeed gathers none of it.
         root.add_module(FLATS, nn.ParameterList(flat.parameter for flat in flats))
 
-    # Inside `forward`, not in a hook: a flat's gradient must be whole before stage 3's hooks run.
-    in_stage_3 = _with_moving_weights if layout.weights_move else _with_fetched_weights
-    run = in_stage_3 if layout.stage == 3 else _with_weights
+    # Bind inside `forward`, not in a hook: a gradient must be whole before stage 3's hooks run.
+    if layout.stage != 3:
+        run = _with_weights
+    else:
+        run = _with_moving_weights if layout.weights_move else _with_fetched_weights
     for name, unit in units.items():
         if users[name]:
             vars(unit)["forward"] = partial(run, users[name], unit.forward)
@@ -182,10 +192,14 @@ def flatten(root: nn.Module, layout: Layout) -> list[Flat]:
 
 
 def _refuse_to_list_parameters(root: nn.Module, flats: list[Flat]) -> None:
-    """A layer's own have left it, so a penalty over them, or freezing them, would do nothing."""
+    """Make `parameters()` raise in a forward pass.
+
+    The parameters have left their layers, so a penalty over them, or freezing them, would silently
+    do nothing.
+    """
 
     def listing(module: nn.Module, recurse: bool = True) -> Iterator[nn.Parameter]:
-        if flats[0].is_in_forward:  # at other times it is DeepSpeed that asks
+        if flats[0].is_in_forward:  # At other times it is DeepSpeed that asks.
             raise UserError(
                 "In a run, a trained module can't list or freeze its parameters, which ZeRO "
                 "shards. In score, read a layer's weight by name."
@@ -201,7 +215,7 @@ def _refuse_to_list_parameters(root: nn.Module, flats: list[Flat]) -> None:
 def _contents(
     root: nn.Module, units: dict[str, Unit], layout: Layout
 ) -> Iterator[tuple[list[str], torch.dtype, list[str]]]:
-    """For each flat: the modules that use it, its type, and its members' names."""
+    """Yield for each flat the modules that use it, its type, and its members' names."""
     unit_of = {layer: name for name, unit in units.items() for layer in unit.modules()}
     owned: dict[tuple[str, torch.dtype], list[tuple[str, int]]] = defaultdict(list)
     seen: dict[Tensor, str] = {}
@@ -236,21 +250,23 @@ def _contents(
 
 
 def _from_root(
-    flats: list[Flat], own: list[Flat], forward: Callable[..., Any], *inputs: Any
+    flats: list[Flat], root_flats: list[Flat], forward: Callable[..., Any], *inputs: Any
 ) -> Any:
+    """Run the root's forward pass, in which each flat is bound anew."""
     for flat in flats:
         flat.is_bound, flat.trains = False, torch.is_grad_enabled()
     flats[0].is_in_forward = True
     try:
-        return _with_weights(own, forward, *inputs)
+        return _with_weights(root_flats, forward, *inputs)
     finally:
         flats[0].is_in_forward = False
 
 
 def _with_weights(flats: list[Flat], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Bind the flats that this pass has not bound yet, and run `forward`."""
     for flat in flats:
         if not flat.is_bound:
-            with torch.set_grad_enabled(flat.trains):  # the first use may be under no_grad
+            with torch.set_grad_enabled(flat.trains):  # The first use may be under no_grad.
                 flat.bind()
     return forward(*args, **kwargs)
 
@@ -258,14 +274,15 @@ def _with_weights(flats: list[Flat], forward: Callable[..., Any], *args: Any, **
 def _with_fetched_weights(
     flats: list[Flat], forward: Callable[..., Tensor], *args: Any, **kwargs: Any
 ) -> Tensor:
-    """In stage 3 other blocks take over a block's buffer, so its backward pass fetches it again."""
+    """Run a block in stage 3. Others reuse its buffer, so its backward pass fetches it again."""
     awaits_backward = False
 
     def before_backward(_: object = None) -> None:
         nonlocal awaits_backward
-        for flat, own in zip(flats, weights, strict=True) if awaits_backward else ():
-            flat.await_whole(backward=True)
-            flat.assign(own)  # Eager recomputation runs the layers again.
+        if awaits_backward:
+            for flat, views in zip(flats, weights, strict=True):
+                flat.await_whole(backward=True)
+                flat.assign(views)  # Eager recomputation runs the layers again.
         awaits_backward = False
 
     def unpack(saved: Tensor) -> Tensor:
@@ -289,7 +306,7 @@ def _with_fetched_weights(
 def _with_moving_weights(
     flats: list[Flat], forward: Callable[..., Tensor], *args: Any, **kwargs: Any
 ) -> Tensor:
-    """DeepSpeed frees a flat after each pass, so no view of it may outlive the pass."""
+    """Run a block whose flats DeepSpeed gathers and frees. No view may outlive the pass."""
 
     def bind(_: object = None) -> None:
         with torch.set_grad_enabled(trains):
@@ -315,14 +332,18 @@ def _with_moving_weights(
         return gathered.as_strided(shape, stride, gathered.storage_offset() + offset)
 
     trains = torch.is_grad_enabled()
-    extents = [(f, (p := f.parameter).data_ptr(), p.data_ptr() + p.nbytes) for f in flats]
+    extents = []
+    for flat in flats:
+        start = flat.parameter.data_ptr()
+        extents.append((flat, start, start + flat.parameter.nbytes))
     bind()
-    # It keeps its node alive, which in torch 2.11 the node's Python object doesn't.
-    weight = getattr((first := flats[0].members[0]).layer, first.attribute)
+    # A weight keeps its autograd node alive. In torch 2.11 the node's Python object doesn't.
+    first = flats[0].members[0]
+    weight = getattr(first.layer, first.attribute)
     with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
         output = forward(*args, **kwargs)
     unbind()
-    if output.requires_grad:  # eager recomputation runs the layers again
+    if output.requires_grad:  # Eager recomputation runs the layers again.
         output.register_hook(bind)
         weight.grad_fn.register_hook(unbind)
     return output

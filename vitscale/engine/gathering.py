@@ -29,11 +29,11 @@ class Gatherer:
     def __init__(
         self, shards: dict[Flat, Tensor], layout: Layout, wait: Callable[[Any], None]
     ) -> None:
-        """`shards` are this rank's, in the order of their first use."""
+        """Give each flat a buffer. `shards` are this rank's, in the order of their first use."""
         self._shards = shards
         self._wait = wait
         self._buffers: dict[Flat, _Buffer] = {}
-        # For each flat, those to gather with it: in the forward pass, and in the backward pass.
+        # These are the flats to gather with each flat: in the forward pass, and in the backward.
         self._wanted: dict[Flat, tuple[list[Flat], list[Flat]]] = {}
         for flat in (flat for flat in shards if not flat.is_of_units):  # They stay gathered.
             self._place([flat], 1, 0)
@@ -43,18 +43,18 @@ class Gatherer:
 
     def fetch(self, flat: Flat, backward: bool = False) -> None:
         """Start gathering `flat`, unless it is there, and those that the pass needs next."""
-        for each in self._wanted[flat][backward]:
-            buffer = self._buffers[each]
-            if buffer.holds is each and buffer.is_current:
+        for wanted in self._wanted[flat][backward]:
+            buffer = self._buffers[wanted]
+            if buffer.holds is wanted and buffer.is_current:
                 continue
             if buffer.holds:
                 buffer.holds.settle()
-            buffer.holds, buffer.is_current = each, True
-            work = comm.all_gather_into_tensor(each.whole, self._shards[each], async_op=True)
-            each.await_weights = partial(self._wait, work)
+            buffer.holds, buffer.is_current = wanted, True
+            work = comm.all_gather_into_tensor(wanted.whole, self._shards[wanted], async_op=True)
+            wanted.await_weights = partial(self._wait, work)
 
     def forget(self) -> None:
-        """Call it when the shards have changed."""
+        """Mark all buffers as stale, because the shards have changed."""
         for buffer in self._buffers.values():
             buffer.is_current = False
 
@@ -74,5 +74,7 @@ def _buffers_and_prefetches(layout: Layout, length: int) -> tuple[int, int]:
         layout.stage3_size(key)
         for key in ("max_live_parameters", "max_reuse_distance", "prefetch_bucket_size")
     )
-    ahead = max(0, min(math.ceil(prefetched / length), live // length - 1)) * layout.overlaps
+    ahead = (
+        max(0, min(math.ceil(prefetched / length), live // length - 1)) if layout.overlaps else 0
+    )
     return max(1 + ahead, min(live, reused) // length), ahead

@@ -23,11 +23,11 @@ from vitscale.model.drop_path import Kept
 from vitscale.model.tuning import is_as_built
 
 _TOLERANCE = 0.1  # Attention's backward pass adds in no fixed order, and bf16 magnifies that.
-_SAMPLE_STRIDE = 61  # of the gradients that the check compares
+_SAMPLE_STRIDE = 61  # The check compares every so many elements of each gradient.
 
 
 class Graph:
-    """A CPU has no graphs. There, `work` runs again, through the same static buffers."""
+    """A CUDA graph of `work`. On a CPU, `work` runs again, through the same static buffers."""
 
     def __init__(self, work: Callable[[], Sequence[Tensor]], pool: Any) -> None:
         self._graph = torch.cuda.CUDAGraph() if pool else None
@@ -61,7 +61,7 @@ class BlockCall:
         members: list[Member],
         x: Tensor,
         options: dict[str, Any],
-        follows: bool,  # its input is the output of the call before it
+        follows: bool,  # whether its input is the output of the call before it
     ) -> None:
         self.follows = follows
         self.signature = _signature(forward, x, options)
@@ -85,11 +85,11 @@ class BlockCall:
         return self._needs_gradient or bool(self._members)
 
     def run_forward(self) -> list[Tensor]:
-        """From leaves of its own, so that the backward pass stops at this block."""
+        """Run the block on detached leaves, so that the backward pass stops at this block."""
         x = self.x.detach().requires_grad_(self._needs_gradient)
         with self._on_leaves(), torch.enable_grad():
             self._output = self._forward(x)
-        self._inputs = [x] * self._needs_gradient + self._leaves
+        self._inputs = [x, *self._leaves] if self._needs_gradient else list(self._leaves)
         return [self._output.detach()]
 
     def run_backward(self) -> Sequence[Tensor]:
@@ -104,7 +104,7 @@ class BlockCall:
             yield
         finally:
             self._bind(bound)
-            torch.clear_autocast_cache()  # or a cast would outlive the graph that it belongs to
+            torch.clear_autocast_cache()  # Otherwise a cast would outlive its graph.
 
     def _bind(self, weights: list[Tensor]) -> None:
         for member, weight in zip(self._members, weights, strict=True):
@@ -129,11 +129,13 @@ class _Replay(torch.autograd.Function):
             )
         _fill(call.output_gradient, gradient)
         call.backward_graph.replay()
-        of_others = [None] if ctx.needs_input_grad[1] else [None, None]
-        return *of_others, *call.backward_graph.outputs
+        no_gradients = [None] if ctx.needs_input_grad[1] else [None, None]
+        return *no_gradients, *call.backward_graph.outputs
 
 
 class BlockGraphs:
+    """Records the calls of all blocks as CUDA graphs, and replays them."""
+
     def __init__(self, root: nn.Module, flats: list[Flat], world: World) -> None:
         self.calls: list[BlockCall] = []
         self._root = root
@@ -141,22 +143,22 @@ class BlockGraphs:
         self._world = world
         self._mode: Literal["waiting", "record", "replay", "failed"] = "waiting"
         self._position = 0
-        self._ends: list[Tensor] = []  # of each chain of blocks, while they are being checked
+        self._ends: list[Tensor] = []  # The last output of each chain of blocks, during a check.
         self._is_checking = False
         members = [member for flat in flats for member in flat.members]
-        # Not a block that someone has changed, nor one whose frozen weights DeepSpeed gathers.
+        # Skip blocks that someone has changed, and those whose frozen weights DeepSpeed gathers.
         blocks: list[Any] = [inner for inner in root.modules() if is_as_built(inner)]
         for block in (b for b in blocks if not any(map(is_sharded, nn.Module.parameters(b)))):
             layers = set(block.modules())
-            own = [member for member in members if member.layer in layers]
-            vars(block)["run"] = partial(self._run, block, block.run, own)
+            block_members = [member for member in members if member.layer in layers]
+            vars(block)["run"] = partial(self._run, block, block.run, block_members)
 
     @property
     def await_capture(self) -> bool:
         return self._mode == "waiting"
 
     def rewind(self) -> None:
-        """Before each forward pass."""
+        """Start again at the first recorded call. Do this before each forward pass."""
         self._position = 0
 
     def discard(self) -> None:
@@ -166,15 +168,15 @@ class BlockGraphs:
             torch.cuda.empty_cache()
 
     def capture(self, inputs: tuple[Any, ...], autocast: Callable[[], Any]) -> str | None:
-        """Record the graphs, and hold one replayed pass against an ordinary one.
+        """Record the graphs, and compare one replayed pass with an ordinary one.
 
         If that fails on any rank, it returns why, and all ranks run their blocks as usual.
         """
         self._mode = "record"
-        ordinary = self._probe(inputs, autocast)  # it compiles and tunes the kernels too
+        ordinary = self._probe(inputs, autocast)  # This compiles and tunes the kernels too.
         failure = self._world.first_of(partial(self._try_to_capture, autocast))
         if not failure:
-            for call in self.calls:  # so that an input that isn't copied in shows
+            for call in self.calls:  # Zero the buffers, so that a missed copy shows.
                 torch._foreach_zero_([call.x, *chain(*call.indices)])
             self._mode = "replay"
             replayed = self._probe(inputs, autocast)
@@ -209,7 +211,9 @@ class BlockGraphs:
         else:
             output = self._replay(forward, x, options)
         if self._is_checking:
-            self._ends[len(self._ends) - follows :] = [output]
+            if follows:
+                self._ends.pop()
+            self._ends.append(output)
         return output
 
     def _replay(self, forward: Callable[..., Tensor], x: Tensor, options: dict[str, Any]) -> Tensor:
@@ -222,7 +226,7 @@ class BlockGraphs:
         return _Replay.apply(call, x, *call.weights)
 
     def _capture(self, autocast: Callable[[], Any]) -> None:
-        """In the order of the replays, so that all graphs can share one pool of memory."""
+        """Capture in the order of the replays, so that all graphs can share one memory pool."""
         pool = torch.cuda.graph_pool_handle() if self._world.device.type == "cuda" else None
         with autocast():
             for number, call in enumerate(self.calls):
@@ -240,7 +244,7 @@ class BlockGraphs:
             torch.cuda.synchronize()
 
     def _probe(self, inputs: tuple[Any, ...], autocast: Callable[[], Any]) -> dict[str, Tensor]:
-        """The last block's output in each pass, and the gradients of a projection of them.
+        """Return each pass's last output, and the gradients of a random projection of those.
 
         The loss wouldn't do: under a head that starts at zero, the blocks' gradients are zero.
         """
@@ -286,12 +290,16 @@ def _indices(options: dict[str, Any]) -> list[list[Tensor]]:
     """Return the tensors of drop path, dropout and RoPE, in lists that one kernel each can copy."""
     by_type = defaultdict(list)
     for value in options.values():
-        for tensor in value if isinstance(value, Kept) else [value] * isinstance(value, Tensor):
-            by_type[tensor.dtype].append(tensor)
+        if isinstance(value, Kept):
+            for tensor in value:
+                by_type[tensor.dtype].append(tensor)
+        elif isinstance(value, Tensor):
+            by_type[value.dtype].append(value)
     return list(by_type.values())
 
 
 def _signature(forward: Callable[..., Tensor], x: Tensor, options: dict[str, Any]) -> object:
+    """Return what must stay the same for a recorded call to be replayed."""
     values = (value.rows if isinstance(value, Kept) else value for value in options.values())
     return forward, x.shape, x.requires_grad, [getattr(v, "shape", v) for v in values]
 

@@ -32,35 +32,36 @@ class Fragment:
         return slice(self.start, self.start + self.length)
 
     def within(self, like_master: Tensor) -> Tensor:
-        """This fragment's view of the master, or of state that has its shape."""
+        """Return this fragment's view of the master, or of state that has the master's shape."""
         return like_master.detach().view(-1)[self.offset : self.offset + self.length]
 
 
 def disable_shared_memory_op() -> None:
-    """On a CPU it would compile for over a minute at the first start, and leak shared memory."""
+    """Stop DeepSpeed from building its CPU op, which takes a minute and leaks shared memory."""
     # Marking it incompatible would first probe every op, with a compiler, for seconds.
     vars(import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
 
 
 def vouch_for(optimizer: object) -> None:
-    """Or DeepSpeed warns in every run that it hasn't tested the class under ZeRO."""
+    """List the optimiser as supported, or DeepSpeed warns in every run that it is untested."""
     if type(optimizer) not in ZERO_SUPPORTED_OPTIMIZERS:
         ZERO_SUPPORTED_OPTIMIZERS.append(type(optimizer))
 
 
 def use_default_group() -> None:
-    """DeepSpeed would make a second communicator, with NCCL's time-out of 10 minutes."""
+    """Keep DeepSpeed from making a second communicator, with NCCL's time-out of 10 minutes."""
     groups._WORLD_GROUP = dist.group.WORLD
 
 
 def masters(engine: Any) -> list[Tensor]:
-    if engine.zero_optimization_stage() == 3:  # its groups are empty between steps
+    """Return the fp32 tensors that this rank's optimiser steps."""
+    if engine.zero_optimization_stage() == 3:  # Its groups are empty between steps.
         return list(engine.optimizer.fp32_partitioned_groups_flat)
     return [master for group in engine.basic_optimizer.param_groups for master in group["params"]]
 
 
 def fragments(engine: Any, flats: list[Flat]) -> Iterator[Fragment]:
-    """One for each trained parameter, even if empty. Only in stage 0 do the ranks' overlap.
+    """Yield a fragment of each trained parameter, even if empty. Ranks overlap only in stage 0.
 
     DeepSpeed's safe_get and safe_set functions differ by stage, gather whole tensors, and fail
     with several groups or with sizes that the ranks don't divide.
@@ -76,7 +77,7 @@ def fragments(engine: Any, flats: list[Flat]) -> Iterator[Fragment]:
 
 
 def _shard_of(engine: Any, flat: Flat) -> tuple[Tensor, int, range]:
-    """Element i of the flat, if it is in the range, is element `at + i` of the master."""
+    """Return a master, `at` and a range: the flat's element i in that range is master[at + i]."""
     stage, optimizer, rank = engine.zero_optimization_stage(), engine.optimizer, engine.global_rank
     parameter = flat.parameter
     if stage == 0:
@@ -102,12 +103,12 @@ def shards(engine: Any, flats: list[Flat]) -> list[Tensor]:
 
 
 def gathered(flat: Flat) -> AbstractContextManager[None]:
-    """Hold a flat whole, where DeepSpeed is the one to gather it."""
+    """Hold a flat whole, in layouts where DeepSpeed gathers it."""
     return GatheredParameters([flat.parameter])
 
 
 def reduce_in(engine: Any, dtype: torch.dtype) -> None:
-    """Under autocast, DeepSpeed's own reduction would ignore communication_data_type."""
+    """Make DeepSpeed reduce in `dtype`. Under autocast it ignores communication_data_type."""
     optimizer = engine.optimizer
     if getattr(optimizer, "torch_autocast_enabled", False):
         (bucket,) = optimizer.ipg_buckets.values()
@@ -115,14 +116,17 @@ def reduce_in(engine: Any, dtype: torch.dtype) -> None:
 
 
 def note_missing_gradients(block: nn.Module, *_: object) -> None:
-    """This hook comes before DeepSpeed's. A block that ran twice has none until its last pass."""
+    """Mark the flats that have no gradient yet, in a hook that runs before DeepSpeed's.
+
+    A block that ran twice has no gradient until its last backward pass.
+    """
     for flat in block._parameters.values():
         if flat is not None:
             vars(flat)["lacks_gradient"] = flat.grad is None
 
 
 def skip_missing_gradients(engine: Any) -> None:
-    """Stage 3 would reduce zeros for them, and then fail when the real ones join that bucket."""
+    """Skip the marked flats. Stage 3 would reduce zeros, then fail on the real gradients."""
     reduce = engine.optimizer.reduce_ready_partitions_and_remove_grads
 
     def reduce_if_real(parameter: Tensor) -> None:
@@ -161,7 +165,7 @@ def route_through(exchange: Exchange, engine: Any, update: Callable[[list[Tensor
         _override(
             optimizer,
             reduce_ready_partitions_and_remove_grads=on_gradient,
-            # The buffers of its own reduction.
+            # Free the buffers of DeepSpeed's own reduction.
             ipg_buckets={},
             grad_partitions_flat_buffer=None,
             grad_partitions_flat_buffers={},
@@ -177,7 +181,7 @@ def route_through(exchange: Exchange, engine: Any, update: Callable[[list[Tensor
 
 
 def _unhook_all_but_frozen(engine: Any) -> None:
-    """Stage 3 hooks every module, which costs more of the host's time than the rest of a step."""
+    """Remove needless stage 3 hooks, which cost the host more time than the rest of a step."""
     offload, root = engine.optimizer.parameter_offload, engine.module
     idle = [m for m in root.modules() if m is not root and not any(map(is_sharded, m.parameters()))]
     tables = {id(table) for m in idle for table in (m._forward_hooks, m._forward_pre_hooks)}
@@ -193,7 +197,10 @@ def is_sharded(parameter: nn.Parameter) -> bool:
 
 
 def order_gathers_after_steps(engine: Any) -> None:
-    """In stage 3. Nothing but a gather of small parameters would, and there may be none."""
+    """Make stage 3's gathers wait for each update.
+
+    DeepSpeed orders them only by a gather of small parameters, and there may be none.
+    """
     step = engine.optimizer.step
 
     def step_and_order(closure: None = None) -> None:
@@ -205,7 +212,7 @@ def order_gathers_after_steps(engine: Any) -> None:
 
 
 def _order_gathers(engine: Any) -> None:
-    """DeepSpeed gathers on a stream of its own, which must wait for the writes to the shards."""
+    """Make DeepSpeed's stream for gathers wait for the writes to the shards."""
     stream = engine.optimizer.parameter_offload._DeepSpeedZeRoOffload__allgather_stream
     if stream is not None:
         stream.wait_stream(torch.cuda.current_stream())
@@ -219,12 +226,12 @@ def release_gathered(engine: Any) -> None:
 
 def _override(target: object, **attributes: Any) -> None:
     for name, value in attributes.items():
-        getattr(target, name)  # a name that DeepSpeed has dropped must fail, not be passed over
+        getattr(target, name)  # This raises if DeepSpeed has dropped the name.
         setattr(target, name, value)
 
 
 def refresh_compute_weights(engine: Any) -> None:
-    """After the masters were written, where DeepSpeed makes the steps: renew the model's copy."""
+    """Copy the masters into the model's weights, in layouts where DeepSpeed makes the steps."""
     stage, optimizer = engine.zero_optimization_stage(), engine.optimizer
     if stage == 0:
         for low, full in _stage0_copies(engine):
@@ -240,7 +247,7 @@ def refresh_compute_weights(engine: Any) -> None:
 
 
 def _stage0_copies(engine: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each bf16 parameter with its master. In fp32 the parameters are their own masters."""
+    """Yield each bf16 parameter with its master. In fp32 the parameters are their own masters."""
     if engine.bfloat16_enabled():
         for low, full in zip(
             engine.optimizer.fp16_groups, engine.optimizer.fp32_groups, strict=True

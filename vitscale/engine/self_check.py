@@ -1,8 +1,9 @@
-"""Before a run's first step, its tuned blocks are held against plain ones, on its own devices.
+"""Compare a run's tuned blocks with plain ones before its first step, on its own devices.
 
 Each block runs on the real micro-batch, with the kernels that training will use. On a few samples,
 its output and all its gradients are compared with those of eager torch in fp32. The loss is then
-compared with that of a pass through plain blocks. What fails gives way, on all ranks alike.
+compared with that of a pass through plain blocks. A fast path that fails is turned off on all
+ranks.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,8 +28,9 @@ _MOST_LOGITS = 2**27  # Plain attention forms them all, so large images get fewe
 # A result may be off by a fraction of its size, plus a multiple of the plain path's own rounding
 # error. The loss may be off by that fraction. Each is given without FP8, and with it.
 _TOLERANCES = {False: (0.05, 3), True: (0.25, 48)}
-# A gradient can be nothing but rounding, as a key's bias's is. It is judged by its neighbours'.
-_OF_NEIGHBOURS = 0.25
+# A gradient can be pure rounding error, as a key bias's is. So its size is taken to be at least
+# this fraction of its neighbours'.
+_NEIGHBOUR_FRACTION = 0.25
 
 Results = dict[str, Tensor]
 
@@ -40,7 +42,7 @@ class _Finding(NamedTuple):
 
 class SelfCheck:
     def __init__(self, root: nn.Module, flats: list[Flat], tuning: Tuning, world: World) -> None:
-        """`tuning` is how the blocks of `root` run now."""
+        """Prepare to check the blocks of `root`, which run with `tuning`."""
         self.tuning = tuning
         self.fallbacks: list[Fallback] = []
         self._root = root
@@ -53,22 +55,22 @@ class SelfCheck:
     def run(self, prepare: Callable[[], Any], losses: Callable[[Any], Tensor]) -> bool:
         """Check `losses(prepare())`. All ranks call it together.
 
-        It returns False if a rank's inputs were not finite, so that nothing could be told.
+        Return False if a rank's inputs were not finite, so that the check was inconclusive.
         """
         while True:
             self._finding, self._seen, self._is_conclusive = None, set(), True
-            with self._standing_in(self._checked):
+            with self._replacing_blocks(self._checked):
                 tuned = losses(inputs := prepare()).detach()
-            with self._standing_in(self._plain):
+            with self._replacing_blocks(self._plain):
                 plain = losses(inputs).detach()
             self._compare_losses(tuned, plain)
             outcomes = self._world.on_all(lambda: (self._finding, self._is_conclusive))
-            found = [(rank, each) for rank, (each, _) in enumerate(outcomes) if each]
+            found = [(rank, finding) for rank, (finding, _) in enumerate(outcomes) if finding]
             if not found:
                 return all(is_conclusive for _, is_conclusive in outcomes)
-            self._give_way(*found[0])
+            self._fall_back(*found[0])
 
-    def _give_way(self, rank: int, finding: _Finding) -> None:
+    def _fall_back(self, rank: int, finding: _Finding) -> None:
         why = f"On rank {rank}, {finding.why}"
         if finding.remedy == self.tuning:
             raise Fault(
@@ -80,7 +82,7 @@ class SelfCheck:
         tune(self._root, self.tuning)
 
     @contextmanager
-    def _standing_in(self, run: Callable[..., Tensor]) -> Iterator[None]:
+    def _replacing_blocks(self, run: Callable[..., Tensor]) -> Iterator[None]:
         """Have `run` compute the blocks, and put torch's generators back afterwards."""
         device = self._world.device
         blocks = {name: m for name, m in self._root.named_modules() if is_as_built(m)}
@@ -91,9 +93,10 @@ class SelfCheck:
             with same_draws(device):
                 yield
         finally:
-            for block, own in before.items():
+            for block, earlier_run in before.items():
                 del vars(block)["run"]
-                vars(block).update({"run": own} if own else {})
+                if earlier_run:
+                    vars(block)["run"] = earlier_run
                 tune(block, self.tuning)
 
     def _checked(self, name: str, block: Block, x: Tensor, **options: Any) -> Tensor:
@@ -116,7 +119,7 @@ class SelfCheck:
         return _Call(block, self._members, x, options).plain_output()
 
     def _compare_losses(self, tuned: Tensor, plain: Tensor) -> None:
-        """By the median, since rounding can flip one sample's target, such as a teacher's class."""
+        """Compare by the median, as rounding can flip a sample's target, such as a teacher's."""
         if self._finding or not self._is_conclusive or _count_not_finite(plain):
             return
         error = ((tuned - plain).abs().median() / plain.abs().mean().clamp(min=1)).item()
@@ -126,7 +129,7 @@ class SelfCheck:
 
 
 def _remedy(call: "_Call", tuning: Tuning) -> Tuning:
-    """Find what is at fault, by eager runs, which need no compiling."""
+    """Return the tuning that avoids the fault. Eager runs find it, as they need no compiling."""
     eager = Tuning(failed_attention=tuning.failed_attention)
     while call.fault(eager):
         if eager == PLAIN:
@@ -150,7 +153,7 @@ class _Call:
         self._members = {f"{paths[m.layer]}.{m.attribute}": m for m in members if m.layer in paths}
         self.trains = torch.is_grad_enabled() and (x.requires_grad or bool(self._members))
         self._at_a_time = max(1, _MOST_LOGITS // (block.attn.heads * x.shape[1] ** 2))
-        # From the first to the last, where a kernel's edge cases are.
+        # Spread the samples from the first to the last, where a kernel's edge cases are.
         count = min(_SAMPLES, self._at_a_time, len(x))
         self._few = torch.linspace(0, len(x) - 1, count).round().long().to(x.device)
 
@@ -176,7 +179,7 @@ class _Call:
         if _count_not_finite(self.last_output, *results.values()):
             return "gave numbers that are not finite"
         rows = [
-            torch.stack([each.norm() for each in (e, self._rounded[n] - e, results[n] - e)])
+            torch.stack([tensor.norm() for tensor in (e, self._rounded[n] - e, results[n] - e)])
             for n, e in self._exact.items()
         ]
         figures = dict(zip(self._exact, torch.stack(rows).tolist(), strict=True))
@@ -186,8 +189,8 @@ class _Call:
         noise = 4 * torch.finfo(self._x.dtype).eps * stream
         for name, (size, rounding, off) in figures.items():
             neighbours = (figures[other][0] for other in figures if self._are_alike(name, other))
-            scale = max(size, _OF_NEIGHBOURS * max(neighbours))
-            allowed = fraction * scale + factor * rounding + noise * ("." not in name)
+            scale = max(size, _NEIGHBOUR_FRACTION * max(neighbours))
+            allowed = fraction * scale + factor * rounding + (0 if "." in name else noise)
             if not off <= allowed:
                 what = name if "." not in name else f"gradient of {name}"
                 return f"is off by {off / (scale or 1):.0%} in its {what}"
@@ -208,7 +211,7 @@ class _Call:
     def _results(
         self, tuning: Tuning, rows: Tensor | None = None, dtype: torch.dtype | None = None
     ) -> Results:
-        """Run on `rows`, or on all. Only the few samples give gradients, and are returned."""
+        """Run on `rows`, or on all. Return the output and gradients of the few checked samples."""
         x, few = self._x, self._few if rows is None else slice(None)
         x = (x if rows is None else x[rows]).detach().to(dtype).requires_grad_(x.requires_grad)
         tune(self._block, tuning)
@@ -223,8 +226,8 @@ class _Call:
             leaves = weights | ({"input's gradient": x} if x.requires_grad else {})
             with torch.autocast(x.device.type, enabled=False):
                 gradients = torch.autograd.grad(output, list(leaves.values()), direction)
-        results = {name: each.float() for name, each in zip(leaves, gradients, strict=True)}
-        if x.requires_grad:  # Less what passes straight through, which would hide the rest.
+        results = {name: tensor.float() for name, tensor in zip(leaves, gradients, strict=True)}
+        if x.requires_grad:  # Subtract what the residual passes on, which would hide the rest.
             passed = F.pad(self._direction, (0, 0, 0, x.shape[1] - output.shape[1]))
             results["input's gradient"] = results["input's gradient"][few] - passed
         return {"output": update} | results
@@ -232,16 +235,16 @@ class _Call:
     def _run(self, x: Tensor, rows: Tensor | None) -> Tensor:
         options = self._options
         if rows is not None:
-            options = {name: _of_rows(value, rows) for name, value in options.items()}
+            options = {name: _option_for_rows(value, rows) for name, value in options.items()}
         return Block.run(self._block, x, **options)
 
     def _are_alike(self, name: str, other: str) -> bool:
-        """Whether both are matrices, or both vectors, of one part of the block."""
+        """Return whether both are matrices, or both vectors, of one part of the block."""
         is_same_part = name.partition(".")[0] == other.partition(".")[0]
         return is_same_part and self._exact[name].ndim == self._exact[other].ndim
 
 
-def _of_rows(option: Any, rows: Tensor) -> Any:
+def _option_for_rows(option: Any, rows: Tensor) -> Any:
     """Return a block's option for some of the samples. Dropped ones are computed, with weight 0."""
     if isinstance(option, Kept):
         slots, all_rows = option.slots[rows], torch.arange(len(rows), device=rows.device)
@@ -252,24 +255,25 @@ def _of_rows(option: Any, rows: Tensor) -> Any:
 @contextmanager
 def _shadowed(tensors: dict[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
     """Have layers see these tensors in place of their attributes."""
-    before = {place: vars(place[0]).get(place[1]) for place in tensors}
+    before = {(layer, attribute): vars(layer).get(attribute) for layer, attribute in tensors}
     for (layer, attribute), tensor in tensors.items():
         vars(layer)[attribute] = tensor
     try:
         yield
     finally:
-        for (layer, attribute), own in before.items():
+        for (layer, attribute), original in before.items():
             del vars(layer)[attribute]
-            vars(layer).update({} if own is None else {attribute: own})
+            if original is not None:
+                vars(layer)[attribute] = original
         torch.clear_autocast_cache()
 
 
 @contextmanager
 def _as_leaves(members: dict[str, Member]) -> Iterator[Results]:
     """Stop the backward pass at the block's weights, so that no gradient reaches the engine."""
-    places = [(member.layer, member.attribute) for member in members.values()]
-    leaves = [getattr(*place).detach().requires_grad_() for place in places]
-    with _shadowed(dict(zip(places, leaves, strict=True))):
+    slots = [(member.layer, member.attribute) for member in members.values()]
+    leaves = [getattr(*slot).detach().requires_grad_() for slot in slots]
+    with _shadowed(dict(zip(slots, leaves, strict=True))):
         yield dict(zip(members, leaves, strict=True))
 
 

@@ -21,14 +21,14 @@ from vitscale.engine.world import World
 
 
 def shard_of_frozen(named: dict[str, nn.Parameter], world: World) -> list[Fragment]:
-    """DeepSpeed keeps no fp32 master of a frozen parameter, so one rank keeps it, on the host."""
+    """Return this rank's share of the frozen parameters, of which DeepSpeed keeps no master."""
     frozen = [(name, p) for name, p in named.items() if not p.requires_grad]
-    own = sorted(frozen, key=lambda named: named[1].numel())[world.rank :: world.ranks]
-    return [Fragment(name, 0, p.numel(), p.detach().clone(), 0) for name, p in own]
+    share = sorted(frozen, key=lambda named: named[1].numel())[world.rank :: world.ranks]
+    return [Fragment(name, 0, p.numel(), p.detach().clone(), 0) for name, p in share]
 
 
 def _sum_of_bits(values: Tensor) -> Tensor:
-    """The sum wraps round, so it is exact in any order. Devices write NaN in different ways."""
+    """Return a checksum. It wraps round, so it is exact in any order. All NaNs count alike."""
     bits = torch.int16 if values.dtype == torch.bfloat16 else torch.int32
     return values.nan_to_num().view(bits).sum(dtype=torch.int32)
 
@@ -41,7 +41,7 @@ class TrainingState:
         trained: list[Fragment],
         frozen: list[Fragment],
         averaged: list[Fragment],
-        own: ObjectiveState,
+        objective_state: ObjectiveState,
         refresh: Callable[[], None],  # It gives the model the masters' values.
         world: World,
     ) -> None:
@@ -51,30 +51,33 @@ class TrainingState:
         self._engine = engine
         self._refresh = refresh
         self._world = world
-        self._own = own
+        self._objective_state = objective_state
         self._optim = engine.basic_optimizer.optimizer.config
         self._masters = internals.masters(engine)
         self._optimizer_state = engine.basic_optimizer.state
         self._ema = {m: m.detach().clone() for m in self._masters} if self._optim.ema else {}
         self._trained = [part for part in trained if part.length]
-        of_masters = self._trained + [part for part in averaged if part.length]
-        of_state = [
-            Fragment(name, 0, math.prod(shapes[name]), own.tensor(name), 0)
-            for name in own.parameters[world.rank :: world.ranks]
+        master_fragments = self._trained + [part for part in averaged if part.length]
+        state_fragments = [
+            Fragment(name, 0, math.prod(shapes[name]), objective_state.tensor(name), 0)
+            for name in objective_state.parameters[world.rank :: world.ranks]
         ]
-        self._fragments = {part.name: part for part in of_masters + frozen + of_state}
-        sharded = of_masters if engine.zero_optimization_stage() else []
-        self._holders = self._find_holders(frozen + of_state + sharded)
+        self._fragments = {part.name: part for part in master_fragments + frozen + state_fragments}
+        sharded = master_fragments if engine.zero_optimization_stage() else []
+        self._holders = self._find_holders(frozen + state_fragments + sharded)
 
     @property
     def buffers(self) -> dict[str, Tensor]:
-        """The objective's and the optimiser's."""
-        of_objective = {name: self._own.tensor(name) for name in self._own.buffers}
-        return of_objective | self._engine.basic_optimizer.buffers
+        """Return the buffers of the objective and of the optimiser."""
+        state = self._objective_state
+        return {
+            name: state.tensor(name) for name in state.buffers
+        } | self._engine.basic_optimizer.buffers
 
     def unequal_among_ranks(self) -> list[str]:
-        """The state that should be the same on all ranks, and is not. All ranks call it."""
-        held = self.buffers | {name: self._own.tensor(name) for name in self._own.parameters}
+        """Name the state that should be equal on all ranks but is not. All ranks call it."""
+        state = self._objective_state
+        held = self.buffers | {name: state.tensor(name) for name in state.parameters}
         if not held:
             return []
         sums = self._world.on_all(lambda: [t.double().abs().sum().item() for t in held.values()])
@@ -83,24 +86,24 @@ class TrainingState:
 
     @torch.no_grad()
     def unlike_masters(self, weights: Iterable[tuple[str, Tensor]]) -> list[str]:
-        """Name those of these whole weights that are not their masters, rounded. All ranks call it.
+        """Name the whole `weights` that differ from their rounded masters. All ranks call it.
 
         Each rank sums the bits of its own fragments, so no weight need be sent for it.
         """
-        names, of_wholes, of_fragments = [], [], []
+        names, whole_sums, fragment_sums = [], [], []
         for name, weight in weights:
             part = self._fragments.get(name)
-            own = part.within(part.master).to(weight.dtype) if part else weight.flatten()[:0]
+            shard = part.within(part.master).to(weight.dtype) if part else weight.flatten()[:0]
             names.append(name)
-            of_wholes.append(_sum_of_bits(weight))
-            of_fragments.append(_sum_of_bits(own).to(weight.device))
-        found, expected = (torch.stack(each).cpu().long() for each in (of_wholes, of_fragments))
+            whole_sums.append(_sum_of_bits(weight))
+            fragment_sums.append(_sum_of_bits(shard).to(weight.device))
+        found, expected = (torch.stack(sums).cpu().long() for sums in (whole_sums, fragment_sums))
         if self._engine.zero_optimization_stage():
             dist.all_reduce(expected, group=self._world.host_group)
         return list(compress(names, ((found - expected) % 2**32).tolist()))
 
     def has_own_replica(self) -> bool:
-        """In stage 0, whether this rank's masters have left rank 0's. All ranks call it."""
+        """Return whether this rank's masters differ from rank 0's in stage 0. All ranks call it."""
         if self._engine.zero_optimization_stage():
             return False
         sizes = torch.stack([master.detach().abs().sum() for master in self._masters]).cpu()
@@ -108,8 +111,8 @@ class TrainingState:
 
     @property
     def kinds(self) -> list[str]:
-        of_optimizer = [kind for kind in self._optimizer_state[self._masters[0]] if kind != "step"]
-        return ["weights", *of_optimizer, *(["ema"] if self._ema else [])]
+        moments = [kind for kind in self._optimizer_state[self._masters[0]] if kind != "step"]
+        return ["weights", *moments, "ema"] if self._ema else ["weights", *moments]
 
     @property
     def optimizer_steps(self) -> int:
@@ -123,13 +126,13 @@ class TrainingState:
 
     @contextmanager
     def using_ema(self) -> Iterator[None]:
-        """The model computes with the averaged weights. All ranks enter together."""
+        """Have the model compute with the averaged weights. All ranks enter together."""
         self._swap_ema()
         yield
         self._swap_ema()
 
     def assign_writers(self) -> dict[str, int]:
-        """A rank for each parameter: the one that holds all of it, or else the least loaded."""
+        """Choose a rank to write each parameter: one that holds all of it, or the least loaded."""
         ranks = {name: next(iter(held)) for name, held in self._holders.items() if len(held) == 1}
         loads = [0] * self._world.ranks
         for name in sorted(self.shapes, key=lambda name: name not in ranks):
@@ -146,17 +149,17 @@ class TrainingState:
         for tag, (name, rank) in enumerate(ranks.items()):
             if name in self.frozen and kind not in ("weights", "ema"):
                 continue
-            own, holders = self._fragments.get(name), self._holders.get(name, {})
+            part, holders = self._fragments.get(name), self._holders.get(name, {})
             if rank != me:
-                if own and me in holders:
+                if part and me in holders:
                     transfers.append(
-                        dist.isend(self._view(own, kind).cpu().float(), rank, group, tag)
+                        dist.isend(self._view(part, kind).cpu().float(), rank, group, tag)
                     )
                 continue
             collected[name] = torch.empty(self.shapes[name])
             whole = collected[name].view(-1)
-            if own:
-                whole[own.span] = self._view(own, kind)
+            if part:
+                whole[part.span] = self._view(part, kind)
             for holder in holders.keys() - {me}:
                 transfers.append(dist.irecv(whole[holders[holder]], holder, group, tag))
         for transfer in filter(None, transfers):
@@ -200,7 +203,7 @@ class TrainingState:
         self._refresh()
 
     def _find_holders(self, unshared: list[Fragment]) -> dict[str, dict[int, slice]]:
-        """For each parameter that not all ranks have, those with a fragment, and its span."""
+        """Map each parameter that not all ranks have to the ranks that hold it, and their spans."""
         holders: dict[str, dict[int, slice]] = {name: {} for name in self.shapes}
         spans = self._world.on_all(lambda: {part.name: part.span for part in unshared})
         for rank, held in enumerate(spans):

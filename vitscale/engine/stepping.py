@@ -1,4 +1,4 @@
-"""Between DeepSpeed's flat shards and an optimiser's named tensors. It never waits for the GPU."""
+"""Run an optimiser of named tensors on DeepSpeed's flat shards, without waiting for the GPU."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ _RESERVED_KINDS = {"weights", "ema", "step", "buffer"}
 
 
 class Stepper(torch.optim.Optimizer):
-    """What DeepSpeed is given. Its groups only say what is sharded together."""
+    """The optimiser that DeepSpeed is given. Its groups only say what is sharded together."""
 
     sharding: Sharding
 
@@ -41,10 +41,10 @@ class Stepper(torch.optim.Optimizer):
         treatments: Mapping[str, ParamOptions],
         sharding: Sharding,
     ) -> None:
-        """Call it once DeepSpeed has partitioned. Until then, its trial steps do nothing."""
+        """Set up the state, once DeepSpeed has partitioned. Until then, steps do nothing."""
         self.sharding, self._treatments, kinds = sharding, treatments, self.optimizer.state
         for master in masters:
-            # Made early, state can be restored into, and a skipped first step leaves it defined.
+            # State is made early, so that it can be restored into, and exists after a skipped step.
             self.state[master] = {kind: torch.zeros_like(master) for kind in kinds}
             self.state[master]["step"] = torch.zeros((), device=master.device)
         for part in fragments:
@@ -60,14 +60,14 @@ class Stepper(torch.optim.Optimizer):
             )
 
     def rescale(self, factors_of: Callable[[str], ParamOptions] | None) -> None:
-        """Until the next call, each tensor has its treatment times these factors."""
+        """Multiply each tensor's learning rate and decay by these factors, until the next call."""
         if not (factors_of or self._is_rescaled):
             return
         self._is_rescaled = bool(factors_of)
         for tensor in (tensor for tensors in self._tensors.values() for tensor in tensors):
-            own = self._treatments[tensor.name]
+            base = self._treatments[tensor.name]
             factors = factors_of(tensor.name) if factors_of else ParamOptions(1, 1)
-            tensor.lr_scale, tensor.weight_decay = own[0] * factors[0], own[1] * factors[1]
+            tensor.lr_scale, tensor.weight_decay = base[0] * factors[0], base[1] * factors[1]
         for update in self._updates.values():
             vars(update).pop("groups", None)
 
@@ -85,7 +85,7 @@ class Stepper(torch.optim.Optimizer):
         return norm
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        """DeepSpeed calls it for all groups at once, or with one at a time left in."""
+        """Update the groups that DeepSpeed has left in, which are all of them or one."""
         if self._tensors:
             self.update([master for group in self.param_groups for master in group["params"]])
 
@@ -93,7 +93,7 @@ class Stepper(torch.optim.Optimizer):
         self._squares = {}
 
     def measured_squares(self) -> dict[str, list[float]]:
-        """By name, the squared norms of the gradient and of the update. All ranks call it."""
+        """Return each parameter's squared norms of gradient and update. All ranks call it."""
         measured, self._squares = self._squares or {}, None
         trained = {tensor.name for tensors in self._tensors.values() for tensor in tensors}
         names = [name for name in self.sharding.shapes if name in trained]
@@ -108,7 +108,7 @@ class Stepper(torch.optim.Optimizer):
 
     @contextmanager
     def _measuring(self, masters: list[Tensor]) -> Iterator[None]:
-        """The old weights wait on the host, since the device may have no room for them."""
+        """Measure an update. The old weights wait on the host, as the device may have no room."""
         tensors = [t for master in masters for t in self._tensors[master] if len(t.weight)]
         gradients = [norms([tensor.grad]) for tensor in tensors]
         before = [tensor.weight.to("cpu", copy=True) for tensor in tensors]
@@ -129,7 +129,7 @@ class Stepper(torch.optim.Optimizer):
         if self.optimizer.fused:
             update.grad_scale, update.found_inf = self._grad_scale, skipped
             self.optimizer.step(update)
-        elif skipped is None:  # DeepSpeed has clipped and checked
+        elif skipped is None:  # DeepSpeed has clipped and checked the gradients.
             self._step_in_place(update)
         else:
             self._step_unfused(update, masters, skipped.bool())
@@ -146,19 +146,19 @@ class Stepper(torch.optim.Optimizer):
             self._step_in_place(update)
 
     def _step_in_place(self, update: Update) -> None:
-        """State that the optimiser assigns anew is copied to where checkpoints read it."""
+        """Step, and copy any state that the optimiser reassigns to where checkpoints read it."""
         saved = [dict(tensor.state) for tensor in update.tensors]
         self.optimizer.step(update)
-        for tensor, own in zip(update.tensors, saved, strict=True):
-            if unknown := tensor.state.keys() - own.keys():
+        for tensor, before in zip(update.tensors, saved, strict=True):
+            if unknown := tensor.state.keys() - before.keys():
                 raise UserError(f"The optimiser must name {min(unknown)} in its state or buffers.")
-            for kind in (kind for kind in own if tensor.state[kind] is not own[kind]):
-                tensor.state[kind] = own[kind].copy_(tensor.state[kind])
+            for kind in (kind for kind in before if tensor.state[kind] is not before[kind]):
+                tensor.state[kind] = before[kind].copy_(tensor.state[kind])
 
 
 @contextmanager
 def undone_if(condition: Tensor, tensors: Sequence[Tensor]) -> Iterator[None]:
-    """The device decides, so the host need not wait to learn it."""
+    """Undo changes to `tensors` if `condition`. The device decides, so the host doesn't wait."""
     before = [tensor.clone() for tensor in tensors]
     yield
     for tensor, old in zip(tensors, before, strict=True):

@@ -30,18 +30,19 @@ def hold_as_buffers(objective: Objective, names: list[str]) -> None:
 
 
 def hold_small_frozen(objective: Objective, layout: Layout) -> None:
-    """Stage 3 keeps them whole too, but gathers each of them again after every step."""
+    """Hold small frozen parameters as buffers, or stage 3 gathers them again after every step."""
     most = float(layout.zero.get("stage3_param_persistence_threshold", _PERSISTENCE_THRESHOLD))
     named = objective.named_parameters()
     small = {name: p for name, p in named if not p.requires_grad and p.numel() <= most}
-    for parameter in small.values() if layout.precision == "bf16" else ():
-        parameter.data = parameter.data.bfloat16()
+    if layout.precision == "bf16":
+        for parameter in small.values():
+            parameter.data = parameter.data.bfloat16()
     hold_as_buffers(objective, list(small))
 
 
 class ObjectiveState:
     def __init__(self, objective: Objective) -> None:
-        """Before the engine takes the objective over."""
+        """List the objective's state. Do this before the engine takes the objective over."""
         self._objective = objective
         elsewhere = [objective.model, *objective.frozen(), *objective.averaged()]
         constant = {parameter for module in elsewhere for parameter in module.parameters()}
@@ -70,18 +71,18 @@ class ObjectiveState:
         with undone_if(skipped, list(held.values())):
             with self._as_written(flats):
                 self._objective.after_step(step, sums)
-            for name, tensor in held.items():  # an assignment, where a change in place was due
+            for name, tensor in held.items():  # Copy back what was assigned, not changed in place.
                 if (assigned := self.tensor(name)) is not tensor:
                     layer, attribute = _owner(self._objective, name)
                     layer._buffers[attribute] = tensor.copy_(assigned)
 
     @contextmanager
     def _as_written(self, flats: list[Flat]) -> Iterator[None]:
-        """The state's parameters are parameters again. Trained ones are out of reach."""
-        places = [_owner(self._objective, name) for name in self.parameters]
+        """Make the state's parameters parameters again, and put the trained ones out of reach."""
+        slots = [_owner(self._objective, name) for name in self.parameters]
         trained = {member.layer for flat in flats for member in flat.members}
         sharded = [m for m in self._objective.modules() if not trained.isdisjoint(m.modules())]
-        for layer, attribute in places:
+        for layer, attribute in slots:
             layer._parameters[attribute] = layer._buffers.pop(attribute)
         for module in sharded:
             vars(module).update(named_parameters=_refuse, state_dict=_refuse)
@@ -92,12 +93,12 @@ class ObjectiveState:
             flat.unbind()
         for module in sharded:
             del module.named_parameters, module.state_dict
-        for layer, attribute in places:
+        for layer, attribute in slots:
             layer._buffers[attribute] = layer._parameters.pop(attribute)
 
 
 def saved_buffers(module: nn.Module) -> list[str]:
-    """Those in its state dict."""
+    """Return the names of the buffers that are in the module's state dict."""
     kept = module.state_dict().keys()
     return [name for name, _ in module.named_buffers() if name in kept]
 
@@ -110,23 +111,23 @@ def _refuse(*_: object, **__: object) -> None:
 
 
 class _Unreadable:
-    """In a trained weight's place."""
+    """Stands in for a trained weight, and raises when it is used."""
 
     __getattr__ = __add__ = __mul__ = __rmul__ = __sub__ = __getitem__ = _refuse
     __torch_function__ = staticmethod(_refuse)
 
 
 class Averages:
-    """Each is kept in fp32 and sharded like the weights that it follows. All ranks get a copy."""
+    """Moving averages, in fp32 and sharded like the weights they follow. All ranks get a copy."""
 
     def __init__(self, objective: Objective) -> None:
-        """Before the engine takes the objective over."""
+        """Pair averages with their sources. Do this before the engine takes the objective over."""
         self._objective = objective
         names = {parameter: name for name, parameter in objective.named_parameters()}
         self.follows = {
-            names[own]: names[followed]
+            names[parameter]: names[followed]
             for average, source in objective.averaged().items()
-            for own, followed in zip(average.parameters(), source.parameters(), strict=True)
+            for parameter, followed in zip(average.parameters(), source.parameters(), strict=True)
             if followed.requires_grad
         }
         self._first = {name: objective.get_parameter(name).detach() for name in self.follows}
@@ -135,19 +136,20 @@ class Averages:
         self._copies: list[tuple[list[Tensor], list[list[Tensor]]]] = []  # for each type
 
     def bind(self, trained: list[Fragment], flats: list[Flat], sharding: Sharding) -> None:
-        of_name = {part.name: part for part in trained}
+        by_name = {part.name: part for part in trained}
         dtypes = {member.name: flat.parameter.dtype for flat in flats for member in flat.members}
         by_type: dict[torch.dtype, tuple[list[Tensor], list[list[Tensor]]]] = {}
         for name, source in self.follows.items():
-            part, (layer, attribute) = of_name[source], _owner(self._objective, name)
+            part, (layer, attribute) = by_name[source], _owner(self._objective, name)
             shard = self._first.pop(name).reshape(-1)[part.span].to(part.master, copy=True)
             self.fragments.append(replace(part, name=name, master=shard, offset=0))
             self._followed.append(part.within(part.master))
             whole = layer._buffers[attribute] = layer._buffers[attribute].to(dtypes[source])
             shards, targets = by_type.setdefault(whole.dtype, ([], [[] for _ in sharding.spans]))
             shards.append(shard)
-            for of_rank, spans in zip(targets, sharding.spans, strict=True):
-                of_rank += [whole.view(-1)[spans[source]]] if source in spans else []
+            for rank_targets, spans in zip(targets, sharding.spans, strict=True):
+                if source in spans:
+                    rank_targets.append(whole.view(-1)[spans[source]])
         self._copies = list(by_type.values())
 
     @torch.no_grad()
@@ -157,21 +159,23 @@ class Averages:
         moves = torch._foreach_sub(self._followed, shards)
         torch._foreach_mul_(moves, weight)
         torch._foreach_add_(shards, moves)
-        for own, targets in self._copies:
-            _gather_into(targets, own)
+        for local_shards, targets in self._copies:
+            _gather_into(targets, local_shards)
 
 
-def _gather_into(targets: list[list[Tensor]], own: list[Tensor]) -> None:
-    """Every rank's shards, into that rank's `targets`."""
-    like, lengths = next(t for each in targets for t in each), [list(map(len, t)) for t in targets]
-    longest, joined = max(map(sum, lengths)), torch.cat(own)
+def _gather_into(targets: list[list[Tensor]], local_shards: list[Tensor]) -> None:
+    """Gather every rank's shards into that rank's entry of `targets`."""
+    like = next(target for rank_targets in targets for target in rank_targets)
+    lengths = [list(map(len, rank_targets)) for rank_targets in targets]
+    longest, joined = max(map(sum, lengths)), torch.cat(local_shards)
     gathered = sent = like.new_empty(longest)
     sent[: len(joined)] = joined
     if len(targets) > 1:
-        dist.all_gather_into_tensor(gathered := like.new_empty(len(targets) * longest), sent)
-    for row, of_rank, sizes in zip(gathered.view(-1, longest), targets, lengths, strict=True):
-        if of_rank:
-            torch._foreach_copy_(of_rank, row[: sum(sizes)].split(sizes))
+        gathered = like.new_empty(len(targets) * longest)
+        dist.all_gather_into_tensor(gathered, sent)
+    for row, rank_targets, sizes in zip(gathered.view(-1, longest), targets, lengths, strict=True):
+        if rank_targets:
+            torch._foreach_copy_(rank_targets, row[: sum(sizes)].split(sizes))
 
 
 def _owner(root: nn.Module, name: str) -> tuple[Any, str]:

@@ -18,9 +18,9 @@ from vitscale.runtime.launcher import cpus_per_rank, export_placement, placement
 
 T = TypeVar("T")
 
-TIMEOUT = timedelta(minutes=60)  # ranks can be far apart after indexing, loading or compiling
+TIMEOUT = timedelta(minutes=60)  # Ranks can be far apart after indexing, loading or compiling.
 LOOPBACK_VARIABLES = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
-_stores: list[dist.Store] = []  # of the worlds that this process has left
+_stores: list[dist.Store] = []  # These belong to the worlds that this process has left.
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,14 @@ class World:
     ranks: int
     device: torch.device
     host_group: Any  # gloo, for what ranks tell each other without waiting for the GPU
-    is_adopted: bool = False
+    is_adopted: bool = False  # whether the caller made the process group
 
     @property
     def is_first(self) -> bool:
         return self.rank == 0
 
     def on_all(self, action: Callable[[], T]) -> list[T]:
-        """Every rank's result, on every rank. If any rank fails, all raise its Failure."""
+        """Return every rank's result, on every rank. If any rank fails, all raise its Failure."""
         outcomes: list[Any] = [None] * self.ranks
         dist.all_gather_object(outcomes, _attempt(action), group=self.host_group)
         return [_unwrap(outcome) for outcome in outcomes]
@@ -47,7 +47,7 @@ class World:
         return next((f"On rank {rank}, {fault}" for rank, fault in faults if fault), None)
 
     def on_first(self, action: Callable[[], T]) -> T:
-        """Rank 0 alone acts. All get its result, or raise its Failure."""
+        """Run `action` on rank 0 alone. All ranks get its result, or raise its Failure."""
         box: list[Any] = [_attempt(action) if self.is_first else None]
         dist.broadcast_object_list(box, src=0, group=self.host_group)
         return _unwrap(box[0])
@@ -130,7 +130,7 @@ def _fresh_store() -> dist.Store | None:
 
 def _claim_device(local_rank: int) -> torch.device:
     if device_type() != "cuda":
-        if "OMP_NUM_THREADS" not in os.environ:  # or every rank would take every core
+        if "OMP_NUM_THREADS" not in os.environ:  # Otherwise every rank would take every core.
             torch.set_num_threads(cpus_per_rank())
         return torch.device("cpu")
     if local_rank >= torch.cuda.device_count():

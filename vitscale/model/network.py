@@ -158,10 +158,14 @@ class Network(nn.Module):
         """Check the images' shape, and return the settings at their size and patch dropout."""
         config, patch = self.config, 1 if self.config.is_resnet else self.config.patch_size
         # Don't read the batch's size, which an exported graph leaves free.
-        channels, *size = [int(n) for n in images.shape[1:]] or [0]
+        shape = [int(n) for n in images.shape[1:]]
+        size = shape[1:]
         fits = (side >= patch and (config.drop_remainder or not side % patch) for side in size)
-        if channels != 3 or len(size) != 2 or not all(fits):
-            raise UserError(f"Expected (batch, 3, {patch}m, {patch}n), got {tuple(images.shape)}.")
+        if len(shape) != 3 or shape[0] != 3 or not all(fits):
+            raise UserError(
+                f"Expected images (batch, 3, height, width) whose sides are multiples of {patch}, "
+                f"but got {tuple(images.shape)}."
+            )
         if (tuple(size), self.patch_dropout) == (config.input_size, config.patch_dropout):
             return config
         update = {"image_size": tuple(size), "patch_dropout": self.patch_dropout}
@@ -171,7 +175,7 @@ class Network(nn.Module):
         """Check block numbers, and turn negative ones into those that they stand for."""
         count = self.config.layers
         if not numbers or not all(-count <= number < count for number in numbers):
-            raise UserError(f"blocks must be some of 0 to {count - 1}, not {list(numbers)}.")
+            raise UserError(f"blocks must be numbers from 0 to {count - 1}, not {list(numbers)}.")
         return [number % count for number in numbers]
 
 

@@ -1,1 +1,1 @@
-"""Arithmetic about models and hardware. Imports no torch."""
+"""Predict the memory and the speed of a run. Importing this package loads no torch."""

@@ -1,4 +1,4 @@
-"""The micro-batch, recomputation and graphs that suit a device, and what to change if none fits."""
+"""Choose the micro-batch, recomputation and graphs for a device, and advise if none fits."""
 
 import math
 from bisect import bisect_left
@@ -21,16 +21,17 @@ _GPU_RESERVE = 2 * GIB  # CUDA's context, NCCL's buffers and the libraries' work
 _CPU_RESERVE = GIB  # the interpreter and its libraries
 # Matmuls with fewer rows leave a GPU partly idle, and stages 2 and 3 reduce after each of them.
 _EFFICIENT_TOKENS = 8192
-_SLOWER_HOST = 1.25  # than the one that was measured. It also covers the jitter among many ranks.
+# Allow for a host this much slower than the measured one, and for jitter among ranks.
+_SLOWER_HOST = 1.25
 
 
 def usable_memory(total: int, on_gpu: bool) -> int:
-    """How much of a device's memory the predicted tensors may fill."""
+    """Return how much of a device's memory the predicted tensors may fill."""
     return int(_UNFRAGMENTED * total) - (_GPU_RESERVE if on_gpu else _CPU_RESERVE)
 
 
 def choose_fit(workload: Workload, usable: int) -> Fit:
-    """Settle what the run leaves open. If nothing fits, what needs the least memory.
+    """Choose the micro-batch and recomputation. If nothing fits, choose the least memory.
 
     Accumulating gradients repeats no work, so it comes before recomputing, for as long as the
     micro-batch stays large enough to keep a GPU busy.
@@ -52,16 +53,16 @@ def choose_fit(workload: Workload, usable: int) -> Fit:
     fitting = {}
     for level in levels:
         fitting[level] = [size for size in sizes if fits(fit(size, level))]
-        if enough in fitting[level]:  # so the others need not be traced
+        if enough in fitting[level]:  # Stop early, so that the other levels need no trace.
             break
-    # The first level that fits enough, or else the first that fits the most.
+    # Take the first level that fits enough, or else the first that fits the most.
     level = max(fitting, key=lambda level: min(max(fitting[level], default=0), enough))
     if not fitting[level]:
         return fit(sizes[0], levels[-1])
     if model.recompute != "auto" or level == "none":
         return fit(fitting[level][-1], level)
 
-    # Recomputation was only needed to get this far, and only in so many blocks.
+    # Recompute only for a micro-batch that is large enough, and in as few blocks as possible.
     size = next((size for size in fitting[level] if size >= enough), fitting[level][-1])
     most = model.recompute_blocks or model.depth
     blocks = bisect_left(range(most), True, key=lambda blocks: fits(fit(size, level, blocks)))
@@ -71,7 +72,7 @@ def choose_fit(workload: Workload, usable: int) -> Fit:
 def choose_graphs(
     workload: Workload, fit: Fit, usable: int, gpu: Gpu, phases: Sequence[Phase]
 ) -> Fit:
-    """Settle `cuda_graphs: auto`. They are on if they fit, and lift a limit that the host sets.
+    """Decide `cuda_graphs: auto`. Graphs are on if they fit and the host limits the step.
 
     Only the GPU's model and the run's settings enter, so the same job always chooses alike.
     """
@@ -92,8 +93,9 @@ def choose_graphs(
 
 
 def efficient_micro_batch(workload: Workload) -> int:
+    """Return the smallest micro-batch that keeps a GPU busy."""
     model = workload.model
-    if model.is_resnet:  # its third stage has a row for each 16 x 16 pixels
+    if model.is_resnet:  # Its third stage has a row for each 16 x 16 pixels.
         return math.ceil(_EFFICIENT_TOKENS * 256 / math.prod(model.input_size))
     calls = [call for call in workload.trace.calls if call.block is not None]
     rows = sum(call.passes * call.keep * call.shapes[0][0] for call in calls)
@@ -112,10 +114,10 @@ _WORTHWHILE = 0.97
 
 
 def ways_to_save_memory(workload: Workload) -> str:
-    """For a workload that is fitted: the next flag of each kind that would need less."""
+    """Describe a fitted workload's memory, and the next flag of each kind that needs less."""
     model, layout = workload.model, workload.layout
     level = model.recompute if model.recompute != "auto" else "none"
-    now = Fit(
+    current = Fit(
         micro_batch_size=layout.micro_batch_size,
         recompute=level,
         recompute_blocks=model.recompute_blocks,
@@ -123,7 +125,7 @@ def ways_to_save_memory(workload: Workload) -> str:
     )
 
     def changed(**fields: object) -> Workload:
-        return workload.fitted(now.model_copy(update=fields))
+        return workload.fitted(current.model_copy(update=fields))
 
     smaller = [size for size in divisors(layout.local_batch) if size < layout.micro_batch_size]
     in_all = "" if model.recompute_blocks is None else " --model.recompute_blocks null"
@@ -134,7 +136,7 @@ def ways_to_save_memory(workload: Workload) -> str:
             f"--model.recompute {more}{in_all}": changed(recompute=more, recompute_blocks=None)
             for more in LEVELS[LEVELS.index(level) :]
         },
-        {f"--ds_config {name}": workload.under(name).fitted(now) for name in _MORE_SHARDED},
+        {f"--ds_config {name}": workload.under(name).fitted(current) for name in _MORE_SHARDED},
     ]
 
     needed, lines = predict_memory(workload).total, []
@@ -150,22 +152,27 @@ def ways_to_save_memory(workload: Workload) -> str:
 
 
 def way_to_lift(limit: str, layout: Layout) -> str:
-    """What would make a step with this limit shorter, or cheaper."""
-    fewer = "fewer GPUs, each with a larger micro-batch"
+    """Return advice on how to make a step with this limit shorter or cheaper."""
     if limit == "loader":
         return (
             "Give each GPU more CPU cores, pack with --short_side, or on remote storage set "
             "data.disk_cache."
         )
+    fewer = "fewer GPUs, each with a larger micro-batch"
     if limit == "network":
-        once = ["--ds_config zero1, which reduces once a step"] * (
-            layout.stage == 0 or (layout.stage > 1 and layout.accumulation > 1)
-        )
-        in_bf16 = ['"communication_data_type": "bf16"'] * (layout.wire_type == "fp32")
-        return f"Use {', or '.join([*once, fewer, *in_bf16])}."
-    if limit == "host":
-        ways = ["--ds_config zero3, if it fits"] * layout.weights_move
-        ways += ["--train.compile true"] * (not layout.compiles)
-        ways += ["--train.cuda_graphs true"] * (not (layout.weights_move or layout.cuda_graphs))
-        return f"Use {', or '.join([*ways, fewer])}."
-    return "The GPUs are kept busy. More of them would shorten the run."
+        reduces_often = layout.stage == 0 or (layout.stage > 1 and layout.accumulation > 1)
+        ways = {
+            "--ds_config zero1, which reduces once a step": reduces_often,
+            fewer: True,
+            '"communication_data_type": "bf16"': layout.wire_type == "fp32",
+        }
+    elif limit == "host":
+        ways = {
+            "--ds_config zero3, if it fits": layout.weights_move,
+            "--train.compile true": not layout.compiles,
+            "--train.cuda_graphs true": not (layout.weights_move or layout.cuda_graphs),
+            fewer: True,
+        }
+    else:
+        return "The GPUs are kept busy. More of them would shorten the run."
+    return f"Use {', or '.join(way for way, helps in ways.items() if helps)}."

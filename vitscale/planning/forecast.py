@@ -29,7 +29,7 @@ from vitscale.planning.speed import (
 from vitscale.planning.workload import Workload
 
 _SHIPPED = ("zero0", "zero1", "zero2", "zero3")
-_WORTHWHILE = 0.95  # of the GPU-hours
+_WORTHWHILE = 0.95  # An alternative is shown if it takes under this fraction of the GPU-hours.
 _STAGE_3_HANDICAP = 1.02  # It sends more, so a gain within the model's error is not worth it.
 
 
@@ -47,7 +47,7 @@ class PhaseSpeed:
     steps: int
     images_per_s: float
     limit: Limit
-    loader_cores_per_gpu: int  # that would keep up with all else
+    loader_cores_per_gpu: int  # enough that the loader isn't the limit
 
 
 @dataclass(frozen=True)
@@ -103,13 +103,16 @@ class Forecast:
 
 
 def forecast(config: Config, gpus: int, cluster: Cluster, data: DataSet) -> Forecast:
-    """The speed is that of the recommended option or, if none fits, of the run's own."""
+    """Predict a run under each ZeRO stage.
+
+    The speed is that of the recommended option or, if none fits, of the run's own DeepSpeed JSON.
+    """
     result = _forecast(config, gpus, cluster, data)
     alternatives = []
     for flags, changed in _changes(config, gpus, cluster, result):
         try:
             other = _forecast(*changed, data)
-        except UserError:  # such as graphs with offload, or a JSON that fixes the accumulation
+        except UserError:  # The change is refused, as graphs are with offload.
             continue
         if other.recommended and other.gpu_hours < _WORTHWHILE * result.gpu_hours:
             figures = other.limit, other.images_per_s, other.hours, other.gpu_hours
@@ -125,16 +128,16 @@ def _forecast(config: Config, gpus: int, cluster: Cluster, data: DataSet) -> For
     asked = Workload.of(last_phase(config), gpus, on_gpu=True)
     phases = phases_of(config, data.samples // batch)
     option = partial(_option, phases=phases, usable=usable, cluster=cluster, data=data)
-    own, options = option(asked), [option(asked.under(name)) for name in _SHIPPED]
-    if own not in (replace(each, ds_config=own.ds_config) for each in options):
-        options.append(own)
-    if not any(each.fits for each in options) and config.ds_config != "zero3_offload":
+    given, options = option(asked), [option(asked.under(name)) for name in _SHIPPED]
+    if given not in (replace(other, ds_config=given.ds_config) for other in options):
+        options.append(given)
+    if not any(other.fits for other in options) and config.ds_config != "zero3_offload":
         options.append(option(asked.under("zero3_offload")))
     # The times are for bf16, so a JSON that trains in fp32 would only seem as fast.
-    fitting = [each for each in options if each.fits]
+    fitting = [other for other in options if other.fits]
     best = min(fitting, key=lambda o: (o.precision == "fp32", *_cost(o)), default=None)
 
-    chosen, steps = best or own, phases[-1].steps.stop
+    chosen, steps = best or given, phases[-1].steps.stop
     flops = _mean(phases, [replace(asked, config=phase.config).trace.flops for phase in phases])
     images_per_s = 1e3 * batch / chosen.milliseconds["step"]
     hours = steps * batch / images_per_s / 3600
@@ -164,14 +167,14 @@ def _forecast(config: Config, gpus: int, cluster: Cluster, data: DataSet) -> For
 
 
 def _changes(
-    config: Config, gpus: int, cluster: Cluster, now: Forecast
+    config: Config, gpus: int, cluster: Cluster, current: Forecast
 ) -> Iterator[tuple[str, tuple[Config, int, Cluster]]]:
-    if now.limit == "host" and config.train.cuda_graphs is False:
+    if current.limit == "host" and config.train.cuda_graphs is False:
         yield "--train.cuda_graphs true", (config.with_train(cuda_graphs=True), gpus, cluster)
-    if now.limit == "loader":
-        cores = now.loader_cores_per_gpu + 1
+    if current.limit == "loader":
+        cores = current.loader_cores_per_gpu + 1
         yield f"--cpus_per_gpu {cores}", (config, gpus, cluster._replace(cpus_per_gpu=cores))
-    if now.limit in ("host", "network"):
+    if current.limit in ("host", "network"):
         for fewer in (gpus // n for n in (2, 4, 8) if gpus % n == 0):
             yield f"--gpus {fewer}", (config, fewer, cluster)
 
@@ -229,6 +232,6 @@ def _on_gpu(option: Option) -> float:
 
 
 def _cost(option: Option) -> tuple[float, float, bool]:
-    """The shortest step; then the least work for the GPU; then the default stage."""
+    """Rank options by the shortest step, then the least GPU work, then the default stage."""
     handicap = _STAGE_3_HANDICAP if option.stage == 3 else 1
     return handicap * option.milliseconds["step"], _on_gpu(option), option.stage != 2

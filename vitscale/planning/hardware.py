@@ -32,7 +32,7 @@ class Cluster(NamedTuple):
 
 
 def listed_gpu(device_name: str) -> Gpu | None:
-    """For a name as CUDA reports it. A variant stands before its plain model in the table."""
+    """Look up a GPU by CUDA's name for it. The table lists a variant before its plain model."""
     name = f"-{device_name.lower().replace(' ', '-')}-"
     return next((gpu for part, gpu in GPUS.items() if f"-{part}-" in name), None)
 

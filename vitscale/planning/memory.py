@@ -14,7 +14,7 @@ _BUCKETS_IN_FLIGHT = 3  # one being filled, and two being reduced
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes."""
+    """The parts of a device's peak memory, in bytes."""
 
     weights: int
     gradients: int
@@ -42,7 +42,7 @@ def predict_memory(workload: Workload) -> Memory:
 
 
 def activation_bytes(workload: Workload) -> int:
-    """What one micro-batch leaves for the backward pass, with the copies of weights."""
+    """Return the bytes that a micro-batch saves for the backward pass, with copies of weights."""
     trace, samples = workload.trace, workload.layout.micro_batch_size
     saved, streams = trace.saved.at(samples), set(trace.saved_streams)
     for call in filter(lambda call: call.trains, trace.calls):
@@ -54,19 +54,22 @@ def activation_bytes(workload: Workload) -> int:
 
 
 def saved_by(call: Call, level: Recompute, workload: Workload) -> float:
-    """Apart from its input and its output."""
+    """Return the bytes that a unit saves for the backward pass, apart from its input and output."""
     rows, layout = workload.samples_in(call), workload.layout
     saved = call.trace_at(level).saved.at(*rows)
     if not isinstance(call.unit, Block) or level == "full":
         return saved
-    # Not for a last block that computes few tokens, which would take as long to trace again.
+    # Skip a last block that computes few tokens, which would take as long to trace again.
     if layout.compiles and call.shapes[0] == call.shapes[1]:
         saved += call.compiled_less_eager().at(*rows)
     return saved + layout.fp8 * call.kernels  # the weights in FP8, a byte each
 
 
 def _state(workload: Workload) -> tuple[int, int, int]:
-    """Stage 1 shards the optimiser's state, stage 2 the gradients too, stage 3 the weights too."""
+    """Return the bytes of a rank's weights, gradients and optimiser state.
+
+    Stage 1 shards the optimiser's state, stage 2 the gradients too, and stage 3 the weights too.
+    """
     optim, layout, stage = workload.config.optim, workload.layout, workload.layout.stage
     moments, trace = len(workload.optimizer.state), workload.trace
     # In stages 0 and 3, fp32 weights are their own masters, if both are in the same place.
@@ -76,18 +79,18 @@ def _state(workload: Workload) -> tuple[int, int, int]:
     # Stage 1 shards the gradients as they come, but only in the last micro-step.
     as_they_come = (layout.overlaps or layout.scatters) and layout.accumulation == 1
     gradients = workload.gradient_bytes * _held(workload, from_stage=1 if as_they_come else 2)
-    if layout.scatters:  # a shard is summed in fp32
+    if layout.scatters:  # A shard is summed in fp32.
         gradients = max(gradients, 4 * workload.held_parameters)
     weights = workload.bytes_of_weights(_held(workload, from_stage=3, with_frozen=True))
     optimizer += 4 * trace.averaged // (layout.ranks if stage else 1)
-    whole = workload.bytes_of_weights(trace.averaged) + trace.state_bytes  # in every stage
+    whole = workload.bytes_of_weights(trace.averaged) + trace.state_bytes  # No stage shards these.
     if workload.offloads("optimizer"):
         optimizer, gradients = 0, gradients if stage == 1 else 0
-    return whole + weights * (not workload.offloads("param")), gradients, optimizer
+    return whole + (0 if workload.offloads("param") else weights), gradients, optimizer
 
 
 def _held(workload: Workload, from_stage: int, with_frozen: bool = False) -> int:
-    """A rank's count of numbers, of something that is sharded in `from_stage` and above."""
+    """Return how many numbers a rank holds of something that is sharded from `from_stage` on."""
     layout = workload.layout
     shards = layout.ranks if layout.stage >= from_stage else 1
     count = workload.trace.parameters if with_frozen else workload.trace.trained
@@ -95,17 +98,17 @@ def _held(workload: Workload, from_stage: int, with_frozen: bool = False) -> int
 
 
 def _backward_extra(workload: Workload) -> float:
-    """One unit at a time is recomputed, and has gradients of its activations and weights."""
+    """Return the extra bytes of the backward pass: one unit's recomputation and gradients."""
     layout, model = workload.layout, workload.model
     calls = [call for call in workload.trace.calls if call.trains]
 
     def in_unit(call: Call) -> float:
-        (samples, kept), own = workload.samples_in(call), saved_by(call, "none", workload)
-        if not isinstance(call.unit, Block):  # and as much again for the gradients
-            return 2 * (own + samples * call.streams[1].per_sample)
+        (samples, kept), saved = workload.samples_in(call), saved_by(call, "none", workload)
+        if not isinstance(call.unit, Block):  # Its gradients take as much again.
+            return 2 * (saved + samples * call.streams[1].per_sample)
         stream = 3 * samples * call.shapes[0].numel() * workload.weight_bytes
         hidden = 2 * kept * call.shapes[0][0] * call.hidden * workload.matmul_bytes
-        return own * (call.level(model) != "none") + stream + hidden + 4 * call.parameters
+        return saved * (call.level(model) != "none") + stream + hidden + 4 * call.parameters
 
     # Eager autocast keeps every cast weight until the forward pass ends, recomputed or not.
     caches = layout.precision == "bf16 autocast" and not (
@@ -116,18 +119,21 @@ def _backward_extra(workload: Workload) -> float:
 
 
 def _second_gradients(workload: Workload) -> int:
-    """DeepSpeed's own stages 1 and 2 reduce a later micro-step into a new shard, then add it."""
+    """Return the second shard into which DeepSpeed's stages 1 and 2 reduce later micro-steps."""
     layout = workload.layout
     accumulates = layout.stage in (1, 2) and layout.accumulation > 1 and not layout.scatters
     on_device = not workload.offloads("optimizer")
-    return accumulates * on_device * workload.weight_bytes * _held(workload, from_stage=1)
+    if accumulates and on_device:
+        return workload.weight_bytes * _held(workload, from_stage=1)
+    return 0
 
 
 def _communication(workload: Workload) -> int:
+    """Return the bytes of the buffers for collectives during the backward pass."""
     layout, parameters = workload.layout, workload.trace.parameters
     if layout.stage == 0:
-        return 0  # it reduces after the backward pass
-    if layout.scatters:  # and the layers' gradients, before they are joined
+        return 0  # Stage 0 reduces after the backward pass.
+    if layout.scatters:  # The 2 is for the layers' gradients, before they are joined.
         buckets = workload.flat_size * (_BUCKETS_IN_FLIGHT * workload.wire_bytes + 2)
     else:
         size = max(workload.weight_bytes, workload.wire_bytes)
@@ -138,7 +144,7 @@ def _communication(workload: Workload) -> int:
 
 
 def _static_buffers(workload: Workload) -> float:
-    """CUDA graphs keep each block's output, and the gradients of its input and its weights."""
+    """Return what CUDA graphs keep: each block's output, and its input and weight gradients."""
     layout = workload.layout
     streams = sum(2 * c.passes * c.shapes[0].numel() for c in workload.trace.calls if c.trains)
     gradients = workload.bytes_of_weights(workload.trace.trained)
@@ -148,10 +154,10 @@ def _static_buffers(workload: Workload) -> float:
 
 
 def _update_extra(workload: Workload) -> int:
-    """DeepSpeed flattens gradients to reduce them, or to step in fp32."""
+    """Return the extra bytes of an update, for flattened gradients and temporaries."""
     layout, parameters = workload.layout, workload.trace.trained
     shard = 4 * workload.held_parameters * (not workload.offloads("optimizer"))
-    optimizer = workload.optimizer  # an unfused one's state is copied, in case the step is skipped
+    optimizer = workload.optimizer  # An unfused one's state is copied, in case the step is skipped.
     updates = shard * (optimizer.temporaries + (not optimizer.fused) * (1 + len(optimizer.state)))
     if layout.scatters:
         return updates
@@ -162,5 +168,5 @@ def _update_extra(workload: Workload) -> int:
 
 
 def _input(workload: Workload) -> int:
-    """Two uint8 batches, the one in use in fp32, and the next one while it is mixed."""
+    """Return the bytes of two uint8 batches, the current one in fp32, and the next as it mixes."""
     return workload.layout.micro_batch_size * 3 * workload.trace.pixels * (2 + 3 * 4)

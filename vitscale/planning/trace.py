@@ -36,11 +36,11 @@ log = logging.getLogger(__name__)
 # Primes that no layer's size is a multiple of: the samples, and those that drop path keeps.
 _SAMPLES, _FEW_KEPT, _MOST_KEPT = 1009, 251, 761
 _KEY = RandomKey(0, 0, 0)
-_DIFFERENCES: dict[Any, "Bytes"] = {}  # each takes seconds, and serves every ZeRO stage
+_DIFFERENCES: dict[Any, "Bytes"] = {}  # Each takes seconds to trace, and serves every ZeRO stage.
 
 
 class Numerics(NamedTuple):
-    """All of a layout that decides the tensors' types."""
+    """The parts of a layout that decide the tensors' types."""
 
     precision: Literal["fp32", "bf16 autocast", "bf16"] = "fp32"
     has_bf16_linears: bool = False
@@ -64,7 +64,7 @@ class Stream(NamedTuple):
 
 
 class UnitTrace(NamedTuple):
-    saved: Bytes  # but for the input and the output
+    saved: Bytes  # apart from the input and the output
     saves_input: bool
     saves_output: bool
     flops: float  # for each sample that it computes, forward and backward
@@ -78,19 +78,22 @@ class Call:
     unit: Unit
     block: int | None  # its number, if it is one of the model's blocks
     passes: float  # its batch over the step's, as when two views go through it at once
-    keep: float
+    keep: float  # the fraction of samples that drop path keeps
     trains: bool
     shapes: tuple[torch.Size, torch.Size]  # of one sample's input and output
     streams: tuple[Stream, Stream]
     parameters: int
     kernels: int  # the weights of its matmuls
     hidden: int  # the widest input of its Linear layers
-    rotates: bool  # its queries and keys
+    rotates: bool  # whether RoPE rotates its queries and keys
     trace_at: Callable[[Recompute], UnitTrace]
     compiled_less_eager: Callable[[], Bytes]
 
     def level(self, model: ModelConfig) -> Recompute:
-        """Traced units recompute in full if they follow the run's setting."""
+        """Return this call's level of recomputation.
+
+        The trace is made with "full", so a unit that has that level follows the run's setting.
+        """
         if self.block is not None:
             return model.recompute_level(self.block)
         if self.unit.recompute != "full":
@@ -100,6 +103,8 @@ class Call:
 
 @dataclass
 class Trace:
+    """An objective's parameter counts, and what one pass through it computes and saves."""
+
     parameters: int
     trained: int
     linear: int  # the parameters that autocast lets be held in bf16
@@ -115,19 +120,20 @@ class Trace:
 
     @property
     def flops(self) -> float:
-        """Of the matmuls for one image, in the mean, with no recomputation."""
+        """Return the mean FLOPs of the matmuls for one image, with no recomputation."""
         in_units = (c.passes * c.keep * c.trace_at("none").flops for c in self.calls)
         return self.outer_flops + sum(in_units)
 
 
 def trace_of(config: Config, numerics: Numerics | None = None) -> Trace:
+    """Trace a run's objective. Runs that differ only in their layout share a cached trace."""
     model = {"recompute": "full", "recompute_blocks": None, "num_classes": config.model.classes}
-    if (own := objective_class(config).classes(config)) is not None:
-        model["num_classes"] = own
+    if (classes := objective_class(config).classes(config)) is not None:
+        model["num_classes"] = classes
     if head := objective_class(config).fixed_head(config):
         model["num_classes"] = head.classes
     alike = config.with_model(**model).with_train(cuda_graphs=False)
-    if objective_class(config).previews is not Objective.previews:  # it needs the whole batch
+    if objective_class(config).previews is not Objective.previews:  # It needs the whole batch.
         alike = alike.with_train(batch_size=_SAMPLES)
     alike = alike.model_copy(update={"ds_config": "", "output": None})
     return _trace(alike, objective_class(config), numerics or Numerics())
@@ -144,7 +150,7 @@ def _trace(config: Config, _objective: type, numerics: Numerics) -> Trace:
             return _Tracer(config, numerics, create_objective).run()
         except Failure:
             raise
-        except Exception as error:  # its code is the user's
+        except Exception as error:  # The objective's code may be a user's.
             log.warning(
                 "The objective %s can't be traced without data, so memory and FLOPs are predicted "
                 "for the model alone. %s",
@@ -156,7 +162,9 @@ def _trace(config: Config, _objective: type, numerics: Numerics) -> Trace:
 class _ModelAlone(Objective):
     def score(self, images: Tensor, batch: Batch, key: RandomKey) -> Scores:
         tokens = [self.model(view, key, output="tokens") for view in batch.views]
-        return Scores(torch.stack([each.mean(dim=(1, 2)) for each in tokens]).sum(dim=0))
+        return Scores(
+            torch.stack([view_tokens.mean(dim=(1, 2)) for view_tokens in tokens]).sum(dim=0)
+        )
 
 
 class _Tracer:
@@ -172,7 +180,7 @@ class _Tracer:
         self._make_fake()
         self._weights = {_storage(p) for p in (*objective.parameters(), *objective.buffers())}
         self._units: dict[Any, UnitTrace] = {}
-        self._streams: list[Tensor] = []  # alive, so that no storage's address is used twice
+        self._streams: list[Tensor] = []  # Keeping them alive means that no address is used twice.
         self._outer = _Counter()
 
     def run(self) -> Trace:
@@ -198,7 +206,7 @@ class _Tracer:
         return trace
 
     def _stand_in(self, unit: Unit, block: int | None, x: Tensor, **options: Any) -> Tensor:
-        """Notes the call, and gives an output of the right shape, for which nothing is saved."""
+        """Record a unit's call, and return an output of the right shape, with nothing saved."""
         is_block, learns = isinstance(unit, Block), any(p.requires_grad for p in unit.parameters())
         drops = any(isinstance(option, Kept) for option in options.values())
         keep = 1 - unit.drop_path if isinstance(unit, Block) and drops else 1.0
@@ -206,11 +214,13 @@ class _Tracer:
         plain = {name: value for name, value in options.items() if not isinstance(value, Kept)}
         if (rope := plain.get("rope")) is not None:
             plain["rope"] = (_SAMPLES,) * (rope.ndim - 2) + rope.shape[-2:]
-        kept = 0 if not drops else _MOST_KEPT if keep >= 0.5 else _FEW_KEPT
+        kept = 0
+        if drops:
+            kept = _MOST_KEPT if keep >= 0.5 else _FEW_KEPT
         shapes = tuple(p.shape for p in unit.parameters())
+        kind = type(unit), learns, shapes, "" if is_block else repr(unit)
         inputs = _Inputs(
-            *(x.shape[1:], x.dtype, x.requires_grad, trains, kept, tuple(plain.items())),
-            kind=(type(unit), learns, shapes, repr(unit) * (not is_block)),
+            x.shape[1:], x.dtype, x.requires_grad, trains, kept, tuple(plain.items()), kind
         )
         with self._outer.paused():
             like = self._unit_at(unit, inputs, "none").output
@@ -223,7 +233,11 @@ class _Tracer:
         )
         self._trace.calls.append(
             Call(
-                *(unit, block, len(x) / _SAMPLES, keep, trains),
+                unit=unit,
+                block=block,
+                passes=len(x) / _SAMPLES,
+                keep=keep,
+                trains=trains,
                 shapes=(x.shape[1:], like.shape[1:]),
                 streams=(first, second),
                 parameters=sum(shape.numel() for shape in shapes),
@@ -256,7 +270,7 @@ class _Tracer:
         return UnitTrace(saved, ends[0] in counter.saved, ends[1] in counter.saved, flops, output)
 
     def _compiled_less_eager(self, unit: Unit, inputs: "_Inputs") -> Bytes:
-        """The compiler recomputes some cheap results of its own accord, and saves others."""
+        """Return how many more bytes a block saves when it is compiled, which may be negative."""
         model, (precision, _, on_gpu) = self._config.model, self._numerics
         key = inputs, precision, on_gpu, model.dropout, model.attention, model.gelu
         if key not in _DIFFERENCES:
@@ -296,7 +310,7 @@ class _Tracer:
 
 
 class _Inputs(NamedTuple):
-    """Calls for which all of this is equal cost the same."""
+    """A description of a unit's inputs. Calls with equal descriptions cost the same."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -309,7 +323,7 @@ class _Inputs(NamedTuple):
     def make(self) -> tuple[Tensor, dict[str, Any]]:
         x = torch.empty(_SAMPLES, *self.shape, dtype=self.dtype, requires_grad=self.needs_gradient)
         options = dict(self.options)
-        if options.get("rope"):  # its shape
+        if options.get("rope"):  # Only the table's shape was stored.
             options["rope"] = torch.empty(options["rope"])
         for name in ("attn_kept", "mlp_kept") if self.kept else ():
             rows, slots = (torch.empty(n, dtype=torch.int64) for n in (self.kept, _SAMPLES))
@@ -322,8 +336,8 @@ def _count(objective: Objective) -> Trace:
         return sum(p.numel() for module in modules for p in module.parameters())
 
     averaged = list(objective.averaged())
-    of_averages = {layer for module in averaged for layer in module.modules()}
-    linears = networks_linears(objective) - of_averages
+    averaged_layers = {layer for module in averaged for layer in module.modules()}
+    linears = networks_linears(objective) - averaged_layers
     return Trace(
         parameters=total(objective) - total(*averaged),
         trained=sum(p.numel() for p in objective.parameters() if p.requires_grad),
@@ -339,7 +353,7 @@ def _storage(tensor: Tensor) -> int:
 
 
 class _Counter(TorchDispatchMode):
-    """The matmuls' FLOPs, with those of their gradients, and what autograd saves."""
+    """Counts the matmuls' FLOPs, with those of their gradients, and what autograd saves."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -362,14 +376,19 @@ class _Counter(TorchDispatchMode):
         self._is_paused = False
 
     def bytes_without(self, storages: set[int]) -> Bytes:
-        parts = [0.0, 0.0, 0.0]
-        for size in (
-            t.untyped_storage().nbytes() for s, t in self.saved.items() if s not in storages
-        ):
-            primes = (_SAMPLES, _FEW_KEPT, _MOST_KEPT)
-            count = next((prime for prime in primes if size % prime == 0), 1)
-            parts[{1: 0, _SAMPLES: 1}.get(count, 2)] += size / count
-        return Bytes(*parts)
+        """Sum the saved tensors outside `storages`. A size's prime factor says how it grows."""
+        fixed = per_sample = per_kept = 0.0
+        for storage in self.saved.keys() - storages:
+            size = self.saved[storage].untyped_storage().nbytes()
+            if size % _SAMPLES == 0:
+                per_sample += size / _SAMPLES
+            elif size % _FEW_KEPT == 0:
+                per_kept += size / _FEW_KEPT
+            elif size % _MOST_KEPT == 0:
+                per_kept += size / _MOST_KEPT
+            else:
+                fixed += size
+        return Bytes(fixed, per_sample, per_kept)
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         output, name = op(*args, **(kwargs or {})), op.overloadpacket
@@ -388,7 +407,7 @@ class _Counter(TorchDispatchMode):
 
 
 class _NoInitialisation(TorchFunctionMode):
-    """On the meta device it would take most of the time."""
+    """Skips random initialisation, which on the meta device would take most of the time."""
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function.__name__.endswith(("uniform_", "normal_")):
@@ -397,7 +416,7 @@ class _NoInitialisation(TorchFunctionMode):
 
 
 class _LikeCuda(TorchFunctionMode):
-    """Fake tensors are on the CPU, where torch saves other things than it does on a GPU."""
+    """Makes torch save what it would on a GPU, though the fake tensors are on the CPU."""
 
     def __init__(self, autocasts: bool, is_fused: bool) -> None:
         super().__init__()
@@ -408,7 +427,8 @@ class _LikeCuda(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in (F.layer_norm, F.group_norm) and self._autocasts:
             args = args[0].float(), *args[1:]
-        elif function is F.dropout and kwargs["training"] and kwargs["p"]:  # a mask of bytes
+        elif function is F.dropout and kwargs["training"] and kwargs["p"]:
+            # A plug-in's nn.Dropout gets here. On a GPU it saves a mask of bytes.
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
         elif function is F.scaled_dot_product_attention and self._is_fused:
             # A trained bias would take the math kernel. The efficient one saves no attention map.
@@ -421,7 +441,7 @@ class _LikeCuda(TorchFunctionMode):
 
 
 def _partitioned(unit: Unit, x: Tensor, **options: Any) -> Tensor:
-    """Through the compiler's first half, which decides what is saved."""
+    """Run a unit through the compiler's first half, which decides what is saved."""
     from torch._decomp import get_decompositions
     from torch._functorch.aot_autograd import aot_function, make_boxed_func
     from torch._functorch.partitioners import min_cut_rematerialization_partition

@@ -15,6 +15,8 @@ _BYTES = {"fp32": 4, "bf16": 2}
 
 @dataclass(frozen=True)
 class Workload:
+    """A recipe in a layout, with the sizes that the memory and speed models need."""
+
     config: Config
     layout: Layout
     on_gpu: bool
@@ -30,9 +32,9 @@ class Workload:
         return replace(self, config=fit.applied_to(self.config), layout=layout)
 
     def under(self, ds_config: str) -> Self:
-        """The same recipe and ranks, with another DeepSpeed JSON."""
+        """Return the same recipe and ranks, with another DeepSpeed JSON."""
         config = self.config.model_copy(update={"ds_config": ds_config})
-        if ds_config == "zero3_offload":  # it has no graphs
+        if ds_config == "zero3_offload":  # Offload doesn't work with graphs.
             config = config.with_train(cuda_graphs=False)
         return self.of(config, self.layout.ranks, self.on_gpu)
 
@@ -52,7 +54,7 @@ class Workload:
         return create_optimizer(self.config.optim)
 
     def samples_in(self, call: Call) -> tuple[float, float]:
-        """A unit's rows, and the mean number that drop path leaves to a branch, with padding."""
+        """Return a unit's rows, and the mean number that a branch computes, padding included."""
         layout = self.layout
         samples = max(1, round(call.passes * layout.micro_batch_size))
         padded = padded_rows(samples, call.keep, layout.compiles, layout.static_shapes)
@@ -60,30 +62,30 @@ class Workload:
 
     @property
     def weight_bytes(self) -> int:
-        """Of each number in the residual stream, and in the weights but for bf16 Linears."""
+        """Return the bytes of a number in the residual stream, and in weights not held in bf16."""
         return 2 if self.layout.precision == "bf16" else 4
 
     def bytes_of_weights(self, count: float) -> int:
-        """Of so many of the parameters that the model computes with."""
+        """Return the bytes that `count` of the model's compute weights take, on average."""
         in_bf16 = self.layout.has_bf16_linears * self.trace.linear
         return round(count * (self.weight_bytes - 2 * in_bf16 / self.trace.parameters))
 
     @property
     def held_parameters(self) -> int:
-        """Those that a rank's optimiser updates."""
+        """Return the number of parameters that a rank's optimiser updates."""
         shards = self.layout.ranks if self.layout.stage else 1
         return -(-self.trace.trained // shards)
 
     @property
     def flat_size(self) -> int:
-        """The parameters in one flat: a block's, or in stages 0 to 2 a bucket of whole blocks."""
+        """Return the parameters in one flat: a block's, or in stages 0 to 2 a bucket of blocks."""
         block = max((call.kernels for call in self.trace.calls), default=1)
         blocks = 1 if self.layout.stage == 3 else max(1, self.layout.bucket // block)
         return min(blocks * block, self.trace.trained)
 
     @property
     def matmul_bytes(self) -> int:
-        """Of each number that goes into a matmul, or comes out."""
+        """Return the bytes of a number that goes into a matmul or comes out."""
         return 4 if self.layout.precision == "fp32" else 2
 
     @property
@@ -92,25 +94,29 @@ class Workload:
 
     @property
     def wire_bytes(self) -> int:
-        """Of each gradient on its way between ranks."""
+        """Return the bytes of a gradient's number on its way between ranks."""
         return _BYTES[self.layout.wire_type]
 
     @property
     def most_gathered(self) -> int:
-        """The weights that stage 3 may hold whole at a time."""
+        """Return the number of weights that stage 3 may hold whole at a time."""
         return sum(map(self.layout.stage3_size, ("max_live_parameters", "prefetch_bucket_size")))
 
     def offloads(self, what: str) -> bool:
-        """Whether the `optimizer` or each `param` is off the device."""
+        """Return whether `what`, which is "optimizer" or "param", is kept off the device."""
         return self.on_gpu and self.layout.offloads(what)
 
     @property
     def sharding(self) -> str:
-        """In words, all of the DeepSpeed JSON that bears on memory."""
+        """Describe all of the layout that bears on memory. Checkpoints store this text."""
         layout = self.layout
         words = [f"stage {layout.stage}", layout.precision, f"{self.gradient_bytes}-byte gradients"]
         words += [f"{what} offloaded" for what in ("optimizer", "param") if self.offloads(what)]
         words += [f"bucket {layout.bucket}", f"gathers {self.most_gathered}"]
-        words += ["overlapping"] if layout.zero.get("overlap_comm") else []
-        words += ["CUDA graphs"] * layout.cuda_graphs + ["FP8"] * layout.fp8
+        features = {
+            "overlapping": layout.zero.get("overlap_comm"),
+            "CUDA graphs": layout.cuda_graphs,
+            "FP8": layout.fp8,
+        }
+        words += [name for name, is_on in features.items() if is_on]
         return ", ".join([*words, "compiled" if layout.compiles else "eager"])

@@ -32,7 +32,7 @@ def device_name(device: torch.device) -> str:
 
 
 def total_memory(device: torch.device) -> int:
-    """Never the free memory, which would make automatic choices differ from run to run."""
+    """Return the total memory. The free memory would make choices differ from run to run."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return memory_per_rank()
@@ -45,7 +45,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def peak_flops(device: torch.device, in_bf16: bool) -> float:
-    """The GPU's published bf16 peak if it is known, else the best of a few timed matmuls."""
+    """Return the GPU's published bf16 peak, or else the best of a few timed matmuls."""
     if published := bf16_peak(device_name(device)):
         return published
     on_gpu = device.type == "cuda"
@@ -61,21 +61,21 @@ def peak_flops(device: torch.device, in_bf16: bool) -> float:
 
 # Fitting a run to its devices' memory, and saying what to change when it doesn't fit.
 
-_BEAR_ON_MEMORY = (
-    *("model.", "objective.", "optim.name", "optim.ema"),
-    *("train.batch_size", "train.micro_batch_size", "train.patch_dropout_until"),
-)
+_MEMORY_SETTINGS = (
+    "model.", "objective.", "optim.name", "optim.ema",
+    "train.batch_size", "train.micro_batch_size", "train.patch_dropout_until",
+)  # fmt: skip
 
 
 def fit_to_devices(spec: RunSpec, world: World, checkpoint: Checkpoint | None) -> RunSpec:
-    """Settle an unset micro-batch, and auto for recomputation and graphs, alike on all ranks."""
+    """Choose what is unset or auto of micro-batch, recomputation and graphs, alike on all ranks."""
     device = world.device
     memory, name = min(world.on_all(lambda: (total_memory(device), device_name(device))))
     on_gpu = device.type == "cuda"
     usable = usable_memory(memory, on_gpu)
     workload = Workload(last_phase(spec.config), spec.layout, on_gpu)
     devices = f"{world.ranks} x {name}, {memory / GIB:.0f} GiB, {workload.sharding}"
-    # For an unknown GPU that errs towards graphs, which cost a slower one little.
+    # Treating an unknown GPU as an H100 errs towards graphs, which cost a slower one little.
     gpu = listed_gpu(name) or GPUS["h100"]
     fit = _recorded_fit(checkpoint, spec, devices) or choose_graphs(
         workload, choose_fit(workload, usable), usable, gpu, spec.schedule.phases
@@ -90,19 +90,20 @@ def fit_to_devices(spec: RunSpec, world: World, checkpoint: Checkpoint | None) -
 
 
 def _recorded_fit(checkpoint: Checkpoint | None, spec: RunSpec, devices: str) -> Fit | None:
-    """A later release may choose otherwise, and that would change a resumed run's last bits."""
+    """Return the checkpoint's fit if it still applies. Choosing anew could change the last bits."""
     fit = checkpoint.header.fit if checkpoint else None
     if not checkpoint or not fit or fit.chosen_for != devices:
         return None
-    if any(name.startswith(_BEAR_ON_MEMORY) for name in changed_settings(checkpoint, spec.config)):
+    if any(name.startswith(_MEMORY_SETTINGS) for name in changed_settings(checkpoint, spec.config)):
         return None
-    layout = spec.layout  # the DeepSpeed JSON can set the micro-batch too
+    layout = spec.layout  # The DeepSpeed JSON can set the micro-batch too.
     agrees = layout.micro_batch_is_open or layout.micro_batch_size == fit.micro_batch_size
     return fit if agrees else None
 
 
 @contextmanager
 def explaining_memory(spec: RunSpec, world: World) -> Iterator[None]:
+    """Turn running out of memory into a Failure that says which flags would need less."""
     try:
         yield
     except RuntimeError as error:
@@ -122,6 +123,7 @@ def explaining_memory(spec: RunSpec, world: World) -> Iterator[None]:
 
 
 def log_summary(spec: RunSpec, world: World) -> None:
+    """Log the model, the data, the layout and the predicted speed, and warn of slow paths."""
     config, model, layout = spec.config, spec.fitted_config.model, spec.layout
     kernel = None if model.is_resnet else kernel_in_use(model, world.device, layout.precision)
     log.info(
@@ -134,10 +136,14 @@ def log_summary(spec: RunSpec, world: World) -> None:
         f"{learns}. {spec.schedule.total:,} steps, "
         f"{spec.schedule.steps_per_epoch:,} to an epoch."
     )
-    levers = ", FP8 matmuls" * layout.fp8 + ", CUDA graphs" * layout.cuda_graphs
-    levers += ", gradients reduced in bf16" * (layout.wire_type == "bf16")
+    levers = {
+        "FP8 matmuls": layout.fp8,
+        "CUDA graphs": layout.cuda_graphs,
+        "gradients reduced in bf16": layout.wire_type == "bf16",
+    }
+    extras = "".join(f", {name}" for name, is_on in levers.items() if is_on)
     log.info(
-        f"Layout: ZeRO stage {layout.stage}, {layout.precision}{levers}, on {world.device.type}. "
+        f"Layout: ZeRO stage {layout.stage}, {layout.precision}{extras}, on {world.device.type}. "
         f"Batch {config.train.batch_size} = {world.ranks} ranks x {layout.accumulation} "
         f"micro-steps x {layout.micro_batch_size}."
     )

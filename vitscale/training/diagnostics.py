@@ -1,4 +1,4 @@
-"""What explains a loss spike in a large ViT: attention logits, and norms by block."""
+"""Measure what explains a loss spike in a large ViT: attention logits, and norms by block."""
 
 import logging
 import re
@@ -26,7 +26,7 @@ class Sample:
 
     def add(self, batch: Batch, first_position: int) -> None:
         count = max(0, min(len(batch.images), _IMAGES - first_position))
-        if count or not self._images:  # in stage 3, a rank that has none must still take part
+        if count or not self._images:  # In stage 3, a rank that has none must still take part.
             self._images.append(batch.images[: max(1, count)].clone())
         self._count += count
 
@@ -37,7 +37,7 @@ class Sample:
 
 
 def diagnose(engine: Engine, sample: Sample, grad_norm: Tensor) -> dict[str, float]:
-    """After an update that the engine has measured. All ranks call it."""
+    """Return the diagnostics of an update that the engine has measured. All ranks call it."""
     logits = _largest_logits(engine, sample.batch)
     metrics = {"attention_logit": max(logits.values())} if logits else {}
     metrics |= {f"attention_logit/{block}": value for block, value in logits.items()}
@@ -46,7 +46,7 @@ def diagnose(engine: Engine, sample: Sample, grad_norm: Tensor) -> dict[str, flo
     for name, (gradient, update) in engine.optimizer.measured_squares().items():
         gradients[_block_of(name)] += gradient
         updates[_block_of(name)] += update
-    # The optimiser may have seen them clipped or not, which scales all alike.
+    # The optimiser may have seen clipped gradients, so rescale them to the norm before clipping.
     if grad_norm.isfinite() and (total := sum(gradients.values())):
         scale = grad_norm.item() / total**0.5
         metrics |= {f"grad_norm/{block}": scale * s**0.5 for block, s in gradients.items()}
@@ -56,25 +56,30 @@ def diagnose(engine: Engine, sample: Sample, grad_norm: Tensor) -> dict[str, flo
 
 
 def tell(step: int, metrics: dict[str, float]) -> None:
+    """Log the block with the largest value of each diagnostic."""
     parts = []
     for kind in "attention_logit", "grad_norm", "update_norm":
-        own = {n.partition("/")[2]: v for n, v in metrics.items() if n.startswith(f"{kind}/")}
-        if block := max(own, key=own.__getitem__, default=None):
-            parts.append(f"{kind} {own[block]:.4g} in {block}")
+        values = {n.partition("/")[2]: v for n, v in metrics.items() if n.startswith(f"{kind}/")}
+        if block := max(values, key=values.__getitem__, default=None):
+            parts.append(f"{kind} {values[block]:.4g} in {block}")
     if parts:
         log.info("At step %d the largest are: %s.", step, ", ".join(parts))
 
 
 @torch.no_grad()
 def _largest_logits(engine: Engine, sample: Batch) -> dict[str, float]:
-    """In a pass of its own: a fused kernel never forms them, and a compiled block can't tell."""
+    """Return each block's largest attention logit.
+
+    This takes a pass of its own: a fused kernel never forms the logits, and a compiled block can't
+    report them.
+    """
     modules = engine.module.get_submodule(engine.module.result).named_modules()
     layers = {_block_of(name): layer for name, layer in modules if isinstance(layer, Attention)}
     if not layers:
         return {}
     largest = torch.full((len(layers),), -torch.inf, device=engine.world.device)
-    for layer, own in zip(layers.values(), largest, strict=True):
-        layer.largest_logit = own if sample.counted else None
+    for layer, slot in zip(layers.values(), largest, strict=True):
+        layer.largest_logit = slot if sample.counted else None
     engine.train(False)
     engine(sample)
     engine.train(True)
@@ -85,7 +90,7 @@ def _largest_logits(engine: Engine, sample: Batch) -> dict[str, float]:
 
 
 def _block_of(name: str) -> str:
-    """Such as blocks.3, patch_embed or decoder.blocks.0."""
+    """Return a name's block, such as blocks.3, patch_embed or decoder.blocks.0."""
     name = name.removeprefix("model.")
     numbered = re.match(r".*?\.\d+(?=\.)", name)
     return numbered[0] if numbered else name.partition(".")[0]

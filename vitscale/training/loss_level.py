@@ -1,4 +1,4 @@
-"""Telling that the loss has given back what the run had learned, by a spike or by creeping up."""
+"""Detect that a run has lost what it had learned, by a spike or by a loss that creeps up."""
 
 import math
 import statistics
@@ -10,13 +10,14 @@ _WINDOW, _LATEST = 50, 10  # Steps.
 # The loss is high once it has given back a quarter of its gain. Half of it may end the run early.
 _HIGH, _VERY_HIGH = 0.25, 0.5
 _LEAST_RISE = 0.1  # As a fraction. It is twice that until the loss has fallen by as much.
-_OF_A_TRAINED_MODEL = 5  # An untrained model's loss is taken to be at least this many times it.
+# An untrained model's loss is taken to be at least this many times a trained one's.
+_UNTRAINED_FACTOR = 5
 _SPIKE_AT_THE_END = 3  # Steps.
 
 
 @dataclass(frozen=True)
 class LossLevel:
-    """It judges quartiles of the last steps, so that a few bad batches count for nothing."""
+    """Judges the loss by quartiles of the last steps, so that a few bad batches don't count."""
 
     health: Health
     untrained: float | None = None  # The loss of a model that knows nothing, if that is known.
@@ -24,6 +25,7 @@ class LossLevel:
     has_moving_targets: bool = False  # Then a healthy loss may rise from 0 to `untrained`.
 
     def note(self, step: int, loss: float) -> None:
+        """Record a step's loss, and update whether the loss is high."""
         health = self.health
         health.recent_losses = recent = [*health.recent_losses, loss][-_WINDOW:]
         if len(recent) < _LATEST:
@@ -38,7 +40,7 @@ class LossLevel:
         health.high_since = (health.high_since or step) if is_very_high else None
 
     def ends_high(self, step: int) -> bool:
-        """Whether a run that ends with this step has lost much of what it had learned."""
+        """Return whether a run that ends with this step has lost much of what it had learned."""
         health, recent = self.health, self.health.recent_losses
         if health.lowest_loss is None:
             return False
@@ -57,14 +59,16 @@ class LossLevel:
 
     @property
     def in_words(self) -> str:
-        now = statistics.median(self.health.recent_losses[-_LATEST:])
-        return f"the loss has risen from about {self.health.lowest_loss:.4g} to {now:.4g}"
+        latest = statistics.median(self.health.recent_losses[-_LATEST:])
+        return f"the loss has risen from about {self.health.lowest_loss:.4g} to {latest:.4g}"
 
     def _threshold(self, given_back: float) -> float:
+        """Return the loss at which this fraction of the run's gain has been lost."""
         lowest = self.health.lowest_loss or 0.0
         if self.has_moving_targets:
             return math.inf if self.untrained is None else 2 * self.untrained
-        gain = (ceiling := self._ceiling(lowest)) - lowest
+        ceiling = self._ceiling(lowest)
+        gain = ceiling - lowest
         least = _LEAST_RISE * (1 if gain > _LEAST_RISE * abs(ceiling) else 2) * abs(lowest)
         return lowest + max(given_back * gain, least, self.health.spread_at_lowest)
 
@@ -74,4 +78,4 @@ class LossLevel:
             return self.untrained
         first = lowest if self.health.first_loss is None else self.health.first_loss
         is_unknown = self.is_pretrained and self.untrained is None
-        return max(first, _OF_A_TRAINED_MODEL * lowest) if is_unknown else first
+        return max(first, _UNTRAINED_FACTOR * lowest) if is_unknown else first

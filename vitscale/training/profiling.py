@@ -41,7 +41,7 @@ class Profiler:
                 self._write()
 
     def close(self) -> None:
-        """Keep what there is, if the run ends within the chosen steps."""
+        """Write the trace so far, if the run ends within the chosen steps."""
         self._write()
         if self._chosen and not self._traced:
             log.warning("This run took none of the steps of log.profile, so it has no trace.")

@@ -1,4 +1,4 @@
-"""When a run checks itself, and the record that it keeps of that."""
+"""Decide when a run checks its kernels and weights, and keep a record of the checks."""
 
 import logging
 import time
@@ -34,7 +34,7 @@ Inputs = Iterable[tuple[Batch, RandomKey]]
 
 
 class Prover:
-    """All ranks call each method together."""
+    """Runs the self-checks when they are due. All ranks call each method together."""
 
     def __init__(self, spec: RunSpec, engine: Engine, folder: RunFolder, start: int) -> None:
         self._spec = spec
@@ -45,7 +45,7 @@ class Prover:
         self._recorded = 0
 
     def expect_other_shapes(self) -> None:
-        """They get other kernels and graphs."""
+        """Check and capture again at the next step, since new shapes get other kernels."""
         self._is_due = self._is_on
         if self._engine.graphs:
             self._engine.graphs.discard()
@@ -56,7 +56,7 @@ class Prover:
         """Return `compiled`, checked at its first call for each view and image size."""
         seen, chosen = set(), compiled
 
-        def vetted(pixels: Tensor, *draws: Any) -> Any:
+        def checked(pixels: Tensor, *draws: Any) -> Any:
             nonlocal chosen
             if chosen is compiled and (kind := (pixels.shape[1:], draws[-1])) not in seen:
                 seen.add(kind)
@@ -66,10 +66,10 @@ class Prover:
                     self._engine.self_check.fallbacks.append(fallback)
             return chosen(pixels, *draws)
 
-        return vetted if self._is_on else compiled
+        return checked if self._is_on else compiled
 
     def before_step(self, done: int, inputs: Inputs) -> Inputs:
-        """Check the kernels, if that is due, on a step's micro-batches. Returns them all again."""
+        """Check the kernels if that is due, and return all of the step's micro-batches."""
         if not self._is_due:
             return inputs
         engine, inputs = self._engine, iter(inputs)
@@ -86,7 +86,8 @@ class Prover:
     def after_step(self, step: int) -> None:
         if self._is_on and step <= self._start + FIRST_STEPS:
             self._check_state(step)
-        if len(self._engine.self_check.fallbacks) > self._recorded:  # Graphs always check.
+        # Graphs are checked even with self_check off.
+        if len(self._engine.self_check.fallbacks) > self._recorded:
             self._record(step - 1, 0)
 
     def before_save(self, step: int) -> None:
@@ -119,11 +120,11 @@ class Prover:
         self._engine.world.on_first(write)
 
     def _refuse_if_too_large(self) -> None:
-        """The micro-batch was chosen for the tuned path, and the plain one may need more memory."""
+        """Stop if the fallback needs more memory than the micro-batch was chosen for."""
         spec, tuning, world = self._spec, self._engine.self_check.tuning, self._engine.world
         config, on_gpu = last_phase(spec.fitted_config), world.device.type == "cuda"
         planned = predict_memory(Workload(config, spec.layout, on_gpu)).total
-        flags = ["--train.compile false"] * (spec.layout.compiles and not tuning.compiled)
+        flags = ["--train.compile false"] if spec.layout.compiles and not tuning.compiled else []
         if "efficient" in tuning.failed_attention:
             config, flags = config.with_model(attention="math"), [*flags, "--model.attention math"]
         layout = replace(spec.layout, compiles=tuning.compiled)
@@ -151,14 +152,16 @@ def _augmentation_fault(
 
 def describe_path(engine: Engine) -> str:
     """Say how the blocks are computed, such as "compiled, fused kernels, cudnn attention"."""
-    tuning, model, device = (
-        engine.self_check.tuning,
-        engine.module.model.config,
-        engine.world.device,
-    )
+    tuning, model = engine.self_check.tuning, engine.module.model.config
+    device = engine.world.device
     if model.is_resnet:
         return "eager"
     kernel = kernel_in_use(model, device, engine.layout.precision, tuning.failed_attention)
-    words = ["compiled" if tuning.compiled else "eager"]
-    words += ["fused kernels"] * tuning.fused_kernels + ["FP8 matmuls"] * tuning.fp8
-    return ", ".join([*words, f"{kernel} attention", *["CUDA graphs"] * bool(engine.graphs)])
+    paths = {
+        "compiled" if tuning.compiled else "eager": True,
+        "fused kernels": tuning.fused_kernels,
+        "FP8 matmuls": tuning.fp8,
+        f"{kernel} attention": True,
+        "CUDA graphs": bool(engine.graphs),
+    }
+    return ", ".join(name for name, is_on in paths.items() if is_on)

@@ -1,4 +1,4 @@
-"""What would stop a run before its first step, as far as that shows without its devices."""
+"""Find what would stop a run before its first step, as far as that shows without its devices."""
 
 import logging
 import os
@@ -20,7 +20,10 @@ from vitscale.training.spec import make_spec
 def rehearse(
     config: Config, ranks: int, sets: tuple[Dataset, Dataset | None] | None
 ) -> list[Problem]:
-    """Its warnings, and its refusal. With no `sets`, only the layout is checked."""
+    """Return the warnings and the error that a run's start gives.
+
+    No `sets` checks only the layout.
+    """
     problems: list[Problem] = []
 
     class Collecting(logging.Handler):
@@ -49,7 +52,7 @@ def _start(config: Config, ranks: int, sets: tuple[Dataset, Dataset | None]) -> 
     run = RunFolder(Path(config.output or "runs/NEW").expanduser().absolute())
     nearest = next(path for path in (run.path, *run.path.parents) if os.path.lexists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise UserError(f"Can't make the run folder: {nearest} is no folder that you can write to.")
+        raise UserError(f"Can't make the run folder: {nearest} is not a writable folder.")
     run.refuse_foreign_files()
     refuse_if_held(run.lock)
     check_resumable(run, spec)

@@ -1,4 +1,4 @@
-"""What happens at which step. All of it is a pure function of the step."""
+"""The learning rate, the phases and the recurring events, each a pure function of the step."""
 
 import math
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Schedule:
             to_steps(length, steps_per_epoch, total)
             for length in (train.warmup, train.cooldown, *config.checkpoint.milestones)
         )
-        if cooldown and config.optim.is_open_ended:  # a longer run can only branch from there
+        if cooldown and config.optim.is_open_ended:  # A longer run can branch only from there.
             milestones.append(total - cooldown)
         phases = phases_of(config, steps_per_epoch)
         return cls(config.optim, steps_per_epoch, total, warmup, cooldown, phases, set(milestones))
@@ -37,7 +37,7 @@ class Schedule:
         return self.total - self.cooldown
 
     def lr(self, done: int) -> float:
-        """The learning rate of the update that follows `done` steps."""
+        """Return the learning rate of the update that follows `done` steps."""
         lr, final = self._before_cooling(done), self.optim.final_lr
         if done <= self.cooldown_start:
             return lr
@@ -47,11 +47,11 @@ class Schedule:
         return phase_at(self.phases, done)
 
     def is_due(self, every: int | str | None, step: int) -> bool:
-        """Whether something that recurs, and also happens at the end, follows this step."""
+        """Return whether an event that recurs, and also happens at the end, follows this step."""
         return step == self.total or self.recurs_at(every, step)
 
     def recurs_at(self, every: int | str | None, step: int) -> bool:
-        if every is None or to_seconds(every):  # clocks differ, so the ranks must agree on those
+        if every is None or to_seconds(every):  # Clocks differ, so the ranks vote on timed events.
             return False
         return step % to_steps(every, self.steps_per_epoch, self.total) == 0
 

@@ -1,4 +1,4 @@
-"""Stopping a run: by agreement among the ranks, or on a stall."""
+"""Stop a run, by agreement among the ranks or on a stall."""
 
 import faulthandler
 import os
@@ -20,12 +20,12 @@ _SLOW_STEP_SECONDS = 1
 
 
 def reads_votes_late(world: World) -> bool:
-    """The ring takes two network hops for each rank, and a GPU's step is too short for that."""
+    """Return whether votes are read a step late, as a GPU's step is too short to wait for them."""
     return world.device.type == "cuda"
 
 
 class Consensus:
-    """It needs no GPU, and runs in the background from `propose` until its votes are read."""
+    """The ranks' votes on stopping and saving. They travel in the background, with no GPU."""
 
     def __init__(
         self, world: World, stop_file: Path, saver: Saver, save_seconds: float | None
@@ -44,10 +44,12 @@ class Consensus:
         return self.signalled or self.asked_to_stop
 
     def propose(self) -> None:
+        """Send this rank's votes for this step."""
         now, last_save = time.monotonic(), self._saver.last_began
         votes = [
             stop_signalled(),
-            self._world.is_first and self._stop_file.exists(),  # one rank, to spare the file server
+            # Only one rank asks the file server.
+            self._world.is_first and self._stop_file.exists(),
             self._save_seconds is not None and now - last_save >= self._save_seconds,
             self._saver.is_writing,
             now - self._proposed_at >= _SLOW_STEP_SECONDS,
@@ -58,9 +60,10 @@ class Consensus:
         self._ballots.append((exchange, counted, last_save))
 
     def agree(self) -> None:
-        """Learn the votes, and commit a checkpoint that every rank has finished writing.
+        """Read the votes, and commit a checkpoint that every rank has finished writing.
 
-        On GPUs they are the step before's, unless steps are so slow that a stop can't wait.
+        On GPUs these are the previous step's votes, unless steps are so slow that a stop can't
+        wait.
         """
         self.time_to_save = False
         while len(self._ballots) > self._is_late:
@@ -71,27 +74,27 @@ class Consensus:
             self.asked_to_stop |= asked_to_stop
             self._is_late = reads_votes_late(self._world) and not is_slow
             if last_save != self._saver.last_began:
-                continue  # the votes are about an earlier save
+                continue  # The votes are about an earlier save.
             # On slow storage, training goes on instead of queueing one save behind another.
             self.time_to_save = overdue and not writing
             if not writing:
                 self._saver.finish()
 
     def close(self) -> None:
-        """After the last step, whose votes may be unread."""
+        """Wait for the votes of the last step, which may be unread."""
         while self._ballots:
             self._ballots.popleft()[0].wait()
 
-
-# Ends a rank that has stopped making progress, and shows where it was.
 
 _TICK_SECONDS = 0.5
 _STDERR = 2
 
 
 class Watchdog:
+    """Ends a rank that has stopped making progress, and shows where it was."""
+
     def __init__(self, rank: int, seconds: float, may_exit: bool = True) -> None:
-        """A process that is someone else's, such as a notebook's, is only warned."""
+        """With `may_exit` false, as in a notebook's process, a stall is only reported."""
         self._may_exit = may_exit
         self._rank = rank
         self._seconds = seconds
@@ -110,7 +113,7 @@ class Watchdog:
         faulthandler.cancel_dump_traceback_later()
 
     def expect_a_slow_step(self) -> None:
-        """One that indexes, loads or compiles."""
+        """Allow more time for the next step, which indexes, loads or compiles."""
         self._allowed = max(self._seconds, TIMEOUT.total_seconds())
 
     def progress(self) -> None:
@@ -118,7 +121,7 @@ class Watchdog:
 
     def _watch(self) -> None:
         while not self._closed.wait(_TICK_SECONDS):
-            # For a stall that holds the GIL, which stops this thread too.
+            # This covers a stall that holds the GIL, which stops this thread too.
             faulthandler.dump_traceback_later(2 * self._allowed, exit=self._may_exit, file=_STDERR)
             self._idle += _TICK_SECONDS
             if self._idle > self._allowed:

@@ -1,4 +1,4 @@
-"""A few steps of a shallow copy of a run's model, on noise, under a run's self-checks."""
+"""Train a shallow copy of a run's model for a few steps on noise, under the self-checks."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -26,7 +26,7 @@ class Trial(NamedTuple):
 
 
 def run_trial(config: Config, world: World) -> Trial:
-    """All ranks call it together. What would stop a run raises a Failure here too."""
+    """Run the trial on all ranks together. What would stop a run raises a Failure here too."""
     device, size = world.device, _MICRO_BATCH[world.device.type]
     config = _shallow(config, size * world.ranks)
     layout = derive_layout(config, world.ranks, device.type == "cuda", any_batch=True)
@@ -47,10 +47,12 @@ def run_trial(config: Config, world: World) -> Trial:
 
 
 def _shallow(config: Config, batch_size: int) -> Config:
-    """It learns classes whatever the run's objective is, since that may need the run's files."""
+    """Return a small classifier's config, since the run's objective may need the run's files."""
     model = config.model
     fields: dict[str, object] = {"num_classes": _CLASSES, "freeze": None, "recompute_blocks": None}
-    fields |= {"recompute": "none"} if model.recompute == "auto" else {}
-    fields |= {} if model.is_resnet else {"depth": min(_DEPTH, model.depth)}
+    if model.recompute == "auto":
+        fields["recompute"] = "none"
+    if not model.is_resnet:
+        fields["depth"] = min(_DEPTH, model.depth)
     config = config.with_model(**fields).with_train(batch_size=batch_size, micro_batch_size=None)
     return config.model_copy(update={"objective": ObjectiveConfig()})
