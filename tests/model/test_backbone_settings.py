@@ -203,7 +203,7 @@ def test_onnx_export_leaves_the_batch_free(name, dynamo, tmp_path):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"positions": "rope", "width": 36}, "not 18 wide"),
+        ({"positions": "rope", "width": 36}, "multiple of 4, not 18"),
         ({"image_size": 22}, "multiple of patch_size"),
         ({"image_size": 3, "drop_remainder": True}, "multiple of patch_size"),
         ({"pool": "token_and_mean", "fc_norm": True}, "fc_norm"),
