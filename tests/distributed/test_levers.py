@@ -198,7 +198,7 @@ def test_graphs_with_a_stale_buffer_on_one_rank_are_turned_off_on_all(
     ("flags", "message"),
     [
         (GRAPHS | {"ds_config": "zero3_offload"}, "needs weights that stay in place"),
-        ({"train.fp8": True}, "widths that are multiples of 16, not 20"),
+        ({"train.fp8": True}, "widths that 16 divides, not 20"),
     ],
     ids=str,
 )

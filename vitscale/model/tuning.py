@@ -69,9 +69,7 @@ def refuse_unfit_for_fp8(root: nn.Module, device: torch.device) -> None:
     layers = (m for block in root.modules() if isinstance(block, Block) for m in block.modules())
     widths = (layer.in_features for layer in layers if isinstance(layer, nn.Linear))
     if odd := [width for width in widths if width % 16]:
-        raise UserError(
-            f"train.fp8 needs widths that are multiples of 16, not {odd[0]}. Set --train.fp8 false."
-        )
+        raise UserError(f"train.fp8 needs widths that 16 divides, not {odd[0]}.")
 
 
 def is_as_built(module: nn.Module) -> bool:
