@@ -1,4 +1,4 @@
-"""A DeepSpeed JSON as the user wrote it, and which of its parts are honoured or refused."""
+"""Read a user's DeepSpeed JSON, and refuse the parts that vitscale can't honour."""
 
 import math
 from collections.abc import Iterator
@@ -13,6 +13,8 @@ from vitscale.store.json_files import parse_json, read_limited
 
 @dataclass(frozen=True)
 class DsFile:
+    """A DeepSpeed JSON as the user wrote it. Its values are looked up by dotted name."""
+
     name: str
     content: dict[str, Any]
 
@@ -23,7 +25,7 @@ class DsFile:
         return value
 
     def get(self, dotted: str) -> Any:
-        """The value, or None if it is absent or "auto"."""
+        """Return the value, or None if it is absent or "auto"."""
         value = self.written(dotted)
         return None if value == "auto" else value
 
@@ -41,6 +43,7 @@ class DsFile:
         return clean(self.content)
 
     def must_agree(self, dotted: str, expected: Any, owner: str) -> None:
+        """Refuse a value that contradicts the recipe's setting `owner`."""
         value = self.get(dotted)
         if value is not None and not _same(value, expected):
             raise UserError(
@@ -80,17 +83,34 @@ def _same(value: Any, expected: Any) -> bool:
 # Which parts of a DeepSpeed JSON are honoured, and which are refused.
 
 _SECTIONS = (
-    *("zero_optimization", "torch_autocast", "bf16", "bfloat16", "fp16", "data_types"),
-    *("optimizer", "scheduler", "comms_logger", "flops_profiler", "timers"),
+    "zero_optimization",
+    "torch_autocast",
+    "bf16",
+    "bfloat16",
+    "fp16",
+    "data_types",
+    "optimizer",
+    "scheduler",
+    "comms_logger",
+    "flops_profiler",
+    "timers",
 )
 _VALUES = (
-    *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
-    *("gradient_clipping", "communication_data_type", "gradient_predivide_factor"),
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    "gradient_accumulation_steps",
+    "gradient_clipping",
+    "communication_data_type",
+    "gradient_predivide_factor",
     "steps_per_print",
 )
 _SWITCHES = (
-    *("prescale_gradients", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
-    *("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"),
+    "prescale_gradients",
+    "wall_clock_breakdown",
+    "memory_breakdown",
+    "dump_state",
+    "zero_allow_untested_optimizer",
+    "zero_force_ds_cpu_optimizer",
 )
 _MOST_NAMED = 20  # unknown keys of one section
 _KEYS_WITHIN = {
@@ -159,7 +179,7 @@ def _refusals(file: DsFile) -> Iterator[UserError]:
 
 
 def only_keys(file: DsFile, section: str, known: tuple[str, ...]) -> None:
-    """DeepSpeed itself passes over keys that it doesn't know."""
+    """Refuse a section's unknown keys, which DeepSpeed itself would ignore."""
 
     def refusal(key: str) -> UserError:
         if (dotted := f"{section}.{key}".lstrip(".")) in _OWNED_ELSEWHERE:

@@ -1,4 +1,4 @@
-"""Lengths of training, in the unit that the user thinks in."""
+"""Parse lengths of training that are given in steps, epochs, percent or time."""
 
 import re
 from typing import Annotated, Any
@@ -47,18 +47,19 @@ StepRange = Annotated[str, BeforeValidator(_check_range)]
 
 
 def steps_in(span: str) -> range:
+    """Return the steps of a span such as 20 or 20-22, with both ends included."""
     first, _, last = span.partition("-")
     return range(int(first), int(last or first) + 1)
 
 
 def to_seconds(duration: int | str) -> float | None:
-    """None for a length that is counted in steps."""
+    """Return a length of time in seconds, or None for a length in any other unit."""
     amount, unit = _split(duration)
     return amount * _SECONDS[unit] if unit in _SECONDS else None
 
 
 def to_steps(duration: int | str, steps_per_epoch: int, total_steps: int = 0) -> int:
-    """The nearest whole number of steps; never 0 for a length above 0."""
+    """Return the nearest whole number of steps. A length above 0 gives at least 1."""
     amount, unit = _split(duration)
     steps = amount * {"": 1, "ep": steps_per_epoch, "%": total_steps / 100}[unit]
     return max(1, round(steps)) if amount else 0

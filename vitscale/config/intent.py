@@ -1,4 +1,4 @@
-"""Settings that would have no effect, which shows that another experiment was meant.
+"""Catch settings that would have no effect, since they show that another experiment was meant.
 
 What the user wrote is refused. What a shipped recipe wrote, or a later layer overruled, is dropped.
 """
@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from functools import reduce
 from typing import Any, NamedTuple
 
+from vitscale.config.built_in import BUILT_IN
 from vitscale.config.duration import to_steps
 from vitscale.config.loading import dotted_settings
 from vitscale.config.run import Config, TrainConfig
@@ -16,10 +17,23 @@ from vitscale.errors import UserError
 log = logging.getLogger(__name__)
 
 _OF_OUR_TRANSFORM = (
-    *("crop_scale", "crop_ratio", "crop_by", "crop_padding", "flip"),
-    *("vertical_flip", "quarter_turns", "rotation"),
-    *("rand_augment", "three_augment", "color_jitter", "erase"),
-    *("saturation_jitter", "hue_jitter", "grey", "blur", "solarise"),
+    "crop_scale",
+    "crop_ratio",
+    "crop_by",
+    "crop_padding",
+    "flip",
+    "vertical_flip",
+    "quarter_turns",
+    "rotation",
+    "rand_augment",
+    "three_augment",
+    "color_jitter",
+    "erase",
+    "saturation_jitter",
+    "hue_jitter",
+    "grey",
+    "blur",
+    "solarise",
 )
 _OF_OUR_SOURCES = ("labels", "val_labels", "label_column", "key_column", "disk_cache")
 _OF_FINE_TUNING = ("model.freeze", "finetune.head", "finetune.final_norm")
@@ -32,7 +46,7 @@ class _Idle(NamedTuple):
 
 
 def without_idle_settings(config: Config, begun: Mapping[str, Any]) -> Config:
-    """Return `config` with such settings at their defaults, or refuse them.
+    """Reset the settings that have no effect to their defaults, or refuse them if they were meant.
 
     `begun` has the settings of the run's checkpoint, if any. Those stay as they are.
     """
@@ -46,7 +60,8 @@ def without_idle_settings(config: Config, begun: Mapping[str, Any]) -> Config:
             refusals.append(f"{name} has no effect without {needs}. Add that, or leave it out.")
         elif is_new(name):
             config = _with_default(config, name)
-    if not (config.init or config.from_scratch) and (given := [*filter(is_new, _OF_FINE_TUNING)]):
+    given = [name for name in _OF_FINE_TUNING if is_new(name)]
+    if given and not (config.init or config.from_scratch):
         refusals.append(
             f"{given[0]} is for fine-tuning, but there is no --init to start from. Give one or, "
             "if random weights are meant, add --from_scratch true."
@@ -89,14 +104,18 @@ def _idle_settings(config: Config) -> Iterator[_Idle]:
         yield _Idle("model.rope_rescale", "model.positions", "model.positions rope")
     if not (augment.mixup or augment.cutmix):
         yield _Idle("augment.mix_probability", "augment.mixup", "augment.mixup or augment.cutmix")
-    for field in () if config.fewshot.every else ("train", "val"):
-        yield _Idle(f"fewshot.{field}", "fewshot.every", "a fewshot.every")
-    for field in () if data.val else ("val_labels", "val_list"):
-        yield _Idle(f"data.{field}", "data.val", "a data.val")
-    for field in _OF_OUR_TRANSFORM if augment.transform else ():
-        yield _Idle(f"augment.{field}", "augment.transform", "augment.transform null")
-    for field in () if data.source in ("shards", "folders") else _OF_OUR_SOURCES:
-        yield _Idle(f"data.{field}", "data.source", "data.source shards")
+    if not config.fewshot.every:
+        for field in "train", "val":
+            yield _Idle(f"fewshot.{field}", "fewshot.every", "a fewshot.every")
+    if not data.val:
+        for field in "val_labels", "val_list":
+            yield _Idle(f"data.{field}", "data.val", "a data.val")
+    if augment.transform:
+        for field in _OF_OUR_TRANSFORM:
+            yield _Idle(f"augment.{field}", "augment.transform", "augment.transform null")
+    if data.source not in BUILT_IN["data.source"]:
+        for field in _OF_OUR_SOURCES:
+            yield _Idle(f"data.{field}", "data.source", f"data.source {Config().data.source}")
 
 
 def _with_default(config: Config, name: str) -> Config:

@@ -1,4 +1,4 @@
-"""How a run is computed, from its DeepSpeed JSON and its batch."""
+"""Derive a run's layout (stage, precision, micro-batch) from its DeepSpeed JSON and config."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
@@ -16,7 +16,9 @@ NumberType = Literal["fp32", "bf16"]
 _BATCH_SIZES = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 # ZeRO++, which DeepSpeed implements inside its own reduction and step.
 _ZERO_PLUS_PLUS = (
-    *("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients"),
+    "zero_quantized_weights",
+    "zero_quantized_nontrainable_weights",
+    "zero_quantized_gradients",
 )
 
 
@@ -27,7 +29,7 @@ class Layout:
     ranks: int
     local_batch: int  # each rank's samples of a global batch
     micro_batch_size: int
-    micro_batch_is_open: bool  # nobody has set it, so it is the whole local batch until fitted
+    micro_batch_is_open: bool  # Nobody has set it, so it is the local batch until fitted.
     stage: int
     precision: Precision
     compiles: bool
@@ -44,7 +46,7 @@ class Layout:
 
     @property
     def deepspeed(self) -> dict[str, Any]:
-        """What deepspeed.initialize is given."""
+        """The config that is passed to deepspeed.initialize."""
         # Given a type for its sums, stage 1 would take an optimiser class that can't scatter.
         given = {k: v for k, v in self.sections.items() if k != "data_types" or not self.scatters}
         return given | {
@@ -75,7 +77,7 @@ class Layout:
 
     @property
     def weights_move(self) -> bool:
-        """Whether DeepSpeed gathers them, each time to a new address."""
+        """Whether DeepSpeed gathers the weights itself, each time to a new address."""
         return self.stage == 3 and not self.scatters
 
     def stage3_size(self, key: str) -> int:
@@ -99,17 +101,17 @@ class Layout:
 
     @property
     def bucket(self) -> int:
-        """The gradients that are reduced at a time."""
+        """How many gradient elements are reduced at a time."""
         return int(float(self.zero["reduce_bucket_size"]))
 
     @property
     def gradient_type(self) -> NumberType:
-        """In which a rank sums its micro-batches' gradients."""
+        """The type in which a rank sums its micro-batches' gradients."""
         return self.sections.get("data_types", {}).get("grad_accum_dtype", self._weight_type)
 
     @property
     def wire_type(self) -> NumberType:
-        """In which ranks sum their gradients."""
+        """The type in which ranks sum their gradients."""
         return self.sections.get("communication_data_type", self._weight_type)
 
     @property
@@ -125,7 +127,7 @@ class Layout:
 
 
 def derive_layout(config: Config, ranks: int, on_gpu: bool, any_batch: bool = False) -> Layout:
-    """With `any_batch`, the batch sizes in the JSON are passed over, as for a trial."""
+    """Return the layout on `ranks` devices. With `any_batch`, ignore the JSON's batch sizes."""
     file = read_ds_file(config.ds_config)
     if any_batch:
         file = replace(file, content=file.content | dict.fromkeys(_BATCH_SIZES, "auto"))
@@ -151,14 +153,14 @@ def derive_layout(config: Config, ranks: int, on_gpu: bool, any_batch: bool = Fa
         "timers": {"throughput": {"enabled": False}},
         **given,
         "train_batch_size": config.train.batch_size,
-        # Always given: left out, it clips at 1. Without a wrapping optimiser the Engine clips.
+        # Left out, this would clip at 1. Without a wrapping optimiser, the Engine clips.
         "gradient_clipping": config.optim.clip if zero["stage"] or precision == "bf16" else 0.0,
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
         "bf16": {"enabled": precision == "bf16"},
         "torch_autocast": {
-            "lower_precision_safe_modules": [],  # or Linear gradients are reduced in bf16
+            "lower_precision_safe_modules": [],  # Otherwise Linear gradients are reduced in bf16.
             **given.get("torch_autocast", {}),
             "enabled": precision == "bf16 autocast",
             "dtype": "bfloat16",
@@ -167,7 +169,7 @@ def derive_layout(config: Config, ranks: int, on_gpu: bool, any_batch: bool = Fa
     if precision == "bf16":
         deepspeed["bf16"] = given.get("bf16", {}) | deepspeed["bf16"]
     if precision == "bf16 autocast" and deepspeed["torch_autocast"]["lower_precision_safe_modules"]:
-        deepspeed.setdefault("communication_data_type", "bf16")  # a flat has many kinds of layer
+        deepspeed.setdefault("communication_data_type", "bf16")  # One flat buffer mixes all layers.
     layout = Layout(
         ranks=ranks,
         local_batch=local_batch,
@@ -195,7 +197,10 @@ def precision_of(ds_config: str, on_gpu: bool) -> Precision:
 
 
 def _augments_on_device(config: Config, on_gpu: bool) -> bool:
-    """Uncompiled, it takes hundreds of launches. On a CPU, Pillow is faster."""
+    """Return whether the device does the photometric augmentation.
+
+    Uncompiled, that takes hundreds of kernel launches. On a CPU, Pillow is faster.
+    """
     by_default = on_gpu and config.train.compiles(on_gpu)
     return {"auto": by_default, "device": True, "workers": False}[config.data.augment_on]
 
@@ -224,6 +229,7 @@ def _local_batch(batch: int, ranks: int) -> int:
 
 
 def _given_micro_batch(file: DsFile, config: Config, ranks: int) -> int | None:
+    """Return the micro-batch that the recipe or the JSON sets, or None if neither does."""
     batch, per_rank = config.train.batch_size, config.train.batch_size // ranks
     micro, source = config.train.micro_batch_size, "train.micro_batch_size"
     if micro:
@@ -284,10 +290,9 @@ def _precision(file: DsFile, on_gpu: bool, stage: int) -> Precision:
     return "fp32"
 
 
-# The settings that a run may leave open, once they are chosen.
-
-
 class Fit(BaseModel, frozen=True):
+    """The values that were chosen to fit the devices, for the settings that a run left open."""
+
     micro_batch_size: int
     recompute: Recompute
     recompute_blocks: int | None

@@ -1,4 +1,4 @@
-"""What a model's name stands for."""
+"""Translate between model names, ours or timm's, and the sizes that they stand for."""
 
 import re
 from collections.abc import Sized
@@ -21,7 +21,7 @@ SIZES: dict[str, dict[str, Any]] = {
     "H+": {"depth": 32, "width": 1280, "heads": 20, "mlp": "swiglu", "mlp_size": 5120},
     "7B": {"depth": 40, "width": 4096, "heads": 32, "mlp": "swiglu", "mlp_size": 8192},
 }
-# What sets each apart from the plain ViT.
+# The settings in which each family differs from the plain ViT.
 FAMILIES: dict[str, dict[str, Any]] = {
     "deit3": {"layer_scale": 1e-6, "class_position": False},
     "dinov2": {"layer_scale": 1e-5},
@@ -37,14 +37,30 @@ RESNETS = {
     "R200": (3, 24, 36, 3),
 }
 SET_BY_NAME = (
-    *("patch_size", "depth", "width", "heads", "mlp", "mlp_size", "resnet_stages", "resnet_width"),
+    "patch_size",
+    "depth",
+    "width",
+    "heads",
+    "mlp",
+    "mlp_size",
+    "resnet_stages",
+    "resnet_width",
 )
 _TIMM_SIZES = {
-    **{"tiny": "Ti", "small": "S", "base": "B", "large": "L", "huge": "H"},
-    **{"giant": "g", "gigantic": "G", "so400m": "So400m", "giantopt": "g-opt"},
-    **{"small_plus": "S+", "huge_plus": "H+", "7b": "7B"},
+    "tiny": "Ti",
+    "small": "S",
+    "base": "B",
+    "large": "L",
+    "huge": "H",
+    "giant": "g",
+    "gigantic": "G",
+    "so400m": "So400m",
+    "giantopt": "g-opt",
+    "small_plus": "S+",
+    "huge_plus": "H+",
+    "7b": "7B",
 }
-# How a name ends: its family, and what else that sets.
+# For each ending of a timm name, this gives the family and any further settings.
 _TIMM_ENDINGS: dict[str, tuple[str, dict[str, Any]]] = {
     "": ("", {}),
     "_dinov2": ("dinov2", {"image_size": 518}),
@@ -62,7 +78,7 @@ _TIMM_NAME = re.compile(
 
 
 def fields_of_timm_name(name: object) -> dict[str, Any]:
-    """Our name for one such as vit_large_patch16_224, and what else it sets. Others give none."""
+    """Return the settings that a timm name such as vit_large_patch16_224 implies, if it is one."""
     if not (match := _TIMM_NAME.fullmatch(str(name))):
         return {}
     start, size, resnet, patch, ending, side, tag = match.groups()
@@ -73,8 +89,9 @@ def fields_of_timm_name(name: object) -> dict[str, Any]:
     fields = FAMILIES.get(family or start, {}) | fields
     if side:
         fields["image_size"] = int(side)
-        fields |= {"drop_remainder": True} if family and int(side) % int(patch) else {}
-    ours = f"R{resnet}+" * bool(resnet) + f"{size}/{patch}"
+        if family and int(side) % int(patch):
+            fields["drop_remainder"] = True
+    ours = f"R{resnet}+{size}/{patch}" if resnet else f"{size}/{patch}"
     return {"name": ours, **fields} if "image_size" in fields else {}
 
 
@@ -84,7 +101,7 @@ def with_timm_name_expanded(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def sizes_of(name: object) -> dict[str, Any]:
-    """For a ViT such as B/16, a hybrid such as R50+B/16, or a BiT ResNet such as R50x1."""
+    """Return the sizes of a ViT (B/16), a hybrid (R50+B/16) or a BiT ResNet (R50x1)."""
     resnet = re.fullmatch(r"(R\d+)x([1-9])", re.sub(r"^resnetv2_(.*)_bit$", r"R\1", str(name)))
     if resnet and resnet[1] in RESNETS:
         return {"depth": 0, "resnet_stages": RESNETS[resnet[1]], "resnet_width": int(resnet[2])}
@@ -95,14 +112,14 @@ def sizes_of(name: object) -> dict[str, Any]:
             "a hybrid, as in R50+B/16; a ResNet, as in R50x1; or timm's name for one of these."
         )
     sizes: dict[str, Any] = {**SIZES[vit[2]], "patch_size": int(vit[3])}
-    if vit[1]:  # for a finer grid, the paper moves the last stage's units into the third
+    if vit[1]:  # For a finer grid, the paper moves the last stage's units into the third.
         stages = RESNETS[vit[1]]
         sizes["resnet_stages"] = stages if int(vit[3]) >= 32 else (*stages[:2], sum(stages[2:]))
     return sizes
 
 
 def name_for(sizes: dict[str, Any]) -> str:
-    """The nearest, for a model that came without one."""
+    """Return the nearest name for a model that came without one."""
     units = sum(sizes.get("resnet_stages", ()))
     resnet = next((name for name, stages in RESNETS.items() if sum(stages) == units), "R50")
     if not sizes["depth"]:
@@ -112,7 +129,7 @@ def name_for(sizes: dict[str, Any]) -> str:
 
 
 def stride_of(resnet_stages: Sized) -> int:
-    """The root takes a quarter of each side, and each stage but the first a half."""
+    """Return a ResNet's stride: 4 for the root, times 2 for each stage after the first."""
     return 2 ** (1 + len(resnet_stages)) if resnet_stages else 1
 
 
@@ -122,6 +139,6 @@ def size_name(depth: int, width: int, mlp: str) -> str | None:
 
 
 def usual_mlp_size(width: int, mlp: str, ratio: float = 4) -> int:
-    """SwiGLU has three matrices, so DINOv2 gives it two thirds of the size."""
+    """Return the MLP's default hidden size. SwiGLU has three matrices, so it gets two thirds."""
     size = int(width * ratio)
     return (2 * size // 3 + 7) // 8 * 8 if mlp == "swiglu" else size

@@ -1,4 +1,4 @@
-"""The stretches of a run between changes of its resolution or its patch dropout."""
+"""Divide a run into phases, within which the resolution and the patch dropout are constant."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -16,7 +16,8 @@ class Phase(NamedTuple):
     @property
     def words(self) -> str:
         model = self.config.model
-        return model.pixels + f", patch dropout {model.patch_dropout:g}" * bool(model.patch_dropout)
+        dropout = f", patch dropout {model.patch_dropout:g}" if model.patch_dropout else ""
+        return model.pixels + dropout
 
 
 def phases_of(config: Config, steps_per_epoch: int) -> list[Phase]:
@@ -36,16 +37,17 @@ def phases_of(config: Config, steps_per_epoch: int) -> list[Phase]:
     for start, stop in pairwise(sorted({0, *ends, min(dropping, total), total})):
         size = [*train.early_sizes, model.image_size][sum(end <= start for end in ends)]
         dropout = model.patch_dropout if start < dropping else 0.0
-        own = last_phase(config).with_model(image_size=size, patch_dropout=dropout)
-        phases.append(Phase(range(start, stop), own))
+        phase_config = last_phase(config).with_model(image_size=size, patch_dropout=dropout)
+        phases.append(Phase(range(start, stop), phase_config))
     return phases
 
 
 def phase_at(phases: Sequence[Phase], done: int) -> Phase:
+    """Return the phase of the step that follows `done` steps."""
     return next((phase for phase in phases if done < phase.steps.stop), phases[-1])
 
 
 def last_phase(config: Config) -> Config:
-    """It needs the most memory, so the micro-batch is fitted to it."""
+    """Return the last phase's config. It needs the most memory, so it sets the micro-batch."""
     whole = config.with_model(patch_dropout=0.0) if config.train.patch_dropout_until else config
     return whole.with_train(early_sizes=(), early_sizes_until=(), patch_dropout_until=None)

@@ -1,4 +1,4 @@
-"""What all config sections share: strictness, field types and error messages."""
+"""The base class of all config sections, with shared field types and error messages."""
 
 import re
 import textwrap
@@ -27,12 +27,12 @@ _LONGEST_CAUSE = 500
 
 
 def _split_commas(value: Any) -> Any:
-    """A flag gives a tuple as `0.9,0.95` or `[0.9, 0.95]`."""
+    """Split a tuple that a flag gives as `0.9,0.95` or `[0.9, 0.95]`."""
     return value.strip("[]() ").split(",") if isinstance(value, str) else value
 
 
 def _as_words(value: Any) -> Any:
-    """A flag gives them as `1 5 10` or `1,5,10`."""
+    """Split a list that a flag gives as `1 5 10` or `1,5,10`."""
     parts = value if isinstance(value, list | tuple) else [value]
     words = (word for part in parts for word in re.findall(r"[^\s,\[\]()]+", str(part)))
     return [word for word in words if word.lower() not in ("null", "none")]
@@ -46,13 +46,16 @@ Rate = Annotated[float, Field(ge=0, lt=1)]
 
 
 def shown_default(setting: FieldInfo) -> str:
-    """As a flag would give it. Nothing if it is unset."""
+    """Return a setting's default as a flag would give it, or an empty string if it is unset."""
     parts = setting.default if isinstance(setting.default, tuple | list) else [setting.default]
     given = (part for part in parts if part is not None and part is not PydanticUndefined)
-    return ",".join(
-        f"{x:.4g}" if isinstance(x, float) else str(x).lower() if isinstance(x, bool) else str(x)
-        for x in given
-    )
+    return ",".join(map(_as_in_a_flag, given))
+
+
+def _as_in_a_flag(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 class Presets(BaseModel):
@@ -76,6 +79,8 @@ class Origins:
 
 
 class Section(BaseModel):
+    """A frozen group of settings, which refuses unknown names."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
     )
@@ -86,7 +91,7 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _refuse_true_as_1(cls, value: Any, info: ValidationInfo) -> Any:
-        """Or `flip: true` would flip every image."""
+        """Refuse a boolean for a number, or `flip: true` would flip every image."""
         kind = cls.model_fields[str(info.field_name)].annotation
         if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
             raise ValueError(f"It takes a number or a name, not {str(value).lower()}.")
@@ -101,7 +106,7 @@ class Section(BaseModel):
 
     @classmethod
     def settings(cls) -> Iterator[tuple[str, FieldInfo]]:
-        """Every setting under this section, by dotted name."""
+        """Yield every setting under this section, with its dotted name."""
         for name, setting in cls.model_fields.items():
             if isinstance(setting.default, Section):
                 for inner_name, inner in setting.default.settings():
@@ -119,22 +124,23 @@ class Section(BaseModel):
         except ValidationError as error:
             problem = error.errors()[0]
             name = ".".join(p for p in (section, *problem["loc"]) if p and isinstance(p, str))
-            place = f"{name} (from {origins[name]})" if origins and name in origins else name
+            subject = f"{name} (from {origins[name]})" if origins and name in origins else name
             if problem["type"] == "extra_forbidden":
                 hint = did_you_mean(name, dict(cls.settings()))
-                raise UserError(f"Unknown setting {place}.{hint}") from None
+                raise UserError(f"Unknown setting {subject}.{hint}") from None
             if problem["type"] == "value_error":
                 cause = str(problem["ctx"]["error"])
             elif problem["type"] == "missing":
                 cause = "It has no default, so give it a value."
             else:
                 cause = f"{problem['msg']}, not {problem['input']!r}."
-            cause = textwrap.shorten(cause, _LONGEST_CAUSE) if cause[_LONGEST_CAUSE:] else cause
-            raise UserError(f"{place}: {cause}" if place else cause) from None
+            if len(cause) > _LONGEST_CAUSE:
+                cause = textwrap.shorten(cause, _LONGEST_CAUSE)
+            raise UserError(f"{subject}: {cause}" if subject else cause) from None
 
 
 class OpenSection(Section):
-    """It also holds the settings of the plug-ins that it names, which `plugins.complete` checks."""
+    """A section that also holds its plug-ins' settings, which `plugins.complete` checks."""
 
     model_config = ConfigDict(extra="allow")
 

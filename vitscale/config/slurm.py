@@ -1,4 +1,4 @@
-"""What a job asks of Slurm."""
+"""The --slurm settings, which say what a job asks of Slurm."""
 
 import operator
 import re
@@ -17,7 +17,7 @@ from vitscale.config.section import Section
 from vitscale.errors import UserError
 
 _MEMORY_GB_PER_GPU = 48
-# What the job's ranks, logs and requeueing depend on.
+# The job's ranks, logs and requeueing depend on these options, so a user may not set them.
 _RESERVED = {"nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "gpus-per-task", "time"}
 _RESERVED |= {"signal", "no-requeue", "output", "error", "open-mode", "array", "chdir"}
 
@@ -119,17 +119,18 @@ class SlurmConfig(Section):
     def gpus_in_options(self) -> int | None:
         """The GPUs for each node that `options` ask for, as gres=gpu:a100:4 and gpus=16 do."""
         options = {name: str(value).split(",") for name, value in self.extra_options.items()}
-        of_gres = [each for each in options.get("gres", ()) if each.partition(":")[0] == "gpu"]
+        of_gres = [gres for gres in options.get("gres", ()) if gres.partition(":")[0] == "gpu"]
         if not (asked := of_gres or options.get("gpus-per-node") or options.get("gpus")):
             return None
-        count = sum(int(n) if (n := each.rpartition(":")[2]).isdecimal() else 1 for each in asked)
+        last_parts = (request.rpartition(":")[2] for request in asked)
+        count = sum(int(part) if part.isdecimal() else 1 for part in last_parts)
         nodes = self.nodes if asked is options.get("gpus") else 1
         if count % nodes:
             raise UserError(f"The {count} GPUs of slurm.options don't divide among {nodes} nodes.")
         return count // nodes
 
     def avoiding(self, node: str, after_job: str) -> Self:
-        """For the job that takes over from one that found `node` broken."""
+        """Return the settings of the job that takes over from one that found `node` broken."""
         excluded = ",".join(filter(None, [str(self.extra_options.get("exclude", "")), node]))
         kept = [o for o in self.options if _option_name(o) not in ("exclude", "dependency", "hold")]
         options = (*kept, f"exclude={excluded}", f"dependency=afterany:{after_job}")

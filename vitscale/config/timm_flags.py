@@ -74,7 +74,7 @@ TIMM_FLAGS = {
 
 
 def timm_advice(flag: str) -> str:
-    """A sentence to append to a message, or nothing if timm has no such flag."""
+    """Return a sentence that names our flag for one of timm's, or else an empty string."""
     word = flag.lstrip("-").replace("_", "-")
-    ours = next((ours for theirs, ours in TIMM_FLAGS.items() if word in theirs.split()), None)
+    ours = next((advice for flags, advice in TIMM_FLAGS.items() if word in flags.split()), None)
     return f" That is timm's. Use {ours}." if ours else ""

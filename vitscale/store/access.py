@@ -1,4 +1,4 @@
-"""Who may read what vitscale writes.
+"""Set the permissions of the files that vitscale writes.
 
 A new output follows the user's umask, and one that replaces another keeps that one's access. What
 only vitscale reads, such as a cache or a job's script, is private to the user.
@@ -60,7 +60,7 @@ def private_folder(path: Path) -> Path:
 
 
 def keep_compile_caches_private() -> None:
-    """Put torch's and Triton's caches on this node's disk, unless the user has placed them.
+    """Put torch's and Triton's caches on this node's disk, unless the user has chosen a folder.
 
     Code is loaded from them. By default they may be in a folder that another user has made, or in
     a shared home, where many nodes would race to write.

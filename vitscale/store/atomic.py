@@ -1,4 +1,4 @@
-"""The cache folder, and writes that appear whole or not at all, and lose nothing."""
+"""Atomic writes, the rule for replacing an output, and the cache folder."""
 
 import errno
 import glob
@@ -41,13 +41,13 @@ Inputs = Iterable[str | Path | None]
 
 
 def refuse_to_overwrite(path: Path, overwrite: bool, inputs: Inputs = ()) -> None:
-    """Apply the one rule for an output, before the work that makes it.
+    """Refuse an output path that must not be replaced. Call this before the work that makes it.
 
-    It never replaces an input, and replaces anything else that isn't empty only with `overwrite`.
+    An input is never replaced. Anything else that isn't empty is replaced only with `overwrite`.
     """
     if not path.exists():
         return
-    for given in (Path(each).expanduser() for each in inputs if each):
+    for given in (Path(name).expanduser() for name in inputs if name):
         if os.path.exists(given) and (  # noqa: PTH110 (a URL may be long)
             path.samefile(given) or given.resolve().is_relative_to(path.resolve())
         ):
@@ -77,7 +77,7 @@ def new_folder(path: Path, overwrite: bool = False, inputs: Inputs = ()) -> Path
 
 
 def set_aside(reason: str, paths: Iterable[Path]) -> list[Path]:
-    """Rename those that exist, so that they are out of the way but not lost. Returns the names."""
+    """Rename the paths that exist, so that they are out of the way, and return the new paths."""
     return [
         path.rename(path.with_name(f"{reason}-{path.name}-{time.time_ns()}"))
         for path in filter(Path.exists, paths)
@@ -109,7 +109,7 @@ def staged_folder(target: Path, overwrite: bool = False) -> Iterator[Path]:
     With `overwrite`, a folder that is in its place is renamed, and not deleted.
     """
     with _drafting(target) as draft:
-        if target.is_dir():  # First, so that what is written inherits the group and the ACL.
+        if target.is_dir():  # Copy the access first, so that new files inherit the group and ACL.
             draft.mkdir(PRIVATE_FOLDER)
             copy_access(target, draft)
         else:
@@ -127,7 +127,7 @@ def _drafting(target: Path) -> Iterator[Path]:
     try:
         yield draft
     except OSError as error:
-        if error.errno and error.filename in (None, str(draft)):  # a failed write names no file
+        if error.errno and error.filename in (None, str(draft)):  # A failed write names no file.
             error.filename = str(target)
         raise
     finally:
@@ -135,7 +135,7 @@ def _drafting(target: Path) -> Iterator[Path]:
 
 
 def remove_abandoned_drafts(folder: Path, target: str | None = None) -> list[Path]:
-    """Those of this machine's killed commands. Returns the others, which may be in use."""
+    """Delete the drafts of this machine's killed commands. Return the rest, which may be in use."""
     others = []
     for draft in folder.glob(f".{glob.escape(target) if target else '*'}.*.partial*"):
         owner = draft.name.rpartition(".partial")[0].rpartition(".")[2].split("-")
@@ -163,10 +163,11 @@ def _publish_once(draft: Path, target: Path) -> None:
         os.link(draft, target)
     except OSError as error:
         if error.errno != errno.EEXIST:
-            draft.rename(target)  # the file system has no hard links
+            draft.rename(target)  # The file system has no hard links.
 
 
 def write_text(target: Path, text: str) -> None:
+    """Write a text file atomically and durably."""
     with staged(target) as draft:
         draft.write_text(text, encoding="utf-8")
         make_durable(draft)

@@ -1,4 +1,4 @@
-"""Reading metrics.jsonl from its end, at a cost that doesn't grow with the run."""
+"""Read and rewind metrics.jsonl from its end, at a cost that doesn't grow with the run."""
 
 import mmap
 from collections.abc import Iterator
@@ -14,19 +14,19 @@ def is_loss(metric: str) -> bool:
 
 
 def merit(metric: str, value: float) -> float:
-    """The higher, the better."""
+    """Return the value, negated for a loss, so that higher is always better."""
     return -value if is_loss(metric) else value
 
 
 def named_sets(metrics: dict[str, float]) -> dict[str, dict[str, float]]:
-    """The metrics of each of eval.sets, without the /NAME that they are logged with."""
+    """Return the metrics of each of eval.sets, without the /NAME that they are logged with."""
     sets = (name.partition("/")[2] for name in metrics if name.startswith("val_samples/"))
     split = [(*name.rpartition("/"), value) for name, value in metrics.items()]
-    return {own: {name: value for name, _, of, value in split if of == own} for own in sets}
+    return {name: {metric: v for metric, _, suffix, v in split if suffix == name} for name in sets}
 
 
 def newest_first(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each whole line of ours, with the offset of its end."""
+    """Yield each whole line that vitscale wrote, last first, with the offset of its end."""
     if not path.exists() or not path.stat().st_size:
         return
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
@@ -47,20 +47,20 @@ def _our_line(text: bytes) -> dict[str, Any] | None:
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
-    """Newest first, without any text that someone has added."""
+    """Yield each line's numbers, newest first. Any text that a user has added is left out."""
     for _, line in newest_first(path):
         yield {name: v for name, v in line.items() if isinstance(v, int | float | None)}
 
 
 def latest_metrics(path: Path) -> dict[str, Any]:
-    """Those of the last training step and of the last evaluation."""
+    """Return the metrics of the last training step and of the last evaluation."""
     trained = next((line for line in read_metrics(path) if "loss" in line), {})
     evaluated = next((line for line in read_metrics(path) if "loss" not in line), {})
     return evaluated | trained
 
 
 def rewind(path: Path, step: int, keep_evaluation: bool) -> None:
-    """Drop what follows `step`, which the run is about to write again. Others' lines stay."""
+    """Drop what follows `step`, which the run is about to write again. A user's notes stay."""
 
     def stays(line: dict[str, Any]) -> bool:
         return line["step"] < step or (line["step"] == step and (keep_evaluation or "loss" in line))
@@ -76,6 +76,6 @@ def rewind(path: Path, step: int, keep_evaluation: bool) -> None:
 
 
 def _is_a_note(text: bytes) -> bool:
-    """What a crash left torn is the start of a line of ours, or is filled with zeros."""
+    """Return whether a user added this line. A crash leaves a cut-off line of ours, or zeros."""
     is_torn = not text.endswith((b"\n", b"}")) and text.startswith(b'{"step": '[: len(text)])
     return not (is_torn or b"\0" in text or _our_line(text))

@@ -1,4 +1,4 @@
-"""The run folder: its files, reading its metrics, and the folder of a sweep or a chain."""
+"""The run folder: the names of its files, its small records, and groups of runs."""
 
 import itertools
 import logging
@@ -17,14 +17,14 @@ from vitscale.store.json_files import StoredFile, text_checksum
 
 log = logging.getLogger(__name__)
 
-BEST = ":best"  # after a run's folder, it names the weights that scored best
+BEST = ":best"  # RUN:best names the weights that scored best.
 
 
 class RunInfo(StoredFile):
-    """How long the run is, for tools that don't open its data."""
+    """A run's run.json, which gives its length to tools that don't open its data."""
 
     fix = "The run's own command writes it again."
-    model_config = ConfigDict(extra="forbid")  # many tools have a run.json
+    model_config = ConfigDict(extra="forbid")  # Other tools write a run.json too.
     format_version: int = 2
     total_steps: int
     batch_size: int
@@ -33,16 +33,17 @@ class RunInfo(StoredFile):
     written: dict[str, str] = {}  # the checksums of the settings' files, to tell a user's from ours
 
     def vouches_for(self, settings: bytes) -> bool:
-        """Format 1 has no checksums, and so no doubts."""
+        """Return whether the run wrote these bytes. With no checksums to tell by, return True."""
         return not self.written or text_checksum(settings) in self.written.values()
 
     def flops_until(self, step: int) -> float:
+        """Return the FLOPs of the first `step` steps."""
         ends = [*self.flops_per_image, self.total_steps][1:]
         phases = zip(self.flops_per_image.items(), ends, strict=True)
         return self.batch_size * sum(max(0, min(step, end) - at) * f for (at, f), end in phases)
 
     def steps_left_like(self, step: int) -> float:
-        """The work that is left, in steps that cost what this one did."""
+        """Return the work that is left, counted in steps that cost as much as this one."""
         if len(self.flops_per_image) < 2:
             return self.total_steps - step
         done = self.flops_until(step)
@@ -75,7 +76,7 @@ class SelfCheckRecord(BaseModel):
 
 
 class SelfChecks(StoredFile):
-    """One for each start of the run, and for each new image size."""
+    """A run's self_check.json, with a record for each start and for each new image size."""
 
     fix = "It is only a record, and the run begins a new one."
     checks: list[SelfCheckRecord] = []
@@ -83,11 +84,13 @@ class SelfChecks(StoredFile):
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The paths in a run's folder."""
+
     path: Path
 
     @classmethod
     def create(cls, output: str | None) -> "RunFolder":
-        """The folder `output`, or else a fresh one under runs/."""
+        """Create the folder `output`, or else a fresh one under runs/."""
         try:
             path = Path(output).expanduser() if output else fresh_folder(Path("runs"))
             path.mkdir(parents=True, exist_ok=True)
@@ -104,9 +107,11 @@ class RunFolder:
         return False
 
     def refuse_foreign_files(self) -> None:
-        """Before a run's first attempt."""
+        """Refuse to start a new run where it would overwrite files that no run wrote."""
+        if self.holds_a_run:
+            return
         records = self.info, self.metrics, self.undecodable, self.divergence, self.self_checks
-        for path in () if self.holds_a_run else (*records, self.ema_model):
+        for path in (*records, self.ema_model):
             if path.exists() and not is_empty(path):
                 raise UserError(f"{path} is in the way of a new run. Move it, or change --output.")
 
@@ -119,12 +124,12 @@ class RunFolder:
         return self._settings("deepspeed.json")
 
     def _settings(self, name: str) -> Path:
-        """If the user has a file of that name here, ours is beside it."""
+        """Return a settings file's path. If the user has taken its name, it is NAME.used.SUFFIX."""
         beside = self.path / name.replace(".", ".used.")
         return beside if beside.exists() else self.path / name
 
     def write_settings(self, path: Path, text: str, is_ours: Callable[[bytes], bool]) -> Path:
-        """`path` is `config` or `ds_config`. Returns where the text went."""
+        """Write `config` or `ds_config` without losing a user's file. Return the path written."""
         old = path.read_bytes() if path.exists() else b""
         if old not in (b"", text.encode()) and not is_ours(old):
             if ".used." in path.name:
@@ -169,7 +174,7 @@ class RunFolder:
 
     @property
     def has_saved(self) -> Path:
-        """It outlasts a `checkpoints` that is purged, or is a link to storage that is down."""
+        """A marker that remains if `checkpoints` is purged, or links to storage that is down."""
         return self.path / ".has_saved"
 
     @property
@@ -194,7 +199,7 @@ class RunFolder:
 
 
 def fresh_folder(parent: Path, mode: int = 0o777) -> Path:
-    """A new folder, named by the time."""
+    """Create a new folder in `parent`, named by the time."""
     stamp = time.strftime("%Y%m%d-%H%M%S")
     for attempt in itertools.count():
         path = parent / (f"{stamp}-{attempt}" if attempt else stamp)
@@ -204,22 +209,23 @@ def fresh_folder(parent: Path, mode: int = 0o777) -> Path:
     return path
 
 
-# The folder of a sweep or a chain has a run folder for each of its runs, and this list of them.
 GROUP = "runs.json"
 
 
 class Group(StoredFile):
+    """The runs.json of a sweep or a chain, which lists the run folders beside it."""
+
     fix = "Delete it. The sweep's or the chain's own command writes it again."
     runs: dict[str, dict[str, str]]  # by folder name, the values that were swept
 
     @classmethod
     def of(cls, folder: Path) -> Self | None:
-        """None for any other folder."""
+        """Read the folder's list of runs, or return None if it is no sweep or chain."""
         return cls.read(folder / GROUP) if (folder / GROUP).is_file() else None
 
 
 def with_members(paths: list[Path]) -> dict[Path, dict[str, str] | None]:
-    """Each group gives way to its runs, with their swept values. Any other run has None."""
+    """Replace each group by its runs. Map each run to its swept values, or to None if alone."""
     runs: dict[Path, dict[str, str] | None] = {}
     for path in paths:
         group = Group.of(path)

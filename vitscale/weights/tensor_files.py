@@ -1,4 +1,4 @@
-"""Our safetensors files, with their checksums: a checkpoint's parts, and a model folder."""
+"""Read and write checksummed safetensors files: a checkpoint's parts, and a model folder."""
 
 import errno
 import os
@@ -26,7 +26,10 @@ from vitscale.weights.checkpoint import BUFFER, HEADER, Checkpoint, DamagedCheck
 def write_tensor_file(
     path: Path, tensors: dict[str, Tensor], about: dict[str, str] | None = None
 ) -> None:
-    """It copies nothing and releases the GIL, so it can run beside training. Raises OSError."""
+    """Write a safetensors file durably, or raise OSError.
+
+    This copies nothing and releases the GIL, so it can run beside training.
+    """
     path.touch()
     mode = path.stat().st_mode  # safetensors would let only the owner read.
     try:
@@ -39,11 +42,11 @@ def write_tensor_file(
     make_durable(path)
 
 
-_LARGEST_WEIGHT = 1e19  # its square is the largest that fp32 holds
+_LARGEST_WEIGHT = 1e19  # The square of a larger value overflows fp32.
 
 
 def not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
-    """The names of those with a NaN, or a value that overflows in the first norm that it meets."""
+    """Return the names of the tensors that hold a NaN, or a value that would overflow a norm."""
     arrays = {name: tensor.numpy() for name, tensor in tensors.items() if tensor.numel()}
     return [
         n for n, a in arrays.items() if not -_LARGEST_WEIGHT < a.min() <= a.max() < _LARGEST_WEIGHT
@@ -70,13 +73,13 @@ def write_tensors(path: Path, tensors: dict[str, dict[str, Tensor]]) -> dict[str
 
 
 def stored_kinds(checkpoint: Checkpoint, name: str) -> set[str]:
-    """Those that the parameter `name` must have."""
+    """Return the kinds of tensor, such as weights or exp_avg, that a parameter must have."""
     kinds = checkpoint.kinds | {"weights"}
     return kinds & {"weights", "ema"} if name in checkpoint.header.frozen else kinds
 
 
 def read_mapped(checkpoint: Checkpoint, kind: str, name: str) -> Tensor:
-    """A tensor mapped from its file, so that only the part that is used is read."""
+    """Map a tensor from its file, so that only the part that is used is read."""
     key = f"{kind}/{name}"
     stored = checkpoint.header.tensors.get(key)
     if stored is None:
@@ -92,7 +95,7 @@ def read_mapped(checkpoint: Checkpoint, kind: str, name: str) -> Tensor:
 
 
 def check_listed(checkpoint: Checkpoint, part: Path) -> None:
-    """A kind that the header had lost would start afresh."""
+    """Refuse a file with tensors that the header doesn't list, since they would start afresh."""
     with _part(checkpoint, part.name) as file:
         if unlisted := set(file.keys()) - checkpoint.header.tensors.keys():
             raise DamagedCheckpoint(
@@ -105,7 +108,7 @@ def _part(checkpoint: Checkpoint, name: str) -> Iterator[Any]:
     path = checkpoint.path / name
     try:
         if name not in checkpoint.open_parts:
-            # Opened first, because safetensors reports every failure to open as a missing file.
+            # Open it first, because safetensors reports every failure to open as a missing file.
             with path.open("rb"):
                 checkpoint.open_parts[name] = safe_open(path, "pt")
         yield checkpoint.open_parts[name]
@@ -114,6 +117,7 @@ def _part(checkpoint: Checkpoint, name: str) -> Iterator[Any]:
 
 
 def read_checked(checkpoint: Checkpoint, kind: str, name: str) -> Tensor:
+    """Read a whole tensor, and verify its checksum."""
     tensor, key = read_mapped(checkpoint, kind, name), f"{kind}/{name}"
     stored = checkpoint.header.tensors[key]
     if _checksum(tensor) != stored.crc32:
@@ -153,6 +157,7 @@ def read_card(folder: Path) -> ModelCard:
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
+    """Read a model folder's weights, and verify them against its card."""
     path, expected = folder / WEIGHTS, read_card(folder).weights_checksum
     fix = "Restore it, or run its training's command again."
     try:
@@ -168,5 +173,5 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
 
 
 def checksum_of_all(weights: Mapping[str, Tensor]) -> str:
-    each = (f"{n} {_dtype(t)} {list(t.shape)} {_checksum(t)}" for n, t in weights.items())
-    return text_checksum("\n".join(sorted(each)).encode())
+    lines = (f"{n} {_dtype(t)} {list(t.shape)} {_checksum(t)}" for n, t in weights.items())
+    return text_checksum("\n".join(sorted(lines)).encode())

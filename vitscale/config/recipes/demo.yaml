@@ -1,4 +1,4 @@
-# It is underneath any run that is given no data.
+# This recipe is underneath any run that is given no data.
 about:
   summary: A tiny model for the drawn demo shapes
 model:

@@ -1,4 +1,4 @@
-"""The cache's files: their checksums, and the uncompressed copies of shards that can't seek."""
+"""Checksums for cached files, and uncompressed copies of the shards that can't seek."""
 
 import hashlib
 import logging
@@ -45,6 +45,8 @@ def report_damage(path: Path) -> None:
 
 
 class FileSum(NamedTuple):
+    """A file's size, checksum and ctime."""
+
     size: int
     crc32: int
     changed_ns: int
@@ -60,7 +62,7 @@ class FileSum(NamedTuple):
 
 
 class Checksums(StoredFile):
-    """Of some files beside it. It is written after them, so it also says that they are whole."""
+    """A record of some files beside it. It is written last, so it shows that they are whole."""
 
     source: str = ""  # what they were made from
     began_ns: int = 0  # when that began to be read
@@ -73,6 +75,7 @@ class Checksums(StoredFile):
 
     @classmethod
     def at(cls, path: Path) -> Self | None:
+        """Read the record, or return None if it is missing or damaged."""
         try:
             return cls.read(path)
         except UserError:
@@ -84,35 +87,38 @@ class Checksums(StoredFile):
 
 
 def is_untouched(record: Path) -> bool:
-    """By the files' sizes and ctimes alone."""
+    """Return whether the recorded files still have their sizes and ctimes, without reading them."""
     with suppress(FileNotFoundError):
         if sums := Checksums.at(record):
-            found = (((record.parent / name).stat(), own) for name, own in sums.files.items())
+            found = (((record.parent / name).stat(), saved) for name, saved in sums.files.items())
             return all((f.st_size, f.st_ctime_ns) == (s.size, s.changed_ns) for f, s in found)
     return False
 
 
 def is_intact(record: Path, read_up_to: int = 0) -> bool:
-    """Files of over `read_up_to` bytes in all are read only if something has touched them."""
+    """Return whether the recorded files match their checksums.
+
+    Files of over `read_up_to` bytes in all are read only if something has touched them.
+    """
     if not (sums := Checksums.at(record)):
         return False
-    if sum(own.size for own in sums.files.values()) > read_up_to and is_untouched(record):
+    if sum(saved.size for saved in sums.files.values()) > read_up_to and is_untouched(record):
         return True
     try:
         found = {name: FileSum.of(record.parent / name) for name in sums.files}
     except FileNotFoundError:
         return False
-    if any(found[name][:2] != own[:2] for name, own in sums.files.items()):
+    if any(found[name][:2] != saved[:2] for name, saved in sums.files.items()):
         return False
     if found != sums.files:
-        with suppress(OSError):  # the cache may be someone else's
+        with suppress(OSError):  # The cache may be someone else's.
             sums.model_copy(update={"files": found}).write(record)
     return True
 
 
 @dataclass(frozen=True)
 class Copy:
-    """There is one for each place, so a new version of a shard takes the old one's room."""
+    """A shard's uncompressed copy. Each location has one, so a new version replaces the old."""
 
     source: ByteSource
     status: Status
@@ -124,18 +130,20 @@ class Copy:
 
     @property
     def stored(self) -> tuple[Path, FileSum] | None:
-        """Whatever version it is of."""
+        """The copy's path and checksum, whichever version of the shard it holds."""
         sums = Checksums.at(self.record)
-        return (
-            next(((self.folder / n, own) for n, own in sums.files.items()), None) if sums else None
-        )
+        files = sums.files if sums else {}
+        return next(((self.folder / name, saved) for name, saved in files.items()), None)
 
     @property
     def is_ready(self) -> bool:
         return self._is_current and is_untouched(self.record)
 
     def make(self, adopts: Callable[[Path], bool]) -> None:
-        """Raises tarfile.ReadError if the stream is damaged. `adopts` judges an unrecorded copy."""
+        """Make the copy unless it is current. Raise tarfile.ReadError if the stream is damaged.
+
+        `adopts` says whether a copy that has no record may be used.
+        """
         old, is_whole = self.stored, is_intact(self.record)
         if is_whole and self._is_current:
             return
@@ -167,7 +175,7 @@ class Copy:
         return sums is not None and sums.source == version and self._is_fresh(sums.began_ns)
 
     def _is_fresh(self, began: int) -> bool:
-        """What can't be seen to change, such as a pipe's output, each command reads anew."""
+        """Return whether a copy is recent enough. Each command reads an unversioned source anew."""
         return self.status.is_versioned or began >= command_began()
 
     def _uncompressed(self, target: Path) -> None:
@@ -184,7 +192,7 @@ class Copy:
 def _uncompress(archive: Path, target: Path) -> None:
     try:
         with tarfile.open(archive) as tar, target.open("wb") as file:
-            plain = cast(BinaryIO, tar.fileobj)  # tarfile has found the decompressor
+            plain = cast(BinaryIO, tar.fileobj)  # tarfile has chosen the decompressor.
             plain.seek(0)
             shutil.copyfileobj(plain, file)
     except tarfile.ReadError as error:

@@ -1,4 +1,4 @@
-"""Copies of remote shards on a node's own disk."""
+"""Keep copies of remote shards on a node's own disk."""
 
 import fcntl
 import hashlib
@@ -37,7 +37,7 @@ File = tuple[StoragePath, Status]
 class DiskCache:
     """Copies of remote shards on a node's own disk, which all of its ranks read.
 
-    A node's samples are others in each epoch, so whole shards are copied, in the background. All
+    A node gets other samples in each epoch, so whole shards are copied, in the background. All
     are read equally often, so those that fit stay, and the rest stay remote. A file that is being
     written or read is locked, and no other run evicts it.
     """
@@ -54,7 +54,7 @@ class DiskCache:
 
     @cached_property
     def folder(self) -> Path:
-        """A private folder of its own, where it may delete what it likes."""
+        """The cache's private subfolder, in which any file may be evicted."""
         if "$" in str(self.parent):
             raise UserError(f"data.disk_cache names a variable that is not set: {self.parent}.")
         try:
@@ -63,7 +63,7 @@ class DiskCache:
             raise UserError(f"Can't make the folder of data.disk_cache: {error}.") from error
 
     def open(self, status: Status) -> io.FileIO | None:
-        """The shard's copy, if it is whole by now."""
+        """Open and lock the shard's copy, or return None if it isn't whole yet."""
         try:
             file = io.FileIO(self._path(status)) if self.parent.is_dir() else None
         except (OSError, UserError):
@@ -78,7 +78,7 @@ class DiskCache:
 
     @contextmanager
     def filling(self, files: Sequence[File]) -> Iterator[None]:
-        """In a process of its own, whose Python then holds up neither a step nor a worker."""
+        """Fill the cache from a separate process, which holds up neither a step nor a worker."""
 
         def work(parent: int) -> None:
             die_with(parent)
@@ -94,7 +94,7 @@ class DiskCache:
             process.join()
 
     def fill(self, files: Sequence[File]) -> None:
-        """A failure only leaves shards remote."""
+        """Copy the remote shards that fit. A failure only leaves the rest remote."""
         remote = {self._path(file[1]): file for file in files if isinstance(file[0], RemotePath)}
         wanted = set(remote)
         with ThreadPoolExecutor(_DOWNLOADS) as pool:
@@ -103,17 +103,17 @@ class DiskCache:
             except (OSError, Failure) as error:
                 log.warning("Shards are no longer copied to %s: %s", self.folder, error)
                 return
-        rest = " The others don't fit data.disk_cache_gb." * (copied < len(remote))
+        rest = " The others don't fit data.disk_cache_gb." if copied < len(remote) else ""
         log.info("%d of %d remote shards are in %s.%s", copied, len(remote), self.folder, rest)
 
     def _path(self, status: Status) -> Path:
         return self.folder / (hashlib.sha256(status.identity.encode()).hexdigest() + _WHOLE)
 
-    def _copy(self, place: StoragePath, status: Status, wanted: set[Path]) -> bool:
-        """Whether it has a copy now, or another run is making one."""
+    def _copy(self, shard: StoragePath, status: Status, wanted: set[Path]) -> bool:
+        """Copy one shard. Return whether it now has a copy, or another run is making one."""
         path, size = self._path(status), status.size or 0
         draft, record = path.with_suffix(_DRAFT), path.with_suffix(_RECORD)
-        is_intact(record)  # outside the lock, since it may read the whole copy
+        is_intact(record)  # This runs outside the lock, since it may read the whole copy.
         with FileLock(self.folder / "lock"):
             if is_untouched(record):
                 record.touch()
@@ -128,12 +128,12 @@ class DiskCache:
             draft.touch(PRIVATE_FILE)
             file = draft.open("wb")
             fcntl.flock(file, fcntl.LOCK_SH)
-            file.truncate(size)  # so that it counts in full from now on
+            file.truncate(size)  # The draft then counts in full against the limit.
         with file:
             try:
-                shutil.copyfileobj(place.open(status), file)
-                if place.status() != status:
-                    raise OSError(f"{place} has changed since it was indexed.")
+                shutil.copyfileobj(shard.open(status), file)
+                if shard.status() != status:
+                    raise OSError(f"{shard} has changed since it was indexed.")
                 file.flush()
                 os.fsync(file.fileno())
                 written = FileSum.of(draft)
@@ -146,7 +146,7 @@ class DiskCache:
         return True
 
     def _make_room(self, size: int, wanted: set[Path]) -> bool:
-        """By evicting other runs' shards, those that were wanted longest ago first."""
+        """Evict other runs' shards, least recently wanted first. Return whether `size` now fits."""
         held = {p: p.stat() for p in self.folder.iterdir() if p.suffix in (_WHOLE, _DRAFT)}
         over = size + sum(stat.st_size for stat in held.values()) - self.limit
         others = sorted(held.keys() - wanted, key=_last_wanted)
@@ -164,6 +164,7 @@ def _last_wanted(path: Path) -> float:
 
 
 def _evict(path: Path) -> bool:
+    """Delete a copy unless it is locked, and return whether it was deleted."""
     with path.open("rb") as file, suppress(BlockingIOError):
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         path.unlink()

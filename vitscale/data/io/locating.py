@@ -1,4 +1,4 @@
-"""Finding what a user's path, URL, command or pattern names, on any kind of storage."""
+"""Find what a user's path, URL, command or pattern names, on any kind of storage."""
 
 import fnmatch
 import re
@@ -17,7 +17,7 @@ from vitscale.store.json_files import MAX_NESTING
 
 
 def locate(text: str, retry_policy: RetryPolicy) -> ByteSource:
-    """What a user's path, URL or `pipe:` command names."""
+    """Return the source that a user's path, URL or `pipe:` command names."""
     is_command = text.startswith("pipe:")
     if not is_command and "://" not in text:
         return LocalPath(Path(text).expanduser().absolute())
@@ -32,16 +32,14 @@ def locate(text: str, retry_policy: RetryPolicy) -> ByteSource:
     return remote_path(text, retry_policy)
 
 
-# The text files that come with data: label tables, class lists and side files.
-
-
 def locate_file(name: str, retry_policy: RetryPolicy) -> StoragePath:
-    place = locate(name, retry_policy)
-    if not isinstance(place, StoragePath) or place.is_folder():
-        raise UserError(f"There is no file at {place}.")
-    if (place.status().size or 0) > MAX_TEXT_BYTES:
-        raise UserError(f"{place} is over the limit of {MAX_TEXT_BYTES >> 30} GiB.")
-    return place
+    """Locate a text file that comes with data, such as a label table, and limit its size."""
+    file = locate(name, retry_policy)
+    if not isinstance(file, StoragePath) or file.is_folder():
+        raise UserError(f"There is no file at {file}.")
+    if (file.status().size or 0) > MAX_TEXT_BYTES:
+        raise UserError(f"{file} is over the limit of {MAX_TEXT_BYTES >> 30} GiB.")
+    return file
 
 
 MAX_SHARDS = 1_000_000
@@ -52,19 +50,20 @@ _RANGE = r"\{(-?\d+(?=\.\.-?\d)|[A-Za-z](?=\.\.[A-Za-z]))\.\.(-?\d+|[A-Za-z])(?:
 
 
 def split_sources(text: str) -> list[str]:
-    """open_clip joins them with ::, which an IPv6 address holds too."""
+    """Split sources that are joined by ::, as in open_clip, but not within an IPv6 address."""
     return re.split(r"::(?![\da-fA-F:]*])", text)
 
 
 def expand_braces(pattern: str, most: int = MAX_SHARDS) -> list[str]:
-    shown = redact_address(pattern[:2000])[:200] + "..." * (len(pattern) > 200)
+    """Expand a pattern such as {000..099}.tar, unless it gives more than `most` names."""
+    shown = redact_address(pattern[:2000])[:200] + ("..." if len(pattern) > 200 else "")
     try:
         count = _count_expansions(pattern)
         if count > most or count * len(pattern) > _MOST_CHARACTERS:
             raise UserError(
                 f"{shown} names more than {MAX_SHARDS:,} shards, or their names take over 1 GiB."
             )
-        return list(braceexpand(pattern, escape=False))  # a command needs its backslashes
+        return list(braceexpand(pattern, escape=False))  # A command needs its backslashes.
     except UserError:
         raise
     except ValueError as error:
@@ -72,11 +71,11 @@ def expand_braces(pattern: str, most: int = MAX_SHARDS) -> list[str]:
 
 
 def _count_expansions(pattern: str) -> int:
-    """Without making them. Counts are capped, since only the limit matters."""
+    """Count a pattern's names without making them. The count is capped just above the limit."""
     sums, products, past = [0], [1], MAX_SHARDS + 1  # for each open brace
     unopened = 0
     for token in re.finditer(rf"{_RANGE}|[{{}},]", pattern):
-        if unopened or (token[0] == "}" and len(sums) == 1):  # such as }{ is plain text
+        if unopened or (token[0] == "}" and len(sums) == 1):  # Something like }{ is plain text.
             unopened += {"}": 1, "{": -1}.get(token[0], 0)
         elif token[0] == "{":
             sums.append(0)
@@ -102,7 +101,7 @@ def is_glob(name: str) -> bool:
 
 
 def glob(pattern: StoragePath) -> dict[str, StoragePath] | None:
-    """The matches, by their path from the first wildcard on. None if it has no wildcard."""
+    """Return the matches by their path from the first wildcard on, or None if there is none."""
     above = None if pattern.parent == pattern else glob(pattern.parent)
     if above is None and (pattern.parent == pattern or not is_glob(pattern.name)):
         return None
@@ -112,7 +111,7 @@ def glob(pattern: StoragePath) -> dict[str, StoragePath] | None:
             matches |= _folders_from(path, folder)
             continue
         names = [name.rstrip("/") for name in folder.entries()]
-        if pattern.name in names:  # a real name is never read as a pattern
+        if pattern.name in names:  # A name that exists is never read as a pattern.
             names = [pattern.name]
         else:
             names = [n for n in fnmatch.filter(names, pattern.name) if not n.startswith(".")]
@@ -121,7 +120,7 @@ def glob(pattern: StoragePath) -> dict[str, StoragePath] | None:
 
 
 def _folders_from(path: str, folder: StoragePath) -> dict[str, StoragePath]:
-    """It, and all the visible ones below it."""
+    """Return the folder and all the visible folders below it."""
     if path.count("/") > MAX_NESTING:
         raise UserError(f"{folder} is over {MAX_NESTING} folders deep. Is a link going in circles?")
     folders = {path: folder}
@@ -132,5 +131,5 @@ def _folders_from(path: str, folder: StoragePath) -> dict[str, StoragePath]:
 
 
 def in_natural_order(names: Iterable[str]) -> list[str]:
-    """2.tar comes before 10.tar."""
+    """Sort names by the numbers in them, so that 2.tar comes before 10.tar."""
     return sorted(names, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(20), name), name))

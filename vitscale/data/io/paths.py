@@ -1,4 +1,4 @@
-"""Where shards are stored: the interface, local files and `pipe:` commands."""
+"""The interface to storage, with its implementations for local files and `pipe:` commands."""
 
 import os
 import re
@@ -30,9 +30,11 @@ class Replaced(Unreachable):
 
 
 class Status(NamedTuple):
+    """A file's size and version. Identity and location may hold credentials: store only hashes."""
+
     size: int | None  # None if only reading it through would tell
-    identity: str  # it changes with the content. It may hold credentials: store only its hash
-    location: str  # it stays when the content changes. Likewise.
+    identity: str  # It changes with the content.
+    location: str  # It stays the same when the content changes.
     changed_ns: int = 0  # a local file's ctime, which no tool can set back as it can the mtime
     is_versioned: bool = True  # If not, the content can change while the identity stays.
     tag: tuple[str, str] | None = None  # A remote file's version, such as ("ETag", "1f2e").
@@ -43,7 +45,7 @@ class Status(NamedTuple):
 
 
 class ByteSource(ABC):
-    """Something that gives bytes. As text it holds no credentials."""
+    """A source of bytes, such as a file or a command. Its str() holds no credentials."""
 
     @property
     @abstractmethod
@@ -71,7 +73,7 @@ class StoragePath(ByteSource):
 
     @abstractmethod
     def entries(self) -> list[str]:
-        """The names in a folder, a subfolder's ending in a slash. Empty if it has no listing."""
+        """Return the names in a folder, if it can be listed. A subfolder's ends in a slash."""
 
     @abstractmethod
     def content(self) -> bytes: ...
@@ -81,20 +83,19 @@ class StoragePath(ByteSource):
 
     @abstractmethod
     def open(self, status: Status) -> BinaryIO:
-        """For reading forwards, with skips."""
+        """Open the file for reading forwards, with skips."""
 
     def forget_listings(self) -> None:
-        """So that the next status is today's."""
+        """Drop any cached listings, so that the next status is current."""
 
     def can_seek(self, status: Status) -> bool:
         return status.size is not None and status.is_versioned
 
 
-# Files on a local or mounted file system.
-
-
 @dataclass(frozen=True)
 class LocalPath(StoragePath):
+    """A file or a folder on a local or mounted file system."""
+
     path: Path
 
     def __str__(self) -> str:
@@ -119,15 +120,15 @@ class LocalPath(StoragePath):
         if not self.is_folder():
             return []
         with self._reaching(), os.scandir(self.path) as entries:
-            return [entry.name + "/" * entry.is_dir() for entry in entries]
+            return [f"{entry.name}/" if entry.is_dir() else entry.name for entry in entries]
 
     def status(self) -> Status:
         with self._reaching():
             found = self.path.stat()
-        if not stat.S_ISREG(found.st_mode):  # opening a FIFO would wait for ever
+        if not stat.S_ISREG(found.st_mode):  # Opening a FIFO would wait for ever.
             raise UserError(f"{self} is not a file. For a stream, give 'pipe:COMMAND'.")
-        place, size = str(self.path.resolve()), found.st_size
-        return Status(size, f"{place} {size} {found.st_mtime_ns}", place, found.st_ctime_ns)
+        location, size = str(self.path.resolve()), found.st_size
+        return Status(size, f"{location} {size} {found.st_mtime_ns}", location, found.st_ctime_ns)
 
     def content(self) -> bytes:
         with self._reaching():
@@ -141,7 +142,7 @@ class LocalPath(StoragePath):
 
     def open(self, status: Status) -> BinaryIO:
         with self._reaching():
-            # Unbuffered, or each header would pull in the start of its image as well.
+            # It is unbuffered, or each header would pull in the start of its image as well.
             return self.path.open("rb", buffering=0)
 
     def download(self, target: Path, status: Status) -> None:
@@ -157,13 +158,13 @@ class LocalPath(StoragePath):
             raise Unreachable(f"Can't read {self}: {error.strerror}.") from error
 
 
-# A shard that a user's shell command writes to its standard output.
-
 _VARIABLE = re.compile(r"\$\{?(\w+)")
 
 
 @dataclass(frozen=True)
 class Pipe(ByteSource):
+    """A shard that a user's shell command writes to its standard output."""
+
     command: str = field(repr=False)
     seconds: float  # for which it may stay silent
 
@@ -176,34 +177,35 @@ class Pipe(ByteSource):
         return Path(named[0]).name if named else "pipe"
 
     def status(self) -> Status:
-        """Only the command's variables, and the local shards that it names, are seen to change."""
+        """Return a status that follows the command's variables and the local shards it names."""
         files = map(Path, filter(os.path.isfile, SHARD_WORD.findall(self.command)))
         named = [LocalPath(file).status() for file in files]
         values = (os.environ.get(name, "") for name in _VARIABLE.findall(self.command))
         location = " ".join([self.command, *values])
-        identity = " ".join([location, *(each.identity for each in named)])
-        changed = max((each.changed_ns for each in named), default=0)
+        identity = " ".join([location, *(shard.identity for shard in named)])
+        changed = max((shard.changed_ns for shard in named), default=0)
         return Status(None, identity, location, changed, is_versioned=False)
 
     def download(self, target: Path, status: Status) -> None:
-        with target.open("wb") as file, tempfile.TemporaryFile() as complaints:
-            failure = self._run(file, complaints)
-            complaints.seek(0)
-            last_words = complaints.read().decode(errors="replace").strip().splitlines()[-1:]
+        with target.open("wb") as file, tempfile.TemporaryFile() as stderr:
+            failure = self._run(file, stderr)
+            stderr.seek(0)
+            last_words = stderr.read().decode(errors="replace").strip().splitlines()[-1:]
         if failure:
             raise Unreachable(" ".join([f"The command {self} {failure}.", *last_words]))
 
-    def _run(self, file: BinaryIO, complaints: IO[bytes]) -> str | None:
+    def _run(self, file: BinaryIO, stderr: IO[bytes]) -> str | None:
+        """Run the command into `file`, and return how it failed, if it did."""
         with subprocess.Popen(
             self.command,
             shell=True,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=complaints,
+            stderr=stderr,
             process_group=0,
         ) as process:
             assert process.stdout
-            output = select.poll()  # select() fails in a process with over 1,024 open files
+            output = select.poll()  # select() fails in a process with over 1,024 open files.
             output.register(process.stdout, select.POLLIN)
             try:
                 while output.poll(min(1e3 * self.seconds, 2**31 - 1)):

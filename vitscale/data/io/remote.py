@@ -1,4 +1,4 @@
-"""Files behind a URL, which are read in ranges."""
+"""Read files in buckets, on the Hugging Face Hub and on web servers, by byte ranges."""
 
 import io
 import os
@@ -17,18 +17,17 @@ from fsspec.asyn import sync
 
 from vitscale.credentials import BUCKET_USER_INFO, USER_INFO, redact
 from vitscale.data.io.paths import Missing, Replaced, Status, StoragePath
-from vitscale.data.io.retries import (
-    RetryPolicy,
-    retrying,
-)
+from vitscale.data.io.retries import RetryPolicy, retrying
 from vitscale.errors import UserError, missing_extra
 
 T = TypeVar("T")
 
 CONCURRENT_REQUESTS = 32
 _EXTRAS = {
-    **dict.fromkeys(("http", "https"), ("http", "aiohttp")),
-    **dict.fromkeys(("gs", "gcs"), ("gs", "gcsfs")),
+    "http": ("http", "aiohttp"),
+    "https": ("http", "aiohttp"),
+    "gs": ("gs", "gcsfs"),
+    "gcs": ("gs", "gcsfs"),
     "s3": ("s3", "s3fs"),
 }
 SCHEMES = (*_EXTRAS, "hf")
@@ -37,6 +36,7 @@ _creating = {os.getpid(): Lock()}
 
 
 def filesystem(scheme: str, user_info: str, seconds: float) -> Any:
+    """Return this process's fsspec file system for a scheme."""
     process = os.getpid()
     with _creating.setdefault(process, Lock()):
         return _filesystem(process, scheme, user_info, seconds)
@@ -44,13 +44,13 @@ def filesystem(scheme: str, user_info: str, seconds: float) -> Any:
 
 @cache
 def _filesystem(process: int, scheme: str, user_info: str, seconds: float) -> Any:
-    """A forked process makes its own, and keeps its parent's: closing those breaks the parent."""
+    """Create a file system. A fork keeps its parent's cached: closing that breaks the parent."""
     import fsspec
 
     configured = fsspec.config.conf.get(scheme, {})
     try:
         if scheme in ("gs", "gcs"):
-            # Not the registered subclass, whose gRPC channels don't survive a fork.
+            # The registered subclass is avoided, since its gRPC channels don't survive a fork.
             from gcsfs.core import GCSFileSystem
 
             return GCSFileSystem(skip_instance_cache=True)
@@ -61,7 +61,7 @@ def _filesystem(process: int, scheme: str, user_info: str, seconds: float) -> An
             options = _http_options(configured, seconds)
         made = fsspec.filesystem(scheme, skip_instance_cache=True, **options)
         if scheme == "s3":
-            made.retries = 1  # or s3fs's would multiply ours
+            made.retries = 1  # Otherwise s3fs's retries would multiply ours.
         return made
     except ImportError as error:
         raise missing_extra(f"{scheme}://", *_EXTRAS[scheme]) from error
@@ -85,7 +85,7 @@ def _s3_options(configured: dict[str, Any], user_info: str) -> dict[str, Any]:
     os.environ.setdefault("AWS_METADATA_SERVICE_NUM_ATTEMPTS", "10")
     client = {
         "max_pool_connections": CONCURRENT_REQUESTS,
-        "retries": {"total_max_attempts": 1},  # or botocore's would multiply ours
+        "retries": {"total_max_attempts": 1},  # Otherwise botocore's would multiply ours.
         **configured.get("config_kwargs", {}),
     }
     key, _, secret = map(unquote, user_info.partition(":"))
@@ -96,7 +96,11 @@ REQUEST_BYTES = 8 * 2**20
 
 
 class RangeFile(io.RawIOBase):
-    """It keeps the block from its last miss on. A tar's reader only ever steps a little back."""
+    """A seekable file over ranged requests.
+
+    It keeps one block, from the start of the last read that missed. A tar's reader only ever steps
+    a little back.
+    """
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
         self._fetch = fetch
@@ -123,15 +127,13 @@ class RangeFile(io.RawIOBase):
         return self._block[start - self._start : stop - self._start]
 
 
-# Files behind a URL, read in ranges.
-
 _VERSION_FIELDS = ("ETag", "generation", "blob_id", "xet_hash", "Last-Modified")
 _CONDITIONS = {"ETag": "If-Match", "Last-Modified": "If-Unmodified-Since"}
 _URL_PUNCTUATION = "/%:@+,=~!$&'()*;[]"
 
 
 async def _read_s3_range(fs: Any, path: str, start: int, end: int, etag: str) -> bytes:
-    """s3fs's own `cat_file` takes no condition."""
+    """Read a range only if the object has this ETag. s3fs's `cat_file` takes no condition."""
     bucket, key, _ = fs.split_path(path)
     span = f"bytes={start}-{end - 1}"
     answer = await fs._call_s3("get_object", Bucket=bucket, Key=key, Range=span, IfMatch=etag)
@@ -140,6 +142,7 @@ async def _read_s3_range(fs: Any, path: str, start: int, end: int, etag: str) ->
 
 
 def remote_path(url: str, retry_policy: RetryPolicy) -> "RemotePath":
+    """Parse a URL into a path, which keeps any credentials apart."""
     scheme, _, rest = url.partition("://")
     scheme = scheme.lower()
     if scheme not in SCHEMES:
@@ -159,7 +162,7 @@ def remote_path(url: str, retry_policy: RetryPolicy) -> "RemotePath":
 
 @dataclass(frozen=True)
 class RemotePath(StoragePath):
-    """In a bucket or on the Hugging Face Hub."""
+    """A file or a folder in a bucket or on the Hugging Face Hub."""
 
     scheme: str
     path: str  # from the bucket or host on
@@ -192,7 +195,8 @@ class RemotePath(StoragePath):
         except Missing:
             return []
         return [
-            posixpath.basename(entry["name"].rstrip("/")) + "/" * (entry["type"] == "directory")
+            posixpath.basename(entry["name"].rstrip("/"))
+            + ("/" if entry["type"] == "directory" else "")
             for entry in listing
             if entry["name"].rstrip("/") != self.path
         ]
@@ -200,7 +204,7 @@ class RemotePath(StoragePath):
     def status(self) -> Status:
         info = self._info()
         tag = next(((name, str(info[name])) for name in _VERSION_FIELDS if info.get(name)), None)
-        # Without the user, so that a new password doesn't mean a new index.
+        # The user is left out, so that a new password doesn't mean a new index.
         url = replace(self, user_info="")._url
         identity = f"{url} {info['size']} {tag and tag[1]}"
         return Status(info["size"], identity, url, is_versioned=bool(tag), tag=tag)
@@ -209,7 +213,7 @@ class RemotePath(StoragePath):
         self._request(lambda fs: fs.invalidate_cache())
 
     def can_seek(self, status: Status) -> bool:
-        """The Hub allows too few requests for one a sample, so its shards are copied."""
+        """Return whether to read by ranges. The Hub allows too few requests for one a sample."""
         return self.scheme != "hf" and super().can_seek(status)
 
     def content(self) -> bytes:
@@ -257,12 +261,12 @@ class RemotePath(StoragePath):
 
     @property
     def _address(self) -> str:
-        """As the file system takes it."""
+        """The path in the form that the fsspec file system takes."""
         return self.path
 
     @property
     def _limit(self) -> dict[str, Any]:
-        """fsspec's asynchronous file systems take one. The Hub's client has its own."""
+        """The timeout argument for fsspec's async file systems. The Hub's client has its own."""
         return {} if self.scheme == "hf" else {"timeout": self.retry_policy.seconds}
 
     def _info(self) -> dict[str, Any]:
@@ -276,7 +280,7 @@ class RemotePath(StoragePath):
 
 @dataclass(frozen=True)
 class WebPath(RemotePath):
-    """On a web server, which may list no folders and serve no ranges."""
+    """A file or a folder on a web server, which may list no folders and serve no ranges."""
 
     _serves_ranges: ClassVar[dict[str, bool]] = {}  # by folder
 
@@ -291,7 +295,7 @@ class WebPath(RemotePath):
         try:
             return self._info().get("mimetype") == "text/html"
         except Missing:
-            return True  # one without an index page; its side files may still name the shards
+            return True  # It may be a folder with no index page, whose side files name the shards.
 
     def entries(self) -> list[str]:
         page = replace(self, path=f"{self.path}/")._address
@@ -332,7 +336,7 @@ class WebPath(RemotePath):
         return replace(self, user_info=user_info)._url
 
     def _try_a_range(self, fs: Any) -> bool:
-        """`cat_file` would load the whole shard from a server that ignores the range."""
+        """Return whether the server honours a range. `cat_file` might load the whole shard."""
         with fs.open(self._address, size=2, cache_type="none") as file:
             file.seek(1)
             try:

@@ -1,4 +1,4 @@
-"""Sending a failed request again, a bounded number of times."""
+"""Send a failed request again, a bounded number of times."""
 
 import errno
 import logging
@@ -9,10 +9,7 @@ from typing import NamedTuple, Self, TypeVar
 
 from vitscale.config import DataConfig
 from vitscale.config.duration import to_seconds
-from vitscale.data.io.paths import (
-    Missing,
-    Replaced,
-)
+from vitscale.data.io.paths import Missing, Replaced
 from vitscale.errors import Unreachable
 
 log = logging.getLogger(__name__)
@@ -23,11 +20,16 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
 _QUIET_RETRIES = 4
 _PRECONDITION_FAILED = 412
 # S3 sends these with status 400, and botocore's own retries count them as transient.
-_PASSING = (
-    *("RequestTimeout", "RequestTimeoutException", "PriorRequestNotComplete"),
-    *("Throttling", "ThrottlingException", "RequestThrottled", "SlowDown"),
+_TRANSIENT = (
+    "RequestTimeout",
+    "RequestTimeoutException",
+    "PriorRequestNotComplete",
+    "Throttling",
+    "ThrottlingException",
+    "RequestThrottled",
+    "SlowDown",
 )
-_JITTER = random.SystemRandom()  # forked workers must not all come back at the same moment
+_JITTER = random.SystemRandom()  # Forked workers must not all retry at the same moment.
 
 
 class RetryPolicy(NamedTuple):
@@ -40,7 +42,10 @@ class RetryPolicy(NamedTuple):
 
 
 def retrying(request: Callable[[], T], subject: object, retries: int) -> T:
-    """Each storage library has errors of its own, so all are retried but a plain refusal."""
+    """Return the result of `request`, retrying it with growing pauses.
+
+    Each storage library has errors of its own, so every error is retried but a plain refusal.
+    """
     attempt = 0
     while True:
         try:
@@ -49,10 +54,10 @@ def retrying(request: Callable[[], T], subject: object, retries: int) -> T:
             raise
         except Exception as error:
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise  # of the disk that it downloads to
+                raise  # The local disk is full, which no retry mends.
             causes = list(_causes(error))
             refusal, failure = _refusal(causes), _describe(causes)
-        # Raised out here, so that no traceback shows a library's message with the whole URL.
+        # Raising out here keeps a library's message, with the whole URL, out of the traceback.
         if _http_status(causes) == _PRECONDITION_FAILED:
             raise Replaced(f"{subject} has been replaced.")
         if refusal:
@@ -72,12 +77,13 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _refusal(causes: list[BaseException]) -> str | None:
+    """Return why the request was refused for good, or None if a retry may succeed."""
     responses = (getattr(cause, "response", None) for cause in causes)
-    if any(isinstance(r, dict) and r.get("Error", {}).get("Code") in _PASSING for r in responses):
+    if any(isinstance(r, dict) and r.get("Error", {}).get("Code") in _TRANSIENT for r in responses):
         return None
     if status := _http_status(causes):
         return f"HTTP {status}" if 400 <= status < 500 and status not in (408, 429) else None
-    # The root alone, since fsspec's `info` calls any failure "not found".
+    # Only the root cause counts, since fsspec's `info` calls any failure "not found".
     root = causes[-1]
     if isinstance(root, FileNotFoundError | IsADirectoryError):
         return "not found"
@@ -87,7 +93,7 @@ def _refusal(causes: list[BaseException]) -> str | None:
 
 
 def _http_status(causes: list[BaseException]) -> int | None:
-    """Where aiohttp, the Hub's client, gcsfs and botocore each keep it."""
+    """Return the HTTP error status from where aiohttp, the Hub, gcsfs or botocore keeps it."""
     for cause in causes:
         response = getattr(cause, "response", None)
         for status in (

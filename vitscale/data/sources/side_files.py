@@ -1,4 +1,4 @@
-"""What the files beside shards say about them: counts, splits and class names."""
+"""Read the files that describe a folder of shards: its counts, splits and class names."""
 
 import posixpath
 import re
@@ -27,14 +27,16 @@ MANIFEST = "vitscale.json"
 
 
 class Manifest(StoredFile):
+    """The vitscale.json that `vitscale pack` writes beside its shards."""
+
     editable = ("classes",)
     fix = f"Restore it, or pack the images again. {EDITED_ON_PURPOSE}"
 
-    format_version: int = 4  # 3 has no checksums, and 2 no task
+    format_version: int = 4
     task: Task | None = None  # None: the images have no labels, or one class each
     classes: list[str] | None  # a label is an index into this list. None: they have no names
     shards: dict[str, int]  # file name -> samples
-    checksums: dict[str, int] = {}  # of what the index finds in each
+    checksums: dict[str, int] = {}  # file name -> checksum of the shard's index
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -48,13 +50,11 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     manifest.write(folder / MANIFEST)
 
 
-# What the files beside shards say of them: counts, splits and class names.
-
 _COUNT = TypeAdapter(int)
 
 
 class ListedShard(NamedTuple):
-    """That a shard exists, and perhaps how many samples it has."""
+    """What a side file says of one shard."""
 
     side_file: str
     samples: int | None = None
@@ -63,7 +63,7 @@ class ListedShard(NamedTuple):
 
 
 class SideFiles:
-    """Of one folder. Each is asked for by name, since a web server may list nothing."""
+    """The side files of one folder. Each is fetched by name, since a server may list nothing."""
 
     def __init__(self, folder: StoragePath) -> None:
         self.folder = folder
@@ -84,12 +84,12 @@ class SideFiles:
             with self._reading(side_file) as info:
                 self._claim_splits(side_file, info.get("splits", {}) if type(info) is dict else {})
             self.lost_splits = side_file if self.problems[earlier:] else self.lost_splits
-        for name, samples in self._manifest.shards.items() if self._manifest else ():
-            self._claim(name, MANIFEST, samples)
-        for name, checksum in self._manifest.checksums.items() if self._manifest else ():
-            self.claims[name] = self.claims.get(name, ListedShard(MANIFEST))._replace(
-                checksum=checksum
-            )
+        if self._manifest:
+            for name, samples in self._manifest.shards.items():
+                self._claim(name, MANIFEST, samples)
+            for name, checksum in self._manifest.checksums.items():
+                listed = self.claims.get(name, ListedShard(MANIFEST))
+                self.claims[name] = listed._replace(checksum=checksum)
 
     @property
     def task(self) -> Task | None:
@@ -99,9 +99,10 @@ class SideFiles:
         return (name in self.claims and self.claims[name].split) or split_in(name)
 
     def claim(self, name: str) -> ListedShard | None:
+        """Return what the side files say of the shard `name`, if anything."""
         if name in self.claims or self._has_stats is False:
             return self.claims.get(name)
-        side_file = f"{name.partition('.')[0]}_stats.json"  # img2dataset's
+        side_file = f"{name.partition('.')[0]}_stats.json"  # img2dataset writes these.
         with self._reading(side_file) as stats:
             self._has_stats = self._has_stats or stats is not None
             if stats:
@@ -115,8 +116,8 @@ class SideFiles:
         is_a_split = self.shard_count is not None or split_of_folder(self.folder.name)
         for folder in (self.folder, self.folder.parent) if is_a_split else (self.folder,):
             with suppress(Missing):
-                _content(place := folder.child("classnames.txt"))
-                return read_class_list(place)
+                _content(file := folder.child("classnames.txt"))
+                return read_class_list(file)
         return None
 
     def _claim(self, path: str, side_file: str, samples: Any, split: str | None = None) -> None:
@@ -135,44 +136,44 @@ class SideFiles:
                 self._claim(name, side_file, samples, split_of_folder(split) or split)
 
     def _read_manifest(self) -> Manifest | None:
-        place = self.folder.child(MANIFEST)
+        file = self.folder.child(MANIFEST)
         try:
-            return Manifest.parse(_content(place), place)
+            return Manifest.parse(_content(file), file)
         except Missing:
             return None
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[Any]:
-        """Its JSON, or None. Another tool's file is only a check, so a bad one stops nothing."""
-        place, content = self.folder.child(name), None
-        with self._warning_of(place), suppress(Missing):
-            content = parse_json(_content(place))
-        with self._warning_of(place):
+        """Yield a file's JSON, or None. Another tool's file is only a check, so errors warn."""
+        file, content = self.folder.child(name), None
+        with self._warning_of(file), suppress(Missing):
+            content = parse_json(_content(file))
+        with self._warning_of(file):
             yield content
 
     @contextmanager
-    def _warning_of(self, place: StoragePath) -> Iterator[None]:
+    def _warning_of(self, file: StoragePath) -> Iterator[None]:
         try:
             yield
         except Unreachable:
             raise
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             reason = str(error).partition("\n")[0]
-            message = f"The side file {place} can't be understood ({reason}), so it is not used."
+            message = f"The side file {file} can't be understood ({reason}), so it is not used."
             self.problems.append(Problem(message, stops_training=False))
 
 
-def _content(place: StoragePath) -> bytes:
-    """Some servers answer any name that they lack with a web page."""
+def _content(file: StoragePath) -> bytes:
+    """Return a file's bytes. A web page counts as missing: some servers send one for any name."""
     if (
-        isinstance(place, LocalPath)
-        and place.path.is_file()
-        and place.path.stat().st_size > MAX_JSON_BYTES
+        isinstance(file, LocalPath)
+        and file.path.is_file()
+        and file.path.stat().st_size > MAX_JSON_BYTES
     ):
-        raise UserError(f"{place} is over the limit of {MAX_JSON_BYTES >> 20} MiB.")
-    content = place.content()
+        raise UserError(f"{file} is over the limit of {MAX_JSON_BYTES >> 20} MiB.")
+    content = file.content()
     if re.match(rb"\s*<(!doctype html|html)", content, re.IGNORECASE):
-        raise Missing(f"{place} is a web page.")
+        raise Missing(f"{file} is a web page.")
     return content
 
 
@@ -188,22 +189,23 @@ class _ShardList(BaseModel):
     wids_version: Literal[1]
     shardlist: list[_Entry]
     base: str = ""
-    datasets: tuple[()] = ()  # lists within lists would be left out without a word
+    datasets: tuple[()] = ()  # Nested lists are refused, since they aren't read.
 
 
-def is_shard_list(place: StoragePath) -> bool:
-    return b'"wids_version"' in place.content()
+def is_shard_list(file: StoragePath) -> bool:
+    return b'"wids_version"' in file.content()
 
 
 def read_shard_list(
-    place: StoragePath, retry_policy: RetryPolicy
+    file: StoragePath, retry_policy: RetryPolicy
 ) -> list[tuple[StoragePath, ListedShard]]:
+    """Return the shards that a wids list names, each with what the list says of it."""
     try:
-        content = _ShardList.model_validate_json(as_text(place, place.content()))
+        content = _ShardList.model_validate_json(as_text(file, file.content()))
     except ValidationError as error:
         first = error.errors()[0]
         raise UserError(
-            f"{place} is not a wids list of shards: {'.'.join(map(str, first['loc']))}: "
+            f"{file} is not a wids list of shards: {'.'.join(map(str, first['loc']))}: "
             f"{first['msg']}. For any other side file, give its folder."
         ) from error
 
@@ -213,12 +215,12 @@ def read_shard_list(
         found = locate(url, retry_policy)
         if not isinstance(found, StoragePath):
             raise UserError(
-                f"{place} names the command {found}. A command from a side file is never run: "
+                f"{file} names the command {found}. A command from a side file is never run: "
                 "if you trust it, type it yourself."
             )
-        if isinstance(found, LocalPath) and not isinstance(place, LocalPath):
-            raise UserError(f"{place} is remote, so it may not name the local file {found}.")
+        if isinstance(found, LocalPath) and not isinstance(file, LocalPath):
+            raise UserError(f"{file} is remote, so it may not name the local file {found}.")
         return found
 
-    base = resolve(content.base, place.parent)
-    return [(resolve(e.url, base), ListedShard(place.name, e.nsamples)) for e in content.shardlist]
+    base = resolve(content.base, file.parent)
+    return [(resolve(e.url, base), ListedShard(file.name, e.nsamples)) for e in content.shardlist]
