@@ -1,6 +1,5 @@
 """Read files in buckets, on the Hugging Face Hub and on web servers, by byte ranges."""
 
-import io
 import os
 import posixpath
 import re
@@ -14,6 +13,7 @@ from typing import Any, BinaryIO, ClassVar, Self, TypeVar, cast
 from urllib.parse import quote, unquote
 
 from fsspec.asyn import sync
+from fsspec.spec import AbstractBufferedFile
 
 from vitscale.credentials import BUCKET_USER_INFO, USER_INFO, redact
 from vitscale.data.io.paths import Missing, Replaced, Status, StoragePath
@@ -95,36 +95,15 @@ def _s3_options(configured: dict[str, Any], user_info: str) -> dict[str, Any]:
 REQUEST_BYTES = 8 * 2**20
 
 
-class RangeFile(io.RawIOBase):
-    """A seekable file over ranged requests.
-
-    It keeps one block, from the start of the last read that missed. A tar's reader only ever steps
-    a little back.
-    """
+class RangeFile(AbstractBufferedFile):
+    """A seekable file over ranged requests, which reads ahead by REQUEST_BYTES."""
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
         self._fetch = fetch
-        self._size = size
-        self._position = 0
-        self._start, self._block = 0, b""
+        super().__init__(None, "", block_size=REQUEST_BYTES, cache_type="readahead", size=size)
 
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        start = self._position
-        stop = self._size if size < 0 else min(self._size, start + size)
-        if stop <= start:
-            return b""
-        if not self._start <= start <= stop <= self._start + len(self._block):
-            wanted = min(max(REQUEST_BYTES, stop - start), self._size - start)
-            self._start, self._block = start, self._fetch(start, wanted)
-        self._position = stop
-        return self._block[start - self._start : stop - self._start]
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self._fetch(start, end - start)
 
 
 _VERSION_FIELDS = ("ETag", "generation", "blob_id", "xet_hash", "Last-Modified")
