@@ -233,7 +233,8 @@ def test_a_missing_extra_says_what_to_install(scheme, module, monkeypatch):
 
 def test_a_shard_on_the_hub_costs_a_few_requests_and_its_samples_none(site, train_shards):
     script = (
-        "import sys; from vitscale.data.opening import open_dataset as o; d = o([sys.argv[1]]);"
+        "import sys; from vitscale.data.sets.opening import open_dataset;"
+        "d = open_dataset([sys.argv[1]]);"
         "print(sum(len(d.read(n)) for n in range(len(d))))"
     )
     with Server(servers.hub(site)) as server:
