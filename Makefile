@@ -50,4 +50,4 @@ test-floor:
 		-k 'slow or null_gpu'
 
 gpu-report: install
-	$(VENV)/bin/python benchmarks/gpu_report.py $(FLAGS)
+	$(VENV)/bin/python -m benchmarks gpu-report $(FLAGS)

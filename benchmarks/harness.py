@@ -1,8 +1,9 @@
-"""What the benchmarks share: running the product's commands, and recording results."""
+"""Run vitscale's commands, and save results with the hardware and versions that gave them."""
 
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 import time
@@ -12,31 +13,34 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
-from PIL import Image
 
 import vitscale
+from vitscale.store.atomic import write_text
+
+Row = dict[str, Any]  # the figures of one case
+Settings = dict[str, Any]  # by dotted name, such as "train.batch_size"
 
 ROOT = Path(__file__).resolve().parents[1]
 TOOLS = Path(sys.executable).parent
 PRETRAIN = ROOT / "launch" / "pretrain.py"
+CASES = ROOT / "benchmarks" / "cases"
+EXPERIMENTS = ROOT / "benchmarks" / "experiments"
 RESULTS = ROOT / "benchmarks" / "results"
 OUT_OF_MEMORY = "out of memory"
 
 _HOST_MARGIN = 500 * 2**20
-_PACKAGES = ("vitscale", "torch", "deepspeed", "timm", "pillow")
+_PACKAGES = ("torch", "deepspeed", "timm", "pillow")
 
 
-def run(tool: str, *arguments: object) -> float:
-    """Run one of the environment's commands. Returns the seconds that it took."""
-    start = time.perf_counter()
+def run(tool: str, *arguments: object) -> None:
+    """Run one of the Python environment's commands, and wait for it."""
     subprocess.run([TOOLS / tool, *map(str, arguments)], check=True)
-    return time.perf_counter() - start
 
 
-def pretrain(ranks: int, *flags: object) -> float:
-    return run("deepspeed", "--num_gpus", ranks, PRETRAIN, *flags)
+def launch(ranks: int, settings: Settings, script: Path = PRETRAIN) -> None:
+    """Train under DeepSpeed's launcher, and wait for the run."""
+    run("deepspeed", "--num_gpus", ranks, script, *as_flags(settings))
 
 
 def start_ranks(ranks: int, log: Path, *flags: object, script: Path = PRETRAIN) -> psutil.Popen:
@@ -48,57 +52,48 @@ def start_ranks(ranks: int, log: Path, *flags: object, script: Path = PRETRAIN) 
 
 
 def kill_tree(process: psutil.Process) -> None:
+    """Kill a process and its descendants, and wait until their memory is free."""
     with suppress(psutil.NoSuchProcess):
         members = [process, *process.children(recursive=True)]
         for member in members:
             with suppress(psutil.NoSuchProcess):
                 member.kill()
-        while any(map(_holds_memory, members)):
+        while any(map(is_alive, members)):
             time.sleep(0.05)
 
 
-def _holds_memory(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
 def host_is_out_of_memory() -> bool:
-    """ColumnChoice while a case runs, so that the kernel's killer never has to choose a process."""
+    """Return whether memory is nearly gone, so a case can be ended before the kernel picks one."""
     return psutil.virtual_memory().available < _HOST_MARGIN
 
 
-def as_flags(settings: dict[str, object]) -> list[str]:
+def as_flags(settings: Settings) -> list[str]:
     return [word for name, value in settings.items() for word in (f"--{name}", str(value))]
 
 
 def wait_while_running(job: psutil.Popen, condition: Callable[[], object]) -> None:
+    """Wait until `condition` holds. It is an error if the job ends first."""
     while not condition():
         if job.poll() is not None:
             raise SystemExit(f"The run ended too early, with status {job.returncode}.")
         time.sleep(0.01)
 
 
-def read_metrics(run_folder: Path, name: str) -> list[dict[str, Any]]:
-    """The whole lines so far that have `name`."""
+def read_metrics(run_folder: Path, name: str) -> list[Row]:
+    """Return the lines of metrics.jsonl that have `name`, without any that is half written."""
     file = run_folder / "metrics.jsonl"
     lines = map(json.loads, file.read_text().split("\n")[:-1] if file.exists() else [])
     return [line for line in lines if name in line]
 
 
-def pack_noise_jpegs(work: Path, count: int) -> Path:
-    """Shards of 500x375 JPEGs in 8 classes, for measurements that the pictures don't affect."""
-    rng = np.random.default_rng(0)
-    for number in range(count):
-        path = work / "images" / f"class-{number % 8}" / f"{number}.jpg"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        coarse = Image.fromarray(rng.integers(0, 256, (94, 125, 3), dtype=np.uint8))
-        coarse.resize((500, 375)).save(path, quality=90)
-    run("vitscale", "pack", work / "images", work / "shards", "--samples_per_shard", 16)
-    return work / "shards"
-
-
 def environment() -> dict[str, Any]:
+    """Describe this machine's hardware and the versions of the main packages."""
     import torch
 
     cpu_lines = Path("/proc/cpuinfo").read_text().splitlines()
@@ -110,17 +105,57 @@ def environment() -> dict[str, Any]:
             "memory_gib": round(psutil.virtual_memory().total / 2**30),
             "gpus": [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())],
         },
-        "versions": {package: _version(package) for package in _PACKAGES},
+        # vitscale may be run from a checkout without being installed.
+        "versions": {"vitscale": vitscale.__version__} | {p: version(p) for p in _PACKAGES},
     }
 
 
-def _version(package: str) -> str:
-    # vitscale may be run from a checkout without being installed.
-    return vitscale.__version__ if package == "vitscale" else version(package)
-
-
-def record(name: str, results: object) -> None:
+def record(path: Path, results: object) -> None:
     """Print the results, and save them with the hardware and versions."""
     text = json.dumps({**environment(), "results": results}, indent=2)
-    (RESULTS / f"{name}.json").write_text(text + "\n")
     print(text)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text + "\n")
+
+
+class SpeedResults:
+    """One machine's file of speed results, which is saved after each group of cases.
+
+    An existing file is added to if it has the same hardware, versions and size, and else replaced.
+    """
+
+    FORMAT_VERSION = 1
+
+    def __init__(self, path: Path | None, size: str | None = None, **facts: Any) -> None:
+        setup = {"format_version": self.FORMAT_VERSION, **environment(), "size": size}
+        self.path = path or _default_path(setup["hardware"]["gpus"], size)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        saved = json.loads(self.path.read_bytes()) if self.path.exists() else {}
+        if any(saved.get(key) != value for key, value in setup.items()):
+            saved = {}
+        self._content = setup | facts | {"groups": [], **saved, "notes": []}
+        self.errors: list[str] = []  # Running out of memory is a result, not an error.
+
+    def add(self, kind: str, subject: str, rows: list[Row]) -> None:
+        """Save a group of rows. Only rows that were measured together may be compared."""
+        name = {"kind": kind, "subject": subject}
+        others = [g for g in self._content["groups"] if not name.items() <= g.items()]
+        self._save(groups=[*others, {**name, "rows": rows}])
+        failures = [row["failure"] for row in rows if "failure" in row]
+        self.errors += [failure for failure in failures if failure != OUT_OF_MEMORY]
+        print(f"Saved {kind}, {subject}: {len(rows)} cases", *failures, sep="; ", flush=True)
+
+    def note(self, text: str) -> None:
+        self._save(notes=[*self._content["notes"], text])
+        print(text, flush=True)
+
+    def _save(self, **changes: Any) -> None:
+        self._content |= changes
+        write_text(self.path, json.dumps(self._content, indent=1) + "\n")
+
+
+def _default_path(gpus: list[str], size: str | None) -> Path:
+    if size == "toy":  # Toy figures are not worth keeping.
+        return ROOT / "runs" / "speed-toy.json"
+    name = re.sub(r"\W+", "-", gpus[0].lower()) if gpus else "cpu"
+    return RESULTS / f"speed-{name}.json"

@@ -1,46 +1,50 @@
-"""A loader worker's CPU time for an image, beside timm's transforms, and what packing costs."""
+"""Measure a loader worker: its CPU time, its rate from remote storage, and its memory."""
 
-import argparse
 import io
 import itertools
+import os
 import random
+import re
+import shutil
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import psutil
 import torch
-from cases.photographs import pack_photographs
-from cases.turns import Clock, Row, Turn, alternate
-from harness import record
-from null_gpu.measure import measure
+import webdataset
 from PIL import Image
 from timm.data import create_transform
 from timm.data.loader import fast_collate
 
+from benchmarks.harness import Row, Settings
+from benchmarks.internals import loaded_pixels, open_shards, train_batches
+from benchmarks.null_gpu.measure import measure
+from benchmarks.sample_data import pack_photographs
+from benchmarks.turns import PROCESSES, Clock, Turn, alternate
 from vitscale.config import Config, load_config
 from vitscale.data.io.images import open_image
-from vitscale.data.pipeline.batches import BatchShard, TrainBatches
-from vitscale.data.pipeline.loader import Loader
 from vitscale.data.pipeline.transforms import random_box, widest_box
-from vitscale.data.sets.opening import open_dataset
 from vitscale.data.sets.pack import pack
+from vitscale.data.sources.scan import MemberChoice, scan_shard
 from vitscale.planning.speed import images_per_core
 from vitscale.planning.workload import Workload
 
-BATCH = 32  # deit3/h14's on each of 64 GPUs
+BATCH = 32  # the micro-batch of deit3/h14 on 64 GPUs
 ON_THE_DEVICE = ("deit3/h14", 32), ("deit3/h14", 256), ("mae/h14_finetune", 128)
 SHORT_SIDES, TRAINING_SIZES = (192, 256, 320), (154, 224)
 
 
 class Case(NamedTuple):
-    flags: dict[str, Any]
-    short_side: int | None = None  # at which its shards are packed
-    target: float | None = None
+    flags: Settings
+    short_side: int | None = None  # The images are packed at this size, or else as they are.
+    target: float | None = None  # the speed over timm's that the case was designed for
 
 
 _IN_WORKERS = Case({"data.augment_on": "workers"})
@@ -67,18 +71,31 @@ INPUTS = {
 }
 
 
-def our_batches(config: Config) -> Iterator[torch.Tensor]:
+def loader(work: Path, shards: Path | None, rounds: int, batches: int) -> Row:
+    """Compare a worker's CPU time with timm's, and measure what packing smaller images costs."""
+    originals = shards or pack_photographs(work, 512)
+    by_side: dict[int | None, Path] = {None: originals}
+    for side in SHORT_SIDES:
+        (by_side[side],) = pack(originals, work / str(side), 256, short_side=side)
+    packing = [
+        {"short_side": side, "kb": round(_mean_bytes(path) / 1e3)}
+        | {size: _lost_resolution(originals, side, size) for size in TRAINING_SIZES}
+        for side, path in by_side.items()
+    ]
+    speed = {name: _compare(name, by_side, rounds, batches) for name in INPUTS}
+    predicted = [_on_the_null_gpu(recipe, size, originals) for recipe, size in ON_THE_DEVICE]
+    return {"speed": speed, "packing": packing, "null_gpu": predicted}
+
+
+def _our_batches(config: Config) -> Iterator[torch.Tensor]:
     on_device = Workload.of(config, 1, on_gpu=True).layout.augments_on_device
-    batches = TrainBatches(
-        open_dataset(config.data.train), config, BatchShard(0, 1, BATCH, 1), on_device
-    )
-    with Loader(batches, range(10**9), config.data, torch.device("cpu")) as loader:
-        yield from (batch.pixels for batch in loader.host_batches())
+    with loaded_pixels(train_batches(config, on_device), range(10**9), config) as stream:
+        yield from stream
 
 
-def timms_batches(config: Config) -> Iterator[torch.Tensor]:
-    """Its fast path: workers give uint8, and the GPU normalises."""
-    samples, augment = open_dataset(config.data.train), config.augment
+def _timm_batches(config: Config) -> Iterator[torch.Tensor]:
+    """Yield batches by timm's fast path, in which workers give uint8 and the GPU normalises."""
+    samples, augment = open_shards(config.data.train[0]), config.augment
     transform = create_transform(
         config.model.image_size,
         is_training=True,
@@ -97,7 +114,10 @@ def timms_batches(config: Config) -> Iterator[torch.Tensor]:
     )
 
 
-def prepare(stream: Callable[[Config], Iterator[torch.Tensor]], config: Config, count: int) -> Turn:
+def _prepare(
+    stream: Callable[[Config], Iterator[torch.Tensor]], config: Config, count: int
+) -> Turn:
+    """Return a turn that takes `count` batches, and is timed by the worker's CPU clock."""
     torch.set_num_threads(1)
     batches, used = stream(config), 0.0
 
@@ -111,16 +131,21 @@ def prepare(stream: Callable[[Config], Iterator[torch.Tensor]], config: Config, 
 
 
 def _workers_seconds_once_idle() -> float:
-    """The worker goes on for two more batches, and must not run into another's turn."""
-    (worker,), before = psutil.Process().children(), -1.0
-    clock = (~worker.pid << 3) | 2  # clock_getcpuclockid's; the times in /proc are in ticks
-    while before != (now := time.clock_gettime(clock)):
-        before = now
+    """Return the worker's CPU time, once it has made its two batches ahead and stopped.
+
+    Without the wait, it would go on running in another contender's turn.
+    """
+    (worker,) = psutil.Process().children()
+    # This is the result of clock_getcpuclockid. The times in /proc are only in whole ticks.
+    clock = (~worker.pid << 3) | 2
+    before, now = -1.0, time.clock_gettime(clock)
+    while now != before:
         time.sleep(0.03)
+        before, now = now, time.clock_gettime(clock)
     return now
 
 
-def compare(name: str, shards: dict[int | None, Path], rounds: int, count: int) -> list[Row]:
+def _compare(name: str, shards: dict[int | None, Path], rounds: int, count: int) -> list[Row]:
     recipes, cases = INPUTS[name]
 
     def configure(case: Case) -> Config:
@@ -128,9 +153,9 @@ def compare(name: str, shards: dict[int | None, Path], rounds: int, count: int) 
         return load_config(recipes, flags | {"train.batch_size": BATCH} | case.flags)
 
     configs = list(map(configure, cases.values()))
-    contenders = [partial(prepare, our_batches, config, count) for config in configs]
+    contenders = [partial(_prepare, _our_batches, config, count) for config in configs]
     timm, *ours = alternate(
-        [partial(prepare, timms_batches, configs[0], count), *contenders], rounds
+        [partial(_prepare, _timm_batches, configs[0], count), *contenders], rounds
     )
     rows = [{"case": "timm", "images_per_cpu_s": round(statistics.median(timm["images_per_s"]))}]
     for (title, case), config, row in zip(cases.items(), configs, ours, strict=True):
@@ -151,9 +176,9 @@ def compare(name: str, shards: dict[int | None, Path], rounds: int, count: int) 
     return rows
 
 
-def lost_resolution(originals: Path, short_side: int | None, size: int) -> Row:
-    """Over default random crops: those that are enlarged, and the detail that the input keeps."""
-    samples, rng = open_dataset([str(originals)]), random.Random(0)
+def _lost_resolution(originals: Path, short_side: int | None, size: int) -> Row:
+    """Return the fraction of random crops that are enlarged, and of the resolution they keep."""
+    samples, rng = open_shards(originals), random.Random(0)
     scale, ratio = (0.08, 1.0), (0.75, 4 / 3)
     enlarged, kept = [], []
     for sample in range(min(len(samples), 500)):
@@ -170,8 +195,8 @@ def lost_resolution(originals: Path, short_side: int | None, size: int) -> Row:
     }
 
 
-def on_the_null_gpu(recipe: str, size: int, shards: Path) -> Row:
-    """From a worker's batch to the model's input, by where the augmentation runs."""
+def _on_the_null_gpu(recipe: str, size: int, shards: Path) -> Row:
+    """Count the GPU's work on a worker's batch, for each place where augmentation can run."""
     settings, rows = {"data.train": str(shards), "train.batch_size": size}, {}
     for place in "workers", "device":
         row = measure("input", 1, recipe=recipe, settings=settings | {"data.augment_on": place})
@@ -180,31 +205,134 @@ def on_the_null_gpu(recipe: str, size: int, shards: Path) -> Row:
 
 
 def _mean_bytes(shards: Path) -> float:
-    return float(open_dataset([str(shards)]).sizes.mean())
+    return float(open_shards(shards).sizes.mean())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shards", type=Path, help="A few of your own. Default: ImageNet-like.")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--batches", type=int, default=10, help="In a round.")
-    options = parser.parse_args()
-
-    with tempfile.TemporaryDirectory() as temporary:
-        work = Path(temporary)
-        originals = options.shards or pack_photographs(work, 512)
-        shards: dict[int | None, Path] = {None: originals}
-        for side in SHORT_SIDES:
-            (shards[side],) = pack(originals, work / str(side), 256, short_side=side)
-        packing = [
-            {"short_side": side, "kb": round(_mean_bytes(path) / 1e3)}
-            | {size: lost_resolution(originals, side, size) for size in TRAINING_SIZES}
-            for side, path in shards.items()
-        ]
-        speed = {name: compare(name, shards, options.rounds, options.batches) for name in INPUTS}
-        predicted = [on_the_null_gpu(*work, originals) for work in ON_THE_DEVICE]
-    record("loader", {"speed": speed, "packing": packing, "null_gpu": predicted})
+REMOTE_IMAGES, REMOTE_BATCH, WARM_UP_BATCHES = 2048, 64, 6
+LATENCY, FAILURES = 0.03, 0.05  # a request's delay in seconds, and the fraction that fail
+READING = {
+    "run length 1": {},
+    "run length 16": {"data.run_length": 16},
+    "run length 1, once the disk cache is full": {"data.disk_cache": "$VITSCALE_CACHE/disk"},
+}
 
 
-if __name__ == "__main__":
-    main()
+def remote(work: Path, rounds: int) -> Row:
+    """Compare the rate from a slow server with the local rate, and count the bytes fetched."""
+    from tests.support import servers
+
+    os.environ["VITSCALE_CACHE"] = str(work / "cache")
+    shards = pack_photographs(work, REMOTE_IMAGES)
+    shard_bytes = sum(path.stat().st_size for path in shards.glob("*.tar"))
+    # S3 reads of a known key are plain range requests, so one light server answers both.
+    with servers.Server(servers.web(work, listings=False)) as server:
+        pattern = "shards/shard-{000000..000001}.tar"
+        sources = {"local": str(shards), "http": f"{server.url}/{pattern}", "s3": f"s3://{pattern}"}
+        env = servers.ISOLATED | {
+            "AWS_ENDPOINT_URL": server.url,
+            "VITSCALE_CACHE": str(work / "cache"),
+        }
+
+        def read_epoch(reading: str, storage: str, warm_up: int = 0) -> float:
+            return _in_a_fresh_process(_epoch_rate, sources[storage], reading, warm_up, env)
+
+        for storage in sources:
+            read_epoch("run length 1", storage)  # This builds the index.
+
+        cases = list(itertools.product(READING, sources))
+        fetched, server.failures = {}, FAILURES
+        for reading, storage in cases:
+            server.reset()
+            if storage != "local":
+                read_epoch(reading, storage)
+                fetched[reading, storage] = round(server.sent / shard_bytes, 3)
+
+        server.latency, server.failures = LATENCY, 0
+        rates: dict[tuple[str, str], list[float]] = {case: [] for case in cases}
+        for case in rounds * cases:
+            rates[case].append(read_epoch(*case, WARM_UP_BATCHES))
+
+    rows = []
+    for (reading, storage), share in fetched.items():
+        local = rates[reading, "local"]
+        ratios = [round(a / b, 2) for a, b in zip(rates[reading, storage], local, strict=True)]
+        rows.append(
+            {
+                "storage": storage,
+                "reading": reading,
+                "local_images_per_s": round(statistics.median(local)),
+                "share_of_local_rate": statistics.median(ratios),
+                "by_round": ratios,
+                "fetched_over_shard_bytes": share,
+            }
+        )
+    return {"latency_s": LATENCY, "failing_share": FAILURES, "cases": rows}
+
+
+def _epoch_rate(source: str, reading: str, warm_up: int, env: dict[str, str]) -> float:
+    """Return one worker's images per second over an epoch, after `warm_up` batches."""
+    os.environ.update(env)
+    torch.set_num_threads(1)
+    flags = {"data.train": source, "data.workers": 1, "train.batch_size": REMOTE_BATCH}
+    config, count = load_config([], flags | READING[reading]), REMOTE_IMAGES // REMOTE_BATCH
+    # A timed pass goes on reading ahead to its end, as a run does.
+    steps = range(10**6 if warm_up else count)
+    with loaded_pixels(train_batches(config), steps, config) as stream:
+        for _ in itertools.islice(stream, warm_up):
+            pass
+        start = time.perf_counter()
+        images = sum(map(len, itertools.islice(stream, count)))
+        return images / (time.perf_counter() - start)
+
+
+def worker_memory(shards: int, shard_size: int, batches_per_epoch: int, scratch: Path) -> Row:
+    """Return a worker's private memory after each of three epochs of a very large dataset."""
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    _in_a_fresh_process(_index_linked_shards, folder, shards, shard_size)
+    by_epoch = _in_a_fresh_process(_watch_worker, folder, batches_per_epoch)
+    shutil.rmtree(folder)
+    return {"samples": shards * shard_size, "private_bytes_by_epoch": by_epoch}
+
+
+def _index_linked_shards(folder: Path, shards: int, shard_size: int) -> None:
+    """Index many hard links to one tar as that many shards, scanning the tar only once."""
+    os.environ["VITSCALE_CACHE"] = str(folder / "cache")
+    first, jpeg = folder / "0.tar", io.BytesIO()
+    Image.new("RGB", (8, 8)).save(jpeg, "JPEG")
+    with webdataset.TarWriter(str(first)) as tar:
+        for number in range(shard_size):
+            tar.write({"__key__": str(number), "jpg": jpeg.getvalue(), "cls": number % 1000})
+    for number in range(1, shards):
+        (folder / f"{number}.tar").hardlink_to(first)
+    with first.open("rb") as file:
+        contents = scan_shard(file, first.stat().st_size, MemberChoice())
+    with mock.patch("vitscale.data.sources.index.scan_shard", return_value=contents):
+        open_shards(folder)
+
+
+def _watch_worker(folder: Path, batches_per_epoch: int) -> list[int]:
+    os.environ["VITSCALE_CACHE"] = str(folder / "cache")
+    flags = {"data.train": str(folder), "data.workers": 1, "train.batch_size": 256}
+    config = load_config([], flags | {"model.image_size": 16})
+    batches = train_batches(config)
+    # The steps are evenly spread over an epoch, so that every part of the index is read.
+    stride = -(-batches.order.steps_per_epoch // batches_per_epoch)
+    by_epoch = []
+    with loaded_pixels(batches, range(0, 10**12, stride), config) as stream:
+        (worker,) = psutil.Process().children()
+        for _ in range(3):
+            for _ in itertools.islice(stream, batches_per_epoch):
+                pass
+            by_epoch.append(_private_bytes(worker.pid))
+    return by_epoch
+
+
+def _private_bytes(pid: int) -> int:
+    """Return the memory that no file backs, with inherited pages and the page tables."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return 1024 * sum(map(int, re.findall(r"(?:RssAnon|VmPTE):\s+(\d+) kB", status)))
+
+
+def _in_a_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
+    with ProcessPoolExecutor(1, PROCESSES) as pool:
+        return pool.submit(function, *arguments).result()

@@ -1,1 +1,1 @@
-"""What speed.py measures. Each module has one kind of case, and gives rows for the results."""
+"""Programs that the benchmarks start in processes of their own."""

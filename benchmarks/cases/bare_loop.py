@@ -1,4 +1,4 @@
-"""The least that trains our model on DeepSpeed: ready tensors, no schedule, metrics or checks.
+"""Train our model in a minimal DeepSpeed loop, on ready tensors with no schedule or checks.
 
 It takes pretrain's flags, and builds the same model and DeepSpeed settings from them.
 """
@@ -21,7 +21,7 @@ from vitscale.training.devices import peak_memory
 
 
 def main() -> None:
-    import deepspeed  # after vitscale.engine, which names the accelerator
+    import deepspeed  # It must come after vitscale.engine, which names the accelerator.
 
     parser = Parser()
     parser.add_run_settings()

@@ -1,4 +1,7 @@
-"""What users write in place of pack, embed and knn. Each imports only what it needs."""
+"""What a user would write without `vitscale pack`, `embed` and `knn`.
+
+Run it as `plain_tools.py FUNCTION ARGUMENT...`. Each function imports only what it needs.
+"""
 
 import random
 import sys
@@ -18,7 +21,8 @@ def _write_shards(samples: Iterable[tuple[bytes, int]], dest: str) -> None:
 def pack_folder(source: str, dest: str) -> None:
     from torchvision.datasets import ImageFolder
 
-    random.shuffle(samples := ImageFolder(source).samples)
+    samples = ImageFolder(source).samples
+    random.shuffle(samples)
     _write_shards(((Path(path).read_bytes(), label) for path, label in samples), dest)
 
 

@@ -1,8 +1,9 @@
-"""launch/pretrain.py, but rank 0 also weighs its training state, in the first step."""
+"""Train as launch/pretrain.py does, and write the bytes of rank 0's state into state.json."""
 
 import gc
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -12,12 +13,14 @@ from vitscale.engine.engine import Engine
 
 
 def state_bytes(engine: Engine) -> int:
-    """Every tensor on the device that Python can reach, but for buckets and what is being sent."""
+    """Return the bytes of this rank's weights, gradients and optimiser state.
+
+    It counts every tensor on the device that Python can reach, except images and the buffers for
+    communication: buckets, gradients that are being sent, and stage 3's gathered weights.
+    """
     gc.collect()
-    tensors = [
-        each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)
-    ]
-    tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
+    tensors = [obj for obj in gc.get_objects() if type(obj) in (torch.Tensor, torch.nn.Parameter)]
+    tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
     bucket = engine.layout.bucket
     storages = {
         tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes()
@@ -26,9 +29,18 @@ def state_bytes(engine: Engine) -> int:
         and tensor.untyped_storage().nbytes() != bucket * tensor.element_size()
         and not _is_images(tensor)
     }
-    for _, gradient, shard, _ in engine.exchange._in_flight if engine.exchange else ():
-        storages |= {gradient.data_ptr(): 0, shard.data_ptr(): 0}
+    for buffer in _communication_buffers(engine):
+        storages.pop(buffer.untyped_storage().data_ptr(), None)
     return sum(storages.values())
+
+
+def _communication_buffers(engine: Engine) -> Iterator[torch.Tensor]:
+    if not engine.exchange:
+        return
+    for _, gradient, shard, _ in engine.exchange._in_flight:
+        yield from (gradient, shard)
+    if engine.layout.stage == 3 and engine.world.ranks > 1:  # A single rank gathers nothing.
+        yield from (flat.whole for flat in engine.flats)
 
 
 def _is_images(tensor: torch.Tensor) -> bool:
@@ -36,7 +48,11 @@ def _is_images(tensor: torch.Tensor) -> bool:
 
 
 def weigh_in_first_step(file: Path) -> None:
-    """Gradients are at their most just before they are reduced, or just after, by the stage."""
+    """Make the first backward pass write the state's largest size into `file`.
+
+    The gradients are largest either just before they are reduced or just after, depending on the
+    ZeRO stage, so the state is weighed at both moments.
+    """
     backward = Engine.backward
 
     def first_backward(engine: Engine, loss: torch.Tensor) -> None:

@@ -18,12 +18,12 @@ _CUDA_NAME = r"\b(?:cuda(?!GetError)[A-Z]|cublas|cu[A-Z]|__cuda(?:Register|Unreg
 
 
 def is_available() -> bool:
-    """It needs a build of torch for CUDA 13, and gcc."""
+    """Return whether torch is a build for CUDA 13. The null GPU needs that, and gcc."""
     return all(folder.is_dir() for folder in _HEADERS)
 
 
-def environment(ranks: int | None, tree: Path = HERE.parents[1]) -> dict[str, str]:
-    """Return the variables under which a Python process runs on it, with the vitscale in `tree`.
+def environment(ranks: int | None) -> dict[str, str]:
+    """Return the variables under which a Python process runs on the null GPU.
 
     With `ranks`, the process is rank 0 of so many, and only counts. Without, it computes values
     and looks for races, and any other ranks are real ones.
@@ -32,7 +32,7 @@ def environment(ranks: int | None, tree: Path = HERE.parents[1]) -> dict[str, st
     folder = cache / "vitscale" / f"null-gpu-{version('torch')}"
     return {
         "LD_PRELOAD": str(_build(folder)),
-        "PYTHONPATH": os.pathsep.join(map(str, [HERE / "site", tree, HERE.parent])),
+        "PYTHONPATH": os.pathsep.join(map(str, [HERE / "site", HERE.parents[1], HERE.parent])),
         "NULL_GPU_RANKS": str(ranks or ""),
         "TRITON_INTERPRET": "0" if ranks else "1",
         "DS_ACCELERATOR": "cuda",
@@ -40,13 +40,14 @@ def environment(ranks: int | None, tree: Path = HERE.parents[1]) -> dict[str, st
         "OMP_NUM_THREADS": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "TRITON_LIBCUDA_PATH": str(folder),
-        # Never a real GPU's caches: autotuning here takes the first candidate.
+        # Autotuning here takes the first candidate, so a real GPU must not share the caches.
         "TORCHINDUCTOR_CACHE_DIR": str(folder / ("inductor" if ranks else "interpreted")),
         "TRITON_CACHE_DIR": str(folder / "triton"),
     }
 
 
 def _build(folder: Path) -> Path:
+    """Compile driver.c, and an empty function for every other CUDA call of torch and Triton."""
     folder.mkdir(parents=True, exist_ok=True)
     source, library = HERE / "driver.c", folder / "libcuda.so.1"
     with FileLock(folder / "lock"):

@@ -1,4 +1,4 @@
-"""The vendors' attention kernels, which can't run on the null GPU.
+"""Stand in for the vendors' attention kernels, which can't run on the null GPU.
 
 torch chooses among them as it does on an H100. cuDNN is not stubbed, so its two operations are
 replaced by ones that allocate their results, and that refuse the shapes on which it has failed.
@@ -34,7 +34,8 @@ def _cudnn_backward(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any, 
     return torch.empty_like(q).zero_(), torch.empty_like(k), torch.empty_like(v)
 
 
-# Their values, in fp32 on the host. Like the kernels, the backward pass uses the saved output.
+# These compute the values in fp32 on the host. The backward pass uses the saved output, as the
+# kernels do.
 
 
 def _weights(q: Tensor, k: Tensor, bias: Tensor | None, scale: float | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Inside a process on the null GPU: the other ranks, and what the driver has counted."""
+"""Set up a process on the null GPU: fake the other ranks, and read the driver's counts."""
 
 import atexit
 import ctypes
@@ -37,7 +37,7 @@ _for_ever = ExitStack()
 
 
 def counts() -> Counter[str]:
-    """Since the process began. Bytes sent are also given by collective and type."""
+    """Return the counts since the process began, with the bytes sent by collective and type."""
     driver = ctypes.CDLL("libcuda.so.1")
     counted = Counter({name: ctypes.c_long.in_dll(driver, name).value for name in _OF_THE_DRIVER})
     counted["compiled_graphs"] = torch._dynamo.utils.counters["stats"]["unique_graphs"]
@@ -47,7 +47,7 @@ def counts() -> Counter[str]:
 
 @contextmanager
 def copying_small_tensors() -> Iterator[None]:
-    """For code that must read back what it has sent to the device, as DDP does when it starts."""
+    """Really copy small tensors, for code that reads back from the device, as DDP does."""
     most = ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), "copies")
     most.value = 2**16
     yield
@@ -55,7 +55,7 @@ def copying_small_tensors() -> Iterator[None]:
 
 
 def install_computing() -> None:
-    """From here on the process computes values, and ends with an error if it has had a race."""
+    """Make this process compute values, and end with an error if it has had a race."""
     from null_gpu import network, order, values
 
     _install_device(interprets=True)
@@ -81,15 +81,15 @@ def _install_device(interprets: bool) -> None:
 
 
 def install(ranks: int) -> None:
-    """The process is rank 0 of so many, and only counts."""
+    """Make this process rank 0 of `ranks`. It counts launches, and computes nothing."""
     _install_device(interprets=False)
     os.environ.update(RANK="0", WORLD_SIZE=str(ranks), LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1")  # nothing connects to it
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1")  # Nothing connects to it.
     start, new_group = dist.init_process_group, dist.new_group
 
     def start_alone(*_: Any, **__: Any) -> None:
         start("fake", store=FakeStore(), rank=0, world_size=ranks)
-        for module in "stage3", "partitioned_param_coordinator":  # they'd read zeros
+        for module in "stage3", "partitioned_param_coordinator":  # Their checks would read zeros.
             zero = import_module(f"deepspeed.runtime.zero.{module}")
             zero.assert_ints_same_as_other_ranks = lambda _: None
 
@@ -106,7 +106,7 @@ def install(ranks: int) -> None:
 
 
 def _reduce_ddp_in_python() -> None:
-    """DDP's own hook needs a result from the process group, which the fake one doesn't give."""
+    """Replace DDP's hook, which needs a result that the fake process group doesn't give."""
     build = DistributedDataParallel.__init__
 
     def reduce(_: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -122,7 +122,7 @@ def _reduce_ddp_in_python() -> None:
 
 
 def give_others_their_shards() -> None:
-    """`gather_own` has every rank claim rank 0's spans, which don't add up to whole tensors."""
+    """Give the fake ranks the rest of each tensor. By default all claim rank 0's spans."""
     from vitscale.optim.sharding import Sharding
 
     build = Sharding.__init__

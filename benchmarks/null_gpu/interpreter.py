@@ -36,7 +36,7 @@ def run(kernel: Any, args: tuple[Any, ...], grid: Any) -> None:
 
 
 def _with_larger_blocks(kernel: CachingAutotuner, args: tuple[Any, ...]) -> triton.Config:
-    """Each program costs the same Python, whatever its size. An autotuner may choose any, too."""
+    """Return a config with large blocks, since a program of any size costs as much Python."""
     config = copy(kernel.configs[0])
     sizes = dict(zip(kernel.triton_meta["signature"], args, strict=False))
     if config.kwargs.keys() <= {"XBLOCK", "R0_BLOCK"} and "XBLOCK" in config.kwargs:
@@ -64,7 +64,7 @@ def install() -> None:
 
 
 def _patch_language_once() -> None:
-    """The interpreter would do it, and undo it, for each call of each function."""
+    """Patch Triton's language once. The interpreter would do and undo it for every call."""
     patch, patched = interpreter._patch_lang, set()
 
     def once(function: Any) -> Any:
@@ -78,7 +78,7 @@ def _patch_language_once() -> None:
 
 
 def _round_as_a_gpu_does() -> None:
-    """The interpreter truncates, and takes a bf16 number for an integer in other casts."""
+    """Fix the interpreter's casts, which truncate, and which take bf16 numbers for integers."""
     cast = interpreter.InterpreterBuilder.cast_impl
 
     def rounding(builder: Any, handle: Any, target: Any, *_: Any) -> Any:

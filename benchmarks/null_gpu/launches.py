@@ -1,4 +1,4 @@
-"""Everything that a process sends to the null GPU: what each launch reads, writes and computes.
+"""Watch the launches on the null GPU, with what each one reads, writes and computes.
 
 Operations are caught in torch's dispatcher, and Triton's kernels where they are launched. A CUDA
 graph keeps the launches of its capture, and gives them to the watchers at each replay.
@@ -30,7 +30,7 @@ _READS_NO_INPUT = re.compile(r"(copy|zero|fill)_$|_like$|^new_")
 
 @dataclass(frozen=True)
 class Memory:
-    """A tensor's place. Unlike the tensor, it doesn't keep the allocator from reusing that."""
+    """Where a tensor lies. Unlike the tensor, this doesn't stop the allocator from reusing it."""
 
     address: int
     shape: tuple[int, ...]
@@ -42,20 +42,20 @@ class Memory:
         return cls(tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     @property
-    def info(self) -> int:
+    def extent(self) -> int:
         """The bytes from its first element to the end of its last."""
         steps = zip(self.shape, self.strides, strict=True)
         return all(self.shape) * self.dtype.itemsize * (1 + sum((n - 1) * s for n, s in steps))
 
     @property
     def size(self) -> int:
-        return min(self.info, math.prod(self.shape) * self.dtype.itemsize)
+        return min(self.extent, math.prod(self.shape) * self.dtype.itemsize)
 
     def on_host(self) -> torch.Tensor:
         """Return a CPU tensor over the same bytes."""
-        if not self.info:
+        if not self.extent:
             return torch.empty(self.shape, dtype=self.dtype)
-        memory = (ctypes.c_uint8 * self.info).from_address(self.address)
+        memory = (ctypes.c_uint8 * self.extent).from_address(self.address)
         return torch.frombuffer(memory, dtype=self.dtype).as_strided(self.shape, self.strides)
 
 
@@ -71,23 +71,25 @@ class Launch(NamedTuple):
 
 
 class Watcher:
+    """Hooks that are called for all that happens on the device, inside `watching`."""
+
     def launched(self, launch: Launch) -> Any:
-        """A result other than None replaces the operation's."""
+        """Handle a launch. A result other than None replaces the operation's."""
 
     def on_host(self, name: str, reads: list[torch.Tensor], writes: list[torch.Tensor]) -> None:
-        """An operation has used these CPU tensors, in a copy or on the host alone."""
+        """Handle an operation's use of CPU tensors, in a copy or on the host alone."""
 
     def lent(self, tensor: torch.Tensor, stream: torch.Stream) -> None:
-        """`record_stream` was called."""
+        """Handle a call of `tensor.record_stream(stream)`."""
 
     @contextmanager
     def launching(self) -> Iterator[None]:
-        """Around an operation's real code, and the calls that tell of it."""
+        """Wrap an operation's CUDA code, and the calls of the hooks above."""
         yield
 
     @contextmanager
     def on_driver(self, is_random: bool) -> Iterator[None]:
-        """Around the real code alone."""
+        """Wrap the operation's CUDA code alone."""
         yield
 
 
@@ -109,6 +111,7 @@ def watching(*watchers: Watcher) -> Iterator[None]:
 
 
 def tell(launch: Launch) -> Any:
+    """Give a launch to the watchers, or to the graph that is being captured."""
     if _capture:
         return _capture[0].append(launch)
     with torch._C._DisableTorchDispatch():
@@ -117,7 +120,7 @@ def tell(launch: Launch) -> Any:
 
 
 def install(interprets: bool) -> None:
-    """If Triton `interprets`, a kernel runs only when a watcher computes its launch."""
+    """Hook Triton and CUDA graphs. With `interprets`, a kernel runs only if a watcher runs it."""
     run, bind_grid = CachingAutotuner.run, KernelInterface.__getitem__
 
     def run_generated(kernel: CachingAutotuner, *args: Any, **kwargs: Any) -> Any:
@@ -125,24 +128,24 @@ def install(interprets: bool) -> None:
             tell(_of_generated(kernel, args))
         return None if interprets else run(kernel, *args, **kwargs)
 
-    def bind_own(kernel: Any, grid: Any) -> Callable[..., None]:
+    def bind_handwritten(kernel: Any, grid: Any) -> Callable[..., None]:
         def launch(*args: Any, **kwargs: Any) -> None:
             # torch has some too, which are part of an operation.
             if _watchers and kernel.fn.__module__.startswith("vitscale."):
-                tell(_of_own(kernel, grid, args))
+                tell(_of_handwritten(kernel, grid, args))
             if not interprets:
                 bind_grid(kernel, grid)(*args, **kwargs)
 
         return launch
 
-    CachingAutotuner.run, KernelInterface.__getitem__ = run_generated, bind_own
+    CachingAutotuner.run, KernelInterface.__getitem__ = run_generated, bind_handwritten
     _record_graphs()
     if interprets:
         _watch_constant_folding()
 
 
 def _watch_constant_folding() -> None:
-    """Inductor computes constants on the device, with all dispatch modes switched off."""
+    """Watch Inductor compute constants, which it does with all dispatch modes switched off."""
     fold = ConstantFolder.run
 
     def watched(folder: ConstantFolder) -> Any:
@@ -196,15 +199,15 @@ def _of_generated(kernel: CachingAutotuner, args: tuple[Any, ...]) -> Launch:
 
 
 def source_of(kernel: CachingAutotuner) -> str:
-    """One that comes from Inductor's cache has only its text, and an interpreted one has none."""
+    """Return a kernel's source. A cached kernel has it as text; an interpreted one doesn't."""
     return getattr(kernel.fn, "src", None) or _read_source(kernel.fn.fn)
 
 
 _read_source = cache(inspect.getsource)
 
 
-def _of_own(kernel: Any, grid: Any, args: tuple[Any, ...]) -> Launch:
-    """vitscale's kernels name their pointers in_ and out_."""
+def _of_handwritten(kernel: Any, grid: Any, args: tuple[Any, ...]) -> Launch:
+    """Describe a launch of one of vitscale's kernels, whose pointers are named in_ and out_."""
     named = dict(zip(kernel.arg_names, args, strict=True))
     reads, writes = (
         _on_device([value for name, value in named.items() if name.startswith(prefix)])
@@ -303,7 +306,7 @@ def _each(method: str, *args: Any) -> Iterator[None]:
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """torch's own tree_map would take longer than the operation."""
+    """Map over nested dicts and lists. torch's tree_map would take longer than the operation."""
     if isinstance(tree, dict):
         return {key: map_leaves(function, value) for key, value in tree.items()}
     if isinstance(tree, list | tuple):

@@ -1,4 +1,4 @@
-"""One measurement on the null GPU. `measure` starts the process, and this file is its script."""
+"""Take one measurement on the null GPU. `measure` starts a process that runs this file."""
 
 import itertools
 import json
@@ -15,7 +15,7 @@ _RESULT = "null GPU result: "
 
 
 def measure(kind: str, ranks: int, **arguments: Any) -> dict[str, Any]:
-    """Return what `of_KIND` gives."""
+    """Run `of_KIND(**arguments)` as rank 0 of `ranks`, and return its figures and its log."""
     from . import environment
 
     done = subprocess.run(
@@ -34,22 +34,21 @@ def measure(kind: str, ranks: int, **arguments: Any) -> dict[str, Any]:
 def of_engine(
     recipe: str, settings: dict[str, Any], library: str = "vitscale", steps: int = 20
 ) -> None:
-    """Host time, counts and the roofline of a step on ready batches."""
+    """Measure the host's time, the counts and the roofline of a step on ready batches."""
     import torch
-    from cases.engine_step import STEPS, configure
-    from cases.levers import idle_in_graphs
 
+    from benchmarks.internals import build_objective
+    from benchmarks.speed.engine_step import STEPS, configure, idle_in_graphs
     from null_gpu import fakes, roofline
     from vitscale.engine.world import join_world
-    from vitscale.objectives import create_objective
 
     config = configure(recipe, settings)
     if config.optim.name == "muon":
         fakes.give_others_their_shards()
     with torch.device("meta"):
-        parameters = sum(p.numel() for p in create_objective(config).parameters())
+        parameters = sum(p.numel() for p in build_objective(config).parameters())
     step = STEPS[library](config, join_world())
-    torch.autograd.set_multithreading_enabled(False)  # so that one thread's clock sees it all
+    torch.autograd.set_multithreading_enabled(False)  # One thread's clock then sees all the work.
     first = 11 if library == "timm" else 4  # DDP times its first ten steps, and waits for that.
     with fakes.copying_small_tensors() if library == "timm" else nullcontext():
         for number in range(first):
@@ -76,7 +75,7 @@ def of_engine(
 
 
 def of_run(flags: list[str], first: int = 20, last: int = 60) -> None:
-    """The CPU time of all threads of `vitscale pretrain`, and its counts, between two updates."""
+    """Measure the CPU time and counts of `vitscale pretrain`, from update `first` to `last`."""
     from null_gpu import fakes
     from vitscale.cli import main
     from vitscale.engine.engine import Engine
@@ -96,21 +95,19 @@ def of_run(flags: list[str], first: int = 20, last: int = 60) -> None:
 
 
 def of_input(recipe: str, settings: dict[str, Any], steps: int = 20) -> None:
-    """The same figures for a micro-batch's way from a worker to the model's input."""
+    """Measure the work that turns a worker's micro-batch into the model's input."""
     import torch
-    from cases.engine_step import configure
     from torch.utils.data._utils.pin_memory import pin_memory
 
+    from benchmarks.internals import train_batches
+    from benchmarks.speed.engine_step import configure
     from null_gpu import fakes, roofline
     from vitscale.config.layout import derive_layout
-    from vitscale.data.pipeline.batches import BatchShard, TrainBatches
     from vitscale.data.pipeline.device import device_batches
-    from vitscale.data.sets.opening import open_dataset
 
     config = configure(recipe, settings)
     on_device = derive_layout(config, 1, on_gpu=True).augments_on_device
-    whole = BatchShard(0, 1, config.train.batch_size, 1)
-    batches = TrainBatches(open_dataset(config.data.train), config, whole, on_device)
+    batches = train_batches(config, on_device)
     made = itertools.cycle([pin_memory(batches[number]) for number in range(4)])
     inputs = device_batches(made, config.data, torch.device("cuda"), batches.stages, True)
     next(inputs)
@@ -131,7 +128,7 @@ def _per_step(before: Counter[str], after: Counter[str], steps: int) -> dict[str
 
 def _finish(result: dict[str, Any]) -> None:
     print(f"\n{_RESULT}{json.dumps(result)}", flush=True)
-    os._exit(0)  # a run would first save a checkpoint, with ranks that aren't there
+    os._exit(0)  # A normal exit would save a checkpoint, with ranks that aren't there.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""NCCL's place on the null GPU that computes: gloo moves the values, in NCCL's order of streams.
+"""Stand in for NCCL when the null GPU computes: gloo moves the values, in NCCL's stream order.
 
 A collective that the caller doesn't wait for runs on a stream of its own. That stream first waits
 for the caller's, and the tensors are kept alive until the caller has waited.

@@ -32,7 +32,7 @@ class _Access:
 
 
 class Races(Watcher):
-    """A process can have only one, since torch's callbacks can't be removed."""
+    """Counts races. A process can have only one of these, as torch's callbacks stay for good."""
 
     def __init__(self) -> None:
         self.found: Counter[str] = Counter()
@@ -58,7 +58,7 @@ class Races(Watcher):
 
     @contextmanager
     def launching(self) -> Iterator[None]:
-        """A blocking copy waits for itself, so that wait counts only after its accesses."""
+        """Defer the host's waits: a blocking copy waits for itself, but only after its accesses."""
         self._deferred, self._is_copy = [], False
         try:
             yield
@@ -82,19 +82,19 @@ class Races(Watcher):
 
     def lent(self, tensor: torch.Tensor, stream: torch.Stream) -> None:
         storage = tensor.untyped_storage()
-        own = torch.cuda.Stream(
+        cuda_stream = torch.cuda.Stream(
             stream_id=stream.stream_id,
             device_index=stream.device_index,
             device_type=stream.device_type,
         )
-        self._lent[storage.data_ptr()].append((storage.nbytes(), own.cuda_stream))
+        self._lent[storage.data_ptr()].append((storage.nbytes(), cuda_stream.cuda_stream))
 
     def _touch(
         self, name: str, reads: list[Memory], writes: list[Memory], stream: int | None
     ) -> None:
         where, self._clock = f"{name} ({_caller()})", self._clock + 1
         accesses = [
-            _Access(self._clock, each.address, each.address + each.info, is_written, where)
+            _Access(self._clock, each.address, each.address + each.extent, is_written, where)
             for memories, is_written in ((reads, False), (writes, True))
             for each in memories
         ]
@@ -108,9 +108,9 @@ class Races(Watcher):
             self._streams[stream][stream] = self._clock
             self._history[stream] += accesses
 
-    def _follows(self, stream: int | None, earlier: _Access, its_stream: int) -> bool:
-        """Whatever the host has waited for, all later launches follow too."""
-        reached = (self._streams[each].get(its_stream, 0) for each in (stream, _HOST))
+    def _follows(self, stream: int | None, earlier: _Access, earlier_stream: int) -> bool:
+        """Return whether this stream, or the host, has waited for the earlier access."""
+        reached = (self._streams[each].get(earlier_stream, 0) for each in (stream, _HOST))
         return earlier.clock <= max(reached)
 
     def _host_waits(self, *awaited: Clocks) -> None:
@@ -123,7 +123,7 @@ class Races(Watcher):
             accesses[:] = [each for each in accesses if not self._follows(_HOST, each, stream)]
 
     def _freed(self, address: int) -> None:
-        """After record_stream, the allocator holds a block until that stream has caught up."""
+        """Forget the accesses to a freed block that record_stream makes the allocator wait for."""
         for size, stream in self._lent.pop(address, ()):
             self._forget(address, size, stream)
 

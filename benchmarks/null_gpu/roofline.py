@@ -1,4 +1,4 @@
-"""Every kernel of a step, timed by its bytes and FLOPs alone: a lower bound, and a prediction."""
+"""Predict each kernel's time from its bytes and FLOPs alone, which gives a lower bound."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -41,7 +41,7 @@ class Values(Watcher):
 
     @contextmanager
     def on_driver(self, is_random: bool) -> Iterator[None]:
-        """CUDA's code must neither read what is not computed yet, nor move the generator."""
+        """Keep CUDA's code from reading values not yet computed, and from moving the generator."""
         generator = torch.cuda.default_generators[0] if torch.cuda.is_initialized() else None
         offset = generator.get_offset() if is_random and generator else None
         self._driver_copies.value = 0
@@ -101,7 +101,7 @@ def _store(results: Any, out: Any) -> Any:
 
 @contextmanager
 def _next_draw() -> Iterator[None]:
-    """The CPU draws, from a seed that the state of the GPU's generator decides."""
+    """Draw on the CPU, from a seed that the state of the GPU's generator decides."""
     generator = torch.cuda.default_generators[0]
     offset = generator.get_offset()
     generator.set_offset(offset + 4)

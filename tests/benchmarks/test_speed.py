@@ -1,4 +1,4 @@
-"""That the benchmarks run and report truly. No test here holds a speed to a target."""
+"""The benchmarks run, and report what they measured. No test here holds a speed to a target."""
 
 import json
 import os
@@ -10,14 +10,16 @@ import torch
 
 from tests.support.processes import REPOSITORY, command
 
-BENCHMARKS = REPOSITORY / "benchmarks"
+
+def benchmark(*words, **options):
+    return command(sys.executable, "-m", "benchmarks", *words, cwd=REPOSITORY, **options)
 
 
-def python_among_benchmarks(code, folder):
-    """In a script, as contenders' processes import the main module."""
+def run_as_script(code, folder):
+    """Run the code from a file, since the contenders' processes import the main module."""
     script = folder / "script.py"
     script.write_text(textwrap.dedent(code))
-    path = os.pathsep.join(filter(None, [str(BENCHMARKS), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
     result = command(sys.executable, script, env={"PYTHONPATH": path})
     assert result.returncode == 0, result.stdout
     return result.stdout
@@ -28,7 +30,7 @@ def python_among_benchmarks(code, folder):
 @pytest.mark.timeout(1300)
 def test_the_gpu_report_runs_at_toy_size(tmp_path):
     flags = "--output", tmp_path / "toy.json", "--minutes", 20
-    result = command(sys.executable, BENCHMARKS / "gpu_report.py", *flags, timeout=1200)
+    result = benchmark("gpu-report", *flags, timeout=1200)
     assert result.returncode == 0, result.stdout
 
     results = json.loads((tmp_path / "toy.json").read_text())
@@ -47,7 +49,7 @@ def test_the_gpu_report_runs_at_toy_size(tmp_path):
 def test_the_passes_and_the_bare_loop_run_at_toy_size(tmp_path):
     output, wanted = tmp_path / "toy.json", ("passes", "drop_path", "overhead")
     flags = "--size", "toy", "--output", output, "--only", *wanted
-    result = command(sys.executable, BENCHMARKS / "speed.py", *flags, timeout=380)
+    result = benchmark("speed", *flags, timeout=380)
     assert result.returncode == 0, result.stdout
 
     kinds = {group["kind"]: group["rows"] for group in json.loads(output.read_text())["groups"]}
@@ -57,7 +59,7 @@ def test_the_passes_and_the_bare_loop_run_at_toy_size(tmp_path):
     assert ours["activation_bytes"] < 0.6 * timms["activation_bytes"]
     assert ours["flops"] < 0.5 * timms["flops"]
 
-    assert not command(sys.executable, BENCHMARKS / "report.py", output).returncode
+    assert not benchmark("report", output).returncode
     assert all(words in (tmp_path / "toy.md").read_text() for words in ("`mlp`", "bare loop"))
     assert (tmp_path / "toy-ratios.png").stat().st_size
 
@@ -66,7 +68,7 @@ def test_the_passes_and_the_bare_loop_run_at_toy_size(tmp_path):
 def test_contenders_alternate_and_running_out_of_memory_is_a_result(tmp_path):
     code = """
         import functools, json, os, time, torch
-        from cases.turns import alternate
+        from benchmarks.turns import alternate
 
         def prepare(size):
             def turn(_):
@@ -77,7 +79,7 @@ def test_contenders_alternate_and_running_out_of_memory_is_a_result(tmp_path):
         if __name__ == "__main__":
             print(json.dumps(alternate([functools.partial(prepare, n) for n in (1, 2**60, 1)], 3)))
     """
-    first, greedy, last = json.loads(python_among_benchmarks(code, tmp_path).splitlines()[-1])
+    first, greedy, last = json.loads(run_as_script(code, tmp_path).splitlines()[-1])
     assert greedy == {"failure": "out of memory"}
     assert first["process"] != last["process"]
     moments = zip(first["images_per_s"], last["images_per_s"], strict=True)
@@ -88,7 +90,7 @@ def test_contenders_alternate_and_running_out_of_memory_is_a_result(tmp_path):
 def test_sliced_turns_overlap_and_each_clock_counts_only_its_own_slices(tmp_path):
     code = """
         import json, time
-        from cases.turns import alternate
+        from benchmarks.turns import alternate
 
         def prepare():
             def turn(clock):
@@ -101,13 +103,13 @@ def test_sliced_turns_overlap_and_each_clock_counts_only_its_own_slices(tmp_path
         if __name__ == "__main__":
             print(json.dumps(alternate([prepare, prepare], 1, in_slices=True)))
     """
-    rows = json.loads(python_among_benchmarks(code, tmp_path).splitlines()[-1])
+    rows = json.loads(run_as_script(code, tmp_path).splitlines()[-1])
     began, ended = ([row[moment] for row in rows] for moment in ("began", "ended"))
     assert max(began) < min(ended)
     assert max(ended) - min(began) > 0.95
 
 
-def test_the_report_holds_the_best_of_each_side_to_the_targets(tmp_path):
+def test_the_report_compares_the_best_of_each_side(tmp_path):
     def case(library, compiled, rates, megabytes, recompute="none"):
         work = {"micro_batch_size": 1, "drop_path": 0, "attention": "auto", "flops": 1}
         memory = {"activation_bytes": megabytes << 20, "predicted_activation_bytes": None}
@@ -125,9 +127,9 @@ def test_the_report_holds_the_best_of_each_side_to_the_targets(tmp_path):
     results = {"format_version": 1, "hardware": machine, "versions": {}, "peak_flops": 100}
     results["groups"] = [{"kind": "passes", "subject": "B/16", "rows": rows}]
     (tmp_path / "speed.json").write_text(json.dumps(results))
-    assert not command(sys.executable, BENCHMARKS / "report.py", tmp_path / "speed.json").returncode
+    assert not benchmark("report", tmp_path / "speed.json").returncode
 
     report = (tmp_path / "speed.md").read_text()
-    assert "| Speed, no drop path | B/16 | 1.10 (1.00 to 1.20) | ≥ 1.05 | yes |" in report
-    assert "`cheap` against no checkpointing | B/16 | 0.700 | ≤ 0.65 | **no** |" in report
+    assert "| Speed, no drop path | B/16 | 1.10 (1.00 to 1.20) |" in report
+    assert "`cheap` against no checkpointing | B/16 | 0.70 |" in report
     assert "| timm, compiled whole | out of memory |" in report

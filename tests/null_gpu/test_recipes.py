@@ -8,7 +8,7 @@ import gc
 import pytest
 import torch
 
-from benchmarks.cases.engine_step import configure, vitscale_step
+from benchmarks.speed.engine_step import configure, vitscale_step
 from tests.support.models import save_small_model
 from vitscale.config.loading import shipped_recipes
 from vitscale.engine.world import join_world

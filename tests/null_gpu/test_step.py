@@ -4,8 +4,8 @@ from functools import cache
 
 import pytest
 
-from benchmarks.cases.engine_step import configure, workload_of
 from benchmarks.null_gpu.measure import measure
+from benchmarks.speed.engine_step import configure, workload_of
 from tests.support.marks import slow
 from tests.support.runs import as_arguments, shipped_with
 from tests.support.shards import write_noise

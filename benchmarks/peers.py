@@ -1,0 +1,86 @@
+"""timm's models in the shapes of vitscale's, to compare with."""
+
+from functools import partial
+
+import timm
+import torch
+import torch.nn.functional as F
+from timm.layers import DropPath
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import Tensor, nn
+
+from vitscale.config import ModelConfig
+
+DINOV3 = "vit_huge_plus_patch16_dinov3_qkvb"  # It is the peer of any model with RoPE.
+
+
+def timm_vit(config: ModelConfig) -> nn.Module:
+    """Return timm's ViT with the same architecture and parameter names, and no drop path."""
+    sizes = {
+        "img_size": config.image_size,
+        "patch_size": config.patch_size,
+        "num_classes": config.classes,
+        "embed_dim": config.width,
+        "depth": config.depth,
+        "num_heads": config.heads,
+    }
+    if config.positions == "rope":
+        return timm.create_model(DINOV3, **sizes, global_pool="token")
+    return VisionTransformer(
+        **sizes,
+        qk_norm=config.qk_norm,
+        init_values=config.layer_scale,
+        act_layer=partial(nn.GELU, approximate="tanh" if config.gelu == "tanh" else "none"),
+        global_pool="token" if config.pool == "token" else "avg",
+        class_token=config.has_class_token,
+        no_embed_class=not config.class_position,
+        fc_norm=config.fc_norm,
+    )
+
+
+def add_drop_path(network: nn.Module, rate: float) -> None:
+    """Give every block the same rate, as DeiT III does. timm's own option raises it by depth."""
+    for block in network.blocks:
+        block.drop_path1, block.drop_path2 = DropPath(rate), DropPath(rate)
+
+
+class TimmClassifier(nn.Module):
+    """timm's ViT with its loss."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.network = timm_vit(config)
+        add_drop_path(self.network, config.drop_path)
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.network(images), labels)
+
+
+class TimmMae(nn.Module):
+    """The MAE of the paper with its loss, built from timm's blocks because timm has none.
+
+    It embeds only the visible patches, and pays nothing for cutting or shuffling them.
+    """
+
+    def __init__(self, config: ModelConfig) -> None:
+        def stack(width: int, heads: int, depth: int) -> nn.Module:
+            blocks = (Block(width, heads, qkv_bias=True) for _ in range(depth))
+            return nn.Sequential(*blocks, nn.LayerNorm(width))
+
+        super().__init__()
+        width = config.width
+        self.patches, self.pixels = config.patches, 3 * config.patch_size**2
+        self.embed, self.project = nn.Linear(self.pixels, width), nn.Linear(width, 512)
+        self.encoder, self.decoder = stack(width, config.heads, config.depth), stack(512, 16, 8)
+        self.class_token = nn.Parameter(torch.zeros(1, 1, width))
+        self.mask_token = nn.Parameter(torch.zeros(1, 1, 512))
+        self.head = nn.Linear(512, self.pixels)
+
+    def forward(self, images: Tensor, _labels: Tensor) -> Tensor:
+        size, seen = len(images), self.patches // 4
+        patches = images.permute(0, 2, 3, 1).view(size, self.patches, self.pixels)
+        x = torch.cat([self.class_token.expand(size, 1, -1), self.embed(patches[:, :seen])], 1)
+        masked = self.mask_token.expand(size, self.patches - seen, -1)
+        x = self.decoder(torch.cat([self.project(self.encoder(x)), masked], 1))
+        variance, mean = torch.var_mean(patches, -1, keepdim=True)
+        return (self.head(x)[:, 1:] - (patches - mean) / (variance + 1e-6).sqrt()).square().mean()

@@ -1,1 +1,0 @@
-"""From the JSON of speed.py and scaling.py to Markdown and plots."""

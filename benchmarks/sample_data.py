@@ -1,0 +1,116 @@
+"""Make the benchmarks' data: noise, ImageNet-like photographs, and Fashion-MNIST.
+
+Fashion-MNIST is by Xiao, Rasul and Vollgraf (Zalando Research, arXiv 1708.07747).
+"""
+
+import gzip
+import io
+import random
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.harness import run
+
+_FASHION_CLASSES = "t-shirt trouser pullover dress coat sandal shirt sneaker bag ankle-boot"
+_PHOTOGRAPH_SIZES = ((500, 375), (500, 375), (500, 333), (375, 500))
+_PHOTOGRAPH_BYTES = 110_000
+_DISTINCT_PHOTOGRAPHS = 64
+
+
+def noise_jpegs(count: int, width: int, height: int) -> list[bytes]:
+    """Return JPEGs of smooth noise, for measurements that the content doesn't affect."""
+    rng, jpegs = np.random.default_rng(0), []
+    for _ in range(count):
+        coarse = rng.integers(0, 256, (round(height / 4), round(width / 4), 3), dtype=np.uint8)
+        jpegs.append(_encode(Image.fromarray(coarse).resize((width, height)), quality=90))
+    return jpegs
+
+
+def pack_noise(work: Path, count: int) -> Path:
+    """Return small shards of 500x375 JPEGs of noise."""
+    _write_class_folders(work / "images", noise_jpegs(count, 500, 375), count)
+    run("vitscale", "pack", work / "images", work / "shards", "--samples_per_shard", 16)
+    return work / "shards"
+
+
+def pack_photographs(work: Path, count: int) -> Path:
+    """Return shards of JPEGs like ImageNet's, cut from the photographs that scikit-image ships.
+
+    Each has about 500x375 pixels and 110 kB, and a quarter of them have subsampled colour.
+    """
+    from skimage import data
+
+    from vitscale.data.sets.pack import pack
+
+    arrays = data.astronaut(), data.coffee(), data.chelsea(), data.rocket()
+    photographs = [Image.fromarray(array) for array in (*arrays, data.stereo_motorcycle()[0])]
+    rng, distinct = random.Random(0), min(count, _DISTINCT_PHOTOGRAPHS)
+    jpegs = [_random_crop(rng.choice(photographs), rng) for _ in range(distinct)]
+    _write_class_folders(work / "images", jpegs, count)
+    pack(work / "images", work / "shards", samples_per_shard=1024, seed=0, workers=1)
+    return work / "shards"
+
+
+def _random_crop(photograph: Image.Image, rng: random.Random) -> bytes:
+    width, height = rng.choice(_PHOTOGRAPH_SIZES)
+    zoom = min(photograph.width / width, photograph.height / height) * rng.uniform(0.9, 1)
+    left = rng.uniform(0, photograph.width - zoom * width)
+    top = rng.uniform(0, photograph.height - zoom * height)
+    box = left, top, left + zoom * width, top + zoom * height
+    image = photograph.resize((width, height), Image.Resampling.LANCZOS, box)
+    subsampling = rng.choice(["4:4:4", "4:4:4", "4:4:4", "4:2:0"])
+    jpegs = (_encode(image, quality=quality, subsampling=subsampling) for quality in range(90, 101))
+    return min(jpegs, key=lambda jpeg: abs(len(jpeg) - _PHOTOGRAPH_BYTES))
+
+
+def _encode(image: Image.Image, **options: object) -> bytes:
+    file = io.BytesIO()
+    image.save(file, "JPEG", **options)
+    return file.getvalue()
+
+
+def _write_class_folders(folder: Path, jpegs: list[bytes], count: int) -> None:
+    """Write `count` files in 8 classes, repeating the JPEGs if there are too few."""
+    for number in range(count):
+        path = folder / f"class-{number % 8}" / f"{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(jpegs[number % len(jpegs)])
+
+
+def write_fashion_mnist(source: Path, split: str, folder: Path, sizes: Sequence[int]) -> None:
+    """Write the first `sizes[c]` images of each class c into class folders."""
+    images, labels = _read_fashion_mnist(source, split)
+    for label, (name, size) in enumerate(zip(_FASHION_CLASSES.split(), sizes, strict=True)):
+        (folder / name).mkdir(parents=True)
+        for number in np.flatnonzero(labels == label)[:size]:
+            Image.fromarray(images[number]).save(folder / name / f"{number}.png")
+
+
+def pack_fashion_mnist(source: Path, split: str, shards: Path, count: int | None = None) -> float:
+    """Pack a split's first `count` images, and return the seconds that `vitscale pack` took."""
+    sizes = np.bincount(_read_fashion_mnist(source, split)[1][:count], minlength=10)
+    with tempfile.TemporaryDirectory() as folder:
+        write_fashion_mnist(source, split, Path(folder), sizes.tolist())
+        start = time.perf_counter()
+        run("vitscale", "pack", folder, shards)
+        return time.perf_counter() - start
+
+
+def _read_fashion_mnist(source: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the images [N, 28, 28] and labels [N] of the split `train` or `t10k`."""
+
+    def read(kind: str, header: int) -> np.ndarray:
+        path = source / f"{split}-{kind}-ubyte.gz"
+        if not path.exists():
+            raise SystemExit(
+                f"{path} is missing. Install Debian's dataset-fashion-mnist, or give the folder "
+                "of the idx files as --source."
+            )
+        return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header)
+
+    return read("images-idx3", 16).reshape(-1, 28, 28), read("labels-idx1", 8)

@@ -1,0 +1,148 @@
+"""Predict training steps on H100s with the null GPU, and set the planner's figures beside them."""
+
+import json
+import re
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import vitscale
+from benchmarks.harness import RESULTS, Row, Settings, as_flags, environment
+from benchmarks.null_gpu.measure import measure
+from benchmarks.peers import DINOV3
+from benchmarks.report import PREDICTED_FORMAT_VERSION, write_report
+from benchmarks.sample_data import pack_photographs
+from benchmarks.speed.engine_step import configure, workload_of
+from benchmarks.speed.levers import LEVERS, NULL_GPU_WORKS, Work
+from vitscale.planning.hardware import GPUS
+from vitscale.planning.memory import predict_memory
+from vitscale.planning.speed import engine_host_ms, roofline_seconds
+
+Case = Callable[[], Row]
+
+_HOST_MATTERS_UP_TO = 64  # With a larger micro-batch, the kernels take longer in every case.
+_FIGURES = "roofline_ms", "launches", "syncs", "peak_bytes", "kinds_ms"
+_STEP_FIGURES = *_FIGURES, "replays", "sent", "parameters", "planner"
+
+
+def gpu_step(rounds: int, only: str, output: Path | None) -> None:
+    """Count each work's step with each of its levers, beside compiled timm under DDP."""
+    output = output or RESULTS / "null-gpu.json"
+    results = {"format_version": PREDICTED_FORMAT_VERSION, **environment(), "groups": {}}
+    if only and output.exists():  # The other groups are kept.
+        results["groups"] = json.loads(output.read_bytes())["groups"]
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, (cases, timed_rounds) in _groups(rounds, Path(scratch)).items():
+            if re.search(only, name):
+                print(name, flush=True)
+                results["groups"][name] = _in_turns(cases, timed_rounds)
+                output.write_text(json.dumps(results, indent=1) + "\n")
+    print(f"Wrote {write_report(output)}")
+
+
+def _groups(rounds: int, scratch: Path) -> dict[str, tuple[dict[str, Case], int]]:
+    """Return each group's cases, and the number of rounds in which the host is timed."""
+    groups = {}
+    for number, (name, work) in enumerate(NULL_GPU_WORKS.items()):
+        cases = {lever: partial(_step, work, lever, scratch) for lever in work.cases}
+        if number == 0:  # The host limits this one, so it gets more rounds, and a whole run.
+            groups[name] = cases, rounds
+            run_name = f"{work.title}, whole run, {work.ranks} x {work.micro_batch_size}"
+            groups[run_name] = {"defaults": partial(_whole_run, work, scratch)}, 1
+        else:
+            groups[name] = cases, 1 if work.micro_batch_size <= _HOST_MATTERS_UP_TO else 0
+    return groups
+
+
+def _step(work: Work, lever_name: str, scratch: Path) -> Row:
+    lever = LEVERS[lever_name]
+    settings = work.settings | lever.all_settings(scratch)
+    row = measure(
+        "engine", work.ranks, recipe=work.recipe, settings=settings, library=lever.library
+    )
+    if lever.library == "vitscale":
+        row["planner"] = _planned(work.recipe, settings, work.ranks, with_host=True)
+    return row
+
+
+def _whole_run(work: Work, scratch: Path) -> Row:
+    settings = {
+        "recipe": work.recipe,
+        "data.train": pack_photographs(scratch, 4096),
+        "output": scratch / "run",
+        "model.num_classes": 1000,
+        "log.every": 20,
+    }
+    return measure("run", work.ranks, flags=as_flags(settings))
+
+
+def _in_turns(cases: dict[str, Case], timed_rounds: int) -> list[Row]:
+    """Run each case at least once. Only the host's time varies, so only it is kept by round."""
+    rows: dict[str, list[Row]] = {name: [] for name in cases}
+    for number in range(max(1, timed_rounds)):
+        for name in reversed(cases) if number % 2 else cases:
+            print(f"  {name}", flush=True)
+            rows[name].append(cases[name]())
+    return [
+        {"case": name, "host_ms": [round(row["host_ms"], 1) for row in measured[:timed_rounds]]}
+        | {key: measured[0][key] for key in _STEP_FIGURES if key in measured[0]}
+        for name, measured in rows.items()
+    ]
+
+
+def methods(work: Path) -> Row:
+    """Count a step on 32 ranks of 64 samples. The host's time is the least of three rounds."""
+    vitscale.save_model(vitscale.create_model("H/14"), work / "h14")
+    teacher = {"objective.teacher": str(work / "h14")}
+    cases = {
+        "deit3/l16 with AdamW": ("deit3/l16", {"optim.name": "adamw"}),
+        "deit3/l16 with Muon": ("deit3/l16", {"optim.name": "muon"}),
+        "distill/b16 from H/14": ("distill/b16", teacher),
+        "The same in stage 3": ("distill/b16", teacher | {"ds_config": "zero3"}),
+        "dino/b16": ("dino/b16", {}),
+        "dinov2/l16": ("dinov2/l16", {}),
+        "dinov2/l14_21k": ("dinov2/l14_21k", {}),
+    }
+    batch = {"train.batch_size": 32 * 64}
+    by_round: dict[str, list[Row]] = {name: [] for name in cases}
+    for _ in range(3):
+        for name, (recipe, settings) in cases.items():
+            by_round[name].append(_counted(recipe, settings | batch, 32, steps=10))
+    rows = []
+    for name, (recipe, settings) in cases.items():
+        fastest = min(by_round[name], key=lambda row: row["host_ms"])
+        rows.append({"case": name, **fastest, "planner": _planned(recipe, settings | batch, 32)})
+    return {"rows": rows}
+
+
+def backbones(work: Path) -> Row:
+    """Count a step of DINOv3's H+ at 256 px on 8 ranks of 64 samples, beside timm's."""
+    rows = []
+    for drop_path in 0.0, 0.3:
+        settings = {
+            "model.name": DINOV3,
+            "model.drop_path": drop_path,
+            "model.drop_path_by_depth": "constant",
+            "train.batch_size": 8 * 64,
+        }
+        for library in "timm", "vitscale":
+            counted = _counted("dinov3/finetune", settings, 8, library=library)
+            rows.append({"library": library, "drop_path": drop_path, **counted})
+        rows[-1]["planner"] = _planned("dinov3/finetune", settings, 8)
+    return {"model": DINOV3, "rows": rows}
+
+
+def _counted(recipe: str, settings: Settings, ranks: int, **options: object) -> Row:
+    row = measure("engine", ranks, recipe=recipe, settings=settings, **options)
+    return {key: row[key] for key in ("host_ms", *_FIGURES, "compiled_graphs")}
+
+
+def _planned(recipe: str, settings: Settings, ranks: int, with_host: bool = False) -> Row:
+    """Return the planner's predictions of the null GPU's figures."""
+    workload = workload_of(configure(recipe, settings), ranks)
+    host = {"host_ms": engine_host_ms(workload)} if with_host else {}
+    return host | {
+        "roofline_ms": 1e3 * roofline_seconds(workload, GPUS["h100"]),
+        "peak_bytes": predict_memory(workload).total,
+    }
