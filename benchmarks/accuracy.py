@@ -308,14 +308,13 @@ def endings(experiment: Experiment) -> Row:
             ending = str(failure).partition(". ")[0]
         losses = [line["loss"] for line in read_metrics(_run_folder(name), "loss")]
         tenth = experiment.settings["train.duration"] // 10
+        parts = [losses[start : start + tenth] for start in range(0, len(losses), tenth)]
         return {
             "is_right": (ending == "finished") != arm.get("sick", False),
             "ending": ending,
             "steps": len(losses),
-            "mean_losses": [
-                round(mean(losses[start : start + tenth]), 4)
-                for start in range(0, len(losses), tenth)
-            ],
+            # A loss that isn't finite is logged as null.
+            "mean_losses": [None if None in part else round(mean(part), 4) for part in parts],
         }
 
     return _for_each(experiment.arms, train)

@@ -1,13 +1,19 @@
 """The benchmarks run, and report what they measured. No test here holds a speed to a target."""
 
+import inspect
 import json
 import os
+import pkgutil
 import sys
 import textwrap
 
 import pytest
 import torch
+import yaml
 
+from benchmarks.__main__ import BENCHMARKS
+from benchmarks.accuracy import METHODS
+from benchmarks.harness import EXPERIMENTS, RESULTS
 from tests.support.processes import REPOSITORY, command
 
 
@@ -23,6 +29,23 @@ def run_as_script(code, folder):
     result = command(sys.executable, script, env={"PYTHONPATH": path})
     assert result.returncode == 0, result.stdout
     return result.stdout
+
+
+def test_each_name_is_listed_and_its_function_takes_its_flags():
+    listed = benchmark("--help").stdout
+    for name, entry in BENCHMARKS.items():
+        assert f"\n  {name} " in listed
+        function = pkgutil.resolve_name(f"benchmarks.{entry.function}")
+        parameters = set(inspect.signature(function).parameters)
+        assert ("work" in parameters) == bool(entry.result)
+        assert parameters - {"work", "submit_flags"} == {flag.lstrip("-") for flag in entry.flags}
+
+
+def test_each_experiment_has_a_method_and_a_saved_result():
+    experiments = {f.stem: yaml.safe_load(f.read_text()) for f in EXPERIMENTS.glob("*.yaml")}
+    assert {spec["method"] for spec in experiments.values()} == set(METHODS)
+    for name, spec in experiments.items():
+        assert (RESULTS / f"{spec.get('result', name)}.json").exists()
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="With a GPU it runs at full size.")
