@@ -26,7 +26,6 @@ def train_batches(config: Config, augment_on_device: bool = False) -> TrainBatch
     """Return a single rank's batches of `data.train`. Any disk cache is filled first."""
     samples = open_dataset(config.data.train, config.data)
     if cache := DiskCache.of(config.data):
-        cache.create()
         cache.fill(samples.source.reader.files)
     whole_batch = BatchShard(0, 1, config.train.batch_size, 1)
     return TrainBatches(samples, config, whole_batch, augment_on_device)

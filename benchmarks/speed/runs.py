@@ -23,8 +23,6 @@ from benchmarks.harness import (
 )
 from benchmarks.report import write_report
 from benchmarks.sample_data import pack_noise
-from vitscale.cluster.status import read_status
-from vitscale.cluster.submission import Submission
 from vitscale.config import Config, load_config
 from vitscale.planning.memory import predict_memory
 from vitscale.planning.workload import Workload
@@ -155,6 +153,9 @@ def scaling(
 
 def _await_job(folder: Path) -> Row:
     """Wait for a submitted run, and return its speed or its failure."""
+    from vitscale.cluster.status import read_status
+    from vitscale.cluster.submission import Submission
+
     submission = Submission.latest_queued(RunFolder(folder))
     while submission.state_in_queue():
         time.sleep(2)
