@@ -1,12 +1,13 @@
 """Check that the manual's links resolve, and that the commands and settings it shows exist."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support.commands import succeed
-from tests.support.processes import REPOSITORY
+from tests.support.processes import REPOSITORY, command
 from vitscale.cli import COMMANDS
 from vitscale.config import load_config
 from vitscale.config.plugins import described_settings
@@ -53,6 +54,15 @@ def test_the_commands_that_are_shown_exist():
     assert set(re.findall(r"(?m)^[^#\n]*?\bvitscale (\w+)", scripts)) <= set(COMMANDS)
     for script in re.findall(r"\b(?:launch|benchmarks|docs)/\w+\.py", MANUAL):
         assert (REPOSITORY / script).is_file()
+
+
+def test_the_benchmarks_that_are_shown_exist():
+    listing = command(sys.executable, "-m", "benchmarks", "--help", cwd=REPOSITORY).stdout
+    shown = set(re.findall(r"python -m benchmarks (\w[\w-]*)", MANUAL))
+    assert shown
+    assert shown <= set(re.findall(r"[\w-]+", listing))
+    for name in re.findall(r"python -m benchmarks accuracy ([\w-]+)", MANUAL):
+        assert (REPOSITORY / "benchmarks" / "experiments" / f"{name}.yaml").is_file()
 
 
 @pytest.mark.parametrize("name", COMMANDS)
