@@ -60,7 +60,7 @@ def test_the_benchmarks_that_are_shown_exist():
     listing = command(sys.executable, "-m", "benchmarks", "--help", cwd=REPOSITORY).stdout
     shown = set(re.findall(r"python -m benchmarks (\w[\w-]*)", MANUAL))
     assert shown
-    assert shown <= set(re.findall(r"[\w-]+", listing))
+    assert shown <= set(re.findall(r"(?m)^  (\w[\w-]*) ", listing))
     for name in re.findall(r"python -m benchmarks accuracy ([\w-]+)", MANUAL):
         assert (REPOSITORY / "benchmarks" / "experiments" / f"{name}.yaml").is_file()
 
