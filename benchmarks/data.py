@@ -21,9 +21,8 @@ from safetensors.numpy import save_file
 
 import vitscale
 from benchmarks.harness import CASES, TOOLS, Row
+from benchmarks.internals import open_shards
 from benchmarks.sample_data import noise_jpegs
-from vitscale.config import DataConfig
-from vitscale.data.sets.opening import open_dataset
 
 INDEXED_SAMPLES, SHARD_SIZE = (100_000, 1_000_000), 10_000
 IMAGES, BANKS = (10_000, 100_000), (130_000, 1_300_000)
@@ -71,7 +70,7 @@ def _index(source: str, table: str | None, cache: Path) -> Row:
 
     def seconds_to_open() -> float:
         start = time.perf_counter()
-        assert not open_dataset([source], DataConfig(labels=table)).label_problems
+        assert not open_shards(source, table).label_problems
         return round(time.perf_counter() - start, 2)
 
     os.environ["VITSCALE_CACHE"] = str(cache)

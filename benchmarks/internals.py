@@ -2,33 +2,34 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from vitscale.config import Config
+from vitscale.config import Config, DataConfig
 from vitscale.data.io.disk_cache import DiskCache
 from vitscale.data.pipeline.batches import BatchShard, TrainBatches
-from vitscale.data.pipeline.device import Batch
 from vitscale.data.pipeline.loader import Loader
+from vitscale.data.sample import Batch
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.opening import open_dataset
+from vitscale.data.sources.spec import SetSpec
 from vitscale.objectives import Objective, create_objective
+from vitscale.objectives.spec import views_of
 
 
-def open_shards(path: Path | str) -> Dataset:
-    return open_dataset([str(path)])
+def open_shards(path: Path | str, table: str | None = None) -> Dataset:
+    return open_dataset(SetSpec.of(DataConfig(labels=table), paths=[str(path)]))
 
 
 def train_batches(config: Config, augment_on_device: bool = False) -> TrainBatches:
     """Return a single rank's batches of `data.train`. Any disk cache is filled first."""
-    samples = open_dataset(config.data.train, config.data)
+    samples = open_dataset(SetSpec.of(config.data))
     if cache := DiskCache.of(config.data):
         cache.fill(samples.source.reader.files)
     whole_batch = BatchShard(0, 1, config.train.batch_size, 1)
-    return TrainBatches(samples, config, whole_batch, augment_on_device)
+    return TrainBatches(samples, config, whole_batch, augment_on_device, views_of)
 
 
 @contextmanager
@@ -49,12 +50,9 @@ def random_images(count: int, size: tuple[int, int], device: torch.device) -> Te
     return torch.randn(count, *size, 3, device=device).permute(0, 3, 1, 2)
 
 
-def random_batch(objective: Objective, config: Config, count: int, device: torch.device) -> Batch:
+def random_batch(config: Config, count: int, device: torch.device) -> Batch:
     """Return a micro-batch of noise, with each view that the objective asks for."""
-    images = random_images(count, config.model.input_size, device)
+    views = [random_images(count, view.size, device) for view in views_of(config)]
     labels = torch.randint(config.model.classes or 1, (count,), device=device)
-    batch = Batch(images, labels, count, labels, torch.ones(count, device=device))
-    if config.objective.name == "dino":
-        views = [random_images(count, view.size, device) for view in objective.views(config)[1:]]
-        return replace(batch, other_views=views)
-    return batch
+    mix_weight = torch.ones(count, device=device)
+    return Batch(views, labels, count, partner_labels=labels, mix_weight=mix_weight)

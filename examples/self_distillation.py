@@ -4,8 +4,6 @@ vitscale pretrain --plugins examples/self_distillation.py --objective.name self_
 python examples/self_distillation.py    # the check
 """
 
-import copy
-
 import torch
 import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
@@ -26,23 +24,20 @@ class SelfDistillation(vitscale.Objective):
     best_by = "agreement"
 
     @classmethod
-    def views(cls, config):
+    def spec(cls, config):
         half = config.model.patch_size * (config.model.grid[0] // 2)
-        return [
-            vitscale.View.of(config, crop_scale=(0.5, 1)),
-            vitscale.View.of(config, size=half, crop_scale=(0.1, 0.5), color_jitter=0.4),
-        ]
+        large = vitscale.View.of(config, crop_scale=(0.5, 1))
+        small = vitscale.View.of(config, size=half, crop_scale=(0.1, 0.5), color_jitter=0.4)
+        return vitscale.Spec(views=[large, small])
 
     def __init__(self, model, config):
         super().__init__(model, config)
         self.head = nn.Linear(model.num_features, self.settings.prototypes)
-        self.teacher, self.teacher_head = copy.deepcopy(model), copy.deepcopy(self.head)
+        self.teacher = vitscale.ema(model, self.teacher_momentum)
+        self.teacher_head = vitscale.ema(self.head, self.teacher_momentum)
         self.register_buffer("centre", torch.zeros(self.settings.prototypes))
 
-    def averaged(self):
-        return {self.teacher: self.model, self.teacher_head: self.head}
-
-    def momentum(self, step):
+    def teacher_momentum(self, step):
         return 0.9 + 0.1 * step / self.total_steps
 
     def score(self, images, batch, key):

@@ -18,10 +18,9 @@ import vitscale
 from tests.support.models import images, save_small_model, small_model
 from tests.support.ranks import run_ranks
 from tests.support.runs import TINY, at_step, column, saved_steps, tiny_config, tiny_flags, train
-from tests.support.shards import read_with_tarfile
+from tests.support.shards import read_with_tarfile, training_set
 from vitscale.config.plugins import registering
 from vitscale.data.pipeline.batches import BatchShard, TrainBatches
-from vitscale.data.sets.opening import open_dataset
 
 
 def decoded(shards):
@@ -104,7 +103,7 @@ def test_a_transform_is_seeded_by_the_position_and_leaves_the_generators_alone(t
     def pixels(transform, shard):
         with registering("mine", transform):
             config = tiny_config(train_shards, flags={"augment.transform": "mine"})
-            return TrainBatches(open_dataset(config.data.train), config, shard)[0].pixels
+            return TrainBatches(training_set(config), config, shard)[0].pixels
 
     def own(image, seed, size):
         return np.random.default_rng(seed).integers(256, size=(*size, 3), dtype=np.uint8)

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.shards import training_set
 from vitscale import UserError
 from vitscale.config import load_config, to_yaml
 from vitscale.credentials import redact_address
-from vitscale.data.sets.opening import open_dataset
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_a_saved_recipe_says_that_its_credentials_are_gone(tmp_path):
     url = "http://me:SECRET@127.0.0.1:1/0.tar"
     (tmp_path / "saved.yaml").write_text(to_yaml(load_config([], {"data.train": url})))
     with pytest.raises(UserError, match=r"credentials of http://\*\*\*@127.* were left out"):
-        open_dataset(load_config([str(tmp_path / "saved.yaml")]).data.train)
+        training_set(load_config([str(tmp_path / "saved.yaml")]))
 
 
 def test_a_broken_recipe_is_not_quoted(tmp_path):

@@ -84,7 +84,7 @@ def test_a_table_that_csv_wrote_gives_its_labels(
     writer.writerows(row[::-1] if label_first else row for row in rows)
     file.write_bytes(text.getvalue().encode())
     lookup = Lookup(read_table(LocalPath(file), ColumnChoice()), "table")
-    assert {name: lookup.label(f"{name}.jpg", "shard") for name in labels} == labels
+    assert lookup.join(("shard", f"{name}.jpg") for name in labels) == list(labels.values())
 
 
 @many
@@ -110,9 +110,10 @@ def test_a_table_that_csv_wrote_gives_its_labels(
 )
 def test_any_text_is_a_table_or_gets_a_message(file, text):
     file.write_bytes(text.encode())
-    with suppress(UserError, NoLabel):
-        label = Lookup(read_table(LocalPath(file), ColumnChoice()), "table").label("a.jpg", "shard")
-        assert set(label) <= set(text) | {"\n"}
+    with suppress(UserError):
+        lookup = Lookup(read_table(LocalPath(file), ColumnChoice()), "table")
+        (label,) = lookup.join([("shard", "a.jpg")])
+        assert isinstance(label, NoLabel) or set(label) <= set(text) | {"\n"}
 
 
 @many

@@ -25,6 +25,10 @@ class UserError(Failure, ValueError):
     exit_status = 2
 
 
+class NeedsModelSetting(UserError):
+    """A weights file leaves a `model.` setting open, so the user must give it."""
+
+
 class Fault(Failure):
     """Hardware or storage has failed, so another attempt may succeed."""
 

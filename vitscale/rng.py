@@ -49,11 +49,11 @@ def fresh_key() -> RandomKey:
     return RandomKey(int(torch.randint(2**62, (), device="cpu")), 0, 0)
 
 
-_lent: list[tuple[RandomKey, int, Iterator[int]]] = []  # (key, samples, call counter)
+_lent: list[tuple[RandomKey | None, int, Iterator[int]]] = []  # (key, samples, call counter)
 
 
 @contextmanager
-def lending(key: RandomKey, samples: int) -> Iterator[None]:
+def lending(key: RandomKey | None, samples: int = 0) -> Iterator[None]:
     """Lend a micro-batch's key to the models that an objective calls without one."""
     _lent.append((key, samples, itertools.count()))
     try:
@@ -67,6 +67,10 @@ def lent_key(samples: int) -> RandomKey | None:
     if not _lent:
         return None
     key, expected, calls = _lent[-1]
+    if key is None:
+        raise UserError(
+            "In `prepare`, pass the model the key of the micro-batch that it is called on."
+        )
     if samples != expected:
         raise UserError(
             f"The objective calls its model on {samples} images of {expected} samples, with no "

@@ -50,13 +50,13 @@ def vitscale_step(config: Config, world: World) -> Step:
     if config.model.classes:  # A head of zeros gives gradients of zeros, which run faster.
         nn.init.normal_(objective.model.classifier.weight, std=0.02)
     engine = Engine(objective, config.optim, layout, world)
-    batch = random_batch(objective, config, layout.micro_batch_size, world.device)
+    batch = random_batch(config, layout.micro_batch_size, world.device)
     is_dino = config.objective.name == "dino"
 
     def step(number: int) -> None:
         firsts = range(0, layout.local_batch, layout.micro_batch_size)
         inputs = [(batch, RandomKey(0, number, first)) for first in firsts]
-        for arguments in engine.couple(inputs) if engine.previews else inputs:
+        for arguments in engine.prepare(inputs) if engine.prepares else inputs:
             engine.backward(engine(*arguments).losses.mean())
         if is_dino:
             engine.before_update(number + 1)

@@ -262,7 +262,7 @@ def _prepare_mae(build: Callable[[int, torch.device], ModelAndLoss], batch_size:
 def _our_mae(batch_size: int, device: torch.device) -> ModelAndLoss:
     config = load_config(["mae/b16"], demo=False).with_model(num_classes=0)
     objective, steps = build_objective(config), count()
-    batch = random_batch(objective, config, batch_size, device)
+    batch = random_batch(config, batch_size, device)
     return objective, lambda: objective(batch, RandomKey(0, next(steps), 0)).losses.mean()
 
 

@@ -11,8 +11,8 @@ from tests.support.marks import slow
 from tests.support.models import save_small_model
 from tests.support.peers import plain_evaluation, timm_twin
 from tests.support.processes import REPOSITORY, command
-from tests.support.ranks import free_port
-from tests.support.runs import column, tiny_config, train
+from tests.support.ranks import free_port, run_ranks
+from tests.support.runs import as_arguments, column, tiny_config, train
 from tests.support.shards import CLASSES, flat_png, read_with_tarfile, write_tar
 
 
@@ -89,3 +89,15 @@ def test_the_loss_is_the_runs_own(train_shards, few_val_shards, tmp_path):
     train(1, tiny_config(train_shards, tmp_path, flags))
     report = evaluate(1, "--init", tmp_path, "--data.val", few_val_shards)
     assert [report["val_loss"]] == pytest.approx(column(tmp_path, "val_loss"))
+
+
+def test_it_runs_the_probes_that_a_run_does(train_shards, few_val_shards, tmp_path):
+    flags = {"data.val": str(few_val_shards), "eval.knn": 3, "eval.linear_probe": True}
+    flags |= {"fewshot.every": 9, "fewshot.shots": "1,2"}
+    run = train(1, tiny_config(train_shards, tmp_path / "run", flags | {"train.duration": 2}))
+    words = "--init", run, "--output", tmp_path, *as_arguments(flags)
+    assert "need a data.train" in run_ranks(1, lambda: refusal("evaluate", *words))[0]
+    evaluate(2, *words, "--data.train", train_shards)
+    report = json.loads((tmp_path / "evaluation.json").read_text())
+    for name in "val_top1", "val_knn_top1", "val_linear_top1", "fewshot_1", "fewshot_2":
+        assert [report[name]] == pytest.approx(column(run, name))

@@ -18,7 +18,8 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import column, tiny_config, train
 from tests.support.shards import CLASSES, flat_png, read_with_tarfile, write_labelled, write_tar
 from vitscale.config import load_config
-from vitscale.evaluation.fewshot import Probe, fit_ridge
+from vitscale.evaluation.evaluators.fewshot import FewShot
+from vitscale.evaluation.ridge import fit_ridge
 
 
 def scikit_learns_scores(x, labels, others, classes, penalty):
@@ -115,4 +116,4 @@ def test_validations_table_labels_validation_alone(setting, expected, tmp_path):
     a, b, c = (str(write_labelled(tmp_path / f"{name}.tar", [0, 1])) for name in "abc")
     (table := tmp_path / "val.csv").write_text("0.png,1\n1.png,0\n")
     flags = {"data.train": a, "data.val": b, "data.val_labels": str(table), setting: c}
-    assert Probe.open(load_config([], flags)).val.labels(np.arange(2)).tolist() == expected
+    assert FewShot(load_config([], flags)).val.classes_of(np.arange(2)).tolist() == expected

@@ -132,6 +132,6 @@ def test_mistakes_are_named(flags, message, plan, capsys):
 
 
 def test_the_manuals_table_is_what_the_planner_says():
-    table = command(sys.executable, REPOSITORY / "benchmarks" / "planned.py").stdout
+    table = command(sys.executable, "-m", "benchmarks", "planned", cwd=REPOSITORY).stdout
     assert table.count("G/14") > 1
-    assert table in (REPOSITORY / "docs" / "planning.md").read_text()
+    assert table in (REPOSITORY / "docs" / "reference" / "benchmarks.md").read_text()

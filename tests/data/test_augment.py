@@ -16,7 +16,12 @@ from tests.support.shards import encode
 from vitscale.config import AugmentConfig, DataConfig
 from vitscale.data.io.images import Undecodable, decode, decode_boxes
 from vitscale.data.pipeline.photometric import apply_draws
-from vitscale.data.pipeline.transforms import center_crop, random_box, random_box_by_height, resize
+from vitscale.data.pipeline.transforms import (
+    evaluation_view,
+    random_box,
+    random_box_by_height,
+    resize,
+)
 from vitscale.data.pipeline.views import Augmentation, crops_of
 
 
@@ -110,7 +115,8 @@ def test_a_flip_mirrors_left_and_right():
 def test_the_centre_crop_is_timms(width, height, share):
     theirs = create_transform(24, crop_pct=share, interpolation="bicubic", normalize=False)
     expected = theirs(noise(width, height)).permute(1, 2, 0).numpy()
-    assert (center_crop(noise(width, height), (24, 24), share, "bicubic") == expected).all()
+    data = DataConfig(center_crop=share, interpolation="bicubic")
+    assert (evaluation_view(noise(width, height), (24, 24), data)[0] == expected).all()
 
 
 @pytest.mark.parametrize("box", [(3, 5, 90, 60), (10, 10, 17, 22)])

@@ -5,17 +5,16 @@ import pytest
 import torch
 
 from tests.support.runs import EVERYTHING_RANDOM, tiny_config
-from tests.support.shards import open_labelled, write_labelled
+from tests.support.shards import open_labelled, training_set, write_labelled
 from vitscale import UserError
 from vitscale.data.pipeline.batches import BatchShard, TrainBatches
 from vitscale.data.pipeline.loader import Loader
-from vitscale.data.sets.opening import open_dataset
 
 
 def global_batches(config, ranks, micro, steps):
     """Each step's tensors, joined over ranks and micro-batches in the order of position."""
     samples, accumulation = (
-        open_dataset(config.data.train),
+        training_set(config),
         config.train.batch_size // ranks // micro,
     )
     numbers = range(steps.start * accumulation, steps.stop * accumulation)
@@ -114,7 +113,7 @@ def test_runs_over_class_sorted_shards_are_refused(tmp_path):
 @pytest.mark.parametrize("workers", [1, 3])
 def test_a_batch_that_is_kept_is_not_written_over(workers, train_shards):
     config = tiny_config(train_shards, flags={"data.workers": workers, "train.early_sizes": 8})
-    batches = TrainBatches(open_dataset(config.data.train), config, BatchShard(0, 1, 3, 4))
+    batches = TrainBatches(training_set(config), config, BatchShard(0, 1, 3, 4))
     with Loader(batches, range(40), config.data, torch.device("cpu")) as loader:
         next(loader.host_batches())  # a pass that is given up, as an evaluation may be
         kept = [batch.pixels for batch in loader.host_batches()]

@@ -8,8 +8,9 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from tests.support.shards import encode, flat_png
+from vitscale.config import DataConfig
 from vitscale.data.io.images import Undecodable, decode, decode_boxes
-from vitscale.data.pipeline.transforms import center_crop
+from vitscale.data.pipeline.transforms import evaluation_view
 
 ORANGE, GREY, WHITE = (255, 128, 0), (128, 128, 128), (255, 255, 255)
 
@@ -119,7 +120,7 @@ def test_too_many_pixels_are_refused_by_the_header(side):
 
 def test_a_thin_strip_is_cropped_before_it_is_enlarged():
     strip = Image.new("RGB", (1, 3_000_000), ORANGE)
-    assert (center_crop(strip, (224, 224), 0.875, "bilinear") == ORANGE).all()
+    assert (evaluation_view(strip, (224, 224), DataConfig())[0] == ORANGE).all()
 
 
 def test_postscript_is_never_run():

@@ -14,12 +14,12 @@ from torchvision.transforms.functional import adjust_hue
 
 from tests.support.marks import slow
 from tests.support.runs import tiny_config
+from tests.support.shards import training_set
 from vitscale.data.pipeline.batches import BatchShard, TrainBatches
 from vitscale.data.pipeline.device import device_batches
 from vitscale.data.pipeline.effects import Effects, Stages, apply_effects, split_draws
 from vitscale.data.pipeline.photometric import Photometric, apply_draws, turn_hue
 from vitscale.data.pipeline.views import Augmentation, crops_of
-from vitscale.data.sets.opening import open_dataset
 
 RELEASED = Path(__file__).parents[1] / "released" / "a84cd1c"
 CPU = torch.device("cpu")
@@ -83,9 +83,7 @@ def test_the_batches_are_those_of_a84cd1c(on_device, compiles):
     cases = json.loads((RELEASED / "batches.json").read_text())
     for name in ["everything"] if compiles else cases:
         config = tiny_config(RELEASED / "shards", flags=cases[name])
-        batches = TrainBatches(
-            open_dataset(config.data.train), config, BatchShard(0, 1, 12, 1), on_device
-        )
+        batches = TrainBatches(training_set(config), config, BatchShard(0, 1, 12, 1), on_device)
         made = (batches[number] for number in range(3))
         finished = device_batches(made, config.data, CPU, batches.stages, compiles)
         pixels = torch.cat([127.5 * (batch.images + 1) for batch in finished]).round().numpy()

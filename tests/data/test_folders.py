@@ -16,7 +16,7 @@ from tests.support.shards import (
 )
 from vitscale import UserError
 from vitscale.config import load_config
-from vitscale.data.sets.splits import open_named_sets
+from vitscale.data.sets.opening import open_named_sets
 from vitscale.errors import Fault
 
 

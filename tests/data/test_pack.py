@@ -25,7 +25,6 @@ from tests.support.shards import (
 )
 from vitscale import UserError
 from vitscale.config import DataConfig
-from vitscale.data.sets.opening import open_dataset
 from vitscale.data.sets.pack import pack
 
 CLASSES = ["ant", "bee & wasp", "chèvre"]
@@ -54,9 +53,9 @@ def test_plain_webdataset_reads_every_image_with_its_label(tree, tmp_path, caplo
     assert sorted(read) == sorted((flat_png(grey), b"%d" % (grey // 20)) for grey in range(60))
     assert len({label for _, label in read[:10]}) == 3
 
-    samples = open_dataset([str(tmp_path / "shards")])
+    samples = open_samples(tmp_path / "shards")
     assert samples.class_names == CLASSES
-    assert samples.labels(np.arange(60)).tolist() == [int(label) for _, label in read]
+    assert samples.classes_of(np.arange(60)).tolist() == [int(label) for _, label in read]
 
 
 def test_the_shards_do_not_depend_on_the_workers(tree, tmp_path):
@@ -70,7 +69,7 @@ def test_a_missing_shard_of_a_packed_folder_is_named(tree, tmp_path):
     pack(tree, tmp_path / "shards", samples_per_shard=25)
     (tmp_path / "shards" / "shard-000002.tar").unlink()
     with pytest.raises(UserError, match=r"shard-000002\.tar is missing"):
-        open_dataset([str(tmp_path / "shards")])
+        open_samples(tmp_path / "shards")
 
 
 def test_a_failed_pack_leaves_nothing(tree, tmp_path):

@@ -16,13 +16,18 @@ from tests.support.processes import command
 from tests.support.ranks import run_ranks
 from tests.support.runs import EVERYTHING_RANDOM, tiny_config
 from tests.support.servers import Server, web
-from tests.support.shards import contents, open_samples, read_with_tarfile, write_labelled
+from tests.support.shards import (
+    contents,
+    open_samples,
+    read_with_tarfile,
+    training_set,
+    write_labelled,
+)
 from vitscale import UserError
 from vitscale.data.io import remote, retries
 from vitscale.data.io.remote import filesystem
 from vitscale.data.pipeline.batches import BatchShard, TrainBatches
 from vitscale.data.pipeline.loader import Loader
-from vitscale.data.sets.opening import open_dataset
 from vitscale.errors import Fault
 
 
@@ -40,9 +45,7 @@ def batches(source, steps=16, **settings):
     config = tiny_config(
         source, flags=EVERYTHING_RANDOM | {f"data.{k}": v for k, v in settings.items()}
     )
-    train = TrainBatches(
-        open_dataset(config.data.train, config.data), config, BatchShard(0, 1, 12, 1)
-    )
+    train = TrainBatches(training_set(config), config, BatchShard(0, 1, 12, 1))
     with Loader(train, range(steps), config.data, torch.device("cpu")) as loader:
         return [(batch.pixels, batch.labels) for batch in loader.host_batches()]
 
@@ -196,9 +199,7 @@ def test_a_server_that_stops_answering_is_a_fault_and_no_undecodable_image(site)
         config = tiny_config(
             f"{server.url}/my set", flags={"data.timeout": "1s", "data.retries": 0}
         )
-        train = TrainBatches(
-            open_dataset(config.data.train, config.data), config, BatchShard(0, 1, 12, 1)
-        )
+        train = TrainBatches(training_set(config), config, BatchShard(0, 1, 12, 1))
         stalled = True
         with pytest.raises(Fault, match=r"no answer within data\.timeout"):
             train[0]
@@ -233,8 +234,7 @@ def test_a_missing_extra_says_what_to_install(scheme, module, monkeypatch):
 
 def test_a_shard_on_the_hub_costs_a_few_requests_and_its_samples_none(site, train_shards):
     script = (
-        "import sys; from vitscale.data.sets.opening import open_dataset;"
-        "d = open_dataset([sys.argv[1]]);"
+        "import sys; from tests.support.shards import open_samples; d = open_samples(sys.argv[1]);"
         "print(sum(len(d.read(n)) for n in range(len(d))))"
     )
     with Server(servers.hub(site)) as server:

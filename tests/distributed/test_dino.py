@@ -22,16 +22,17 @@ from tests.support.runs import (
     train,
     train_across_layouts,
 )
-from tests.support.shards import read_with_tarfile, write_labelled
+from tests.support.shards import read_with_tarfile, training_set, write_labelled
 from vitscale import UserError, load_model
 from vitscale.data.io.images import decode
 from vitscale.data.pipeline.batches import BatchShard, TrainBatches
-from vitscale.data.pipeline.device import Batch
-from vitscale.data.sets.opening import open_dataset
+from vitscale.data.sample import Batch
 from vitscale.model import RandomKey
 from vitscale.objectives import create_objective
+from vitscale.objectives.base import Ranks
 from vitscale.objectives.dino import _cross_entropy
 from vitscale.objectives.masking import block_masks
+from vitscale.objectives.spec import views_of
 from vitscale.training.configuration import run_config
 from vitscale.training.spec import make_spec
 
@@ -85,7 +86,7 @@ def plain_run(config):
     teacher, mask_token = copy.deepcopy(student).eval(), ours.mask_token
     named = dict(student.named_parameters()) | ({"mask": mask_token} if settings.ibot else {})
     optimizer = torch.optim.AdamW([{"params": [p], "name": n} for n, p in named.items()], eps=1e-5)
-    batches = TrainBatches(open_dataset(config.data.train), config, BatchShard(0, 1, 12, 1))
+    batches = TrainBatches(training_set(config), config, BatchShard(0, 1, 12, 1), False, views_of)
     centres, losses = [0, 0], []
 
     def cosine(first, last, step, steps=steps):
@@ -101,10 +102,7 @@ def plain_run(config):
 
     for step in range(steps):
         batch, temperature = batches[step], np.interp(step, [0, 3], [0.04, 0.07])
-        views = [
-            p.permute(0, 3, 1, 2) / 127.5 - 1
-            for p in (batch.pixels, *(v for v, _ in batch.other_views))
-        ]
+        views = [p.permute(0, 3, 1, 2) / 127.5 - 1 for p in (view.pixels for view in batch.views)]
         masks = None
         if settings.ibot:
             drawn = block_masks(RandomKey(0, step, 0).fork("masks"), 24, (4, 4), 0.5, (0.1, 0.5))
@@ -200,7 +198,7 @@ def test_the_signs_tell_collapse_from_health(train_shards):
         torch.nn.init.orthogonal_(head.mlp[0].weight, 20)
 
     def signs(images):
-        batch = Batch(images, torch.zeros(64), 64, other_views=[images])
+        batch = Batch([images, images], torch.zeros(64), 64)
         objective.centres.zero_()
         objective.after_step(1, objective(batch, RandomKey(0, 0, 0)).sums)
         metrics = objective(batch, RandomKey(0, 0, 0)).metrics
@@ -234,8 +232,8 @@ def test_sinkhorn_stays_finite_at_a_low_temperature(train_shards):
     objective = create_objective(tiny_config(train_shards, flags=flags))
     images = torch.randn(12, 3, 16, 16)
     with torch.no_grad():
-        batch = Batch(images, torch.zeros(12), 12, other_views=[images])
-        (taught,) = objective.couple([objective(batch, RandomKey(0, 0, 0), True)], torch.as_tensor)
+        batch = Batch([images, images], torch.zeros(12), 12)
+        (taught,) = objective([(batch, RandomKey(0, 0, 0))], Ranks())
     assert taught.biases[0].isfinite().all()
 
 
@@ -244,9 +242,7 @@ def test_only_masked_patches_have_logits(train_shards):
         tiny_config(train_shards, flags=DINO | IBOT | {"objective.local_crops": 0})
     )
     images, key = torch.randn(12, 3, 16, 16), RandomKey(0, 0, 0)
-    saved = saved_activations(
-        objective, Batch(images, torch.zeros(12), 12, other_views=[images]), key
-    )
+    saved = saved_activations(objective, Batch([images, images], torch.zeros(12), 12), key)
     masked = block_masks(key.fork("masks"), 24, (4, 4), 0.5, (0.1, 0.5)).sum()
     rows = sum(
         len(tensor) for tensor in saved if tensor.shape[1:] == (50,) and tensor.is_contiguous()

@@ -24,10 +24,16 @@ from tests.support.runs import (
     train,
     train_across_layouts,
 )
-from tests.support.shards import CLASSES, flat_png, read_with_tarfile, write_files, write_tar
+from tests.support.shards import (
+    CLASSES,
+    flat_png,
+    read_with_tarfile,
+    training_set,
+    write_files,
+    write_tar,
+)
 from vitscale import UserError, load_model
 from vitscale.data.pipeline.batches import BatchShard, TrainBatches
-from vitscale.data.sets.opening import open_dataset
 from vitscale.engine.engine import Engine
 from vitscale.training.loop import pretrain
 from vitscale.training.spec import make_spec
@@ -52,7 +58,7 @@ def plain_run(config):
     for parameter in projection.parameters():
         decay = config.optim.weight_decay * (parameter.ndim > 1)
         optimizer.add_param_group({"params": [parameter], "weight_decay": decay})
-    batches = TrainBatches(open_dataset(config.data.train), config, BatchShard(0, 1, size, 1))
+    batches = TrainBatches(training_set(config), config, BatchShard(0, 1, size, 1))
     cosine, losses = (1 + np.cos(np.pi * np.arange(7) / 7)) / 2, []
     for step, lr in enumerate(config.optim.lr * np.concatenate([[1 / 3, 2 / 3, 1], cosine])):
         images, labels = plain_batch(batches[step], CLASSES)
@@ -169,8 +175,8 @@ def test_labels_are_matched_to_the_teachers_classes_by_name(tmp_path):
     for weight in 0, 0.5:
         found = spec(["ash", "elm"], weight)
         assert (found.class_names, found.scores_classes) == (["elm", "oak", "ash"], True)
-        assert found.val.labels(np.array([0, 6])).tolist() == [2, 0]
-    assert found.train.labels(np.array([0, 6])).tolist() == [2, 0]
+        assert found.val.classes_of(np.array([0, 6])).tolist() == [2, 0]
+    assert found.train.classes_of(np.array([0, 6])).tolist() == [2, 0]
     assert not spec(["cat", "dog"], 0).scores_classes
     with pytest.raises(UserError, match="classes that distill fixes"):
         spec(["cat", "dog"], 0.5)
@@ -183,7 +189,7 @@ def test_a_sigmoid_teacher_gives_a_sigmoid_student(train_shards, tmp_path):
         train_shards, tmp_path / "run", flags | {"train.duration": 1, "train.warmup": 0}
     )
     folder = train(1, config, random_head=False)
-    batch = TrainBatches(open_dataset(config.data.train), config, BatchShard(0, 1, 12, 1))[0]
+    batch = TrainBatches(training_set(config), config, BatchShard(0, 1, 12, 1))[0]
     taught = torch.distributions.Bernoulli(
         logits=load_model(tmp_path / "teacher")(plain_batch(batch, CLASSES)[0])
     )

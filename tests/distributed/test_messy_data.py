@@ -47,7 +47,7 @@ def test_a_replacement_is_a_real_sample_and_the_same_in_every_layout(tmp_path):
         made = [batches[number] for number in range(24 // micro)]
         greys = torch.cat([batch.pixels[:micro, 0, 0, 0] for batch in made])
         assert torch.equal(torch.cat([batch.labels[:micro] for batch in made]), greys.long() % 7)
-        return greys.tolist(), sorted(image.sample for batch in made for image in batch.bad)
+        return greys.tolist(), sorted(image.sample for batch in made for image in batch.rows.bad)
 
     greys, bad = epoch(micro=12)
     assert (set(greys), bad) == (set(range(24)) - {3, 10, 11}, [3, 10, 11])

@@ -15,7 +15,7 @@ from tests.support.commands import call, evaluate, refusal, rows_of
 from tests.support.models import WHOLE, save_small_model
 from tests.support.ranks import run_ranks
 from tests.support.shards import write_noise
-from vitscale.evaluation.metrics import average_precision
+from vitscale.evaluation.evaluators.multi_label import average_precision
 
 SAMPLES, NAMES = 61, list("abcde")
 FILES = [f"{n:02d}.png" for n in range(SAMPLES)]

@@ -29,9 +29,9 @@ from tests.support.runs import (
     tiny_config,
     train,
 )
+from tests.support.shards import training_set
 from vitscale.data.pipeline.batches import BatchShard, TrainBatches
 from vitscale.data.pipeline.device import device_batches
-from vitscale.data.sets.opening import open_dataset
 from vitscale.engine.world import leave_world
 from vitscale.errors import Failure
 from vitscale.model import RandomKey
@@ -208,9 +208,7 @@ def test_the_devices_augmentation_gives_the_workers_pixels(device, train_shards)
     config = tiny_config(train_shards, flags=flags | {"model.image_size": 64})
 
     def images(on_device, place):
-        batches = TrainBatches(
-            open_dataset(config.data.train), config, BatchShard(0, 1, 12, 1), on_device
-        )
+        batches = TrainBatches(training_set(config), config, BatchShard(0, 1, 12, 1), on_device)
         made = (batches[number] for number in range(8))
         finished = device_batches(made, config.data, torch.device(place), batches.stages, True)
         return 127.5 * torch.cat([batch.images.cpu() for batch in finished])

@@ -8,12 +8,13 @@ from tests.support.models import SMALL, images
 from tests.support.peers import timm_twin
 from vitscale import UserError
 from vitscale.config import Config, load_config
-from vitscale.data.pipeline.device import Batch
+from vitscale.data.sample import Batch
 from vitscale.model import RandomKey
 from vitscale.model.patches import shuffle_patches
 from vitscale.model.positions import sincos_positions
 from vitscale.objectives import create_objective
 from vitscale.objectives.masked_patch import choose_corruption
+from vitscale.objectives.spec import spec_of
 from vitscale.training.configuration import run_config
 from vitscale.training.initial_weights import objective_from_init
 
@@ -26,7 +27,7 @@ def objective(name, **settings):
 
 
 def batch(pixels):
-    return Batch(pixels, -torch.ones(len(pixels), dtype=torch.long), len(pixels))
+    return Batch([pixels], -torch.ones(len(pixels), dtype=torch.long), len(pixels))
 
 
 @pytest.mark.parametrize("normalise", [False, True])
@@ -59,7 +60,7 @@ def test_maes_encoder_sees_the_visible_quarter_only():
     mae, seen = objective("mae"), []
     mae.model.blocks[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
     scores = mae(batch(images()), KEY)
-    hidden = mae.illustrate(batch(images()), KEY, scores)[..., :20]
+    hidden = scores.pictures()[..., :20]
     assert (seen, (hidden == 0).sum()) == ([1 + 6], 6 * 3 * 19 * 16)
     assert torch.equal(mae(batch(hidden), KEY).outputs, scores.outputs)
 
@@ -71,7 +72,8 @@ def test_a_perfect_prediction_is_drawn_as_the_image():
     perfect = ((patches - patches.mean(2, True)) / patches.std(2, keepdim=True)).take_along_dim(
         masked, 1
     )
-    pictures = mae.illustrate(batch(pixels), KEY, mae(batch(pixels), KEY)._replace(outputs=perfect))
+    mae.decoder.register_forward_hook(lambda *_: perfect)
+    pictures = mae(batch(pixels), KEY).pictures()
     torch.testing.assert_close(pictures[..., 20:], torch.cat([pixels, pixels], dim=3))
 
 
@@ -119,4 +121,4 @@ def test_masked_patch_prediction_equals_a_plain_one():
 )
 def test_what_mae_cannot_train_is_refused(flags, message):
     with pytest.raises(UserError, match=f"mae doesn't go with .*{message}"):
-        load_config([], flags | {"objective.name": "mae"})
+        spec_of(load_config([], flags | {"objective.name": "mae"}))

@@ -4,10 +4,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.models import images, small_model
 from vitscale.config import Config, ModelConfig, load_config
-from vitscale.config.plugins import needs_labels
-from vitscale.data.pipeline.device import Batch
+from vitscale.data.sample import Batch
 from vitscale.model import RandomKey
 from vitscale.objectives import create_objective
+from vitscale.objectives.spec import spec_of
 from vitscale.planning.hardware import bf16_peak
 from vitscale.planning.trace import run_flops, trace_of
 
@@ -84,9 +84,9 @@ def test_peaks_by_the_names_that_cuda_reports():
 )
 def test_the_flops_and_parameters_of_objectives_and_resnets(flags):
     config = load_config([], flags | ({} if "model.name" in flags else {"model.attention": "math"}))
-    config = config.with_model(num_classes=5 * needs_labels(config))
+    config = config.with_model(num_classes=5 * spec_of(config).needs_labels)
     objective = create_objective(config)
-    batch = Batch(torch.rand(2, 3, *config.model.input_size), torch.zeros(2).long(), 2)
+    batch = Batch([torch.rand(2, 3, *config.model.input_size)], torch.zeros(2).long(), 2)
     with FlopCounterMode(display=False) as counter:
         objective(batch, RandomKey(0, 0, 0)).losses.sum().backward()
     assert counter.get_total_flops() == pytest.approx(2 * run_flops(config))

@@ -10,11 +10,11 @@ from tests.support.marks import slow
 from tests.support.models import saved_activations
 from tests.support.runs import shipped_with
 from vitscale.config import load_config
-from vitscale.config.plugins import needs_labels
-from vitscale.data.pipeline.device import Batch
+from vitscale.data.sample import Batch
 from vitscale.model import RandomKey
 from vitscale.model.network import compile_blocks, networks_linears
 from vitscale.objectives import create_objective
+from vitscale.objectives.spec import spec_of
 from vitscale.planning.memory import activation_bytes
 from vitscale.planning.workload import Workload
 
@@ -28,7 +28,7 @@ def predicted_and_saved(fields, precision, folder, compiled=False, mode=None):
     flags |= {"train.batch_size": 16, "train.compile": compiled}
     flags["ds_config"] = shipped_with("zero2", folder, **SECTIONS[precision])
     config = load_config([], flags, demo=False)
-    config = config if needs_labels(config) else config.with_model(num_classes=0)
+    config = config if spec_of(config).needs_labels else config.with_model(num_classes=0)
     dtype, size = torch.bfloat16 if precision == "bf16" else None, config.model.image_size
 
     workload = Workload.of(config, 1, on_gpu=False)
@@ -51,7 +51,7 @@ def really_saved(config, workload, dtype, size):
     if compiled:
         compile_blocks(model)
     with torch.autocast("cpu", enabled=autocasts):
-        batch = Batch(torch.zeros(16, 3, size, size), torch.zeros(16, dtype=torch.long), 16)
+        batch = Batch([torch.zeros(16, 3, size, size)], torch.zeros(16, dtype=torch.long), 16)
         tensors = saved_activations(model, batch, RandomKey(0, 0, 0))
     return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 

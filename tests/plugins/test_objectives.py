@@ -2,11 +2,13 @@
 
 import copy
 import json
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import vitscale
@@ -23,12 +25,13 @@ from tests.support.runs import (
     shipped_with,
     tiny_flags,
 )
+from tests.support.shards import training_set
 from vitscale.config import load_config
 from vitscale.config.plugins import registering
 from vitscale.data.pipeline import views
 from vitscale.data.pipeline.batches import BatchShard, TrainBatches
-from vitscale.data.sets.opening import open_dataset
 from vitscale.objectives import create_objective
+from vitscale.objectives.spec import views_of
 from vitscale.planning.trace import run_flops, trace_of
 
 EVERY_STEP = {"checkpoint.every": 1, "checkpoint.keep": 9, "train.duration": 4}
@@ -38,37 +41,29 @@ SKIPPED = 3
 def define():
     """In a function, so that ranks are sent the class itself."""
 
-    class TeacherOutput(vitscale.Objective):
+    class Taught(vitscale.Objective):
         needs_labels = False
         best_by = "error"
 
         @classmethod
-        def views(cls, config):
-            return [vitscale.View.of(config), vitscale.View.of(config, size=8, color_jitter=0.4)]
+        def spec(cls, config):
+            small = vitscale.View.of(config, size=8, color_jitter=0.4)
+            return vitscale.Spec(views=[vitscale.View.of(config), small])
 
         def __init__(self, model, config):
             super().__init__(model, config)
-            self.teacher = copy.deepcopy(model)
-            self.projection = nn.Linear(model.num_features, 3)
+            self.teacher = vitscale.ema(model, lambda step: step / 8)
+            self.projection = vitscale.frozen(nn.Linear(model.num_features, 3))
             self.scalar = nn.Linear(1, 1, bias=False).requires_grad_(False)
             nn.init.zeros_(self.scalar.weight)
             self.register_buffer("seen", torch.tensor(0))
-
-        def averaged(self):
-            return {self.teacher: self.model}
-
-        def frozen(self):
-            return [self.projection]
-
-        def momentum(self, step):
-            return step / 8
 
         def score(self, images, batch, key):
             with torch.no_grad():  # before the pass that needs the same weights' gradients
                 target = self.teacher(images, output="features") + self.model(
                     images, output="features"
                 )
-            found = self.model(batch.other_views[0], key, output="features")
+            found = self.model(batch.views[1], key, output="features")
             error = self.projection(found - target).float().square().mean(dim=1)
             poison = torch.nan if self.training and key.step + 1 == SKIPPED else 1
             losses = poison * error / (1 + self.scalar.weight[0, 0])
@@ -80,7 +75,7 @@ def define():
                 parameter += 1
             self.seen = self.seen + sums["n"].long()
 
-    return TeacherOutput
+    return Taught
 
 
 def train(ranks, objective, *calls):
@@ -185,7 +180,7 @@ def test_mistakes_that_would_be_silent_are_named(train_shards, few_val_shards, t
             messages.append(str(refusal.value))
         return messages
 
-    expected = "a loss for each sample", "metric lr", "averaged()", "is tied to"
+    expected = "a loss for each sample", "metric lr", "vitscale.ema", "is tied to"
     expected += "can't list or freeze", "the same metrics", "mixes_labels", "no metric absent"
     for message, words in zip(run_ranks(1, rank)[0], expected, strict=True):
         assert words in message
@@ -236,18 +231,17 @@ def test_it_is_built_on_the_weights_of_init_and_may_have_a_head_of_its_own(
     old = save_small_model(tmp_path / "old")
 
     class Turned(vitscale.Objective):
+        needs_labels = False
+
         @classmethod
-        def classes(cls, config):
-            return 2
+        def spec(cls, config):
+            return vitscale.Spec(settings={"model.num_classes": 2})
 
         def __init__(self, model, config):
             super().__init__(model, config)
-            self.anchor = copy.deepcopy(model)
+            self.anchor = vitscale.frozen(copy.deepcopy(model))
             model.blocks[0].attn.qkv = nn.Sequential(model.blocks[0].attn.qkv)
             self.register_buffer("schedule", torch.zeros(self.total_steps))
-
-        def frozen(self):
-            return [self.anchor]
 
         def score(self, images, batch, key):
             turned = key.rand("turn", [len(images)], images.device) < 0.5
@@ -269,7 +263,7 @@ def test_it_is_built_on_the_weights_of_init_and_may_have_a_head_of_its_own(
 def test_views_come_from_one_decode_and_the_first_is_the_usual_one(train_shards, monkeypatch):
     def batch(objective, shard):
         config = load_config([], tiny_flags(train_shards, "unused", {"objective.name": objective}))
-        return TrainBatches(open_dataset(config.data.train), config, shard)[0]
+        return TrainBatches(training_set(config), config, shard, views_of=views_of)[0]
 
     usual, decodes, decode = batch("supervised", BatchShard(0, 1, 12, 1)), [], views.decode_boxes
     monkeypatch.setattr(views, "decode_boxes", lambda *given: decodes.append(1) or decode(*given))
@@ -280,8 +274,8 @@ def test_views_come_from_one_decode_and_the_first_is_the_usual_one(train_shards,
         )
     assert len(decodes) == 12 + 6
     assert whole.pixels.equal(usual.pixels)
-    assert whole.other_views[0][0].shape == (12, 8, 8, 3)
-    assert whole.other_views[0][0][6:].equal(half.other_views[0][0])
+    assert whole.views[1].pixels.shape == (12, 8, 8, 3)
+    assert whole.views[1].pixels[6:].equal(half.views[1].pixels)
 
 
 def test_the_planner_counts_what_it_has_never_heard_of():
@@ -289,7 +283,7 @@ def test_the_planner_counts_what_it_has_never_heard_of():
         config = load_config([], {"objective.name": "taught", "model.attention": "math"})
         objective = create_objective(config.with_model(num_classes=0))
         large, small = torch.rand(2, 3, 32, 32), torch.rand(2, 3, 8, 8)
-        batch = vitscale.Batch(large, torch.zeros(2).long(), 2, other_views=[small])
+        batch = vitscale.Batch([large, small], torch.zeros(2).long(), 2)
         with FlopCounterMode(display=False) as counter:
             objective(batch, vitscale.RandomKey(0, 0, 0)).losses.sum().backward()
         assert 2 * run_flops(config) == pytest.approx(counter.get_total_flops(), rel=1e-3)
@@ -311,7 +305,58 @@ def test_a_module_that_a_method_would_hide_is_refused_by_name():
     class Clashing(vitscale.Objective):
         def __init__(self, model, config):
             super().__init__(model, config)
-            self.head, self.momentum = torch.nn.Identity(), torch.nn.Identity()
+            self.head, self.result = torch.nn.Identity(), torch.nn.Identity()
 
-    with registering("clashing", Clashing), pytest.raises(vitscale.UserError, match="momentum is"):
+    with registering("clashing", Clashing), pytest.raises(vitscale.UserError, match="result is"):
         create_objective(load_config([], {"objective.name": "clashing", "model.num_classes": 2}))
+
+
+@pytest.mark.parametrize(
+    ("hook", "replacement"),
+    {
+        "check": "in spec",
+        "classes": "model.num_classes",
+        "for_task": "Spec(tasks=",
+        "fixed_head": "FixedClasses",
+        "fingerprints": "Spec(fingerprints=",
+        "views": "Spec(views=",
+        "initialise": "Spec(initialise=",
+        "collapse": "Spec(collapse=",
+        "see_classes": "class_frequencies()",
+        "illustrate": "pictures=",
+        **dict.fromkeys(["previews", "preview", "couple"], "prepare("),
+        **dict.fromkeys(["frozen", "unsaved"], "vitscale.frozen("),
+        **dict.fromkeys(["averaged", "momentum"], "vitscale.ema("),
+        **dict.fromkeys(["treatment", "treatment_schedule"], "param_options("),
+    }.items(),
+)
+def test_a_hook_of_release_0_1_fails_at_once_and_names_its_replacement(hook, replacement):
+    with pytest.raises(vitscale.UserError, match=f"Mine.{hook} .*{re.escape(replacement)}"):
+        type("Mine", (vitscale.Objective,), {hook: classmethod(lambda cls, config: None)})
+
+
+def test_a_loss_over_the_global_batch_and_two_averages_keep_the_layout_promise(forked_check):
+    class Ranked(vitscale.Objective):
+        """Each sample's weight is its rank in the global batch, which no sum could give."""
+
+        def __init__(self, model, config):
+            super().__init__(model, config)
+            self.quick, self.slow = vitscale.ema(model, 0.0), vitscale.ema(model, 1.0)
+
+        def prepare(self, micro_batches, ranks):
+            own = [self.model(batch.images, key)[:, 0] for batch, key in micro_batches]
+            everyones = ranks.gather(torch.cat(own))
+            if not isinstance(everyones, FakeTensor):
+                assert len(everyones) == ranks.sum(torch.tensor(sum(map(len, own)))) == 12
+                for logits, (_, key) in zip(own, micro_batches, strict=True):
+                    assert everyones[key.first :][: len(logits)].equal(logits)
+            return [(logits[:, None] > everyones).float().mean(dim=1) for logits in own]
+
+        def score(self, images, batch, key):
+            losses = F.cross_entropy(self.model(images, key), batch.labels, reduction="none")
+            if not isinstance(images, FakeTensor):
+                assert self.quick.head.bias.allclose(self.model.head.bias, atol=1e-7)
+                assert not self.slow.head.bias.any()
+            return vitscale.Scores(losses * batch.prepared if self.training else losses)
+
+    assert vitscale.check_plugin(objective=Ranked, stages=[3]) < 1e-4

@@ -280,7 +280,7 @@ def test_the_scaling_sweep_reports_each_node_count(cluster, train_shards, tmp_pa
     }
     flags = {name: value for name, value in TINY.items() if name.startswith(("model.", "data."))}
     flags |= {"data.train": train_shards, "slurm.cpus_per_gpu": 2, "slurm.mem_gb": 2}
-    sweep = sys.executable, REPOSITORY / "benchmarks" / "scaling.py", "--nodes", 1, 2
+    sweep = sys.executable, "-m", "benchmarks", "scaling", "--nodes", 1, 2
     result = command(*sweep, *as_arguments(options | flags))
     assert result.returncode == 0, result.stdout
 

@@ -14,10 +14,9 @@ from timm.models.vision_transformer import VisionTransformer
 from timm.optim import Lamb, param_groups_layer_decay
 
 from tests.support.runs import final_weights, metrics, objective_with_random_head
-from tests.support.shards import read_with_tarfile
+from tests.support.shards import read_with_tarfile, training_set
 from vitscale import load_model
 from vitscale.data.pipeline.batches import BatchShard, TrainBatches
-from vitscale.data.sets.opening import open_dataset
 from vitscale.model import RandomKey
 from vitscale.model.drop_path import keep_mask
 from vitscale.model.patches import choose_visible
@@ -90,7 +89,7 @@ def plain_run(config, skip=(), after_step=None, model=None, other=None, rows=Non
     torch.manual_seed(config.train.seed)
     model = model or timm_twin(objective_with_random_head(config).model)
     optimizer = plain_optimizer(model, optim, other)
-    batches = TrainBatches(open_dataset(config.data.train), config, BatchShard(0, 1, size, 1))
+    batches = TrainBatches(training_set(config), config, BatchShard(0, 1, size, 1))
 
     warmup = config.train.warmup
     cosine = (1 + np.cos(np.pi * np.arange(steps - warmup) / (steps - warmup))) / 2

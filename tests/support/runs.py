@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 
 import torch
 from safetensors.torch import load_file
@@ -90,13 +91,13 @@ class RandomHead:
     """With the paper's zero head, the body's first gradients are all 0."""
 
     @classmethod
-    def initialise(cls, model, config):
-        super().initialise(model, config)
-        _randomise_head(model)
+    def spec(cls, config):
+        usual = super().spec(config)
+        return replace(usual, initialise=lambda m: (usual.initialise(m), _randomise_head(m)))
 
 
 def _randomise_head(model):
-    if model.config.classes:
+    if model.config.has_classifier:
         torch.nn.init.normal_(model.classifier.weight, std=0.3)
 
 

@@ -9,8 +9,9 @@ import torch
 from PIL import Image
 
 from vitscale.config import DataConfig, load_config
-from vitscale.data.sets.opening import open_dataset
-from vitscale.data.sets.splits import open_data, with_classes
+from vitscale.data.sets.matching import with_classes
+from vitscale.data.sets.opening import open_data, open_dataset
+from vitscale.data.sources.spec import SetSpec
 
 CLASSES = 7
 
@@ -54,7 +55,11 @@ def write_tar(path, members, format=tarfile.PAX_FORMAT):
 
 def open_samples(*sources, role="train", strict=True, **settings):
     data = DataConfig(**{name: str(value) for name, value in settings.items()})
-    return open_dataset(list(map(str, sources)), data, role, strict)
+    return open_dataset(SetSpec.of(data, role, list(map(str, sources))), strict)
+
+
+def training_set(config, fields=None):
+    return open_dataset(SetSpec.of(config.data, fields=fields))
 
 
 def open_labelled(train, val=None, **settings):
@@ -62,8 +67,8 @@ def open_labelled(train, val=None, **settings):
     flags = {"train": train, "val": val, **settings}
     named = {k if "." in k else f"data.{k}": str(v) for k, v in flags.items() if v is not None}
     config = load_config([], named)
-    train, val = open_data(config.data)
-    return train, val, with_classes(config, train, val).model.num_classes
+    config, train, val = with_classes(config, *open_data(config.data))
+    return train, val, config.model.num_classes
 
 
 def contents(samples):

@@ -26,7 +26,7 @@ from tests.support.runs import (
 from tests.support.shards import write_random_shards
 from vitscale import UserError, load_model
 from vitscale.errors import Failure, Fault
-from vitscale.evaluation.metrics import Tally
+from vitscale.evaluation.evaluators.base import SetEvaluator
 from vitscale.store.run_folder import RunFolder
 from vitscale.training import checkpointing
 from vitscale.training.checkpointing import check_resumable
@@ -207,7 +207,7 @@ def test_the_last_k_and_the_best_are_kept_across_resumes(train_shards, val_shard
     def scoring(*scores):
         def prepare():
             left = list(scores)
-            Tally.finish = lambda _: {"val_top1": left.pop(0)}
+            SetEvaluator.run = lambda *_: {"val_top1": left.pop(0)}
 
         return prepare
 

@@ -1,11 +1,11 @@
-"""The rules for divergence and collapse, on drawn curves. benchmarks/health.py has real runs."""
+"""The rules for divergence and collapse, on drawn curves. The health experiment has real runs."""
 
 import math
 
 import numpy as np
 import pytest
 
-from vitscale.objectives.dino import Dino
+from vitscale.objectives.dino import _collapse
 from vitscale.training.health import Collapsed, Monitor, Relapsed
 from vitscale.training.loss_level import LossLevel
 from vitscale.weights.checkpoint import Health
@@ -23,7 +23,7 @@ def follow(curve, seed, batch=256, changes=(), signs=None, warmup=0, **level):
     """Each sample's loss is exponential, so a small batch's is noisy and has a long tail."""
     losses = curve * np.random.default_rng(seed).gamma(batch, 1 / batch, STEPS)
     level = LossLevel(Health(), **{"untrained": CHANCE} | level)
-    collapse = (lambda metrics: Dino.collapse(None, metrics)) if signs else lambda _: None
+    collapse = _collapse if signs else lambda _: None
     monitor = Monitor(level, 20, 100, warmup, collapse)
     for step, loss in enumerate(losses.tolist(), start=1):
         if step / STEPS in changes:

@@ -17,7 +17,7 @@ from tests.support.runs import metrics, tiny_config, train
 from vitscale import create_model, load_model
 from vitscale.config import Config, DataConfig
 from vitscale.data.io.images import decode
-from vitscale.data.pipeline.transforms import evaluation_pixels
+from vitscale.data.pipeline.transforms import evaluation_view
 from vitscale.weights.card import Training, describe_model
 from vitscale.weights.tensor_files import write_model
 
@@ -38,7 +38,7 @@ def peer_logits(library, folder, photograph):
 
 def our_logits(model, photograph):
     data = DataConfig(**dict(model.card.preprocessing))
-    pixels = evaluation_pixels(decode(photograph.read_bytes()), model.config.input_size, data)
+    pixels, _ = evaluation_view(decode(photograph.read_bytes()), model.config.input_size, data)
     normalised = (torch.from_numpy(pixels) / 255 - torch.tensor(data.mean)) / torch.tensor(data.std)
     return model(normalised.permute(2, 0, 1)[None])
 

@@ -21,7 +21,7 @@ from tests.support.backbones import pooler_output
 from tests.support.commands import refusal, succeed
 from tests.support.models import images
 from vitscale import load_model
-from vitscale.data.pipeline.device import Batch
+from vitscale.data.sample import Batch
 from vitscale.evaluation.inspection import load_pixels, normalised, position_similarity
 from vitscale.model import RandomKey
 from vitscale.model.patches import shuffle_patches
@@ -82,7 +82,7 @@ def test_facebooks_mae_gives_transformers_loss_for_the_same_mask(photograph):
     pixels = normalised([load_pixels(photograph, config)] * 2, config.data, "cpu")
     noise = torch.from_numpy(shuffle_patches(key, 2, 196).argsort()).float()
     expected = ViTMAEForPreTraining.from_pretrained(MAE)(pixels, noise=noise).loss
-    losses = ours(Batch(pixels, torch.zeros(2), 2), key).losses
+    losses = ours(Batch([pixels], torch.zeros(2), 2), key).losses
     assert losses.mean().item() == pytest.approx(expected.item(), abs=1e-5)
 
 

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from vitscale.cli.parser import Parser, positive
 from vitscale.cli.results import prepare_outputs
 from vitscale.config import Config
-from vitscale.config.plugins import needs_labels
 from vitscale.credentials import redact
 from vitscale.errors import UserError
 from vitscale.store.json_files import as_json
@@ -54,12 +53,15 @@ def run(parser: Parser, args: Sequence[str]) -> None:
 def _check(config: Config, own: Namespace, is_of_a_run: bool) -> "Report":
     from vitscale.data.problems import Problem
     from vitscale.data.sets.check import Report, check, write_contact_sheet
-    from vitscale.data.sets.splits import open_sets
+    from vitscale.data.sets.opening import open_sets
+    from vitscale.objectives.spec import spec_of
 
     prepare_outputs(config, own.overwrite, own.contact_sheet)
     try:
-        train, val = open_sets(config.data, strict=False)
-        report = check(config, train, val, own.decode, needs_labels(config) and not own.unlabelled)
+        needs = spec_of(config)
+        train, val = open_sets(config.data, strict=False, fields=needs.fields)
+        is_labelled = bool(needs.needs_labels) and not own.unlabelled
+        report = check(config, train, val, own.decode, is_labelled)
     except UserError as error:
         return Report(problems=[Problem(str(error))])
     if own.contact_sheet and len(train):
@@ -72,7 +74,7 @@ def _check(config: Config, own: Namespace, is_of_a_run: bool) -> "Report":
 
     from vitscale.training.rehearsal import rehearse
 
-    sets = None if own.unlabelled and needs_labels(config) else (train, val)
+    sets = None if own.unlabelled and needs.needs_labels else (train, val)
     known = set(map(str, report.problems))
     report.problems.extend(p for p in rehearse(config, own.ranks, sets) if str(p) not in known)
     return report
@@ -120,8 +122,12 @@ def _show_set(title: str, found: "SetReport") -> None:
         rarest, commonest = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
         lines["  classes"] = f"{len(counts):,}, from the {found.labels_from}"
         lines["  balance"] = (
-            f"{counts[rarest]:,} samples (class {rarest}) to {counts[commonest]:,} "
-            f"(class {commonest}), median {statistics.median_low(counts.values()):,}"
+            f"{counts[rarest]:,} samples in each class"
+            if rarest == commonest
+            else (
+                f"{counts[rarest]:,} samples (class {rarest}) to {counts[commonest]:,} "
+                f"(class {commonest}), median {statistics.median_low(counts.values()):,}"
+            )
         )
     if found.fields:
         lines["  fields"] = ", ".join(f"{name} {count:,}" for name, count in found.fields.items())

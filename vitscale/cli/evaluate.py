@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from vitscale.evaluation.accuracy import Evaluation
 
 _WORST_SHOWN = 10
+_NO_SCORES = "val_loss", "val_samples", "val_undecodable"
 _SUMMARIES = {
     "val_top1": "top-1 {val_top1:.2f}%  top-5 {val_top5:.2f}%",
     "val_map": "mAP {val_map:.2f}%  F1 {val_micro_f1:.2f}%",
@@ -62,12 +63,18 @@ def _in_words(evaluation: "Evaluation") -> str:
             lines.append(f"Mean of {len(classes):,} classes: {metrics[mean]:.2f}%. The lowest:")
             for worst in sorted(classes, key=itemgetter(score))[:_WORST_SHOWN]:
                 lines.append(f"  {worst[score]:6.2f}% of {worst['samples']:<7,}{worst['name']}")
+    probed = (name for name in metrics if name.startswith(("val_knn_", "val_linear_", "fewshot_")))
+    lines += [f"{name.removeprefix('val_')} {metrics[name]:.2f}%" for name in probed]
     if undecodable := metrics.get("val_undecodable"):
-        outcome = "are left out" if "val_mean_error" in metrics else "count as misses"
+        outcome = "count as misses" if "val_macro_f1" in metrics else "are left out"
         lines.append(f"{undecodable:,} images can't be decoded, and {outcome}.")
     return "\n".join(lines + [f"{n}: {_summary(own)}" for n, own in named_sets(metrics).items()])
 
 
 def _summary(metrics: dict[str, float]) -> str:
-    scores = next(text for name, text in _SUMMARIES.items() if name in metrics)
-    return (scores + "  loss {val_loss:.4f}  on {val_samples:,} images").format(**metrics)
+    known = (text.format(**metrics) for name, text in _SUMMARIES.items() if name in metrics)
+    others = (name for name in metrics if name not in _NO_SCORES and "/" not in name)
+    scores = next(known, None) or "  ".join(
+        f"{n.removeprefix('val_')} {metrics[n]:.4g}" for n in others
+    )
+    return scores + "  loss {val_loss:.4f}  on {val_samples:,} images".format(**metrics)

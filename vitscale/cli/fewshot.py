@@ -29,7 +29,8 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         prepare_outputs(config, own.overwrite, own.features, report="fewshot.json")
 
         from vitscale.engine.world import leave_world
-        from vitscale.evaluation.fewshot import as_metrics, probe_source
+        from vitscale.evaluation.evaluators.fewshot import as_metrics
+        from vitscale.evaluation.fewshot import probe_source
 
         accuracies = probe_source(config, source, own.features)
         leave_world()

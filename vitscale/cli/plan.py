@@ -85,10 +85,12 @@ def _amount(text: str) -> float:
 def _with_data(config: Config, samples: int | None) -> tuple[Config, "DataSet"]:
     """Return the config with the data's classes, and the size of the data that it trains on."""
     from vitscale.data.sets.opening import open_dataset
-    from vitscale.data.sets.splits import with_classes
     from vitscale.data.sets.subsets import training_subset
+    from vitscale.data.sources.spec import SetSpec
+    from vitscale.objectives.spec import spec_of
     from vitscale.planning.forecast import IMAGENET, DataSet
     from vitscale.planning.speed import mean_bytes
+    from vitscale.training.classes import settle_classes
 
     if samples or not config.data.train:
         whole, data = samples or IMAGENET.samples, config.data
@@ -96,8 +98,9 @@ def _with_data(config: Config, samples: int | None) -> tuple[Config, "DataSet"]:
         part = min(class_limit or whole, round(whole * (data.subset or 1)))
         return config, IMAGENET._replace(samples=part)
 
-    train = open_dataset(config.data.train, config.data)
-    config, train = with_classes(config, train, None), training_subset(train, config.data)
+    train = open_dataset(SetSpec.of(config.data, fields=spec_of(config).fields))
+    config, train, _ = settle_classes(config, train, None)
+    train = training_subset(train, config.data)
     return config, DataSet(len(train), mean_bytes(train))
 
 

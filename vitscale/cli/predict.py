@@ -58,6 +58,8 @@ def run(parser: Parser, args: Sequence[str]) -> None:
 def _show(wants_json: bool, show: Callable[[str], None], prediction: "Prediction") -> None:
     if wants_json:
         show(as_json(asdict(prediction, dict_factory=_without_none)))
+    elif prediction.result is not None:
+        show(f"{prediction.path}: {as_json(prediction.result)}")
     elif prediction.top:
         guesses = "; ".join(
             f"{g.label} {g.value:.6g}"

@@ -161,6 +161,7 @@ BUILT_IN: dict[str, dict[str, BuiltIn]] = {
         "distill": BuiltIn("objectives.distill:Distillation", DistillSettings),
         "dino": BuiltIn("objectives.dino:Dino", DinoSettings),
     },
+    "model.head": {},
     "optim.name": {
         "adamw": BuiltIn("optim.adamw:AdamW", AdamWSettings),
         "sgd": BuiltIn("optim.sgd:SGD", SgdSettings),
@@ -168,6 +169,7 @@ BUILT_IN: dict[str, dict[str, BuiltIn]] = {
         "muon": BuiltIn("optim.muon:Muon", MuonSettings),
     },
     "data.source": {
+        "auto": BuiltIn("data.sources.base:DataSource"),  # The files decide between the next two.
         "shards": BuiltIn("data.sources.shards:Shards"),
         "folders": BuiltIn("data.sources.folders:ImageFolders"),
     },

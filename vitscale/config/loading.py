@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from vitscale.config.names import SET_BY_NAME, fields_of_timm_name
-from vitscale.config.plugins import complete, declared_settings, import_plugins, objective_class
+from vitscale.config.plugins import complete, declared_settings, import_plugins
 from vitscale.config.run import Config
 from vitscale.config.section import Origins, Presets
 from vitscale.config.timm_flags import timm_advice
@@ -233,8 +233,6 @@ def merge_layers(layers: Sequence[Layer], demo: bool) -> Config:
         by_user=frozenset(n for n, origin in origins.items() if not isinstance(origin, Preset)),
     )
     config = complete(Config.parse(to_sections(merged), origins).with_origins(authors), origins)
-    for size in config.model.image_size, *config.train.early_sizes:
-        objective_class(config).check(config.with_model(image_size=size))
     return config.with_origins(replace(authors, presets=_presets(config, layers, origins)))
 
 

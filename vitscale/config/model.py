@@ -22,7 +22,7 @@ from vitscale.config.names import (
     usual_mlp_size,
     with_timm_name_expanded,
 )
-from vitscale.config.section import Counts, Rate, Section
+from vitscale.config.section import Counts, OpenSection, Rate
 
 Recompute = Literal["none", "cheap", "mlp", "full"]
 AttentionKernel = Literal["auto", "flash", "cudnn", "efficient", "math"]
@@ -38,7 +38,7 @@ POOLING = ("pool", "class_token", "fc_norm", "final_norm")
 _POOLS_WITH_THE_TOKEN = ("token", "token_and_mean")
 _RESNET_SETTINGS = {
     *("name", "image_size", "depth", "resnet_stages", "resnet_width", "num_classes"),
-    *("head_activation", "initialisation", "freeze", "recompute"),
+    *("head", "head_activation", "initialisation", "freeze", "recompute"),
 }
 
 
@@ -78,7 +78,7 @@ _LIMITS = {
 _LONGEST_SIDE = 2**14
 
 
-class ModelConfig(Section):
+class ModelConfig(OpenSection):
     name: str = "B/16"
     """A size and a patch, as in B/16 or So400m/14; R50+B/16; R50x1; or timm's name."""
     image_size: ImageSize = 224
@@ -103,6 +103,8 @@ class ModelConfig(Section):
     """Multiplies their channels. The name sets it."""
     num_classes: NonNegativeInt | None = None
     """Unset: the data's in a run, 1,000 in create_model. Outside a run, 0 gives no head."""
+    head: str | None = None
+    """A plug-in's head, in place of the linear classifier."""
     pre_logits: bool = False
     """Put the paper's Linear and tanh before the head."""
     projection: PositiveInt | None = None
@@ -244,6 +246,11 @@ class ModelConfig(Section):
             raise ValueError(
                 "A model with a classifier can't have a projection. Leave projection unset."
             )
+        if self.head and (self.pre_logits or self.projection or self.patch_dropout):
+            raise ValueError(
+                f"The head {self.head} takes whole feature maps. Leave pre_logits, projection and "
+                "patch_dropout unset."
+            )
         if self.positions == "relative" and self.patch_dropout:
             raise ValueError("Relative positions need all patches. Set patch_dropout to 0.")
         if isinstance(self.freeze, int) and self.freeze > self.layers:
@@ -257,6 +264,29 @@ class ModelConfig(Section):
     def to_dict(self) -> dict[str, Any]:
         """Return the settings by name. peft reads a model's config through this."""
         return self.model_dump()
+
+    def without_head(self, **changes: Any) -> Self:
+        """Return the settings of the backbone alone, with any other changes."""
+        backbone = self.model_copy(update={"num_classes": 0, "head": None} | changes)
+        backbone.plugin_settings.clear()  # The copy has a dict of its own.
+        return backbone
+
+    def has_head_of(self, other: Self) -> bool:
+        """Return whether the two have heads of one kind, with the same settings and outputs."""
+        first, second = (
+            (
+                each.head,
+                each.classes,
+                each.model_dump(mode="json", include=set(each.plugin_settings)),
+            )
+            for each in (self, other)
+        )
+        return first == second
+
+    @property
+    def has_classifier(self) -> bool:
+        """Whether the head is the linear one."""
+        return bool(self.classes) and not self.head
 
     @property
     def is_resnet(self) -> bool:

@@ -21,7 +21,7 @@ from vitscale.errors import Failure, UserError, did_you_mean
 
 T = TypeVar("T")
 
-SEAMS_WITH_SETTINGS = ("objective.name", "optim.name", "data.source", "log.sinks")
+SEAMS_WITH_SETTINGS = ("model.head", "objective.name", "optim.name", "data.source", "log.sinks")
 
 registered: dict[str, dict[str, Any]] = {seam: {} for seam in BUILT_IN}
 _copies: list[Path] = []  # in a job, the folder of the plug-ins as they were when it was submitted
@@ -44,8 +44,8 @@ def register(name: str) -> Callable[[T], T]:
     def add(plugin: Any) -> Any:
         if isinstance(plugin, type) and not issubclass(plugin, Plugin):
             raise UserError(
-                f"{plugin.__name__} must subclass vitscale.Objective, Optimizer, DataSource, Sink "
-                "or WeightFormat."
+                f"{plugin.__name__} must subclass vitscale.Objective, Head, Optimizer, DataSource, "
+                "Sink or WeightFormat."
             )
         seam = _seam_of(plugin)
         if name in BUILT_IN[seam]:
@@ -106,10 +106,6 @@ def chosen(config: Config, seam: str) -> dict[str, Any]:
 
 def objective_class(config: Config) -> Any:
     return find("objective.name", config.objective.name)
-
-
-def needs_labels(config: Config) -> bool:
-    return objective_class(config).classes(config) is None
 
 
 # Importing users' modules.
@@ -179,6 +175,7 @@ def described_settings() -> dict[str, FieldInfo]:
     texts = {
         seam: f"{fields[seam].description} Choose from {', '.join(names(seam))}."
         for seam in SEAMS_WITH_SETTINGS
+        if names(seam)
     }
     for name, (field, _, owners) in declared_settings().items():
         fields[name], texts[name] = field, f"For {' and '.join(owners)}. {field.description or ''}"

@@ -71,8 +71,8 @@ class ObjectiveConfig(OpenSection):
 
 
 class DataConfig(OpenSection):
-    source: str = "shards"
-    """What reads data.train and data.val."""
+    source: str = "auto"
+    """What reads data.train and data.val. auto: folders if they hold loose images, else shards."""
     train: Shards = ()
     """A folder of images, or shards: folders, files, patterns or URLs. Unset: the demo set."""
     val: Shards = ()

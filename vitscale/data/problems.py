@@ -29,6 +29,10 @@ def printable(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
 
+def any_fatal(problems: Sequence[Problem]) -> bool:
+    return any(problem.stops_training for problem in problems)
+
+
 def refuse(problems: Sequence[Problem]) -> None:
     """Raise if any of them stops training."""
     if fatal := [problem for problem in problems if problem.stops_training]:

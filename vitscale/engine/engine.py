@@ -9,13 +9,12 @@ from typing import Any
 
 import deepspeed
 import torch
-import torch.distributed as dist
 from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
 from vitscale.config import OptimConfig
 from vitscale.config.layout import Layout
-from vitscale.data.pipeline.device import Batch
+from vitscale.data.sample import Batch
 from vitscale.engine import internals
 from vitscale.engine.exchange import DTYPES, Exchange
 from vitscale.engine.flat import flatten
@@ -29,8 +28,8 @@ from vitscale.engine.world import World
 from vitscale.errors import Fault, UserError
 from vitscale.model.network import Unit, count_hooks
 from vitscale.model.tuning import Tuning, refuse_unfit_for_fp8, tune
-from vitscale.objectives.base import Objective, Scores
-from vitscale.optim.base import Optimizer, create_optimizer
+from vitscale.objectives.base import Objective, Ranks, Scores
+from vitscale.optim.base import Optimizer, ParamOptions, create_optimizer
 from vitscale.optim.sharding import Sharding
 from vitscale.rng import RandomKey
 from vitscale.runtime.launcher import cpus_per_rank
@@ -47,10 +46,10 @@ class Engine:
         self._micro_steps = self._step = 0
         # The metrics' and sums' names, in training and evaluation.
         self._names: dict[bool, list[str]] = {}
-        self.previews = module.previews(layout.micro_batch_size)
+        self.prepares = module.prepares_at(layout.micro_batch_size)
         named = module.saved_parameters()
         shapes = {name: tuple(p.shape) for name, p in named.items()}
-        treatments = {name: module.treatment(name, p) for name, p in named.items()}
+        self._outlines = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
         # DeepSpeed makes its masters from the weights that it is given, rounded or not.
         is_rounded = layout.precision == "bf16" or layout.has_bf16_linears
         exact = module.state_dict() if is_rounded else None
@@ -74,7 +73,7 @@ class Engine:
         masters = internals.masters(self._engine)
         trained = list(internals.fragments(self._engine, self.flats))
         sharding = _sharding(shapes, trained, layout, world)
-        self.optimizer.bind(masters, trained, treatments, sharding)
+        self.optimizer.bind(masters, trained, self._options_at(1), sharding)
         self._averages.bind(trained, self.flats, sharding)
         self.exchange: Exchange | None = None
         refresh = self._set_up_collectives(masters)
@@ -113,7 +112,7 @@ class Engine:
         """
 
         def first() -> tuple[Batch, RandomKey]:
-            return (self.couple(inputs) if self.previews else inputs)[0]
+            return (self.prepare(inputs) if self.prepares else inputs)[0]
 
         if self.graphs:
             self.graphs.discard()
@@ -139,18 +138,14 @@ class Engine:
             )
 
     @torch.no_grad()
-    def couple(self, inputs: Iterable[tuple[Batch, RandomKey]]) -> list[tuple[Batch, RandomKey]]:
+    def prepare(self, inputs: Iterable[tuple[Batch, RandomKey]]) -> list[tuple[Batch, RandomKey]]:
         """Return a step's micro-batches, each with what its loss needs of the global batch."""
-
-        def total(tensor: Tensor) -> Tensor:
-            dist.all_reduce(tensor)
-            return tensor
-
         inputs = list(inputs)
-        previews = [self._engine(batch, key, True) for batch, key in inputs]
-        with self._autocast():
-            pairs = zip(inputs, self.module.couple(previews, total), strict=True)
-        return [(replace(batch, coupled=coupled), key) for (batch, key), coupled in pairs]
+        prepared = self._engine(inputs, Ranks(self.world.ranks))
+        if not isinstance(prepared, list | tuple) or len(prepared) != len(inputs):
+            raise UserError("prepare must return a list with an entry for each micro-batch.")
+        pairs = zip(inputs, prepared, strict=True)
+        return [(replace(batch, prepared=each), key) for (batch, key), each in pairs]
 
     def train(self, mode: bool = True) -> None:
         self._engine.train(mode)
@@ -165,7 +160,11 @@ class Engine:
     def before_update(self, step: int) -> None:
         """Apply the objective's schedules for the update that completes `step`."""
         self._step = step
-        self.optimizer.rescale(self.module.treatment_schedule(step))
+        if self.module.overrides("param_options"):
+            self.optimizer.set_options(self._options_at(step))
+
+    def _options_at(self, step: int) -> Callable[[str], ParamOptions]:
+        return lambda name: self.module.param_options(name, self._outlines[name], step)
 
     def update(self, lr: float) -> Tensor:
         """Clip and step. Return the norm before clipping. If it isn't finite, no step was made."""

@@ -144,7 +144,7 @@ def route_through(exchange: Exchange, engine: Any, update: Callable[[list[Tensor
     Its stages 1 and 2 all-reduce, and gather with nothing to overlap. All stages copy a gradient
     three times, and wait for the GPU to learn its norm. DeepSpeed still partitions the state and
     counts micro-steps. It hooks the gradients in stages 1 and 2, and in stage 3 gathers what is
-    frozen. docs/architecture.md lists what each replaced method guaranteed, and what does so now.
+    frozen. docs/reference/development.md lists what each replaced method guaranteed.
     """
     optimizer, stage = engine.optimizer, engine.zero_optimization_stage()
 

@@ -1,7 +1,7 @@
 """Run an optimiser of named tensors on DeepSpeed's flat shards, without waiting for the GPU."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -32,17 +32,16 @@ class Stepper(torch.optim.Optimizer):
         self._grad_scale: Tensor | None = None
         self._found_inf: Tensor | None = None
         self._squares: dict[str, Tensor] | None = None
-        self._is_rescaled = False
 
     def bind(
         self,
         masters: list[Tensor],
         fragments: list[Fragment],
-        treatments: Mapping[str, ParamOptions],
+        options_of: Callable[[str], ParamOptions],
         sharding: Sharding,
     ) -> None:
         """Set up the state, once DeepSpeed has partitioned. Until then, steps do nothing."""
-        self.sharding, self._treatments, kinds = sharding, treatments, self.optimizer.state
+        self.sharding, kinds = sharding, self.optimizer.state
         for master in masters:
             # State is made early, so that it can be restored into, and exists after a skipped step.
             self.state[master] = {kind: torch.zeros_like(master) for kind in kinds}
@@ -52,22 +51,17 @@ class Stepper(torch.optim.Optimizer):
             whole = {k: t.to(master.device) for k, t in self.optimizer.buffers(name, shape).items()}
             self.buffers |= {f"optim/{kind}/{name}": buffer for kind, buffer in whole.items()}
             state = {kind: part.within(self.state[master][kind]) for kind in kinds} | whole
-            (lr_scale, decay), weight = treatments[name], part.within(master)
+            (lr_scale, decay), weight = options_of(name), part.within(master)
             self._tensors[master].append(
                 TensorShard(
                     name, shape, part.span, lr_scale, decay, weight, state, master, part.offset
                 )
             )
 
-    def rescale(self, factors_of: Callable[[str], ParamOptions] | None) -> None:
-        """Multiply each tensor's learning rate and decay by these factors, until the next call."""
-        if not (factors_of or self._is_rescaled):
-            return
-        self._is_rescaled = bool(factors_of)
+    def set_options(self, options_of: Callable[[str], ParamOptions]) -> None:
+        """Give each tensor, by its name, a new share of the learning rate and a new decay."""
         for tensor in (tensor for tensors in self._tensors.values() for tensor in tensors):
-            base = self._treatments[tensor.name]
-            factors = factors_of(tensor.name) if factors_of else ParamOptions(1, 1)
-            tensor.lr_scale, tensor.weight_decay = base[0] * factors[0], base[1] * factors[1]
+            tensor.lr_scale, tensor.weight_decay = options_of(tensor.name)
         for update in self._updates.values():
             vars(update).pop("groups", None)
 

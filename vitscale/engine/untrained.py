@@ -3,7 +3,8 @@
 Their parameters are held as buffers, so that DeepSpeed neither rounds nor shards them.
 """
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,7 @@ from vitscale.engine.internals import Fragment
 from vitscale.engine.stepping import undone_if
 from vitscale.errors import UserError
 from vitscale.objectives import Objective
+from vitscale.objectives.markers import averaged_modules, frozen_modules
 from vitscale.optim.sharding import Sharding
 
 _PERSISTENCE_THRESHOLD = 1e5  # DeepSpeed's default
@@ -44,7 +46,7 @@ class ObjectiveState:
     def __init__(self, objective: Objective) -> None:
         """List the objective's state. Do this before the engine takes the objective over."""
         self._objective = objective
-        elsewhere = [objective.model, *objective.frozen(), *objective.averaged()]
+        elsewhere = [objective.model, *frozen_modules(objective), *averaged_modules(objective)]
         constant = {parameter for module in elsewhere for parameter in module.parameters()}
         self.parameters = [
             name
@@ -52,7 +54,7 @@ class ObjectiveState:
             if not parameter.requires_grad and parameter not in constant
         ]
         self.buffers = saved_buffers(objective)
-        self.has_hook = type(objective).after_step is not Objective.after_step
+        self.has_hook = objective.overrides("after_step")
         self._sums: dict[str, Tensor] = {}
 
     def tensor(self, name: str) -> Tensor:
@@ -106,7 +108,7 @@ def saved_buffers(module: nn.Module) -> list[str]:
 def _refuse(*_: object, **__: object) -> None:
     raise UserError(
         "after_step can't read trained weights, which ZeRO shards. For a module that follows "
-        "another, such as a teacher, return both from the objective's averaged()."
+        "another, such as a teacher, use vitscale.ema."
     )
 
 
@@ -124,12 +126,13 @@ class Averages:
         """Pair averages with their sources. Do this before the engine takes the objective over."""
         self._objective = objective
         names = {parameter: name for name, parameter in objective.named_parameters()}
-        self.follows = {
-            names[parameter]: names[followed]
-            for average, source in objective.averaged().items()
-            for parameter, followed in zip(average.parameters(), source.parameters(), strict=True)
-            if followed.requires_grad
-        }
+        self.follows: dict[str, str] = {}
+        self._by_momentum = defaultdict[Callable[[int], float], list[int]](list)
+        for average, (source, momentum) in averaged_modules(objective).items():
+            for parameter, followed in zip(average.parameters(), source.parameters(), strict=True):
+                if followed.requires_grad:
+                    self._by_momentum[momentum].append(len(self.follows))
+                    self.follows[names[parameter]] = names[followed]
         self._first = {name: objective.get_parameter(name).detach() for name in self.follows}
         self.fragments: list[Fragment] = []
         self._followed: list[Tensor] = []
@@ -155,9 +158,10 @@ class Averages:
     @torch.no_grad()
     def update(self, step: int, skipped: Tensor) -> None:
         shards = [part.master for part in self.fragments]
-        weight = ((1 - self._objective.momentum(step)) * ~skipped).to(shards[0].device)
         moves = torch._foreach_sub(self._followed, shards)
-        torch._foreach_mul_(moves, weight)
+        for momentum, places in self._by_momentum.items():
+            weight = ((1 - momentum(step)) * ~skipped).to(shards[0].device)
+            torch._foreach_mul_([moves[place] for place in places], weight)
         torch._foreach_add_(shards, moves)
         for local_shards, targets in self._copies:
             _gather_into(targets, local_shards)

@@ -1,64 +1,43 @@
-"""Evaluating a model on a set, over all ranks: in a run, or from any source."""
+"""`vitscale evaluate`: a run's evaluators on any source's model, with no training engine."""
 
 import logging
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from vitscale.config import Config, DataConfig
-from vitscale.data.pipeline.batches import BatchShard, EvalBatches
-from vitscale.data.pipeline.device import Batch
-from vitscale.data.pipeline.loader import Loader
+from vitscale.config import AugmentConfig, Config, DataConfig, ObjectiveConfig
+from vitscale.config.plugins import complete, objective_class
 from vitscale.data.problems import log_remarks, refuse
 from vitscale.data.sets.dataset import Dataset
-from vitscale.data.sets.splits import match_to_model, open_evaluation_data, open_named_sets
-from vitscale.data.sets.vetting import too_many_undecodable, unfit_images
+from vitscale.data.sets.matching import match_to_model
+from vitscale.data.sets.opening import Fields, open_data, open_evaluation_data, open_named_sets
+from vitscale.data.sets.vetting import too_many_undecodable, unfit_images, vet
 from vitscale.engine.world import World, join_world
 from vitscale.errors import UserError
-from vitscale.evaluation.inference import MICRO_BATCH_SIZE, inference
-from vitscale.evaluation.metrics import TOP, Tally, of_set, tally_for
-from vitscale.evaluation.predicting import csv_rows, guess_cells, guess_titles, ranking
+from vitscale.evaluation.evaluators import open_probes, open_set_evaluators
+from vitscale.evaluation.evaluators.base import Evaluator, Runner, SetEvaluator
+from vitscale.evaluation.evaluators.labelled import LabelEvaluator
+from vitscale.evaluation.inference import inference, open_loaders
+from vitscale.evaluation.predicting import csv_rows, guess_cells, guess_titles
 from vitscale.evaluation.report import Outcomes, details_of, write_report
-from vitscale.model import RandomKey
-from vitscale.objectives.supervised import Supervised
+from vitscale.objectives import Objective
+from vitscale.objectives.spec import fitted_to_objective, spec_of
 from vitscale.weights.loading import build_model
 from vitscale.weights.sources import Source, Tensors, listed
 
 log = logging.getLogger(__name__)
 
 
-def evaluation_key(batch: Batch) -> RandomKey:
-    """An image has the same mask at every evaluation, in every layout and for every seed."""
-    return RandomKey(0, 0, batch.first)
-
-
-def evaluation_loader(
-    samples: Dataset,
-    config: Config,
-    world: World,
-    batch_shard: BatchShard | None = None,
-    all_views: bool = False,
-) -> Loader:
-    """Over this rank's slice of `samples`."""
-    size = config.train.micro_batch_size or MICRO_BATCH_SIZE
-    batches = EvalBatches(
-        samples, config, batch_shard or BatchShard(world.rank, world.ranks, size, 1), all_views
-    )
-    return Loader(batches, range(len(batches)), config.data, world.device)
-
-
-# Evaluating any source's model, with no training engine.
-
-
 @dataclass(frozen=True)
 class Evaluation:
     metrics: dict[str, float]
-    classes: list[dict[str, Any]]  # those that have a sample: the name, the count and the scores
-    details: dict[str, Any]  # for one class an image: the calibration and the confusions
+    classes: list[dict[str, Any]] = field(default_factory=list)  # Each has a name and scores.
+    details: dict[str, Any] = field(default_factory=dict)  # They are calibration and confusions.
 
     def as_dict(self) -> dict[str, Any]:
         return {**self.metrics, "classes": self.classes, **self.details}
@@ -67,45 +46,37 @@ class Evaluation:
 def score(
     config: Config, source: Source, predictions: Path | None, report: Path | None = None
 ) -> Evaluation:
-    """All ranks call it together, and get the same result."""
+    """Evaluate the model. All ranks call it together, and get the same result."""
     source.require_head()
-    config = config.with_data(target_mean=(), target_std=())  # the source's head has them
-    if config.model.activation == "none":
-        config = config.with_data(task="regression")
-    elif config.data.task == "regression":
-        raise UserError(f"{source.name} gives logits. For values, set model.head_activation none.")
-    samples = _open_samples(config.data, source.card.class_names)
-    if samples.task == "regression" and config.model.activation != "none":
-        raise UserError(f"The labels are values, but {source.name} is a classifier.")
-    if samples.task == "multi_label" and config.model.activation != "sigmoid":
+    config = _for_scoring(config)
+    fields, names = spec_of(config).fields, source.card.class_names
+    if spec_of(config).needs_labels:
+        config, source, samples, names = _open_labelled(config, source)
+    else:
+        samples = open_evaluation_data(config.data, fields)
+    config = fitted_to_objective(config)
+    is_named = source.card.class_names or samples.class_names
+    matched_to = config if samples.outputs else config.with_model(num_classes=0)
+    sets = {"val": samples} | open_named_sets(matched_to, names if is_named else None, fields)
+    of_sets, world = open_set_evaluators(config, sets), join_world()
+    if isinstance(main := of_sets[0], LabelEvaluator):
+        main.keeps_predictions = True
+    elif predictions or report:
         raise UserError(
-            f"The images have several classes each, but the head of {source.name} is a softmax. To "
-            "take each logit by itself, set model.head_activation to sigmoid."
+            f"--predictions and --report are for labels, not for {type(main).__name__}."
         )
-    if samples.task != "single_label":
-        config = Supervised.for_task(config.with_data(task=samples.task))
-    elif config.model.classes == 1:
-        config, source = _with_two_classes(config, source, samples)
-    card = source.card
-    names = match_to_model(samples, card.class_names, card.model.classes, samples.task)
-    is_named = card.class_names or samples.class_names
-    sets = {"val": samples} | open_named_sets(config, names if is_named else None)
-    world = join_world()
+
     world.on_first(lambda: refuse([p for each in sets.values() for p in unfit_images(each)]))
+    metrics = _run([*of_sets, *_open_probes(config, world)], config, source, world)
+    bad = {each.set_name: _undecodable(each, world) for each in of_sets}
+    if not isinstance(main, LabelEvaluator):
+        return Evaluation(metrics)
 
-    metrics, results = dict[str, float](), {}
-    with ExitStack() as stack:
-        loaders = [stack.enter_context(evaluation_loader(s, config, world)) for s in sets.values()]
-        objective = Supervised(build_model(source, config.model), config).to(world.device).eval()
-        precision = stack.enter_context(inference(config, world.device))
-        log.info("Evaluating %s images in %s.", f"{sum(map(len, sets.values())):,}", precision)
-        for (name, own), loader in zip(sets.items(), loaders, strict=True):
-            tally = tally_for(name, own, config, world.device)
-            results[name] = tally, _run(objective, loader, tally, own, world)
-            metrics |= of_set(name, tally.finish())
-
-    tally, outcomes = results["val"]
-    columns = {title: column.tolist() for title, column in tally.by_class.items()}
+    assert names
+    own = [torch.cat(column).cpu().numpy() for column in zip(*main.predictions, strict=True)]
+    top_classes, values, losses = map(np.concatenate, zip(*main.gather(own), strict=True))
+    outcomes = Outcomes(top_classes, values, losses, bad["val"])
+    columns = {title: column.tolist() for title, column in main.by_class.items()}
     rows = ({"name": n} | {t: c[i] for t, c in columns.items()} for i, n in enumerate(names))
     classes = [row for row in rows if row["samples"]]
     details = details_of(samples, outcomes, names) if samples.task == "single_label" else {}
@@ -117,12 +88,96 @@ def score(
     return Evaluation(metrics, classes, details)
 
 
-def _open_samples(data: DataConfig, names: list[str] | None) -> Dataset:
+def _for_scoring(config: Config) -> Config:
+    """Drop a recipe's augmentation. A classifier is scored as one, whatever has trained it."""
+    update: dict[str, Any] = {"augment": AugmentConfig()}
+    if not config.model.head and config.objective.name != ObjectiveConfig().name:
+        return complete(config.model_copy(update=update | {"objective": ObjectiveConfig()}))
+    return config.model_copy(update=update)
+
+
+def _open_labelled(config: Config, source: Source) -> tuple[Config, Source, Dataset, list[str]]:
+    """Open data.val for the task that the head has, and match it to the head's classes."""
+    config = config.with_data(target_mean=(), target_std=())  # The source's head has them built in.
+    if config.model.activation == "none":
+        config = config.with_data(task="regression")
+    elif config.data.task == "regression":
+        raise UserError(f"{source.name} gives logits. For values, set model.head_activation none.")
+    samples = _open_samples(config.data, source.card.class_names, spec_of(config).fields)
+    if samples.task == "regression" and config.model.activation != "none":
+        raise UserError(f"The labels are values, but {source.name} is a classifier.")
+    if samples.task == "multi_label" and config.model.activation != "sigmoid":
+        raise UserError(
+            f"The images have several classes each, but the head of {source.name} is a softmax. To "
+            "take each logit by itself, set model.head_activation to sigmoid."
+        )
+    if samples.task != "single_label":
+        config = config.with_data(task=samples.task)
+    elif config.model.classes == 1 and not config.model.head:
+        config, source = _with_two_classes(config, source, samples)
+    card = source.card
+    return (
+        config,
+        source,
+        *match_to_model(samples, card.class_names, card.model.classes, samples.task),
+    )
+
+
+def _open_probes(config: Config, world: World) -> list[Evaluator]:
+    """Open the probes that the settings ask for. They are fitted to data.train."""
+    if not (config.eval.knn or config.eval.linear_probe or config.fewshot.every):
+        return []
+    if not config.data.train:
+        raise UserError(
+            "eval.knn, eval.linear_probe and fewshot.every need a data.train to fit to."
+        )
+    train, val = open_data(config.data)
+    probes = open_probes(config.with_model(num_classes=0), train, val)
+    world.on_first(lambda: refuse(vet(train, {"val": val} if val else {}, config.eval.seen)))
+    for probe in probes:
+        world.on_first(partial(probe.check_images, config.eval.seen))
+    return probes
+
+
+def _run(
+    evaluators: list[Evaluator], config: Config, source: Source, world: World
+) -> dict[str, float]:
+    inputs = {samples: views for each in evaluators for samples, views in each.inputs.items()}
+    with ExitStack() as stack:
+        loaders = open_loaders(inputs, config, world, stack)
+        objective = objective_class(config)(build_model(source, config.model), config)
+        _refuse_own_weights(objective, source)
+        runner = Runner(objective.to(world.device).eval(), loaders.__getitem__, world)
+        precision = stack.enter_context(inference(config, world.device))
+        log.info("Evaluating %s images in %s.", f"{sum(map(len, inputs)):,}", precision)
+        return {name: value for each in evaluators for name, value in each.run(runner).items()}
+
+
+def _refuse_own_weights(objective: Objective, source: Source) -> None:
+    if own := [name for name in objective.state_dict() if not name.startswith("model.")]:
+        raise UserError(
+            f"{type(objective).__name__} has tensors of its own, such as {own[0]}, which "
+            f"{source.name} lacks. What is needed to predict must be in the head."
+        )
+
+
+def _undecodable(evaluator: SetEvaluator, world: World) -> dict[int, str]:
+    """Return why each of a set's undecodable images is so. Raise if they are too many."""
+    samples = evaluator.dataset
+    bad = {image.sample: image.reason for rank in evaluator.gather(evaluator.bad) for image in rank}
+    world.on_first(lambda: refuse(too_many_undecodable(samples, bad)))
+    log_remarks([], [samples.undecodable(sample, why) for sample, why in bad.items()])
+    return bad
+
+
+def _open_samples(data: DataConfig, names: list[str] | None, fields: Fields) -> Dataset:
     """A table may have many columns of values, so those that the model predicts come first."""
     if data.task == "regression" and names and not (data.label_column or names[0].isdecimal()):
         with suppress(UserError):
-            return open_evaluation_data(data.model_copy(update={"label_column": ",".join(names)}))
-    return open_evaluation_data(data)
+            return open_evaluation_data(
+                data.model_copy(update={"label_column": ",".join(names)}), fields
+            )
+    return open_evaluation_data(data, fields)
 
 
 def _with_two_classes(config: Config, source: Source, samples: Dataset) -> tuple[Config, Source]:
@@ -130,13 +185,13 @@ def _with_two_classes(config: Config, source: Source, samples: Dataset) -> tuple
     (name,), names = source.card.class_names or [""], samples.class_names
     if names and name in names and len(names) <= 2:
         names = [next((other for other in names if other != name), f"not {name}"), name]
-    elif names and (len(names) > 2 or not (samples.data.classes or all(map(str.isdecimal, names)))):
+    elif names and (len(names) > 2 or not (samples.spec.classes or all(map(str.isdecimal, names)))):
         raise UserError(
             f"{source.name} has one output{f', for {name!r}' if name else ''}, and the data has "
             f"the classes {listed(names)}. It needs two: list them as data.classes, with the one "
             "that a high output stands for last."
         )
-    elif not samples.data.classes:
+    elif not samples.spec.classes:
         names = None
 
     def read() -> Tensors:
@@ -151,23 +206,6 @@ def _with_two_classes(config: Config, source: Source, samples: Dataset) -> tuple
     objective = config.objective.model_copy(update={"loss": "cross_entropy"})
     config = config.with_model(**two).model_copy(update={"objective": objective})
     return config, replace(source, card=card, read=read)
-
-
-def _run(
-    objective: Supervised, loader: Loader, tally: Tally, samples: Dataset, world: World
-) -> Outcomes:
-    parts = []
-    for batch in loader:
-        tally.add(batch, scores := objective(batch, evaluation_key(batch)))
-        assert scores.outputs is not None
-        ranked = ranking(tally.masked(scores.outputs), objective.config.model, TOP)
-        parts.append([each[: batch.counted] for each in (*ranked, scores.losses)])
-    own = [torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)]
-    classes, values, losses = map(np.concatenate, zip(*world.on_all(lambda: own), strict=True))
-    bad = {i.sample: i.reason for ranks in world.on_all(lambda: tally.bad) for i in ranks}
-    world.on_first(lambda: refuse(too_many_undecodable(samples, bad)))
-    log_remarks([], [samples.undecodable(sample, why) for sample, why in bad.items()])
-    return Outcomes(classes, values, losses, bad)
 
 
 def _write(path: Path, samples: Dataset, names: list[str], outcomes: Outcomes) -> None:

@@ -18,8 +18,9 @@ from torch import Tensor
 from vitscale.config import Config
 from vitscale.data.labels.classes import MAX_CLASSES
 from vitscale.data.problems import log_remarks, refuse
+from vitscale.data.sample import Batch
 from vitscale.data.sets.dataset import Dataset
-from vitscale.data.sets.splits import settle_classes
+from vitscale.data.sets.matching import match_sets
 from vitscale.data.sets.vetting import too_many_undecodable, unfit_images
 from vitscale.errors import UserError
 from vitscale.evaluation.inference import device_of, in_order, inference
@@ -50,13 +51,13 @@ def encoder_of(config: Config, source: Source | None, projects: bool = False) ->
             for f in kept.keys() & asked.model_fields_set
             if not getattr(asked, f)
         }
-        return build_model(source, config.with_model(num_classes=0, **kept).model)
+        return build_model(source, config.model.without_head(**kept))
     if not config.from_scratch:
         raise UserError(
             "Give the model as --init or, to score random weights, add --from_scratch true."
         )
     torch.manual_seed(config.train.seed)
-    return new_network(config.with_model(num_classes=0).model)
+    return new_network(config.model.without_head())
 
 
 def embed(
@@ -66,7 +67,8 @@ def embed(
     samples = open_whole(paths, config.data)
     refuse(samples.problems)
     if is_labelled := has_labels(samples):
-        refuse(settle_classes(samples, None, None)[1])
+        samples, _, _, problems = match_sets(samples, None)
+        refuse(problems)
     else:
         log.info("The file will have no labels. %s", samples.label_problems[0])
     refuse(unfit_images(samples))
@@ -75,8 +77,8 @@ def embed(
     about = _about(samples, is_labelled) | {"model": _identity(model, config)}
     model.to(device_of(world))
 
-    def compute(images: Tensor) -> list[Tensor]:
-        return [model(images, output="embedding").float()]
+    def compute(batch: Batch) -> list[Tensor]:
+        return [model(batch.images, output="embedding").float()]
 
     with inference(config, device_of(world)) as precision:
         log.info("Encoding %s images in %s.", f"{len(samples):,}", precision)
@@ -92,7 +94,7 @@ def embed(
                         f"The features of {source.name} are not finite. Check data.mean and "
                         "data.std, or use an earlier checkpoint."
                     )
-                features[[sample - own.start for sample in bad]] = math.nan
+                features[[sample - own[0] for sample in bad]] = math.nan
                 lost |= bad
                 refuse(too_many_undecodable(samples, lost) if bad else [])
                 file.write(features.numpy().tobytes())

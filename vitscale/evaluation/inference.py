@@ -1,7 +1,7 @@
 """Forward passes that train nothing: their precision, and their outputs in the samples' order."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -13,6 +13,8 @@ from vitscale.config.layout import precision_of
 from vitscale.data.pipeline.batches import BatchShard, EvalBatches
 from vitscale.data.pipeline.device import lone_device
 from vitscale.data.pipeline.loader import Loader
+from vitscale.data.pipeline.views import ViewsOf
+from vitscale.data.sample import Batch
 from vitscale.data.sets.dataset import Dataset
 from vitscale.runtime.launcher import placement
 
@@ -31,11 +33,30 @@ def inference(config: Config, device: torch.device) -> Iterator[str]:
         yield "bf16" if in_bf16 else "fp32"
 
 
+def open_loaders(
+    inputs: Mapping[Dataset, ViewsOf],
+    config: Config,
+    world: "World",
+    stack: ExitStack,
+    micro_batch_size: int | None = None,
+) -> dict[Dataset, Loader]:
+    """Start a loader over this rank's slice of each set. They end with `stack`."""
+    size = micro_batch_size or config.train.micro_batch_size or MICRO_BATCH_SIZE
+    loaders = {}
+    for samples, views_of in inputs.items():
+        batches = EvalBatches(
+            samples, config, BatchShard(world.rank, world.ranks, size, 1), views_of
+        )
+        loader = Loader(batches, range(len(batches)), config.data, world.device)
+        loaders[samples] = stack.enter_context(loader)
+    return loaders
+
+
 class Outputs(NamedTuple):
     """Of neighbouring samples."""
 
-    samples: range
-    tensors: list[Tensor]  # on the host, a row for each sample
+    samples: Sequence[int]
+    columns: list[Any]  # Each is a list or a tensor on the host, with a row for each sample.
     bad: dict[int, str]  # why a sample can't be decoded
 
 
@@ -57,7 +78,7 @@ def device_of(world: "World | None") -> torch.device:
 
 
 def in_order(
-    compute: Callable[[Tensor], Sequence[Tensor]],
+    compute: Callable[[Batch], Sequence[Any]],
     samples: Dataset,
     config: Config,
     world: "World | None",
@@ -69,11 +90,10 @@ def in_order(
     data = config.with_data(workers=0).data if len(batches) == 1 else config.data
     with Loader(batches, range(len(batches)), data, device_of(world)) as loader:
         for batch in loader:
-            tensors = [each[: batch.counted].cpu() for each in compute(batch.images)]
+            columns = (column[: batch.counted] for column in compute(batch))
+            tensors = [each.cpu() if isinstance(each, Tensor) else each for each in columns]
             bad = {image.sample: image.reason for image in batch.bad}
-            found: list[Any] = [
-                Outputs(range(batch.first, batch.first + batch.counted), tensors, bad)
-            ]
+            found: list[Any] = [Outputs(batch.samples, tensors, bad)]
             if world and ranks > 1:
                 own, found = found[0], [None] * (ranks if world.is_first else 0)
                 dist.gather_object(own, found or None, group=world.host_group)

@@ -20,7 +20,7 @@ from vitscale.data.io.images import (
     read_image_file,
 )
 from vitscale.data.pipeline.device import lone_device, normaliser
-from vitscale.data.pipeline.transforms import evaluation_pixels
+from vitscale.data.pipeline.transforms import evaluation_view
 from vitscale.errors import UserError
 from vitscale.evaluation import plots
 from vitscale.evaluation.outputs import claim_outputs
@@ -165,7 +165,7 @@ def load_pixels(path: Path, config: Config) -> np.ndarray | str:
         image = decode(at_white_level(read_image_file(path), config.data.white_level))
     except (Undecodable, OSError) as reason:
         return str(reason)
-    return evaluation_pixels(image, config.model.input_size, config.data)
+    return evaluation_view(image, config.model.input_size, config.data)[0]
 
 
 def normalised(pixels: Sequence[np.ndarray], data: DataConfig, device: torch.device) -> Tensor:

@@ -1,31 +1,36 @@
 """Predictions for image files, folders and shards."""
 
 import csv
-import math
+import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from vitscale.config import Config, DataConfig, ModelConfig
+from vitscale.config.plugins import find
 from vitscale.data.io.images import Picture, Undecodable, read_image_file
 from vitscale.data.problems import log_remarks, refuse
+from vitscale.data.sample import Batch
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.opening import open_dataset
 from vitscale.data.sets.vetting import unfit_images
 from vitscale.data.sources.base import DataSource
 from vitscale.data.sources.discovery import is_parquet_name, is_shard_name
 from vitscale.data.sources.folders import ImageFolders, holds_loose_images
+from vitscale.data.sources.spec import SetSpec
 from vitscale.errors import UserError
 from vitscale.evaluation.inference import device_of, in_order
+from vitscale.model.head import Head
 from vitscale.store.atomic import staged
 from vitscale.weights.loading import build_model
 from vitscale.weights.sources import Source
@@ -49,6 +54,7 @@ class Prediction:
     error: str | None = None  # why there is none
     shard: str | None = None  # if the image is in one
     label: str | None = None  # the data's own, if it has labels
+    result: Any = None  # A plug-in's head may give this in place of `top`.
 
 
 def predict(
@@ -65,26 +71,44 @@ def predict(
     model, names = build_model(source, config.model).to(device_of(world)), source.card.labels
 
     @torch.no_grad()
-    def compute(images: Tensor) -> tuple[Tensor, Tensor]:
-        return ranking(model(images), config.model, top)
+    def compute(batch: Batch) -> list[list[Any]]:
+        """Return each row's guesses or result, and whether its output is finite."""
+        outputs = model(batch.images)
+        tensors = (each for each in tree_leaves(outputs) if isinstance(each, Tensor))
+        are_finite = torch.stack([t.reshape(len(t), -1).isfinite().all(dim=1) for t in tensors])
+        if gives_logits(config.model):
+            classes, values = (each.tolist() for each in ranking(outputs, config.model, top))
+            results = [list(map(guess, *row)) for row in zip(classes, values, strict=True)]
+        else:
+            results = cast(Head, model.head).predict(outputs, batch.geometries)
+        return [results, are_finite.all(dim=0).tolist()]
 
     def guess(index: int, value: float) -> Guess:
-        is_value = config.model.activation == "none"
-        return Guess(index, names[index], *((None, value) if is_value else (value, None)))
+        if config.model.activation == "none":
+            return Guess(index, names[index], probability=None, value=value)
+        return Guess(index, names[index], probability=value)
 
     for samples in sets:
         is_labelled = has_labels(samples)
-        for own, (classes, values), bad in in_order(compute, samples, config, world):
-            for sample, indices, row in zip(own, classes.tolist(), values.tolist(), strict=True):
+        for numbers, columns, bad in in_order(compute, samples, config, world):
+            for sample, result, is_finite in zip(numbers, *columns, strict=True):
                 path, shard = _whereabouts(samples, sample)
-                if sample not in bad and not all(map(math.isfinite, row)):
+                label = samples.label_text(sample) if is_labelled else None
+                if sample in bad:
+                    yield Prediction(path, [], bad[sample], shard, label)
+                elif not is_finite:
                     raise UserError(
                         f"The output of {source.name} for {path or 'an image'} is not finite. "
                         "Check data.mean and data.std, or use an earlier checkpoint."
                     )
-                guesses = [] if sample in bad else list(map(guess, indices, row))
-                label = samples.label_text(sample) if is_labelled else None
-                yield Prediction(path, guesses, bad.get(sample), shard, label)
+                elif gives_logits(config.model):
+                    yield Prediction(path, result, None, shard, label)
+                else:
+                    yield Prediction(path, [], None, shard, label, result)
+
+
+def gives_logits(model: ModelConfig) -> bool:
+    return not model.head or find("model.head", model.head).gives_logits()
 
 
 def ranking(outputs: Tensor, model: ModelConfig, top: int) -> tuple[Tensor, Tensor]:
@@ -99,7 +123,7 @@ def ranking(outputs: Tensor, model: ModelConfig, top: int) -> tuple[Tensor, Tens
 def has_labels(samples: Dataset) -> bool:
     """For a command that can do without them. Those that the user has named must be sound."""
     problems = samples.label_problems + samples.problems
-    if samples.data.labels or samples.data.label_field:
+    if samples.spec.table or samples.spec.label_field:
         refuse(samples.label_problems)
     return not any(problem.stops_training for problem in problems)
 
@@ -113,17 +137,18 @@ def _open(inputs: Sequence[str | Image.Image], data: DataConfig) -> Iterator[Dat
 
     for are_images, group in groupby(inputs, is_one_image):
         if are_images:
-            yield Dataset(_Images(list(group), data))
+            spec = replace(SetSpec.of(data, "val", ["the files"]), table=None, label_field=None)
+            yield Dataset.of(_Images(list(group), spec), spec)
         else:
             yield from (open_whole([str(path)], data) for path in group)
 
 
 def open_whole(paths: Sequence[str], data: DataConfig) -> Dataset:
     """Folders of images, with all that is in them, or shards."""
-    data = data.model_copy(update={"val_labels": data.labels})
+    spec = SetSpec.of(data, "val", paths).with_own_table(data.labels)
     if all(map(holds_loose_images, paths)):
-        return Dataset(ImageFolders(paths, data, "val", whole=True))
-    samples = open_dataset(paths, data, "val")
+        return Dataset.of(ImageFolders(spec, whole=True), spec)
+    samples = open_dataset(spec)
     log_remarks(samples.notes, samples.problems)
     return samples
 
@@ -137,9 +162,8 @@ def _whereabouts(samples: Dataset, sample: int) -> tuple[str, str | None]:
 class _Images(DataSource):
     """Files that are named one by one, or PIL images."""
 
-    def __init__(self, images: list[str | Image.Image], data: DataConfig) -> None:
-        plain = data.model_copy(update={"labels": None, "label_field": None})
-        super().__init__(["the files"], plain, "val")
+    def __init__(self, images: list[str | Image.Image], spec: SetSpec) -> None:
+        super().__init__(spec.paths, spec.data, spec.role)
         self._images = images
 
     def __len__(self) -> int:
@@ -165,7 +189,8 @@ def prediction_rows(
     path: Path, config: Config, source: Source, top: int
 ) -> Iterator[Callable[[Prediction], None]]:
     names, is_regression = source.card.labels, config.model.activation == "none"
-    titles = ["path", "shard", "label", *guess_titles(names, min(top, len(names)), is_regression)]
+    titles = guess_titles(names, min(top, len(names)), is_regression)
+    titles = ["path", "shard", "label", *(titles if gives_logits(config.model) else ["result"])]
 
     def row(each: Prediction) -> list[str]:
         classes, values = (
@@ -173,6 +198,8 @@ def prediction_rows(
             [g.probability or g.value or 0 for g in each.top],
         )
         guesses = guess_cells(names, classes, values, is_regression)
+        if each.result is not None:
+            guesses = [json.dumps(each.result)]
         return [each.path, each.shard or "", each.label or "", *guesses]
 
     with csv_rows(path, titles) as write:

@@ -53,7 +53,7 @@ class Outcomes(NamedTuple):
 def details_of(samples: Dataset, outcomes: Outcomes, names: list[str]) -> dict[str, Any]:
     """For one class an image: the top class's calibration, and the confusions."""
     sound = outcomes.sound
-    labels, guesses = samples.labels(sound), outcomes.classes[sound, 0]
+    labels, guesses = samples.classes_of(sound), outcomes.classes[sound, 0]
     confidences = outcomes.values[sound, 0].astype(np.float64)
     places = np.searchsorted(np.linspace(0, 1, _BINS + 1)[1:-1], confidences)
     counts, right, sure = (np.bincount(places, w) for w in (None, labels == guesses, confidences))
@@ -120,7 +120,7 @@ def _confusions(
     samples: Dataset, names: list[str], outcomes: Outcomes, commonest: list[dict[str, Any]]
 ) -> str:
     sound = outcomes.sound
-    labels, guesses = samples.labels(sound), outcomes.classes[sound, 0]
+    labels, guesses = samples.classes_of(sound), outcomes.classes[sound, 0]
     pairs = Counter(zip(labels.tolist(), guesses.tolist(), strict=True))
     totals, occurring = Counter(labels.tolist()), sorted({n for pair in pairs for n in pair})
     page, shown = ["<h2>Confusions</h2><p>A row is a label, and a column a guess.</p>"], occurring
@@ -157,7 +157,7 @@ def _mistakes(samples: Dataset, names: list[str], outcomes: Outcomes) -> str:
     chosen, (classes, values, badness, _) = outcomes.sound, outcomes
     order = "With the highest loss first."
     if samples.task == "single_label":
-        chosen = chosen[classes[chosen, 0] != samples.labels(chosen)]
+        chosen = chosen[classes[chosen, 0] != samples.classes_of(chosen)]
         badness, order = values[:, 0], "With the most confident first. Some may be wrong labels."
     worst = chosen[np.argsort(-badness[chosen], kind="stable")[:_MISTAKES_SHOWN]]
 

@@ -3,7 +3,9 @@
 from typing import Any
 
 from vitscale.config import ModelConfig
-from vitscale.errors import UserError
+from vitscale.config.plugins import find
+from vitscale.config.section import Section
+from vitscale.errors import UserError, did_you_mean
 from vitscale.model.block import Block
 from vitscale.model.network import Network
 from vitscale.model.vit import VisionTransformer
@@ -23,6 +25,11 @@ def create_model(name: str, **model_fields: Any) -> Network:
 def plain_config(fields: dict[str, Any]) -> ModelConfig:
     """Return the settings of a model that is used outside a run."""
     config = ModelConfig.parse(fields)
+    head = find("model.head", config.head).Settings if config.head else Section
+    if unknown := config.plugin_settings.keys() - head.model_fields.keys():
+        known = [*ModelConfig.model_fields, *head.model_fields]
+        raise UserError(f"Unknown setting {min(unknown)}.{did_you_mean(min(unknown), known)}")
+    config = config.model_copy(update=dict(head.parse(config.plugin_settings, section="model")))
     if config.recompute == "auto":
         raise UserError("recompute: auto needs a run's batch. Choose none, cheap, mlp or full.")
     return config

@@ -109,14 +109,14 @@ class Network(nn.Module):
         return timm_preprocessing(self.config.input_size, self._known_preprocessing())
 
     def get_classifier(self) -> nn.Module:
-        return self.classifier if self.num_classes else self.head
+        return self.classifier if self.config.has_classifier else self.head
 
     def reset_classifier(self, num_classes: int) -> None:
         """Replace the head with a new one, which starts at zero."""
         update: dict[str, Any] = {"num_classes": num_classes, "head_activation": None}
         if self.config.projection:
             update["projection"] = self.projection = None
-        self.config = self.config.model_copy(update=update)
+        self.config = self.config.without_head(**update)
         self.head = self._new_head().to(next(self.parameters()))
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
@@ -142,6 +142,12 @@ class Network(nn.Module):
                 "mean= and std= that it was trained with."
             )
         return self.preprocessing
+
+    def _refuse_pooled_logits(self, pre_logits: bool) -> None:
+        if self.config.head and not pre_logits:
+            raise UserError(
+                f"The head {self.config.head} takes feature maps. Call the whole model."
+            )
 
     def _new_head(self) -> nn.Module:
         raise NotImplementedError

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from vitscale.config import ModelConfig
 from vitscale.config.model import Recompute
+from vitscale.model.head import new_head
 from vitscale.model.network import Network, Output, Unit
 from vitscale.rng import RandomKey
 
@@ -71,8 +72,8 @@ class ResNet(Network):
         super().__init__(config)
         self.stem, self.stages = create_body(config)
         self.norm = _NORM(config.features)
-        self.head = self._new_head()
-        if config.classes:
+        self.head: Any = new_head(config) if config.head else self._new_head()
+        if config.has_classifier:
             std = 0.01 if config.initialisation == "normal" else 0.0
             nn.init.normal_(self.classifier.weight, std=std)
             nn.init.zeros_(self.classifier.bias)
@@ -86,6 +87,8 @@ class ResNet(Network):
         self, images: Tensor, key: RandomKey | None = None, output: Output = "logits"
     ) -> Tensor:
         """Map normalised images (batch, 3, height, width) to logits, or to another `output`."""
+        if output == "logits" and self.config.head:
+            return self.head(self.feature_maps(images, self.head.blocks), images.shape[2:])
         maps = self.forward_features(images)
         if output == "tokens":
             return maps.flatten(2).transpose(1, 2)
@@ -97,6 +100,7 @@ class ResNet(Network):
         return self.norm(self.stages(self.stem(images)))
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        self._refuse_pooled_logits(pre_logits)
         pooled = x.mean(dim=(2, 3), keepdim=True)
         return (pooled if pre_logits else self.head(pooled)).flatten(1)
 

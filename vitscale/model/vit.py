@@ -14,6 +14,7 @@ from vitscale.config.model import Size
 from vitscale.model.block import Block
 from vitscale.model.drop_path import Kept, choose_kept
 from vitscale.model.dropout import Dropout, Noise, draw_noise, dropped
+from vitscale.model.head import new_head
 from vitscale.model.network import Network, Output, count_hooks, initialise_layers, is_plain
 from vitscale.model.patches import PatchEmbedding, choose_visible, take_patches
 from vitscale.model.pooling import AttentionPool
@@ -32,6 +33,7 @@ class VisionTransformer(Network):
     """A ViT. Each published family is a choice of settings in ModelConfig."""
 
     blocks: Any
+    head: Any
     pos_embed: Tensor  # (1, patches, width), after the class token's row if that has one
     blocks_name, after_blocks = "blocks", ("norm", "attn_pool", "fc_norm", "pre_logits", "head")
 
@@ -60,6 +62,8 @@ class VisionTransformer(Network):
             self.pre_logits = nn.Sequential(OrderedDict(fc=fc, act=nn.Tanh()))
         self.head = self._new_head()
         self._initialise()
+        if config.head:  # It comes after, so that it keeps the first weights that it gives itself.
+            self.head = new_head(config)
         self._freeze()
         self.projection = None
         if config.projection:  # It is frozen, since only output="embedding" goes through it.
@@ -75,6 +79,9 @@ class VisionTransformer(Network):
         corrupt: Callable[[Tensor], Tensor] | None = None,  # alters the patches' embeddings
     ) -> Tensor:
         """Map normalised images (batch, 3, height, width) to logits, or to another `output`."""
+        if output == "logits" and self.config.head:
+            head = self.head
+            return head(self.feature_maps(images, head.blocks, head.norm, key), images.shape[2:])
         config, key = self.config_for(images), self._key_for(images, key)
         if visible is None and self.training and config.patch_dropout:
             sizes = len(images), config.patches, config.visible_patches
@@ -94,6 +101,7 @@ class VisionTransformer(Network):
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         """Map the final tokens to logits, or with `pre_logits` to the head's input."""
+        self._refuse_pooled_logits(pre_logits)
         features = self.pre_logits(self.fc_norm(self._pool(x)))
         return features if pre_logits else self.head(features)
 
@@ -238,7 +246,9 @@ class VisionTransformer(Network):
 
     def _new_head(self) -> nn.Module:
         config = self.config
-        return nn.Linear(config.features, config.classes) if config.classes else nn.Identity()
+        return (
+            nn.Linear(config.features, config.classes) if config.has_classifier else nn.Identity()
+        )
 
     def _norm_if(self, is_wanted: bool) -> nn.Module:
         config = self.config
@@ -272,5 +282,5 @@ class VisionTransformer(Network):
         for name, parameter in self.named_parameters():
             if "pos" in name or name == "reg_token" or (name == "cls_token" and not is_xavier):
                 nn.init.normal_(parameter, std=0.02)
-        if is_xavier and self.config.classes:
+        if is_xavier and self.config.has_classifier:
             nn.init.zeros_(self.classifier.weight)

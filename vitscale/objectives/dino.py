@@ -4,9 +4,9 @@ Sinkhorn's targets, DINOv2 (Oquab et al., arXiv 2304.07193).
 Crops are laid out sample by sample, so that each has a position in the global batch.
 """
 
-import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,13 +16,15 @@ from torch import Tensor, nn
 
 from vitscale.config import Config
 from vitscale.config.built_in import DinoSettings
-from vitscale.data.pipeline.device import Batch
 from vitscale.data.pipeline.views import View
+from vitscale.data.sample import Batch
 from vitscale.errors import UserError
 from vitscale.model import Network, RandomKey
 from vitscale.model.network import initialise_layers
-from vitscale.objectives.base import Objective, Scores
+from vitscale.objectives.base import MicroBatches, Objective, Ranks, Scores
+from vitscale.objectives.markers import ema
 from vitscale.objectives.masking import block_masks
+from vitscale.objectives.spec import Spec
 from vitscale.optim.base import ParamOptions
 from vitscale.rng import upload
 
@@ -33,7 +35,6 @@ _MOST_LOGIT = 60
 _LEAST_SPREAD, _LEAST_INFORMATION, _UNIFORM, _ONE_PROTOTYPE = 0.01, 0.05, 0.9995, 0.02
 _ROWS_AT_A_TIME = 512  # of logits in fp32. All masked patches' would take gigabytes.
 
-Total = Callable[[Tensor], Tensor]
 Targets = Callable[[slice], Tensor]  # of those rows (rows, prototypes)
 
 
@@ -76,7 +77,7 @@ class TeacherOutput(NamedTuple):
     masks: Masks | None
     embeddings: list[Tensor]  # the class tokens', and any masked patches' (rows, bottleneck)
     biases: list[Tensor] | None = None  # Sinkhorn's for each of those (prototypes,)
-    students: Tensor | None = None  # for KoLeo (samples, 2, features): these, or then the batch's
+    students: Tensor | None = None  # KoLeo gets the global batch's (samples, 2, features).
 
 
 class Dino(Objective):
@@ -84,7 +85,6 @@ class Dino(Objective):
 
     needs_labels, follows_length = False, True
     best_by, result = "knn_top1", "teacher"
-    metric_names = "dino_loss", "ibot_loss", "teacher_entropy"
     optional = "mask_token", "centres", "heads.1.", "teacher_heads.1."  # iBOT changes them
     heads: Any  # the class token's, and last the patches', which may be the same
     teacher_heads: Any
@@ -92,7 +92,17 @@ class Dino(Objective):
     signs: Tensor  # of collapse, in the last step: the prototypes' entropy and the features' spread
 
     @classmethod
-    def check(cls, config: Config) -> None:
+    def spec(cls, config: Config) -> Spec:
+        cls._check(config)
+        return Spec(
+            views=cls._views(config),
+            metric_names=("dino_loss", "ibot_loss", "teacher_entropy"),
+            collapse=_collapse,
+            needs_prepare=partial(cls._needs_prepare, config),
+        )
+
+    @classmethod
+    def _check(cls, config: Config) -> None:
         model, settings = config.model, cls.settings_in(config.objective)
         patch = 1 if model.is_resnet or model.drop_remainder else model.patch_size
         obstacles = {
@@ -119,7 +129,7 @@ class Dino(Objective):
             raise UserError(f"The objective dino doesn't go with {found[0]}.")
 
     @classmethod
-    def views(cls, config: Config) -> Sequence[View]:
+    def _views(cls, config: Config) -> Sequence[View]:
         model, settings = config.model, cls.settings_in(config.objective)
         side, patch = min(model.input_size), model.patch_size
         local = settings.local_size or patch * max(1, round(3 / 7 * side / patch))
@@ -146,42 +156,36 @@ class Dino(Objective):
             ProjectionHead(*s, prototypes, settings.train_gain) for s in sizes
         )
         self.mask_token = nn.Parameter(torch.zeros(model.config.width)) if settings.ibot else None
-        self.teacher, self.teacher_heads = copy.deepcopy(model), copy.deepcopy(self.heads)
+        self.teacher = ema(model, self._momentum)
+        self.teacher_heads = ema(self.heads, self._momentum)
         self.register_buffer("centres", torch.zeros(1 + bool(settings.ibot), prototypes))
         self.register_buffer("signs", torch.ones(2))
-        batch = config.train.batch_size
-        self.group = next((n for n in range(settings.koleo_group, 1, -1) if not batch % n), batch)
-
-    def averaged(self) -> Mapping[nn.Module, nn.Module]:
-        return {self.teacher: self.model, self.teacher_heads: self.heads}
+        self.group = _koleo_group(settings, config.train.batch_size)
 
     # The schedules.
 
-    def momentum(self, step: int) -> float:
+    def _momentum(self, step: int) -> float:
         first = self.settings.teacher_momentum
         if first is None:
             first = min(0.996, max(0.9, 1 - 20 / self.total_steps))
         return self._cosine(first, 1, step - 1)
 
-    def treatment(self, name: str, parameter: Tensor) -> ParamOptions:
-        lr_scale, decay = super().treatment(name, parameter)
+    def param_options(self, name: str, parameter: Tensor, step: int) -> ParamOptions:
+        settings = self.settings
+        lr_scale, decay = super().param_options(name, parameter, step)
         if name.startswith("model.patch_embed."):
-            lr_scale *= self.settings.patch_embedding_lr
-        elif name == "mask_token":  # it is an embedding
-            lr_scale = super().treatment("model.cls_token", parameter).lr_scale
+            lr_scale *= settings.patch_embedding_lr
+        elif name == "mask_token":  # It is an embedding, as the class token is.
+            lr_scale = super().param_options("model.cls_token", parameter, step).lr_scale
+
+        frozen_until = settings.freeze_prototypes if ".last_" in name else 0
+        if name.startswith("model."):
+            frozen_until = settings.freeze_backbone
+        if (step - 1) / self.total_steps < frozen_until:
+            lr_scale = 0.0
+        if decay and (last := settings.final_weight_decay) is not None:
+            decay *= self._cosine(1, last / decay, step - 1)
         return ParamOptions(lr_scale, decay)
-
-    def treatment_schedule(self, step: int) -> Callable[[str], ParamOptions]:
-        settings, done = self.settings, (step - 1) / self.total_steps
-        first, last = self.config.optim.weight_decay, settings.final_weight_decay
-        decay = self._cosine(1, last / first, step - 1) if first and last is not None else 1
-
-        def factors(name: str) -> ParamOptions:
-            until = settings.freeze_prototypes if ".last_" in name else 0
-            until = settings.freeze_backbone if name.startswith("model.") else until
-            return ParamOptions(float(done >= until), decay)
-
-        return factors
 
     def _temperature(self, done: int) -> float:
         """Evaluation has the last, so that its losses can be compared."""
@@ -194,39 +198,36 @@ class Dino(Objective):
 
     # What needs the whole global batch.
 
-    def previews(self, micro_batch_size: int) -> bool:
-        return self.settings.sinkhorn or self._cuts_groups(micro_batch_size)
+    @classmethod
+    def _needs_prepare(cls, config: Config, micro_batch_size: int) -> bool:
+        settings = cls.settings_in(config.objective)
+        group = _koleo_group(settings, config.train.batch_size)
+        return bool(settings.sinkhorn or (settings.koleo and micro_batch_size % group))
 
-    def preview(self, images: Tensor, batch: Batch, key: RandomKey) -> TeacherOutput:
-        crops = _by_sample(batch.views[:_GLOBAL_CROPS])
-        taught = self._teach(crops, key)
-        if not self._cuts_groups(len(images)):
-            return taught
-        features, _ = self._encode(self.model, crops, _of_crops(key, "global", 2), taught.masks)
-        return taught._replace(students=features.float().unflatten(0, (-1, _GLOBAL_CROPS)))
-
-    def couple(self, previews: list[TeacherOutput], total: Total) -> list[TeacherOutput]:
-        biases = students = None
+    def prepare(self, micro_batches: MicroBatches, ranks: Ranks) -> list[TeacherOutput]:
+        """Run the teacher first, for Sinkhorn, and the student too if KoLeo's groups are cut."""
+        outputs, students = [], []
+        for batch, key in micro_batches:
+            crops = _by_sample(batch.views[:_GLOBAL_CROPS])
+            outputs.append(taught := self._teach(crops, key))
+            if self.settings.koleo and len(batch.images) % self.group:
+                its_key = _of_crops(key, "global", _GLOBAL_CROPS)
+                features, _ = self._encode(self.model, crops, its_key, taught.masks)
+                students.append(features.float().unflatten(0, (-1, _GLOBAL_CROPS)))
+        biases = None
         if self.settings.sinkhorn:
-            biases = [self._sinkhorn(previews, kind, total) for kind in range(len(self.centres))]
-        if (like := previews[0].students) is not None:
-            students = like.new_zeros(self.config.train.batch_size, *like.shape[1:])
-            for each in previews:
-                students[each.first : each.first + len(like)] = each.students  # type: ignore[assignment]
-            students = total(students)
-        return [each._replace(biases=biases, students=students) for each in previews]
+            biases = [self._sinkhorn(outputs, kind, ranks) for kind in range(len(self.centres))]
+        everyones = ranks.gather(torch.cat(students)) if students else None
+        return [output._replace(biases=biases, students=everyones) for output in outputs]
 
-    def _cuts_groups(self, micro_batch_size: int) -> bool:
-        return bool(self.settings.koleo and micro_batch_size % self.group)
-
-    def _sinkhorn(self, previews: list[TeacherOutput], kind: int, total: Total) -> Tensor:
+    def _sinkhorn(self, outputs: list[TeacherOutput], kind: int, ranks: Ranks) -> Tensor:
         """A bias for each prototype, so that no logits need be kept.
 
         The rounds scale each prototype and then each sample, which is what a softmax does.
         """
-        temperature = self._temperature(previews[0].step)
-        scaled = torch.cat([each.embeddings[kind] for each in previews]) / temperature
-        counts = torch.cat([_counts(each, kind) for each in previews])
+        temperature = self._temperature(outputs[0].step)
+        scaled = torch.cat([each.embeddings[kind] for each in outputs]) / temperature
+        counts = torch.cat([_counts(each, kind) for each in outputs])
         prototypes = self.teacher_heads[-kind].prototypes()
         # The first round cancels this start, which only keeps exp() finite.
         bias = (_MOST_LOGIT - prototypes.norm(dim=1) / temperature).clamp(max=0)
@@ -237,7 +238,7 @@ class Dino(Objective):
             ):
                 logits = F.linear(rows, prototypes) + bias
                 mass += _weighted_sum(logits.softmax(dim=1) if number else logits.exp(), count)
-            bias -= total(mass).clamp(min=torch.finfo(mass.dtype).tiny).log()
+            bias -= ranks.sum(mass).clamp(min=torch.finfo(mass.dtype).tiny).log()
             bias -= bias.mean()
         return bias
 
@@ -247,7 +248,7 @@ class Dino(Objective):
         settings, count, views = self.settings, len(images), batch.views
         crops = _by_sample(views[:_GLOBAL_CROPS])
         with torch.no_grad():
-            taught = batch.coupled or self._teach(crops, key)
+            taught = batch.prepared or self._teach(crops, key)
             targets = self._targets(taught, 0)(slice(None))
             sums = self._sums(taught) | {"targets": targets.sum(dim=0)}
         wide, patches = self._encode(self.model, crops, _of_crops(key, "global", 2), taught.masks)
@@ -290,14 +291,6 @@ class Dino(Objective):
         usage, direction = sums["targets"] / counts[0], sums["directions"] / counts[0]
         self.signs[0] = _entropy(usage)
         self.signs[1] = 1 - direction.square().sum()
-
-    def collapse(self, metrics: Mapping[str, float]) -> str | None:
-        each, of_batch = metrics["teacher_entropy"], metrics["prototype_entropy"]
-        if metrics["feature_spread"] < _LEAST_SPREAD and of_batch - each < _LEAST_INFORMATION:
-            return "all images have had the same features"
-        if each > _UNIFORM:
-            return "the teacher's targets have been uniform"
-        return "one prototype has taken all targets" if of_batch < _ONE_PROTOTYPE else None
 
     def _teach(self, crops: Tensor, key: RandomKey) -> TeacherOutput:
         masks = self._masks(crops, key) if self.settings.ibot else None
@@ -377,6 +370,21 @@ class Dino(Objective):
         terms = -(distances + 1e-8).log().sum(dim=1).flatten()
         own, summed = terms[start : start + len(features)].detach(), terms.sum()
         return own + (summed - summed.detach()) / len(features)
+
+
+def _collapse(metrics: Mapping[str, float]) -> str | None:
+    """Say which kind of collapse a step's metrics show, if any."""
+    of_sample, of_batch = metrics["teacher_entropy"], metrics["prototype_entropy"]
+    if metrics["feature_spread"] < _LEAST_SPREAD and of_batch - of_sample < _LEAST_INFORMATION:
+        return "all images have had the same features"
+    if of_sample > _UNIFORM:
+        return "the teacher's targets have been uniform"
+    return "one prototype has taken all targets" if of_batch < _ONE_PROTOTYPE else None
+
+
+def _koleo_group(settings: DinoSettings, batch_size: int) -> int:
+    """Return the largest group that the setting allows and that divides the batch."""
+    return next((n for n in range(settings.koleo_group, 1, -1) if not batch_size % n), batch_size)
 
 
 def _by_sample(views: Sequence[Tensor]) -> Tensor:

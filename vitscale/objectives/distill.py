@@ -1,8 +1,8 @@
 """Distillation from a frozen teacher that sees the student's input (Beyer et al., 2106.05237)."""
 
 import os
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Mapping
+from functools import lru_cache, partial
 from pathlib import Path
 
 import torch
@@ -11,18 +11,24 @@ from torch import Tensor, nn
 
 from vitscale.config import Config
 from vitscale.config.built_in import DistillSettings
-from vitscale.data.pipeline.device import Batch
-from vitscale.errors import UserError
+from vitscale.data.sample import Batch
+from vitscale.errors import NeedsModelSetting, UserError
 from vitscale.model import Network, RandomKey, new_network, plain_config
-from vitscale.objectives.base import Head, Objective, Scores
+from vitscale.objectives.base import Objective, Scores
+from vitscale.objectives.markers import frozen
+from vitscale.objectives.spec import FixedClasses, Spec
 from vitscale.objectives.supervised import mixed_targets
 from vitscale.store.json_files import text_checksum
 from vitscale.store.run_folder import BEST
-from vitscale.weights.card import NORMALISATIONS, ModelCard, Origin
+from vitscale.weights.card import NORMALISATIONS, ModelCard
 from vitscale.weights.loading import build_model
 from vitscale.weights.sources import PROJECTION, Source, open_source
 from vitscale.weights.tensor_files import checksum_of_all
 
+_FOR_OTHER_CLASSES = (
+    "For other classes, set --objective.match features, or --objective.label_weight 0, or "
+    "fine-tune the teacher on them first."
+)
 _GIVING_SETTINGS = (
     "In this run, model. and data. settings are the student's. Give the teacher's to `vitscale "
     "export FILE DIR --format timm`, and use DIR."
@@ -33,27 +39,29 @@ class Distillation(Objective):
     Settings = DistillSettings
 
     mixes_labels = True
-    metric_names = "teacher_agreement", "teacher_cosine", "teacher_loss"
+
     gain: Tensor
     offset: Tensor
 
     @classmethod
-    def classes(cls, config: Config) -> int | None:
-        if cls.settings_in(config.objective).label_weight:
-            return None
-        return head.classes if (head := cls.fixed_head(config)) else 0
+    def spec(cls, config: Config) -> Spec:
+        card, classes = cls._card(config), None
+        if cls._match(config) != "features":
+            if not card.model.has_classifier or card.model.activation == "none":
+                raise UserError("The teacher has no classifier. Set objective.match to features.")
+            classes = FixedClasses(
+                card.model.classes, card.class_names, card.model.head_activation, _FOR_OTHER_CLASSES
+            )
+        return Spec(
+            needs_labels=bool(cls.settings_in(config.objective).label_weight),
+            classes=classes,
+            metric_names=("teacher_agreement", "teacher_cosine", "teacher_loss"),
+            fingerprints=partial(cls._fingerprints, config),
+            taught_by=card.origins,
+        )
 
     @classmethod
-    def fixed_head(cls, config: Config) -> Head | None:
-        card = cls._card(config)
-        if cls._match(config) == "features":
-            return None
-        if not card.model.classes or card.model.activation == "none":
-            raise UserError("The teacher has no classifier. Set objective.match to features.")
-        return Head(card.model.classes, card.class_names, card.model.head_activation)
-
-    @classmethod
-    def fingerprints(cls, config: Config) -> Mapping[str, str]:
+    def _fingerprints(cls, config: Config) -> Mapping[str, str]:
         source, card = cls._open(config), cls._card(config)
         source.require_finished("--objective.teacher")
         if not card.is_normalisation_known:
@@ -73,20 +81,14 @@ class Distillation(Objective):
             "objective.teacher": f"weights {weights}, settings {text_checksum(settings.encode())}"
         }
 
-    @classmethod
-    def taught_by(cls, config: Config) -> Sequence[Origin]:
-        return cls._card(config).origins
-
     def __init__(self, model: Network, config: Config) -> None:
         super().__init__(model, config)
         card, self.match = self._card(config), self._match(config)
         self.is_sigmoid = self.match != "features" and card.model.activation == "sigmoid"
-        headless = {"num_classes": 0, "projection": None}
-        own = card.model.model_copy(update=headless if self.match == "features" else {})
-        if next(model.parameters()).is_meta:  # for the planner
-            self.teacher = new_network(own)
-        else:
-            self.teacher = build_model(self._open(config), own)
+        own = card.model.without_head(projection=None) if self.match == "features" else card.model
+        is_planned = next(model.parameters()).is_meta  # The planner needs no weights.
+        teacher = new_network(own) if is_planned else build_model(self._open(config), own)
+        self.teacher = frozen(teacher, saved=False)
         widths = model.num_features, self.teacher.num_features
         projects = self.match == "features" and widths[0] != widths[1]
         self.projection = nn.Linear(*widths) if projects else nn.Identity()
@@ -99,11 +101,6 @@ class Distillation(Objective):
         self.renormalises = (ours.mean, ours.std) != (theirs.mean, theirs.std)
         self.register_buffer("gain", std / its_std, persistent=False)
         self.register_buffer("offset", (mean - its_mean) / its_std, persistent=False)
-
-    def frozen(self) -> Sequence[nn.Module]:
-        return [self.teacher]
-
-    unsaved = frozen
 
     def score(self, images: Tensor, batch: Batch, key: RandomKey) -> Scores:
         with torch.no_grad():
@@ -159,7 +156,7 @@ class Distillation(Objective):
     @classmethod
     def _match(cls, config: Config) -> str:
         model = cls._card(config).model
-        usual = "soft" if model.classes and model.activation != "none" else "features"
+        usual = "soft" if model.has_classifier and model.activation != "none" else "features"
         return cls.settings_in(config.objective).match or usual
 
     @classmethod
@@ -183,9 +180,7 @@ def _read_card(name: str, ema: bool, _changed: object) -> ModelCard:
     """At the size that the teacher takes. Set-up asks for it often, and a file may be large."""
     try:
         source = open_source(name, ema, {})
-    except UserError as error:
-        if "model." not in str(error).replace(name, ""):
-            raise
+    except NeedsModelSetting as error:
         raise UserError(f"{error} {_GIVING_SETTINGS}") from error
     model = plain_config(source.model_fields)
     return source.card.model_copy(update={"model": model})

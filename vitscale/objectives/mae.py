@@ -1,5 +1,7 @@
 """The masked autoencoder (He et al., arXiv 2111.06377)."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,13 +9,14 @@ from torch import Tensor, nn
 from vitscale.config import Config, ModelConfig
 from vitscale.config.built_in import MaeSettings
 from vitscale.config.model import Size
-from vitscale.data.pipeline.device import Batch
+from vitscale.data.sample import Batch
 from vitscale.model import Block, Network, RandomKey
 from vitscale.model.network import initialise_layers
 from vitscale.model.patches import cut_patches, shuffle_patches, take_patches
 from vitscale.model.positions import sincos_on, sincos_positions
 from vitscale.objectives.base import Objective, Scores
 from vitscale.objectives.masking import check_maskable, masked_patches
+from vitscale.objectives.spec import Spec
 from vitscale.rng import upload
 
 _ILLUSTRATED = 8
@@ -56,7 +59,7 @@ class MaskedAutoencoder(Objective):
     needs_labels = False
 
     @classmethod
-    def check(cls, config: Config) -> None:
+    def spec(cls, config: Config) -> Spec:
         decoder = cls.decoder_config(config)
         is_uneven = decoder.width % 4 or decoder.width % decoder.heads
         obstacles = {
@@ -65,6 +68,7 @@ class MaskedAutoencoder(Objective):
             "divide": is_uneven,
         }
         check_maskable(config, obstacles)
+        return Spec()
 
     @classmethod
     def decoder_config(cls, config: Config) -> ModelConfig:
@@ -97,16 +101,17 @@ class MaskedAutoencoder(Objective):
         ).float()
         targets = self._targets(take_patches(self._patches(batch.images), masked))
         losses = F.mse_loss(predicted, targets, reduction="none").mean(dim=(1, 2))
-        return Scores(losses, predicted.detach())
+        predicted = predicted.detach()
+        pictures = partial(self._pictures, batch.images, masked, predicted)
+        return Scores(losses, predicted, pictures=pictures)
 
-    def illustrate(self, batch: Batch, key: RandomKey, scores: Scores) -> Tensor:
-        """Side by side: what the encoder saw, that with the predictions, and the whole image."""
-        assert scores.outputs is not None
-        config, images = self.model.config_for(batch.images), batch.images[:_ILLUSTRATED]
-        patches, (_, masked) = self._patches(images), self._split(images, key)
+    def _pictures(self, images: Tensor, masked: Tensor, predicted: Tensor) -> Tensor:
+        """Draw the encoder's view, that with the predictions, and the image, side by side."""
+        images, masked, predicted = (t[:_ILLUSTRATED] for t in (images, masked, predicted))
+        config, patches = self.model.config_for(images), self._patches(images)
         places = masked[..., None].expand(-1, -1, patches.shape[2])
         mean, deviation = self._scale_of(patches.gather(1, places))
-        predicted = scores.outputs[:_ILLUSTRATED] * deviation + mean
+        predicted = predicted * deviation + mean
         views = [patches.scatter(1, places, 0), patches.scatter(1, places, predicted), patches]
         shape = (3, len(images), *config.grid, config.patch_size, config.patch_size, 3)
         pictures = torch.stack(views).view(shape).permute(1, 6, 2, 4, 0, 3, 5)

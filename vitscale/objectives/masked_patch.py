@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from vitscale.config import Config
 from vitscale.config.built_in import MaskedPatchSettings
-from vitscale.data.pipeline.device import Batch
+from vitscale.data.sample import Batch
 from vitscale.model import Network, RandomKey
 from vitscale.model.patches import shuffle_patches
 from vitscale.objectives.base import Objective, Scores
 from vitscale.objectives.masking import check_maskable, masked_patches
+from vitscale.objectives.spec import Spec
 from vitscale.rng import CORRUPTION_STREAM, uniform, upload
 
 COLOUR_LEVELS = 8  # 3 bits of each channel
@@ -41,8 +42,9 @@ class MaskedPatch(Objective):
     needs_labels = False
 
     @classmethod
-    def check(cls, config: Config) -> None:
+    def spec(cls, config: Config) -> Spec:
         check_maskable(config)
+        return Spec()
 
     def __init__(self, model: Network, config: Config) -> None:
         super().__init__(model, config)

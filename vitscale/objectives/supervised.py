@@ -1,8 +1,8 @@
 """Classification, with one class an image or several, and regression, on mixed labels."""
 
-import logging
 import math
 from collections.abc import Callable
+from typing import Any, get_args
 
 import torch
 import torch.nn.functional as F
@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from vitscale.config import Config
 from vitscale.config.built_in import SupervisedSettings
-from vitscale.data.pipeline.device import Batch
+from vitscale.config.run import Task
+from vitscale.data.sample import Batch
 from vitscale.errors import UserError
 from vitscale.model import RandomKey
 from vitscale.model.network import Network
 from vitscale.objectives.base import Objective, Scores
-
-log = logging.getLogger(__name__)
+from vitscale.objectives.spec import Spec
 
 _OF_VALUES: dict[str, Callable[..., Tensor]] = {
     "mse": F.mse_loss,
@@ -35,47 +35,42 @@ class Supervised(Objective):
     target_std: Tensor
 
     @classmethod
-    def for_task(cls, config: Config) -> Config:
-        task, settings = config.data.task, cls.settings_in(config.objective)
+    def spec(cls, config: Config) -> Spec:
+        """Take the loss and the head's activation that data.task calls for."""
+        task, loss = config.data.task, cls.settings_in(config.objective).loss
+        settings: dict[str, Any] = {}
         if task == "regression":
-            loss = settings.loss if settings.loss in _OF_VALUES else "mse"
-            own, activation = {"loss": loss, "smoothing": 0.0, "class_weights": 0.0}, "none"
-        elif settings.loss in _OF_VALUES:
-            raise UserError(f"objective.loss {settings.loss} needs data.task regression.")
+            loss = loss if loss in _OF_VALUES else "mse"
+            settings = {"objective.smoothing": 0.0, "objective.class_weights": 0.0}
+            settings["model.head_activation"] = "none"
+        elif task and loss in _OF_VALUES:
+            raise UserError(f"objective.loss {loss} needs data.task regression.")
         elif task == "multi_label":
-            own, activation = {"loss": "bce" if settings.loss == "bce" else "sigmoid"}, "sigmoid"
-        else:
-            return config
-        if changed := [f"objective.{k} {v}" for k, v in own.items() if getattr(settings, k) != v]:
-            log.info("For data.task %s, the run takes %s.", task, " and ".join(changed))
-        config = config.model_copy(update={"objective": config.objective.model_copy(update=own)})
-        return config.with_model(head_activation=activation)
+            loss = "bce" if loss == "bce" else "sigmoid"
+            settings["model.head_activation"] = "sigmoid"
 
-    @classmethod
-    def initialise(cls, model: Network, config: Config) -> None:
-        if cls.settings_in(config.objective).loss == "sigmoid" and config.model.classes:
-            # So that each class starts near its prior, 1 / classes.
-            nn.init.constant_(model.classifier.bias, -math.log(config.model.classes))
+        def start_at_the_prior(model: Network) -> None:
+            if loss == "sigmoid" and config.model.has_classifier:
+                nn.init.constant_(model.classifier.bias, -math.log(config.model.classes))
+
+        settings["objective.loss"] = loss
+        return Spec(tasks=get_args(Task), settings=settings, initialise=start_at_the_prior)
 
     def __init__(self, model: Network, config: Config) -> None:
         super().__init__(model, config)
         if self.settings.class_weights:
-            self.register_buffer("class_weights", torch.ones(config.model.classes), False)
+            self.register_buffer("class_weights", self._weights_of_classes(), False)
         if self.settings.loss in _OF_VALUES:
             self.register_buffer("target_mean", torch.tensor(config.data.target_mean or 0.0), False)
             self.register_buffer("target_std", torch.tensor(config.data.target_std or 1.0), False)
+        self.untrained_loss = self._loss_by_chance() if config.model.classes else None
 
-    def see_classes(self, frequencies: Callable[[], Tensor]) -> None:
-        self.untrained_loss = self._loss_by_chance(frequencies)
-        if power := self.settings.class_weights:
-            seen = frequencies()
-            if self.config.data.task == "multi_label":  # of the positives, against the negatives
-                weights = (1 / seen - 1).pow(power).where((seen > 0) & (seen < 1), 1)
-            else:  # 1 in the mean, so that the loss keeps its size
-                weights = (seen.pow(-power) / seen[seen > 0].pow(1 - power).sum()).where(
-                    seen > 0, 1
-                )
-            self.class_weights.copy_(weights)
+    def _weights_of_classes(self) -> Tensor:
+        seen, power = self.class_frequencies(), self.settings.class_weights
+        if self.config.data.task == "multi_label":  # It weighs the positives against the negatives.
+            return (1 / seen - 1).pow(power).where((seen > 0) & (seen < 1), 1)
+        # Their mean over the data is 1, so that the loss keeps its size.
+        return (seen.pow(-power) / seen[seen > 0].pow(1 - power).sum()).where(seen > 0, 1)
 
     def score(self, images: Tensor, batch: Batch, key: RandomKey) -> Scores:
         logits, loss = self.model(images, key).float(), self.settings.loss
@@ -94,12 +89,14 @@ class Supervised(Objective):
             losses = by_class.sum(1) if loss == "sigmoid" else by_class.mean(1)
         return Scores(losses, logits.detach())
 
-    def _loss_by_chance(self, frequencies: Callable[[], Tensor]) -> float:
+    def _loss_by_chance(self) -> float:
+        """Return the loss of a model that knows only how common each class is."""
         config, loss = self.config, self.settings.loss
         if loss in _OF_VALUES or loss == "cross_entropy":
             return _OF_A_STANDARD_NORMAL.get(loss) or math.log(config.model.classes)
         is_multi_label, classes = config.data.task == "multi_label", config.model.classes
-        marked = frequencies() if is_multi_label else torch.full((classes,), 1 / classes)
+        even = torch.full((classes,), 1 / classes, device="cpu")
+        marked = self.class_frequencies() if is_multi_label else even
         if loss == "bce" and (config.augment.mixup or config.augment.cutmix):
             marked = 1 - (1 - marked) ** 2
         entropies = torch.special.entr(marked) + torch.special.entr((1 - marked).clamp(min=0))

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from vitscale.data.pipeline.views import views_of
 from vitscale.data.sets.dataset import Dataset
 from vitscale.model.block import Block
 from vitscale.model.mlp import SwiGLU
+from vitscale.objectives.spec import views_of
 from vitscale.planning.hardware import Cluster, Gpu
 from vitscale.planning.memory import saved_by
 from vitscale.planning.trace import Call
@@ -233,7 +233,7 @@ def collectives(workload: Workload) -> int:
 
 IMAGENET_BYTES = 110_000
 
-# In microseconds, fitted to benchmarks/loader.py on JPEGs, with one core of an AMD EPYC.
+# In microseconds, fitted to the loader benchmark on JPEGs, with one core of an AMD EPYC.
 _DECODE_PER_KB = 9.2
 _PER_VIEW, _RESIZE_PER_KB = 190, 2.4
 _PER_KILOPIXEL = {"output": 9, "three_augment": 32, "rand_augment": 10, "warps": 13}

@@ -18,18 +18,21 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import flop_registry, sdpa_flop_count
 
 from vitscale.config import Config, ModelConfig
 from vitscale.config.model import Recompute
 from vitscale.config.plugins import objective_class, where_raised
-from vitscale.data.pipeline.device import Batch
-from vitscale.data.pipeline.views import views_of
+from vitscale.data.sample import Batch
 from vitscale.errors import Failure
 from vitscale.model import Block, RandomKey, new_network
 from vitscale.model.drop_path import Kept
 from vitscale.model.network import Unit, networks_linears
 from vitscale.objectives import Objective, Scores, create_objective
+from vitscale.objectives.base import Ranks
+from vitscale.objectives.markers import averaged_modules
+from vitscale.objectives.spec import spec_of
 
 log = logging.getLogger(__name__)
 
@@ -128,12 +131,13 @@ class Trace:
 def trace_of(config: Config, numerics: Numerics | None = None) -> Trace:
     """Trace a run's objective. Runs that differ only in their layout share a cached trace."""
     model = {"recompute": "full", "recompute_blocks": None, "num_classes": config.model.classes}
-    if (classes := objective_class(config).classes(config)) is not None:
-        model["num_classes"] = classes
-    if head := objective_class(config).fixed_head(config):
-        model["num_classes"] = head.classes
+    spec = spec_of(config)
+    if spec.classes:
+        model["num_classes"] = spec.classes.num_classes
+    elif not spec.needs_labels:
+        model["num_classes"] = spec.settings.get("model.num_classes", 0)
     alike = config.with_model(**model).with_train(cuda_graphs=False)
-    if objective_class(config).previews is not Objective.previews:  # It needs the whole batch.
+    if objective_class(config).overrides("prepare"):  # It needs the whole batch.
         alike = alike.with_train(batch_size=_SAMPLES)
     alike = alike.model_copy(update={"ds_config": "", "output": None})
     return _trace(alike, objective_class(config), numerics or Numerics())
@@ -161,6 +165,9 @@ def _trace(config: Config, _objective: type, numerics: Numerics) -> Trace:
 
 class _ModelAlone(Objective):
     def score(self, images: Tensor, batch: Batch, key: RandomKey) -> Scores:
+        if self.model.config.head:
+            self.model(images, key)  # What it saves and computes is counted all the same.
+            return Scores(images.new_zeros(len(images)))
         tokens = [self.model(view, key, output="tokens") for view in batch.views]
         return Scores(
             torch.stack([view_tokens.mean(dim=(1, 2)) for view_tokens in tokens]).sum(dim=0)
@@ -184,19 +191,25 @@ class _Tracer:
         self._outer = _Counter()
 
     def run(self) -> Trace:
-        trace, sizes = self._trace, [view.size for view in views_of(self._config)]
+        trace, spec = self._trace, spec_of(self._config)
+        sizes = [view.size for view in spec.views]
+        examples = {name: kind.example(sizes[0]) for name, kind in spec.fields.items()}
+        fields = {n: spec.fields[n].collate([v]) for n, v in examples.items() if v is not None}
         blocks = list(getattr(self._objective.model, "blocks", ()))
         for unit in (module for module in self._objective.modules() if isinstance(module, Unit)):
             number = blocks.index(unit) if unit in blocks else None
             vars(unit).update(forward=partial(self._stand_in, unit, number), engine_hooks=1)
         with self._faking(), self._outer.counting():
-            images, *others = (torch.empty(_SAMPLES, *s, 3).permute(0, 3, 1, 2) for s in sizes)
+            views = [torch.empty(_SAMPLES, *size, 3).permute(0, 3, 1, 2) for size in sizes]
             labels = torch.empty(_SAMPLES, dtype=torch.int64)
-            batch, objective = Batch(images, labels, _SAMPLES, other_views=others), self._objective
-            if objective.previews(_SAMPLES):
+            fields = tree_map_only(
+                Tensor, lambda row: torch.empty(_SAMPLES, *row.shape[1:], dtype=row.dtype), fields
+            )
+            batch, objective = Batch(views, labels, _SAMPLES, fields), self._objective
+            if objective.prepares_at(_SAMPLES):
                 with torch.no_grad():
-                    (coupled,) = objective.couple([objective(batch, _KEY, True)], torch.as_tensor)
-                batch = replace(batch, coupled=coupled)
+                    (prepared,) = objective([(batch, _KEY)], Ranks())
+                batch = replace(batch, prepared=prepared)
             objective(batch, _KEY)
         streams = {stream.storage: stream for call in trace.calls for stream in call.streams}
         trace.saved_streams = {streams[s] for s in self._outer.saved.keys() & streams}
@@ -335,7 +348,7 @@ def _count(objective: Objective) -> Trace:
     def total(*modules: nn.Module) -> int:
         return sum(p.numel() for module in modules for p in module.parameters())
 
-    averaged = list(objective.averaged())
+    averaged = list(averaged_modules(objective))
     averaged_layers = {layer for module in averaged for layer in module.modules()}
     linears = networks_linears(objective) - averaged_layers
     return Trace(

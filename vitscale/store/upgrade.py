@@ -87,6 +87,7 @@ ADDED_AFTER: dict[str, Content] = {
         "objective.teacher_normalisation": None,
         "from_scratch": False,
         "model.projection": None,
+        "model.head": None,
         "data.white_level": None,
         "data.check_manifest": True,
         "train.fused_kernels": True,
@@ -198,6 +199,9 @@ def manifest_may_repeat_classes(version: int) -> bool:
 
 def _renamed(settings: Content) -> Content:
     renamed = {RENAMED_SETTINGS.get(name, name): value for name, value in settings.items()}
+    # Before there was a model.head, the source shards read folders of images too.
+    if renamed.get("data.source") == "shards" and "model.head" not in renamed:
+        renamed["data.source"] = "auto"
     for name, new_values in RENAMED_VALUES.items():
         if isinstance(value := renamed.get(name), str):
             renamed[name] = new_values.get(value, value)
@@ -230,7 +234,7 @@ def _without_unused(settings: Content) -> Content:
 
 
 def _dotted(config: Content) -> Content:
-    settings = {}
+    settings: Content = {}
     for key, value in config.items():
         if isinstance(value, dict):
             settings |= {f"{key}.{field}": inner for field, inner in value.items()}

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from vitscale.data.pipeline.batches import BadImage
 from vitscale.data.problems import refuse
+from vitscale.data.sample import BadImage
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.vetting import (
     class_without_images,
@@ -21,6 +21,7 @@ from vitscale.data.sets.vetting import (
 )
 from vitscale.engine.world import World
 from vitscale.errors import UserError
+from vitscale.evaluation.evaluators.base import SetEvaluator
 from vitscale.store.metrics_file import newest_first, rewind
 from vitscale.training.spec import RunSpec
 
@@ -55,11 +56,11 @@ class BadImages:
         is_current = self._replaced and self._epoch == self._epoch_of(step)
         return {"replaced_samples": self._replaced} if is_current else {}
 
-    def report_validation(self, step: int, name: str, bad: Sequence[BadImage]) -> None:
-        """All ranks call it."""
-        samples = self._spec.scored[name]
+    def report_validation(self, step: int, evaluator: SetEvaluator) -> None:
+        """Record what the evaluator's last pass couldn't decode. All ranks call it."""
+        samples, name, bad = evaluator.dataset, evaluator.set_name, evaluator.bad
         split = name if name == "val" else f"val/{name}"
-        outcome = "It is left out." if samples.task == "regression" else "It counts as a miss."
+        outcome = f"It {evaluator.undecodable_outcome}."
         if found := self._gather([(step, image.sample, image.reason) for image in bad]):
             self._world.on_first(lambda: self._record(split, samples, found, outcome))
             failures = {sample: reason for _, sample, reason in found}
@@ -74,7 +75,7 @@ class BadImages:
 
     def _count(self, found: list[Found]) -> tuple[int, int]:
         train = self._spec.train
-        allowed = undecodable_allowed(len(train), train.data.max_undecodable)
+        allowed = undecodable_allowed(len(train), train.spec.max_undecodable)
         self._record("train", train, found, "Another sample takes its place.")
         for step, sample, reason in found:
             if self._epoch != self._epoch_of(step):
@@ -95,7 +96,7 @@ class BadImages:
         if train.outputs and (label := train.label(sample)) >= 0:
             self._lost[label].add(sample)
             is_last = len(self._lost[label]) == self._class_sizes[label]
-            if is_last and train.data.max_undecodable != 1:
+            if is_last and train.spec.max_undecodable != 1:
                 refuse([class_without_images(train, label, sample)])
 
     @cached_property

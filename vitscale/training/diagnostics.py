@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vitscale.data.pipeline.device import Batch
+from vitscale.data.sample import Batch
 from vitscale.engine.engine import Engine
 from vitscale.model.attention import Attention
 
@@ -33,7 +33,7 @@ class Sample:
     @property
     def batch(self) -> Batch:
         images = torch.cat(self._images)
-        return Batch(images, images.new_zeros(len(images), dtype=torch.long), self._count)
+        return Batch([images], images.new_zeros(len(images), dtype=torch.long), self._count)
 
 
 def diagnose(engine: Engine, sample: Sample, grad_norm: Tensor) -> dict[str, float]:

@@ -12,6 +12,8 @@ from vitscale.config.duration import to_steps
 from vitscale.engine.world import World
 from vitscale.errors import Failure, UserError
 from vitscale.objectives import Objective
+from vitscale.objectives.markers import averaged_modules
+from vitscale.objectives.spec import spec_of
 from vitscale.store.atomic import set_aside
 from vitscale.store.run_folder import Divergence, RunFolder
 from vitscale.training.loss_level import LossLevel
@@ -73,13 +75,17 @@ class Monitor:
     ) -> Self:
         """Return the monitor of a run that goes on with `health`, after those changes."""
         config, schedule = spec.config, spec.schedule
-        has_moving_targets = bool(objective.averaged())
+        has_moving_targets = bool(averaged_modules(objective))
         level = LossLevel(health, objective.untrained_loss, bool(config.init), has_moving_targets)
         if steps := config.train.max_spike:
             least = _SHORTEST_PATIENCE if "%" in str(steps) else 0
             steps = max(least, to_steps(steps, schedule.steps_per_epoch, schedule.total))
         monitor = cls(
-            level, config.train.max_skipped, int(steps or 0), schedule.warmup, objective.collapse
+            level,
+            config.train.max_skipped,
+            int(steps or 0),
+            schedule.warmup,
+            spec_of(config).collapse,
         )
         names = [change.name for change in changes]
         if any(not name.startswith(_KEEPING_THE_LOSS) for name in names):

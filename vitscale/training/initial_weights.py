@@ -1,13 +1,16 @@
 """Fine-tuning: the model that a run starts from, and what becomes of its head."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from torch import Tensor
+
 from vitscale.config import Config, dotted_settings
-from vitscale.data.sets.splits import assumed_order
+from vitscale.data.sets.matching import assumed_order
 from vitscale.errors import UserError
 from vitscale.objectives import Objective, create_objective
+from vitscale.objectives.markers import frozen_modules
 from vitscale.weights.adapting import adapt, adapt_objective
 from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import Checkpoint, DamagedCheckpoint, run_checkpoints
@@ -43,20 +46,23 @@ def with_head(
 
 
 def objective_from_init(
-    config: Config, class_names: list[str] | None, total_steps: int
+    config: Config,
+    class_names: list[str] | None,
+    total_steps: int,
+    class_frequencies: Callable[[], Tensor] | None = None,
 ) -> Objective:
-    """What the source lacks keeps its fresh value: for a head, zero."""
+    """Build the objective on the weights of `init`. What those lack keeps its fresh value."""
     assert config.init
     source = open_source(config.init, config.init_ema, config.model.model_dump())
     rows = _kept_rows(config, source.card, class_names)
     tensors = adapt(source, config.model, rows, config.finetune.final_norm == "keep")
     tensors = in_own_units(tensors, dotted_settings(config), undo=True)
-    objective = create_objective(config, total_steps, lambda m: m.load_state_dict(tensors, False))
-
+    objective = create_objective(
+        config, total_steps, lambda model: model.load_state_dict(tensors, False), class_frequencies
+    )
     # A frozen module, such as a teacher, is this run's own.
-    frozen = {
-        f"{name}." for name, module in objective.named_modules() if module in objective.frozen()
-    }
+    marked = frozen_modules(objective)
+    frozen = {f"{name}." for name, module in objective.named_modules() if module in marked}
     without = "model.", f"{objective.result}.", *frozen
     shapes = {n: t.shape for n, t in objective.state_dict().items() if not n.startswith(without)}
     kept = adapt_objective(source, shapes, without, objective.optional)
@@ -67,6 +73,16 @@ def objective_from_init(
 def _kept_rows(config: Config, origin: ModelCard, names: list[str] | None) -> list[int] | None:
     """The old head's row for each of the run's classes. None: the head is replaced."""
     old, new, choice = origin.model, config.model, config.finetune.head
+    if old.head or new.head:  # A plug-in's head is kept whole, or not at all.
+        same_names = not (names and origin.class_names) or names == origin.class_names
+        if choice != "new" and new.has_head_of(old) and same_names:
+            return list(range(new.classes))
+        if choice == "keep":
+            raise UserError(
+                f"finetune.head is keep, but {config.init} has another head or other classes. Use "
+                "--finetune.head new."
+            )
+        return None
     if choice == "new" or not new.classes:
         return None
     rows = _matching_rows(origin, names, new.classes)

@@ -13,13 +13,8 @@ from torch import Tensor
 
 from vitscale.config import Config
 from vitscale.config.phases import Phase
-from vitscale.data.pipeline.batches import BadImage
-from vitscale.data.pipeline.device import Batch
-from vitscale.data.pipeline.loader import Loader
+from vitscale.data.sample import Batch
 from vitscale.errors import Damaged, UserError
-from vitscale.evaluation.accuracy import evaluation_key
-from vitscale.evaluation.fewshot import Features, as_metrics, extract
-from vitscale.evaluation.metrics import Tally, of_set, tally_for
 from vitscale.model import RandomKey
 from vitscale.objectives import Scores
 from vitscale.rng import keyed_seed
@@ -30,9 +25,10 @@ from vitscale.training.diagnostics import Sample, diagnose, tell
 from vitscale.training.health import Diverged
 from vitscale.training.metrics import own_metric
 from vitscale.training.setup import Run, open_run
+from vitscale.training.validation import require_best_by, validate
 from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import Checkpoint
-from vitscale.weights.sources import checkpoint_source, in_own_units, listed, model_part
+from vitscale.weights.sources import checkpoint_source, in_own_units, model_part
 from vitscale.weights.tensor_files import not_finite, read_weights, write_model
 
 log = logging.getLogger(__name__)
@@ -69,7 +65,7 @@ def train(run: Run) -> int:
     consensus, saver, monitor = run.consensus, run.saver, run.monitor
     step = run.start.step
     if run.spec.may_lack_best_by and step < run.last_step:
-        _require_best_by(run)
+        require_best_by(run)
     if (
         run.start.may_owe_evaluation
         and (evaluation := validate(run, step))
@@ -151,9 +147,9 @@ def _accumulate_gradients(
     inputs: Iterable[tuple[Batch, RandomKey]]
     inputs = ((next(batches), RandomKey(seed, done, first)) for first in firsts)
     inputs = run.prover.before_step(done, inputs)
-    if run.engine.previews:
+    if run.engine.prepares:
         _seed_generator(run.world.device, keyed_seed("preview", seed, done, rank))
-        inputs = run.engine.couple(inputs)
+        inputs = run.engine.prepare(inputs)
     for micro_step, (batch, key) in enumerate(inputs):
         run.bad_images.add(done + 1, batch.bad)
         _seed_generator(run.world.device, keyed_seed("dropout", seed, done, rank, micro_step))
@@ -161,7 +157,7 @@ def _accumulate_gradients(
             sample.add(batch, key.first)
         scores = run.engine(batch, key)
         if micro_step == 0 and run.world.is_first:
-            _show_pictures(run, batch, key, scores)
+            _show_pictures(run, done + 1, batch, scores)
         loss = scores.losses.mean()
         run.engine.backward(loss)
         means["loss"].append(loss.detach())
@@ -181,14 +177,12 @@ def _diagnose(
     return metrics
 
 
-def _show_pictures(run: Run, batch: Batch, key: RandomKey, scores: Scores) -> None:
-    config, step = run.spec.config, key.step + 1
+def _show_pictures(run: Run, step: int, batch: Batch, scores: Scores) -> None:
+    config = run.spec.config
     if step == 1:
         run.records.show("augmented_samples", 0, batch.images, config.data)
-    if step == 1 or run.spec.schedule.is_due(config.eval.every, step):
-        pictures = run.objective.illustrate(batch, key, scores)
-        if pictures is not None:
-            run.records.show("reconstructions", step, pictures, config.data)
+    if scores.pictures and (step == 1 or run.spec.schedule.is_due(config.eval.every, step)):
+        run.records.show("reconstructions", step, scores.pictures(), config.data)
 
 
 def _seed_generator(device: torch.device, seed: int) -> None:
@@ -262,106 +256,3 @@ def _write_once(folder: Path, weights: dict[str, Tensor], card: ModelCard) -> No
         log.warning("%s is %s. It is set aside, and written again.", folder, reason)
         set_aside(reason, [folder])
     write_model(folder, weights, card)
-
-
-# Evaluation in the course of a run. A request to stop doesn't wait for it.
-
-
-def validate(run: Run, step: int) -> dict[str, float]:
-    """Evaluate and probe, whichever is due, and record. Returns the metrics, or none."""
-    config, schedule = run.spec.config, run.spec.schedule
-    evaluates = bool(run.val_loaders) and schedule.is_due(config.eval.every, step)
-    probes = run.spec.probe is not None and schedule.is_due(config.fewshot.every, step)
-    if not (evaluates or probes) or run.consensus.stopping:
-        return {}
-    run.meter.report(only_skipped=True)  # so that the lines stay in the order of their steps
-    run.engine.train(False)
-    with run.meter.paused(), torch.no_grad():
-        metrics, bad = _evaluate(run) if evaluates else ({}, {})
-        if evaluates:
-            metrics |= _of_average(run) | _of_features(run)
-        if probes and not run.consensus.stopping:
-            metrics |= _few_shot(run)
-    run.engine.train(True)
-    if run.consensus.stopping:  # it may have been cut short; the resumed run makes up for it
-        return {}
-    for name, images in bad.items():
-        run.bad_images.report_validation(step, name, images)
-    run.records.write(step, metrics)
-    return metrics
-
-
-def _require_best_by(run: Run) -> None:
-    """Score one batch, to learn before the first step whether a plug-in gives the chosen metric."""
-    metric, _, name = run.spec.best_by.partition("/")
-    run.engine.train(False)
-    with torch.no_grad():
-        tally, batch = _tally(run, name or "val"), next(iter(run.val_loaders[name or "val"]))
-        tally.add(batch, run.engine(batch, evaluation_key(batch)))
-    run.engine.train(True)
-    if metric not in (known := {each.removeprefix("val_") for each in tally.finish()}):
-        known -= {"samples", "undecodable"}
-        raise UserError(
-            f"The run has no metric {metric}. Set eval.best_by to one of {listed(known, 20)}."
-        )
-
-
-def _tally(run: Run, name: str) -> Tally:
-    spec = run.spec
-    is_of_head = spec.scores_classes or name != "val"
-    config = spec.config if is_of_head else spec.config.with_model(num_classes=0)
-    return tally_for(name, spec.scored[name], config, run.world.device)
-
-
-def _evaluate(run: Run) -> tuple[dict[str, float], dict[str, list[BadImage]]]:
-    """The metrics of all the sets, and each one's undecodable images on this rank."""
-    metrics, bad = dict[str, float](), {}
-    for name in run.spec.scored:
-        tally = _tally(run, name)
-        for batch in _until_stopped(run, run.val_loaders[name]):
-            tally.add(batch, run.engine(batch, evaluation_key(batch)))
-        if run.consensus.stopping:
-            break
-        metrics |= of_set(name, tally.finish())
-        bad[name] = tally.bad
-    return metrics, bad
-
-
-def _of_average(run: Run) -> dict[str, float]:
-    if "ema" not in run.engine.state.kinds or run.consensus.stopping:
-        return {}
-    with run.engine.state.using_ema():
-        metrics, _ = _evaluate(run)
-    counts = "val_samples", "val_undecodable"
-    scores = (name for name in metrics if name.partition("/")[0] not in counts)
-    return {name.replace("val_", "ema_", 1): metrics[name] for name in scores}
-
-
-def _few_shot(run: Run) -> dict[str, float]:
-    assert run.spec.probe
-    features = _features(run, run.probe_loaders)
-    return as_metrics(run.spec.probe.accuracies(*features)) if features else {}
-
-
-def _of_features(run: Run) -> dict[str, float]:
-    features = _features(run, run.neighbour_loaders)
-    return run.spec.neighbours.scores(*features) if run.spec.neighbours and features else {}
-
-
-def _features(run: Run, loaders: list[Loader]) -> list[Features]:
-    """None at all if the run is stopping."""
-    features = []
-    for loader in loaders:
-        if not run.consensus.stopping:
-            features.append(extract(run.engine, _until_stopped(run, loader)))
-    return [] if run.consensus.stopping else features
-
-
-def _until_stopped(run: Run, loader: Loader) -> Iterator[Batch]:
-    for batch in loader:
-        run.consensus.propose()
-        yield batch
-        run.consensus.agree()
-        run.watchdog.progress()
-        if run.consensus.stopping:
-            return

@@ -18,8 +18,7 @@ from vitscale.config.phases import Phase
 from vitscale.config.plugins import chosen
 from vitscale.engine.world import World
 from vitscale.errors import UserError
-from vitscale.evaluation.metrics import OURS
-from vitscale.evaluation.neighbours import PROBED
+from vitscale.evaluation.evaluators import BUILT_IN_METRICS
 from vitscale.planning.trace import run_flops
 from vitscale.runtime.console import progress_bar
 from vitscale.store.json_files import as_json
@@ -72,7 +71,7 @@ _OURS = re.compile(
 
 def _is_ours(name: str) -> bool:
     own = name.removeprefix("val_")
-    return bool(_OURS.fullmatch(own)) or (own != name and ("/" in own or own in (*OURS, *PROBED)))
+    return bool(_OURS.fullmatch(own)) or (own != name and ("/" in own or own in BUILT_IN_METRICS))
 
 
 def own_metric(name: str) -> str:

@@ -13,7 +13,7 @@ from vitscale.config.built_in import BUILT_IN
 from vitscale.config.plugins import chosen
 from vitscale.store.json_files import text_checksum
 
-_SEAMS = "objective.name", "optim.name", "augment.transform"
+_SEAMS = "objective.name", "model.head", "optim.name", "augment.transform"
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 

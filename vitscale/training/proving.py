@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from vitscale.config.phases import last_phase
-from vitscale.data.pipeline.device import Batch
+from vitscale.data.sample import Batch
 from vitscale.engine.engine import Engine
 from vitscale.errors import Failure, UserError, first_line, is_out_of_memory
 from vitscale.model.attention import kernel_in_use
@@ -73,7 +73,7 @@ class Prover:
         if not self._is_due:
             return inputs
         engine, inputs = self._engine, iter(inputs)
-        first = list(islice(inputs, None if engine.previews else 1))
+        first = list(islice(inputs, None if engine.prepares else 1))
         began, tuning = time.monotonic(), engine.self_check.tuning
         engine.check_weights(done)
         self._is_due = not engine.check_kernels(first)

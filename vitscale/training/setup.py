@@ -16,14 +16,16 @@ from vitscale.config.loading import to_sections
 from vitscale.data.io.disk_cache import DiskCache
 from vitscale.data.pipeline.batches import BatchShard, TrainBatches
 from vitscale.data.pipeline.loader import Loader
+from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.mixture import sources_of
 from vitscale.data.sets.sampling import class_frequencies, log_epoch
 from vitscale.data.sources.shards import Shards
 from vitscale.engine.engine import Engine
 from vitscale.engine.world import World, device_type, join_world
 from vitscale.errors import UserError, explaining_failures
-from vitscale.evaluation.accuracy import evaluation_loader
+from vitscale.evaluation.inference import open_loaders
 from vitscale.objectives import Objective, create_objective
+from vitscale.objectives.spec import views_of
 from vitscale.planning.trace import run_flops
 from vitscale.runtime.launcher import in_a_batch_job, no_usable_gpu, placement, refuse_idle_tasks
 from vitscale.runtime.processes import command_began, listening, one_command
@@ -70,9 +72,7 @@ class Run:
     start: Start
     last_step: int
     loader: Loader
-    val_loaders: dict[str, Loader]
-    probe_loaders: list[Loader]
-    neighbour_loaders: list[Loader]
+    val_loaders: dict[Dataset, Loader]  # Each evaluator finds those of its sets here.
     records: Records
     bad_images: BadImages
     meter: Meter
@@ -126,16 +126,8 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
             world.rank, world.ranks, layout.micro_batch_size, layout.accumulation
         )
         loader = enter(_train_loader(spec, batch_shard, range(start.step, last_step), world))
-        val_loaders = {
-            name: enter(evaluation_loader(samples, config, world, batch_shard, all_views=True))
-            for name, samples in spec.scored.items()
-        }
-        probed = (spec.probe.examples, spec.probe.val) if spec.probe else ()
-        searched = (spec.neighbours.bank, spec.neighbours.val) if spec.neighbours else ()
-        probe_loaders, neighbour_loaders = (
-            [enter(evaluation_loader(samples, config, world, batch_shard)) for samples in sets]
-            for sets in (probed, searched)
-        )
+        inputs = {samples: v for each in spec.evaluators for samples, v in each.inputs.items()}
+        val_loaders = open_loaders(inputs, config, world, stack, layout.micro_batch_size)
         objective = _create_objective(spec, start)
         engine = enter(closing(Engine(objective, config.optim, layout, world)))
         resume(start, folder, spec, engine.state, world)
@@ -160,8 +152,6 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
             last_step=last_step,
             loader=loader,
             val_loaders=val_loaders,
-            probe_loaders=probe_loaders,
-            neighbour_loaders=neighbour_loaders,
             records=records,
             bad_images=bad_images,
             meter=meter,
@@ -251,11 +241,14 @@ def _create_objective(spec: RunSpec, start: Start) -> Objective:
     # The objective is built whole and on the CPU, so its first weights depend on the seed alone.
     torch.manual_seed(spec.config.train.seed)
     config, total = spec.fitted_config, spec.schedule.total
+
+    def frequencies() -> torch.Tensor:
+        return torch.from_numpy(class_frequencies(spec.train, config)).float()
+
     if config.init and not start.checkpoint:
-        objective = objective_from_init(config, spec.class_names, total)
+        objective = objective_from_init(config, spec.class_names, total, frequencies)
     else:
-        objective = create_objective(config, total)
-    objective.see_classes(lambda: torch.from_numpy(class_frequencies(spec.train, config)).float())
+        objective = create_objective(config, total, class_frequencies=frequencies)
     if start.checkpoint:
         load_untrained(start.checkpoint, objective)
     if {n: p.shape for n, p in objective.model.named_parameters()} != shapes_of(config.model):
@@ -277,7 +270,9 @@ def _fill_disk_cache(spec: RunSpec, world: World, stack: ExitStack) -> None:
 
 def _train_loader(spec: RunSpec, batch_shard: BatchShard, steps: range, world: World) -> Loader:
     numbers = range(steps.start * batch_shard.accumulation, steps.stop * batch_shard.accumulation)
-    batches = TrainBatches(spec.train, spec.config, batch_shard, spec.layout.augments_on_device)
+    batches = TrainBatches(
+        spec.train, spec.config, batch_shard, spec.layout.augments_on_device, views_of
+    )
     loader = Loader(batches, numbers, spec.config.data, world.device, spec.layout.compiles)
     log_epoch(batches.order, spec.config.data)
     rest = " The device does the photometric augmentation." if any(batches.stages) else ""

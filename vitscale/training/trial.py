@@ -8,7 +8,7 @@ import torch
 
 from vitscale.config import Config, ObjectiveConfig
 from vitscale.config.layout import derive_layout
-from vitscale.data.pipeline.device import Batch
+from vitscale.data.sample import Batch
 from vitscale.engine.engine import Engine
 from vitscale.engine.world import World
 from vitscale.objectives import create_objective
@@ -35,7 +35,7 @@ def run_trial(config: Config, world: World) -> Trial:
     layout = replace(layout, cuda_graphs=layout.cuda_graphs or may_choose)
     torch.manual_seed(0)
     images = torch.randn(size, *config.model.input_size, 3).to(device).permute(0, 3, 1, 2)
-    batch = Batch(images, torch.arange(size, device=device), size)
+    batch = Batch([images], torch.arange(size, device=device), size)
     with closing(Engine(create_objective(config), config.optim, layout, world)) as engine:
         keys = [RandomKey(0, step, world.rank * size) for step in range(FIRST_STEPS)]
         engine.check_kernels([(batch, keys[0])])
@@ -54,5 +54,6 @@ def _shallow(config: Config, batch_size: int) -> Config:
         fields["recompute"] = "none"
     if not model.is_resnet:
         fields["depth"] = min(_DEPTH, model.depth)
-    config = config.with_model(**fields).with_train(batch_size=batch_size, micro_batch_size=None)
+    config = config.model_copy(update={"model": model.without_head(**fields)})
+    config = config.with_train(batch_size=batch_size, micro_batch_size=None)
     return config.model_copy(update={"objective": ObjectiveConfig()})

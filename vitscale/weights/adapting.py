@@ -74,7 +74,7 @@ def adapt(
             changes.append(f"moved    {before}.{part} to {after}.{part}")
 
     same_width = old.features == config.features
-    if head_rows and not same_width:
+    if head_rows and not (same_width or old.head):
         raise UserError(
             f"The head of {source.name} takes {old.pool} pooling, which has another width than "
             f"{config.pool}. Leave model.pool unset, or replace the head."
@@ -129,7 +129,11 @@ def adapt_objective(
 
 def _fit_positions(tensors: Tensors, old: ModelConfig, new: ModelConfig) -> list[str]:
     """Resize the position tensors in place to the new grid. Return lines for the log."""
-    before = {name: tensor for name, tensor in tensors.items() if "pos" in name}
+    before = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if "pos" in name and not name.startswith("head.")
+    }
     if new.positions == "learned":
         tensors["pos_embed"] = _learned_table(tensors, old, new)
     elif new.positions == "2d":

@@ -12,7 +12,7 @@ from torch import Tensor
 from vitscale.config import ModelConfig
 from vitscale.config.model import image_sides
 from vitscale.config.names import FAMILIES, SIZES, size_name
-from vitscale.errors import UserError
+from vitscale.errors import NeedsModelSetting, UserError
 from vitscale.weights.card import NORMALISATIONS, Origin
 from vitscale.weights.formats import WeightFormat, make_card, refuse_features
 from vitscale.weights.licences import hub_licence_fields
@@ -273,7 +273,7 @@ def _position_settings(
     if "pos_embed" not in tensors:
         is_dinov3 = registers == 4 and model["layer_scale"] and not model["fc_norm"]
         if periods is None and not is_dinov3 and hints.get("positions") != "rope":
-            raise UserError(
+            raise NeedsModelSetting(
                 f"{name} has no pos_embed. If it has DINOv3's RoPE, set model.positions to rope. "
                 "vitscale has no other, such as those of timm's _rope_ models."
             )
@@ -324,7 +324,9 @@ def _guessed_settings(
     size = size_name(model["depth"], model["width"], model["mlp"])
     given = hints.get("heads") if hints.get("width", model["width"]) == model["width"] else None
     if not (heads := model.get("heads") or given or (size and SIZES[size]["heads"])):
-        raise UserError(f"{name} doesn't say how many attention heads it has. Set model.heads.")
+        raise NeedsModelSetting(
+            f"{name} doesn't say how many attention heads it has. Set model.heads."
+        )
     # timm's DINOv3 classifies from the mean, and the authors' code has no head.
     is_mean = (
         model["fc_norm"]

@@ -1,4 +1,4 @@
-"""A checkpoint's folder and its JSON header. docs/checkpoints.md describes the format."""
+"""A checkpoint's folder and its JSON header. docs/reference/formats.md describes them."""
 
 import logging
 import re

@@ -46,6 +46,11 @@ def export(
     if type(target).convert is WeightFormat.convert:
         raise UserError(f"The format {library} can only be read.")
     card = _exported_card(source, config, target, headless)
+    if card.model.head and not target.holds_any_head:
+        raise UserError(
+            f"{library} has no head like {card.model.head}. Add --headless for the backbone alone, "
+            "or use the whole model through vitscale.load_model."
+        )
     if card.model.pre_logits and not target.holds_pre_logits(card.model):
         raise UserError(
             f"{library}'s classifier has no pre-logits layer (model.pre_logits), but this one has. "
@@ -79,7 +84,7 @@ def _exported_card(
     training = old.training
     if training and (card.preprocessing, card.model.grid) != (old.preprocessing, old.model.grid):
         training = training.model_copy(update={"evaluation": {}})  # The scores don't apply.
-    model = card.model.model_copy(update={"num_classes": 0, "projection": None} if headless else {})
+    model = card.model.without_head(projection=None) if headless else card.model
     if headless and model.pool == "token_and_mean":  # No library has this pooling without a head.
         model = model.model_copy(update={"pool": "token", "pre_logits": False})
     if headless and not target.holds_pre_logits(model):

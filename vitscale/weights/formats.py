@@ -27,6 +27,7 @@ class WeightFormat(Plugin):
     """A library's weight format. Define `detect` and `open` to read it, and `convert` to write."""
 
     seam = "format"
+    holds_any_head = False  # If true, `convert` also takes a model with a plug-in's head.
 
     def detect(self, file: Path) -> bool:
         """Return whether this weights file, with the files beside it, is in this format."""

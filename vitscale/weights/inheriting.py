@@ -22,7 +22,7 @@ from vitscale.weights.sources import Source
 log = logging.getLogger(__name__)
 
 _INPUT_FIELDS = ("image_size", "drop_remainder", "antialias_positions")
-_HEAD_FIELDS = (*POOLING, "num_classes", "pre_logits", "projection")
+_HEAD_FIELDS = (*POOLING, "head", "num_classes", "pre_logits", "projection")
 
 
 def inherit(
@@ -48,17 +48,23 @@ def inherit(
     )
     if named_normalisation and not card.is_normalisation_known:
         defaults |= {f"data.{field}": value for field, value in named_normalisation.items()}
-    head_fields: tuple[str, ...] = _HEAD_FIELDS if with_head else ()
+    head_fields: tuple[str, ...] = (*_HEAD_FIELDS, *card.model.plugin_settings) if with_head else ()
     if source.is_pool_guessed and "model.pool" in flags[1]:
         head_fields = tuple(field for field in head_fields if field not in ("pool", "class_token"))
     fixed = {f"model.{field}": model[field] for field in ("name", *ARCHITECTURE, *head_fields)}
-    if with_head:  # The model is used as a classifier, whichever objective trained it.
-        fixed |= {"objective.name": Config().objective.name}
+    if with_head and card.model.head:  # The head says which objective scores it.
+        import_plugins(plugins_of(layers))
+        fixed["objective.name"] = name = find("model.head", card.model.head).objective
+        if source.objective.get("name") == name:
+            defaults |= {f"objective.{field}": v for field, v in source.objective.items()}
+    elif with_head:  # The model is used as a classifier, whichever objective trained it.
+        fixed["objective.name"] = Config().objective.name
+    if with_head:
         defaults |= {"model.head_activation": model["head_activation"]}
         if card.training:
             defaults |= {"data.white_level": card.training.settings.get("data.white_level")}
         activation = last_values(layers, "model").get("head_activation") or card.model.activation
-        if activation == "sigmoid":
+        if activation == "sigmoid" and fixed["objective.name"] == Config().objective.name:
             defaults["objective.loss"] = "sigmoid"
         if source.objective.get("name") == Config().objective.name and "loss" in source.objective:
             defaults |= {"objective.loss": source.objective["loss"]}

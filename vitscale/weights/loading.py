@@ -41,6 +41,8 @@ def load_model(
     replaced = set(SET_BY_NAME if "name" in model_fields else ())
     if model_fields.get("num_classes", opened.card.model.classes) != opened.card.model.classes:
         replaced |= {"head_activation", "projection"}
+    if model_fields.get("head", stored["head"]) != stored["head"]:
+        replaced |= opened.card.model.plugin_settings.keys()
     if model_fields.get("pool", stored["pool"]) != stored["pool"]:
         replaced.add("projection")
     kept = {field: value for field, value in stored.items() if field not in replaced}
@@ -75,7 +77,7 @@ def build_model(source: Source, config: ModelConfig) -> Network:
         raise UserError(
             f"model.projection comes with the weights of {source.name}. Leave it unset."
         )
-    keeps_head = (config.classes, config.pre_logits) == (old.classes, old.pre_logits)
+    keeps_head = config.has_head_of(old) and config.pre_logits == old.pre_logits
     tensors = adapt(source, config, range(old.classes) if keeps_head else None)
     with torch.device("meta"):
         model = new_network(config)

@@ -86,7 +86,7 @@ class Source:
             )
 
     def require_head(self) -> None:
-        if not self.card.model.classes:
+        if not (self.card.model.classes or self.card.model.head):
             dropped = [note.removeprefix("dropped  ") for note in self.notes if "dropped" in note]
             detail = f" These were dropped: {'; '.join(dropped)}." if dropped else ""
             raise UserError(

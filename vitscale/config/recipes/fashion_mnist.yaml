@@ -1,4 +1,4 @@
-# docs/benchmarks.md has its result.
+# docs/reference/benchmarks.md has its result.
 about:
   summary: A small ViT for Fashion-MNIST, on two CPU cores
 model:

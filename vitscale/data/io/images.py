@@ -15,6 +15,8 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
+from vitscale.config.model import Size
+from vitscale.data.sample import Box
 from vitscale.errors import UserError
 
 MAX_FILE_BYTES = 256 * 2**20
@@ -76,13 +78,13 @@ def read_image_file(path: Path) -> bytes:
 # From an image file's bytes to the RGB picture that a viewer shows.
 
 Picture = bytes | Image.Image  # an image file, or what has been decoded already
-Box = tuple[int, int, int, int]  # left, top, right, bottom
 ChooseBoxes = Callable[[int, int], list[Box]]  # from the width and height
 
 _BASELINE_FRAME = b"\xff\xc0\x00\x11\x08"  # three 8-bit channels; the height and width follow
 _END_OF_IMAGE = b"\xff\xd9"
 _CHROMA_REACH = 4  # rows below a pixel that its upsampled colour can depend on
 _USUAL_OVERSHOOT, _MOST_OVERSHOOT = 2, 16  # of a float image whose white is 1
+_TURNED_BY = "turned_by"  # An image that was turned upright keeps its EXIF tag under this key.
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -119,6 +121,17 @@ def decode(encoded: Picture, least_side: int | None = None) -> Image.Image:
         return _picture(open_image(encoded), least_side)
 
 
+def size_and_orientation(encoded: Picture) -> tuple[Size, int]:
+    """Return the upright image's full height and width, and the EXIF tag that turns it upright."""
+    with _decoding():
+        image = open_image(as_picture(encoded, "The data source"))
+        tag = _orientation(image)
+        if image.format == "TIFF":
+            image.load()  # Pillow turns a TIFF itself, and then drops the tag.
+        is_sideways = _orientation(image) >= 5
+        return image.size if is_sideways else image.size[::-1], image.info.get(_TURNED_BY, tag)
+
+
 def is_deep(encoded: Picture) -> bool:
     """Whether it is grey in 16 bits, 32 bits or floats."""
     return open_image(encoded).mode[0] in "IF"
@@ -146,9 +159,10 @@ def stretch(encoded: Picture, white_level: float) -> Image.Image:
     """Decode with that value as white, as for 10 or 12 bits that are stored in 16."""
     with _decoding():
         image = open_image(encoded)
-        turn = _turn(image)
+        tag, turn = _orientation(image), _turn(image)
         values = np.nan_to_num(np.asarray(image if is_deep(image) else _as_rgb(image), np.float32))
         picture = Image.fromarray(np.rint(255 / white_level * values).clip(0, 255).astype(np.uint8))
+    picture.info[_TURNED_BY] = tag
     return picture if turn is None else picture.transpose(turn)
 
 
@@ -236,10 +250,16 @@ def _open(file: io.BytesIO) -> Image.Image:
     return image
 
 
+def _orientation(image: Image.Image) -> int:
+    with suppress(Exception):  # A viewer shows the picture, whatever is wrong with its EXIF.
+        if (tag := image.getexif().get(ExifTags.Base.Orientation)) in _TURNS:
+            return tag
+    return 1
+
+
 def _turn(image: Image.Image) -> Image.Transpose | None:
-    with suppress(Exception):  # a viewer shows the picture, whatever is wrong with its EXIF
-        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return None
+    # ImageOps.exif_transpose would copy every upright image, and raise on damaged EXIF.
+    return _TURNS.get(_orientation(image))
 
 
 def _baseline_frame(image: Image.Image, encoded: bytes, header_end: int) -> int | None:

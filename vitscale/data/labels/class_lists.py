@@ -4,10 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from vitscale.config import DataConfig
-from vitscale.data.io.locating import locate_file
 from vitscale.data.io.paths import StoragePath
-from vitscale.data.io.retries import RetryPolicy
 from vitscale.data.io.text import as_text, composed
 from vitscale.data.labels.file_formats import format_of
 from vitscale.errors import UserError
@@ -88,9 +85,3 @@ def _in_order(numbered: list[tuple[int, str]], kind: str) -> list[str]:
     if numbers != list(range(len(numbered))):
         raise ValueError(f"it is {kind} whose classes aren't numbered 0, 1, 2 and so on")
     return [name for _, name in sorted(numbered)]
-
-
-def given_class_list(data: DataConfig) -> list[str] | None:
-    return (
-        read_class_list(locate_file(data.classes, RetryPolicy.of(data))) if data.classes else None
-    )

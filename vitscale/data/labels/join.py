@@ -3,7 +3,7 @@
 import itertools
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 
 import numpy as np
@@ -20,7 +20,7 @@ Spelling = Callable[[str], str]
 
 
 class NoLabel(Exception):
-    """Its message goes on from the image's name."""
+    """Why an image has no label. The message goes on from the image's name."""
 
 
 class NoRow(NoLabel):
@@ -36,23 +36,35 @@ class Lookup:
         self.used = np.zeros(len(table.keys), dtype=bool)
         self._rows = cache(self._index)  # most tables need only one of the six
 
-    def label(self, image: str, container: str) -> str:
-        """`container` is the shard or folder, with which a table may tell equal keys apart."""
-        row = self._find(composed(image), composed(container))
-        if row is None:
-            raise NoRow(f"has no row in {self.name}.")
+    def join(self, images: Iterable[tuple[str, ...]]) -> list[str | NoLabel]:
+        """Return each image's label, or the reason why it has none.
+
+        An image is given as its shard or folder, by which a table may tell equal keys apart, and
+        then its name. A packed image has two names, of which the first with a row counts.
+        """
+        labels: list[str | NoLabel] = []
+        for container, *names in images:
+            label: str | NoLabel = NoRow(f"has no row in {self.name}.")
+            for name in dict.fromkeys(names):
+                if (row := self._find(composed(name), composed(container))) is not None:
+                    label = self._take(row, f"{container}/{name}")
+                    break
+            labels.append(label)
+        return labels
+
+    def _take(self, row: int, path: str) -> str | NoLabel:
         if row == _CONFLICT:
             hint = "If it has all of those classes, set data.task to multi_label."
-            raise NoLabel(f"has several rows in {self.name}, with different labels. {hint}")
+            return NoLabel(f"has several rows in {self.name}, with different labels. {hint}")
         if self.used[row]:
-            raise NoLabel(
+            return NoLabel(
                 f"shares the row {self.table.keys[row]!r} of {self.name} with another image. "
-                f"Tell them apart with the folder or shard, as in {container}/{image}."
+                f"Tell them apart with the folder or shard, as in {path}."
             )
         self.used[row] = True
         if not self.table.labels[row]:
             hint = "If that stands for no class, set data.task to multi_label."
-            raise NoLabel(f"has an empty label in {self.name}. {hint}")
+            return NoLabel(f"has an empty label in {self.name}. {hint}")
         return self.table.labels[row]
 
     def unused(self) -> tuple[int, str]:

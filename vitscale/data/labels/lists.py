@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vitscale.config.run import Task
-from vitscale.data.labels.classes import Blame, as_number
+from vitscale.data.labels.classes import ProblemAt, as_number
 from vitscale.data.problems import Problem
 
 SEPARATORS = "|;, "  # the first that any label has is the one
@@ -54,13 +54,19 @@ def look_combined(class_names: Sequence[str] | None) -> bool:
     return guess_task(class_names or (), ()) != Guess("single_label")
 
 
-class NameLists:
-    """The names in each of a set's distinct labels."""
+def split_names(
+    labels: Sequence[str], class_list: Collection[str], separators: str
+) -> list[list[str]]:
+    """Split each label into the names of its classes."""
+    cells = [label for label in labels if not _is_list(label)]
+    separator = _separator(cells, class_list, separators)
+    return _from_marks([_split(label, separator) for label in labels])
 
-    def __init__(self, labels: Sequence[str], class_list: Collection[str], separators: str) -> None:
-        cells = [label for label in labels if not _is_list(label)]
-        separator = _separator(cells, class_list, separators)
-        lists = _from_marks([_split(label, separator) for label in labels])
+
+class NameLists:
+    """The names in each of a set's distinct labels, in arrays."""
+
+    def __init__(self, lists: list[list[str]]) -> None:
         first: dict[str, int] = {}
         for label, names in enumerate(lists):
             for name in names:
@@ -80,7 +86,7 @@ class NameLists:
         return rows, self._places[self._starts[labels][rows] + within]
 
 
-def read_values(labels: Sequence[str], blame: Blame) -> tuple[np.ndarray, list[Problem]]:
+def read_values(labels: Sequence[str], problem_at: ProblemAt) -> tuple[np.ndarray, list[Problem]]:
     """(labels + 1, outputs). The last row is for a sample without a label."""
     lists = [_items(label) if _is_list(label) else [label] for label in labels]
     outputs = max(1, Counter(map(len, lists)).most_common(1)[0][0]) if lists else 1
@@ -92,7 +98,7 @@ def read_values(labels: Sequence[str], blame: Blame) -> tuple[np.ndarray, list[P
         else:
             wanted = "a number" if outputs == 1 else f"{outputs} numbers"
             message = f"has the label {labels[place][:80]!r}, where a regression needs {wanted}."
-            problems.append(blame(place, message))
+            problems.append(problem_at(place, message))
     return values, problems
 
 

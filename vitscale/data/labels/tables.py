@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from itertools import chain, islice, starmap
 from typing import NamedTuple
 
-from vitscale.config import DataConfig
 from vitscale.data.io.images import IMAGE_SUFFIXES, has_image_suffix
 from vitscale.data.io.paths import StoragePath
 from vitscale.data.io.text import as_text, composed
@@ -109,10 +108,6 @@ class ColumnChoice(NamedTuple):
     label: str | None = None
     task: str | None = None
     wants_labels: bool = True
-
-    @classmethod
-    def of(cls, data: DataConfig) -> "ColumnChoice":
-        return cls(data.key_column, data.label_column, data.task)
 
 
 def is_header(cells: list[str], asked: ColumnChoice) -> bool:
@@ -333,11 +328,6 @@ def read_list(place: StoragePath, key_column: str | None) -> Iterator[list[str]]
         yield read_table(place, ColumnChoice(key_column, wants_labels=False)).keys
     except UserError:  # key_column may be the label table's alone
         yield read_table(place, ColumnChoice(wants_labels=False)).keys
-
-
-def may_be_for_another_set(data: DataConfig) -> bool:
-    """With several sets and one table, as ImageNet's is for validation alone."""
-    return bool(data.weights or (data.val and not data.val_labels))
 
 
 def _parse(text: str, asked: ColumnChoice) -> Table:

@@ -5,21 +5,24 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vitscale.config import Config
+from vitscale.config.model import Size
 from vitscale.config.phases import phase_at, phases_of
-from vitscale.data.io.images import Picture, Undecodable, decode
+from vitscale.data.io.images import Picture, Undecodable, decode, size_and_orientation
 from vitscale.data.pipeline.effects import Effects, Stages, split_draws
+from vitscale.data.pipeline.fields import FieldRows
 from vitscale.data.pipeline.mixing import Mixes, PairMix, choose_mix
 from vitscale.data.pipeline.photometric import apply_draws
-from vitscale.data.pipeline.transforms import evaluation_pixels
-from vitscale.data.pipeline.views import Augmentation, Crop, crops_of, views_of
+from vitscale.data.pipeline.transforms import centre_crop, evaluation_view
+from vitscale.data.pipeline.views import Augmentation, Crop, ViewsOf, crops_of, single_view
+from vitscale.data.sample import BadImage, Geometry
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.sampling import order_of
 from vitscale.data.sources.base import Pending
@@ -43,23 +46,36 @@ class BatchShard:
         return (self.rank * self.accumulation + micro_step) * self.micro_batch_size
 
 
-class BadImage(NamedTuple):
-    """A sample that could not be decoded."""
+class HostView(NamedTuple):
+    pixels: Tensor  # They are uint8 (rows, height, width, 3).
+    effects: Effects | None = None  # The device is to apply these.
 
-    row: int  # in its micro-batch
-    sample: int
-    reason: str
+
+@dataclass(frozen=True)
+class Rows:
+    """What stays on the host. It is no tuple, so that nothing searches it for tensors."""
+
+    samples: Sequence[int]  # These count. Later rows are mixing partners or padding.
+    geometries: Sequence[Geometry | None] = ()
+    bad: Sequence[
+        BadImage
+    ] = ()  # In training another sample has the row. In evaluation it is black.
 
 
 class HostBatch(NamedTuple):
-    pixels: Tensor  # (rows, height, width, 3) uint8
-    labels: Tensor  # (rows,), or (rows, outputs)
-    counted: int  # the leading rows that count; the rest are mixing partners or padding
+    views: tuple[HostView, ...]
+    labels: Tensor  # They are (rows,) or (rows, outputs).
+    rows: Rows
     mixes: Mixes | None = None
-    bad: tuple[BadImage, ...] = ()  # in training another sample has its row; in evaluation, black
-    first: int = 0  # in evaluation, the number of its first sample
-    effects: Effects | None = None  # what the device is to do to the pixels
-    other_views: tuple[tuple[Tensor, Effects | None], ...] = ()  # the pixels and effects of each
+    fields: dict[str, Any] | None = None
+
+    @property
+    def pixels(self) -> Tensor:
+        """The first view's pixels."""
+        return self.views[0].pixels
+
+    def with_pixels(self, pixels: Tensor) -> "HostBatch":
+        return self._replace(views=(self.views[0]._replace(pixels=pixels), *self.views[1:]))
 
 
 class HostBatches(ABC):
@@ -81,7 +97,12 @@ class TrainBatches(HostBatches):
     """One rank's micro-batches. Number n is micro-step n % accumulation of its step."""
 
     def __init__(
-        self, samples: Dataset, config: Config, batch_shard: BatchShard, on_device: bool = False
+        self,
+        samples: Dataset,
+        config: Config,
+        batch_shard: BatchShard,
+        on_device: bool = False,
+        views_of: ViewsOf = single_view,
     ) -> None:
         """With `on_device`, photometric augmentation is left to the device."""
         super().__init__(samples, batch_shard)
@@ -110,7 +131,8 @@ class TrainBatches(HostBatches):
         samples = self.order.samples_at(epoch, positions)
         seeds = [keyed_seed("augment", self.order.seed, epoch, p) for p in positions.tolist()]
         pending = self.samples.request(samples.tolist())
-        return partial(self._make, self._views_at(step), seeds, samples, pending, mixes)
+        fields = FieldRows(self.samples, samples.tolist())
+        return partial(self._make, self._views_at(step), seeds, samples, pending, fields, mixes)
 
     def _views_at(self, step: int) -> list[Augmentation]:
         return self._augmentations[phase_at(self._phases, step).steps]
@@ -121,6 +143,7 @@ class TrainBatches(HostBatches):
         seeds: list[int],
         samples: np.ndarray,
         pending: list[Pending],
+        fields: FieldRows,
         mixes: Mixes | None,
     ) -> HostBatch:
         rows_of = defaultdict(list)  # a repeated sample is decoded once
@@ -130,19 +153,44 @@ class TrainBatches(HostBatches):
         counted, bad = self.batch_shard.micro_batch_size, []
         for sample, rows in rows_of.items():
             try:
-                made = _crops(pending[rows[0]](), views, [seeds[row] for row in rows])
+                made = self._crops(pending[rows[0]](), views, [seeds[row] for row in rows])
                 crops.update(zip(rows, made, strict=True))
             except Undecodable as reason:
                 bad += [BadImage(row, sample, str(reason)) for row in rows]
         for image in bad:
             samples[image.row], crops[image.row] = self._replace(views, image, seeds[image.row])
+            fields.replace(image.row, int(samples[image.row]))
 
-        by_view = zip(*(crops[row] for row in range(len(seeds))), strict=True)
-        (pixels, effects), *others = map(_finish, views, self.stages, by_view)
-        # A partner from outside is counted where it belongs.
-        own_bad = tuple(sorted(image for image in bad if image.row < counted))
-        labels = torch.from_numpy(self.samples.targets(samples))
-        return HostBatch(pixels, labels, counted, mixes, own_bad, 0, effects, tuple(others))
+        by_view = list(zip(*(crops[row] for row in range(len(seeds))), strict=True))
+        geometries = (
+            [crop.geometry for crop in by_view[0][:counted]] if self.samples.spec.fields else []
+        )
+        # A mixing partner from outside is reported by the micro-batch that it belongs to.
+        own_bad = sorted(image for image in bad if image.row < counted)
+        return HostBatch(
+            views=tuple(map(_finish, views, self.stages, by_view)),
+            labels=torch.from_numpy(self.samples.targets(samples)),
+            rows=Rows(samples[:counted].tolist(), geometries, own_bad),
+            mixes=mixes,
+            fields=fields.collate(geometries),
+        )
+
+    def _crops(
+        self, image: Picture, views: list[Augmentation], seeds: list[int]
+    ) -> list[list[Crop]]:
+        """Return a crop of each view for each seed."""
+        wanted = [
+            (view, keyed_seed("view", seed, number) if number else seed)
+            for seed in seeds
+            for number, view in enumerate(views)
+        ]
+        header = _header(image) if self.samples.spec.fields else None
+        crops = crops_of(image, wanted)
+        if header:
+            crops = [
+                c._replace(geometry=c.geometry and c.geometry._replace(**header)) for c in crops
+            ]
+        return [crops[start : start + len(views)] for start in range(0, len(crops), len(views))]
 
     def _replace(
         self, views: list[Augmentation], bad: BadImage, seed: int
@@ -151,7 +199,7 @@ class TrainBatches(HostBatches):
         for attempt in range(_REPLACEMENTS_TRIED):
             sample = keyed_seed("replacement", seed, attempt) % len(self.samples)
             with suppress(Undecodable):
-                return sample, _crops(self.samples.read(sample), views, [seed])[0]
+                return sample, self._crops(self.samples.read(sample), views, [seed])[0]
         raise UserError(
             f"{self.samples.undecodable(bad.sample, bad.reason)} Nor can {_REPLACEMENTS_TRIED} "
             "others that were drawn to replace it. `vitscale check --decode` lists them all."
@@ -187,16 +235,17 @@ class EvalBatches(HostBatches):
         samples: Dataset,
         config: Config,
         batch_shard: BatchShard,
-        all_views: bool = False,
+        views_of: ViewsOf = single_view,
         in_turns: bool = False,
     ) -> None:
-        """With `all_views`, the centre crop at the size of each of the objective's views.
+        """Each view is the centre crop at its size.
 
         A rank has one slice of the set, unless the ranks take batches `in_turns`.
         """
         super().__init__(samples, batch_shard)
         self.data = config.data
-        self.sizes = [v.size for v in views_of(config)] if all_views else [config.model.input_size]
+        self._needs_geometry = bool(samples.spec.fields or config.model.head)
+        self.sizes = [view.size for view in views_of(config)]
         self.batch_size = size = batch_shard.micro_batch_size
         rank, ranks, whole = batch_shard.rank, batch_shard.ranks, range(len(samples))
         per_rank = -(-len(samples) // ranks)
@@ -209,45 +258,61 @@ class EvalBatches(HostBatches):
 
     def begin(self, number: int) -> Callable[[], HostBatch]:
         own = self.own[number * self.stride :][: self.batch_size]
-        return partial(self._make, own, self.samples.request(own))
+        return partial(self._make, own, self.samples.request(own), FieldRows(self.samples, own))
 
-    def _make(self, own: range, pending: list[Pending]) -> HostBatch:
-        # A rank that has run out computes a row that doesn't count.
-        pixels = {size: np.zeros((len(own) or 1, *size, 3), np.uint8) for size in self.sizes}
-        labels = self.samples.targets(np.array(own or [0]))
-        bad = []
-        for row, (sample, image) in enumerate(zip(own, pending, strict=True)):
+    def _make(self, own: range, pending: list[Pending], fields: FieldRows) -> HostBatch:
+        # A rank that has run out of samples computes one row that doesn't count.
+        count, bad = len(own) or 1, []
+        pixels = {size: np.zeros((count, *size, 3), np.uint8) for size in self.sizes}
+        geometries: list[Geometry | None] = [None] * count
+        for row, (sample, read) in enumerate(zip(own, pending, strict=True)):
             try:
-                picture = decode(image())
+                views, geometries[row] = self._views(read())
             except Undecodable as reason:
                 bad.append(BadImage(row, sample, str(reason)))
                 continue
-            for size, rows in pixels.items():
-                rows[row] = evaluation_pixels(picture, size, self.data)
-        first, *others = (torch.from_numpy(pixels[size]) for size in self.sizes)
-        batch = HostBatch(first, torch.from_numpy(labels), len(own), bad=tuple(bad))
-        return batch._replace(
-            first=own.start * bool(own), other_views=tuple((o, None) for o in others)
+            for size, view in views.items():
+                pixels[size][row] = view
+        if not self._needs_geometry:
+            geometries = []
+        for row in (row for row, geometry in enumerate(geometries) if geometry is None):
+            stand_in, geometries[row] = self._stand_in
+            fields.replace(row, stand_in)
+        return HostBatch(
+            views=tuple(HostView(torch.from_numpy(pixels[size])) for size in self.sizes),
+            labels=torch.from_numpy(self.samples.targets(np.array(own or [0]))),
+            rows=Rows(own, geometries, bad),
+            fields=fields.collate(geometries),
         )
 
+    def _views(self, image: Picture) -> tuple[dict[Size, np.ndarray], Geometry]:
+        """Return the pixels at each size, and the first view's geometry."""
+        header = _header(image) if self._needs_geometry else {}
+        picture = decode(image)
+        made = {size: evaluation_view(picture, size, self.data) for size in set(self.sizes)}
+        geometry = made[self.sizes[0]][1]._replace(**header)
+        return {size: pixels for size, (pixels, _) in made.items()}, geometry
 
-def _crops(image: Picture, views: list[Augmentation], seeds: list[int]) -> list[list[Crop]]:
-    """For each seed, one of each view."""
-    wanted = [
-        (view, keyed_seed("view", seed, number) if number else seed)
-        for seed in seeds
-        for number, view in enumerate(views)
-    ]
-    crops = crops_of(image, wanted)
-    return [crops[start : start + len(views)] for start in range(0, len(crops), len(views))]
+    @cached_property
+    def _stand_in(self) -> tuple[int, Geometry]:
+        """A sample whose fields fill the rows that have no image, so that all rows are valid."""
+        for sample in range(len(self.samples)):
+            with suppress(Undecodable):
+                return sample, self._views(self.samples.read(sample))[1]
+        return 0, centre_crop(*self.sizes[0][::-1], self.sizes[0], self.data)  # None decodes.
 
 
-def _finish(
-    view: Augmentation, stages: Stages | None, crops: Sequence[Crop]
-) -> tuple[Tensor, Effects | None]:
+def _header(image: Picture) -> dict[str, Any]:
+    """Return the parts of a geometry that only the image's header knows."""
+    size, orientation = size_and_orientation(image)
+    return {"source_size": size, "orientation": orientation}
+
+
+def _finish(view: Augmentation, stages: Stages | None, crops: Sequence[Crop]) -> HostView:
+    """Stack the crops, with the photometric augmentation that isn't left to the device."""
     here, effects = [crop.draws for crop in crops], None
     if stages:
         here, there = map(list, zip(*map(split_draws, here), strict=True))
         effects = Effects.of(there, view.size, erases=bool(view.config.erase))
     pixels = [apply_draws(crop.pixels, draws) for crop, draws in zip(crops, here, strict=True)]
-    return torch.from_numpy(np.stack(pixels)), effects
+    return HostView(torch.from_numpy(np.stack(pixels)), effects)

@@ -1,7 +1,6 @@
 """The last of a sample's way: copied ahead of the step, then augmented and normalised there."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
@@ -10,29 +9,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from vitscale.config import DataConfig
-from vitscale.data.pipeline.batches import BadImage, HostBatch
+from vitscale.data.pipeline.batches import HostBatch
 from vitscale.data.pipeline.effects import Effects, Stages, apply_effects
 from vitscale.data.pipeline.mixing import Mixes, apply_mixes
+from vitscale.data.sample import Batch
 
 # It is given the plain augmentation and the compiled one, and returns the one to call.
 Vet = Callable[[Callable[..., Any], Callable[..., Any]], Callable[..., Any]]
-
-
-@dataclass(frozen=True)
-class Batch:
-    images: Tensor  # (batch, 3, height, width) normalised float32
-    labels: Tensor  # (batch,), or for several classes or values float32 (batch, outputs)
-    counted: int  # the leading samples that count; in evaluation the rest are padding
-    partner_labels: Tensor | None = None  # like `labels`, when samples are mixed
-    mix_weight: Tensor | None = None  # (batch,) the weight of `labels` in the mix
-    bad: Sequence[BadImage] = ()
-    first: int = 0  # in evaluation, the number of its first sample
-    other_views: Sequence[Tensor] = ()  # like `images`, if the objective has several views
-    coupled: Any = None  # in training, from the objective's `couple`
-
-    @property
-    def views(self) -> list[Tensor]:
-        return [self.images, *self.other_views]
 
 
 def lone_device() -> torch.device:
@@ -74,16 +57,25 @@ def device_batches(
     if any(stages) and compiles:
         compiled = torch.compile(finish, dynamic=False)
         compiled = vet(finish, compiled) if vet else compiled
-    for pixels, labels, counted, mixes, bad, first, effects, others in _copy(batches, device):
+    for views, labels, rows, mixes, fields in _copy(batches, device):
         finished = []
-        for (view, its_effects), its_stages in zip_longest([(pixels, effects), *others], stages):
-            if compiles and its_effects and its_effects.noise is not None:
-                torch._dynamo.mark_dynamic(its_effects.noise, 0)
-            run = compiled if its_stages else finish
-            finished.append(run(view, labels, mixes, its_effects, its_stages))
-        (images, partner_labels, mix_weight), *rest = finished
-        labels, other_views = labels if mixes is None else labels[:counted], [r[0] for r in rest]
-        yield Batch(images, labels, counted, partner_labels, mix_weight, bad, first, other_views)
+        for (pixels, effects), view_stages in zip_longest(views, stages):
+            if compiles and effects and effects.noise is not None:
+                torch._dynamo.mark_dynamic(effects.noise, 0)
+            run = compiled if view_stages else finish
+            finished.append(run(pixels, labels, mixes, effects, view_stages))
+        _, partner_labels, mix_weight = finished[0]
+        yield Batch(
+            views=[images for images, _, _ in finished],
+            labels=labels if mixes is None else labels[: len(rows.samples)],
+            counted=len(rows.samples),
+            fields=fields or {},
+            samples=rows.samples,
+            geometries=rows.geometries,
+            partner_labels=partner_labels,
+            mix_weight=mix_weight,
+            bad=rows.bad,
+        )
 
 
 def _copy(batches: Iterator[HostBatch], device: torch.device) -> Iterator[HostBatch]:

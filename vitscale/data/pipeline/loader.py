@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from vitscale.config import DataConfig
 from vitscale.data.pipeline.batches import HostBatch, HostBatches
-from vitscale.data.pipeline.device import Batch, Vet, device_batches
+from vitscale.data.pipeline.device import Vet, device_batches
+from vitscale.data.sample import Batch
 from vitscale.errors import Failure, UserError
 from vitscale.runtime.launcher import cpus_per_rank
 from vitscale.runtime.processes import die_with, forking_workers, keep_freed_memory
@@ -95,7 +96,7 @@ class Loader:
                 raise batch
             # The worker will write there again. For a GPU, pinning has copied them already.
             is_shared = self.workers and not self._loader.pin_memory
-            yield batch._replace(pixels=batch.pixels.clone()) if is_shared else batch
+            yield batch.with_pixels(batch.pixels.clone()) if is_shared else batch
             asked = time.perf_counter()
 
 
@@ -122,7 +123,7 @@ class _ReadingAhead(torch.utils.data.Dataset[HostBatch | Failure]):
         if get_worker_info() is None:
             return batch
         small = tree_map_only(Tensor, _for_the_queue, batch)
-        return small._replace(pixels=self._in_shared_memory(batch.pixels))
+        return small.with_pixels(self._in_shared_memory(batch.pixels))
 
     def _in_shared_memory(self, pixels: Tensor) -> Tensor:
         """Buffers take turns, as new pages would cost a seventh of a small image's time."""

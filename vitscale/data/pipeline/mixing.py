@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vitscale.config import AugmentConfig
 from vitscale.config.model import Size
-from vitscale.data.io.images import Box
+from vitscale.data.sample import Box
 
 
 class PairMix(NamedTuple):

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from vitscale.config import DataConfig
 from vitscale.config.model import Size
-from vitscale.data.io.images import Box, decode
+from vitscale.data.io.images import decode
+from vitscale.data.sample import Box, Geometry
 
 _LONGEST_ASPECT = 64
 
@@ -33,35 +34,48 @@ def flip(pixels: np.ndarray) -> np.ndarray:
     return torch.from_numpy(pixels).flip(1).numpy()  # many times faster than numpy's or Pillow's
 
 
-def center_crop(
-    image: Image.Image, size: Size, fraction: float, interpolation: str, squash: bool = False
-) -> np.ndarray:
-    """Resize, then crop: timm's evaluation pixels exactly."""
-    larger = int(size[0] / fraction), int(size[1] / fraction)
-    if squash:
-        pixels = np.array(image.resize(larger[::-1], Image.Resampling[interpolation.upper()]))
+def covering(width: int, height: int, size: Size) -> Geometry:
+    """Resize an image, keeping its aspect, to the least that covers `size`."""
+    # Of a thin strip only the middle is taken, or it would grow to gigabytes.
+    w, h = (min(side, _LONGEST_ASPECT * min(width, height)) for side in (width, height))
+    left, top = (width - w) // 2, (height - h) // 2
+    if size[0] == size[1]:  # timm rounds down for a square, and to the nearest otherwise.
+        resized = int(size[0] * h / min(w, h)), int(size[0] * w / min(w, h))
     else:
-        pixels = cover(image, larger, interpolation)
-    top, left = round((pixels.shape[0] - size[0]) / 2), round((pixels.shape[1] - size[1]) / 2)
-    return pixels[top : top + size[0], left : left + size[1]]
+        zoom = min(h / size[0], w / size[1])
+        resized = round(h / zoom), round(w / zoom)
+    whole = height, width
+    return Geometry(whole, whole, (left, top, left + w, top + h), resized, (0, 0), size)
 
 
-def cover(image: Image.Image, size: Size, interpolation: str) -> np.ndarray:
-    """The least that covers `size` and keeps its aspect."""
-    if max(image.size) > _LONGEST_ASPECT * min(image.size):  # a thin strip would grow to gigabytes
-        width, height = (min(side, _LONGEST_ASPECT * min(image.size)) for side in image.size)
-        left, top = (image.width - width) // 2, (image.height - height) // 2
-        image = image.crop((left, top, left + width, top + height))
-    if size[0] == size[1]:  # timm rounds down for a square, and to the nearest otherwise
-        width, height = (int(size[0] * side / min(image.size)) for side in image.size)
-    else:
-        zoom = min(image.height / size[0], image.width / size[1])
-        width, height = (round(side / zoom) for side in image.size)
-    return np.array(image.resize((width, height), Image.Resampling[interpolation.upper()]))
+def centre_crop(width: int, height: int, size: Size, data: DataConfig) -> Geometry:
+    """Return evaluation's geometry, which gives exactly timm's pixels."""
+    larger = int(size[0] / data.center_crop), int(size[1] / data.center_crop)
+    geometry = covering(width, height, larger)
+    if data.resize == "squash":
+        geometry = geometry._replace(box=(0, 0, width, height), resized=larger)
+    top, left = (round((geometry.resized[axis] - size[axis]) / 2) for axis in (0, 1))
+    return geometry._replace(offset=(top, left), size=size)
 
 
-def evaluation_pixels(image: Image.Image, size: Size, data: DataConfig) -> np.ndarray:
-    return center_crop(image, size, data.center_crop, data.interpolation, data.resize == "squash")
+def resize_with_pillow(image: Image.Image, geometry: Geometry, interpolation: str) -> np.ndarray:
+    """Cut the geometry's box from the image, and resize it."""
+    if geometry.box != (0, 0, *image.size):
+        image = image.crop(geometry.box)
+    return np.array(image.resize(geometry.resized[::-1], Image.Resampling[interpolation.upper()]))
+
+
+def window(resized: np.ndarray, geometry: Geometry, padding: int = 0) -> np.ndarray:
+    """Cut the view from the resized pixels, which have this much padding on each side."""
+    (top, left), (height, width) = geometry.offset, geometry.size
+    return resized[padding + top :][:height, padding + left :][:, :width]
+
+
+def evaluation_view(
+    image: Image.Image, size: Size, data: DataConfig
+) -> tuple[np.ndarray, Geometry]:
+    geometry = centre_crop(*image.size, size, data)
+    return window(resize_with_pillow(image, geometry, data.interpolation), geometry), geometry
 
 
 @dataclass(frozen=True)
@@ -72,7 +86,7 @@ class EvalTransform:
     data: DataConfig
 
     def __call__(self, image: Image.Image) -> Tensor:
-        pixels = torch.from_numpy(evaluation_pixels(decode(image), self.size, self.data))
+        pixels = torch.from_numpy(evaluation_view(decode(image), self.size, self.data)[0])
         mean, std = (255 * torch.tensor(values) for values in (self.data.mean, self.data.std))
         return ((pixels - mean) / std).permute(2, 0, 1)
 

@@ -1,4 +1,4 @@
-"""The views of a training image, each decided by its seed alone."""
+"""The views of a training image. Each one's geometry is drawn from its seed, and then applied."""
 
 import inspect
 import random
@@ -12,134 +12,147 @@ from PIL import Image
 
 from vitscale.config import AugmentConfig, Config, DataConfig
 from vitscale.config.model import Size
-from vitscale.config.plugins import find, objective_class
-from vitscale.data.io.images import Box, Picture, as_picture, decode, decode_boxes
+from vitscale.config.plugins import find
+from vitscale.data.io.images import Picture, as_picture, decode, decode_boxes
 from vitscale.data.pipeline.photometric import Draws, Photometric, apply_draws, fill_colour
 from vitscale.data.pipeline.transforms import (
-    cover,
-    evaluation_pixels,
+    centre_crop,
+    covering,
     flip,
     random_box,
     random_box_by_height,
     resize,
+    resize_with_pillow,
     widest_box,
+    window,
 )
+from vitscale.data.sample import Box, Geometry
 from vitscale.errors import UserError
 
 
 class View(NamedTuple):
-    """One way to see a sample. An objective declares its own."""
+    """One way to crop and augment a sample. An objective may ask for several."""
 
     size: Size
     augment: AugmentConfig
 
     @classmethod
     def of(cls, config: Config, size: int | Size | None = None, **augment: Any) -> "View":
-        """The run's own, but for the size and the augment settings that are given."""
+        """Return the run's view, with the size and the augment settings that are given here."""
         sides = (size, size) if isinstance(size, int) else size or config.model.input_size
         return cls(sides, AugmentConfig.parse(dict(config.augment) | augment, section="augment"))
 
 
-def views_of(config: Config) -> list[View]:
-    views = list(objective_class(config).views(config))
-    if not views:
-        raise UserError(f"The objective {config.objective.name} declares no view.")
-    if len(views) > 1 and (config.augment.mixup or config.augment.cutmix):
-        raise UserError(
-            f"The objective {config.objective.name} has several views, which can't be mixed. "
-            "Set augment.mixup and augment.cutmix to 0."
-        )
-    return views
+ViewsOf = Callable[[Config], Sequence[View]]  # The views depend on the run's current image size.
+
+
+def single_view(config: Config) -> list[View]:
+    return [View.of(config)]
 
 
 class Crop(NamedTuple):
-    pixels: np.ndarray  # uint8 (height, width, 3), cropped and flipped
-    draws: Draws  # what is still to be done to them
+    pixels: np.ndarray  # They are uint8 (height, width, 3), and the geometry is applied to them.
+    draws: Draws  # This photometric augmentation is still to be applied.
+    geometry: Geometry | None  # A user's transform doesn't tell it.
 
 
 class Augmentation:
+    """The random policy of one view. Checkpoints rely on its draws and their order."""
+
     def __init__(self, config: AugmentConfig, data: DataConfig, size: Size) -> None:
         self.config = config
         self.data = data
         self.size = size
         self.transform = SeededTransform(config.transform, size) if config.transform else None
+        is_resized_crop = bool(config.crop_scale) and config.crop_padding is None
+        self.cuts_a_box = is_resized_crop and not self.transform
         self._photometric = Photometric(config, data, size)
 
     def __call__(self, image: Picture, seed: int) -> np.ndarray:
-        """One finished view."""
-        return apply_draws(*crops_of(image, [(self, seed)])[0])
+        """Return one finished view."""
+        crop = crops_of(image, [(self, seed)])[0]
+        return apply_draws(crop.pixels, crop.draws)
 
-    @property
-    def cuts_a_box(self) -> bool:
-        config = self.config
-        return bool(config.crop_scale) and config.crop_padding is None and not self.transform
+    def draw(self, width: int, height: int, rng: random.Random) -> Geometry:
+        """Draw the geometry for an image of this size. What is turned off draws nothing."""
+        config, crop = self.config, self._draw_crop(width, height, rng)
+        is_square = self.size[0] == self.size[1]
+        return Geometry(
+            *crop[:6],
+            flip=rng.random() < config.flip,
+            vertical_flip=bool(config.vertical_flip) and rng.random() < config.vertical_flip,
+            quarter_turns=rng.randrange(0, 4, 1 if is_square else 2) if config.quarter_turns else 0,
+            angle=rng.uniform(-config.rotation, config.rotation) if config.rotation else 0.0,
+        )
 
-    def box(self, width: int, height: int, rng: random.Random) -> Box:
-        config, aspect = self.config, self.size[1] / self.size[0]
-        assert config.crop_scale
+    def _draw_crop(self, width: int, height: int, rng: random.Random) -> Geometry:
+        config, size = self.config, self.size
+        if (padding := config.crop_padding) is not None:
+            geometry = covering(width, height, size)
+            slack = (geometry.resized[axis] + 2 * padding - size[axis] for axis in (0, 1))
+            top, left = (rng.randint(0, most) - padding for most in slack)
+            return geometry._replace(offset=(top, left))
+        if not config.crop_scale:
+            return centre_crop(width, height, size, self.data)
+        aspect, whole = size[1] / size[0], (height, width)
         ratio = aspect * config.crop_ratio[0], aspect * config.crop_ratio[1]
         draw = random_box if config.crop_by == "area" else random_box_by_height
-        box = draw(width, height, config.crop_scale, ratio, rng)
-        return box or widest_box(width, height, ratio)
+        box = draw(width, height, config.crop_scale, ratio, rng) or widest_box(width, height, ratio)
+        return Geometry(whole, whole, box, size, (0, 0), size)
 
-    def cutter(self, picture: Image.Image) -> Callable[[random.Random], np.ndarray]:
-        """What all its crops of one picture have in common is done once."""
-        data, size = self.data, self.size
-        if transform := self.transform:
-            return lambda rng: transform(picture, rng.getrandbits(32))
-        if self.cuts_a_box:
-            return lambda rng: resize(
-                np.array(picture.crop(self.box(*picture.size, rng))), size, data.interpolation
-            )
-        if (padding := self.config.crop_padding) is None:
-            centre = evaluation_pixels(picture, size, data)
-            return lambda _: centre.copy()
-        whole = cover(picture, size, data.interpolation)
-        whole = np.pad(whole, ((padding, padding), (padding, padding), (0, 0)), "reflect")
-
-        def window(rng: random.Random) -> np.ndarray:
-            top, left = (rng.randint(0, whole.shape[axis] - size[axis]) for axis in (0, 1))
-            return whole[top : top + size[0], left : left + size[1]].copy()
-
-        return window
-
-    def finish(self, pixels: np.ndarray, rng: random.Random) -> Crop:
+    def crops(self, picture: Image.Image, rngs: Sequence[random.Random]) -> list[Crop]:
+        """Make a crop with each generator. A picture that they all resize alike is resized once."""
+        interpolation, padding = self.data.interpolation, self.config.crop_padding or 0
         if self.transform:
-            return Crop(pixels, Draws())
-        is_flipped = rng.random() < self.config.flip
-        pixels = self._turned(flip(pixels) if is_flipped else pixels, rng)
-        return Crop(pixels, self._photometric.draw(rng))
+            return [Crop(self.transform(picture, r.getrandbits(32)), Draws(), None) for r in rngs]
+        geometries = [self.draw(*picture.size, rng) for rng in rngs]
+        if self.cuts_a_box:
+            boxes = (np.array(picture.crop(geometry.box)) for geometry in geometries)
+            cut = [resize(box, self.size, interpolation) for box in boxes]
+        else:
+            whole = resize_with_pillow(picture, geometries[0], interpolation)
+            if padding:
+                whole = np.pad(whole, ((padding, padding), (padding, padding), (0, 0)), "reflect")
+            cut = [window(whole, geometry, padding).copy() for geometry in geometries]
+        return list(map(self.finish, cut, geometries, rngs))
 
-    def _turned(self, pixels: np.ndarray, rng: random.Random) -> np.ndarray:
-        """What is off draws nothing, so that other runs keep their draws."""
-        config, data = self.config, self.data
-        if config.vertical_flip and rng.random() < config.vertical_flip:
+    def finish(self, pixels: np.ndarray, geometry: Geometry, rng: random.Random) -> Crop:
+        """Flip and turn the cut pixels, and draw their photometric augmentation."""
+        if geometry.flip:
+            pixels = flip(pixels)
+        if geometry.vertical_flip:
             pixels = pixels[::-1].copy()
-        if config.quarter_turns:
-            turns = rng.randrange(0, 4, 1 if self.size[0] == self.size[1] else 2)
-            pixels = np.rot90(pixels, turns).copy()
-        if config.rotation:
-            angle, how = rng.uniform(-config.rotation, config.rotation), data.interpolation.upper()
-            picture = Image.fromarray(pixels)
-            pixels = np.array(
-                picture.rotate(angle, Image.Resampling[how], fillcolor=fill_colour(data))
-            )
-        return pixels
+        if geometry.quarter_turns:
+            pixels = np.rot90(pixels, geometry.quarter_turns).copy()
+        if geometry.angle:
+            how, fill = Image.Resampling[self.data.interpolation.upper()], fill_colour(self.data)
+            pixels = np.array(Image.fromarray(pixels).rotate(geometry.angle, how, fillcolor=fill))
+        return Crop(pixels, self._photometric.draw(rng), geometry)
 
 
 def crops_of(image: Picture, wanted: Sequence[tuple[Augmentation, int]]) -> list[Crop]:
-    """One for each augmentation and seed, from one decode."""
-    drawn = [(augment, random.Random(seed)) for augment, seed in wanted]
-    data = drawn[0][0].data
-    if all(augment.cuts_a_box for augment, _ in drawn):
-        boxes = decode_boxes(
-            image, lambda w, h: [a.box(w, h, rng) for a, rng in drawn], data.decode_side
-        )
-        pairs = zip(boxes, drawn, strict=True)
-        return [a.finish(resize(box, a.size, data.interpolation), rng) for box, (a, rng) in pairs]
-    picture = decode(image, data.decode_side)
-    cutters = {augment: augment.cutter(picture) for augment in dict(drawn)}
-    return [augment.finish(cutters[augment](rng), rng) for augment, rng in drawn]
+    """Make a crop for each augmentation and seed, from one decode of the image."""
+    views = [view for view, _ in wanted]
+    rngs, data = [random.Random(seed) for _, seed in wanted], views[0].data
+    if not all(view.cuts_a_box for view in views):
+        picture, made = decode(image, data.decode_side), {}
+        for view in dict.fromkeys(views):
+            its_rngs = [rng for rng, other in zip(rngs, views, strict=True) if other is view]
+            made[view] = iter(view.crops(picture, its_rngs))
+        return [next(made[view]) for view in views]
+
+    # The boxes are drawn from the header's size, so that the rows below them needn't be decoded.
+    geometries: list[Geometry] = []
+
+    def draw_boxes(width: int, height: int) -> list[Box]:
+        geometries.extend(v.draw(width, height, rng) for v, rng in zip(views, rngs, strict=True))
+        return [geometry.box for geometry in geometries]
+
+    boxes = decode_boxes(image, draw_boxes, data.decode_side)
+    return [
+        view.finish(resize(box, view.size, data.interpolation), geometry, rng)
+        for view, box, geometry, rng in zip(views, boxes, geometries, rngs, strict=True)
+    ]
 
 
 class SeededTransform:

@@ -13,10 +13,11 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from vitscale.config import Config
 from vitscale.data.io.images import Undecodable, decode, open_image
-from vitscale.data.problems import Problem
+from vitscale.data.problems import Problem, any_fatal
 from vitscale.data.sets.dataset import Dataset
-from vitscale.data.sets.label_checks import odd_classes, unshuffled_runs
-from vitscale.data.sets.splits import data_notes, settle_classes, too_few
+from vitscale.data.sets.label_checks import odd_classes, too_few, unshuffled_runs
+from vitscale.data.sets.matching import match_sets
+from vitscale.data.sets.opening import data_notes
 from vitscale.data.sets.subsets import training_subset
 from vitscale.data.sets.vetting import too_many_undecodable, vet
 from vitscale.errors import UserError
@@ -101,7 +102,7 @@ class Report:
 
     @property
     def training_would_start(self) -> bool:
-        return not any(problem.stops_training for problem in self.problems)
+        return not any_fatal(self.problems)
 
 
 def check(
@@ -110,15 +111,15 @@ def check(
     problems = train.problems + (val.problems if val is not None else [])
     classes, notes = 0, data_notes(train, val)
     if labelled:
-        classes, of_labels = settle_classes(train, val, config.model.num_classes)
+        train, val, classes, of_labels = match_sets(train, val, config.model.num_classes)
         problems += of_labels
-        if not any(problem.stops_training for problem in problems):
+        if not any_fatal(problems):
             problems += odd_classes(train, may_be_one=classes > 1)
     if len(train) and "batch_size" in config.train.model_fields_set:
-        is_sound = not any(problem.stops_training for problem in problems)
+        is_sound = not any_fatal(problems)
         subset = training_subset(train, config.data) if is_sound else train
         problems += too_few(len(subset), config.train.batch_size)
-    problems += unshuffled_runs(train)
+    problems += unshuffled_runs(train, config.data.run_length)
 
     limit = None if decode_all else IMAGES_TRIED
     of_train = _describe(train, labelled, limit)

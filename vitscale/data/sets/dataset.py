@@ -1,10 +1,10 @@
-"""A set of samples, with their labels as numbers."""
+"""A set of samples with their labels. It never changes once it is opened."""
 
-import copy
 import hashlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -12,152 +12,87 @@ import numpy as np
 
 from vitscale.config.run import Task
 from vitscale.data.io.images import Picture, Undecodable, at_white_level, decode
-from vitscale.data.labels.class_lists import given_class_list
-from vitscale.data.labels.classes import Labels
-from vitscale.data.labels.lists import SEPARATORS, NameLists, guess_task, read_values
+from vitscale.data.labels.classes import ClassNumbers
+from vitscale.data.labels.kinds import LabelColumn, Labels, Values, WrittenLabels
 from vitscale.data.problems import Problem
-from vitscale.data.sources.base import DataSource, LabelColumn, Pending
+from vitscale.data.sources.base import DataSource, Pending
+from vitscale.data.sources.spec import SetSpec
 from vitscale.errors import UserError
 
-_FINGERPRINTED_IMAGES = 64
+_FINGERPRINTED_SAMPLES = 64
 _ROWS_AT_A_TIME = 2**20
 
 
+@dataclass(frozen=True, eq=False)
 class Dataset:
-    """Labels are not required here: `with_classes` does that, for the objectives that need them."""
+    """A source's samples, or some of them, numbered from 0.
 
-    def __init__(self, source: DataSource) -> None:
-        self.source = source
-        self.data = source.data
-        self.problems, self.notes = list(source.problems), list(source.notes)
-        self._doubts: list[Problem] = []
-        self._column = source.label_column()
-        self._places = self._column.places
-        self._subset: np.ndarray | None = None  # each sample's number in the source
-        self._own_list = list(source.class_names) if source.class_names is not None else None
-        self._given_list = given_class_list(source.data)
-        self.outputs = 0  # of the head, once `targets` are to be rows
-        self.read_as(self.data.task or source.task or self._guess_task())
-        if not len(self) and not self.problems:
-            self.problems.append(Problem(f"There are no samples at {source.file_of(0)}."))
+    Missing or faulty labels don't stop it from opening, since some objectives need none. They are
+    listed in `label_problems`.
+    """
+
+    source: DataSource
+    spec: SetSpec
+    labels: Labels
+    problems: list[Problem]
+    notes: list[str]
+    indices: np.ndarray | None = None  # In a subset, these are the samples' numbers in the source.
+
+    @classmethod
+    def of(cls, source: DataSource, spec: SetSpec) -> Self:
+        """Read a source's labels, and return the set of all its samples."""
+        column, stated_task = source.label_column(), spec.task or source.task
+        labels = written_labels(source, spec, column, source.class_names).read_as(stated_task)
+        problems, notes = list(source.problems), list(source.notes)
+        if not stated_task and labels.task != "single_label":
+            example = max(column.categories[:9], key=len)[:80]
+            notes.append(f"With labels such as {example}, data.task is {labels.task}.")
+        if not len(column.codes) and not problems:
+            problems.append(Problem(f"There are no samples at {source.file_of(0)}."))
+        return cls(source, spec, labels, problems, notes)
 
     def __len__(self) -> int:
-        return len(self._places)
-
-    def read_as(
-        self, task: Task, class_names: Sequence[str] | None = None, separators: str = SEPARATORS
-    ) -> None:
-        """`class_names` are those that it will be matched to."""
-        self.task, column = task, self._column
-        written, self._of_values, firsts = column.distinct, list[Problem](), list[int]()
-
-        def blame(place: int, message: str) -> Problem:
-            return self._blame(firsts[place] if firsts else place, message)
-
-        if task == "multi_label":
-            known = class_names or self._own_list or self._given_list or ()
-            self._lists = lists = NameLists(written, known, "" if column.are_names else separators)
-            written, firsts = lists.names, lists.first_labels
-        elif task == "regression":
-            (self._values, self._of_values), written = read_values(written, blame), []
-            if len(titles := self._own_list or []) == 1 < (outputs := self._values.shape[1]):
-                self._own_list = [f"{titles[0]}_{n}" for n in range(outputs)]  # a column of lists
-        self.classes = Labels(written, column.are_names, self._own_list, self._given_list, blame)
-
-    def require_one_class(self, what: str) -> None:
-        if self.task != "single_label":
-            raise UserError(f"{what} needs one class for each image, but data.task is {self.task}.")
+        return len(self._codes)
 
     def subset(self, samples: np.ndarray) -> Self:
-        """Of a whole set, with all of its classes. `samples` ascend."""
-        part = copy.copy(self)
-        part._subset, part._places = samples, self._places[samples]
-        vars(part).pop("fingerprint", None)
-        return part
+        """Return a view of these sorted sample indices. It keeps the full class list."""
+        return replace(self, indices=self.source_indices[samples] if self.is_subset else samples)
 
-    @property
-    def class_names(self) -> list[str] | None:
-        return self.classes.class_names
+    def with_labels(self, labels: Labels | None = None, **changes: Any) -> Self:
+        """Return the same samples with other labels, or with these changes to their own."""
+        return replace(self, labels=replace(labels or self.labels, **changes))
 
-    @property
-    def label_problems(self) -> list[Problem]:
-        doubts = self._doubts if self.task == "single_label" else []
-        own = doubts or self.classes.problems + self._of_values
-        return self.source.label_problems() + own if len(self) else []
-
-    def labels(self, samples: np.ndarray | slice) -> np.ndarray:
-        """Each one's class, or -1 if it hasn't exactly one."""
-        places = self._places[samples]
-        if self.task != "single_label":
-            return np.full(places.shape, -1, np.int64)
-        return self.classes.numbers[places]
-
-    def label(self, sample: int) -> int:
-        return int(self.labels(np.array([sample]))[0])
-
-    def targets(self, samples: np.ndarray) -> np.ndarray:
-        """What a batch holds: `labels`, or float32 (samples, outputs)."""
-        if self.task == "single_label" or not self.outputs:
-            return self.labels(samples)
-        if self.task == "regression":
-            return self.values(samples)
-        marks = np.zeros((len(samples), self.outputs), np.float32)
-        marks[self._pairs(self._places[samples], self.classes.numbers)] = 1
-        return marks
-
-    def values(self, samples: np.ndarray | slice) -> np.ndarray:
-        """A regression's (samples, outputs)."""
-        return self._values[self._places[samples]]
-
-    def numbers_of(self, sample: int) -> list[Any]:
-        """Its classes, or a regression's values."""
-        if self.task == "regression":
-            return [float(str(value)) for value in self._values[self._places[sample]]]
-        return sorted(self._pairs(self._places[[sample]], self.classes.numbers)[1].tolist())
-
-    def numbered_column(self) -> LabelColumn:
-        """The whole set's, with the classes' numbers in place of how they were written."""
-
-        def numbered(sample: int) -> str:
-            numbers = self.numbers_of(sample)
-            return str([*numbers, 0][0] if self.task == "single_label" else numbers)
-
-        distinct = list(map(numbered, self._column.first_samples))
-        return self._column._replace(distinct=distinct, are_names=False)
-
-    def label_text(self, sample: int, class_names: Sequence[str] | None = None) -> str:
-        if self._places[sample] < 0:
-            return ""
-        name = class_names.__getitem__ if class_names else self.classes.name
-        return "|".join(map(str if self.task == "regression" else name, self.numbers_of(sample)))
-
-    def class_counts(self, weights: np.ndarray | None = None) -> np.ndarray:
-        """The samples of each class up to the last that has any, or the sum of their weights."""
-        of_labels = np.bincount(self._places + 1, weights, 1 + len(self._column.distinct))[1:]
-        labels, classes = self._pairs(np.arange(len(of_labels)), self.classes.numbers)
-        return np.bincount(classes, of_labels[labels])
-
-    def read(self, sample: int) -> Picture:
-        return at_white_level(self.source.read(self._in_source(sample)), self.data.white_level)
-
-    def request(self, samples: Sequence[int]) -> list[Pending]:
-        def scaled(read: Pending) -> Picture:
-            return at_white_level(read(), self.data.white_level)
-
-        pending = self.source.request([self._in_source(sample) for sample in samples])
-        return [partial(scaled, each) for each in pending] if self.data.white_level else pending
+    def without_fields(self) -> Self:
+        return replace(self, spec=replace(self.spec, fields={}))
 
     @property
     def is_subset(self) -> bool:
-        return self._subset is not None
+        return self.indices is not None
 
-    def examples_of_rarest_classes(self, most: int) -> list[int]:
-        """Return a sample of each of at most that many labels, in ascending order."""
-        if self.is_subset:
-            _, firsts, counts = np.unique(self._places, return_index=True, return_counts=True)
-        else:
-            firsts, counts = np.array(self._column.first_samples), np.array(self._column.counts)
-        return sorted(firsts[np.argsort(counts, kind="stable")[:most]].tolist())
+    @property
+    def source_indices(self) -> np.ndarray:
+        return np.arange(len(self)) if self.indices is None else self.indices
+
+    # The images and the fields.
+
+    def read(self, sample: int) -> Picture:
+        return at_white_level(self.source.read(self._in_source(sample)), self.spec.white_level)
+
+    def request(self, samples: Sequence[int]) -> list[Pending]:
+        """Ask for these images. Return a function for each, which waits for it."""
+
+        def scaled(read: Pending) -> Picture:
+            return at_white_level(read(), self.spec.white_level)
+
+        pending = self.source.request([self._in_source(sample) for sample in samples])
+        return [partial(scaled, read) for read in pending] if self.spec.white_level else pending
+
+    def request_fields(self, samples: Sequence[int]) -> dict[str, list[Callable[[], Any]]]:
+        """Ask for these samples' fields. By field, return a function for each raw value."""
+        return {
+            name: self.source.request_field(list(map(self._in_source, samples)), kind.stored_as)
+            for name, kind in self.spec.fields.items()
+        }
 
     def key(self, sample: int) -> str:
         return self.source.key(self._in_source(sample))
@@ -167,91 +102,155 @@ class Dataset:
 
     @property
     def sizes(self) -> np.ndarray | None:
-        sizes = self.source.sizes()
-        return sizes if sizes is None or self._subset is None else sizes[self._subset]
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """It follows the samples and their order, but not paths, times or how they are sharded."""
-        digest, parts = hashlib.sha256(), 1 + len(self) // _ROWS_AT_A_TIME
-        for part in () if (sizes := self.sizes) is None else np.array_split(sizes, parts):
-            digest.update(part.tobytes())
-        codes = self._codes(self.classes.own_numbers)
-        for part in np.array_split(self._places, parts):
-            digest.update(codes[part].astype("<i4").tobytes())
-        spread = np.linspace(0, len(self) - 1, _FINGERPRINTED_IMAGES, dtype=int)
-        for pending in self.request(spread.tolist()):
-            with suppress(Undecodable):
-                image = pending()
-                digest.update(image if isinstance(image, bytes) else decode(image).tobytes())
-        self.source.cancel_requests()
-        return f"{len(self):,} samples ({digest.hexdigest()[:16]})"
-
-    def files(self, as_matched: bool) -> list[tuple[str, int, str]]:
-        """The source's, each with a checksum that covers its samples' sizes and labels too.
-
-        `as_matched` takes the labels as they are numbered by the training set's class list.
-        """
-        numbers = self._codes(self.classes.numbers if as_matched else self.classes.own_numbers)
-        files, start, sizes = [], 0, self.source.sizes()
-        for name, count, checksum in self.source.files():
-            own, start = slice(start, start + count), start + count
-            labels = numbers[self._column.places[own]].astype("<i4")
-            for part in labels, labels[:0] if sizes is None else sizes[own]:
-                checksum = zlib.crc32(part.tobytes(), checksum)
-            files.append((name, count, f"{checksum:08x}"))
-        return files
+        """The bytes of each image, if the source knows them without reading it."""
+        return self._of_subset(self.source.sizes())
 
     def undecodable(self, sample: int, reason: str) -> Problem:
         message = f"can't be decoded: {reason}."
         return Problem(message, self.file_of(sample), self.key(sample), stops_training=False)
 
-    def _guess_task(self) -> Task:
-        column = self._column
-        labels = [] if column.are_names else column.distinct
-        task, doubted = guess_task(labels, self._own_list or self._given_list or ())
-        if doubted is not None:
-            message = (
-                f"has the label {labels[doubted]!r}, which could be one class or several. Set "
-                "data.task to single_label or multi_label."
-            )
-            self._doubts = [self._blame(doubted, message)]
-        if task != "single_label":
-            self.notes.append(
-                f"With labels such as {max(labels[:9], key=len)[:80]}, data.task is {task}."
-            )
-        return task
-
-    def _pairs(self, places: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each class in those distinct labels: which of them has it, and its number."""
-        rows, names = np.arange(len(places)), places
-        if self.task != "single_label":
-            rows, names = (
-                self._lists.pairs(places) if self.task == "multi_label" else (rows[:0],) * 2
-            )
-        is_known = numbers[names] >= 0
-        return rows[is_known], numbers[names][is_known]
-
-    def _codes(self, numbers: np.ndarray) -> np.ndarray:
-        """For each distinct label, a number that follows its meaning and not its spelling."""
-        if self.task == "single_label":
-            return numbers
-        if self.task == "regression":
-            return np.array([zlib.crc32(row.tobytes()) for row in self._values])
-        codes = np.zeros(len(self._column.distinct) + 1, np.int64)
-        labels, classes = self._pairs(np.arange(len(codes) - 1), numbers)
-        np.add.at(codes, labels, (classes + 1) ** 2 * 2_654_435_761 % (2**31 - 1))
-        return codes
+    # The labels.
 
     @property
-    def numbers_in_source(self) -> np.ndarray:
-        return np.arange(len(self)) if self._subset is None else self._subset
+    def task(self) -> Task:
+        return self.labels.task
+
+    @property
+    def classes(self) -> ClassNumbers:
+        return self.labels.classes
+
+    @property
+    def class_names(self) -> list[str] | None:
+        return self.classes.class_names
+
+    @property
+    def outputs(self) -> int:
+        """The size of the head that the labels are matched to, or 0."""
+        return self.labels.outputs
+
+    @property
+    def label_problems(self) -> list[Problem]:
+        return self.source.label_problems() + self.labels.problems if len(self) else []
+
+    def require_one_class(self, what: str) -> None:
+        if self.task != "single_label":
+            raise UserError(f"{what} needs one class for each image, but data.task is {self.task}.")
+
+    def classes_of(self, samples: np.ndarray | slice) -> np.ndarray:
+        """Return each sample's class, or -1 if it hasn't exactly one."""
+        return self.labels.single_classes(self._codes[samples])
+
+    def label(self, sample: int) -> int:
+        return int(self.classes_of(np.array([sample]))[0])
+
+    def targets(self, samples: np.ndarray) -> np.ndarray:
+        """Return a batch's labels: classes (samples,), or float32 (samples, outputs)."""
+        return self.labels.collate(self._codes[samples])
+
+    def values(self, samples: np.ndarray | slice) -> np.ndarray:
+        """Return a regression's targets (samples, outputs)."""
+        assert isinstance(self.labels, Values)
+        return self.labels.values[self._codes[samples]]
+
+    def numbers_of(self, sample: int) -> list[Any]:
+        """Return the sample's class numbers, or its values."""
+        return self.labels.numbers_of(self._codes[sample])
+
+    def label_text(self, sample: int, class_names: Sequence[str] | None = None) -> str:
+        code = self._codes[sample]
+        return "" if code < 0 else self.labels.as_text(code, class_names)
+
+    def class_counts(self, weights: np.ndarray | None = None) -> np.ndarray:
+        """Count the samples of each class, or sum their weights, up to the last class with any."""
+        by_code = np.bincount(self._codes + 1, weights, 1 + len(self._column.categories))[1:]
+        codes, classes = self.labels.memberships(np.arange(len(by_code)))
+        return np.bincount(classes, by_code[codes])
+
+    def examples_of_rarest_classes(self, most: int) -> list[int]:
+        """Return a sample of each of at most that many labels, in ascending order."""
+        if self.is_subset:
+            _, firsts, counts = np.unique(self._codes, return_index=True, return_counts=True)
+        else:
+            firsts, counts = np.array(self._column.first_samples), np.array(self._column.counts)
+        return sorted(firsts[np.argsort(counts, kind="stable")[:most]].tolist())
+
+    # What a resumed run compares. Checkpoints store these, so how they are computed is a format.
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """It follows the samples and their order, but not paths, times or how they are sharded."""
+        digest, parts = hashlib.sha256(), 1 + len(self) // _ROWS_AT_A_TIME
+        of_fields = (self._of_subset(self.source.field_sizes(n)) for n in self.spec.stored_fields)
+        for sizes in self.sizes, *of_fields:
+            for part in () if sizes is None else np.array_split(sizes, parts):
+                digest.update(part.tobytes())
+        checksums = self.labels.checksums(self.classes.unmatched_numbers)
+        for part in np.array_split(self._codes, parts):
+            digest.update(checksums[part].astype("<i4").tobytes())
+        spread = np.linspace(0, len(self) - 1, _FINGERPRINTED_SAMPLES, dtype=int).tolist()
+        for read in self.request(spread):
+            with suppress(Undecodable):
+                image = read()
+                digest.update(image if isinstance(image, bytes) else decode(image).tobytes())
+        for pending in self.request_fields(spread).values():
+            for read in pending:
+                with suppress(Undecodable):
+                    digest.update(_as_bytes(read()))
+        self.source.cancel_requests()
+        return f"{len(self):,} samples ({digest.hexdigest()[:16]})"
+
+    def files(self, as_matched: bool) -> list[tuple[str, int, str]]:
+        """List the source's files, each with a checksum of its samples' sizes and labels too.
+
+        `as_matched` takes the labels as they are numbered by the training set's class list.
+        """
+        numbers = self.classes.numbers if as_matched else self.classes.unmatched_numbers
+        checksums, sizes = self.labels.checksums(numbers), self.source.sizes()
+        files, start = [], 0
+        for name, count, checksum in self.source.files():
+            rows, start = slice(start, start + count), start + count
+            labels = checksums[self._column.codes[rows]].astype("<i4")
+            checksum = zlib.crc32(labels.tobytes(), checksum)
+            if sizes is not None:
+                checksum = zlib.crc32(sizes[rows].tobytes(), checksum)
+            files.append((name, count, f"{checksum:08x}"))
+        return files
+
+    @property
+    def _column(self) -> LabelColumn:
+        return self.labels.written.column
+
+    @cached_property
+    def _codes(self) -> np.ndarray:
+        return self._column.codes if self.indices is None else self._column.codes[self.indices]
+
+    def _of_subset(self, values: np.ndarray | None) -> np.ndarray | None:
+        return values if values is None or self.indices is None else values[self.indices]
 
     def _in_source(self, sample: int) -> int:
-        return int(sample if self._subset is None else self._subset[sample])
+        return int(sample if self.indices is None else self.indices[sample])
 
-    def _blame(self, label: int, message: str) -> Problem:
-        first, count = self._column.first_samples[label], self._column.counts[label]
-        if others := count - 1:
+
+def written_labels(
+    source: DataSource, spec: SetSpec, column: LabelColumn, class_names: Sequence[str] | None
+) -> WrittenLabels:
+    """Join a source's column of labels with its class lists."""
+
+    def problem_at(category: int, message: str) -> Problem:
+        first, others = column.first_samples[category], column.counts[category] - 1
+        if others:
             message += f" {others:,} more samples have that label."
-        return Problem(message, self.source.file_of(first), self.source.key(first))
+        return Problem(message, source.file_of(first), source.key(first))
+
+    stored_list = None if class_names is None else list(class_names)
+    return WrittenLabels(column, stored_list, spec.read_classes(), problem_at)
+
+
+def _as_bytes(raw: Any) -> bytes:
+    """Return the content of a field's raw value, which must be the same in every process."""
+    if isinstance(raw, dict):
+        raw = list(raw.items())
+    if isinstance(raw, list | tuple):
+        return b",".join(map(_as_bytes, raw))
+    array = np.asarray(raw)
+    return b"" if array.dtype == object else array.tobytes()  # An object's bytes are its address.

@@ -4,6 +4,7 @@ from itertools import combinations
 
 import numpy as np
 
+from vitscale.config.built_in import BUILT_IN
 from vitscale.credentials import redact
 from vitscale.data.problems import Problem
 from vitscale.data.sets.dataset import Dataset
@@ -13,12 +14,20 @@ from vitscale.data.sources.base import DataSource
 _LABELS_COMPARED = 100_000
 
 
-def unshuffled_runs(train: Dataset) -> list[Problem]:
+def too_few(samples: int, batch_size: int) -> list[Problem]:
+    message = (
+        f"The training data has {samples:,} samples, fewer than train.batch_size {batch_size:,}. "
+        "Lower the batch size."
+    )
+    return [Problem(message)] if samples < batch_size else []
+
+
+def unshuffled_runs(train: Dataset, run_length: int) -> list[Problem]:
     message = (
         "The training shards are sorted by class, so with data.run_length a batch would hold few "
         "classes. Shuffle them with `vitscale pack`, or set --data.run_length 1."
     )
-    return [Problem(message)] if train.data.run_length > 1 and _is_sorted_by_class(train) else []
+    return [Problem(message)] if run_length > 1 and _is_sorted_by_class(train) else []
 
 
 def files_in_common(train: Dataset, val: Dataset) -> int:
@@ -32,10 +41,10 @@ def _overlap(first: DataSource, second: DataSource) -> int:
 
 def table_conflicts(train: Dataset, val: Dataset | None) -> list[Problem]:
     """Keys that start again in each set would give one of them the labels of other images."""
-    sources, data = sources_of(train) + ([val.source] if val else []), train.data
+    sources, spec = sources_of(train) + ([val.source] if val else []), train.spec
     labelled = [(source, *source.table_rows) for source in sources if source.table_rows]
-    if data.labels and not labelled and sources[1:] and data.source in ("shards", "folders"):
-        return [Problem(f"The table {redact(data.labels)} names none of the images.")]
+    if spec.table and not labelled and sources[1:] and spec.source in BUILT_IN["data.source"]:
+        return [Problem(f"The table {redact(spec.table)} names none of the images.")]
     for (first, table, rows), (second, other, its_rows) in combinations(labelled, 2):
         shared = int((rows & its_rows).sum()) if table == other else 0
         if shared and not _overlap(first, second):
@@ -52,11 +61,12 @@ def table_conflicts(train: Dataset, val: Dataset | None) -> list[Problem]:
 
 def _is_sorted_by_class(samples: Dataset) -> bool:
     _, counts = np.unique(
-        samples.labels(slice(None, None, 1 + len(samples) // _LABELS_COMPARED)), return_counts=True
+        samples.classes_of(slice(None, None, 1 + len(samples) // _LABELS_COMPARED)),
+        return_counts=True,
     )
     if len(counts) < 2:
         return False
-    labels = samples.labels(slice(_LABELS_COMPARED))
+    labels = samples.classes_of(slice(_LABELS_COMPARED))
     by_chance = np.square(counts / counts.sum()).sum()
     return bool((labels[1:] == labels[:-1]).mean() > (1 + by_chance) / 2)
 
@@ -71,7 +81,7 @@ def odd_classes(train: Dataset, may_be_one: bool, is_packed: bool = False) -> li
         name = train.classes.name(used[0])
         message = f"All {len(train):,} training images have one class, {name!r}, so nothing can be"
         return [Problem(f"{message} learned from them alone. {fix}", stops_training=not may_be_one)]
-    is_stated = train.data.task or train.data.classes
+    is_stated = train.spec.task or train.spec.classes
     if len(used) > max(0.9 * len(train), 4) and not is_stated:
         message = (
             f"The {len(train):,} training images have {len(used):,} classes, about one each. {fix} "

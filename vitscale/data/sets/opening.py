@@ -1,33 +1,106 @@
-"""From paths to a dataset, through the source that reads them."""
+"""Opening one set through the source that reads it, and opening the sets that a run names."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
 
-from vitscale.config import DataConfig
+from vitscale.config import Config, DataConfig
+from vitscale.config.built_in import BUILT_IN
 from vitscale.config.plugins import find
-from vitscale.data.problems import refuse
+from vitscale.config.run import by_name
+from vitscale.data.problems import log_remarks, refuse
+from vitscale.data.sample import Field
 from vitscale.data.sets.dataset import Dataset
-from vitscale.data.sets.mixture import Mixture
-from vitscale.data.sources.base import DataSource, Role
-from vitscale.data.sources.folders import ImageFolders, holds_loose_images
+from vitscale.data.sets.label_checks import unshuffled_runs
+from vitscale.data.sets.matching import match_to_model
+from vitscale.data.sets.mixture import mix
+from vitscale.data.sources.base import DataSource
+from vitscale.data.sources.demo import demo_folders
+from vitscale.data.sources.folders import holds_loose_images
+from vitscale.data.sources.spec import SetSpec
+from vitscale.errors import UserError
 
-_DEFAULTS = DataConfig()
+log = logging.getLogger(__name__)
+
+Fields = Mapping[str, Field] | None
 
 
-def open_dataset(
-    paths: Sequence[str], data: DataConfig = _DEFAULTS, role: Role = "train", strict: bool = True
-) -> Dataset:
-    """Unless `strict`, what is damaged is left out and only listed in `problems`."""
-    if data.weights and role == "train":
-        source: DataSource = Mixture([Dataset(_source([p], data, role)) for p in paths], data)
+def open_dataset(spec: SetSpec, strict: bool = True) -> Dataset:
+    """Open a set. Unless `strict`, what is damaged is left out and only listed in `problems`."""
+    if spec.weights:
+        parts = [replace(spec, paths=(path,), weights=()) for path in spec.paths]
+        dataset = mix([open_dataset(part, strict=False) for part in parts], spec)
     else:
-        source = _source(paths, data, role)
-    dataset = Dataset(source)
+        dataset = Dataset.of(_open_source(spec), spec)
     if strict:
         refuse(dataset.problems)
     return dataset
 
 
-def _source(paths: Sequence[str], data: DataConfig, role: Role) -> DataSource:
-    if data.source == "shards" and paths and all(map(holds_loose_images, paths)):
-        return ImageFolders(paths, data, role)
-    return find("data.source", data.source)(paths, data, role)
+def _open_source(spec: SetSpec) -> DataSource:
+    name = spec.source
+    if name == "auto":
+        name = "folders" if spec.paths and all(map(holds_loose_images, spec.paths)) else "shards"
+    kind = find("data.source", name)
+    return kind(spec) if name in BUILT_IN["data.source"] else kind(spec.paths, spec.data, spec.role)
+
+
+def open_sets(
+    data: DataConfig, strict: bool, fields: Fields = None
+) -> tuple[Dataset, Dataset | None]:
+    """Open data.train, and data.val if there is one."""
+    train = open_dataset(SetSpec.of(data, "train", fields=fields), strict)
+    val = open_dataset(SetSpec.of(data, "val", fields=fields), strict) if data.val else None
+    return train, val
+
+
+def open_data(data: DataConfig, fields: Fields = None) -> tuple[Dataset, Dataset | None]:
+    """Open a run's two sets, or the demo's. Raise what would stop training, and log the rest."""
+    if not data.train and data.source not in ("auto", "shards"):
+        raise UserError(f"data.source is {data.source}, so give it data.train to read.")
+    if not data.train:
+        log.info("No --data.train was given, so this is the demo: a small set of drawn shapes.")
+        train_folder, val_folder = map(str, demo_folders())
+        data = data.model_copy(update={"train": (train_folder,), "val": (val_folder,)})
+    train, val = open_sets(data, strict=True, fields=fields)
+    refuse(unshuffled_runs(train, data.run_length))
+    log_remarks(data_notes(train, val), train.problems + (val.problems if val else []))
+    return train, val
+
+
+def open_evaluation_data(data: DataConfig, fields: Fields = None) -> Dataset:
+    """Open data.val for a command that doesn't train."""
+    spec = SetSpec.of(data, "val", fields=fields)
+    val = open_dataset(spec if data.train else spec.with_own_table(spec.table))
+    log_remarks(val.notes, val.problems)
+    return val
+
+
+def open_named_sets(
+    config: Config, class_names: list[str] | None, fields: Fields = None
+) -> dict[str, Dataset]:
+    """Open the sets of eval.sets, and match them to the model's classes if it has any.
+
+    data.labels doesn't label them, since they may use the same keys as the training set.
+    """
+    tables, sets = by_name(config.eval.set_labels), {}
+    for name, paths in by_name(config.eval.sets).items():
+        table = tables[name][-1] if name in tables else None
+        spec = SetSpec.of(config.data, "val", paths, fields).with_own_table(table)
+        spec = replace(spec, image_list=None, table_setting=f"eval.set_labels {name}=FILE")
+        try:
+            samples = open_dataset(spec)
+            log_remarks([f"{name}: {note}" for note in samples.notes], samples.problems)
+            if classes := config.model.classes:
+                task = config.data.task or "single_label"
+                samples, _ = match_to_model(samples, class_names, classes, task)
+        except UserError as error:
+            raise type(error)(f"The set {name} of eval.sets can't be scored. {error}") from error
+        sets[name] = samples
+    return sets
+
+
+def data_notes(train: Dataset, val: Dataset | None) -> list[str]:
+    if val is None:
+        return list(train.notes)
+    return [f"Training: {n}" for n in train.notes] + [f"Validation: {n}" for n in val.notes]

@@ -20,13 +20,14 @@ from vitscale.data.io.images import Undecodable, decode, has_image_suffix, open_
 from vitscale.data.problems import Problem, log_remarks, refuse
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.label_checks import odd_classes
+from vitscale.data.sets.matching import match_sets
 from vitscale.data.sets.opening import open_dataset
-from vitscale.data.sets.splits import settle_classes
 from vitscale.data.sets.vetting import unfit_images
 from vitscale.data.sources.folders import ImageFolders, holds_loose_images
 from vitscale.data.sources.index import checksum_of_packed
 from vitscale.data.sources.parquet import Parquet, find_parquet
 from vitscale.data.sources.side_files import Manifest, write_manifest
+from vitscale.data.sources.spec import SetSpec
 from vitscale.data.sources.tar import NO_LABEL, Sample, write_shard
 from vitscale.errors import UserError
 from vitscale.runtime.parallel import map_with_progress
@@ -63,11 +64,11 @@ def pack(
             for split, samples, labelled in _open(
                 str(source), data, not unlabelled, val_fraction, dest
             ):
-                _check(samples, labelled)
+                samples = _checked(samples, labelled)
                 refuse([] if white_level else unfit_images(samples, may_be_undecodable=True))
                 order = list(range(len(samples)))
                 random.Random(seed).shuffle(order)
-                classes = samples.labels(slice(None)) * labelled
+                classes = samples.classes_of(slice(None)) * labelled
                 parts = _hold_out(order, classes, val_fraction) if val_fraction else {split: order}
                 packer = _Packer(samples, labelled, _has_repeated_keys(samples), *options)
                 packed |= {dest / n: packer.write(draft / n, part) for n, part in parts.items()}
@@ -91,25 +92,36 @@ def _open(
         )
     for split, files in splits.items():
         with tempfile.TemporaryFile(dir=dest.parent) as spool:
-            rows = Parquet(files, data, spool, labelled, is_trusted="://" not in source)
+            spec = SetSpec.of(data, paths=list(map(str, files)))
+            rows = Parquet(spec, spool, labelled, is_trusted="://" not in source)
             is_hidden = labelled and len(splits) > 1 and not rows.has_labels
             if is_hidden:
                 log.info("The split %s has no labels.", split)
-            yield split if len(splits) > 1 else "", Dataset(rows), labelled and not is_hidden
-    if not splits and holds_loose_images(source):
-        yield "", Dataset(ImageFolders([source], data, "train", whole=True)), labelled
-    elif not splits:
-        yield "", open_dataset([source], data), labelled
+            yield (
+                split if len(splits) > 1 else "",
+                Dataset.of(rows, spec),
+                labelled and not is_hidden,
+            )
+    if splits:
+        return
+    spec = SetSpec.of(data, paths=[source])
+    if holds_loose_images(source):
+        yield "", Dataset.of(ImageFolders(spec, whole=True), spec), labelled
+    else:
+        yield "", open_dataset(spec), labelled
 
 
-def _check(samples: Dataset, labelled: bool) -> None:
+def _checked(samples: Dataset, labelled: bool) -> Dataset:
+    """Raise if the set can't be packed. Return it with its classes counted."""
     refuse(problems := samples.problems)
     if labelled:
-        problems = problems + settle_classes(samples, None, None)[1]
+        samples, _, _, label_problems = match_sets(samples, None)
+        problems = problems + label_problems
         refuse(problems)
         # A single class may be meant: for validation, or for a part of a mixture.
         problems += odd_classes(samples, may_be_one=True, is_packed=True)
     log_remarks(samples.notes, problems)
+    return samples
 
 
 def _has_repeated_keys(samples: Dataset) -> bool:

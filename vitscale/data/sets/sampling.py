@@ -22,12 +22,12 @@ class Quotas:
 
     def __init__(self, samples: Dataset, data: DataConfig) -> None:
         starts = samples.source.starts if isinstance(samples.source, Mixture) else [0]
-        sets = np.searchsorted(starts, samples.numbers_in_source, side="right") - 1
+        sets = np.searchsorted(starts, samples.source_indices, side="right") - 1
         classes = np.zeros_like(sets)
         if data.balance:
             refuse(samples.label_problems)
             samples.require_one_class("data.balance")
-            classes = samples.labels(slice(None))
+            classes = samples.classes_of(slice(None))
         codes = sets * (width := classes.max() + 1) + classes
         groups, self.sizes = np.unique(codes, return_counts=True)
         self.members = np.argsort(codes, kind="stable")

@@ -36,8 +36,8 @@ def training_subset(train: Dataset, data: DataConfig) -> Dataset:
 def places_in_class(samples: Dataset, seed: int) -> np.ndarray:
     """For each sample, how many of its class come before it in a shuffled order."""
     shuffled = _shuffled(len(samples), seed, len(samples))
-    by_class = shuffled[np.argsort(samples.labels(shuffled), kind="stable")]
-    labels, places = samples.labels(by_class), np.empty(len(samples), np.int32)
+    by_class = shuffled[np.argsort(samples.classes_of(shuffled), kind="stable")]
+    labels, places = samples.classes_of(by_class), np.empty(len(samples), np.int32)
     places[by_class] = np.arange(len(samples)) - np.searchsorted(labels, labels)
     return places
 

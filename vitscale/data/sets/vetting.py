@@ -51,7 +51,7 @@ def unfit_images(samples: Dataset, may_be_undecodable: bool = False) -> list[Pro
         except Undecodable as reason:
             failures[sample] = str(reason)
     too_many = [] if may_be_undecodable else too_many_undecodable(samples, failures, len(chosen))
-    return too_many or ([] if samples.data.white_level else _misscaled(samples, deep))
+    return too_many or ([] if samples.spec.white_level else _misscaled(samples, deep))
 
 
 # Images that can't be decoded.
@@ -69,7 +69,7 @@ def too_many_undecodable(
 ) -> list[Problem]:
     """Judge the reasons, by sample, that were found among `tried` images, or among all."""
     total, tried = len(samples), tried or len(samples)
-    allowed = undecodable_allowed(total, samples.data.max_undecodable)
+    allowed = undecodable_allowed(total, samples.spec.max_undecodable)
     if len(failures) < tried and not _exceeds(len(failures), tried, total, allowed):
         return []
     first = samples.undecodable(*min(failures.items())) if failures else None
@@ -83,11 +83,11 @@ def too_many_undecodable(
 
 def classes_without_images(train: Dataset) -> list[Problem]:
     """Return a problem if a class has no image that can be decoded. The rarest are tried."""
-    if train.task != "single_label" or not train.outputs or train.data.max_undecodable == 1:
+    if train.task != "single_label" or not train.outputs or train.spec.max_undecodable == 1:
         return []
     examples = train.examples_of_rarest_classes(_most_read(train, _CLASSES_TRIED))
     for sample in [n for n, image in _read(train, examples) if not _decodes(image)]:
-        rows = np.flatnonzero(train.labels(slice(_MOST_ROWS)) == (label := train.label(sample)))
+        rows = np.flatnonzero(train.classes_of(slice(_MOST_ROWS)) == (label := train.label(sample)))
         tries = np.linspace(0, len(rows) - 1, min(len(rows), _TRIES_IN_A_CLASS), dtype=int)
         if len(rows) and not any(_decodes(image) for _, image in _read(train, rows[tries])):
             return [class_without_images(train, label, sample)]
@@ -187,7 +187,7 @@ def _copies_in(train: Dataset, val: Dataset) -> tuple[list[int], int]:
     for place in np.random.default_rng(0).permutation(len(chosen)):
         candidates = rows[found == wanted[place]]
         if len(rows) > budget and len(candidates) > _MANY_OF_ONE_SIZE:
-            candidates = candidates[train.labels(candidates) == val.label(chosen[place])]
+            candidates = candidates[train.classes_of(candidates) == val.label(chosen[place])]
         if len(candidates) <= budget and len(both := compared | {*candidates.tolist()}) <= budget:
             compared = both
             looked_for.append(int(chosen[place]))

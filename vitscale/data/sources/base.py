@@ -1,9 +1,9 @@
 """The interface of a data source, which gives samples by number."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,28 +12,12 @@ from vitscale.config.plugins import Plugin
 from vitscale.config.run import Task
 from vitscale.credentials import redact_address
 from vitscale.data.io.images import Picture
+from vitscale.data.labels.kinds import LabelColumn
 from vitscale.data.problems import Problem
+from vitscale.data.sources.spec import Role
+from vitscale.errors import UserError
 
-Role = Literal["train", "val"]
-Pending = Callable[[], Picture]  # it waits for the image, if that is still on its way
-
-
-class LabelColumn(NamedTuple):
-    distinct: list[str]  # as they are written
-    places: np.ndarray  # each sample's among those, or -1
-    first_samples: Sequence[int] = ()  # of each distinct label
-    counts: Sequence[int] = ()
-    are_names: bool = False  # even if they look like numbers
-
-    @classmethod
-    def of(cls, labels: Iterable[str | None], are_names: bool = False) -> "LabelColumn":
-        seen: dict[str, int] = {}
-        each = (-1 if text is None else seen.setdefault(text, len(seen)) for text in labels)
-        places = np.fromiter(each, np.int32)
-        found, first, counts = np.unique(places, return_index=True, return_counts=True)
-        return cls(
-            list(seen), places, first[found >= 0].tolist(), counts[found >= 0].tolist(), are_names
-        )
+Pending = Callable[[], Picture]  # It waits for the image, if that is still on its way.
 
 
 class DataSource(Plugin):
@@ -69,6 +53,13 @@ class DataSource(Plugin):
         """For all samples, each one's class: a number or a name. With data.task, also lists."""
         return None
 
+    def read_field(self, sample: int, name: str) -> Any:
+        """Return the raw value of the field that is stored under `name`, the same each time."""
+        raise UserError(
+            f"The objective needs the field {name}, but the data source {type(self).__name__} "
+            "has no fields. Define its read_field(sample, name)."
+        )
+
     def key(self, sample: int) -> str:
         """What predictions and messages call it."""
         return str(sample)
@@ -79,6 +70,10 @@ class DataSource(Plugin):
         """A micro-batch at once. Fetching may start now."""
         return [partial(self.read, sample) for sample in samples]
 
+    def request_field(self, samples: Sequence[int], name: str) -> list[Callable[[], Any]]:
+        """Do for a field what `request` does for the images."""
+        return [partial(self.read_field, sample, name) for sample in samples]
+
     def cancel_requests(self) -> None:
         """Also before a fork, which threads don't survive."""
 
@@ -87,6 +82,10 @@ class DataSource(Plugin):
 
     def sizes(self) -> np.ndarray | None:
         """Of all images, in bytes, if that is known without reading them."""
+        return None
+
+    def field_sizes(self, name: str) -> np.ndarray | None:
+        """Do for a field what `sizes` does for the images."""
         return None
 
     def files(self) -> list[tuple[str, int, int]]:
@@ -103,10 +102,10 @@ class DataSource(Plugin):
         if len(self) and np.ndim(given[0]):
             return LabelColumn.of(json.dumps(np.asarray(each).tolist()) for each in given)
         labels = np.asarray(given)
-        distinct, first, places, counts = np.unique(labels, True, True, True)
+        categories, first, codes, counts = np.unique(labels, True, True, True)
         are_numbers = labels.dtype.kind in "biuf"
-        written = [str(v + 0 if are_numbers else v) for v in distinct.tolist()]
-        return LabelColumn(written, places, first.tolist(), counts.tolist())
+        written = [str(v + 0 if are_numbers else v) for v in categories.tolist()]
+        return LabelColumn(written, codes, first.tolist(), counts.tolist())
 
     def label_problems(self) -> list[Problem]:
         if (given := self.labels()) is None:

@@ -4,7 +4,6 @@ import os
 import stat
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import suppress
 from itertools import compress
 from pathlib import Path
@@ -12,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from vitscale.config import DataConfig
 from vitscale.data.io.images import (
     MAX_FILE_BYTES,
     SIGNATURE_BYTES,
@@ -22,11 +20,10 @@ from vitscale.data.io.images import (
     has_signature,
     is_visible,
 )
-from vitscale.data.io.locating import locate_file
 from vitscale.data.io.paths import LocalPath
-from vitscale.data.io.retries import RetryPolicy
 from vitscale.data.io.text import composed, is_plain_text
 from vitscale.data.labels.join import Lookup, NoLabel, NoRow
+from vitscale.data.labels.kinds import LabelColumn
 from vitscale.data.labels.metadata import (
     BY_FOLDER,
     METADATA,
@@ -35,16 +32,16 @@ from vitscale.data.labels.metadata import (
     read_metadata,
 )
 from vitscale.data.labels.tables import (
-    ColumnChoice,
     Table,
-    may_be_for_another_set,
     read_list,
     read_table,
 )
 from vitscale.data.problems import Problem, printable
-from vitscale.data.sources.base import DataSource, LabelColumn, Role
+from vitscale.data.sources.base import DataSource
 from vitscale.data.sources.discovery import is_shard_name
 from vitscale.data.sources.index import FOLDER, TABLE
+from vitscale.data.sources.scan import FieldPlace
+from vitscale.data.sources.spec import SetSpec
 from vitscale.data.sources.split_names import choose_subfolder, mixed_splits, split_in, splits_among
 from vitscale.errors import Fault, Unreachable, UserError
 
@@ -69,16 +66,16 @@ def holds_loose_images(path: str) -> bool:
 
 
 class ImageFolders(DataSource):
-    def __init__(
-        self, paths: Sequence[str], data: DataConfig, role: Role, whole: bool = False
-    ) -> None:
-        """Unless `whole`, of several splits only the one that suits `role` is read."""
-        super().__init__(paths, data, role)
+    def __init__(self, spec: SetSpec, whole: bool = False) -> None:
+        """Unless `whole`, of several splits only the one that suits the set's role is read."""
+        super().__init__(spec.paths, spec.data, spec.role)
+        self.spec, paths = spec, spec.paths
+        self._field_suffixes = {FieldPlace.parse(name).suffix for name in spec.stored_fields}
         self.problems: list[Problem] = []
         self.notes: list[str] = []
         self._label_problems: list[Problem] = []
-        self._list = data.val_list if role == "val" else data.train_list
-        self._table = (role == "val" and data.val_labels) or data.labels
+        self._list = spec.image_list
+        self._table = spec.table
         self._metadata: list[Path] = []
         given = [Path(path).expanduser() for path in paths]
         self.folders = given if whole or self._list else list(map(self._split_of, given))
@@ -93,24 +90,23 @@ class ImageFolders(DataSource):
         self._names = np.array([os.fsencode(name) for _, name in images])
         self._folder_of = np.array([self.folders.index(folder) for folder, _ in images], np.int32)
         self._stamps = np.array([_stamp(folder / name) for folder, name in images]).reshape(-1, 2)
+        self._field_stamps = {s: self._stamp_fields(s) for s in self._field_suffixes}
         self._column = self._by_table(images) or self._by_metadata(images, self._by_folder(images))
 
     def __len__(self) -> int:
         return len(self._names)
 
     def read(self, sample: int) -> bytes:
-        path, size = self.path_of(sample), self._stamps[sample, 0]
-        if size < 0:
-            raise Undecodable("it is no file, or a link to none")
-        if size > MAX_FILE_BYTES:
-            raise Undecodable(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB")
-        try:
-            content = path.read_bytes()
-        except OSError as error:
-            raise Fault(f"Can't read {path}: {error.strerror}.") from error
-        if _stamp(path) != tuple(self._stamps[sample]) or len(content) != size:
-            raise Fault(f"{path} has changed since it was listed. Run the command again.")
-        return content
+        return _read(self.path_of(sample), self._stamps[sample])
+
+    def read_field(self, sample: int, name: str) -> Any:
+        """Read the file beside the image, as cats/1.seg.png is beside cats/1.jpg."""
+        place = FieldPlace.parse(name)
+        stamp = self._field_stamps[place.suffix][sample]
+        return place.value_in(_read(self._field_path(sample, place.suffix), stamp))
+
+    def field_sizes(self, name: str) -> np.ndarray:
+        return self._field_stamps[FieldPlace.parse(name).suffix][:, 0].astype("<u4")
 
     def key(self, sample: int) -> str:
         """Its path within its folder."""
@@ -160,6 +156,18 @@ class ImageFolders(DataSource):
     def survey(self) -> dict[str, Any]:
         return {"labels_from": TABLE if self._table else FOLDER}
 
+    def _field_path(self, sample: int, suffix: str) -> Path:
+        return self.path_of(sample).with_suffix(f".{suffix}")
+
+    def _stamp_fields(self, suffix: str) -> np.ndarray:
+        """Return the size and time of each image's file with this suffix. List those missing."""
+        paths = (self._field_path(sample, suffix) for sample in range(len(self)))
+        stamps = np.array(list(map(_stamp, paths))).reshape(-1, 2)
+        message = f"has no .{suffix} beside it, which the objective needs."
+        for sample in np.flatnonzero(stamps[:, 0] < 0).tolist():
+            self.problems.append(Problem(message, self.file_of(sample), self.key(sample)))
+        return stamps
+
     # Which images.
 
     def _split_of(self, folder: Path) -> Path:
@@ -173,13 +181,15 @@ class ImageFolders(DataSource):
         return folder / name
 
     def _images_in(self, folder: Path) -> list[str]:
+        endings = tuple(f".{suffix}" for suffix in self._field_suffixes)
         try:
-            kinds = {name: _is_image(folder, name) for name in files_under(folder)}
+            names = [name for name in files_under(folder) if not name.lower().endswith(endings)]
+            kinds = {name: _is_image(folder, name) for name in names}
         except OSError as error:
             raise Unreachable(f"Can't read {error.filename}: {error.strerror}.") from error
         if not any(kinds.values()):
             raise UserError(f"{folder} holds no images. Lay them out as {folder}/CLASS/IMAGE.")
-        if self.data.image_field or self.data.label_field not in (None, FOLDER):
+        if self.spec.image_field or self.spec.label_field not in (None, FOLDER):
             raise UserError(
                 f"Fields are the members of a tar, but {folder} holds loose files. Make one, as "
                 "`tar cf all.tar FOLDER` does, and give that with the same flags."
@@ -193,30 +203,14 @@ class ImageFolders(DataSource):
         return [name for name, is_image in kinds.items() if is_image]
 
     def _listed(self, images: list[tuple[Path, str]]) -> list[tuple[Path, str]]:
-        place = locate_file(str(self._list), RetryPolicy.of(self.data))
-        containers = self._containers()
-
-        def match(keys: list[str]) -> tuple[Lookup, list[tuple[Path, str]], list[Problem]]:
-            lookup, found, problems = (
-                Lookup(Table(keys, ["listed"] * len(keys)), str(place)),
-                [],
-                [],
-            )
-            for folder, name in images:
-                try:
-                    lookup.label(name, containers[folder])
-                    found.append((folder, name))
-                except NoRow:
-                    pass
-                except NoLabel as reason:
-                    problems.append(Problem(str(reason), str(folder), name))
-            return lookup, found, problems
-
-        for keys in read_list(place, self.data.key_column):
-            lookup, listed, problems = match(keys)
+        place = self.spec.locate(str(self._list))
+        for keys in read_list(place, self.spec.columns.key):
+            lookup = Lookup(Table(keys, ["listed"] * len(keys)), str(place))
+            rows = self._join(lookup, images)
+            listed = list(compress(images, (isinstance(row, str) for row in rows)))
             if 2 * len(listed) >= len(keys):
                 break
-        self.problems += problems
+        self.problems += _problems(images, rows, unless=NoRow)
         self.notes.append(f"{place} lists {len(listed):,} of the {len(images):,} images.")
         missing = set(keys[bool(listed) :]) - set(compress(keys, lookup.used))  # a title may lead
         if missing:
@@ -224,51 +218,49 @@ class ImageFolders(DataSource):
             self.problems.append(Problem(f"{message} {self.folders[0]} lacks."))
         return listed
 
-    def _containers(self) -> dict[Path, str]:
-        return {folder: folder.resolve().name for folder in self.folders}
+    def _join(self, lookup: Lookup, images: list[tuple[Path, str]]) -> list[str | NoLabel]:
+        containers = {folder: folder.resolve().name for folder in self.folders}
+        return lookup.join((containers[folder], name) for folder, name in images)
 
     # Their labels.
 
     def _by_table(self, images: list[tuple[Path, str]]) -> LabelColumn | None:
         if not self._table:
             return None
-        data, containers = self.data, self._containers()
-        place = locate_file(self._table, RetryPolicy.of(data))
-        lookup = Lookup(read_table(place, ColumnChoice.of(data)), str(place))
-        labels, problems, hint = list[str | None](), [], ""
-        for folder, name in images:
-            try:
-                labels.append(lookup.label(name, containers[folder]))
-            except NoLabel as reason:
-                labels.append(None)
-                problems.append(Problem(str(reason), str(folder), name))
-                hint = _ONLY_LISTED.format(self.role) if isinstance(reason, NoRow) else hint
+        place = self.spec.locate(self._table)
+        lookup = Lookup(read_table(place, self.spec.columns), str(place))
+        labels = self._join(lookup, images)
         are_in_folders = all("/" in name for _, name in images[:1])
-        if may_be_for_another_set(data) and not lookup.used.any() and are_in_folders:
+        if self.spec.is_table_shared and not lookup.used.any() and are_in_folders:
             self._table = None
             return None
-        self._label_problems = [Problem(hint)] * bool(hint and lookup.used.any()) + problems
+        self._label_problems = _problems(images, labels)
+        if lookup.used.any() and any(isinstance(label, NoRow) for label in labels):
+            self._label_problems.insert(0, Problem(_ONLY_LISTED.format(self.role)))
         self.table_rows, self.class_names = (str(place), lookup.used), lookup.table.columns
         unused, example = lookup.unused()
-        rest = f" {unused:,} of its rows, such as {example!r}, name no image." * bool(unused)
+        rest = f" {unused:,} of its rows, such as {example!r}, name no image." if unused else ""
         self.notes.append(f"The images' labels are from {place}.{rest}")
-        return LabelColumn.of(labels)
+        return LabelColumn.of(label if isinstance(label, str) else None for label in labels)
 
     def _by_metadata(self, images: list[tuple[Path, str]], by_folder: LabelColumn) -> LabelColumn:
         """Take the labels of Hugging Face's metadata files, unless they are the folders' too."""
-        if not self._metadata or self.data.label_field:
+        if not self._metadata or self.spec.label_field:
             return by_folder
         name = str(self._metadata[0])
         try:
-            if not (table := read_metadata(self._metadata, ColumnChoice.of(self.data))):
-                return by_folder
-            lookup = Lookup(table, name)
-            labels = [lookup.label(str(folder.absolute() / n), "") for folder, n in images]
-        except (UserError, NoLabel) as error:
-            subject = "An image " if isinstance(error, NoLabel) else ""
-            self._label_problems = [Problem(f"{subject}{error} {BY_FOLDER}")]
+            table = read_metadata(self._metadata, self.spec.columns)
+        except UserError as error:
+            self._label_problems = [Problem(f"{error} {BY_FOLDER}")]
             return by_folder
-        if by_folder.distinct and groups_alike(labels, by_folder.places.tolist()):
+        if not table:
+            return by_folder
+        rows = Lookup(table, name).join(("", str(folder.absolute() / n)) for folder, n in images)
+        if failure := next((row for row in rows if isinstance(row, NoLabel)), None):
+            self._label_problems = [Problem(f"An image {failure} {BY_FOLDER}")]
+            return by_folder
+        labels = list(map(str, rows))
+        if by_folder.categories and groups_alike(labels, by_folder.codes.tolist()):
             return by_folder
         self._table, self._label_problems, self.class_names = name, [], table.columns
         self.notes.append(f"The images' labels are from {name}. {BY_FOLDER}")
@@ -279,15 +271,16 @@ class ImageFolders(DataSource):
         if loose := next((folder / name for folder, name in images if "/" not in name), None):
             message = (
                 f"{loose} is in no class folder. Lay images out as {loose.parent}/CLASS/IMAGE, "
-                "give a table as --data.labels, or for pack and check, add --unlabelled."
+                f"give a table as --{self.spec.table_setting}, or for pack and check, add "
+                "--unlabelled."
             )
             self._label_problems = [Problem(message)]
             return LabelColumn.of([None] * len(images))
         column = LabelColumn.of((composed(name.partition("/")[0]) for _, name in images), True)
         classes = {composed(name) for folder in self.folders for name in _subfolders(folder)}
         if (
-            classes > set(column.distinct)
-            and not self.data.classes
+            classes > set(column.categories)
+            and not self.spec.classes
             and all(map(is_plain_text, classes))
         ):
             self.class_names = sorted(classes)
@@ -298,10 +291,37 @@ class ImageFolders(DataSource):
             first, second, *_ = sorted(within[top := min(merged)])
             message = (
                 f"The images in {first} and in {second} are one class, {top.name!r}. If those "
-                f"are the classes, give {top} as the folder, or a table as --data.labels."
+                f"are the classes, give {top} as the folder, or a table as "
+                f"--{self.spec.table_setting}."
             )
             self._label_problems = [Problem(message, stops_training=False)]
         return column
+
+
+def _problems(
+    images: list[tuple[Path, str]], labels: list[str | NoLabel], unless: Any = ()
+) -> list[Problem]:
+    """Return a problem for each image without a label, `unless` the reason is of that class."""
+    return [
+        Problem(str(label), str(folder), name)
+        for (folder, name), label in zip(images, labels, strict=True)
+        if isinstance(label, NoLabel) and not isinstance(label, unless)
+    ]
+
+
+def _read(path: Path, stamp: np.ndarray) -> bytes:
+    """Read a file, which must still have the size and time that it was listed with."""
+    if stamp[0] < 0:
+        raise Undecodable("it is no file, or a link to none")
+    if stamp[0] > MAX_FILE_BYTES:
+        raise Undecodable(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise Fault(f"Can't read {path}: {error.strerror}.") from error
+    if _stamp(path) != tuple(stamp) or len(content) != stamp[0]:
+        raise Fault(f"{path} has changed since it was listed. Run the command again.")
+    return content
 
 
 def _subfolders(folder: Path) -> list[str]:

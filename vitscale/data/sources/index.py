@@ -1,12 +1,13 @@
 """The index: a cached, memory-mapped table of each sample's offset and label."""
 
 import json
+import os
 import posixpath
 import tarfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, lru_cache, partial
 from itertools import compress
@@ -29,7 +30,8 @@ from vitscale.data.io.images import is_visible
 from vitscale.data.io.paths import LocalPath, Status, StoragePath
 from vitscale.data.io.text import composed
 from vitscale.data.labels.classes import MAX_CLASSES, as_number
-from vitscale.data.labels.join import Lookup, NoLabel, NoRow
+from vitscale.data.labels.join import Lookup, NoLabel
+from vitscale.data.labels.kinds import LabelColumn
 from vitscale.data.labels.tables import ColumnChoice, read_table
 from vitscale.data.problems import Problem
 from vitscale.data.sources.discovery import Shard
@@ -40,6 +42,7 @@ from vitscale.data.sources.scan import (
     MemberChoice,
     ScanResult,
     folder_of,
+    load_field_rows,
     load_names,
     load_paths,
     load_rows,
@@ -70,7 +73,8 @@ class CachedShard:
         """Named after the copy, if there is one: a command may give other bytes the next time."""
         version = self._stored_copy[1][:2] if self.copy else self.shard.status.version
         return (
-            self.folder / f"shard-{digest(self.shard.status.location, version, *self.fields)}.npz"
+            self.folder
+            / f"shard-{digest(self.shard.status.location, version, *self.fields.cache_key)}.npz"
         )
 
     @property
@@ -184,7 +188,7 @@ def _checksum(rows: np.ndarray, scanned: ScanResult) -> int:
 
 def _contents_in_v2(status: Status, fields: MemberChoice) -> Contents | None:
     """What format 2 found, if the shard hasn't changed since. It spares reading the shard."""
-    path = cache_root() / "index-v2" / f"shard-{digest(status.identity, *fields)}.npz"
+    path = cache_root() / "index-v2" / f"shard-{digest(status.identity, *fields.cache_key)}.npz"
     with suppress(FileNotFoundError, DamagedScan):
         is_current = status.changed_ns <= path.stat().st_mtime_ns
         if is_current and not (scanned := load_scan(path)).label_problems:  # a list was one
@@ -246,16 +250,19 @@ class Summary:
     merged_folders: list[str] = field(default_factory=list)  # two that give one class
     problems: list[ShardProblem] = field(default_factory=list)
     label_problems: list[ShardProblem] = field(default_factory=list)
+    unlabelled: list[ShardProblem] = field(default_factory=list)  # These lack the label's field.
 
 
 def join(
-    shards: Sequence[CachedShard], source: LabelSource, file: BinaryIO
+    shards: Sequence[CachedShard], source: LabelSource, file: BinaryIO, fields_file: BinaryIO
 ) -> tuple[Summary, np.ndarray]:
     """Write the rows, a shard at a time. Also returns which rows of the table were used."""
     is_nested = source.field in (None, FOLDER) and not source.table and _is_nested(shards)
     joiner = _Joiner(source, source.field or _usual_field(shards, is_nested), is_nested)
     for number, shard in enumerate(shards):
         file.write(joiner.add(number, shard).tobytes())
+        if shard.fields.others:
+            fields_file.write(_field_rows(number, shard, joiner.summary.skipped > 0).tobytes())
     summary, lookup = joiner.summary, joiner.lookup
     summary.labels = list(joiner.places)
     if not summary.labels and not lookup:
@@ -273,6 +280,14 @@ def names_of_samples(shard: CachedShard, may_skip: bool) -> list[str]:
         return shard.load(load_paths)
     is_skipped = _is_skipped(shard, shard.load(load_scan), shard.load(load_rows))
     return list(compress(shard.load(load_paths), ~is_skipped))
+
+
+def _field_rows(number: int, shard: CachedShard, may_skip: bool) -> np.ndarray:
+    rows = shard.load(load_field_rows)
+    rows["shard"] = number
+    if may_skip:
+        return rows[~_is_skipped(shard, shard.load(load_scan), shard.load(load_rows))]
+    return rows
 
 
 def _is_skipped(shard: CachedShard, scanned: ScanResult, rows: np.ndarray) -> np.ndarray:
@@ -341,8 +356,8 @@ class _Joiner:
     def _from_members(
         self, number: int, shard: CachedShard, scanned: ScanResult, rows: np.ndarray
     ) -> tuple[list[str], np.ndarray]:
-        problems = self.summary.label_problems
-        _extend(problems, number, scanned.label_problems)
+        _extend(self.summary.label_problems, number, scanned.label_problems)
+        problems = self.summary.unlabelled
         unlabelled = np.flatnonzero(rows["label"] == NO_LABEL)
         if len(unlabelled) and len(problems) < MAX_PROBLEMS:
             names, told = shard.load(load_names), {_key(n) for n, _ in scanned.label_problems}
@@ -353,30 +368,22 @@ class _Joiner:
         self.summary.skipped += int(is_skipped.sum())
         return scanned.labels, rows[~is_skipped]
 
-    def _by_name(self, number: int, shard: CachedShard) -> tuple[list[str], list[int]]:
+    def _by_name(self, number: int, shard: CachedShard) -> tuple[list[str], np.ndarray]:
         names, paths, stem = shard.load(load_names), shard.load(load_paths), shard.shard.stem
         within = list(map(posixpath.dirname, names)) if self.is_nested else names
         if not (self.lookup or self.is_chosen):
             self._doubt_folders(number, within)
-        places: dict[str, int] = {}
-        found = []
-        for name, path, inner in zip(names, paths, within, strict=True):
-            try:
-                label = self._row(name, path, stem) if self.lookup else self._folder(inner, stem)
-                found.append(places.setdefault(label, len(places)))
-            except NoLabel as reason:
-                _extend(self.summary.label_problems, number, [(path, str(reason))])
-                found.append(NO_LABEL)
-        return list(places), found
+        if self.lookup:  # A table may name a packed image as it was called before.
+            labels = self.lookup.join((stem, *both) for both in zip(paths, names, strict=True))
+        else:
+            labels = [self._folder(name, stem) for name in within]
+        pairs = zip(paths, labels, strict=True)
+        failures = [(path, str(label)) for path, label in pairs if isinstance(label, NoLabel)]
+        _extend(self.summary.label_problems, number, failures)
+        column = LabelColumn.of(None if isinstance(label, NoLabel) else label for label in labels)
+        return column.categories, column.codes
 
-    def _row(self, name: str, path: str, shard_stem: str) -> str:
-        """A table may name a packed image as it was called before."""
-        assert self.lookup
-        with suppress(*[NoRow] * (path != name)):
-            return self.lookup.label(path, shard_stem)
-        return self.lookup.label(name, shard_stem)
-
-    def _folder(self, name: str, shard_stem: str) -> str:
+    def _folder(self, name: str, shard_stem: str) -> str | NoLabel:
         """If the user has chosen folders, a flat shard is a class, as ImageNet's inner tars are."""
         if folder := folder_of(name):
             if (first := self.folders.setdefault(folder, own := posixpath.dirname(name))) != own:
@@ -384,7 +391,7 @@ class _Joiner:
             return folder
         if self.is_chosen:
             return shard_stem
-        raise NoLabel("is in no class folder.")
+        return NoLabel("is in no class folder.")
 
     def _doubt_folders(self, number: int, names: list[str]) -> None:
         """Unless the user has said so, only the visible folders of one parent are classes."""
@@ -442,8 +449,11 @@ class Index:
     @cached_property
     def rows(self) -> np.ndarray:
         """A ROW for each sample. Its label is a place in `summary.labels`."""
-        is_empty = not self.path.stat().st_size  # which can't be mapped
-        return np.empty(0, ROW) if is_empty else np.asarray(np.memmap(self.path, ROW, "r"))
+        return _mapped(self.path)
+
+    def field_rows(self, members: int) -> np.ndarray:
+        """Return ROW (samples, members) for the members that hold fields."""
+        return _mapped(self.path.with_suffix(".fields")).reshape(-1, members)
 
     @cached_property
     def summary(self) -> Summary:
@@ -455,11 +465,18 @@ class Index:
         return np.fromfile(self.path.with_suffix(".used"), bool)
 
 
+def _mapped(path: Path) -> np.ndarray:
+    is_empty = not path.stat().st_size  # An empty file can't be mapped.
+    return np.empty(0, ROW) if is_empty else np.asarray(np.memmap(path, ROW, "r"))
+
+
 def build_index(shards: Sequence[CachedShard], source: LabelSource) -> Index:
     parts = [f"{shard.contents.name} {shard.shard.stem}" for shard in shards]
     path = index_folder() / f"set-{digest(source.identity, *parts)}.rows"
     record = path.with_suffix(".checksums")
     files = [path.with_suffix(suffix) for suffix in (".json", ".used", ".rows")]
+    if any(shard.fields.others for shard in shards):
+        files.append(path.with_suffix(".fields"))
     if not is_intact(record, _ALWAYS_VERIFIED_BYTES):
         with writing_the_cache(), FileLock(path.with_suffix(".lock")):
             if not is_intact(record, _ALWAYS_VERIFIED_BYTES):
@@ -467,18 +484,16 @@ def build_index(shards: Sequence[CachedShard], source: LabelSource) -> Index:
                     report_damage(path)
                 for file in record, *files:
                     file.unlink(missing_ok=True)
-                _write(shards, source, path)
+                _write(shards, source, files)
                 Checksums.record(record, files)
     return Index(path)
 
 
-def _write(shards: Sequence[CachedShard], source: LabelSource, path: Path) -> None:
-    with (
-        staged(path, replace=False) as rows,
-        staged(path.with_suffix(".json"), replace=False) as summary_file,
-        staged(path.with_suffix(".used"), replace=False) as used_file,
-    ):
-        with rows.open("wb") as file:
-            summary, used = join(shards, source, file)
-        summary_file.write_text(json.dumps(asdict(summary)))
-        used_file.write_bytes(used.tobytes())
+def _write(shards: Sequence[CachedShard], source: LabelSource, files: list[Path]) -> None:
+    with ExitStack() as stack:
+        drafts = {file.suffix: stack.enter_context(staged(file, replace=False)) for file in files}
+        rows = stack.enter_context(drafts[".rows"].open("wb"))
+        fields = stack.enter_context(drafts.get(".fields", Path(os.devnull)).open("wb"))
+        summary, used = join(shards, source, rows, fields)
+        drafts[".json"].write_text(json.dumps(asdict(summary)))
+        drafts[".used"].write_bytes(used.tobytes())

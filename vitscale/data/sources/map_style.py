@@ -9,7 +9,8 @@ from PIL import Image
 
 from vitscale.config import DataConfig
 from vitscale.data.io.images import Picture, Undecodable, as_picture, decode
-from vitscale.data.sources.base import DataSource, Role
+from vitscale.data.sources.base import DataSource
+from vitscale.data.sources.spec import Role
 from vitscale.errors import UserError
 
 _SAMPLES_TRIED = 16
@@ -37,19 +38,29 @@ class MapStyle(DataSource):
     def read(self, sample: int) -> Picture:
         return as_picture(self._item(sample)[0], f"{self.paths[0]}[{sample}]")
 
+    def read_field(self, sample: int, name: str) -> Any:
+        item = self._load(sample)
+        if not isinstance(item, dict) or name not in item:
+            raise UserError(f"{self.paths[0]}[{sample}] must be a dict with the key {name!r}.")
+        return item[name]
+
     def labels(self) -> Any:
         return self._labels
 
     def shared_with(self, val: "MapStyle") -> int:
         return len(val) if val._dataset is self._dataset else 0
 
-    def _item(self, sample: int) -> tuple[Any, Any]:
+    def _load(self, sample: int) -> Any:
         try:
-            item = self._dataset[sample]
+            return self._dataset[sample]
         except (OSError, Image.DecompressionBombError) as error:
             if getattr(error, "errno", None):  # the storage's, not Pillow's
                 raise
             raise Undecodable(str(error)) from error
+
+    def _item(self, sample: int) -> tuple[Any, Any]:
+        """Return the sample's image and label."""
+        item = self._load(sample)
         if isinstance(item, dict):
             item = (
                 item[self.data.image_field or "image"],

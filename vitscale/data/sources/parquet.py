@@ -6,22 +6,22 @@ import re
 import textwrap
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import unquote
 
-from vitscale.config import DataConfig
 from vitscale.data.io.images import Undecodable, files_under, has_image_suffix, read_image_file
 from vitscale.data.io.locating import expand_braces, glob, in_natural_order
 from vitscale.data.io.paths import LocalPath
 from vitscale.data.labels.class_lists import told_apart
 from vitscale.data.labels.file_formats import as_cell, import_arrow
+from vitscale.data.labels.kinds import LabelColumn
 from vitscale.data.labels.tables import Unclear, joined_cells
 from vitscale.data.problems import Problem
-from vitscale.data.sources.base import DataSource, LabelColumn
+from vitscale.data.sources.base import DataSource
 from vitscale.data.sources.discovery import is_parquet_name, is_shard_name
+from vitscale.data.sources.spec import SetSpec
 from vitscale.data.sources.split_names import split_in
 from vitscale.errors import Unreachable, UserError
 
@@ -110,16 +110,10 @@ def _download(match: re.Match[str]) -> Path:
 class Parquet(DataSource):
     """Rows can't be read at random, so the images are first copied into `spool`, as they are."""
 
-    def __init__(
-        self,
-        files: Sequence[Path],
-        data: DataConfig,
-        spool: IO[bytes],
-        labelled: bool,
-        is_trusted: bool,
-    ) -> None:
+    def __init__(self, spec: SetSpec, spool: IO[bytes], labelled: bool, is_trusted: bool) -> None:
         """Only a file that `is_trusted` may name local images in place of holding them."""
-        super().__init__(list(map(str, files)), data, "train")
+        super().__init__(spec.paths, spec.data, spec.role)
+        self._spec, files = spec, list(map(Path, spec.paths))
         self._spool, self._is_labelled, self._is_trusted = spool, labelled, is_trusted
         self._ends, self._files = array("q", [0]), array("i")
         self._keys: list[str] = []
@@ -166,18 +160,18 @@ class Parquet(DataSource):
         return [Problem("has no label.", self.file_of(n), self.key(n)) for n in lacking]
 
     def _copy(self, number: int, file: Any) -> None:
-        path, schema, data = Path(self.paths[number]), file.schema_arrow, self.data
+        path, schema, spec = Path(self.paths[number]), file.schema_arrow, self._spec
         kinds = {field.name: str(field.type) for field in schema}
         pictures = [
             n for n, kind in kinds.items() if re.match(r"(struct<.*bytes: )?\w*binary", kind)
         ]
         (image,) = _choose(
-            path, "image_field", data.image_field, kinds, pictures[:2] or [""], "image"
+            path, "image_field", spec.image_field, kinds, pictures[:2] or [""], "image"
         )
         about = _features(schema)
         classed = [name for name in kinds if _names_in(about.get(name))]
         titled = [name for name in kinds if name.lower() in ("label", "labels", "class", "target")]
-        asked = data.label_column or data.label_field
+        asked = spec.columns.label or spec.label_field
         likely = classed or titled or [""]
         labels = (
             _choose(path, "label_column", asked, kinds, likely, "label")
@@ -185,7 +179,7 @@ class Parquet(DataSource):
             else []
         )
         keys = (
-            _choose(path, "key_column", data.key_column, kinds, [], "") if data.key_column else []
+            _choose(path, "key_column", spec.columns.key, kinds, [], "") if spec.columns.key else []
         )
         self._take_names(path, labels, about)
 
@@ -212,7 +206,7 @@ class Parquet(DataSource):
         return b""
 
     def _take_names(self, path: Path, labels: list[str], about: dict[str, Any]) -> None:
-        are_titles = len(labels) > 1 or self.data.task == "regression"
+        are_titles = len(labels) > 1 or self._spec.task == "regression"
         names = labels if are_titles else _names_in(about.get(labels[0])) if labels else None
         if len(self) and names != self.class_names:
             raise UserError(f"{path} has other class names than {self.paths[0]}.")
@@ -220,11 +214,11 @@ class Parquet(DataSource):
 
     def _label(self, values: list[Any]) -> str | None:
         """A hidden label, as in a test split, is -1."""
-        if not values or None in values or (values == [-1] and self.data.task != "regression"):
+        if not values or None in values or (values == [-1] and self._spec.task != "regression"):
             return None
         if len(values) == 1:
             return as_cell(values[0]) or None
-        return joined_cells(list(map(as_cell, values)), self.data.task, len(self))
+        return joined_cells(list(map(as_cell, values)), self._spec.task, len(self))
 
 
 def _choose(

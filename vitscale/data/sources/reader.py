@@ -53,8 +53,9 @@ class Reader:
         for file in self._open_files.values():
             file.close()
 
-    def read(self, sample: int) -> bytes:
-        offset, size, _, shard = self._rows[sample].item()
+    def read(self, sample: int, rows: np.ndarray | None = None) -> bytes:
+        """Read a sample's image, or the member that `rows` locates."""
+        offset, size, _, shard = (self._rows if rows is None else rows)[sample].item()
         place, _ = self.files[shard]
         try:
             if (file := self._open(shard)) is None:
@@ -92,10 +93,11 @@ class Reader:
                 raise Fault(str(changed(place)))
             self._changed_ns[shard] = found.st_ctime_ns
 
-    def request(self, samples: Sequence[int]) -> list[Pending]:
+    def request(self, samples: Sequence[int], rows: np.ndarray | None = None) -> list[Pending]:
         """Start fetching those that are remote."""
         pending: dict[int, Pending] = {}
-        for run in self._runs(samples) if self.is_remote else ():
+        rows = self._rows if rows is None else rows
+        for run in self._runs(samples, rows) if self.is_remote else ():
             place, _ = self.files[run[0].shard]
             if isinstance(place, RemotePath) and self._open(run[0].shard) is None:
                 start = run[0].start
@@ -105,16 +107,16 @@ class Reader:
                 for span in run:
                     part = slice(span.start - start, span.stop - start)
                     pending[span.sample] = partial(_part, answer, part)
-        return [pending.get(sample) or partial(self.read, sample) for sample in samples]
+        return [pending.get(sample) or partial(self.read, sample, rows) for sample in samples]
 
     def cancel_requests(self) -> None:
         if pool := self._pools.pop(os.getpid(), None):
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _runs(self, samples: Sequence[int]) -> Iterator[list[_Span]]:
+    def _runs(self, samples: Sequence[int], rows: np.ndarray) -> Iterator[list[_Span]]:
         run: list[_Span] = []
         for sample in sorted(set(samples)):
-            offset, size, _, shard = self._rows[sample].item()
+            offset, size, _, shard = rows[sample].item()
             span = _Span(sample, shard, offset, offset + size)
             if run and not _continues(run, span):
                 yield run

@@ -6,7 +6,7 @@ import posixpath
 import zipfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -54,15 +54,18 @@ class Contents:
     names: list[str]
     scanned: ScanResult
     paths: list[str] = field(default_factory=list)  # before packing, if the shard has any
+    field_rows: np.ndarray | None = None  # They are ROW (images, members that hold fields).
 
     def save(self, path: Path) -> None:
         # As JSON, which keeps a name that is not UTF-8.
         parts = {"names": self.names, "paths": self.paths, "findings": asdict(self.scanned)}
-        texts = {
+        arrays = {
             name: np.frombuffer(json.dumps(part).encode(), "u1") for name, part in parts.items()
         }
+        if self.field_rows is not None:
+            arrays["field_rows"] = self.field_rows
         with staged(path, replace=False) as draft, draft.open("wb") as file:
-            np.savez_compressed(file, rows=self.rows, **texts)  # type: ignore[arg-type]
+            np.savez_compressed(file, rows=self.rows, **arrays)  # type: ignore[arg-type]
 
 
 class DamagedScan(Exception):
@@ -71,6 +74,10 @@ class DamagedScan(Exception):
 
 def load_rows(path: Path) -> np.ndarray:
     return _load(path, "rows")
+
+
+def load_field_rows(path: Path) -> np.ndarray:
+    return _load(path, "field_rows")
 
 
 def load_names(path: Path) -> list[str]:
@@ -113,19 +120,47 @@ _JSON_EXAMPLES = 8  # in each shard, to list the fields from
 _NOTES = ("cls", "json", "txt")
 
 
+class FieldPlace(NamedTuple):
+    """Where a sample holds a value: in the member with this suffix, or at a path in its JSON."""
+
+    suffix: str
+    json_path: str | None = None
+
+    @classmethod
+    def parse(cls, name: str) -> "FieldPlace":
+        name = name.lstrip(".")
+        if name.lower().startswith("json."):
+            return cls("json", name[len("json.") :])
+        return cls(name.lower())
+
+    def value_in(self, content: bytes) -> Any:
+        """Return the member's bytes, or the value at the path, which must be there."""
+        if self.json_path is None:
+            return content
+        if (value := _at_path(json.loads(content), self.json_path)) is None:
+            raise ValueError(f"its JSON has no {self.json_path}")
+        return value
+
+
 class MemberChoice(NamedTuple):
     """Which members make a sample, by what follows the key's dot, in lower case."""
 
-    image: str | None = None  # None: any image
+    image: str | None = None  # None takes any image.
     label: str = "cls"
-    json_path: str | None = None  # within the label member
+    json_path: str | None = None  # The label is at this path within its member.
+    others: tuple[str, ...] = ()  # These hold the fields.
 
     @classmethod
-    def parse(cls, image: str | None, label: str | None) -> "MemberChoice":
-        image, label = image and image.lower().lstrip("."), (label or "cls").lstrip(".")
-        if label.lower().startswith("json."):
-            return cls(image, "json", label[len("json.") :])
-        return cls(image, label.lower())
+    def parse(
+        cls, image: str | None, label: str | None, fields: Iterable[str] = ()
+    ) -> "MemberChoice":
+        others = sorted({FieldPlace.parse(name).suffix for name in fields})
+        image = image and image.lower().lstrip(".")
+        return cls(image, *FieldPlace.parse(label or "cls"), tuple(others))
+
+    @property
+    def cache_key(self) -> tuple[str | None, ...]:
+        return self.image, self.label, self.json_path, *self.others
 
 
 def scan_shard(file: BinaryIO, size: int, fields: MemberChoice) -> Contents:
@@ -140,6 +175,9 @@ class _Scan:
     def __init__(self, file: BinaryIO, fields: MemberChoice) -> None:
         self.file = file
         self.fields = fields
+        # The longest suffix comes first, so that seg.png is not taken for png.
+        others = sorted(fields.others, key=len, reverse=True)
+        self._chosen = [*(s for s in others if "." in s), fields.image, fields.label]
         self.scanned = ScanResult()
         self.members: dict[str, Member] = {}
         self.labels: dict[str, str | None] = {}  # by member
@@ -186,7 +224,21 @@ class _Scan:
         self.scanned.fields = dict(counts) | dict.fromkeys(self.json_fields, counts["json"])
         self.scanned.folders = list(dict.fromkeys(map(folder_of, names)))[:2]
         paths = [self.paths.get(self._split(name)[0], name) for name in names if self.paths]
-        return Contents(np.array(rows, dtype=ROW), names, self.scanned, paths)
+        field_rows = None
+        if others := self.fields.others:
+            found = [self._field_row(m, suffix, samples) for m, _ in images for suffix in others]
+            field_rows = np.array(found, dtype=ROW).reshape(-1, len(others))
+        return Contents(np.array(rows, dtype=ROW), names, self.scanned, paths, field_rows)
+
+    def _field_row(
+        self, image: Member, suffix: str, samples: dict[str, list[tuple[str, Member]]]
+    ) -> tuple[int, int, int, int]:
+        """Return the ROW of the image's member with this suffix."""
+        member = dict(samples[self._split(image.name)[0]]).get(suffix)
+        if member is None:
+            self._problem(image, f"has no .{suffix} beside it, which the objective needs.")
+        file = member and self._file(member)
+        return (file.offset, file.size, NO_LABEL, 0) if file else (0, 0, NO_LABEL, 0)
 
     def _follow_unnamed_links(self) -> None:
         """A file that a named image links to, as in a store of blobs, is no sample of its own."""
@@ -271,7 +323,8 @@ class _Scan:
         if suffix == "json" and self.json_examples < _JSON_EXAMPLES:
             self.json_examples += 1
             self.json_fields.update(_paths(self._read_json(member), "json"))
-        is_known = suffix in (*_NOTES, FILEPATH, self.fields.label) or self._is_image(suffix)
+        known = *_NOTES, FILEPATH, self.fields.label, *self.fields.others
+        is_known = suffix in known or self._is_image(suffix)
         if not (is_known or self.fields.image) and has_signature(
             self._read(member, SIGNATURE_BYTES)
         ):
@@ -308,13 +361,15 @@ class _Scan:
 
     def _split(self, name: str) -> tuple[str, str]:
         """Key and field. A key may hold dots, so only a chosen field can span several."""
-        for chosen in self.fields.image, self.fields.label:
+        for chosen in self._chosen:
             if chosen and name[-len(chosen) - 1 :].lower() == f".{chosen}":
                 return name[: -len(chosen) - 1], chosen
         key, dot, suffix = name.rpartition(".")
         return (key, suffix.lower()) if dot and "/" not in suffix else (name, "")
 
     def _is_image(self, suffix: str) -> bool:
+        if suffix in self.fields.others:
+            return False
         return suffix == self.fields.image if self.fields.image else f".{suffix}" in IMAGE_SUFFIXES
 
     def _problem(self, member: Member, message: str) -> None:

@@ -3,24 +3,21 @@
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from vitscale.config import DataConfig
 from vitscale.credentials import redact_address
-from vitscale.data.io.disk_cache import DiskCache
 from vitscale.data.io.images import IMAGE_SUFFIXES
-from vitscale.data.io.locating import locate_file
 from vitscale.data.io.paths import StoragePath
 from vitscale.data.io.remote import RemotePath
-from vitscale.data.io.retries import RetryPolicy
-from vitscale.data.labels.class_lists import given_class_list
+from vitscale.data.labels.kinds import LabelColumn
 from vitscale.data.labels.metadata import BY_FOLDER, is_metadata
-from vitscale.data.labels.tables import ColumnChoice, may_be_for_another_set
+from vitscale.data.labels.tables import ColumnChoice
 from vitscale.data.problems import Problem, printable
-from vitscale.data.sources.base import DataSource, LabelColumn, Pending, Role
+from vitscale.data.sources.base import DataSource, Pending
 from vitscale.data.sources.discovery import Found, Shard, find_shards
 from vitscale.data.sources.index import (
     FOLDER,
@@ -35,8 +32,9 @@ from vitscale.data.sources.index import (
     names_of_samples,
 )
 from vitscale.data.sources.reader import Reader, changed
-from vitscale.data.sources.scan import MemberChoice
+from vitscale.data.sources.scan import FieldPlace, MemberChoice
 from vitscale.data.sources.side_files import MANIFEST
+from vitscale.data.sources.spec import SetSpec
 from vitscale.data.sources.tar import FILEPATH, LABELS
 from vitscale.errors import UserError, did_you_mean
 
@@ -46,38 +44,40 @@ _AS_INDEXED = (
 
 
 class Shards(DataSource):
-    def __init__(self, paths: Sequence[str], data: DataConfig, role: Role) -> None:
-        super().__init__(paths, data, role)
-        retry_policy = RetryPolicy.of(data)
-        table_name = (role == "val" and data.val_labels) or data.labels
-        table = locate_file(table_name, retry_policy) if table_name else None
-
-        found = find_shards(paths, role, retry_policy)
-        if data.val_list if role == "val" else data.train_list:
+    def __init__(self, spec: SetSpec) -> None:
+        super().__init__(spec.paths, spec.data, spec.role)
+        self.spec = spec
+        table = spec.locate(spec.table) if spec.table else None
+        found = find_shards(spec.paths, spec.role, spec.retry_policy)
+        if spec.image_list:
             raise UserError(
-                f"data.{role}_list chooses among a folder's images, but {_listed(paths)} holds "
-                "shards. Unpack them, or pack each split by itself."
+                f"data.{spec.role}_list chooses among a folder's images, but {_listed(spec.paths)} "
+                "holds shards. Unpack them, or pack each split by itself."
             )
-        self.task = None if table or data.label_field else found.task
-        self._label_field = data.label_field or (LABELS if found.task else None)
+        self.task = None if table or spec.label_field else found.task
+        self._label_field = spec.label_field or (LABELS if found.task else None)
         in_members = None if self._label_field == FOLDER else self._label_field
-        fields = MemberChoice.parse(data.image_field, in_members)
-        self._cached, damage = cache_shards(found.shards, fields)
+        self._members = MemberChoice.parse(spec.image_field, in_members, spec.stored_fields)
+        self._cached, damage = cache_shards(found.shards, self._members)
         self.shards: list[Shard] = [cached.shard for cached in self._cached]
         self.index, self.table = self._labelled_index(table)
         self.rows, summary = self.index.rows, self.index.summary
         files = [each.file for each in self._cached]
-        self.reader = Reader(files, self.rows, summary.probes, DiskCache.of(data))
-        self._class_lists = found.class_names, given_class_list(data)
+        self.reader = Reader(files, self.rows, summary.probes, spec.disk_cache)
+        others = self._members.others
+        self._field_rows = (
+            dict(zip(others, self.index.field_rows(len(others)).T, strict=True)) if others else {}
+        )
+        self._class_lists = found.class_names, spec.read_classes()
         self._table_status = self.table and self.table.status()
         self.table_rows = (str(self.table), self.index.rows_used) if self.table else None
         self.is_remote = self.reader.is_remote
 
         is_numbered = summary.source not in (TABLE, FOLDER, None)
         self.class_names = found.class_names if is_numbered else summary.columns
-        empty = [] if len(self) or damage else [no_images(summary, paths)]
+        empty = [] if len(self) or damage else [no_images(summary, spec.paths)]
         self.problems = found.problems + damage + _named(summary.problems, self.shards) + empty
-        self.problems += contradictions(summary, self.shards, found, data)
+        self.problems += contradictions(summary, self.shards, found, spec)
         self.is_test_split = found.is_test_split
         self.notes = found.notes + notes(summary, self.table)
 
@@ -89,6 +89,15 @@ class Shards(DataSource):
 
     def request(self, samples: Sequence[int]) -> list[Pending]:
         return self.reader.request(samples)
+
+    def request_field(self, samples: Sequence[int], name: str) -> list[Callable[[], Any]]:
+        place = FieldPlace.parse(name)
+
+        def value(read: Callable[[], Any]) -> Any:
+            return place.value_in(read())
+
+        pending = self.reader.request(samples, self._field_rows[place.suffix])
+        return [partial(value, read) for read in pending]
 
     def cancel_requests(self) -> None:
         self.reader.cancel_requests()
@@ -105,6 +114,9 @@ class Shards(DataSource):
     def sizes(self) -> np.ndarray:
         return self.rows["size"]
 
+    def field_sizes(self, name: str) -> np.ndarray:
+        return self._field_rows[FieldPlace.parse(name).suffix]["size"]
+
     def files(self) -> list[tuple[str, int, int]]:
         starts = [bisect_left(self.rows["shard"], n) for n in range(len(self.shards) + 1)]
         names = (printable(shard.source.name) for shard in self.shards)
@@ -115,14 +127,14 @@ class Shards(DataSource):
         for folder in {place.parent for place in places}:
             folder.forget_listings()
         try:
-            found = find_shards(self.paths, self.role, RetryPolicy.of(self.data))
+            found = find_shards(self.paths, self.role, self.spec.retry_policy)
             now = {shard.source: shard for shard in found.shards}
             problems = [
                 self._change(number, now.pop(shard.source, None))
                 for number, shard in enumerate(self.shards)
             ]
             has_other_table = self.table and self.table.status() != self._table_status
-            class_lists = found.class_names, given_class_list(self.data)
+            class_lists = found.class_names, self.spec.read_classes()
         except UserError as error:
             return [Problem(f"The data can't be listed again. {error}", stops_training=False)]
         remarks: list[tuple[str, str | None]] = [
@@ -159,7 +171,7 @@ class Shards(DataSource):
         return LabelColumn(summary.labels, places, summary.first_samples, summary.counts, are_names)
 
     def label_problems(self) -> list[Problem]:
-        return label_problems(self.index.summary, self.shards, self.paths, self.data)
+        return label_problems(self.index.summary, self.shards, self.spec)
 
     def shared_with(self, val: "Shards") -> int:
         own = {shard.status.identity for shard in self.shards}
@@ -171,12 +183,12 @@ class Shards(DataSource):
         return {"shards": len(self.shards), "labels_from": summary.source, "fields": summary.fields}
 
     def _labelled_index(self, table: StoragePath | None) -> tuple[Index, StoragePath | None]:
-        data = self.data
-        own_labels = LabelSource(self._label_field, None, ColumnChoice(task=data.task or self.task))
+        spec = self.spec
+        own_labels = LabelSource(self._label_field, None, ColumnChoice(task=spec.task or self.task))
         if table is None:
             return build_index(self._cached, own_labels), None
-        index = build_index(self._cached, LabelSource(None, table, ColumnChoice.of(data)))
-        if may_be_for_another_set(data) and not index.rows_used.any():
+        index = build_index(self._cached, LabelSource(None, table, spec.columns))
+        if spec.is_table_shared and not index.rows_used.any():
             without = build_index(self._cached, own_labels)
             if without.summary.source:
                 return without, None
@@ -189,11 +201,11 @@ _FIELDS_SHOWN = 30
 
 
 def contradictions(
-    summary: Summary, shards: Sequence[Shard], found: Found, data: DataConfig
+    summary: Summary, shards: Sequence[Shard], found: Found, spec: SetSpec
 ) -> list[Problem]:
     """Hold the shards against their side files. Ours has a checksum, so it is not the wrong one."""
     problems, copies = [], _copies(summary, shards, found)
-    has_usual_fields = not (data.label_field or data.image_field)
+    has_usual_fields = not (spec.label_field or spec.image_field)
     for number, shard in enumerate(shards):
         claim, samples = shard.claim, summary.shard_sizes[number]
         side_file = claim.side_file if claim else found.strays.get(shard)
@@ -208,7 +220,7 @@ def contradictions(
             message = f"is not the one that {side_file} lists: it has other images or labels."
         else:
             continue
-        stops = data.check_manifest and (side_file == MANIFEST or shard in copies)
+        stops = spec.check_manifest and (side_file == MANIFEST or shard in copies)
         fix = "Move it away or restore it. If it is meant, set --data.check_manifest false."
         problems.append(
             Problem(f"{message} {fix if stops else 'It is used.'}", str(shard), None, stops)
@@ -238,42 +250,44 @@ def no_images(summary: Summary, sources: Sequence[str]) -> Problem:
     return Problem(message)
 
 
-def label_problems(
-    summary: Summary, shards: Sequence[Shard], sources: Sequence[str], data: DataConfig
-) -> list[Problem]:
-    problems = _named(summary.label_problems, shards)
-    if summary.merged_folders and not data.label_field:
+def label_problems(summary: Summary, shards: Sequence[Shard], spec: SetSpec) -> list[Problem]:
+    """Return what is wrong with the labels. If no sample has one, the likely cause comes first."""
+    problems, give_a_table = _named(summary.label_problems, shards), f"--{spec.table_setting}"
+    if summary.merged_folders and not spec.label_field:
+        first, second = summary.merged_folders
         message = (
-            "The images in {} and in {} would be one class, since those folders have one name. If "
-            "so, set --data.label_field folder. If not, give a table as --data.labels."
+            f"The images in {first} and in {second} would be one class, since those folders have "
+            f"one name. If so, set --data.label_field folder. If not, give a table as "
+            f"{give_a_table}."
         )
-        problems.append(Problem(message.format(*summary.merged_folders)))
-    if summary.source == FOLDER and is_metadata(summary.first_stray or "") and not data.label_field:
+        problems.append(Problem(message))
+    if summary.source == FOLDER and is_metadata(summary.first_stray or "") and not spec.label_field:
         message = (
-            f"If {summary.first_stray} has the labels, unpack it and give it as --data.labels."
+            f"If {summary.first_stray} has the labels, unpack it and give it as {give_a_table}."
         )
         problems.append(Problem(f"{message} {BY_FOLDER}"))
+    with_unlabelled = problems + _named(summary.unlabelled, shards)
     if summary.labels:
-        return problems
+        return with_unlabelled
+    where = _listed(spec.paths)
     if summary.source == TABLE:
         example = f"Its rows have keys such as {summary.first_row!r} (data.key_column)."
-        return [
-            Problem(f"The table labels no image at {_listed(sources)}. {example} {problems[0]}")
-        ]
-    wanted = data.label_field or "cls"
-    if wanted.lstrip(".") in summary.fields and problems:  # It is there, and holds no label.
-        return problems
+        return [Problem(f"The table labels no image at {where}. {example} {problems[0]}")]
+
+    wanted = spec.label_field or "cls"
+    if wanted.lstrip(".") in summary.fields and with_unlabelled:  # It is there, but is no label.
+        return with_unlabelled
     fields = sorted(summary.fields, key=lambda name: (name.count("."), name))[:_FIELDS_SHOWN]
     could_label = [
         name for name in summary.fields if f".{name}" not in (*IMAGE_SUFFIXES, f".{FILEPATH}")
     ]
-    nothing = Problem(
-        f"The samples at {_listed(sources)} have no labels in the field {wanted}. "
-        f"The fields found are: {', '.join(fields)}."
-        f"{did_you_mean(f'json.{wanted}', could_label) if data.label_field else ''} "
-        f"Give one of them, or {FOLDER}, as data.label_field, or give a table as data.labels."
+    hint = did_you_mean(f"json.{wanted}", could_label) if spec.label_field else ""
+    message = (
+        f"The samples at {where} have no labels in the field {wanted}. The fields found are: "
+        f"{', '.join(fields)}.{hint} Give one of them, or {FOLDER}, as data.label_field, or give "
+        f"a table as {spec.table_setting}."
     )
-    return [nothing, *(p for p in problems if not p.message.startswith("has no label"))]
+    return [Problem(message), *problems]
 
 
 def notes(summary: Summary, table: StoragePath | None) -> list[str]:

@@ -1,4 +1,4 @@
-# docs/schedules.md has the study behind it, and its predicted cost.
+# docs/reference/benchmarks.md has the study behind it, and its predicted cost.
 about:
   summary: deit3/h14 with patch dropout, and a cool-down that can branch
   source: After Touvron et al., arXiv 2204.07118

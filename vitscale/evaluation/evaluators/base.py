@@ -1,0 +1,142 @@
+"""What an evaluator is, and the one that every validation set gets: exact sums over all ranks."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from vitscale.config import Config
+from vitscale.config.duration import Interval
+from vitscale.data.pipeline.views import ViewsOf
+from vitscale.data.sample import BadImage, Batch
+from vitscale.data.sets.dataset import Dataset
+from vitscale.engine.world import World
+from vitscale.errors import UserError
+from vitscale.objectives import Scores
+from vitscale.objectives.spec import views_of
+from vitscale.rng import RandomKey
+
+
+@dataclass(frozen=True)
+class Runner:
+    """The model and the loaders, as a run or a command lends them to an evaluator."""
+
+    objective: Callable[..., Any]  # In a run, this is the engine that wraps the objective.
+    batches: Callable[[Dataset], Iterable[Batch]]  # It yields this rank's part of a set.
+    world: World
+
+    def score(self, batch: Batch) -> Scores:
+        # An image has the same masks at every evaluation, in every layout and for every seed.
+        return self.objective(batch, RandomKey(0, 0, batch.samples[0] if batch.counted else 0))
+
+    def features(self, batch: Batch) -> Tensor:
+        return self.objective(batch)
+
+
+class Evaluator:
+    """One way to score a model. Training and `vitscale evaluate` both go through a list of them."""
+
+    every: Interval | None  # A run calls it this often, and at its end.
+    inputs: Mapping[Dataset, ViewsOf]  # It needs a loader for each of these sets.
+
+    @property
+    def metric_names(self) -> list[str]:
+        """What eval.best_by may be set to."""
+        raise NotImplementedError
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Those of its sets that the run doesn't know otherwise. Scores on others don't compare."""
+        return {}
+
+    def check_images(self, seen: Collection[str]) -> None:
+        """Raise if the images of those sets would make the scores wrong."""
+
+    def run(self, runner: Runner) -> dict[str, float]:
+        """Return the metrics under their logged names. All ranks call it together."""
+        raise NotImplementedError
+
+
+class SetEvaluator(Evaluator):
+    """Scores one validation set in one pass. By itself it gives the loss and `Scores.metrics`.
+
+    A subclass lists its metrics in `names`, and defines `add` and `finish`.
+    """
+
+    names: tuple[str, ...] = ()  # The first one chooses the best checkpoint.
+    undecodable_outcome = "is left out"
+
+    def __init__(self, set_name: str, dataset: Dataset, config: Config) -> None:
+        self.set_name = set_name  # It is val for data.val.
+        self.dataset = dataset
+        self.config = config
+        self.every = config.eval.every
+        self.inputs = {dataset: views_of}
+        self.totals: dict[str, Tensor] = {}
+        self.bad: list[BadImage] = []  # The last pass met these on this rank.
+
+    def start(self) -> None:
+        """Forget whatever else was kept of the last pass."""
+
+    def add(self, batch: Batch, scores: Scores) -> None:
+        """Take in one of this rank's batches, usually by calling `sum`."""
+
+    def finish(self) -> Mapping[str, Any]:
+        """Return the metrics. By now `totals` and `mean` cover all ranks."""
+        return {}
+
+    def sum(self, name: str, values: Tensor) -> None:
+        """Add a row for each sample to `totals[name]`, but none for padding or a bad image."""
+        values = values.detach().double()
+        is_decoded = self.is_decoded.view(-1, *[1] * (values.ndim - 1))
+        self.sum_all(name, values.where(is_decoded, 0))
+
+    def sum_all(self, name: str, values: Tensor) -> None:
+        """Add all of these rows to `totals[name]`."""
+        self.totals[name] = values.sum(dim=0, dtype=torch.float64) + self.totals.get(name, 0)
+
+    def mean(self, name: str) -> Tensor:
+        return self.totals[name] / self.totals["decoded"]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Return every rank's value, in the order of their samples. All ranks must call it."""
+        return self.world.on_all(lambda: value)
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [self.logged_name(name) for name in (*self.names, "loss")]
+
+    def logged_name(self, metric: str) -> str:
+        """Return top1 for data.val, and top1/NAME for a set of eval.sets."""
+        return metric if self.set_name == "val" else f"{metric}/{self.set_name}"
+
+    def run(self, runner: Runner) -> dict[str, float]:
+        self.world, self.totals, self.bad = runner.world, {}, []
+        self.start()
+        of_objective: Mapping[str, Tensor] = {}
+        for batch in runner.batches(self.dataset):
+            scores = runner.score(batch)
+            self.bad += batch.bad
+            self.is_decoded = torch.zeros_like(scores.losses, dtype=torch.bool)
+            self.is_decoded[batch.decoded_rows] = True
+            self.sum_all("decoded", self.is_decoded)
+            self.sum_all("samples", torch.ones_like(self.is_decoded[: batch.counted]))
+            of_objective = {"loss": scores.losses, **scores.metrics}
+            for name, values in of_objective.items():
+                self.sum(f"val_{name}", values)
+            self.add(batch, scores)
+        shapes = [(name, total.shape) for name, total in self.totals.items()]
+        if any(other != shapes for other in self.gather(shapes)):  # Or the ranks would hang below.
+            raise UserError(f"{type(self).__name__}.add must make the same sums for every batch.")
+        for total in self.totals.values():
+            dist.all_reduce(total)
+
+        means = {name: self.mean(f"val_{name}") for name in of_objective}
+        metrics = {name: float(value) for name, value in {**self.finish(), **means}.items()}
+        metrics["samples"] = samples = int(self.totals["samples"])
+        if undecodable := samples - int(self.totals["decoded"]):
+            metrics["undecodable"] = undecodable
+        return {f"val_{self.logged_name(name)}": value for name, value in metrics.items()}

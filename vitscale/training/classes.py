@@ -1,0 +1,54 @@
+"""Settling a run's classes between its labels and its objective."""
+
+import logging
+
+from vitscale.config import Config
+from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sets.matching import match_to_model, with_classes
+from vitscale.errors import UserError, first_line
+from vitscale.objectives.spec import FixedClasses, fitted_to_objective, spec_of
+from vitscale.weights.checkpoint import run_checkpoints
+from vitscale.weights.sources import listed
+
+log = logging.getLogger(__name__)
+
+
+def settle_classes(
+    config: Config, train: Dataset, val: Dataset | None
+) -> tuple[Config, Dataset, Dataset | None]:
+    """Fill in the model's classes: the labels' if the objective needs those, and else its own."""
+    needs = spec_of(config)
+    if needs.needs_labels:
+        if fixed := needs.classes:
+            train = _matched_to_fixed(train, fixed, config.objective.name)
+            config = config.with_model(num_classes=fixed.num_classes)
+        has_begun = bool(run_checkpoints(config.output))
+        config, train, val = with_classes(config, train, val, has_begun)
+    return fitted_to_objective(config), train, val
+
+
+def _matched_to_fixed(train: Dataset, fixed: FixedClasses, objective: str) -> Dataset:
+    """Number the labels as the classes that the objective fixes, or say how they differ."""
+    try:
+        return match_to_model(train, fixed.names, fixed.num_classes)[0]
+    except UserError as error:
+        message = f"The labels must be of the {fixed.num_classes:,} classes that {objective} fixes."
+        names = train.class_names
+        # A class list can mend only a set that has as many classes as the head, and no list yet.
+        if names and (len(names) != fixed.num_classes or train.spec.classes):
+            others = set(names) - set(fixed.names or ())
+            message += f" They are of {len(names):,}, such as {listed(others, 3)}."
+        else:
+            message += f" {error}"
+        raise UserError(f"{message} {fixed.advice}".strip()) from error
+
+
+def matched_if_possible(val: Dataset, fixed: FixedClasses) -> Dataset:
+    """Match the validation labels to the objective's classes, so that they give a top-1."""
+    has_several = val.task == "multi_label" and fixed.activation == "sigmoid"
+    try:
+        task = val.task if has_several else "single_label"
+        return match_to_model(val, fixed.names, fixed.num_classes, task)[0]
+    except UserError as error:
+        log.info("There will be no top-1. %s", first_line(error))
+        return val
