@@ -42,8 +42,8 @@ def draw_positions(similarity: np.ndarray) -> Figure:
     framed = np.pad(similarity, ((0, 0), (0, 0), (0, 1), (0, 1)), constant_values=np.nan)
     tiles = framed.transpose(0, 2, 1, 3).reshape(rows * (rows + 1), -1)
     axes = figure.add_subplot(xlabel="Patch column", ylabel="Patch row")
-    info = 0.5, columns + 0.5, rows + 0.5, 0.5
-    drawn = axes.imshow(tiles, vmin=-1, vmax=1, info=info, interpolation="nearest")
+    extent = 0.5, columns + 0.5, rows + 0.5, 0.5
+    drawn = axes.imshow(tiles, vmin=-1, vmax=1, extent=extent, interpolation="nearest")
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_locator(MaxNLocator(integer=True))
     figure.colorbar(drawn, label="Cosine")
