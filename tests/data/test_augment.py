@@ -95,7 +95,7 @@ def test_a_view_is_the_same_whichever_others_share_its_decode(fields, seed):
             apply_draws(*view) for view in crops_of(encoded, [(augment, seed) for seed in seeds])
         ]
     assert opened.call_count == 1
-    np.testing.assert_array_equal(together, [augment(encoded, each) for each in seeds])
+    np.testing.assert_array_equal(together, [augment(encoded, seed) for seed in seeds])
 
 
 def test_a_truncated_jpeg_fails_whatever_the_box():
@@ -133,7 +133,7 @@ def test_random_crops_are_distributed_as_torchvisions():
     boxes = np.array([random_box(500, 375, *ranges, rng) for _ in range(3000)])
     ours = np.stack([boxes[:, 1], boxes[:, 0], *(boxes[:, [3, 2]] - boxes[:, [1, 0]]).T], axis=1)
     theirs = np.array([RandomResizedCrop.get_params(image, *ranges) for _ in range(3000)])
-    quartiles = [np.percentile(each, [25, 50, 75], axis=0) for each in (ours, theirs)]
+    quartiles = [np.percentile(boxes, [25, 50, 75], axis=0) for boxes in (ours, theirs)]
     np.testing.assert_allclose(*quartiles, atol=10)
 
 
@@ -222,7 +222,7 @@ def test_flips_and_turns_are_pillows_and_equally_likely(fields, size, turns):
     augment = Augmentation(config, DataConfig(center_crop=1), size)
     counts = Counter(augment(stored(image), seed).tobytes() for seed in range(400))
     expected = [image, *(image.transpose(Image.Transpose[turn]) for turn in turns)]
-    assert set(counts) == {each.tobytes() for each in expected}
+    assert set(counts) == {pixels.tobytes() for pixels in expected}
     assert min(counts.values()) > 0.75 * 400 / len(expected)
 
 
@@ -232,6 +232,6 @@ def test_rotation_stays_within_its_angle_and_fills_with_the_mean():
     config = AugmentConfig(crop_scale=None, flip=0, rotation=30)
     augment = Augmentation(config, DataConfig(center_crop=1), (65, 65))
     turned = [augment(encode(pixels), seed)[..., 0] for seed in range(100)]
-    angles = [np.degrees(np.arctan2(*np.argwhere(each > 200).mean(0) - 32)) for each in turned]
+    angles = [np.degrees(np.arctan2(*np.argwhere(pixels > 200).mean(0) - 32)) for pixels in turned]
     assert -32 < min(angles) < -25 < 25 < max(angles) < 32
     assert turned[np.argmax(angles)][0, 0] == 128

@@ -12,11 +12,8 @@ from vitscale.data.pipeline.loader import Loader
 
 
 def global_batches(config, ranks, micro, steps):
-    """Each step's tensors, joined over ranks and micro-batches in the order of position."""
-    samples, accumulation = (
-        training_set(config),
-        config.train.batch_size // ranks // micro,
-    )
+    """Return each step's tensors, joined over ranks and micro-batches in the order of position."""
+    samples, accumulation = training_set(config), config.train.batch_size // ranks // micro
     numbers = range(steps.start * accumulation, steps.stop * accumulation)
     with ExitStack() as stack:
         streams = []
@@ -27,7 +24,8 @@ def global_batches(config, ranks, micro, steps):
             streams.append(iter(stack.enter_context(loader)))
         result = []
         for _ in steps:
-            parts = [vars(next(stream)) for stream in streams for _ in range(accumulation)]
+            batches = [next(stream) for stream in streams for _ in range(accumulation)]
+            parts = [vars(batch) | {"images": batch.images} for batch in batches]
             names = [name for name, value in parts[0].items() if torch.is_tensor(value)]
             result.append({name: torch.cat([part[name] for part in parts]) for name in names})
     return result
@@ -97,11 +95,11 @@ def test_a_mixed_image_holds_its_labels_in_the_shares_of_its_target(mix, tmp_pat
     write_labelled(tmp_path / "0.tar", range(0, 250, 5))
     config = tiny_config(tmp_path, flags={mix: 1.0, "train.batch_size": 50})
     (batch,) = global_batches(config, 2, 5, range(1))
-    own, grey = batch["mix_weight"], (batch["images"].mean(dim=(1, 2, 3)) + 1) * 127.5
-    expected = own * batch["labels"] + (1 - own) * batch["partner_labels"]
+    weight, grey = batch["mix_weight"], (batch["images"].mean(dim=(1, 2, 3)) + 1) * 127.5
+    expected = weight * batch["labels"] + (1 - weight) * batch["partner_labels"]
     torch.testing.assert_close(grey, expected, atol=1e-3, rtol=0)
     assert torch.equal(batch["partner_labels"], batch["labels"].view(-1, 2).flip(1).flatten())
-    assert own.std() > 0.1
+    assert weight.std() > 0.1
 
 
 def test_runs_over_class_sorted_shards_are_refused(tmp_path):

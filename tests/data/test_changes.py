@@ -37,7 +37,7 @@ SHARDS = 80  # more than the fingerprint has images
 
 
 def bitmaps(seed, labels=(0, 1)):
-    """Shards of these all have one size."""
+    """Return samples whose shards all have one size."""
     rng, members = np.random.default_rng(seed), []
     for key, label in enumerate(labels):
         pixels = rng.integers(0, 256, (16, 16, 3), dtype=np.uint8)
@@ -46,7 +46,7 @@ def bitmaps(seed, labels=(0, 1)):
 
 
 def overwrite(path, content):
-    """In place, and with the time set back, as `rsync --inplace --times` does."""
+    """Rewrite a file in place and set its time back, as `rsync --inplace --times` does."""
     before = path.stat()
     time.sleep(0.02)  # a file's times move in ticks
     with path.open("r+b") as file:
@@ -106,9 +106,9 @@ def test_a_stray_shard_is_refused_before_a_run_and_at_a_resume(shards, stopped):
     ],
 )
 def test_a_shard_of_another_pack_is_refused(name, count, message, tmp_path):
-    for seed, (own, size) in enumerate([("ours", 4), ("theirs", count)]):
-        write_noise(tmp_path / "in" / own, [f"{'ab'[n % 2]}/{n}.png" for n in range(size)], seed)
-        pack(tmp_path / "in" / own, tmp_path / own, 9, workers=1)
+    for seed, (owner, size) in enumerate([("ours", 4), ("theirs", count)]):
+        write_noise(tmp_path / "in" / owner, [f"{'ab'[n % 2]}/{n}.png" for n in range(size)], seed)
+        pack(tmp_path / "in" / owner, tmp_path / owner, 9, workers=1)
     assert open_samples(shutil.copytree(tmp_path / "ours", tmp_path / "moved")).problems == []
     shutil.copy(tmp_path / "theirs" / "shard-000000.tar", tmp_path / "ours" / name)
     with pytest.raises(UserError, match=rf"{message}.*--data\.check_manifest false"):
@@ -190,8 +190,8 @@ def test_no_byte_of_a_replaced_remote_shard_is_given_out(scheme, tmp_path):
             answer = answer or {"http": web, "gs": google_storage}[scheme](shard.parent)
             server = stack.enter_context(Server(answer))
             os.environ.update(AWS_ENDPOINT_URL=server.url, STORAGE_EMULATOR_HOST=server.url)
-            place = server.url if scheme == "http" else f"{scheme}://{BUCKET}"
-            samples = open_samples(f"{place}/0.tar")
+            address = server.url if scheme == "http" else f"{scheme}://{BUCKET}"
+            samples = open_samples(f"{address}/0.tar")
             first = samples.read(0)
             for content in bitmaps(0), bitmaps(999):
                 assert samples.read(0) == first

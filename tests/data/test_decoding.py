@@ -94,7 +94,7 @@ def test_exif_turns_the_picture_upright(orientation, kind):
 
 
 def cmyk_profile(paper, ink):
-    """The least that an ICC profile holds: Lab for each corner of CMYK. Here only K prints."""
+    """Return a minimal ICC profile, with Lab for each corner of CMYK. Only K prints."""
     ramp = bytes(range(256))
     identity = b"".join(struct.pack(">i", 65536 * (n % 4 == 0)) for n in range(9))
     corners = bytes([*paper, *ink] * 8)

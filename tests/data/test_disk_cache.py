@@ -14,7 +14,7 @@ from vitscale.data.io.disk_cache import DiskCache
 
 @pytest.fixture
 def server(tmp_path):
-    """Two sets, each of three shards of one size."""
+    """Write two sets, each of three shards of one size."""
     for seed, name in enumerate("ab"):
         write_random_shards(tmp_path / "site" / name, [4] * 3, seed)
     with Server(web(tmp_path / "site")) as server:

@@ -181,8 +181,8 @@ def test_the_fingerprint_follows_the_fields(suffix, tmp_path):
     samples = list(map(files_of, range(SAMPLES)))
     edited = [*samples[:5], samples[5] | {"5.json": samples[5]["5.json"].replace(b": 5", b": 7")}]
     first, same, other = (
-        training_set(configured(write(tmp_path / f"{name}{suffix}", each)), FIELDS).fingerprint
-        for name, each in (("a", samples), ("b", samples), ("c", edited))
+        training_set(configured(write(tmp_path / f"{name}{suffix}", content)), FIELDS).fingerprint
+        for name, content in (("a", samples), ("b", samples), ("c", edited))
     )
     assert first == same != other
 

@@ -45,7 +45,7 @@ def read(tmp_path):
     [
         "\ufeff" + "\r\n\r\n".join(map(json.dumps, RECORDS)),
         json.dumps(RECORDS, indent=2),
-        json.dumps({each["file_name"]: each["label"] for each in RECORDS}),
+        json.dumps({record["file_name"]: record["label"] for record in RECORDS}),
         written_by(lambda file: pq.write_table(pa.Table.from_pylist(RECORDS), file)),
     ],
     ids=["JSON Lines", "a list", "a mapping", "Parquet"],

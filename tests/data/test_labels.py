@@ -82,8 +82,8 @@ def test_bad_json_labels_are_named(second, field, message, tmp_path):
         (["0", "1\n2"], "1.cls in .* A label is one number or one name"),
         (["0", "x" * 2000], "1.cls in .* A label is one"),
         (["0", "1", "l", "l"], "2.png in .* 'l', .* mixed.* 1 more samples"),
-        (["cat", "Cat"], "may be a slip for 'cat'"),
-        (["cat", "cat."], "may be a slip for 'cat'"),
+        (["cat", "Cat"], "but others have 'cat'. Fix the typo"),
+        (["cat", "cat."], "but others have 'cat'. Fix the typo"),
         (["cat", "#N/A"], "stands for a missing value"),
     ],
 )

@@ -27,7 +27,7 @@ SIZES = {"first": {"owl": 64, "elk": 16}, "second": {"yak": 4, "owl": 16}}
 
 @pytest.fixture(scope="module")
 def sets(tmp_path_factory):
-    """A folder and shards. Each image has a grey level of its own."""
+    """Write a folder and shards. Each image has a grey level of its own."""
     folder, greys = tmp_path_factory.mktemp("sets"), iter(range(100, 200))
     paths = (f"{s}/{c}/{n}.png" for s in SIZES for c in SIZES[s] for n in range(SIZES[s][c]))
     write_files(folder, {path: flat_png(next(greys)) for path in paths})

@@ -32,7 +32,7 @@ CLASSES = ["ant", "bee & wasp", "chèvre"]
 
 @pytest.fixture
 def tree(tmp_path):
-    """60 images. An image's grey level is 20 x its label, plus its number."""
+    """Write 60 images. An image's grey level is 20 x its label, plus its number."""
     for label, name in enumerate(CLASSES):
         for i in range(20):
             path = tmp_path / "tree" / name / ("deeper" if i % 2 else "") / f"photo {i}.v2.PNG"
@@ -109,7 +109,7 @@ def test_a_flat_folder_with_a_table_and_a_validation_share(tmp_path):
     result = command(
         "vitscale", "pack", tmp_path / "flat", dest, "--data.labels", table, "--val_fraction", 0.2
     )
-    assert f"Packed 8 images of 3 classes into 1 shards in {dest}/val" in result.stdout
+    assert f"Packed 8 images of 3 classes into 1 shard in {dest}/val" in result.stdout
 
     train, val, _ = open_labelled(dest, dest)
     assert Counter(name for _, name in named_contents(val)) == {"owl": 6, "elk": 2}

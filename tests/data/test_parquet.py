@@ -18,7 +18,7 @@ CLASS_LABEL = {"names": NAMES, "_type": "ClassLabel"}
 
 
 def write(path, greys, features=None, **columns):
-    """As the `datasets` library does."""
+    """Write a Parquet file as the `datasets` library does."""
     images = [{"bytes": flat_png(grey), "path": f"{grey}.png"} for grey in greys]
     about = {"img": {"_type": "Image"}} | (features or dict.fromkeys(columns, CLASS_LABEL))
     metadata = {"huggingface": json.dumps({"info": {"features": about}})}

@@ -21,7 +21,7 @@ from vitscale.data.sources.scan import MemberChoice, scan_shard
 
 
 def scanned(archive):
-    """(name, image bytes, label) for each sample. A problem counts as an error."""
+    """Return (name, image bytes, label) for each sample. A problem counts as an error."""
     found = scan_shard(io.BytesIO(archive), len(archive), MemberChoice())
     if found.scanned.problems or found.scanned.label_problems:
         raise tarfile.ReadError
@@ -167,7 +167,7 @@ def test_a_member_past_the_limit_is_refused_unread(tmp_path):
         ([("a.png", Link("/data/a.png"))], "a.png in .* is a link to .* no file in the tar"),
         ([("a.png", Link("b.png")), ("b.png", Link("a.png"))], "is a link"),
         ([("a.tar", tar_bytes([("b.png", b".")])[:1024])], "in its member 'a.tar', it is cut"),
-        ([("a.npy", b".")], "hold no images. They hold such as 'a.npy'"),
+        ([("a.npy", b".")], "hold no images. They hold files such as 'a.npy'"),
         ([], "hold no images"),
     ],
 )

@@ -30,7 +30,7 @@ def test_a_share_lies_within_a_larger_one(seed, percent, whole, train_shards):
 @given(seed=st.integers(0, 99), count=st.integers(1, 20))
 def test_so_many_of_each_class_or_all_that_it_has(seed, count, whole):
     part = training_subset(whole, DataConfig(images_per_class=count, subset_seed=seed))
-    have, taken = (np.bincount([label for _, label in contents(each)]) for each in (whole, part))
+    have, taken = (np.bincount([label for _, label in contents(found)]) for found in (whole, part))
     assert taken.tolist() == np.minimum(have, count).tolist()
     keys = {whole.read(i): whole.key(i) for i in range(len(whole))}
     assert all(part.key(i) == keys[part.read(i)] for i in range(len(part)))

@@ -34,7 +34,7 @@ def columns(rows):
 
 
 def targets(samples):
-    """In the order of the images' names."""
+    """Return the labels in the order of the images' names."""
     return samples.targets(np.argsort([samples.key(n) for n in range(len(samples))])).tolist()
 
 
@@ -65,7 +65,7 @@ def test_any_sets_of_names_give_scikit_learns_marks(photos, tmp_path_factory, se
     assert targets(samples) == MultiLabelBinarizer().fit_transform(sets).tolist()
 
 
-def test_names_with_spaces_are_doubted_only_if_they_look_combined(photos, tmp_path):
+def test_names_with_spaces_are_refused_only_if_they_look_combined(photos, tmp_path):
     apples = table(tmp_path, ["red apple", "green apple"] * 3)
     assert open_labelled(photos, labels=apples)[2] == 2
     combined = table(tmp_path, map(" ".join, SETS))

@@ -36,7 +36,7 @@ def photos(count, seed):
     pixels = (
         rng.integers(256, size=(*rng.integers(8, 24, 2), 3), dtype=np.uint8) for _ in range(count)
     )
-    return {f"c{n % 10}/{seed}-{n}.jpg": encode(each, "JPEG") for n, each in enumerate(pixels)}
+    return {f"c{n % 10}/{seed}-{n}.jpg": encode(image, "JPEG") for n, image in enumerate(pixels)}
 
 
 TRAIN, VAL = photos(3000, 0), photos(1000, 1)
@@ -48,7 +48,7 @@ def spoiled(files, fraction, seed, contents):
 
 
 def problems_of(folder, train, val):
-    shards = (write_tar(folder / f"{n}.tar", own.items()) for n, own in enumerate([train, val]))
+    shards = (write_tar(folder / f"{n}.tar", files.items()) for n, files in enumerate([train, val]))
     train, val, _ = open_labelled(*shards)
     return " ".join(map(str, vet(train, {"val": val})))
 
@@ -56,12 +56,12 @@ def problems_of(folder, train, val):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_few_duplicates_and_broken_files_pass(seed, tmp_path):
     val = spoiled(VAL, 0.04, seed, TRAIN.values())  # CIFAR-10 has 3.3% of near duplicates.
-    sets = (spoiled(own, 0.008, seed + 9, [BROKEN] * 99) for own in (TRAIN, val))
+    sets = (spoiled(files, 0.008, seed + 9, [BROKEN] * 99) for files in (TRAIN, val))
     assert problems_of(tmp_path, *sets) == ""
 
 
 @pytest.mark.parametrize(
-    ("own", "val", "message"),
+    ("files", "val", "message"),
     [
         ({}, spoiled(VAL, 0.3, 0, TRAIN.values()), "both trained and validated on"),
         ({}, spoiled(VAL, 0.1, 0, [BROKEN] * 999), "data.max_undecodable allows 10 of all 1,000"),
@@ -70,8 +70,8 @@ def test_a_few_duplicates_and_broken_files_pass(seed, tmp_path):
     ],
     ids=["leakage", "broken validation", "broken training", "a broken class"],
 )
-def test_many_are_refused(own, val, message, tmp_path):
-    assert message in problems_of(tmp_path, TRAIN | own, val)
+def test_many_are_refused(files, val, message, tmp_path):
+    assert message in problems_of(tmp_path, TRAIN | files, val)
 
 
 def test_it_reads_no_more_of_a_larger_set(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""vitscale check"""
+"""`vitscale check`: report on a data set, and say whether training would start."""
 
 import statistics
 import sys
@@ -28,21 +28,21 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("--decode", action="store_true", help="Decode every image, instead of 1,000.")
     add("--contact_sheet", type=Path, metavar="FILE", help="Draw 48 labelled samples into it.")
     add("--unlabelled", action="store_true", help="Don't ask for labels.")
-    add("--ranks", type=positive, default=1, metavar="N", help="Of the run. Default: 1.")
+    add("--ranks", type=positive, default=1, metavar="N", help="The run's ranks. Default: 1.")
     add("--json", action="store_true", help="Print one JSON object.")
     parser.add_overwrite()
     parser.usage = "%(prog)s SHARDS [--data.labels FILE] [--json] [the flags of pretrain]"
-    own, flags = parser.parse_with_run(args)
-    if own.shards:
-        flags["data.train"] = own.shards + flags.get("data.train", [])
+    options, flags = parser.parse_with_run(args)
+    if options.shards:
+        flags["data.train"] = options.shards + flags.get("data.train", [])
     config = run_config(flags, demo=False)
     if not config.data.train:
         parser.error("give the shards to check")
 
-    with redirect_stdout(sys.stderr):  # progress is no part of the report
-        is_of_a_run = any(not name.startswith("data.") and flags[name] for name in flags)
-        report = _check(config, own, is_of_a_run)
-    if own.json:
+    with redirect_stdout(sys.stderr):  # This keeps progress out of the report.
+        has_run_flags = any(not name.startswith("data.") and flags[name] for name in flags)
+        report = _check(config, options, has_run_flags)
+    if options.json:
         print(as_json(_as_object(report)))
     else:
         _show(report)
@@ -50,33 +50,33 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         sys.exit(UserError.exit_status)
 
 
-def _check(config: Config, own: Namespace, is_of_a_run: bool) -> "Report":
+def _check(config: Config, options: Namespace, has_run_flags: bool) -> "Report":
     from vitscale.data.problems import Problem
     from vitscale.data.sets.check import Report, check, write_contact_sheet
     from vitscale.data.sets.opening import open_sets
     from vitscale.objectives.spec import spec_of
 
-    prepare_outputs(config, own.overwrite, own.contact_sheet)
+    prepare_outputs(config, options.overwrite, options.contact_sheet)
     try:
         needs = spec_of(config)
         train, val = open_sets(config.data, strict=False, fields=needs.fields)
-        is_labelled = bool(needs.needs_labels) and not own.unlabelled
-        report = check(config, train, val, own.decode, is_labelled)
+        is_labelled = bool(needs.needs_labels) and not options.unlabelled
+        report = check(config, train, val, options.decode, is_labelled)
     except UserError as error:
         return Report(problems=[Problem(str(error))])
-    if own.contact_sheet and len(train):
-        write_contact_sheet(train, own.contact_sheet)
+    if options.contact_sheet and len(train):
+        write_contact_sheet(train, options.contact_sheet)
     if not report.training_would_start:
         return report
-    if not is_of_a_run and len(train) < config.train.batch_size:
+    if not has_run_flags and len(train) < config.train.batch_size:
         report.notes.append(f"A run needs a train.batch_size of {len(train):,} at most.")
-        config = config.with_train(batch_size=own.ranks)
+        config = config.with_train(batch_size=options.ranks)
 
     from vitscale.training.rehearsal import rehearse
 
-    sets = None if own.unlabelled and needs.needs_labels else (train, val)
+    sets = None if options.unlabelled and needs.needs_labels else (train, val)
     known = set(map(str, report.problems))
-    report.problems.extend(p for p in rehearse(config, own.ranks, sets) if str(p) not in known)
+    report.problems.extend(p for p in rehearse(config, options.ranks, sets) if str(p) not in known)
     return report
 
 
@@ -116,8 +116,9 @@ def _show(report: "Report") -> None:
 
 
 def _show_set(title: str, found: "SetReport") -> None:
-    stored = f" in {found.shards:,} shards, {found.image_bytes / 1e6:,.1f} MB"
-    lines = {title: f"{found.samples:,}" + stored * bool(found.shards)}
+    stored = f" in {found.shards:,} shard{'' if found.shards == 1 else 's'}, "
+    stored += f"{found.image_bytes / 1e6:,.1f} MB"
+    lines = {title: f"{found.samples:,}{stored if found.shards else ''}"}
     if counts := found.class_counts:
         rarest, commonest = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
         lines["  classes"] = f"{len(counts):,}, from the {found.labels_from}"

@@ -1,4 +1,4 @@
-"""vitscale pack"""
+"""`vitscale pack`: write images as shuffled WebDataset shards."""
 
 import argparse
 from collections.abc import Sequence
@@ -30,12 +30,12 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         type=_fraction,
         default=0,
         metavar="FRACTION",
-        help="Hold it out, in DEST/val.",
+        help="Hold out this fraction of each class, in DEST/val.",
     )
     add("--max_side", type=positive, metavar="PIXELS", help="Reduce images with a longer side.")
-    add("--short_side", type=positive, metavar="PIXELS", help="The same for the short side.")
+    add("--short_side", type=positive, metavar="PIXELS", help="Reduce to this short side.")
     add("--list", metavar="FILE", help="Take only the images that this list or table names.")
-    add("--white_level", type=positive, metavar="VALUE", help="Make 8-bit PNGs with it as white.")
+    add("--white_level", type=positive, metavar="VALUE", help="Write 8-bit PNGs with this white.")
     add("--unlabelled", action="store_true", help="Pack the images alone.")
     add("--skip_unreadable", action="store_true", help="Decode all, and leave out those that fail.")
     add("--samples_per_shard", type=positive, default=2000, metavar="N", help="Default: 2000.")
@@ -53,12 +53,15 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     with cleaning_up_on_term():
         packed = pack(**options, data=data)
     for folder, manifest in packed.items():
-        named = manifest.classes if manifest.task != "regression" else None
-        classes = f" of {len(named):,} classes" if named else ""
-        print(
-            f"Packed {sum(manifest.shards.values()):,} images{classes} "
-            f"into {len(manifest.shards):,} shards in {folder}"
-        )
+        images, shards = sum(manifest.shards.values()), len(manifest.shards)
+        packed_what = _counted(images, "image", "images")
+        if manifest.classes and manifest.task != "regression":
+            packed_what += f" of {_counted(len(manifest.classes), 'class', 'classes')}"
+        print(f"Packed {packed_what} into {_counted(shards, 'shard', 'shards')} in {folder}")
+
+
+def _counted(count: int, singular: str, plural: str) -> str:
+    return f"{count:,} {singular if count == 1 else plural}"
 
 
 def _fraction(text: str) -> float:

@@ -1,4 +1,4 @@
-"""What is wrong with a data set, by shard and key."""
+"""Problems with a data set, each naming the shard and the key where it was found."""
 
 import logging
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ _SHOWN = 5
 
 
 class Problem(NamedTuple):
-    message: str  # with a shard, it goes on from "KEY in SHARD" or "The shard SHARD"
+    message: str  # With a shard, this continues "KEY in SHARD" or "The shard SHARD".
     shard: str | None = None
     key: str | None = None
     stops_training: bool = True
@@ -25,7 +25,7 @@ class Problem(NamedTuple):
 
 
 def printable(name: str) -> str:
-    """A member's name may hold control characters, and bytes that are not UTF-8."""
+    """Return the name, escaped if it holds control characters or bytes that aren't UTF-8."""
     return name if name.isprintable() else repr(name)
 
 
@@ -34,7 +34,7 @@ def any_fatal(problems: Sequence[Problem]) -> bool:
 
 
 def refuse(problems: Sequence[Problem]) -> None:
-    """Raise if any of them stops training."""
+    """Raise a UserError if any of the problems stops training."""
     if fatal := [problem for problem in problems if problem.stops_training]:
         raise UserError("\n".join(first_few(fatal)))
 

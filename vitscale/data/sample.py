@@ -23,16 +23,16 @@ class Geometry(NamedTuple):
     the image as a viewer shows it, so the centre of the first pixel is (0.5, 0.5).
     """
 
-    source_size: Size  # This is the upright image, at its full resolution.
-    decoded_size: Size  # It is smaller if data.decode_side has reduced a JPEG.
-    box: Box  # This part of the decoded image is kept,
-    resized: Size  # and resized to this.
+    source_size: Size  # This is the size of the upright image at full resolution.
+    decoded_size: Size  # This is smaller if data.decode_side has reduced a JPEG.
+    box: Box  # This part of the decoded image is kept.
+    resized: Size  # The box is resized to this size.
     offset: tuple[int, int]  # The view starts at this top and left. They may be negative.
     size: Size
     flip: bool = False
     vertical_flip: bool = False
-    quarter_turns: int = 0  # These are anticlockwise,
-    angle: float = 0.0  # and so is this, in degrees.
+    quarter_turns: int = 0  # The turns are anticlockwise.
+    angle: float = 0.0  # This rotation is in degrees, anticlockwise.
     orientation: int = 1  # This EXIF tag says how the stored image was turned upright.
 
     def to_view(self, points: Any) -> np.ndarray:
@@ -141,7 +141,7 @@ class Field:
 class BadImage(NamedTuple):
     """A sample whose image could not be decoded."""
 
-    row: int  # This is its place in the micro-batch.
+    row: int  # This is its row in the micro-batch.
     sample: int
     reason: str
 
@@ -151,15 +151,17 @@ class Batch:
     """A micro-batch on the device, as an objective and an evaluator get it."""
 
     views: Sequence["Tensor"]  # Each is normalised float32 (batch, 3, height, width).
-    labels: "Tensor"  # They are (batch,), or for several classes or values float (batch, outputs).
+    labels: "Tensor"  # Classes are (batch,). Multi-hot rows or values are float (batch, outputs).
     counted: int  # This many leading rows count. In evaluation, the rest are padding.
-    fields: Mapping[str, Any] = field(default_factory=dict)  # They follow the first view.
-    samples: Sequence[int] = ()  # Each counted row is this sample of its set.
-    geometries: Sequence[Geometry | None] = ()  # With fields, the first view has these.
-    partner_labels: "Tensor | None" = None  # With Mixup or CutMix, these are mixed into `labels`,
-    mix_weight: "Tensor | None" = None  # and `labels` keep this weight (batch,).
+    fields: Mapping[str, Any] = field(default_factory=dict)  # These match the first view.
+    samples: Sequence[int] = ()  # These are the counted rows' indices in their set.
+    geometries: Sequence[
+        Geometry | None
+    ] = ()  # These describe the first view, if there are fields.
+    partner_labels: "Tensor | None" = None  # These are the labels of the Mixup or CutMix partners.
+    mix_weight: "Tensor | None" = None  # This is the weight (batch,) that `labels` keep in a mix.
     bad: Sequence[BadImage] = ()
-    prepared: Any = None  # In training, this is what the objective's `prepare` gave for it.
+    prepared: Any = None  # In training, this is what the objective's `prepare` returned.
 
     @property
     def images(self) -> "Tensor":

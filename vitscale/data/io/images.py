@@ -1,4 +1,4 @@
-"""Image files: which they are, and from their bytes to the RGB picture that a viewer shows."""
+"""Recognising image files, and decoding them to the RGB picture that a viewer shows."""
 
 import io
 import os
@@ -29,14 +29,14 @@ IMAGE_SUFFIXES = frozenset(
         *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".avif", ".gif"),
         *(".bmp", ".dib", ".tif", ".tiff", ".jp2", ".j2k", ".jpx", ".jpf", ".ppm", ".pgm", ".pbm"),
         *(".pnm", ".pfm", ".tga", ".pcx", ".ico", ".psd", ".qoi", ".sgi", ".dds", ".xbm", ".xpm"),
-        *(".heic", ".heif", ".jxl"),  # these need a plug-in, but must not be passed over in silence
+        *(".heic", ".heif", ".jxl"),  # These need a plug-in, but mustn't be skipped silently.
     }
 )
 _SIGNATURES = re.compile(rb"(?s)\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*")
 
 
 def has_signature(start: bytes) -> bool:
-    """Whether a file that starts so is a JPEG, PNG, GIF, WebP or TIFF, whatever its name."""
+    """Return whether these first bytes are those of a JPEG, PNG, GIF, WebP or TIFF."""
     return bool(_SIGNATURES.match(start))
 
 
@@ -45,7 +45,7 @@ def has_image_suffix(name: str) -> bool:
 
 
 def is_system_file(name: str) -> bool:
-    """What desktops and notebooks leave in folders."""
+    """Return whether this is a file that desktops and notebooks leave in folders."""
     *folders, base = name.split("/")
     return (
         base.startswith("._")
@@ -55,8 +55,8 @@ def is_system_file(name: str) -> bool:
 
 
 def files_under(folder: Path) -> list[str]:
-    """The visible ones, as paths from `folder` on, sorted."""
-    with os.scandir(folder) as listing:  # it knows what is a folder without a stat for each file
+    """Return the sorted relative paths of all visible files below the folder."""
+    with os.scandir(folder) as listing:  # It tells folders from files without a stat for each.
         entries = sorted((e for e in listing if is_visible(e.name)), key=lambda e: e.name)
     files = []
     for entry in entries:
@@ -75,15 +75,15 @@ def read_image_file(path: Path) -> bytes:
     return path.read_bytes()
 
 
-# From an image file's bytes to the RGB picture that a viewer shows.
+# Decoding.
 
-Picture = bytes | Image.Image  # an image file, or what has been decoded already
-ChooseBoxes = Callable[[int, int], list[Box]]  # from the width and height
+Picture = bytes | Image.Image  # This is an image file's bytes, or an image already decoded.
+ChooseBoxes = Callable[[int, int], list[Box]]  # It is given the image's width and height.
 
-_BASELINE_FRAME = b"\xff\xc0\x00\x11\x08"  # three 8-bit channels; the height and width follow
+_BASELINE_FRAME = b"\xff\xc0\x00\x11\x08"  # It means three 8-bit channels. The size follows.
 _END_OF_IMAGE = b"\xff\xd9"
-_CHROMA_REACH = 4  # rows below a pixel that its upsampled colour can depend on
-_USUAL_OVERSHOOT, _MOST_OVERSHOOT = 2, 16  # of a float image whose white is 1
+_CHROMA_REACH = 4  # A pixel's upsampled colour can depend on this many rows below it.
+_USUAL_OVERSHOOT, _MOST_OVERSHOOT = 2, 16  # These apply to a float image whose white is 1.
 _TURNED_BY = "turned_by"  # An image that was turned upright keeps its EXIF tag under this key.
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -95,15 +95,16 @@ _TURNS = {  # by EXIF orientation
     8: Image.Transpose.ROTATE_90,
 }
 
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS rules
+# MAX_PIXELS is the limit that counts.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class Undecodable(Exception):
-    """The same bytes would fail on any machine."""
+    """The image itself is at fault, so decoding it would fail on any machine."""
 
 
 def open_image(encoded: Picture) -> Image.Image:
-    """Only the header is read."""
+    """Open an image, reading only its header."""
     if isinstance(encoded, Image.Image):
         return encoded
     with _decoding():
@@ -111,9 +112,9 @@ def open_image(encoded: Picture) -> Image.Image:
 
 
 def decode(encoded: Picture, least_side: int | None = None) -> Image.Image:
-    """The upright RGB picture.
+    """Return the upright RGB picture.
 
-    A JPEG is decoded at 1/2, 1/4 or 1/8 scale, as far as its short side keeps `least_side`.
+    A JPEG is decoded at 1/2, 1/4 or 1/8 scale, if its short side stays at least `least_side`.
     """
     if not isinstance(encoded, bytes | Image.Image):
         encoded = as_picture(encoded, "The data source")
@@ -133,18 +134,18 @@ def size_and_orientation(encoded: Picture) -> tuple[Size, int]:
 
 
 def is_deep(encoded: Picture) -> bool:
-    """Whether it is grey in 16 bits, 32 bits or floats."""
+    """Return whether the image is greyscale in 16 bits, 32 bits or floats."""
     return open_image(encoded).mode[0] in "IF"
 
 
 def has_deep_colour(encoded: Picture) -> bool:
-    """Whether it is a PNG or TIFF in 16-bit colour, of which Pillow reads the upper 8 bits."""
+    """Return whether this is a PNG or TIFF in 16-bit colour. Pillow reads its upper 8 bits."""
     tiles = getattr(open_image(encoded), "tile", ())
     return not is_deep(encoded) and any(";16" in str(tile.args) for tile in tiles)
 
 
 def spans_0_to_1(values: np.ndarray) -> bool:
-    """Whether a float image's white is 1, and not 255. A few pixels may overshoot."""
+    """Return whether a float image's white is 1 rather than 255. A few pixels may overshoot."""
     return bool(values.max() <= _MOST_OVERSHOOT and (values > _USUAL_OVERSHOOT).mean() <= 0.01)
 
 
@@ -156,7 +157,7 @@ def at_white_level(encoded: Picture, white_level: float | None) -> Picture:
 
 
 def stretch(encoded: Picture, white_level: float) -> Image.Image:
-    """Decode with that value as white, as for 10 or 12 bits that are stored in 16."""
+    """Decode an image with `white_level` as white, as 10 or 12 bits stored in 16 need."""
     with _decoding():
         image = open_image(encoded)
         tag, turn = _orientation(image), _turn(image)
@@ -167,7 +168,7 @@ def stretch(encoded: Picture, white_level: float) -> Image.Image:
 
 
 def as_picture(image: Any, origin: str) -> Picture:
-    """Also from uint8 pixels: numpy's (height, width[, 3]), or torch's (1 or 3, height, width)."""
+    """Convert uint8 pixels: numpy's (height, width[, 3]) or torch's (1 or 3, height, width)."""
     if isinstance(image, bytes | Image.Image):
         return image
     pixels = np.asarray(image)
@@ -185,7 +186,7 @@ def as_picture(image: Any, origin: str) -> Picture:
 def decode_boxes(
     encoded: Picture, choose_boxes: ChooseBoxes, least_side: int | None = None
 ) -> list[np.ndarray]:
-    """Those parts of what `decode` gives, each uint8 (height, width, 3). They share memory."""
+    """Decode the chosen boxes, each to uint8 (height, width, 3). The arrays may share memory."""
     if not isinstance(encoded, bytes):
         picture = decode(encoded, least_side)
         return [np.array(picture.crop(box)) for box in choose_boxes(*picture.size)]
@@ -213,12 +214,12 @@ def _picture(image: Image.Image, least_side: int | None) -> Image.Image:
 
 
 def _top_rows(image: Image.Image, encoded: bytes, frame: int, rows: int) -> np.ndarray:
-    """A JPEG is decoded from the top, so a lower height in its frame spares the rows below."""
+    """Decode only a JPEG's top rows, by writing a lower height into its frame header."""
     shorter = encoded[:frame] + struct.pack(">H", rows) + encoded[frame + 2 :]
     try:
-        # The same libjpeg-turbo as Pillow's, but it writes straight into an array.
+        # This is the same libjpeg-turbo as Pillow's, but it writes straight into an array.
         return simplejpeg.decode_jpeg(shorter, strict=False)
-    except ValueError:  # then Pillow's own reading decides
+    except ValueError:  # Let Pillow decide whether the file can be read.
         return np.array(image)
 
 
@@ -232,13 +233,13 @@ def _decoding() -> Iterator[None]:
         raise Undecodable("it is in no format that Pillow reads") from error
     except Image.DecompressionBombError as error:
         raise Undecodable(f"it is over the limit of {MAX_PIXELS:,} pixels") from error
-    except Exception as error:  # each of Pillow's plug-ins fails in its own way
+    except Exception as error:  # Each of Pillow's plug-ins fails in its own way.
         raise Undecodable(str(error).rstrip(".") or type(error).__name__) from error
 
 
 @cache
 def _formats() -> list[str]:
-    """Without EPS, which Pillow would hand to Ghostscript to run."""
+    """Return the formats to try. EPS is left out, because Pillow would run it in Ghostscript."""
     Image.init()
     return list(dict.fromkeys(["JPEG", "PNG", *(name for name in Image.ID if name != "EPS")]))
 
@@ -263,10 +264,10 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 
 
 def _baseline_frame(image: Image.Image, encoded: bytes, header_end: int) -> int | None:
-    """Where the height stands, if this is the usual JPEG: whole, in colour and upright."""
+    """Return the offset of the height in a whole, upright, baseline colour JPEG, else None."""
     if image.format != "JPEG" or image.mode != "RGB" or image.info.get("progressive"):
         return None
-    if encoded.rfind(_END_OF_IMAGE, header_end) < 0:  # a cut file must fail whatever the crop
+    if encoded.rfind(_END_OF_IMAGE, header_end) < 0:  # A cut file must fail, whatever the crop.
         return None
     frame = _BASELINE_FRAME + struct.pack(">HH", image.height, image.width)
     # It is found twice if the header holds a preview of the same size.
@@ -279,19 +280,19 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode[0] in "IF":
         image = _as_8_bits(image)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        with suppress(ImageCms.PyCMSError):  # a viewer too falls back to plain ink
+        with suppress(ImageCms.PyCMSError):  # A viewer also falls back to a plain conversion.
             converted = ImageCms.profileToProfile(
                 image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
             )
             image = converted or image
-    if image.has_transparency_data:  # what is under a clear pixel is often noise
+    if image.has_transparency_data:  # The colour under a transparent pixel is often noise.
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _as_8_bits(image: Image.Image) -> Image.Image:
-    """`convert` would clip 16-bit grey to 255, and round floats from 0 to 1 to black."""
+    """Scale a deep image. Pillow's `convert` would clip 16-bit grey, and turn 0 to 1 black."""
     values = np.asarray(image)
     if image.mode == "F":
         values = np.nan_to_num(values, posinf=0)

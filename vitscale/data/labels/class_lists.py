@@ -11,33 +11,36 @@ from vitscale.errors import UserError
 from vitscale.store.json_files import parse_json
 
 
-def read_class_list(place: StoragePath) -> list[str]:
-    content = place.content()
+def read_class_list(path: StoragePath) -> list[str]:
+    """Read the class names from a text file or a JSON file."""
+    content = path.content()
     try:
-        if (kind := format_of(place, content)) not in (None, "JSON"):
+        if (kind := format_of(path, content)) not in (None, "JSON"):
             raise ValueError(f"it is {kind}")
-        text = as_text(place, content)
+        text = as_text(path, content)
         written = _names_in_json(text) if kind else _names_in_lines(text)
     except UserError:
         raise
     except ValueError as error:
         raise UserError(
-            f"Can't read the class list {place}: {error}. Give a text file with a name on each "
+            f"Can't read the class list {path}: {error}. Give a text file with a name on each "
             "line, or a JSON list of the names."
         ) from error
     if not written:
-        raise UserError(f"The class list {place} is empty.")
+        raise UserError(f"The class list {path} is empty.")
     return told_apart(written)
 
 
 def told_apart(written: Iterable[str]) -> list[str]:
+    """Return the names with repeats numbered, as in "missile (2)"."""
     names, seen = [], Counter[str]()
     for name in written:
-        seen[name] += 1  # ImageNet has two classes called missile
+        seen[name] += 1  # ImageNet has two classes called missile.
         names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
     return names
 
 
+# These match a line with a number and a name. True means that it can't be just a name.
 _NUMBERED_NAMES = {
     r'(?P<number>\d{1,9})\s*[\t,;:]\s*"?(?P<name>.+?)"?': True,
     r"(?P<number>\d{1,9}) +(?P<name>.+)": False,
@@ -48,20 +51,20 @@ _NUMBERED_NAMES = {
 def _names_in_lines(text: str) -> list[str]:
     lines = list(filter(None, map(str.strip, text.splitlines())))
     has_header = len(lines) > 2 and re.fullmatch(r"\D*[\t,;]\D*", lines[0])
-    for row, is_sure in _NUMBERED_NAMES.items():
-        found = [re.fullmatch(row, line) for line in lines[bool(has_header) :]]
-        pairs = [(int(each["number"]), each["name"]) for each in found if each]
+    for pattern, is_sure in _NUMBERED_NAMES.items():
+        found = [re.fullmatch(pattern, line) for line in lines[bool(has_header) :]]
+        pairs = [(int(match["number"]), match["name"]) for match in found if match]
         numbers, names = (set(column) for column in zip(*pairs or [(0, "")], strict=True))
         # "1 star", "2 stars" and "3 stars" are names.
-        counts = len(names) == len(pairs) and max(numbers) <= len(pairs)
-        if len(found) == len(pairs) > 1 and (is_sure or counts):
+        are_numbered = len(names) == len(pairs) and max(numbers) <= len(pairs)
+        if len(found) == len(pairs) > 1 and (is_sure or are_numbered):
             return _in_order(pairs, "a table")
     # ImageNet's LOC_synset_mapping.txt has a gloss after each id.
     return [line[:9] if re.match(r"n\d{8}\s", line) else line for line in lines]
 
 
 def _names_in_json(text: str) -> list[str]:
-    """A list, {name: number}, {number: name}, {number: [id, name]}, or a config with id2label."""
+    """Read a list, {name: number}, {number: name}, {number: [id, name]}, or an id2label."""
     try:
         content = parse_json(text.encode())
     except ValueError as error:

@@ -35,8 +35,8 @@ class ClassNumbers:
     numbers: np.ndarray  # An unknown label has -1, and so has the extra entry at the end.
     class_names: list[str] | None
     problems: Sequence[Problem]
-    unmatched_numbers: np.ndarray  # These stay as they are when it is matched to another set.
-    # If data.classes lists numbers, a label could be a class's name or its place in that list.
+    unmatched_numbers: np.ndarray  # Matching to another set leaves these as they are.
+    # If data.classes lists numbers, a label could be a class's name or its index in that list.
     # This is the guess that was made, or None if none was needed.
     guessed_names: bool | None = None
 
@@ -168,7 +168,7 @@ def _likely_typos(
     numbers = [index for index, value in enumerate(values) if value is not None]
     if numbers:
         odd, usual = sorted([names, numbers], key=len)
-        message = f"while others have such as {labels[usual[0]]!r}: numbers and names are mixed."
+        message = f"but others are like {labels[usual[0]]!r}: numbers and names are mixed."
         return [problem_at(n, f"has the label {labels[n]!r}, {message} {_LIST_THEM}") for n in odd]
 
     problems, spellings = [], dict[str, str]()

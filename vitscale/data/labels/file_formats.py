@@ -1,4 +1,4 @@
-"""Which format a file of labels or classes is in, and the rows of those that aren't plain text."""
+"""Detecting the format of a label or class file, and reading rows from JSON and Parquet."""
 
 import io
 import json
@@ -29,16 +29,16 @@ _BY_START = {
 }
 
 
-def format_of(place: StoragePath, content: bytes) -> str | None:
-    """None for plain text."""
-    by_name = "YAML" if place.name.lower().endswith((".yaml", ".yml")) else None
+def format_of(path: StoragePath, content: bytes) -> str | None:
+    """Return the name of the file's format, or None if it is plain text."""
+    by_name = "YAML" if path.name.lower().endswith((".yaml", ".yml")) else None
     return next((kind for start, kind in _BY_START.items() if re.match(start, content)), by_name)
 
 
 def json_rows(text: str) -> Iterator[list[str]]:
-    """The titles and then the rows of JSON Lines, a list of such objects, or {image: label}.
+    """Yield the titles and then the rows of JSON Lines, a list of objects, or {image: label}.
 
-    Raises ValueError.
+    Raises ValueError for any other content.
     """
     try:
         content = parse_json(text.encode())
@@ -50,7 +50,7 @@ def json_rows(text: str) -> Iterator[list[str]]:
         raise ValueError("it holds COCO-style annotations")
     if isinstance(content, dict):
         content = [{"image": image, "label": label} for image, label in content.items()]
-    content = [{"image": each} if isinstance(each, str) else each for each in content]
+    content = [{"image": item} if isinstance(item, str) else item for item in content]
     if not all(isinstance(record, dict) for record in content):
         raise ValueError("it is no list of objects")
     yield (titles := list(dict.fromkeys(title for record in content for title in record)))
@@ -58,14 +58,13 @@ def json_rows(text: str) -> Iterator[list[str]]:
 
 
 def parquet_rows(content: bytes) -> Iterator[list[str]]:
-    """The titles and then the rows. Raises ValueError."""
+    """Yield the titles and then the rows. Raise ValueError if the file can't be read."""
     arrow = import_arrow()
     try:
         file = arrow.parquet.ParquetFile(io.BytesIO(content))
         kinds = {field.name: str(field.type) for field in file.schema_arrow}
-        yield (
-            titles := [n for n, kind in kinds.items() if not re.search("binary|struct|map", kind)]
-        )
+        titles = [name for name, kind in kinds.items() if not re.search("binary|struct|map", kind)]
+        yield titles
         for batch in file.iter_batches(columns=titles):
             columns: Iterable[list[Any]] = (column.to_pylist() for column in batch.columns)
             yield from (list(map(as_cell, row)) for row in zip(*columns, strict=True))
@@ -82,9 +81,9 @@ def import_arrow() -> Any:
 
 
 def as_cell(value: Any) -> str:
-    """As a CSV file would hold it."""
+    """Return the value as the text that a CSV file would hold."""
     if value is None or value != value:
         return ""
     if isinstance(value, list | dict):
         return composed(json.dumps(value, ensure_ascii=False, default=str))
-    return composed(str(value + 0 if isinstance(value, bool) else value).strip())
+    return composed(str(int(value) if isinstance(value, bool) else value).strip())

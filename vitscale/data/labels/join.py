@@ -10,9 +10,7 @@ import numpy as np
 
 from vitscale.data.io.images import has_image_suffix
 from vitscale.data.io.text import composed
-from vitscale.data.labels.tables import (
-    Table,
-)
+from vitscale.data.labels.tables import Table
 
 _CONFLICT = -1
 
@@ -20,21 +18,21 @@ Spelling = Callable[[str], str]
 
 
 class NoLabel(Exception):
-    """Why an image has no label. The message goes on from the image's name."""
+    """The reason why an image has no label. The message continues from the image's name."""
 
 
 class NoRow(NoLabel):
-    pass
+    """The table has no row for the image."""
 
 
 class Lookup:
-    """Each row labels one image. An exact name wins over a loose one, a long path over a short."""
+    """Matches images to rows. An exact name beats a loose one, and a long path a short one."""
 
     def __init__(self, table: Table, name: str) -> None:
         self.table = table
         self.name = name
         self.used = np.zeros(len(table.keys), dtype=bool)
-        self._rows = cache(self._index)  # most tables need only one of the six
+        self._rows = cache(self._index)  # Most tables need only one of the six indexes.
 
     def join(self, images: Iterable[tuple[str, ...]]) -> list[str | NoLabel]:
         """Return each image's label, or the reason why it has none.
@@ -68,7 +66,7 @@ class Lookup:
         return self.table.labels[row]
 
     def unused(self) -> tuple[int, str]:
-        """How many rows name no image so far, and the key of the first."""
+        """Return the number of rows that have matched no image so far, and the first one's key."""
         return int((~self.used).sum()), self.table.keys[int(self.used.argmin())]
 
     def _find(self, image: str, container: str) -> int | None:
@@ -111,7 +109,7 @@ def _without_suffix(path: str) -> str:
 
 
 def _loosely(path: str) -> str:
-    """A spreadsheet turns the key 00012 into 12, and pandas may turn that into 12.0."""
+    """Ignore case, suffix and number format: spreadsheets turn 00012 into 12, or 12.0."""
     return re.sub(r"(?<![^/])0*(\d+)(?:\.0)?$", r"\1", _without_suffix(path).casefold())
 
 

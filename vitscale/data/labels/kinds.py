@@ -22,9 +22,9 @@ class LabelColumn(NamedTuple):
 
     categories: list[str]
     codes: np.ndarray
-    first_samples: Sequence[int] = ()  # Each category has one,
-    counts: Sequence[int] = ()  # and this many samples.
-    are_names: bool = False  # Then they are names even if they look like numbers.
+    first_samples: Sequence[int] = ()  # This is the first sample of each category.
+    counts: Sequence[int] = ()  # This is the number of samples in each category.
+    are_names: bool = False  # If true, the labels are names even if they look like numbers.
 
     @classmethod
     def of(cls, labels: Iterable[str | None], are_names: bool = False) -> "LabelColumn":
@@ -44,8 +44,8 @@ class WrittenLabels:
     """A column of labels with its class lists, before it is read as one of the kinds."""
 
     column: LabelColumn
-    stored_list: list[str] | None  # It came with the data.
-    given_list: list[str] | None  # It is data.classes.
+    stored_list: list[str] | None  # This list came with the data.
+    given_list: list[str] | None  # This list is data.classes.
     problem_at: ProblemAt
 
     @property
@@ -53,7 +53,7 @@ class WrittenLabels:
         return self.stored_list or self.given_list or ()
 
     def read_as(self, task: Task | None) -> "Labels":
-        """Read them for this task or, if there is none, for the one that their spelling shows."""
+        """Read the labels for this task or, without one, for the task that they look like."""
         if task:
             return KINDS[task].read(self)
         categories = [] if self.column.are_names else self.column.categories
@@ -83,7 +83,7 @@ class Labels:
     written: WrittenLabels
     classes: ClassNumbers
     reading_problems: Sequence[Problem] = field(default=(), kw_only=True)
-    outputs: int = field(default=0, kw_only=True)  # It is 0 until they are matched to a head.
+    outputs: int = field(default=0, kw_only=True)  # This is 0 until a head is matched.
 
     @classmethod
     def read(cls, written: WrittenLabels) -> Self:
@@ -91,7 +91,7 @@ class Labels:
 
     @classmethod
     def from_numbers(cls, written: WrittenLabels, numbers: Sequence[list[Any]]) -> Self:
-        """Build them from what `numbers_of` gives for each category."""
+        """Build the labels from what `numbers_of` returns for each category."""
         raise NotImplementedError
 
     @property
@@ -127,7 +127,7 @@ class Labels:
         raise NotImplementedError
 
     def _names_in(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return an entry for each name that a sample has: its row, and its place in `classes`."""
+        """Return an entry for each name that a sample has: its row, and its index in `classes`."""
         return np.zeros(0, int), np.zeros(0, int)
 
 
@@ -203,7 +203,7 @@ class Values(Labels):
     """The targets of a regression. The class names are the titles of its outputs."""
 
     task = "regression"
-    values: np.ndarray  # They are (categories + 1, outputs). The last row serves the code -1.
+    values: np.ndarray  # The shape is (categories + 1, outputs). The last row serves code -1.
 
     @classmethod
     def read(cls, written: WrittenLabels) -> Self:
@@ -223,7 +223,7 @@ class Values(Labels):
         return self.values[codes] if self.outputs else self.single_classes(codes)
 
     def numbers_of(self, code: int) -> list[Any]:
-        # By way of text, so that a float32 keeps its short spelling.
+        # Going through text lets a float32 keep its short spelling.
         return [float(str(value)) for value in self.values[code]]
 
     def as_text(self, code: int, class_names: Sequence[str] | None = None) -> str:

@@ -14,17 +14,17 @@ from vitscale.config.run import Task
 from vitscale.data.labels.classes import ProblemAt, as_number
 from vitscale.data.problems import Problem
 
-SEPARATORS = "|;, "  # the first that any label has is the one
-_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""")  # as Python and NumPy print a list
+SEPARATORS = "|;, "  # The first of these that any label contains is used.
+_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""")  # It matches lists from Python and NumPy.
 
 
 class Guess(NamedTuple):
     task: Task
-    doubted: int | None = None  # a label that could be one class or several
+    ambiguous: int | None = None  # This label could be one class or several.
 
 
 def guess_task(labels: Sequence[str], class_list: Collection[str]) -> Guess:
-    """From a set's distinct labels."""
+    """Guess the task from a set's distinct labels."""
     if not labels or set(labels) <= set(class_list):
         return Guess("single_label")
     if all(map(_is_list, labels)):
@@ -50,7 +50,7 @@ def guess_task(labels: Sequence[str], class_list: Collection[str]) -> Guess:
 
 
 def look_combined(class_names: Sequence[str] | None) -> bool:
-    """Whether labels that are these names would not be taken for one class each."""
+    """Return whether labels with these names could be mistaken for lists of classes."""
     return guess_task(class_names or (), ()) != Guess("single_label")
 
 
@@ -64,7 +64,7 @@ def split_names(
 
 
 class NameLists:
-    """The names in each of a set's distinct labels, in arrays."""
+    """The class names within each of a set's distinct labels, stored in flat arrays."""
 
     def __init__(self, lists: list[list[str]]) -> None:
         first: dict[str, int] = {}
@@ -72,38 +72,38 @@ class NameLists:
             for name in names:
                 first.setdefault(name, label)
         self.names, self.first_labels = list(first), list(first.values())
-        places = {name: place for place, name in enumerate(self.names)}
-        self._places = np.array([places[n] for names in lists for n in dict.fromkeys(names)], int)
+        index_of = {name: index for index, name in enumerate(self.names)}
+        self._flat = np.array([index_of[n] for names in lists for n in dict.fromkeys(names)], int)
         lengths = [len(set(names)) for names in lists]
-        self._lengths = np.array([*lengths, 0])  # no label finds an empty list
+        self._lengths = np.array([*lengths, 0])  # The code -1, for no label, finds an empty list.
         self._starts = self._lengths.cumsum() - self._lengths
 
     def pairs(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each name in those labels: which of them has it, and its place in `names`."""
+        """Return for each name in these labels its row in `labels` and its index in `names`."""
         lengths = self._lengths[labels]
         rows = np.repeat(np.arange(len(labels)), lengths)
         within = np.arange(len(rows)) - (lengths.cumsum() - lengths)[rows]
-        return rows, self._places[self._starts[labels][rows] + within]
+        return rows, self._flat[self._starts[labels][rows] + within]
 
 
 def read_values(labels: Sequence[str], problem_at: ProblemAt) -> tuple[np.ndarray, list[Problem]]:
-    """(labels + 1, outputs). The last row is for a sample without a label."""
+    """Parse regression targets to (labels + 1, outputs). The last row stands for no label."""
     lists = [_items(label) if _is_list(label) else [label] for label in labels]
     outputs = max(1, Counter(map(len, lists)).most_common(1)[0][0]) if lists else 1
     values, problems = np.zeros((len(labels) + 1, outputs), np.float32), []
-    for place, texts in enumerate(lists):
+    for index, texts in enumerate(lists):
         row = list(map(_as_value, texts))
-        if len(row) == outputs and all(abs(value) < 1e18 for value in row):  # its square is finite
-            values[place] = row
+        if len(row) == outputs and all(abs(value) < 1e18 for value in row):  # Its square is finite.
+            values[index] = row
         else:
             wanted = "a number" if outputs == 1 else f"{outputs} numbers"
-            message = f"has the label {labels[place][:80]!r}, where a regression needs {wanted}."
-            problems.append(problem_at(place, message))
+            message = f"has the label {labels[index][:80]!r}, where a regression needs {wanted}."
+            problems.append(problem_at(index, message))
     return values, problems
 
 
 def _as_value(text: str) -> float:
-    """A decimal comma is taken, unless it could separate thousands."""
+    """Parse a number, or return NaN. A comma is decimal unless it could separate thousands."""
     with suppress(ValueError):
         is_unclear = re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text)
         return math.nan if is_unclear else float(text.replace(",", "."))
@@ -116,28 +116,29 @@ def _is_list(label: str) -> bool:
 
 def _items(label: str) -> list[str]:
     with suppress(ValueError, RecursionError):
-        return [str(item + 0 if isinstance(item, bool) else item) for item in json.loads(label)]
+        return [str(int(item) if isinstance(item, bool) else item) for item in json.loads(label)]
     return ["".join(groups) for groups in _ITEM.findall(label[1:-1])]
 
 
 def _separator(
     labels: Sequence[str], class_list: Collection[str], among: str = SEPARATORS
 ) -> str | None:
-    """What is inside a class's name separates nothing."""
+    """Return the first separator that occurs in the labels but in no class's name."""
     text, names = "".join(labels), "".join(class_list)
-    return next((each for each in among if each in text and each not in names), None)
+    return next((char for char in among if char in text and char not in names), None)
 
 
 def _split(label: str, separator: str | None) -> list[str]:
-    parts = _items(label) if _is_list(label) else label.split(separator) if separator else [label]
-    return list(filter(None, map(str.strip, parts)))
+    if _is_list(label):
+        return list(filter(None, map(str.strip, _items(label))))
+    return list(filter(None, map(str.strip, label.split(separator) if separator else [label])))
 
 
 def _from_marks(lists: list[list[str]]) -> list[list[str]]:
-    """[0, 1, 1] has a mark for each class, but [0, 1] alone may be two classes' numbers."""
+    """Turn multi-hot lists such as [0, 1, 1] into class numbers. A lone [0, 1] is left as is."""
     if len(set(map(len, lists))) != 1 or len(lists[0]) < 2:
         return lists
     marks = [list(map(as_number, items)) for items in lists]
     if not all({*row} <= {0, 1} for row in marks) or marks == [[0, 1]]:
         return lists
-    return [[str(place) for place, mark in enumerate(row) if mark] for row in marks]
+    return [[str(index) for index, mark in enumerate(row) if mark] for row in marks]

@@ -23,31 +23,31 @@ def is_metadata(name: str) -> bool:
     return posixpath.basename(name).lower() in METADATA
 
 
-def read_metadata(files: Sequence[Path], asked: ColumnChoice) -> Table | None:
-    """Return their labels, by each image's absolute path, or None if they hold no labels.
+def read_metadata(files: Sequence[Path], choice: ColumnChoice) -> Table | None:
+    """Return the files' labels, by each image's absolute path, or None if they hold no labels.
 
-    Each file names its images from its own folder on.
+    The image names in each file are relative to its folder.
     """
     keys, labels, columns = [], list[Any](), None
     for file in files:
-        place = LocalPath(file)
-        cells = read_columns(place)
-        if not (asked.label or any(map(titles_a_label, cells))):
+        path = LocalPath(file)
+        cells = read_columns(path)
+        if not (choice.label or any(map(titles_a_label, cells))):
             _refuse_if_any_has_classes(file, cells)
             return None
-        table = read_table(place, asked)
+        table = read_table(path, choice)
         keys += [posixpath.normpath(file.parent.absolute() / key) for key in table.keys]
         labels, columns = labels + table.labels, table.columns
     return Table(keys, labels, columns) if keys else None
 
 
 def groups_alike(first: Sequence[object], second: Sequence[object]) -> bool:
-    """Whether two labellings put the same images together, whatever they call the classes."""
+    """Return whether two labellings group the images alike, whatever they call the classes."""
     return len(set(first)) == len(set(second)) == len(set(zip(first, second, strict=True)))
 
 
 def _refuse_if_any_has_classes(file: Path, cells: dict[str, list[str]]) -> None:
-    """Captions and sizes differ from image to image, but a column of classes repeats itself."""
+    """Raise if a column repeats its values, as classes do and captions or sizes don't."""
     folders = [posixpath.dirname(name) for name in cells.get("file_name", ())]
     for title, column in cells.items():
         repeats = 1 < len(set(column)) <= len(column) / 2

@@ -1,4 +1,4 @@
-"""Label tables, as spreadsheets, scripts and people save them."""
+"""Reading label tables, in the many forms that spreadsheets, scripts and people save."""
 
 import csv
 import io
@@ -26,12 +26,12 @@ _NAME_THEN_REST = re.compile(rf"(.+?(?:{_SUFFIXES}))\s+(.+)", re.IGNORECASE)
 
 class Row(NamedTuple):
     line: int
-    cells: list[str]  # stripped, and without the empty ones at the end
-    width: int = 0  # with those
+    cells: list[str]  # They are stripped, and empty cells at the end are dropped.
+    width: int = 0  # This counts the empty cells too.
 
 
 def read_rows(text: str) -> Iterator[Row]:
-    """Those that hold anything."""
+    """Guess the separator, and return the rows that aren't empty."""
     start = text[:_SAMPLED_CHARACTERS]
     separator = max(_SEPARATORS, key=lambda separator: _agreement(start, separator))
     if 2 * _agreement(start, separator) < sum(1 for _ in _sample(_spaced(start))):
@@ -43,13 +43,13 @@ def _agreement(start: str, separator: str) -> int:
     """Count the rows that have one shape: the commonest width above 1, or marks and blanks."""
     rows = list(_sample(_separated(start, separator)))
     widths = Counter(len(row.cells) for row in rows), Counter(row.width for row in rows)
-    counts = [count for each in widths for width, count in each.items() if width > 1]
+    counts = [count for counter in widths for width, count in counter.items() if width > 1]
     marked = [row.cells[1:] for row in rows if {*map(str.lower, row.cells[1:])} <= {"", *_MARKS}]
     return max([len(marked) if any("" in cells for cells in marked) else 0, *counts])
 
 
 def _sample(rows: Iterator[Row]) -> Iterator[Row]:
-    """Without comments, and the empty rows that a spreadsheet writes as separators alone."""
+    """Return the first rows, skipping comments and rows that hold only separators."""
     cells = (row for row in rows if row.cells[0][:1] != "#" and "".join(row.cells).strip(",;|"))
     return islice(cells, 200)
 
@@ -65,7 +65,7 @@ def _separated(text: str, separator: str) -> Iterator[Row]:
 
 
 def _spaced(text: str) -> Iterator[Row]:
-    """A file's name may hold spaces if its suffix ends it, and so may a label without numbers."""
+    """Split at spaces, except within a file name or a label that has no numbers."""
     for number, line in enumerate(map(str.strip, io.StringIO(text, newline=None)), start=1):
         if line.startswith('"'):
             (cells,) = csv.reader([line], delimiter=" ", skipinitialspace=True)
@@ -79,9 +79,9 @@ def _spaced(text: str) -> Iterator[Row]:
             yield Row(number, cells)
 
 
-# Which column of a table names the image, and which its class.
+# Choosing which column names the image, and which holds its class.
 
-# In lower case and without punctuation. The earlier of two wins.
+# Titles are compared in lower case and without punctuation. An earlier key title wins.
 _KEY_TITLES = (
     *("filepath", "imagepath", "path", "filename", "file", "fname", "imagename", "imagefile"),
     *("image", "img", "photo", "picture", "imageid", "imgid", "photoid", "key", "id", "name"),
@@ -98,7 +98,7 @@ _NUMBERED = re.compile(r"(?:.*/)?(\d{1,30})(?:\.0)?")
 
 
 class Unclear(Exception):
-    pass
+    """The table can't be read without guessing. The message says why."""
 
 
 class ColumnChoice(NamedTuple):
@@ -110,12 +110,12 @@ class ColumnChoice(NamedTuple):
     wants_labels: bool = True
 
 
-def is_header(cells: list[str], asked: ColumnChoice) -> bool:
-    """A header that isn't known for one does no harm: it is a row that names no image."""
+def is_header(cells: list[str], choice: ColumnChoice) -> bool:
+    """Return whether the row is a header. A missed one is harmless: it just names no image."""
     titles = set(map(folded, cells))
     if len(cells) < 2 or cells[0] == "#" or any(map(has_image_suffix, cells)):
         return False
-    columns = [asked.key, asked.label, *(asked.label or "").split(",")]
+    columns = [choice.key, choice.label, *(choice.label or "").split(",")]
     if named := {folded(column) for column in columns if column and not column.isdecimal()}:
         return bool(named & titles)
     is_prose = len(titles) > 2 and len(titles & _TITLES) < 2
@@ -124,7 +124,7 @@ def is_header(cells: list[str], asked: ColumnChoice) -> bool:
 
 
 def heads_numbers(cells: list[str], below: list[list[str]]) -> bool:
-    """Whether it is a row of titles over columns of numbers, such as one for each class."""
+    """Return whether the row holds titles above columns of numbers, such as one per class."""
     if len(cells) < 3 or any(map(has_image_suffix, cells)) or any(map(_is_number, cells)):
         return False
     if len(_blank_for_zero(cells, below)) > 1:
@@ -144,22 +144,22 @@ def _blank_for_zero(header: list[str], rows: list[list[str]]) -> list[int]:
 
 
 def choose_columns(
-    body: list[list[str]], header: list[str], asked: ColumnChoice
+    body: list[list[str]], header: list[str], choice: ColumnChoice
 ) -> tuple[int, list[int]]:
-    """Return the key's column, and the label's: several if there is one for each class or value."""
+    """Return the key's column and the label's columns, which may be one per class or value."""
     columns, titles = list(zip(*body, strict=True)), list(map(folded, header))
     shown, width = titles or body[0], max(len(columns), len(titles))
     used = [n for n, column in enumerate(columns) if any(column) and (not titles or titles[n])]
-    given_key = _asked_column(asked.key, header, width, "data.key_column")
-    is_one = asked.label in header or folded(asked.label or "") in filter(None, titles)
-    parts = [asked.label] if is_one else (asked.label or "").split(",")
-    found = (_asked_column(part or None, header, width, "data.label_column") for part in parts)
+    given_key = _named_column(choice.key, header, width, "data.key_column")
+    is_one = choice.label in header or folded(choice.label or "") in filter(None, titles)
+    parts = [choice.label] if is_one else (choice.label or "").split(",")
+    found = (_named_column(part or None, header, width, "data.label_column") for part in parts)
     labels = [column for column in found if column is not None]
     key = _likely_key(columns, titles, used, labels) if given_key is None else given_key
-    if asked.wants_labels and not labels:
+    if choice.wants_labels and not labels:
         labels = _likely_labels(columns, titles, [n for n in used if n != key], key, shown)
 
-    # Numbered images would match a column of row numbers as well as their own.
+    # If the images are numbered, a column of row numbers would match them just as well.
     if given_key is None and key < len(columns) and (numbers := _as_numbered(columns[key])):
         for rival in set(used) - {key, *labels}:
             if not _is_label(titles, rival) and _as_numbered(columns[rival]) not in ([], numbers):
@@ -168,6 +168,7 @@ def choose_columns(
 
 
 def folded(title: str) -> str:
+    """Return the title in lower case and without punctuation."""
     return re.sub(r"[\W_]", "", title.casefold())
 
 
@@ -178,25 +179,25 @@ def _likely_key(
     files = [n for n in filled if 2 * sum(map(has_image_suffix, columns[n])) > len(columns[n])]
     titled = [titles.index(title) for title in _KEY_TITLES if title in titles]
     others = [n for n in used if not _is_label(titles, n)]
-    distinct = [n for n in others if len(set(columns[n])) == len(columns[n])]
-    distinct.sort(key=lambda n: titles[n : n + 1] == ["index"])
-    return next((n for n in files + titled + distinct + others + filled if n not in labels), 0)
+    unique = [n for n in others if len(set(columns[n])) == len(columns[n])]
+    unique.sort(key=lambda n: titles[n : n + 1] == ["index"])
+    return next((n for n in files + titled + unique + others + filled if n not in labels), 0)
 
 
 def _likely_labels(
     columns: list[tuple[str, ...]], titles: list[str], others: list[int], key: int, shown: list[str]
 ) -> list[int]:
     labelled = [n for n in range(len(titles)) if _is_label(titles, n) and n != key]
-    for choice in [n for n in labelled if titles[n] == "label"], labelled, others:
-        if len(choice) == 1:
-            return choice
+    for candidates in [n for n in labelled if titles[n] == "label"], labelled, others:
+        if len(candidates) == 1:
+            return candidates
     marked = [n for n in others if all(cell.lower() in (*_MARKS, "-1") for cell in columns[n])]
     if titles and others and marked == others:
         return marked
     listing = textwrap.shorten(", ".join(shown), _LONGEST_LISTING)
     unclear = _which(f"of {listing} holds the label", "label")
     several = ". With a column for each class (0 or 1) or value, give them all, as in a,b,c"
-    raise Unclear(f"{unclear}{several * bool(titles)}")
+    raise Unclear(f"{unclear}{several}") if titles else unclear
 
 
 def _is_number(cell: str) -> bool:
@@ -208,26 +209,26 @@ def _is_label(titles: list[str], column: int) -> bool:
 
 
 def _as_numbered(cells: tuple[str, ...]) -> list[int]:
-    """Empty unless each cell is a number of its own."""
+    """Return the cells as numbers, or an empty list unless they are all different numbers."""
     numbers = [int(match[1]) for cell in cells if (match := _NUMBERED.fullmatch(cell))]
     return numbers if len(set(numbers)) == len(cells) else []
 
 
-def _asked_column(asked: str | None, header: list[str], width: int, setting: str) -> int | None:
-    """An exact title wins over one in another case, and that over one with other punctuation."""
-    if asked is None:
+def _named_column(name: str | None, header: list[str], width: int, setting: str) -> int | None:
+    """Find a column by its exact title, then ignoring case, then punctuation, then by number."""
+    if name is None:
         return None
     for spelling in str, str.casefold, folded:
-        wanted = spelling(composed(asked.strip()))
+        wanted = spelling(composed(name.strip()))
         matches = [n for n, title in enumerate(header) if wanted and spelling(title) == wanted]
         if len(matches) > 1:
             first, second = (f"{header[n]!r} (column {n + 1})" for n in matches[:2])
-            raise Unclear(f"{asked!r} could be {first} or {second}. Give one as {setting}")
+            raise Unclear(f"{name!r} could be {first} or {second}. Give one as {setting}")
         if matches:
             return matches[0]
-    if asked.isdecimal() and 1 <= int(asked) <= width:
-        return int(asked) - 1
-    raise Unclear(f"it has no column {asked!r} ({setting})")
+    if name.isdecimal() and 1 <= int(name) <= width:
+        return int(name) - 1
+    raise Unclear(f"it has no column {name!r} ({setting})")
 
 
 def _which(question: str, role: str) -> Unclear:
@@ -240,14 +241,14 @@ def _which(question: str, role: str) -> Unclear:
 # ImageNet's validation labels, from ILSVRC2012_devkit_t12.tar.gz.
 
 
-def read_devkit(place: StoragePath) -> tuple[list[str], list[str]]:
-    """Each image's name and WordNet id. The devkit's own ids follow meta.mat, not their order."""
+def read_devkit(path: StoragePath) -> tuple[list[str], list[str]]:
+    """Return each image's name and WordNet id. Only meta.mat says what the devkit's ids mean."""
     try:
         from scipy.io import loadmat
     except ImportError as error:
-        raise missing_extra(f"Reading {place}", "devkit", "scipy") from error
+        raise missing_extra(f"Reading {path}", "devkit", "scipy") from error
 
-    archive = io.BytesIO(place.content())
+    archive = io.BytesIO(path.content())
     try:
         with tarfile.open(fileobj=archive) as tar:
             meta = loadmat(io.BytesIO(_member(tar, "data/meta.mat")), squeeze_me=True)
@@ -255,7 +256,7 @@ def read_devkit(place: StoragePath) -> tuple[list[str], list[str]]:
         wnids = {int(synset["ILSVRC2012_ID"]): str(synset["WNID"]) for synset in meta["synsets"]}
         labels = [wnids[int(number)] for number in truth]
     except (tarfile.TarError, EOFError, OSError, ValueError, LookupError) as error:
-        raise UserError(f"{place} is not a whole devkit of ILSVRC2012: {error}") from error
+        raise UserError(f"{path} is not a whole devkit of ILSVRC2012: {error}") from error
     return [f"ILSVRC2012_val_{n:08d}.JPEG" for n in range(1, len(labels) + 1)], labels
 
 
@@ -274,42 +275,43 @@ _GIVE_A_TABLE = "Give a row for each image, with its name and label, as CSV, JSO
 
 class Table(NamedTuple):
     keys: list[str]
-    labels: list[str]  # empty where a row has none. Several classes or values are a JSON list.
-    columns: list[str] | None = None  # the titles, if each class or value has a column
+    labels: list[str]  # No label is "", and several classes or values are a JSON list.
+    columns: list[str] | None = None  # These are the titles, if each class or value has a column.
 
 
-def read_table(place: StoragePath, asked: ColumnChoice) -> Table:
-    if "devkit" in place.name.lower() and place.name.lower().endswith((".tar.gz", ".tgz", ".tar")):
-        return Table(*read_devkit(place))
-    kind = format_of(place, content := place.content())
+def read_table(path: StoragePath, choice: ColumnChoice) -> Table:
+    """Read each image's name and label from a text table, JSON, Parquet or ImageNet's devkit."""
+    if "devkit" in path.name.lower() and path.name.lower().endswith((".tar.gz", ".tgz", ".tar")):
+        return Table(*read_devkit(path))
+    kind = format_of(path, content := path.content())
     if kind not in (None, "JSON", "Parquet"):
-        raise UserError(f"Can't read the labels in {place}: it is {kind}. {_GIVE_A_TABLE}")
-    text = "" if kind == "Parquet" else as_text(place, content)
+        raise UserError(f"Can't read the labels in {path}: it is {kind}. {_GIVE_A_TABLE}")
+    text = "" if kind == "Parquet" else as_text(path, content)
     try:
         if kind:
             rows = json_rows(text) if kind == "JSON" else parquet_rows(content)
-            return _under_titles(next(rows), starmap(Row, enumerate(rows, start=1)), asked)
+            return _under_titles(next(rows), starmap(Row, enumerate(rows, start=1)), choice)
         del content
-        return _parse(text, asked)
+        return _parse(text, choice)
     except (csv.Error, Unclear) as error:
-        raise UserError(f"Can't read the labels in {place}: {error}.") from error
+        raise UserError(f"Can't read the labels in {path}: {error}.") from error
     except ValueError as error:
         reason = textwrap.shorten(str(error), _LONGEST_LISTING)
         raise UserError(
-            f"Can't read the labels in {place} as {kind}: {reason}. {_GIVE_A_TABLE}"
+            f"Can't read the labels in {path} as {kind}: {reason}. {_GIVE_A_TABLE}"
         ) from error
 
 
-def read_columns(place: StoragePath) -> dict[str, list[str]]:
+def read_columns(path: StoragePath) -> dict[str, list[str]]:
     """Return the first rows of a table whose first row has the titles, by title."""
-    kind = format_of(place, content := place.content())
+    kind = format_of(path, content := path.content())
     try:
-        text = "" if kind == "Parquet" else as_text(place, content)
+        text = "" if kind == "Parquet" else as_text(path, content)
         plain = (row.cells for row in read_rows(text))
         rows = {"Parquet": parquet_rows(content), "JSON": json_rows(text)}.get(kind or "", plain)
         titles, *body = list(islice(rows, 10 * _ROWS_STUDIED)) or [[]]
     except (csv.Error, ValueError) as error:
-        raise UserError(f"Can't read {place}: {textwrap.shorten(str(error), 200)}.") from error
+        raise UserError(f"Can't read {path}: {textwrap.shorten(str(error), 200)}.") from error
     return {title: ["".join(row[n : n + 1]) for row in body] for n, title in enumerate(titles)}
 
 
@@ -317,38 +319,39 @@ def titles_a_label(title: str) -> bool:
     return folded(title) in _LABEL_TITLES
 
 
-def read_list(place: StoragePath, key_column: str | None) -> Iterator[list[str]]:
-    """What a split's images may be called: each whole line, or else a table's column."""
-    if not format_of(place, content := place.content()):
-        lines = map(str.strip, as_text(place, content).splitlines())
+def read_list(path: StoragePath, key_column: str | None) -> Iterator[list[str]]:
+    """Yield ways to read a list of images: first as whole lines, then as a table's column."""
+    if not format_of(path, content := path.content()):
+        lines = map(str.strip, as_text(path, content).splitlines())
         if not (keys := [line for line in lines if line and line[0] != "#"]):
-            raise UserError(f"The list {place} is empty.")
+            raise UserError(f"The list {path} is empty.")
         yield keys
     try:
-        yield read_table(place, ColumnChoice(key_column, wants_labels=False)).keys
-    except UserError:  # key_column may be the label table's alone
-        yield read_table(place, ColumnChoice(wants_labels=False)).keys
+        yield read_table(path, ColumnChoice(key_column, wants_labels=False)).keys
+    except UserError:  # key_column may be meant only for the label table.
+        yield read_table(path, ColumnChoice(wants_labels=False)).keys
 
 
-def _parse(text: str, asked: ColumnChoice) -> Table:
+def _parse(text: str, choice: ColumnChoice) -> Table:
     rows = read_rows(text)
     first = list(islice(rows, _ROWS_STUDIED))
     cells = [row.cells for row in first]
-    header = next((row for row in first[:20] if is_header(row.cells, asked)), None)
+    header = next((row for row in first[:20] if is_header(row.cells, choice)), None)
     over_numbers = (r for n, r in enumerate(first[:20]) if heads_numbers(r.cells, cells[n + 1 :]))
     header = header or next(over_numbers, None)
     if not header and len(first) > 1 and not first[0].cells[0] and first[1].cells[0].isdecimal():
-        header = first[0]  # pandas and R write their row numbers under an empty title
+        header = first[0]  # pandas and R write their row numbers under an empty title.
     first = first[first.index(header) + 1 :] if header else first
-    return _under_titles(header.cells if header else [], chain(first, rows), asked)
+    return _under_titles(header.cells if header else [], chain(first, rows), choice)
 
 
-def _under_titles(header: list[str], rows: Iterator[Row], asked: ColumnChoice) -> Table:
+def _under_titles(header: list[str], rows: Iterator[Row], choice: ColumnChoice) -> Table:
+    """Build the table from the rows below the header, which may be empty."""
     first = list(islice(rows, _ROWS_STUDIED))
-    if asked.task != "regression" and _blank_for_zero(header, [row.cells for row in first]):
+    if choice.task != "regression" and _blank_for_zero(header, [row.cells for row in first]):
         whole = _with_zeros(header, [*first, *rows])
         first, rows = whole[:_ROWS_STUDIED], iter(whole[_ROWS_STUDIED:])
-    widths = Counter(len(row.cells) for row in first if len(row.cells) > asked.wants_labels)
+    widths = Counter(len(row.cells) for row in first if len(row.cells) > choice.wants_labels)
     if not widths:
         raise Unclear(
             "it needs rows with two columns, an image's name and its label. For ImageNet's "
@@ -360,16 +363,15 @@ def _under_titles(header: list[str], rows: Iterator[Row], asked: ColumnChoice) -
     titles = [folded(cell) for cell in header]
     if header and len(titles) < width:
         raise Unclear(f"the header has {len(titles)} columns, but most rows have {width}")
-    key, chosen = choose_columns(body, header, asked)
+    key, chosen = choose_columns(body, header, choice)
 
     width, keys, labels = max(width, len(titles)), list[str](), []
-    is_kaggles = [titles[n : n + 1] for n in chosen] == [
-        ["predictionstring"]
-    ]  # boxes follow the id
-    is_signed = {row[n] for row in body for n in chosen if n < len(row)} == {"-1", "1"}  # CelebA
-    zeros = [""] * (asked.task == "multi_label") + ["-1"] * (
-        is_signed and asked.task != "regression"
-    )
+    # In Kaggle's ImageNet table, boxes follow the class's id. CelebA writes -1 for 0.
+    is_kaggles = [titles[n : n + 1] for n in chosen] == [["predictionstring"]]
+    is_signed = {row[n] for row in body for n in chosen if n < len(row)} == {"-1", "1"}
+    zeros = [""] if choice.task == "multi_label" else []
+    if is_signed and choice.task != "regression":
+        zeros.append("-1")
     for line, cells, _ in chain(first, rows):
         if len(cells) > width and keys and not cells[0].startswith("#"):
             raise Unclear(
@@ -381,16 +383,16 @@ def _under_titles(header: list[str], rows: Iterator[Row], asked: ColumnChoice) -
             keys.append(cells[key])
             if len(chosen) > 1:
                 texts = ["0" if text in zeros else text for text in texts]
-                labels.append(joined_cells(texts, asked.task, line) if all(texts) else "")
+                labels.append(joined_cells(texts, choice.task, line) if all(texts) else "")
             elif chosen:
-                nothing = "[]" if asked.task == "multi_label" else ""
+                nothing = "[]" if choice.task == "multi_label" else ""
                 labels.append((texts[0].partition(" ")[0] if is_kaggles else texts[0]) or nothing)
     if not keys:
         raise Unclear(f"column {key + 1}, which should name the images, is empty")
-    if asked.task == "multi_label" and len(chosen) == 1:
+    if choice.task == "multi_label" and len(chosen) == 1:
         keys, labels = _one_row_each(keys, labels)
-    is_named = header and (len(chosen) > 1 or asked.task == "regression")
-    if len(chosen) > 1 and asked.task in (None, "single_label"):
+    is_named = header and (len(chosen) > 1 or choice.task == "regression")
+    if len(chosen) > 1 and choice.task in (None, "single_label"):
         is_one_hot = all(label[1:-1].isdecimal() for label in labels if label)
         labels = [label[1:-1] for label in labels] if is_one_hot else labels
     return Table(keys, labels, [header[column] for column in chosen] if is_named else None)
@@ -402,7 +404,7 @@ def _with_zeros(header: list[str], rows: list[Row]) -> list[Row]:
 
     def filled(cells: list[str]) -> list[str]:
         padded = cells + [""] * (max(blank) + 1 - len(cells))
-        return [cell or "0" * (n in blank) for n, cell in enumerate(padded)]
+        return ["0" if not cell and n in blank else cell for n, cell in enumerate(padded)]
 
     are_data = [bool(blank) and row.cells[0][:1] != "#" for row in rows]
     return [
@@ -412,17 +414,17 @@ def _with_zeros(header: list[str], rows: list[Row]) -> list[Row]:
 
 
 def _one_row_each(keys: list[str], labels: list[str]) -> tuple[list[str], list[str]]:
-    """From a table with a row for each class of each image."""
+    """Merge the rows of a table that has a row for each class of each image."""
     classes = defaultdict[str, dict[str, None]](dict)
     for key, label in zip(keys, labels, strict=True):
         classes[key].update({} if label == "[]" else {label: None})
-    if all(len(own) < 2 for own in classes.values()):
+    if all(len(names) < 2 for names in classes.values()):
         return keys, labels
-    return list(classes), [json.dumps(list(own)) for own in classes.values()]
+    return list(classes), [json.dumps(list(names)) for names in classes.values()]
 
 
 def joined_cells(cells: list[str], task: str | None, line: int) -> str:
-    """The values, or the places of the classes that are marked."""
+    """Join a row's cells into one label: its values, or the indices of the marked classes."""
     if task == "regression":
         return json.dumps(cells)
     if odd := [cell for cell in cells if cell.lower() not in _MARKS]:
@@ -430,7 +432,7 @@ def joined_cells(cells: list[str], task: str | None, line: int) -> str:
             f"row {line:,} has {odd[0][:40]!r} where a class's column must have 0 or 1. Recode it "
             "or, if the columns hold values to predict, set data.task to regression"
         )
-    marked = [place for place, cell in enumerate(cells) if _MARKS[cell.lower()]]
+    marked = [index for index, cell in enumerate(cells) if _MARKS[cell.lower()]]
     if task == "single_label" and len(marked) != 1:
         raise Unclear(f"row {line:,} marks {len(marked)} classes, but data.task is single_label")
     return str(marked)

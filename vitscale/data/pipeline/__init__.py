@@ -1,1 +1,1 @@
-"""The way from a sample's bytes to an augmented batch on the device."""
+"""The path from a sample's bytes to an augmented batch on the device."""

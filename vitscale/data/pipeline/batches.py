@@ -42,7 +42,7 @@ class BatchShard:
     accumulation: int
 
     def first_position(self, micro_step: int) -> int:
-        """Where one of this rank's micro-batches starts in the global batch."""
+        """Return where one of this rank's micro-batches starts in the global batch."""
         return (self.rank * self.accumulation + micro_step) * self.micro_batch_size
 
 
@@ -53,13 +53,11 @@ class HostView(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    """What stays on the host. It is no tuple, so that nothing searches it for tensors."""
+    """The facts that stay on the host. It isn't a tuple, so nothing searches it for tensors."""
 
     samples: Sequence[int]  # These count. Later rows are mixing partners or padding.
     geometries: Sequence[Geometry | None] = ()
-    bad: Sequence[
-        BadImage
-    ] = ()  # In training another sample has the row. In evaluation it is black.
+    bad: Sequence[BadImage] = ()  # Training replaces these rows. Evaluation leaves them black.
 
 
 class HostBatch(NamedTuple):
@@ -79,7 +77,7 @@ class HostBatch(NamedTuple):
 
 
 class HostBatches(ABC):
-    stages: Sequence[Stages | None] = ()  # of each view's effects
+    stages: Sequence[Stages | None] = ()  # Each view's effects have these stages on the device.
 
     def __init__(self, samples: Dataset, batch_shard: BatchShard) -> None:
         self.samples = samples
@@ -90,7 +88,7 @@ class HostBatches(ABC):
 
     @abstractmethod
     def begin(self, number: int) -> Callable[[], HostBatch]:
-        """Ask for a micro-batch's bytes. What it returns waits for them and makes the batch."""
+        """Start fetching a micro-batch. Return a function that waits for it and builds it."""
 
 
 class TrainBatches(HostBatches):
@@ -124,10 +122,10 @@ class TrainBatches(HostBatches):
         step, micro_step = divmod(number, self.batch_shard.accumulation)
         epoch, batch_start = self.order.locate(step)
         first = self.batch_shard.first_position(micro_step)
-        own = list(range(first, first + self.batch_shard.micro_batch_size))
-        outside, mixes = self._pair_up(step, own) if self.mixing else ([], None)
+        inside = list(range(first, first + self.batch_shard.micro_batch_size))
+        outside, mixes = self._pair_up(step, inside) if self.mixing else ([], None)
 
-        positions = batch_start + np.array(own + outside)
+        positions = batch_start + np.array(inside + outside)
         samples = self.order.samples_at(epoch, positions)
         seeds = [keyed_seed("augment", self.order.seed, epoch, p) for p in positions.tolist()]
         pending = self.samples.request(samples.tolist())
@@ -146,7 +144,7 @@ class TrainBatches(HostBatches):
         fields: FieldRows,
         mixes: Mixes | None,
     ) -> HostBatch:
-        rows_of = defaultdict(list)  # a repeated sample is decoded once
+        rows_of = defaultdict(list)  # A repeated sample is decoded once.
         for row, sample in enumerate(samples.tolist()):
             rows_of[sample].append(row)
         crops: dict[int, list[Crop]] = {}
@@ -166,11 +164,11 @@ class TrainBatches(HostBatches):
             [crop.geometry for crop in by_view[0][:counted]] if self.samples.spec.fields else []
         )
         # A mixing partner from outside is reported by the micro-batch that it belongs to.
-        own_bad = sorted(image for image in bad if image.row < counted)
+        counted_bad = sorted(image for image in bad if image.row < counted)
         return HostBatch(
             views=tuple(map(_finish, views, self.stages, by_view)),
             labels=torch.from_numpy(self.samples.targets(samples)),
-            rows=Rows(samples[:counted].tolist(), geometries, own_bad),
+            rows=Rows(samples[:counted].tolist(), geometries, counted_bad),
             mixes=mixes,
             fields=fields.collate(geometries),
         )
@@ -195,7 +193,7 @@ class TrainBatches(HostBatches):
     def _replace(
         self, views: list[Augmentation], bad: BadImage, seed: int
     ) -> tuple[int, list[Crop]]:
-        """A sample drawn by the position's seed, and so the same in every layout."""
+        """Draw a replacement for a bad image by its position's seed, so that all layouts agree."""
         for attempt in range(_REPLACEMENTS_TRIED):
             sample = keyed_seed("replacement", seed, attempt) % len(self.samples)
             with suppress(Undecodable):
@@ -205,16 +203,16 @@ class TrainBatches(HostBatches):
             "others that were drawn to replace it. `vitscale check --decode` lists them all."
         )
 
-    def _pair_up(self, step: int, own: list[int]) -> tuple[list[int], Mixes]:
-        """Positions 2i and 2i + 1 mix. Also gives the partners that are outside `own`."""
+    def _pair_up(self, step: int, inside: list[int]) -> tuple[list[int], Mixes]:
+        """Pair positions 2i and 2i + 1. Return the partners not among `inside`, and the mixes."""
         # The last sample of an odd batch has no partner.
-        partners = [p ^ 1 if p ^ 1 < self.order.batch_size else p for p in own]
-        outside = [p for p in partners if not own[0] <= p <= own[-1]]
-        row = {position: row for row, position in enumerate(own + outside)}
-        of_pair = {pair: self._mix(step, pair) for pair in {p // 2 for p in own}}
+        partners = [p ^ 1 if p ^ 1 < self.order.batch_size else p for p in inside]
+        outside = [p for p in partners if not inside[0] <= p <= inside[-1]]
+        row = {position: row for row, position in enumerate(inside + outside)}
+        of_pair = {pair: self._mix(step, pair) for pair in {p // 2 for p in inside}}
         chosen = [
             of_pair[p // 2] if p != partner else PairMix()
-            for p, partner in zip(own, partners, strict=True)
+            for p, partner in zip(inside, partners, strict=True)
         ]
         return outside, Mixes(
             partner=torch.tensor([row[p] for p in partners]),
@@ -249,7 +247,7 @@ class EvalBatches(HostBatches):
         self.batch_size = size = batch_shard.micro_batch_size
         rank, ranks, whole = batch_shard.rank, batch_shard.ranks, range(len(samples))
         per_rank = -(-len(samples) // ranks)
-        self.own = whole[rank * size :] if in_turns else whole[rank * per_rank :][:per_rank]
+        self.part = whole[rank * size :] if in_turns else whole[rank * per_rank :][:per_rank]
         self.stride = size * ranks if in_turns else size
         self.count = -(-per_rank // size)
 
@@ -257,15 +255,16 @@ class EvalBatches(HostBatches):
         return self.count
 
     def begin(self, number: int) -> Callable[[], HostBatch]:
-        own = self.own[number * self.stride :][: self.batch_size]
-        return partial(self._make, own, self.samples.request(own), FieldRows(self.samples, own))
+        samples = self.part[number * self.stride :][: self.batch_size]
+        pending = self.samples.request(samples)
+        return partial(self._make, samples, pending, FieldRows(self.samples, samples))
 
-    def _make(self, own: range, pending: list[Pending], fields: FieldRows) -> HostBatch:
+    def _make(self, samples: range, pending: list[Pending], fields: FieldRows) -> HostBatch:
         # A rank that has run out of samples computes one row that doesn't count.
-        count, bad = len(own) or 1, []
+        count, bad = len(samples) or 1, []
         pixels = {size: np.zeros((count, *size, 3), np.uint8) for size in self.sizes}
         geometries: list[Geometry | None] = [None] * count
-        for row, (sample, read) in enumerate(zip(own, pending, strict=True)):
+        for row, (sample, read) in enumerate(zip(samples, pending, strict=True)):
             try:
                 views, geometries[row] = self._views(read())
             except Undecodable as reason:
@@ -280,8 +279,8 @@ class EvalBatches(HostBatches):
             fields.replace(row, stand_in)
         return HostBatch(
             views=tuple(HostView(torch.from_numpy(pixels[size])) for size in self.sizes),
-            labels=torch.from_numpy(self.samples.targets(np.array(own or [0]))),
-            rows=Rows(own, geometries, bad),
+            labels=torch.from_numpy(self.samples.targets(np.array(samples or [0]))),
+            rows=Rows(samples, geometries, bad),
             fields=fields.collate(geometries),
         )
 

@@ -1,4 +1,4 @@
-"""The last of a sample's way: copied ahead of the step, then augmented and normalised there."""
+"""The last stage: batches are copied to the device, then augmented and normalised there."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
@@ -19,12 +19,15 @@ Vet = Callable[[Callable[..., Any], Callable[..., Any]], Callable[..., Any]]
 
 
 def lone_device() -> torch.device:
-    """For a command that has no ranks."""
+    """Return the device for a command that runs without ranks."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def normaliser(config: DataConfig, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """Floats up to 255 (batch, height, width, 3) -> (batch, 3, height, width), in place"""
+    """Return a function that normalises floats up to 255 in place, and puts channels first.
+
+    It takes (batch, height, width, 3) and returns (batch, 3, height, width).
+    """
     mean, std = (255 * torch.tensor(values, device=device) for values in (config.mean, config.std))
     return lambda pixels: pixels.sub_(mean).div_(std).permute(0, 3, 1, 2)
 
@@ -33,10 +36,11 @@ def device_batches(
     batches: Iterator[HostBatch],
     config: DataConfig,
     device: torch.device,
-    stages: Sequence[Stages | None] = (),  # for each view
+    stages: Sequence[Stages | None] = (),  # There is one for each view.
     compiles: bool = False,
     vet: Vet | None = None,
 ) -> Iterator[Batch]:
+    """Turn host batches into normalised, augmented and mixed batches on the device."""
     normalise = normaliser(config, device)
 
     def finish(
@@ -79,7 +83,7 @@ def device_batches(
 
 
 def _copy(batches: Iterator[HostBatch], device: torch.device) -> Iterator[HostBatch]:
-    """One batch ahead and on a stream of its own, so that a copy overlaps the step before it."""
+    """Copy one batch ahead on a separate stream, so that each copy overlaps the step before."""
     if device.type != "cuda":
         yield from batches
         return
@@ -87,7 +91,7 @@ def _copy(batches: Iterator[HostBatch], device: torch.device) -> Iterator[HostBa
 
     def copy(tensor: Tensor) -> Tensor:
         copied = tensor.to(device, non_blocking=True)
-        copied.record_stream(computing)  # or the allocator could reuse it while it is read
+        copied.record_stream(computing)  # Otherwise the allocator could reuse it too early.
         return copied
 
     def send(batch: HostBatch) -> tuple[HostBatch, torch.cuda.Event]:

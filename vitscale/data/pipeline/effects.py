@@ -21,32 +21,28 @@ _WARPS = ("Rotate", "ShearX", "ShearY", "TranslateXRel", "TranslateYRel")
 _MOST_WARPS = 2
 _NO_WARP = (1, 0, 0, 0, 1, 0)
 _BLUR_PASSES = 3
-_COLUMNS = (6 * _MOST_WARPS, 5, 9, 6, 5)  # the warps, 3-Augment, jitter, distortions and erasing
+# The table has this many columns for warps, 3-Augment, jitter, distortions and erasing.
+_COLUMNS = (6 * _MOST_WARPS, 5, 9, 6, 5)
 
 
 class Effects(NamedTuple):
-    """A micro-batch's draws."""
+    """A micro-batch's photometric draws, as tensors."""
 
     table: Tensor  # (rows, columns) float64
-    noise: Tensor | None  # uint8: the erased boxes' pixels, end to end
+    noise: Tensor | None  # This holds the erased boxes' uint8 pixels, end to end.
 
     @classmethod
     def of(cls, all_draws: Sequence[Draws], size: Size, erases: bool) -> Self:
-        rows, noise, offset = [], [np.zeros(2, np.uint8)], 2  # the compiler fixes sizes 0 and 1
+        # The noise starts with two spare values, because the compiler specialises sizes 0 and 1.
+        rows, noise, offset = [], [np.zeros(2, np.uint8)], 2
         for draws in all_draws:
             warps = [_matrix(operation, size) for operation in draws.operations]
             warps += [_NO_WARP] * (_MOST_WARPS - len(warps))
             box = draws.erasure.box if draws.erasure else (0, 0, 0, 0)
             hue, is_grey, blur, is_solarised = draws.distortion
             distortion = hue, is_grey, is_solarised, *_blur_taps(blur)
-            numbers = (
-                *warps,
-                _three_augment_row(draws),
-                _jitter_row(draws),
-                distortion,
-                box,
-                [offset],
-            )
+            augments = _three_augment_row(draws), _jitter_row(draws), distortion
+            numbers = *warps, *augments, box, [offset]
             rows.append([number for part in numbers for number in part])
             if draws.erasure:
                 noise.append(draws.erasure.noise.ravel())
@@ -56,7 +52,7 @@ class Effects(NamedTuple):
 
 
 def split_draws(draws: Draws) -> tuple[Draws, Draws]:
-    """A worker's part, then the device's, which begins with the warps that end RandAugment."""
+    """Split draws between a worker and the device, which starts at RandAugment's last warps."""
     operations = draws.operations
     first = len(operations)
     while first > max(0, len(operations) - _MOST_WARPS) and operations[first - 1].name in _WARPS:
@@ -65,7 +61,7 @@ def split_draws(draws: Draws) -> tuple[Draws, Draws]:
 
 
 class Stages(NamedTuple):
-    """Those that a recipe uses."""
+    """The stages of device augmentation that a recipe uses."""
 
     warps: bool
     is_bicubic: bool
@@ -81,8 +77,8 @@ class Stages(NamedTuple):
 
 
 def apply_effects(pixels: Tensor, effects: Effects, stages: Stages) -> Tensor:
-    """uint8 (rows, height, width, 3) -> the same. As in Pillow, each stage rounds to uint8."""
-    columns = effects.table.T[..., None, None, None]  # each (rows, 1, 1, 1)
+    """Augment uint8 (rows, height, width, 3). As in Pillow, each stage rounds to uint8."""
+    columns = effects.table.T[..., None, None, None]  # Each is (rows, 1, 1, 1).
     warps, three, jitter, distortion, erased = columns.split(list(_COLUMNS))
     for matrix in warps.split(6) if stages.warps else ():
         pixels = _warp(pixels, matrix, stages)
@@ -96,7 +92,7 @@ def apply_effects(pixels: Tensor, effects: Effects, stages: Stages) -> Tensor:
 
 
 def _matrix(operation: Operation, size: Size) -> tuple[float, ...]:
-    """From a pixel of the output to its place in the input."""
+    """Return the affine map from a pixel of the output to its position in the input."""
     (amount,), (height, width) = operation.arguments, size
     cos, sin = math.cos(math.radians(amount)), math.sin(math.radians(amount))
     x, y = width / 2, height / 2
@@ -112,7 +108,7 @@ def _matrix(operation: Operation, size: Size) -> tuple[float, ...]:
 def _warp(pixels: Tensor, matrix: Tensor, stages: Stages) -> Tensor:
     height, width = pixels.shape[1:3]
     sample, row, column, channel = _coordinates(pixels)
-    # In float64, or a pixel at the edge could fall on the other side of it.
+    # This needs float64, or a pixel at the edge could fall on the other side of it.
     across, down = column.double() + 0.5, row.double() + 0.5
     x = matrix[0] * across + matrix[1] * down + matrix[2]
     y = matrix[3] * across + matrix[4] * down + matrix[5]
@@ -130,7 +126,7 @@ def _warp(pixels: Tensor, matrix: Tensor, stages: Stages) -> Tensor:
 
 
 def _between(values: list[Tensor], fraction: Tensor) -> Tensor:
-    """Linear for two values. For four, cubic convolution with a = -1, as Pillow warps."""
+    """Interpolate two values linearly, or four by Pillow's cubic convolution with a = -1."""
     if len(values) == 2:
         return values[0] + (values[1] - values[0]) * fraction
     a, b, c, d = values
@@ -144,13 +140,13 @@ def _three_augment_row(draws: Draws) -> tuple[float, ...]:
 
 
 def _blur_taps(deviation: float) -> tuple[float, float, float]:
-    """The weights at distances 0, 1 and 2 in one pass, which has a third of the variance.
+    """Return one pass's weights at distances 0, 1 and 2. A pass has a third of the variance.
 
     Pillow's Gaussian is an extended box filter (Gwosdek et al., 2011): equal weights out to a
     whole radius, and a fraction of one beyond it.
     """
     variance = deviation**2 / _BLUR_PASSES
-    whole = int(variance >= 2 / 3)  # the variance of a box of three
+    whole = int(variance >= 2 / 3)  # This is the variance of a box of three.
     beyond = (2 * whole + 1) * (whole * (whole + 1) / 3 - variance)
     beyond /= 2 * (variance - (whole + 1) ** 2)
     total = 2 * (whole + beyond) + 1
@@ -169,9 +165,9 @@ def _distort(pixels: Tensor, numbers: Tensor) -> Tensor:
 
 def _blur(pixels: Tensor, centre: Tensor, near: Tensor, far: Tensor) -> Tensor:
     for axis in (2,) * _BLUR_PASSES + (1,) * _BLUR_PASSES:
-        places = torch.arange(length := pixels.shape[axis], device=pixels.device)
+        indices = torch.arange(length := pixels.shape[axis], device=pixels.device)
         a, b, c, d, e = (
-            pixels.index_select(axis, (places + tap).clamp(0, length - 1)).float()
+            pixels.index_select(axis, (indices + tap).clamp(0, length - 1)).float()
             for tap in range(-2, 3)
         )
         pixels = (centre * c + near * (b + d) + far * (a + e) + 0.5).byte()
@@ -187,7 +183,7 @@ def _grey(pixels: Tensor, is_grey: Tensor) -> Tensor:
 
 
 def _jitter_row(draws: Draws) -> list[float]:
-    """Contrast needs a pass for the mean, so it has a fixed place, with two on each side."""
+    """Lay out the jitter. Contrast needs a mean, so it has a fixed slot, with two either side."""
     names = [enhancer for enhancer, _ in draws.jitter]
     at = names.index("Contrast") if names else 0
     steps = [(enhancer == "Color", factor) for enhancer, factor in draws.jitter] or [(False, 1)]
@@ -199,7 +195,7 @@ def _jitter(pixels: Tensor, numbers: Tensor) -> Tensor:
     def blend(pixels: Tensor, base: Tensor, factor: Tensor) -> Tensor:
         return (base + factor * (pixels - base)).clamp(0, 255).byte()
 
-    for is_colour, factor in numbers[:4].split(2):  # or else brightness, which blends with black
+    for is_colour, factor in numbers[:4].split(2):  # Brightness, the other kind, blends with black.
         pixels = blend(pixels, is_colour * _luma(pixels), factor)
     count = pixels.shape[1] * pixels.shape[2]
     mean = (2 * _luma(pixels).sum(dim=(1, 2), keepdim=True) + count) // (2 * count)
@@ -210,7 +206,7 @@ def _jitter(pixels: Tensor, numbers: Tensor) -> Tensor:
 
 
 def _luma(pixels: Tensor) -> Tensor:
-    """(rows, height, width, 1) int32, by ITU-R 601 in 16 bits"""
+    """Return the luma as int32 (rows, height, width, 1), by ITU-R 601 in 16-bit fixed point."""
     red, green, blue = pixels.int().split(1, dim=-1)
     return (19595 * red + 38470 * green + 7471 * blue + 32768) >> 16
 
@@ -219,12 +215,12 @@ def _erase(pixels: Tensor, numbers: Tensor, noise: Tensor) -> Tensor:
     left, top, right, bottom, offset = numbers
     _, y, x, channel = _coordinates(pixels)
     is_erased = (x >= left) & (x < right) & (y >= top) & (y < bottom)
-    place = offset + 3 * ((y - top) * (right - left) + x - left) + channel
-    return torch.where(is_erased, noise[place * is_erased], pixels)
+    index = offset + 3 * ((y - top) * (right - left) + x - left) + channel
+    return torch.where(is_erased, noise[index * is_erased], pixels)
 
 
 def _coordinates(pixels: Tensor) -> list[Tensor]:
-    """The places along each axis, in shapes that broadcast."""
+    """Return the indices along each axis, in shapes that broadcast."""
     return [
         torch.arange(size, device=pixels.device).view(-1, *[1] * (3 - axis))
         for axis, size in enumerate(pixels.shape)

@@ -27,7 +27,7 @@ def check_augmentation(fields: Mapping[str, Field], augment: AugmentConfig) -> N
 
 
 class FieldRows:
-    """The fields of one micro-batch. Their raw values are asked for as soon as it is made."""
+    """The fields of one micro-batch. Fetching their raw values starts at construction."""
 
     def __init__(self, dataset: Dataset, samples: Sequence[int]) -> None:
         self._dataset = dataset

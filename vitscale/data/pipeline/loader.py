@@ -20,7 +20,8 @@ from vitscale.runtime.launcher import cpus_per_rank
 from vitscale.runtime.processes import die_with, forking_workers, keep_freed_memory
 
 _MAX_DEFAULT_WORKERS, _MAX_WORKERS = 16, 1024
-_BATCHES_AHEAD, _SAMPLES_AHEAD = 2, 256  # for each worker: made, and asked of remote storage
+# Each worker builds this many batches ahead, and requests this many remote samples ahead.
+_BATCHES_AHEAD, _SAMPLES_AHEAD = 2, 256
 _MOST_PICKLED_BYTES = 2**16
 
 
@@ -39,7 +40,7 @@ class Loader:
         numbers: range,
         config: DataConfig,
         device: torch.device,
-        compiles: bool = False,  # the augmentation that is left to the device
+        compiles: bool = False,  # Whether to compile the augmentation on the device.
     ) -> None:
         self.config = config
         self.device = device
@@ -60,11 +61,11 @@ class Loader:
             num_workers=self.workers,
             prefetch_factor=_BATCHES_AHEAD if self.workers else None,
             persistent_workers=self.workers > 0,
-            # Forked, they share the mapped index and start with everything imported.
+            # Forked workers share the mapped index, and start with everything imported.
             multiprocessing_context="fork" if self.workers else None,
             worker_init_fn=lambda _: _begin_work(rank_process),
             pin_memory=device.type == "cuda",
-            generator=torch.Generator(),  # or it would draw from the caller's
+            generator=torch.Generator(),  # Otherwise it would draw from the global generator.
         )
 
     def __iter__(self) -> Iterator[Batch]:
@@ -84,24 +85,24 @@ class Loader:
         if running is not None:
             running._shutdown_workers()
             for worker in running._workers:
-                worker.kill()  # one that is still busy ignores TERM, and would hold up the exit
+                worker.kill()  # A busy worker ignores TERM, and would hold up the exit.
 
     def host_batches(self) -> Iterator[HostBatch]:
-        """As the workers deliver them."""
-        asked = time.perf_counter()
+        """Yield the batches as the workers deliver them, before they go to the device."""
+        started = time.perf_counter()
         batches, self._first_pass = self._first_pass or iter(self._loader), None
         for batch in batches:
-            self.seconds_waited += time.perf_counter() - asked
+            self.seconds_waited += time.perf_counter() - started
             if isinstance(batch, Failure):
                 raise batch
             # The worker will write there again. For a GPU, pinning has copied them already.
             is_shared = self.workers and not self._loader.pin_memory
             yield batch.with_pixels(batch.pixels.clone()) if is_shared else batch
-            asked = time.perf_counter()
+            started = time.perf_counter()
 
 
 class _ReadingAhead(torch.utils.data.Dataset[HostBatch | Failure]):
-    """DataLoader deals the numbers to its workers in turn, so each knows what it is asked next."""
+    """Requests batches early. DataLoader deals numbers in turn, so a worker knows its next."""
 
     def __init__(self, batches: HostBatches, numbers: range, stride: int) -> None:
         self._batches = batches
@@ -110,7 +111,7 @@ class _ReadingAhead(torch.utils.data.Dataset[HostBatch | Failure]):
         is_remote = batches.samples.source.is_remote
         self._ahead = -(-_SAMPLES_AHEAD // batches.batch_shard.micro_batch_size) if is_remote else 0
         self._begun: dict[int, Callable[[], HostBatch]] = {}
-        # One more than a worker is asked for: the rank copies a batch after it asks for the next.
+        # One buffer is spare, because the rank copies a batch only after it asks for the next.
         self._buffers = deque([torch.empty(0, dtype=torch.uint8)] * (_BATCHES_AHEAD + 1))
 
     def __getitem__(self, number: int) -> HostBatch | Failure:
@@ -118,7 +119,7 @@ class _ReadingAhead(torch.utils.data.Dataset[HostBatch | Failure]):
         try:
             self._begun = {n: self._begun.get(n) or self._batches.begin(n) for n in wanted}
             batch = self._begun.pop(number)()
-        except Failure as failure:  # DataLoader would wrap its message in a traceback
+        except Failure as failure:  # DataLoader would wrap its message in a traceback.
             return failure
         if get_worker_info() is None:
             return batch
@@ -126,7 +127,7 @@ class _ReadingAhead(torch.utils.data.Dataset[HostBatch | Failure]):
         return small.with_pixels(self._in_shared_memory(batch.pixels))
 
     def _in_shared_memory(self, pixels: Tensor) -> Tensor:
-        """Buffers take turns, as new pages would cost a seventh of a small image's time."""
+        """Copy into a reused buffer, as new pages would cost a seventh of a small image's time."""
         self._buffers.rotate()
         if len(self._buffers[0]) < pixels.numel():
             self._buffers[0] = pixels.new_empty(pixels.numel()).share_memory_()
@@ -143,7 +144,7 @@ def _for_the_queue(tensor: Tensor) -> object:
 
 
 class _Pickled:
-    """It arrives as a tensor. torch would make a file in shared memory for each, however small."""
+    """Sends a small tensor by value. torch would make a shared-memory file for each."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._array = tensor.numpy()

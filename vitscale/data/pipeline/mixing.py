@@ -22,7 +22,7 @@ class PairMix(NamedTuple):
 class Mixes(NamedTuple):
     """The PairMix of each sample of a micro-batch."""
 
-    partner: Tensor  # (batch,) the row of the loaded images that it mixes with
+    partner: Tensor  # (batch,) Each sample mixes with this row of the loaded images.
     blend: Tensor  # (batch,)
     box: Tensor  # (batch, 4)
 
@@ -40,7 +40,7 @@ def choose_mix(config: AugmentConfig, size: Size, seed: int) -> PairMix:
 
 
 def apply_mixes(loaded: Tensor, mixes: Mixes) -> tuple[Tensor, Tensor]:
-    """uint8 (rows, height, width, 3) -> float (batch, height, width, 3), and the mix weights.
+    """Mix uint8 (rows, height, width, 3). Return floats (batch, height, width, 3) and weights.
 
     The micro-batch is the first rows of `loaded`; partners from outside it follow.
     """
@@ -50,8 +50,8 @@ def apply_mixes(loaded: Tensor, mixes: Mixes) -> tuple[Tensor, Tensor]:
     in_rows = (line[:height] >= top[:, None]) & (line[:height] < bottom[:, None])
     in_columns = (line[:width] >= left[:, None]) & (line[:width] < right[:, None])
     in_box = in_rows[:, :, None, None] & in_columns[:, None, :, None]
-    own = mixes.blend[:, None, None, None] * ~in_box
+    kept = mixes.blend[:, None, None, None] * ~in_box
 
-    # Not lerp: its fused multiply-add may round a pixel by its place in the micro-batch.
-    pixels = (loaded[: len(own)] * own).add_(loaded[mixes.partner] * (1 - own))
+    # Avoid lerp: its fused multiply-add may round a pixel differently depending on its row.
+    pixels = (loaded[: len(kept)] * kept).add_(loaded[mixes.partner] * (1 - kept))
     return pixels, mixes.blend * (1 - (right - left) * (bottom - top) / (height * width))

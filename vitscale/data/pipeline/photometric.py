@@ -1,7 +1,6 @@
-"""What follows the crop and the flip: RandAugment, 3-Augment, colour jitter, DINO's
-distortions and erasing.
+"""Photometric augmentation: RandAugment, 3-Augment, jitter, DINO's distortions and erasing.
 
-They are drawn apart from being applied, so that a worker or the device can apply the same draws.
+Drawing is separate from applying, so that a worker or the device can apply the same draws.
 """
 
 import random
@@ -16,8 +15,8 @@ from torch import Tensor
 
 from vitscale.config import AugmentConfig, DataConfig
 from vitscale.config.model import Size
-from vitscale.data.io.images import Box
 from vitscale.data.pipeline.transforms import random_box
+from vitscale.data.sample import Box
 
 Enhancer = Literal["Brightness", "Contrast", "Color"]
 
@@ -27,7 +26,7 @@ _ERASE_RATIO = (0.3, 1 / 0.3)
 
 
 class Operation(NamedTuple):
-    """One of RandAugment's, by timm's name."""
+    """One of RandAugment's operations, under timm's name."""
 
     name: str
     arguments: tuple[Any, ...]
@@ -36,11 +35,11 @@ class Operation(NamedTuple):
 
 class Erasure(NamedTuple):
     box: Box
-    noise: np.ndarray  # uint8, in the box's shape
+    noise: np.ndarray  # It is uint8, in the box's shape.
 
 
 class Distortion(NamedTuple):
-    """DINO's, in the order in which they apply."""
+    """DINO's distortions, in the order in which they are applied."""
 
     hue: float = 0.0
     grey: bool = False
@@ -49,16 +48,18 @@ class Distortion(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """One sample's, in the order in which they apply."""
+    """One sample's photometric augmentation, in the order in which it is applied."""
 
     operations: tuple[Operation, ...] = ()
-    three_augment: Literal["grey", "solarise"] | float | None = None  # a number blurs by it
+    three_augment: Literal["grey", "solarise"] | float | None = None  # A number is a blur radius.
     jitter: tuple[tuple[Enhancer, float], ...] = ()
     distortion: Distortion = Distortion()
     erasure: Erasure | None = None
 
 
 class Photometric:
+    """Draws photometric augmentation. Checkpoints rely on the draws and their order."""
+
     def __init__(self, config: AugmentConfig, data: DataConfig, size: Size) -> None:
         self.config = config
         self.data = data
@@ -74,7 +75,7 @@ class Photometric:
         most = dict.fromkeys(_ENHANCERS, config.color_jitter)
         if config.saturation_jitter is not None:
             most["Color"] = config.saturation_jitter
-        jitter = tuple((each, rng.uniform(1 - most[each], 1 + most[each])) for each in order)
+        jitter = tuple((name, rng.uniform(1 - most[name], 1 + most[name])) for name in order)
         distortion = self._distortion(rng, is_jittered) if config.distorts else Distortion()
         erasure = self._erasure(rng) if rng.random() < config.erase else None
         return Draws(operations, one_of_three, jitter, distortion, erasure)
@@ -89,7 +90,7 @@ class Photometric:
         )
 
     def _erasure(self, rng: random.Random) -> Erasure | None:
-        """Noise that is standard normal once normalised, as far as uint8 can hold it."""
+        """Draw a box of noise that is standard normal once normalised, as far as uint8 allows."""
         box = random_box(self.size[1], self.size[0], _ERASE_SCALE, _ERASE_RATIO, rng)
         if box is None:
             return None
@@ -99,8 +100,8 @@ class Photometric:
         return Erasure(box, values.round().clip(0, 255).astype(np.uint8).reshape(height, width, 3))
 
     def _recorder(self, policy: str) -> Callable[[random.Random], tuple[Operation, ...]]:
-        """timm's RandAugment, with operations that note themselves where it passes the image."""
-        from timm.data import auto_augment  # seconds to import
+        """Return timm's RandAugment, patched to record its operations instead of applying them."""
+        from timm.data import auto_augment  # This takes seconds to import.
 
         settings = {
             "translate_const": int(min(self.size) * 0.45),
@@ -108,8 +109,8 @@ class Photometric:
             "interpolation": Image.Resampling[self.data.interpolation.upper()],
         }
         transform = auto_augment.rand_augment_transform(policy, settings)
-        for each in transform.ops:
-            each.aug_fn = partial(_note, each.name, each.aug_fn)
+        for operation in transform.ops:
+            operation.aug_fn = partial(_record, operation.name, operation.aug_fn)
 
         def seeded(rng: random.Random) -> tuple[Operation, ...]:
             # timm draws from the global generators. The threads that fetch remote shards draw from
@@ -125,12 +126,12 @@ class Photometric:
 
 
 def fill_colour(data: DataConfig) -> tuple[int, ...]:
-    """Of what a rotation, a shear or a shift uncovers."""
+    """Return the colour for the areas that a rotation, a shear or a shift uncovers."""
     return tuple(min(255, round(255 * mean)) for mean in data.mean)
 
 
 def apply_draws(pixels: np.ndarray, draws: Draws) -> np.ndarray:
-    """With Pillow. `pixels` may be written over."""
+    """Apply the draws on the CPU, with Pillow. `pixels` may be overwritten."""
     if draws.operations or draws.three_augment or draws.jitter:
         image = Image.fromarray(pixels)
         for operation in draws.operations:
@@ -159,14 +160,14 @@ def apply_draws(pixels: np.ndarray, draws: Draws) -> np.ndarray:
 
 
 def turn_hue(pixels: Tensor, turns: Tensor) -> Tensor:
-    """uint8 (..., 3). Not through Pillow's HSV, which rounds the hue to 8 bits."""
+    """Rotate the hue of uint8 (..., 3). Pillow's HSV would round the hue to 8 bits."""
     red, green, blue = pixels.float().split(1, dim=-1)
     value = red.maximum(green).maximum(blue)
     chroma = value - red.minimum(green).minimum(blue)
     of_others = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
     sixths = torch.where(value == red, green - blue, of_others) / chroma.clamp(min=1) + 6 * turns
-    places = (sixths + torch.arange(5, 0, -2, device=pixels.device)) % 6
-    return (value - chroma * places.minimum(4 - places).clamp(0, 1) + 0.5).byte()
+    sectors = (sixths + torch.arange(5, 0, -2, device=pixels.device)) % 6
+    return (value - chroma * sectors.minimum(4 - sectors).clamp(0, 1) + 0.5).byte()
 
 
 def _one_of_three(rng: random.Random) -> Literal["grey", "solarise"] | float:
@@ -179,7 +180,7 @@ def _one_of_three(rng: random.Random) -> Literal["grey", "solarise"] | float:
             return rng.uniform(0.1, 2.0)
 
 
-def _note(
+def _record(
     name: str,
     function: Callable[..., Image.Image],
     earlier: tuple[Operation, ...],

@@ -22,7 +22,7 @@ _LONGEST_ASPECT = 64
 
 
 def resize(pixels: np.ndarray, size: Size, interpolation: str) -> np.ndarray:
-    """torch's vectorised uint8 resize: Pillow's picture to within rounding, and faster."""
+    """Resize with torch's uint8 kernel, which is faster than Pillow and equal up to rounding."""
     # With these strides, and not those of a new axis, the result stays channels-last too.
     batch = np.ascontiguousarray(pixels).reshape(1, *pixels.shape)
     planes = torch.from_numpy(batch.transpose(0, 3, 1, 2))
@@ -31,11 +31,11 @@ def resize(pixels: np.ndarray, size: Size, interpolation: str) -> np.ndarray:
 
 
 def flip(pixels: np.ndarray) -> np.ndarray:
-    return torch.from_numpy(pixels).flip(1).numpy()  # many times faster than numpy's or Pillow's
+    return torch.from_numpy(pixels).flip(1).numpy()  # It is many times faster than numpy or Pillow.
 
 
 def covering(width: int, height: int, size: Size) -> Geometry:
-    """Resize an image, keeping its aspect, to the least that covers `size`."""
+    """Return the geometry of the smallest resize that covers `size` and keeps the aspect."""
     # Of a thin strip only the middle is taken, or it would grow to gigabytes.
     w, h = (min(side, _LONGEST_ASPECT * min(width, height)) for side in (width, height))
     left, top = (width - w) // 2, (height - h) // 2
@@ -80,7 +80,7 @@ def evaluation_view(
 
 @dataclass(frozen=True)
 class EvalTransform:
-    """A PIL image -> a model's input (3, height, width)"""
+    """Turns a PIL image into a model's input (3, height, width), as evaluation does."""
 
     size: Size
     data: DataConfig
@@ -99,7 +99,7 @@ Range = tuple[float, float]
 def random_box(
     width: int, height: int, scale: Range, ratio: Range, rng: random.Random
 ) -> Box | None:
-    """A uniform fraction of the area and a log-uniform aspect, given ten tries to fit."""
+    """Draw a box with a uniform area and a log-uniform aspect. Return None after ten misses."""
     for _ in range(10):
         area = width * height * rng.uniform(*scale)
         aspect = math.exp(rng.uniform(math.log(ratio[0]), math.log(ratio[1])))
@@ -112,10 +112,10 @@ def random_box(
 def random_box_by_height(
     width: int, height: int, scale: Range, ratio: Range, rng: random.Random
 ) -> Box | None:
-    """A uniform aspect, then a uniform height among those that fit. It favours small crops."""
+    """Draw a uniform aspect, then a uniform height that fits. This favours small crops."""
     for _ in range(10):
         aspect = rng.uniform(*ratio)
-        least, most = (round(math.sqrt(width * height * each / aspect)) for each in scale)
+        least, most = (round(math.sqrt(width * height * bound / aspect)) for bound in scale)
         most = min(most, height, int(width / aspect))
         if max(1, least) <= most:
             h = rng.randint(max(1, least), most)
@@ -124,6 +124,7 @@ def random_box_by_height(
 
 
 def widest_box(width: int, height: int, ratio: Range) -> Box:
+    """Return the largest centred box whose aspect is within `ratio`."""
     w = max(1, min(width, round(height * ratio[1])))
     h = max(1, min(height, round(width / ratio[0])))
     left, top = (width - w) // 2, (height - h) // 2

@@ -53,7 +53,7 @@ def single_view(config: Config) -> list[View]:
 class Crop(NamedTuple):
     pixels: np.ndarray  # They are uint8 (height, width, 3), and the geometry is applied to them.
     draws: Draws  # This photometric augmentation is still to be applied.
-    geometry: Geometry | None  # A user's transform doesn't tell it.
+    geometry: Geometry | None  # It is unknown after a user's transform.
 
 
 class Augmentation:
@@ -137,8 +137,8 @@ def crops_of(image: Picture, wanted: Sequence[tuple[Augmentation, int]]) -> list
     if not all(view.cuts_a_box for view in views):
         picture, made = decode(image, data.decode_side), {}
         for view in dict.fromkeys(views):
-            its_rngs = [rng for rng, other in zip(rngs, views, strict=True) if other is view]
-            made[view] = iter(view.crops(picture, its_rngs))
+            view_rngs = [rng for rng, other in zip(rngs, views, strict=True) if other is view]
+            made[view] = iter(view.crops(picture, view_rngs))
         return [next(made[view]) for view in views]
 
     # The boxes are drawn from the header's size, so that the rows below them needn't be decoded.
@@ -156,7 +156,7 @@ def crops_of(image: Picture, wanted: Sequence[tuple[Augmentation, int]]) -> list
 
 
 class SeededTransform:
-    """A user's, from a PIL image to another. It gets `seed` and `size` if it has such arguments."""
+    """Calls a user's transform with seeded generators, and with `seed` and `size` if it asks."""
 
     def __init__(self, name: str, size: Size) -> None:
         self._name = name
@@ -180,7 +180,7 @@ class SeededTransform:
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """The global generators, which torchvision's and timm's transforms draw from."""
+    """Seed the global generators that torchvision and timm draw from, and restore them after."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed)

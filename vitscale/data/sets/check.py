@@ -36,14 +36,14 @@ class Spread(NamedTuple):
 @dataclass(frozen=True)
 class Pictures:
     tried: int
-    kinds: dict[str, int]  # by format and mode, such as "JPEG RGB"
+    kinds: dict[str, int]  # These are counts by format and mode, such as "JPEG RGB".
     width: Spread | None
     height: Spread | None
-    undecodable: dict[int, str]  # the reason, by sample
+    undecodable: dict[int, str]  # This gives the reason for each sample that failed.
 
 
 def survey_pictures(samples: Dataset, limit: int | None) -> Pictures:
-    """All of them, or `limit` at even strides."""
+    """Decode all the images, or `limit` evenly spaced ones, and summarise them."""
     count = min(len(samples), limit or len(samples))
     chosen = np.arange(count) * len(samples) // max(1, count)
     jobs = [chosen[start : start + _AT_A_TIME] for start in range(0, count, _AT_A_TIME)]
@@ -75,7 +75,7 @@ def _spread(values: np.ndarray) -> Spread | None:
     return Spread(*map(int, np.percentile(values, [0, 50, 100]))) if len(values) else None
 
 
-# All that a run would find in its data before the first step, and more.
+# The report: all that a run would find in its data before the first step, and more.
 
 IMAGES_TRIED = 1000
 
@@ -86,7 +86,9 @@ class SetReport:
     shards: int = 0
     image_bytes: int = 0
     labels_from: str | None = None
-    class_counts: dict[str, int] = field(default_factory=dict)  # of the classes that occur
+    class_counts: dict[str, int] = field(
+        default_factory=dict
+    )  # It has only the classes that occur.
     fields: dict[str, int] = field(default_factory=dict)
     pictures: Pictures | None = None
 
@@ -111,8 +113,8 @@ def check(
     problems = train.problems + (val.problems if val is not None else [])
     classes, notes = 0, data_notes(train, val)
     if labelled:
-        train, val, classes, of_labels = match_sets(train, val, config.model.num_classes)
-        problems += of_labels
+        train, val, classes, label_problems = match_sets(train, val, config.model.num_classes)
+        problems += label_problems
         if not any_fatal(problems):
             problems += odd_classes(train, may_be_one=classes > 1)
     if len(train) and "batch_size" in config.train.model_fields_set:
@@ -122,50 +124,50 @@ def check(
     problems += unshuffled_runs(train, config.data.run_length)
 
     limit = None if decode_all else IMAGES_TRIED
-    of_train = _describe(train, labelled, limit)
-    of_val = None if val is None else _describe(val, labelled, limit)
+    train_report = _describe(train, labelled, limit)
+    val_report = None if val is None else _describe(val, labelled, limit)
     too_many = []
-    for samples, report in (train, of_train), (val, of_val):
+    for samples, report in (train, train_report), (val, val_report):
         if samples and report and (pictures := report.pictures):
             problems += starmap(samples.undecodable, pictures.undecodable.items())
             too_many += too_many_undecodable(samples, pictures.undecodable, pictures.tried)
     if len(train):
         problems += too_many or vet(train, {"val": val} if val else {}, config.eval.seen)
-    if 0 < len(of_train.class_counts) < classes:
-        empty = classes - len(of_train.class_counts)
+    if 0 < len(train_report.class_counts) < classes:
+        empty = classes - len(train_report.class_counts)
         notes.append(f"{empty:,} of the {classes:,} classes have no sample to train on.")
-    return Report(of_train, of_val, classes, train.task if labelled else None, problems, notes)
+    return Report(
+        train_report, val_report, classes, train.task if labelled else None, problems, notes
+    )
 
 
 def _describe(samples: Dataset, labelled: bool, limit: int | None) -> SetReport:
-    known = {
-        n: count for n, count in enumerate(samples.class_counts().astype(int).tolist()) if count
-    }
+    counts = samples.class_counts().astype(int).tolist() if labelled else []
     about = {"labels_from": "data source"} | samples.source.survey()
     return SetReport(
         **about | ({} if labelled else {"labels_from": None}),  # type: ignore[arg-type]
         samples=len(samples),
         image_bytes=0 if samples.sizes is None else int(samples.sizes.sum(dtype=np.int64)),
-        class_counts={samples.classes.name(n): count for n, count in known.items() if labelled},
+        class_counts={samples.classes.name(n): count for n, count in enumerate(counts) if count},
         pictures=survey_pictures(samples, limit) if len(samples) else None,
     )
 
 
-# A picture of samples with their labels, to see at a glance that the two belong together.
+# The contact sheet, which shows at a glance whether images and labels belong together.
 
 _COLUMNS, _ROWS = 8, 6
 _SIDE, _CAPTION, _GAP = 160, 34, 6
 
 
 def write_contact_sheet(samples: Dataset, path: Path) -> None:
-    """The same samples each time, in the order of their classes."""
+    """Draw a fixed choice of samples with their labels, sorted by class."""
     chosen = random.Random(0).sample(range(len(samples)), min(len(samples), _COLUMNS * _ROWS))
     chosen.sort(key=lambda sample: (samples.label(sample), sample))
     width, height = _SIDE + _GAP, _SIDE + _CAPTION + _GAP
     rows = -(-len(chosen) // _COLUMNS)
     sheet = Image.new("RGB", (_GAP + _COLUMNS * width, _GAP + rows * height), "white")
-    for place, sample in enumerate(chosen):
-        row, column = divmod(place, _COLUMNS)
+    for index, sample in enumerate(chosen):
+        row, column = divmod(index, _COLUMNS)
         sheet.paste(_cell(samples, sample), (_GAP + column * width, _GAP + row * height))
     try:
         with staged(path) as draft:

@@ -59,7 +59,7 @@ class Dataset:
         return replace(self, indices=self.source_indices[samples] if self.is_subset else samples)
 
     def with_labels(self, labels: Labels | None = None, **changes: Any) -> Self:
-        """Return the same samples with other labels, or with these changes to their own."""
+        """Return the same samples with other labels, or with these changes to their labels."""
         return replace(self, labels=replace(labels or self.labels, **changes))
 
     def without_fields(self) -> Self:
@@ -79,7 +79,7 @@ class Dataset:
         return at_white_level(self.source.read(self._in_source(sample)), self.spec.white_level)
 
     def request(self, samples: Sequence[int]) -> list[Pending]:
-        """Ask for these images. Return a function for each, which waits for it."""
+        """Start fetching these images. Return a function for each, which waits for it."""
 
         def scaled(read: Pending) -> Picture:
             return at_white_level(read(), self.spec.white_level)
@@ -88,7 +88,7 @@ class Dataset:
         return [partial(scaled, read) for read in pending] if self.spec.white_level else pending
 
     def request_fields(self, samples: Sequence[int]) -> dict[str, list[Callable[[], Any]]]:
-        """Ask for these samples' fields. By field, return a function for each raw value."""
+        """Start fetching these samples' fields. By field, return a function for each value."""
         return {
             name: self.source.request_field(list(map(self._in_source, samples)), kind.stored_as)
             for name, kind in self.spec.fields.items()
@@ -102,7 +102,7 @@ class Dataset:
 
     @property
     def sizes(self) -> np.ndarray | None:
-        """The bytes of each image, if the source knows them without reading it."""
+        """The size in bytes of each image, if the source knows it without reading them."""
         return self._of_subset(self.source.sizes())
 
     def undecodable(self, sample: int, reason: str) -> Problem:
@@ -167,7 +167,7 @@ class Dataset:
         return np.bincount(classes, by_code[codes])
 
     def examples_of_rarest_classes(self, most: int) -> list[int]:
-        """Return a sample of each of at most that many labels, in ascending order."""
+        """Return one sample for each of the `most` rarest labels, in ascending order."""
         if self.is_subset:
             _, firsts, counts = np.unique(self._codes, return_index=True, return_counts=True)
         else:
@@ -178,7 +178,7 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
-        """It follows the samples and their order, but not paths, times or how they are sharded."""
+        """A hash of the samples and their order, but not of paths, times or sharding."""
         digest, parts = hashlib.sha256(), 1 + len(self) // _ROWS_AT_A_TIME
         of_fields = (self._of_subset(self.source.field_sizes(n)) for n in self.spec.stored_fields)
         for sizes in self.sizes, *of_fields:

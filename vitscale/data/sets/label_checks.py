@@ -1,4 +1,4 @@
-"""Labels and orders that are seldom meant, and so are refused unless a setting states them."""
+"""Checks for labels and orders that are rarely intended, and are refused by default."""
 
 from itertools import combinations
 
@@ -40,13 +40,13 @@ def _overlap(first: DataSource, second: DataSource) -> int:
 
 
 def table_conflicts(train: Dataset, val: Dataset | None) -> list[Problem]:
-    """Keys that start again in each set would give one of them the labels of other images."""
+    """Find table rows that match images in two sets, which would give one the wrong labels."""
     sources, spec = sources_of(train) + ([val.source] if val else []), train.spec
     labelled = [(source, *source.table_rows) for source in sources if source.table_rows]
     if spec.table and not labelled and sources[1:] and spec.source in BUILT_IN["data.source"]:
         return [Problem(f"The table {redact(spec.table)} names none of the images.")]
-    for (first, table, rows), (second, other, its_rows) in combinations(labelled, 2):
-        shared = int((rows & its_rows).sum()) if table == other else 0
+    for (first, table, rows), (second, other_table, other_rows) in combinations(labelled, 2):
+        shared = int((rows & other_rows).sum()) if table == other_table else 0
         if shared and not _overlap(first, second):
             both = (
                 "both a training and a validation image. Give the validation data a table of its "
@@ -60,10 +60,8 @@ def table_conflicts(train: Dataset, val: Dataset | None) -> list[Problem]:
 
 
 def _is_sorted_by_class(samples: Dataset) -> bool:
-    _, counts = np.unique(
-        samples.classes_of(slice(None, None, 1 + len(samples) // _LABELS_COMPARED)),
-        return_counts=True,
-    )
+    stride = 1 + len(samples) // _LABELS_COMPARED
+    _, counts = np.unique(samples.classes_of(slice(None, None, stride)), return_counts=True)
     if len(counts) < 2:
         return False
     labels = samples.classes_of(slice(_LABELS_COMPARED))

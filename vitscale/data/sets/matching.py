@@ -132,7 +132,7 @@ def match_to_model(
 
 
 def _tasks_differ(val: Dataset, task: Task, owner: str) -> list[Problem]:
-    """Single labels can be widened to multi-label or regression, but not the reverse."""
+    """Check the task. Single labels widen to multi-label or regression, but not the reverse."""
     if task != "single_label" or val.task == task:
         return []
     message = f"The validation data's task is {val.task}, but {owner} has one class an image."
@@ -156,7 +156,7 @@ def _outputs_differ(
     if width != outputs or len(titles) not in (0, width):
         found = len(titles) or width
         return [Problem(f"The labels have {found} values each, but {owner} has {outputs}.")]
-    if names and names != titles and _say_what_they_hold(titles) and _say_what_they_hold(names):
+    if names and names != titles and _are_descriptive(titles) and _are_descriptive(names):
         message = (
             f"The labels' columns are {', '.join(titles)}, but {owner} has {', '.join(names)}. "
             "Give the same, in that order, as data.label_column."
@@ -167,8 +167,8 @@ def _outputs_differ(
     return []
 
 
-def _say_what_they_hold(titles: list[str]) -> bool:
-    """Titles such as label, or label_0 for a column of lists, could be of any quantity."""
+def _are_descriptive(titles: list[str]) -> bool:
+    """Return False for titles such as label or label_0, which could name any quantity."""
     return not all(titles_a_label(title.rstrip("0123456789")) for title in titles)
 
 
@@ -199,14 +199,14 @@ def _renumbered(
 
 
 def assumed_order(names: list[str], owner: str) -> list[Problem]:
-    """Judge taking `names` for the classes of a head that has none, in the data's order.
+    """Return a problem if it is unsafe to give an unnamed head these classes in this order.
 
-    torchvision sorts folders as text, and timm by their numbers and in lower case.
+    torchvision sorts folders as text, but timm sorts them by their numbers and in lower case.
     """
 
     def as_in_timm(name: str) -> list[int | str]:
         parts = re.split(r"([0-9]+)", name.lower())
-        return [int(part) if place % 2 else part for place, part in enumerate(parts)]
+        return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
     pairs = zip(names, sorted(names, key=as_in_timm), strict=True)
     swapped = next(((ours, timms) for ours, timms in pairs if ours != timms), None)
@@ -239,9 +239,9 @@ def _mostly_empty(labels: ClassNumbers, classes: int) -> list[Problem]:
 def _out_of_range(labels: ClassNumbers, classes: int, source: str) -> list[Problem]:
     return [
         labels.problem_at(
-            place,
-            f"has the label {labels.written[place]}, which is out of range: {source} gives "
+            index,
+            f"has the label {labels.written[index]}, which is out of range: {source} gives "
             f"{classes:,} classes. Fix the label, or set model.num_classes.",
         )
-        for place in np.flatnonzero(labels.numbers >= classes).tolist()
+        for index in np.flatnonzero(labels.numbers >= classes).tolist()
     ]

@@ -11,6 +11,8 @@ _ROUNDS = 8
 
 @dataclass(frozen=True)
 class Order:
+    """Maps a position in an epoch to a sample. Runs of `run_length` neighbours stay together."""
+
     samples: int
     batch_size: int
     seed: int
@@ -22,14 +24,15 @@ class Order:
         return self.samples // self.batch_size
 
     def locate(self, step: int) -> tuple[int, int]:
-        """The epoch of a step, and the position of its first sample within that epoch."""
+        """Return a step's epoch, and the position of its first sample within that epoch."""
         epoch, batches_before = divmod(step, self.steps_per_epoch)
         return epoch, batches_before * self.batch_size
 
     def samples_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
-        """With r repeats, r epochs go through one permutation, in pairs: a b a b a b c d ..."""
+        """Return the samples at these positions. Repeats come in pairs: a b a b a b c d ..."""
         if self.repeats == 1:
             return self._shuffled(epoch, positions)
+        # With r repeats, it takes r epochs to go through one permutation.
         length = self.steps_per_epoch * self.batch_size
         permutation, epochs_before = divmod(epoch, self.repeats)
         pair, within = np.divmod(epochs_before * length + positions, 2 * self.repeats)
@@ -39,15 +42,15 @@ class Order:
     def _shuffled(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         if self.run_length == 1:
             return self._permute(self.samples, epoch, positions)
-        # Two runs are dealt alternately, so that mixing partners are no neighbours.
+        # Two runs are dealt alternately, so that mixing partners are not neighbours.
         pair, within = np.divmod(positions, 2 * self.run_length)
         runs = 2 * (self.samples // (2 * self.run_length))
         in_a_run = 2 * pair < runs
         run = self._permute(runs, epoch, (2 * pair + within % 2)[in_a_run])
-        places = positions.astype(np.int64)
-        places[in_a_run] = run * self.run_length + within[in_a_run] // 2
-        # Each epoch cuts the runs at other places, and leaves other samples over.
-        return (places + keyed_seed("cut", self.seed, epoch) % self.samples) % self.samples
+        indices = positions.astype(np.int64)
+        indices[in_a_run] = run * self.run_length + within[in_a_run] // 2
+        # Each epoch cuts the runs at different points, and leaves different samples over.
+        return (indices + keyed_seed("cut", self.seed, epoch) % self.samples) % self.samples
 
     def _permute(self, count: int, epoch: int, positions: np.ndarray) -> np.ndarray:
         keys = [np.uint64(keyed_seed("order", self.seed, epoch, i)) for i in range(_ROUNDS)]
@@ -55,12 +58,12 @@ class Order:
 
 
 def permute(positions: np.ndarray, counts: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """Each position within its own count, by its own column of keys (rounds, positions or 1).
+    """Map each position into range(count), with its column of keys (rounds, positions or 1).
 
-    A Feistel network permutes the next power of four; values past the end go round again.
+    A Feistel network permutes up to the next power of four. Values past the count go round again.
     """
     bits = np.frexp(counts - 1)[1]
-    half_bits = np.maximum(3, (bits + 1) // 2).astype(np.uint64)  # fewer bits mix unevenly
+    half_bits = np.maximum(3, (bits + 1) // 2).astype(np.uint64)  # Fewer bits mix unevenly.
     keys = np.broadcast_to(keys, (len(keys), len(positions)))
     values, pending = positions.astype(np.uint64), np.arange(len(positions))
     while len(pending):
@@ -70,10 +73,10 @@ def permute(positions: np.ndarray, counts: np.ndarray, keys: np.ndarray) -> np.n
 
 
 def keys_of(seed: int, *numbers: np.ndarray) -> np.ndarray:
-    """For `permute`, a column for each tuple of those numbers."""
+    """Return keys for `permute`, with a column for each tuple of these numbers."""
     keys = np.arange(_ROUNDS, dtype=np.uint64)[:, None] + np.uint64(seed)
-    for each in numbers:
-        keys = _splitmix(_splitmix(keys) + each.astype(np.uint64))
+    for array in numbers:
+        keys = _splitmix(_splitmix(keys) + array.astype(np.uint64))
     return keys
 
 

@@ -55,7 +55,7 @@ def pack(
     white_level: int | None = None,
     overwrite: bool = False,
 ) -> dict[Path, Manifest]:
-    """Returns each folder of shards: `dest`, or one in it for each split."""
+    """Write the shards, and return the manifest of `dest` or of each split's folder in it."""
     inputs = source, data.labels, data.classes, data.train_list
     dest, packed = new_folder(dest, overwrite, inputs), dict[Path, Manifest]()
     options = samples_per_shard, workers, max_side, short_side, skip_unreadable, white_level
@@ -80,7 +80,7 @@ def pack(
 def _open(
     source: str, data: DataConfig, labelled: bool, val_fraction: float, dest: Path
 ) -> Iterator[tuple[str, Dataset, bool]]:
-    """Each split's folder, its samples, and whether they have labels."""
+    """Yield each split's folder name, its samples, and whether they have labels."""
     splits = find_parquet(source)
     if len(splits) > 1 and val_fraction:
         raise UserError(
@@ -97,11 +97,8 @@ def _open(
             is_hidden = labelled and len(splits) > 1 and not rows.has_labels
             if is_hidden:
                 log.info("The split %s has no labels.", split)
-            yield (
-                split if len(splits) > 1 else "",
-                Dataset.of(rows, spec),
-                labelled and not is_hidden,
-            )
+            folder = split if len(splits) > 1 else ""
+            yield folder, Dataset.of(rows, spec), labelled and not is_hidden
     if splits:
         return
     spec = SetSpec.of(data, paths=[source])
@@ -129,7 +126,7 @@ def _has_repeated_keys(samples: Dataset) -> bool:
 
 
 def _hold_out(order: list[int], classes: np.ndarray, fraction: float) -> dict[str, list[int]]:
-    """That fraction of each class, with the roundings carried over. No class gives up its last."""
+    """Split off a fraction of each class, carrying roundings over. Each keeps one to train on."""
     by_class = defaultdict(list)
     for image in order:
         by_class[classes[image]].append(image)
@@ -147,7 +144,7 @@ def _hold_out(order: list[int], classes: np.ndarray, fraction: float) -> dict[st
 class _Packer:
     samples: Dataset
     labelled: bool
-    names_the_file: bool  # in each path, since keys start again in each
+    names_the_file: bool  # If keys repeat across files, each path starts with its file.
     samples_per_shard: int
     workers: int | None
     max_side: int | None
@@ -213,7 +210,7 @@ class _Packer:
         return numbers[0] if self.samples.task == "single_label" else numbers
 
     def _longest_side(self, size: tuple[int, int]) -> int:
-        """That the image may keep under both bounds."""
+        """Return the longest side that an image may keep under both size limits."""
         short, long = sorted(size)
         by_short = round(long * self.short_side / short) if self.short_side else long
         return min(long, by_short, self.max_side or long)
@@ -222,7 +219,7 @@ class _Packer:
 def _reduced(picture: Image.Image, max_side: int, kind: str) -> bytes:
     picture.thumbnail((max_side, max_side), Image.Resampling.LANCZOS)
     file = io.BytesIO()
-    # Without the original's profile and EXIF: the picture is now upright, and RGB.
+    # The original's profile and EXIF are dropped, since the picture is upright and RGB.
     picture.save(file, kind, quality=_JPEG_QUALITY, icc_profile=None, exif=b"")
     return file.getvalue()
 

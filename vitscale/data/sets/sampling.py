@@ -1,4 +1,4 @@
-"""An order in which sets or classes have other parts of an epoch than their sizes would give."""
+"""Weighted sampling, which changes the share of an epoch that each set or class gets."""
 
 import logging
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class Quotas:
-    """A group is a set or, with data.balance, a class of a set. Each has its slots in an epoch."""
+    """Each group's slots in an epoch. A group is a set or, with data.balance, a set's class."""
 
     def __init__(self, samples: Dataset, data: DataConfig) -> None:
         starts = samples.source.starts if isinstance(samples.source, Mixture) else [0]
@@ -43,14 +43,14 @@ class Quotas:
         self.ends = self.slots.cumsum()
 
     def visits(self) -> np.ndarray:
-        """How often each sample is drawn in an epoch, in the mean."""
+        """Return how often each sample is drawn in an epoch, on average."""
         visits = np.empty(len(self.members))
         visits[self.members] = np.repeat(self.slots / self.sizes, self.sizes)
         return visits
 
 
 def _rounded(wanted: np.ndarray, total: int) -> np.ndarray:
-    """Whole numbers with that sum, none of them 0, or its samples would never be drawn."""
+    """Round to whole numbers that sum to `total`. None is 0, or its group would go unseen."""
     slots = np.maximum(1, np.floor(wanted)).astype(np.int64)
     while missing := total - int(slots.sum()):
         shortfall = wanted - slots if missing > 0 else np.where(slots > 1, slots - wanted, -np.inf)
@@ -61,7 +61,7 @@ def _rounded(wanted: np.ndarray, total: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class WeightedOrder(Order):
-    """The slots are shuffled. A group goes through all of its samples before it starts again."""
+    """Shuffles the slots. Each group goes through all its samples before it repeats one."""
 
     quotas: Quotas = field(kw_only=True)
 
@@ -69,9 +69,9 @@ class WeightedOrder(Order):
         quotas, slots = self.quotas, super()._shuffled(epoch, positions)
         groups = np.searchsorted(quotas.ends, slots, side="right")
         draws = (epoch + 1) * quotas.slots[groups] + slots - quotas.ends[groups]
-        passes, places = np.divmod(draws, quotas.sizes[groups])
+        passes, within = np.divmod(draws, quotas.sizes[groups])
         keys = keys_of(keyed_seed("group", self.seed), groups, passes)
-        return quotas.members[quotas.starts[groups] + permute(places, quotas.sizes[groups], keys)]
+        return quotas.members[quotas.starts[groups] + permute(within, quotas.sizes[groups], keys)]
 
 
 def quotas_of(samples: Dataset, data: DataConfig) -> Quotas | None:
@@ -86,7 +86,7 @@ def order_of(samples: Dataset, config: Config) -> Order:
 
 
 def class_frequencies(samples: Dataset, config: Config) -> np.ndarray:
-    """The fraction of the drawn samples that have each of the head's classes."""
+    """Return the fraction of the drawn samples that have each of the head's classes."""
     quotas = quotas_of(samples, config.data)
     counts = samples.class_counts(quotas.visits() if quotas else None)
     return np.pad(counts, (0, config.model.classes - len(counts))) / len(samples)
@@ -97,10 +97,9 @@ def log_epoch(order: Order, data: DataConfig) -> None:
         return
     quotas = order.quotas
     log.info("An epoch is %s draws, as many as there are samples.", f"{quotas.slots.sum():,}")
-    for number, name in enumerate(
-        map(redact_address, data.train) if data.weights else ["The data"]
-    ):
-        own = quotas.set_of == number
-        visits = quotas.slots[own] / quotas.sizes[own]
-        times = " to ".join(dict.fromkeys(f"{each:.3g}" for each in (visits.min(), visits.max())))
-        log.info("  %s has %s, or %s for each sample.", name, f"{quotas.slots[own].sum():,}", times)
+    names = map(redact_address, data.train) if data.weights else ["The data"]
+    for number, name in enumerate(names):
+        slots = quotas.slots[quotas.set_of == number]
+        visits = slots / quotas.sizes[quotas.set_of == number]
+        times = " to ".join(dict.fromkeys([f"{visits.min():.3g}", f"{visits.max():.3g}"]))
+        log.info("  %s has %s, or %s for each sample.", name, f"{slots.sum():,}", times)

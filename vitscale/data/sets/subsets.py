@@ -1,4 +1,4 @@
-"""Seeded parts of a set: a fraction of it, or so many samples of each class."""
+"""Seeded subsets of a set: a fraction of it, or a number of samples from each class."""
 
 import logging
 
@@ -34,12 +34,12 @@ def training_subset(train: Dataset, data: DataConfig) -> Dataset:
 
 
 def places_in_class(samples: Dataset, seed: int) -> np.ndarray:
-    """For each sample, how many of its class come before it in a shuffled order."""
+    """Return for each sample how many of its class come before it in a shuffled order."""
     shuffled = _shuffled(len(samples), seed, len(samples))
     by_class = shuffled[np.argsort(samples.classes_of(shuffled), kind="stable")]
-    labels, places = samples.classes_of(by_class), np.empty(len(samples), np.int32)
-    places[by_class] = np.arange(len(samples)) - np.searchsorted(labels, labels)
-    return places
+    labels, ranks = samples.classes_of(by_class), np.empty(len(samples), np.int32)
+    ranks[by_class] = np.arange(len(samples)) - np.searchsorted(labels, labels)
+    return ranks
 
 
 def _shuffled(samples: int, seed: int, count: int) -> np.ndarray:

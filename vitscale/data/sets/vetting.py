@@ -25,9 +25,9 @@ from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.label_checks import files_in_common
 
 _IMAGES_DECODED, _IMAGES_COMPARED, _CLASSES_TRIED, _TRIES_IN_A_CLASS = 256, 1024, 1024, 16
-_FEWEST_IMAGES, _MOST_BYTES = 16, 2**26  # Of large images, fewer are read.
+_FEWEST_IMAGES, _MOST_BYTES = 16, 2**26  # If the images are large, fewer are read.
 _MOST_ROWS, _MANY_OF_ONE_SIZE = 2**24, 64
-_FAINTEST = 16  # Of 255. It is the brightest that 12 bits in 16 can be.
+_FAINTEST = 16  # Out of 255, this is the brightest that 12 bits stored in 16 can be.
 
 
 def vet(train: Dataset, scored: Mapping[str, Dataset], seen: Collection[str] = ()) -> list[Problem]:
@@ -61,13 +61,13 @@ def undecodable_allowed(samples: int, fraction: float | None) -> int:
     """Return how many of that many images data.max_undecodable allows."""
     if fraction is None:
         return max(samples // 100, min(10, samples // 4))
-    return int(fraction * samples + 1e-9)  # 0.29 * 100 is just under 29
+    return int(fraction * samples + 1e-9)  # 0.29 * 100 is just under 29.
 
 
 def too_many_undecodable(
     samples: Dataset, failures: Mapping[int, str], tried: int | None = None
 ) -> list[Problem]:
-    """Judge the reasons, by sample, that were found among `tried` images, or among all."""
+    """Return a problem if these failures, among `tried` images or all, exceed the limit."""
     total, tried = len(samples), tried or len(samples)
     allowed = undecodable_allowed(total, samples.spec.max_undecodable)
     if len(failures) < tried and not _exceeds(len(failures), tried, total, allowed):
@@ -134,14 +134,15 @@ def _misscaled(samples: Dataset, images: Sequence[Picture]) -> list[Problem]:
     message = (
         f"{where} have values from {least:,.6g} to {peak:,.6g}, which would decode to black or "
         f"white, or on two scales. Say which value is white: --data.white_level {level}, or for "
-        f"pack, --white_level {level}." + " Values under 0 are black." * bool(least < 0)
+        f"pack, --white_level {level}."
     )
-    return [Problem(message)]
+    return [Problem(f"{message} Values under 0 are black." if least < 0 else message)]
 
 
 def _is_lost(pixels: np.ndarray, values: np.ndarray) -> bool:
-    """Whether most of an image's `values` are black or white in its decoded `pixels`."""
-    white = 65535 if values.dtype.kind in "iu" else 1 if spans_0_to_1(values) else 255
+    """Return whether most of an image's `values` are black or white in its decoded `pixels`."""
+    float_white = 1 if spans_0_to_1(values) else 255
+    white = 65535 if values.dtype.kind in "iu" else float_white
     is_clipped = (values > white).mean() > 0.5 or (values < 0).mean() > 0.25
     return bool(pixels.max() < _FAINTEST or is_clipped)
 
@@ -171,26 +172,26 @@ def leakage(train: Dataset, val: Dataset, name: str) -> list[Problem]:
 
 
 def _copies_in(train: Dataset, val: Dataset) -> tuple[list[int], int]:
-    """Return those of a sample of `val` that `train` has too, and how many were looked for."""
-    chosen, sizes, own_sizes = _draw(val, _IMAGES_DECODED), train.sizes, val.sizes
+    """Look for some of `val`'s images in `train`. Return the copies, and how many were tried."""
+    chosen, sizes, val_sizes = _draw(val, _IMAGES_DECODED), train.sizes, val.sizes
     rows = np.arange(0, len(train), -(-len(train) // _MOST_ROWS))
     budget = _most_read(train, _IMAGES_COMPARED)
-    if sizes is None or own_sizes is None:
+    if sizes is None or val_sizes is None:
         found, wanted = np.zeros(len(rows)), np.zeros(len(chosen))
         budget = _IMAGES_DECODED
     else:
-        found, wanted = sizes[:: rows[1] if len(rows) > 1 else 1], own_sizes[chosen]
+        found, wanted = sizes[:: rows[1] if len(rows) > 1 else 1], val_sizes[chosen]
         is_candidate = np.isin(found, wanted)
         rows, found = rows[is_candidate], found[is_candidate]
 
     looked_for, compared = [], set[int]()
-    for place in np.random.default_rng(0).permutation(len(chosen)):
-        candidates = rows[found == wanted[place]]
+    for index in np.random.default_rng(0).permutation(len(chosen)):
+        candidates = rows[found == wanted[index]]
         if len(rows) > budget and len(candidates) > _MANY_OF_ONE_SIZE:
-            candidates = candidates[train.classes_of(candidates) == val.label(chosen[place])]
+            candidates = candidates[train.classes_of(candidates) == val.label(chosen[index])]
         if len(candidates) <= budget and len(both := compared | {*candidates.tolist()}) <= budget:
             compared = both
-            looked_for.append(int(chosen[place]))
+            looked_for.append(int(chosen[index]))
     trained = {_digest(image) for _, image in _read(train, sorted(compared))} - {None}
     images = _read(val, sorted(looked_for) if trained else [])
     return [sample for sample, image in images if _digest(image) in trained], len(looked_for)
@@ -208,7 +209,7 @@ def _digest(image: Picture | Undecodable) -> bytes | None:
 
 
 def _exceeds(found: int, tried: int, total: int, allowed: int) -> bool:
-    """Whether `found` among `tried` shows, beyond chance, more than `allowed` among `total`."""
+    """Return whether `found` among `tried` is clear evidence of over `allowed` in `total`."""
     expected = tried * allowed / total
     return found > allowed or (tried < total and found > expected + 3 * math.sqrt(expected) + 1)
 

@@ -27,13 +27,13 @@ class DataSource(Plugin):
     """
 
     seam = "data.source"
-    class_names: Sequence[str] | None = None  # of labels that are numbers
-    task: Task | None = None  # if it knows better than its labels show
-    is_remote = False  # then `request` is called some batches ahead
-    problems: Sequence[Problem] = ()  # found while opening
+    class_names: Sequence[str] | None = None  # They name labels that are numbers.
+    task: Task | None = None  # Set this if the task can't be told from the labels.
+    is_remote = False  # If true, `request` is called some batches ahead.
+    problems: Sequence[Problem] = ()  # These were found while opening.
     notes: Sequence[str] = ()
-    is_test_split = False  # it was taken for want of a validation split
-    table_rows: tuple[str, np.ndarray] | None = None  # its label table, and which rows it uses
+    is_test_split = False  # If true, the test split stands in for a missing validation split.
+    table_rows: tuple[str, np.ndarray] | None = None  # This is the label table and its used rows.
 
     def __init__(self, paths: Sequence[str], data: DataConfig, role: Role) -> None:
         """`paths` are those of data.train or data.val."""
@@ -46,11 +46,11 @@ class DataSource(Plugin):
         raise NotImplementedError
 
     def read(self, sample: int) -> Picture:
-        """An image file's bytes, or a PIL image. It must be the same each time."""
+        """Return an image file's bytes or a PIL image, which must be the same each time."""
         raise NotImplementedError
 
     def labels(self) -> Any:
-        """For all samples, each one's class: a number or a name. With data.task, also lists."""
+        """Return each sample's class, as a number or a name. With data.task, lists work too."""
         return None
 
     def read_field(self, sample: int, name: str) -> Any:
@@ -61,13 +61,13 @@ class DataSource(Plugin):
         )
 
     def key(self, sample: int) -> str:
-        """What predictions and messages call it."""
+        """Return the name that predictions and messages use for the sample."""
         return str(sample)
 
-    # What a source may know better.
+    # The methods below have defaults, which a source may improve on.
 
     def request(self, samples: Sequence[int]) -> list[Pending]:
-        """A micro-batch at once. Fetching may start now."""
+        """Start fetching a micro-batch. Return a function for each image, which waits for it."""
         return [partial(self.read, sample) for sample in samples]
 
     def request_field(self, samples: Sequence[int], name: str) -> list[Callable[[], Any]]:
@@ -75,13 +75,13 @@ class DataSource(Plugin):
         return [partial(self.read_field, sample, name) for sample in samples]
 
     def cancel_requests(self) -> None:
-        """Also before a fork, which threads don't survive."""
+        """Drop pending fetches. This is also called before a fork, which threads don't survive."""
 
     def file_of(self, sample: int) -> str:
         return ", ".join(map(redact_address, self.paths[:3]))
 
     def sizes(self) -> np.ndarray | None:
-        """Of all images, in bytes, if that is known without reading them."""
+        """Return each image's size in bytes, if that is known without reading it."""
         return None
 
     def field_sizes(self, name: str) -> np.ndarray | None:
@@ -89,18 +89,18 @@ class DataSource(Plugin):
         return None
 
     def files(self) -> list[tuple[str, int, int]]:
-        """Those that hold the samples, in order: a name, a count and a checksum of each."""
+        """Return the name, sample count and checksum of each file that holds samples, in order."""
         return []
 
     def changes(self) -> list[Problem]:
-        """What has become of the data since it was opened. Rank 0 asks before it saves."""
+        """Return how the data has changed since it was opened. Rank 0 asks before it saves."""
         return []
 
     def label_column(self) -> LabelColumn:
         if (given := self.labels()) is None or self._misshapen(given):
             return LabelColumn([], np.full(len(self), -1, np.int32))
         if len(self) and np.ndim(given[0]):
-            return LabelColumn.of(json.dumps(np.asarray(each).tolist()) for each in given)
+            return LabelColumn.of(json.dumps(np.asarray(row).tolist()) for row in given)
         labels = np.asarray(given)
         categories, first, codes, counts = np.unique(labels, True, True, True)
         are_numbers = labels.dtype.kind in "biuf"
@@ -125,5 +125,5 @@ class DataSource(Plugin):
         return 0
 
     def survey(self) -> dict[str, Any]:
-        """For `vitscale check`."""
+        """Return facts about the source for the report of `vitscale check`."""
         return {}

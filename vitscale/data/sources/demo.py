@@ -18,11 +18,11 @@ CLASSES = ["bars", "cross", "disc", "ring", "square", "triangle"]
 _SHARDS = {"train": 6, "val": 1}
 _SAMPLES_PER_SHARD = 1000
 _SIZE = 32
-_CANVAS = 4 * _SIZE  # drawn large and reduced, for smooth edges
+_CANVAS = 4 * _SIZE  # Shapes are drawn large and then reduced, for smooth edges.
 
 
 def demo_folders() -> tuple[Path, Path]:
-    """The folders of the training and the held-out shards, drawn on first use."""
+    """Return the training and validation folders. The shards are drawn on first use."""
     root = cache_folder("demo") / "shapes-v1"
     record = root.with_suffix(".checksums")
     with writing_the_cache(), FileLock(root.with_suffix(".lock")):

@@ -22,12 +22,7 @@ from vitscale.data.io.remote import CONCURRENT_REQUESTS
 from vitscale.data.io.retries import RetryPolicy
 from vitscale.data.problems import Problem
 from vitscale.data.sources.base import Role
-from vitscale.data.sources.side_files import (
-    ListedShard,
-    SideFiles,
-    is_shard_list,
-    read_shard_list,
-)
+from vitscale.data.sources.side_files import ListedShard, SideFiles, is_shard_list, read_shard_list
 from vitscale.data.sources.split_names import (
     are_several,
     choose_split,
@@ -48,7 +43,7 @@ class Shard:
     source: ByteSource
     status: Status
     needs_staging: bool
-    claim: ListedShard | None
+    listing: ListedShard | None  # This is what a side file says about it.
 
     def __str__(self) -> str:
         return str(self.source)
@@ -61,17 +56,17 @@ class Shard:
 
 @dataclass(frozen=True)
 class Found:
-    shards: list[Shard]  # in a stable order
-    class_names: list[str] | None  # from side files
+    shards: list[Shard]  # Their order is stable.
+    class_names: list[str] | None  # They come from side files.
     problems: list[Problem]
     notes: list[str]
     task: Task | None
-    strays: dict[Shard, str]  # the side file that lists others in its folder, but not it
+    strays: dict[Shard, str]  # Each is left out of the named side file, which lists its neighbours.
     is_test_split: bool
 
 
 def find_shards(sources: Sequence[str], role: Role, retry_policy: RetryPolicy) -> Found:
-    """Of a folder with several splits, only the one that suits `role` is taken."""
+    """Expand paths and patterns to shards. Of several splits, only the one for `role` is taken."""
     search = _Search(role, retry_policy)
     return search.found([shard for source in sources for shard in search.expand(source)])
 
@@ -89,7 +84,7 @@ class _Search:
         self.role = role
         self.retry_policy = retry_policy
         self.side_files = cache(SideFiles)
-        self.listed: dict[ByteSource, ListedShard] = {}  # by wids
+        self.listed: dict[ByteSource, ListedShard] = {}  # These come from wids shard lists.
         self.problems: list[Problem] = []
         self.notes: list[str] = []
         self.is_test_split = False
@@ -112,7 +107,7 @@ class _Search:
     def found(self, sources: list[ByteSource]) -> Found:
         folders = dict.fromkeys(s.parent for s in sources if isinstance(s, StoragePath))
         sides = [self.side_files(folder) for folder in folders]
-        # The first alone, so that what is learned once for a folder isn't asked for many times.
+        # Inspect one shard first, so that the threads find its folder's facts already cached.
         shards = [self._inspect(sources[0])]
         with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
             shards += pool.map(self._inspect, sources[1:])
@@ -127,7 +122,7 @@ class _Search:
             pattern = pattern.child("*.tar")
         if not isinstance(pattern, StoragePath) or (matches := glob(pattern)) is None:
             return self._at(pattern)
-        # in1k/* also matches the side files.
+        # A pattern such as in1k/* also matches the side files.
         shards = {p: m for p, m in matches.items() if is_shard_name(m.name) or m.is_folder()}
         if not (matches := shards or matches):
             raise Missing(f"No shard at {pattern}. Check the path.")
@@ -147,9 +142,9 @@ class _Search:
         spares_a_request = is_shard_name(source.name) and not isinstance(source, LocalPath)
         return [source] if spares_a_request or not source.is_folder() else self._in_folder(source)
 
-    def _from_list(self, place: StoragePath) -> list[ByteSource]:
-        if not (entries := read_shard_list(place, self.retry_policy)):
-            raise UserError(f"{place} lists no shards.")
+    def _from_list(self, path: StoragePath) -> list[ByteSource]:
+        if not (entries := read_shard_list(path, self.retry_policy)):
+            raise UserError(f"{path} lists no shards.")
         self.listed.update(entries)
         return [shard for shard, _ in entries]
 
@@ -168,27 +163,27 @@ class _Search:
             return self._in_subfolder(folder, [e for e in entries if e.endswith("/")])
 
         examples = {side.split(name): name for name in reversed(names)}
-        is_untold = list(examples) == [None] and not (side.claims or split_of_folder(folder.name))
-        if side.lost_splits and names[1:] and is_untold:
+        is_unsplit = list(examples) == [None] and not (side.claims or split_of_folder(folder.name))
+        if side.lost_splits and names[1:] and is_unsplit:
             raise UserError(
                 f"{folder.child(side.lost_splits)} can't be read, and only it could tell the "
-                f"shards' splits. Mend it, or name the shards with a pattern: '{folder}/*.tar'."
+                f"shards' splits. Repair it, or name the shards with a pattern: '{folder}/*.tar'."
             )
         if are_several(examples):
-            split = self._noted(choose_split(examples, self.role, folder))
+            split = self._note_split(choose_split(examples, self.role, folder))
             names = [name for name in names if side.split(name) == split]
             self.notes.append(f"{folder} holds several splits. Only {names[0]}'s is read.")
         self._check_complete(side, names, entries)
         return [folder.child(name) for name in names]
 
     def _choose_list(self, folder: StoragePath, lists: list[StoragePath]) -> StoragePath:
-        names = [place.name for place in lists]
+        names = [path.name for path in lists]
         by_split = {split_in(name): name for name in names}
         if None in by_split or len(by_split) < len(names):
             raise UserError(
                 f"{folder} holds several lists of shards: {', '.join(names)}. Name one."
             )
-        name = by_split[self._noted(choose_split(by_split, self.role, folder))]
+        name = by_split[self._note_split(choose_split(by_split, self.role, folder))]
         self.notes.append(f"Of the lists in {folder}, only {name} is read.")
         return folder.child(name)
 
@@ -199,66 +194,64 @@ class _Search:
                 "name the shards with a pattern. `vitscale pack` makes them from Parquet files."
             )
         name = choose_subfolder(by_split, self.role, folder)
-        self._noted(split_in(name))
+        self._note_split(split_in(name))
         self.notes.append(f"Of the splits in {folder}, only {name} is read.")
         return self._in_folder(folder.child(name.rstrip("/")))
 
-    def _noted(self, split: str | None) -> Any:
+    def _note_split(self, split: str | None) -> Any:
         self.is_test_split |= split == "test"
         return split
 
     def _check_complete(self, side: SideFiles, names: list[str], entries: list[str]) -> None:
-        claims = {s.name: c for s, c in self.listed.items() if s == side.folder.child(s.name)}
+        expected = {s.name: c for s, c in self.listed.items() if s == side.folder.child(s.name)}
         stats = {
             name.partition("_stats.json")[0]: name for name in entries if "_stats.json" in name
         }
         for stem in sorted(stats.keys() - {name.partition(".")[0] for name in names}):
-            claims[f"{stem}.tar"] = ListedShard(stats[stem])
-        present, own_splits = set(names), set(map(side.split, names))
-        if self.role == "train":  # or a download of the validation split alone would be trained on
-            own_splits.add("train")
+            expected[f"{stem}.tar"] = ListedShard(stats[stem])
+        present, wanted_splits = set(names), set(map(side.split, names))
+        if self.role == "train":  # Otherwise a download of only the validation split would pass.
+            wanted_splits.add("train")
         fix = "Copy what is missing, or name the shards that you have with a glob."
-        for name, claim in (claims | side.claims).items():
-            if name not in present and side.split(name) in own_splits:
-                message = f"is missing, though {claim.side_file} lists it. {fix}"
+        for name, listing in (expected | side.claims).items():
+            if name not in present and side.split(name) in wanted_splits:
+                message = f"is missing, though {listing.side_file} lists it. {fix}"
                 self.problems.append(Problem(message, str(side.folder.child(name))))
         if len(names) < (side.shard_count or 0):
-            self.problems.append(
-                Problem(
-                    f"{side.folder} holds {len(names):,} shards, but nshards.txt says "
-                    f"{side.shard_count:,}. {fix}"
-                )
-            )
+            found = f"{side.folder} holds {len(names):,} shards"
+            message = f"{found}, but nshards.txt says {side.shard_count:,}. {fix}"
+            self.problems.append(Problem(message))
 
     def _inspect(self, source: ByteSource) -> Shard:
         status = source.status()
         if not isinstance(source, StoragePath):
-            return Shard(source, status, needs_staging=True, claim=None)
+            return Shard(source, status, needs_staging=True, listing=None)
         if is_parquet_name(source.name):
             raise UserError(
                 f"{source} is a Parquet file, whose rows can't be read at random. Make shards of "
                 f"it first: vitscale pack {source} SHARDS"
             )
         needs_staging = source.name.lower().endswith(_COMPRESSED) or not source.can_seek(status)
-        claim = self.listed.get(source) or self.side_files(source.parent).claim(source.name)
-        return Shard(source, status, needs_staging, claim)
+        listing = self.listed.get(source) or self.side_files(source.parent).claim(source.name)
+        return Shard(source, status, needs_staging, listing)
 
 
 def _strays(shards: list[Shard]) -> dict[Shard, str]:
+    """Find the shards that a side file in their folder leaves out, and name that file."""
     in_folders = [(s, s.source.parent) for s in shards if isinstance(s.source, StoragePath)]
-    lists = {folder: s.claim.side_file for s, folder in in_folders if s.claim}
+    lists = {folder: s.listing.side_file for s, folder in in_folders if s.listing}
     return {
         shard: lists[folder]
         for shard, folder in in_folders
-        if folder in lists and not shard.claim and not lists[folder].endswith("_stats.json")
+        if folder in lists and not shard.listing and not lists[folder].endswith("_stats.json")
     }
 
 
 def _shard_lists_in(folder: StoragePath, entries: list[str]) -> list[StoragePath]:
     names = [n for n in entries if n.lower().endswith(".json") and not n.endswith("_stats.json")]
-    places = map(folder.child, names[:_MAX_LISTS_TRIED])
+    paths = map(folder.child, names[:_MAX_LISTS_TRIED])
     # The folder may hold gigabytes of annotations too.
-    return [p for p in places if (p.status().size or 0) < 2**26 and is_shard_list(p)]
+    return [p for p in paths if (p.status().size or 0) < 2**26 and is_shard_list(p)]
 
 
 def _refuse_repeats(shards: list[Shard]) -> None:

@@ -31,16 +31,12 @@ from vitscale.data.labels.metadata import (
     is_metadata,
     read_metadata,
 )
-from vitscale.data.labels.tables import (
-    Table,
-    read_list,
-    read_table,
-)
+from vitscale.data.labels.tables import Table, read_list, read_table
 from vitscale.data.problems import Problem, printable
 from vitscale.data.sources.base import DataSource
 from vitscale.data.sources.discovery import is_shard_name
-from vitscale.data.sources.index import FOLDER, TABLE
 from vitscale.data.sources.scan import FieldPlace
+from vitscale.data.sources.set_index import FOLDER, TABLE
 from vitscale.data.sources.spec import SetSpec
 from vitscale.data.sources.split_names import choose_subfolder, mixed_splits, split_in, splits_among
 from vitscale.errors import Fault, Unreachable, UserError
@@ -53,13 +49,13 @@ _ONLY_LISTED = (
 
 
 def holds_loose_images(path: str) -> bool:
-    """Whether it is a local folder in which images come before any shard."""
+    """Return whether this is a local folder in which images are found before any shard."""
     walk = os.walk(os.path.expanduser(path), followlinks=True)  # noqa: PTH111 (it may be a URL)
     for _, (_, folders, files) in zip(range(_FOLDERS_TRIED), walk, strict=False):
         folders[:] = sorted(filter(is_visible, folders))
         if any(map(is_shard_name, files)):
             return False
-        has_splits = len(splits_among(folders)) > 0  # which may be shards, beside a picture of them
+        has_splits = len(splits_among(folders)) > 0  # A picture may lie beside splits of shards.
         if not has_splits and any(has_image_suffix(name) and is_visible(name) for name in files):
             return True
     return False
@@ -67,7 +63,7 @@ def holds_loose_images(path: str) -> bool:
 
 class ImageFolders(DataSource):
     def __init__(self, spec: SetSpec, whole: bool = False) -> None:
-        """Unless `whole`, of several splits only the one that suits the set's role is read."""
+        """List the images. Of several splits, read only the set's own, unless `whole` is true."""
         super().__init__(spec.paths, spec.data, spec.role)
         self.spec, paths = spec, spec.paths
         self._field_suffixes = {FieldPlace.parse(name).suffix for name in spec.stored_fields}
@@ -86,7 +82,7 @@ class ImageFolders(DataSource):
         if splits := mixed_splits(name for _, name in images):
             message = f"{self.folders[0]} holds several splits: {splits}. Give each by itself."
             self.problems.append(Problem(message))
-        # In arrays, which forked workers share without copying them.
+        # These are arrays, which forked workers share without copying them.
         self._names = np.array([os.fsencode(name) for _, name in images])
         self._folder_of = np.array([self.folders.index(folder) for folder, _ in images], np.int32)
         self._stamps = np.array([_stamp(folder / name) for folder, name in images]).reshape(-1, 2)
@@ -101,15 +97,15 @@ class ImageFolders(DataSource):
 
     def read_field(self, sample: int, name: str) -> Any:
         """Read the file beside the image, as cats/1.seg.png is beside cats/1.jpg."""
-        place = FieldPlace.parse(name)
-        stamp = self._field_stamps[place.suffix][sample]
-        return place.value_in(_read(self._field_path(sample, place.suffix), stamp))
+        location = FieldPlace.parse(name)
+        stamp = self._field_stamps[location.suffix][sample]
+        return location.value_in(_read(self._field_path(sample, location.suffix), stamp))
 
     def field_sizes(self, name: str) -> np.ndarray:
         return self._field_stamps[FieldPlace.parse(name).suffix][:, 0].astype("<u4")
 
     def key(self, sample: int) -> str:
-        """Its path within its folder."""
+        """Return the image's path within its folder."""
         return os.fsdecode(self._names[sample])
 
     def file_of(self, sample: int) -> str:
@@ -127,8 +123,8 @@ class ImageFolders(DataSource):
         checksums = [0] * len(counts)
         for sample in spread.tolist():
             with suppress(Undecodable):
-                own = self._folder_of[sample]
-                checksums[own] = zlib.crc32(self.read(sample), checksums[own])
+                number = self._folder_of[sample]
+                checksums[number] = zlib.crc32(self.read(sample), checksums[number])
         return list(zip((printable(f.name) for f in self.folders), counts, checksums, strict=True))
 
     def changes(self) -> list[Problem]:
@@ -147,7 +143,7 @@ class ImageFolders(DataSource):
     def shared_with(self, val: "ImageFolders") -> int:
         def paths(source: ImageFolders) -> set[Path]:
             folders = [folder.resolve() for folder in source.folders]
-            return {folders[own] / source.key(n) for n, own in enumerate(source._folder_of)}
+            return {folders[number] / source.key(n) for n, number in enumerate(source._folder_of)}
 
         pairs = ((a.resolve(), b.resolve()) for a in self.folders for b in val.folders)
         overlap = any(a.is_relative_to(b) or b.is_relative_to(a) for a, b in pairs)
@@ -168,16 +164,16 @@ class ImageFolders(DataSource):
             self.problems.append(Problem(message, self.file_of(sample), self.key(sample)))
         return stamps
 
-    # Which images.
+    # Choosing the images.
 
     def _split_of(self, folder: Path) -> Path:
         by_split = splits_among(_subfolders(folder))
-        if len(by_split) < 2:  # a class may be called train
+        if len(by_split) < 2:  # A class may be called train.
             return folder
         name = choose_subfolder(by_split, self.role, folder)
         self.notes.append(f"Of the splits in {folder}, only {name} is read.")
         self.is_test_split |= split_in(name) == "test"
-        self._metadata += filter(Path.is_file, (folder / each for each in METADATA))
+        self._metadata += filter(Path.is_file, (folder / file for file in METADATA))
         return folder / name
 
     def _images_in(self, folder: Path) -> list[str]:
@@ -203,18 +199,18 @@ class ImageFolders(DataSource):
         return [name for name, is_image in kinds.items() if is_image]
 
     def _listed(self, images: list[tuple[Path, str]]) -> list[tuple[Path, str]]:
-        place = self.spec.locate(str(self._list))
-        for keys in read_list(place, self.spec.columns.key):
-            lookup = Lookup(Table(keys, ["listed"] * len(keys)), str(place))
+        path = self.spec.locate(str(self._list))
+        for keys in read_list(path, self.spec.columns.key):
+            lookup = Lookup(Table(keys, ["listed"] * len(keys)), str(path))
             rows = self._join(lookup, images)
             listed = list(compress(images, (isinstance(row, str) for row in rows)))
             if 2 * len(listed) >= len(keys):
                 break
         self.problems += _problems(images, rows, unless=NoRow)
-        self.notes.append(f"{place} lists {len(listed):,} of the {len(images):,} images.")
-        missing = set(keys[bool(listed) :]) - set(compress(keys, lookup.used))  # a title may lead
+        self.notes.append(f"{path} lists {len(listed):,} of the {len(images):,} images.")
+        missing = set(keys[bool(listed) :]) - set(compress(keys, lookup.used))  # Skip a title.
         if missing:
-            message = f"{place} lists {len(missing):,} images, such as {min(missing)!r}, that"
+            message = f"{path} lists {len(missing):,} images, such as {min(missing)!r}, that"
             self.problems.append(Problem(f"{message} {self.folders[0]} lacks."))
         return listed
 
@@ -222,13 +218,13 @@ class ImageFolders(DataSource):
         containers = {folder: folder.resolve().name for folder in self.folders}
         return lookup.join((containers[folder], name) for folder, name in images)
 
-    # Their labels.
+    # Labelling the images.
 
     def _by_table(self, images: list[tuple[Path, str]]) -> LabelColumn | None:
         if not self._table:
             return None
-        place = self.spec.locate(self._table)
-        lookup = Lookup(read_table(place, self.spec.columns), str(place))
+        path = self.spec.locate(self._table)
+        lookup = Lookup(read_table(path, self.spec.columns), str(path))
         labels = self._join(lookup, images)
         are_in_folders = all("/" in name for _, name in images[:1])
         if self.spec.is_table_shared and not lookup.used.any() and are_in_folders:
@@ -237,10 +233,10 @@ class ImageFolders(DataSource):
         self._label_problems = _problems(images, labels)
         if lookup.used.any() and any(isinstance(label, NoRow) for label in labels):
             self._label_problems.insert(0, Problem(_ONLY_LISTED.format(self.role)))
-        self.table_rows, self.class_names = (str(place), lookup.used), lookup.table.columns
+        self.table_rows, self.class_names = (str(path), lookup.used), lookup.table.columns
         unused, example = lookup.unused()
         rest = f" {unused:,} of its rows, such as {example!r}, name no image." if unused else ""
-        self.notes.append(f"The images' labels are from {place}.{rest}")
+        self.notes.append(f"The images' labels are from {path}.{rest}")
         return LabelColumn.of(label if isinstance(label, str) else None for label in labels)
 
     def _by_metadata(self, images: list[tuple[Path, str]], by_folder: LabelColumn) -> LabelColumn:
@@ -267,7 +263,7 @@ class ImageFolders(DataSource):
         return LabelColumn.of(labels)
 
     def _by_folder(self, images: list[tuple[Path, str]]) -> LabelColumn:
-        """The top-level subfolders. One that is empty keeps its number."""
+        """Label images by their top-level subfolders. An empty subfolder keeps its class number."""
         if loose := next((folder / name for folder, name in images if "/" not in name), None):
             message = (
                 f"{loose} is in no class folder. Lay images out as {loose.parent}/CLASS/IMAGE, "
@@ -278,11 +274,8 @@ class ImageFolders(DataSource):
             return LabelColumn.of([None] * len(images))
         column = LabelColumn.of((composed(name.partition("/")[0]) for _, name in images), True)
         classes = {composed(name) for folder in self.folders for name in _subfolders(folder)}
-        if (
-            classes > set(column.categories)
-            and not self.spec.classes
-            and all(map(is_plain_text, classes))
-        ):
+        has_empty_classes = classes > set(column.categories)
+        if has_empty_classes and not self.spec.classes and all(map(is_plain_text, classes)):
             self.class_names = sorted(classes)
         within = defaultdict[Path, set[str]](set)
         for folder, path in {(folder, name.rpartition("/")[0]) for folder, name in images}:
@@ -325,11 +318,8 @@ def _read(path: Path, stamp: np.ndarray) -> bytes:
 
 
 def _subfolders(folder: Path) -> list[str]:
-    return [
-        name[:-1]
-        for name in LocalPath(folder).entries()
-        if name[-1] == "/" and is_visible(name[:-1])
-    ]
+    names = (name[:-1] for name in LocalPath(folder).entries() if name.endswith("/"))
+    return list(filter(is_visible, names))
 
 
 def _is_image(folder: Path, name: str) -> bool:
@@ -340,7 +330,7 @@ def _is_image(folder: Path, name: str) -> bool:
 
 
 def _stamp(path: Path) -> tuple[int, int]:
-    """Its size and time. Opening a FIFO would wait for ever."""
+    """Return a file's size and time, or size -1 for anything else, such as a FIFO that blocks."""
     with suppress(FileNotFoundError):
         if stat.S_ISREG((found := path.stat()).st_mode):
             return found.st_size, found.st_mtime_ns

@@ -17,9 +17,9 @@ _SAMPLES_TRIED = 16
 
 
 class MapStyle(DataSource):
-    """An item is an image, or a tuple or dict of an image and its label."""
+    """Reads a dataset whose items are images, or tuples or dicts of an image and its label."""
 
-    datasets: ClassVar[dict[str, Any]]  # by the name that stands for it in data.train or data.val
+    datasets: ClassVar[dict[str, Any]]  # The keys are their names in data.train or data.val.
 
     def __init__(self, paths: Sequence[str], data: DataConfig, role: Role) -> None:
         super().__init__(paths, data, role)
@@ -54,7 +54,7 @@ class MapStyle(DataSource):
         try:
             return self._dataset[sample]
         except (OSError, Image.DecompressionBombError) as error:
-            if getattr(error, "errno", None):  # the storage's, not Pillow's
+            if getattr(error, "errno", None):  # The storage has failed, not Pillow.
                 raise
             raise Undecodable(str(error)) from error
 
@@ -62,15 +62,13 @@ class MapStyle(DataSource):
         """Return the sample's image and label."""
         item = self._load(sample)
         if isinstance(item, dict):
-            item = (
-                item[self.data.image_field or "image"],
-                item.get(self.data.label_field or "label"),
-            )
+            image = item[self.data.image_field or "image"]
+            item = image, item.get(self.data.label_field or "label")
         image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
         return image, np.asarray(label).tolist()
 
     def _read_labels(self) -> Any:
-        """From `targets`, if some items bear them out. Otherwise every item is read."""
+        """Use the dataset's `targets` if sampled items agree with it, or else read every item."""
         tried = {}
         for sample in np.linspace(0, len(self) - 1, min(len(self), _SAMPLES_TRIED), dtype=int):
             with suppress(Undecodable):
@@ -99,7 +97,7 @@ class MapStyle(DataSource):
             )
 
     def _names(self) -> list[str] | None:
-        """torchvision's `classes`, unless a target_transform has given them other numbers."""
+        """Return torchvision's `classes`, unless a target_transform has renumbered them."""
         names = getattr(self._dataset, "classes", None)
         is_renumbered = getattr(self._dataset, "target_transform", None) is not None
         return None if names is None or is_renumbered else list(map(str, names))

@@ -47,13 +47,10 @@ def find_parquet(source: str) -> dict[str, list[Path]]:
     files = in_natural_order(filter(is_parquet_name, names))
     if match and not files:
         raise UserError(f"{source} has no Parquet files.")
-    # Beside shards or images they are tables. A data set's card may have a few pictures, though.
+    # Beside shards or images, Parquet files are label tables. But a data set's card has pictures.
     pictures = any(map(has_image_suffix, names))
-    if (
-        not files
-        or any(map(is_shard_name, names))
-        or (pictures and not _holds_images(path / files[0]))
-    ):
+    has_shards = any(map(is_shard_name, names))
+    if not files or has_shards or (pictures and not _holds_images(path / files[0])):
         return {}
     by_split, subsets, totals = defaultdict(list), defaultdict[str, set[str]](set), {}
     for name in files:
@@ -62,17 +59,17 @@ def find_parquet(source: str) -> dict[str, list[Path]]:
         by_split[split := named[1] if named else split_in(name) or ""].append(path / name)
         subsets[split].add(re.sub(r"-part\d+$", "", folder))
         totals[split] = int(named[2]) if named else 0
-    if several := next((sorted(each) for each in subsets.values() if len(each) > 1), None):
+    if several := next((sorted(found) for found in subsets.values() if len(found) > 1), None):
         raise UserError(
             f"{source} holds several subsets, such as {several[0]} and {several[1]}. Name one's "
             f"folder, as in {source.rstrip('/')}/{several[0]}."
         )
     if "" in by_split and len(by_split) > 1:
         raise UserError(f"{by_split[''][0]} is of no split, though others are. Pack it by itself.")
-    for split, own in by_split.items():
-        if len(own) < totals[split]:
+    for split, paths in by_split.items():
+        if len(paths) < totals[split]:
             raise UserError(
-                f"{source} has only {len(own):,} of the {totals[split]:,} files of the split "
+                f"{source} has only {len(paths):,} of the {totals[split]:,} files of the split "
                 f"{split}. Get the others or, to pack just these, take the -of- out of their names."
             )
     return dict(by_split)
@@ -80,8 +77,8 @@ def find_parquet(source: str) -> dict[str, list[Path]]:
 
 def _matching(pattern: str) -> list[Path]:
     """Return the files that a glob or a brace pattern names."""
-    places = (LocalPath(Path(each).absolute()) for each in expand_braces(pattern))
-    found = (match for place in places for match in (glob(place) or {"": place}).values())
+    paths = (LocalPath(Path(text).absolute()) for text in expand_braces(pattern))
+    found = (match for path in paths for match in (glob(path) or {"": path}).values())
     return [path for match in found if (path := Path(str(match))).is_file()]
 
 
@@ -101,14 +98,14 @@ def _download(match: re.Match[str]) -> Path:
         root = snapshot_download(
             name, repo_type="dataset", revision=revision, allow_patterns=wanted
         )
-    except Exception as error:  # the client's own, and its HTTP library's
+    except Exception as error:  # The Hub's client and its HTTP library raise many kinds.
         reason = str(error).partition("\n")[0]
         raise Unreachable(f"Can't get {name} from the Hugging Face Hub: {reason}") from error
     return Path(root, folder)
 
 
 class Parquet(DataSource):
-    """Rows can't be read at random, so the images are first copied into `spool`, as they are."""
+    """Reads Parquet rows. They have no random access, so images are first copied to `spool`."""
 
     def __init__(self, spec: SetSpec, spool: IO[bytes], labelled: bool, is_trusted: bool) -> None:
         """Only a file that `is_trusted` may name local images in place of holding them."""
@@ -168,27 +165,23 @@ class Parquet(DataSource):
         (image,) = _choose(
             path, "image_field", spec.image_field, kinds, pictures[:2] or [""], "image"
         )
-        about = _features(schema)
-        classed = [name for name in kinds if _names_in(about.get(name))]
+        features = _features(schema)
+        with_names = [name for name in kinds if _names_in(features.get(name))]
         titled = [name for name in kinds if name.lower() in ("label", "labels", "class", "target")]
-        asked = spec.columns.label or spec.label_field
-        likely = classed or titled or [""]
-        labels = (
-            _choose(path, "label_column", asked, kinds, likely, "label")
-            if self._is_labelled
-            else []
-        )
-        keys = (
-            _choose(path, "key_column", spec.columns.key, kinds, [], "") if spec.columns.key else []
-        )
-        self._take_names(path, labels, about)
+        named = spec.columns.label or spec.label_field
+        likely = with_names or titled or [""]
+        labels, keys = list[str](), list[str]()
+        if self._is_labelled:
+            labels = _choose(path, "label_column", named, kinds, likely, "label")
+        if spec.columns.key:
+            keys = _choose(path, "key_column", spec.columns.key, kinds, [], "")
+        self._take_names(path, labels, features)
 
         columns, row = list(dict.fromkeys([image, *labels, *keys])), 0
         for batch in file.iter_batches(_ROWS_AT_A_TIME, columns=columns, use_threads=False):
             for record in batch.to_pylist():
-                cell = (
-                    record[image] if isinstance(record[image], dict) else {"bytes": record[image]}
-                )
+                value = record[image]
+                cell = value if isinstance(value, dict) else {"bytes": value}
                 content = cell["bytes"] or self._named_image(path, cell.get("path"))
                 self._ends.append(self._ends[-1] + self._spool.write(content))
                 self._files.append(number)
@@ -198,22 +191,23 @@ class Parquet(DataSource):
                 row += 1
 
     def _named_image(self, table: Path, name: str | None) -> bytes:
-        """Read the file that a row names, from the table's folder on or else the working one."""
+        """Read the file that a row names, relative to the table or to the working folder."""
         for path in (table.parent / name, Path(name)) if name and self._is_trusted else ():
             with suppress(OSError):
                 if path.is_file():
                     return read_image_file(path)
         return b""
 
-    def _take_names(self, path: Path, labels: list[str], about: dict[str, Any]) -> None:
-        are_titles = len(labels) > 1 or self._spec.task == "regression"
-        names = labels if are_titles else _names_in(about.get(labels[0])) if labels else None
+    def _take_names(self, path: Path, labels: list[str], features: dict[str, Any]) -> None:
+        names: list[str] | None = labels
+        if len(labels) <= 1 and self._spec.task != "regression":
+            names = _names_in(features.get(labels[0])) if labels else None
         if len(self) and names != self.class_names:
             raise UserError(f"{path} has other class names than {self.paths[0]}.")
         self.class_names = names or None
 
     def _label(self, values: list[Any]) -> str | None:
-        """A hidden label, as in a test split, is -1."""
+        """Return a row's label, or None if it is missing or hidden as -1, as in a test split."""
         if not values or None in values or (values == [-1] and self._spec.task != "regression"):
             return None
         if len(values) == 1:
@@ -224,15 +218,17 @@ class Parquet(DataSource):
 def _choose(
     path: Path,
     setting: str,
-    asked: str | None,
+    named: str | None,
     kinds: dict[str, str],
     likely: list[str],
     usual: str,
 ) -> list[str]:
-    if asked:
-        chosen = [asked] if asked in kinds or setting != "label_column" else asked.split(",")
+    """Return the columns that the user has named, or else the one that is clearly meant."""
+    if named:
+        chosen = [named] if named in kinds or setting != "label_column" else named.split(",")
     else:
-        chosen = [usual] if usual in likely else likely if len(likely) == 1 else [""]
+        only = likely[0] if len(likely) == 1 else ""
+        chosen = [usual if usual in likely else only]
     is_image = setting != "image_field" or "binary" in kinds.get(chosen[0], "")
     if not (set(chosen) <= kinds.keys() and is_image):
         columns = textwrap.shorten(", ".join(kinds), 300)
@@ -242,14 +238,14 @@ def _choose(
 
 
 def _features(schema: Any) -> dict[str, Any]:
-    """What the `datasets` library says of each column."""
+    """Return what the `datasets` library has recorded about each column."""
     with suppress(ValueError, LookupError, TypeError):
         return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
     return {}
 
 
 def _names_in(feature: Any) -> list[str] | None:
-    """Of a ClassLabel, or a list of them. One that is there twice is told apart."""
+    """Return the class names of a ClassLabel or a list of them, with repeats numbered."""
     inner = feature[0] if feature and isinstance(feature, list) else feature
     inner = inner.get("feature", inner) if isinstance(inner, dict) else None
     names = inner.get("names") if isinstance(inner, dict) else None

@@ -21,7 +21,7 @@ from vitscale.data.sources.base import Pending
 from vitscale.data.sources.scan import probe
 from vitscale.errors import Fault
 
-_WIDEST_GAP = 64 * 2**10  # between neighbours that one request serves: headers, labels, captions
+_WIDEST_GAP = 64 * 2**10  # One request spans gaps this wide, such as headers and labels.
 
 
 class _Span(NamedTuple):
@@ -32,6 +32,8 @@ class _Span(NamedTuple):
 
 
 class Reader:
+    """Reads the bytes that the index locates, and raises if a shard has changed since."""
+
     def __init__(
         self,
         files: Sequence[File],
@@ -41,13 +43,14 @@ class Reader:
     ) -> None:
         self.files = files
         self._probes = probes
-        self._changed_ns = [status.changed_ns for _, status in files]  # when last found the same
-        self._tags = [status.tag for _, status in files]  # likewise, for remote shards
+        # These are each shard's ctime and remote tag when it was last found to be unchanged.
+        self._changed_ns = [status.changed_ns for _, status in files]
+        self._tags = [status.tag for _, status in files]
         self._cache = cache
         self._rows = rows
         self._open_files: OrderedDict[int, io.FileIO] = OrderedDict()
-        self._pools: dict[int, ThreadPoolExecutor] = {}  # by process: threads don't survive a fork
-        self.is_remote = any(isinstance(place, RemotePath) for place, _ in files)
+        self._pools: dict[int, ThreadPoolExecutor] = {}  # Each forked process needs its own pool.
+        self.is_remote = any(isinstance(path, RemotePath) for path, _ in files)
 
     def __del__(self) -> None:
         for file in self._open_files.values():
@@ -56,7 +59,7 @@ class Reader:
     def read(self, sample: int, rows: np.ndarray | None = None) -> bytes:
         """Read a sample's image, or the member that `rows` locates."""
         offset, size, _, shard = (self._rows if rows is None else rows)[sample].item()
-        place, _ = self.files[shard]
+        path, _ = self.files[shard]
         try:
             if (file := self._open(shard)) is None:
                 return self._read_remote(shard, offset, size)
@@ -64,42 +67,42 @@ class Reader:
             content = os.pread(file.fileno(), size, offset)
             self._check_unchanged(shard, file)
         except OSError as error:
-            raise Fault(f"Can't read the shard {place}: {error}.") from error
+            raise Fault(f"Can't read the shard {path}: {error}.") from error
         return content
 
     def is_same(self, shard: int, size: int | None, read: Callable[[int, int], bytes]) -> bool:
-        """By its size and its probe. Those who fight a scratch purge keep touching their files."""
+        """Compare a shard by size and probe. Times won't do: users touch files to avoid purges."""
         first, last = (bisect_left(self._rows["shard"], number) for number in (shard, shard + 1))
         is_as_long = size == self.files[shard][1].size
         return is_as_long and probe(self._rows[first:last], read) == self._probes[shard]
 
     def _read_remote(self, shard: int, start: int, size: int) -> bytes:
         """Ask for the version that was indexed, so that no byte of a replaced shard is used."""
-        place = self.files[shard][0]
-        assert isinstance(place, RemotePath)
+        path = self.files[shard][0]
+        assert isinstance(path, RemotePath)
         with suppress(Replaced):
-            return place.read(start, size, self._tags[shard])
-        place.parent.forget_listings()
-        if not self.is_same(shard, (status := place.status()).size, place.read):
-            raise Fault(str(changed(place)))
+            return path.read(start, size, self._tags[shard])
+        path.parent.forget_listings()
+        if not self.is_same(shard, (status := path.status()).size, path.read):
+            raise Fault(str(changed(path)))
         self._tags[shard] = status.tag
-        return place.read(start, size)
+        return path.read(start, size)
 
     def _check_unchanged(self, shard: int, file: io.FileIO) -> None:
-        """After each read, so that no byte of a rewritten shard is used."""
-        found, (place, status) = os.fstat(descriptor := file.fileno()), self.files[shard]
+        """Raise if the shard has changed. It runs after each read, so no rewritten byte is used."""
+        found, (path, status) = os.fstat(descriptor := file.fileno()), self.files[shard]
         if (found.st_size, found.st_ctime_ns) != (status.size, self._changed_ns[shard]):
             if not self.is_same(shard, found.st_size, lambda at, n: os.pread(descriptor, n, at)):
-                raise Fault(str(changed(place)))
+                raise Fault(str(changed(path)))
             self._changed_ns[shard] = found.st_ctime_ns
 
     def request(self, samples: Sequence[int], rows: np.ndarray | None = None) -> list[Pending]:
-        """Start fetching those that are remote."""
+        """Start fetching the remote samples. Return a function that reads each sample."""
         pending: dict[int, Pending] = {}
         rows = self._rows if rows is None else rows
         for run in self._runs(samples, rows) if self.is_remote else ():
-            place, _ = self.files[run[0].shard]
-            if isinstance(place, RemotePath) and self._open(run[0].shard) is None:
+            path, _ = self.files[run[0].shard]
+            if isinstance(path, RemotePath) and self._open(run[0].shard) is None:
                 start = run[0].start
                 answer = self._pool().submit(
                     self._read_remote, run[0].shard, start, run[-1].stop - start
@@ -114,6 +117,7 @@ class Reader:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _runs(self, samples: Sequence[int], rows: np.ndarray) -> Iterator[list[_Span]]:
+        """Group the samples into runs of neighbours, each of which one request can fetch."""
         run: list[_Span] = []
         for sample in sorted(set(samples)):
             offset, size, _, shard = rows[sample].item()
@@ -131,13 +135,13 @@ class Reader:
         return self._pools[os.getpid()]
 
     def _open(self, shard: int) -> io.FileIO | None:
-        """None for a remote shard that has no copy here."""
+        """Return the shard's open file, or None for a remote shard that has no local copy."""
         if shard in self._open_files:
             self._open_files.move_to_end(shard)
             return self._open_files[shard]
-        place, status = self.files[shard]
-        if isinstance(place, LocalPath):
-            file = io.FileIO(place.path)
+        path, status = self.files[shard]
+        if isinstance(path, LocalPath):
+            file = io.FileIO(path.path)
         elif self._cache and (copy := self._cache.open(status)):
             file = copy
         else:

@@ -22,13 +22,7 @@ from vitscale.data.io.images import (
 )
 from vitscale.data.io.text import is_plain_text
 from vitscale.data.sources.split_names import mixed_splits
-from vitscale.data.sources.tar import (
-    FILEPATH,
-    NO_LABEL,
-    Member,
-    follow,
-    read_members,
-)
+from vitscale.data.sources.tar import FILEPATH, NO_LABEL, Member, follow, read_members
 from vitscale.store.atomic import staged
 
 ROW = np.dtype([("offset", "<i8"), ("size", "<u4"), ("label", "<i4"), ("shard", "<u4")])
@@ -36,28 +30,28 @@ ROW = np.dtype([("offset", "<i8"), ("size", "<u4"), ("label", "<i4"), ("shard", 
 
 @dataclass
 class ScanResult:
-    """A problem is a member's name (None for the shard), and a message that goes on from it."""
+    """What a scan found. A problem is a member's name (None for the shard) and a message."""
 
-    labels: list[str] = field(default_factory=list)  # each distinct one, as it is written
-    fields: dict[str, int] = field(default_factory=dict)  # samples with each
+    labels: list[str] = field(default_factory=list)  # These are the distinct labels, as written.
+    fields: dict[str, int] = field(default_factory=dict)  # This counts the samples with each field.
     problems: list[tuple[str | None, str]] = field(default_factory=list)
     label_problems: list[tuple[str, str]] = field(default_factory=list)
-    strays: int = 0  # members that belong to no image
+    strays: int = 0  # These members belong to no image.
     first_stray: str | None = None
-    folders: list[str] = field(default_factory=list)  # up to two that images are in
-    probe: int = 0  # a checksum of a few images, which tells a replaced shard from a touched one
+    folders: list[str] = field(default_factory=list)  # These are up to two of the images' folders.
+    probe: int = 0  # This checksum of a few images tells a replaced shard from a touched one.
 
 
 @dataclass(frozen=True)
 class Contents:
-    rows: np.ndarray  # a ROW for each image, in the tar's order. `label` indexes scanned.labels
+    rows: np.ndarray  # Each image has a ROW, in tar order, whose label indexes scanned.labels.
     names: list[str]
     scanned: ScanResult
-    paths: list[str] = field(default_factory=list)  # before packing, if the shard has any
+    paths: list[str] = field(default_factory=list)  # These are the paths before packing, if known.
     field_rows: np.ndarray | None = None  # They are ROW (images, members that hold fields).
 
     def save(self, path: Path) -> None:
-        # As JSON, which keeps a name that is not UTF-8.
+        # JSON can keep a name that is not UTF-8.
         parts = {"names": self.names, "paths": self.paths, "findings": asdict(self.scanned)}
         arrays = {
             name: np.frombuffer(json.dumps(part).encode(), "u1") for name, part in parts.items()
@@ -69,7 +63,7 @@ class Contents:
 
 
 class DamagedScan(Exception):
-    pass
+    """A cached scan can't be read."""
 
 
 def load_rows(path: Path) -> np.ndarray:
@@ -85,7 +79,7 @@ def load_names(path: Path) -> list[str]:
 
 
 def load_paths(path: Path) -> list[str]:
-    """Each image's path before it was packed, or else its name."""
+    """Return each image's path before it was packed, or else its name."""
     return json.loads(_load(path, "paths").tobytes()) or load_names(path)
 
 
@@ -94,11 +88,11 @@ def load_scan(path: Path) -> ScanResult:
 
 
 def _load(path: Path, part: str) -> np.ndarray:
-    """Through zipfile, which verifies the member's checksum before numpy reads any of it."""
+    """Load one array through zipfile, which verifies its checksum before numpy reads it."""
     try:
         with zipfile.ZipFile(path) as parts:
             return np.load(io.BytesIO(parts.read(f"{part}.npy")))
-    except Exception as error:  # each kind of damage has an error of its own
+    except Exception as error:  # Each kind of damage raises a different error.
         raise DamagedScan from error
 
 
@@ -106,7 +100,7 @@ _IMAGES_PROBED, _BYTES_PROBED = 4, 2**15
 
 
 def probe(rows: np.ndarray, read: Callable[[int, int], bytes]) -> int:
-    """A checksum of the middles of a few images. `read` takes an offset and a size."""
+    """Return a checksum of the middles of a few images. `read` takes an offset and a size."""
     checksum, count = 0, min(len(rows), _IMAGES_PROBED)
     for offset, size, *_ in rows[np.linspace(0, len(rows) - 1, count, dtype=int)].tolist():
         length = min(size, _BYTES_PROBED)
@@ -164,7 +158,7 @@ class MemberChoice(NamedTuple):
 
 
 def scan_shard(file: BinaryIO, size: int, fields: MemberChoice) -> Contents:
-    """Raises tarfile.ReadError if the tar is damaged. Other problems are in the scanned."""
+    """List a tar's samples and their problems. Raise tarfile.ReadError if the tar is damaged."""
     scan = _Scan(file, fields)
     for member in read_members(file, size):
         scan.add(member)
@@ -180,14 +174,14 @@ class _Scan:
         self._chosen = [*(s for s in others if "." in s), fields.image, fields.label]
         self.scanned = ScanResult()
         self.members: dict[str, Member] = {}
-        self.labels: dict[str, str | None] = {}  # by member
-        self.paths: dict[str, str] = {}  # by key
-        self.unnamed_images: set[str] = set()  # members known for images only by their bytes
+        self.labels: dict[str, str | None] = {}  # The keys are member names.
+        self.paths: dict[str, str] = {}  # The keys are sample keys.
+        self.unnamed_images: set[str] = set()  # Only their bytes show that these are images.
         self.json_fields: Counter[str] = Counter()
         self.json_examples = 0
 
     def add(self, member: Member) -> None:
-        """Contents are read as they pass, since going back costs a remote shard a request."""
+        """Add a member and read it now, since going back would cost a remote shard a request."""
         if is_system_file(member.name):
             return
         if member.name in self.members:
@@ -208,8 +202,8 @@ class _Scan:
         images, counts = [], Counter[str]()
         for members in samples.values():
             images += self._labelled_images(members, counts)
-        place = {name: number for number, name in enumerate(self.members)}
-        images.sort(key=lambda image: place[image[0].name])
+        position = {name: number for number, name in enumerate(self.members)}
+        images.sort(key=lambda image: position[image[0].name])
 
         numbers: dict[str, int] = {}
         rows = [
@@ -241,7 +235,7 @@ class _Scan:
         return (file.offset, file.size, NO_LABEL, 0) if file else (0, 0, NO_LABEL, 0)
 
     def _follow_unnamed_links(self) -> None:
-        """A file that a named image links to, as in a store of blobs, is no sample of its own."""
+        """Count links to suffixless images as images, and not their targets, as in a blob store."""
         links = [member for member in self.members.values() if member.target]
         for link in links:
             # With no suffix it may stand for a whole folder, so it must lead somewhere.
@@ -252,7 +246,7 @@ class _Scan:
         self.unnamed_images -= {link.target for link in named}
 
     def _set_aside_companions(self, samples: dict[str, list[tuple[str, Member]]]) -> None:
-        """One 0.v2.png beside 0.jpg is a sample, but a 0.seg.png beside each is its mask."""
+        """Drop second images that most samples have, such as masks. A lone 0.v2.png is a sample."""
         images = {key for key, members in samples.items() if self._is_any_image(members)}
         companions = sorted(
             key for key in images if len(samples[key]) == 1 and key.rpartition(".")[0] in images
@@ -275,7 +269,7 @@ class _Scan:
     def _labelled_images(
         self, members: list[tuple[str, Member]], counts: Counter[str]
     ) -> list[tuple[Member, str | None]]:
-        """Of the members that share a key."""
+        """Return the images, each with its label, among the members that share a key."""
         images = [member for suffix, member in members if self._is_image(suffix)]
         images = images or [member for _, member in members if member.name in self.unnamed_images]
         label = self._label([member for suffix, member in members if suffix == self.fields.label])
@@ -325,9 +319,8 @@ class _Scan:
             self.json_fields.update(_paths(self._read_json(member), "json"))
         known = *_NOTES, FILEPATH, self.fields.label, *self.fields.others
         is_known = suffix in known or self._is_image(suffix)
-        if not (is_known or self.fields.image) and has_signature(
-            self._read(member, SIGNATURE_BYTES)
-        ):
+        may_be_image = not (is_known or self.fields.image)
+        if may_be_image and has_signature(self._read(member, SIGNATURE_BYTES)):
             self.unnamed_images.add(member.name)
 
     def _read_label(self, member: Member) -> str | None:
@@ -360,7 +353,7 @@ class _Scan:
         return self.file.read(min(member.size, limit))
 
     def _split(self, name: str) -> tuple[str, str]:
-        """Key and field. A key may hold dots, so only a chosen field can span several."""
+        """Split a name into key and field. Only a chosen field, such as seg.png, may hold dots."""
         for chosen in self._chosen:
             if chosen and name[-len(chosen) - 1 :].lower() == f".{chosen}":
                 return name[: -len(chosen) - 1], chosen
@@ -384,7 +377,7 @@ def folder_of(name: str) -> str:
 
 
 def _at_path(content: Any, path: str) -> Any:
-    """`a.b` is the key "a.b", or else b within a."""
+    """Return the value at a path, where `a.b` is the key "a.b", or else b within a."""
     if not isinstance(content, dict):
         return None
     outer, _, inner = path.partition(".")

@@ -19,7 +19,10 @@ from vitscale.data.labels.tables import ColumnChoice
 from vitscale.data.problems import Problem, printable
 from vitscale.data.sources.base import DataSource, Pending
 from vitscale.data.sources.discovery import Found, Shard, find_shards
-from vitscale.data.sources.index import (
+from vitscale.data.sources.index import cache_shards, names_of_samples
+from vitscale.data.sources.reader import Reader, changed
+from vitscale.data.sources.scan import FieldPlace, MemberChoice
+from vitscale.data.sources.set_index import (
     FOLDER,
     MAX_PROBLEMS,
     TABLE,
@@ -28,11 +31,7 @@ from vitscale.data.sources.index import (
     ShardProblem,
     Summary,
     build_index,
-    cache_shards,
-    names_of_samples,
 )
-from vitscale.data.sources.reader import Reader, changed
-from vitscale.data.sources.scan import FieldPlace, MemberChoice
 from vitscale.data.sources.side_files import MANIFEST
 from vitscale.data.sources.spec import SetSpec
 from vitscale.data.sources.tar import FILEPATH, LABELS
@@ -62,7 +61,7 @@ class Shards(DataSource):
         self.shards: list[Shard] = [cached.shard for cached in self._cached]
         self.index, self.table = self._labelled_index(table)
         self.rows, summary = self.index.rows, self.index.summary
-        files = [each.file for each in self._cached]
+        files = [cached.file for cached in self._cached]
         self.reader = Reader(files, self.rows, summary.probes, spec.disk_cache)
         others = self._members.others
         self._field_rows = (
@@ -91,19 +90,19 @@ class Shards(DataSource):
         return self.reader.request(samples)
 
     def request_field(self, samples: Sequence[int], name: str) -> list[Callable[[], Any]]:
-        place = FieldPlace.parse(name)
+        location = FieldPlace.parse(name)
 
         def value(read: Callable[[], Any]) -> Any:
-            return place.value_in(read())
+            return location.value_in(read())
 
-        pending = self.reader.request(samples, self._field_rows[place.suffix])
+        pending = self.reader.request(samples, self._field_rows[location.suffix])
         return [partial(value, read) for read in pending]
 
     def cancel_requests(self) -> None:
         self.reader.cancel_requests()
 
     def key(self, sample: int) -> str:
-        """The image's path before `vitscale pack`, or else its name in its shard."""
+        """Return the image's path before `vitscale pack`, or else its name in its shard."""
         shard = int(self.rows["shard"][sample])
         names = names_of_samples(self._cached[shard], may_skip=self.index.summary.skipped > 0)
         return names[sample - bisect_left(self.rows["shard"], shard)]
@@ -123,8 +122,8 @@ class Shards(DataSource):
         return list(zip(names, np.diff(starts).tolist(), self.index.summary.probes, strict=True))
 
     def changes(self) -> list[Problem]:
-        places = (s.source for s in self.shards if isinstance(s.source, StoragePath))
-        for folder in {place.parent for place in places}:
+        paths = (s.source for s in self.shards if isinstance(s.source, StoragePath))
+        for folder in {path.parent for path in paths}:
             folder.forget_listings()
         try:
             found = find_shards(self.paths, self.role, self.spec.retry_policy)
@@ -152,31 +151,27 @@ class Shards(DataSource):
         then = self.shards[number]
         if now and now.status == then.status:
             return None
-        # A local one is checked at each read, so no step has used its new bytes.
-        place = self.reader.files[number][0]
-        if (
-            now
-            and isinstance(place, RemotePath)
-            and not self.reader.is_same(number, now.status.size, place.read)
-        ):
+        # A local shard is checked at each read, so no step has used its new bytes.
+        path = self.reader.files[number][0]
+        is_remote = isinstance(path, RemotePath)
+        if now and is_remote and not self.reader.is_same(number, now.status.size, path.read):
             return changed(then)
         what = "has been written to or touched" if now else "is gone"
-        return Problem(
-            f"{what} since the run began. {_AS_INDEXED}", str(then), stops_training=False
-        )
+        message = f"{what} since the run began. {_AS_INDEXED}"
+        return Problem(message, str(then), stops_training=False)
 
     def label_column(self) -> LabelColumn:
         summary = self.index.summary
-        places, are_names = self.rows["label"], summary.source == FOLDER
-        return LabelColumn(summary.labels, places, summary.first_samples, summary.counts, are_names)
+        codes, are_names = self.rows["label"], summary.source == FOLDER
+        return LabelColumn(summary.labels, codes, summary.first_samples, summary.counts, are_names)
 
     def label_problems(self) -> list[Problem]:
         return label_problems(self.index.summary, self.shards, self.spec)
 
     def shared_with(self, val: "Shards") -> int:
-        own = {shard.status.identity for shard in self.shards}
+        identities = {shard.status.identity for shard in self.shards}
         pairs = zip(val.shards, val.index.summary.shard_sizes, strict=True)
-        return sum(samples for shard, samples in pairs if shard.status.identity in own)
+        return sum(samples for shard, samples in pairs if shard.status.identity in identities)
 
     def survey(self) -> dict[str, Any]:
         summary = self.index.summary
@@ -184,18 +179,20 @@ class Shards(DataSource):
 
     def _labelled_index(self, table: StoragePath | None) -> tuple[Index, StoragePath | None]:
         spec = self.spec
-        own_labels = LabelSource(self._label_field, None, ColumnChoice(task=spec.task or self.task))
+        from_members = LabelSource(
+            self._label_field, None, ColumnChoice(task=spec.task or self.task)
+        )
         if table is None:
-            return build_index(self._cached, own_labels), None
+            return build_index(self._cached, from_members), None
         index = build_index(self._cached, LabelSource(None, table, spec.columns))
         if spec.is_table_shared and not index.rows_used.any():
-            without = build_index(self._cached, own_labels)
+            without = build_index(self._cached, from_members)
             if without.summary.source:
                 return without, None
         return index, table
 
 
-# What an index's summary means for the user, in words.
+# Turning an index's summary into messages for the user.
 
 _FIELDS_SHOWN = 30
 
@@ -203,20 +200,20 @@ _FIELDS_SHOWN = 30
 def contradictions(
     summary: Summary, shards: Sequence[Shard], found: Found, spec: SetSpec
 ) -> list[Problem]:
-    """Hold the shards against their side files. Ours has a checksum, so it is not the wrong one."""
+    """Check the shards against their side files. Only our own manifest can stop training."""
     problems, copies = [], _copies(summary, shards, found)
     has_usual_fields = not (spec.label_field or spec.image_field)
     for number, shard in enumerate(shards):
-        claim, samples = shard.claim, summary.shard_sizes[number]
-        side_file = claim.side_file if claim else found.strays.get(shard)
+        listing, samples = shard.listing, summary.shard_sizes[number]
+        side_file = listing.side_file if listing else found.strays.get(shard)
         checksums = summary.checksums[number : number + 1] if has_usual_fields else []
         if shard in copies:
             message = f"is a copy of {copies[shard]}, so its samples would count twice."
         elif shard in found.strays:
             message = f"is not listed in {side_file}."
-        elif claim and claim.samples not in (None, samples):
-            message = f"has {samples:,} samples, but {side_file} says {claim.samples:,}."
-        elif claim and claim.checksum is not None and checksums not in ([], [claim.checksum]):
+        elif listing and listing.samples not in (None, samples):
+            message = f"has {samples:,} samples, but {side_file} says {listing.samples:,}."
+        elif listing and listing.checksum is not None and checksums not in ([], [listing.checksum]):
             message = f"is not the one that {side_file} lists: it has other images or labels."
         else:
             continue
@@ -235,7 +232,7 @@ def _copies(summary: Summary, shards: Sequence[Shard], found: Found) -> dict[Sha
         alike[shard.status.size, samples, probe].extend([shard] if samples else [])
     copies: dict[Shard, Shard] = {}
     for group in filter(None, alike.values()):
-        first, *others = sorted(group, key=lambda each: (each in found.strays, len(each.stem)))
+        first, *others = sorted(group, key=lambda shard: (shard in found.strays, len(shard.stem)))
         named = re.compile(rf"{re.escape(first.stem)}[ ._(-].*")
         copies |= {s: first for s in others if s in found.strays or named.fullmatch(s.stem)}
     return copies
@@ -246,7 +243,7 @@ def no_images(summary: Summary, sources: Sequence[str]) -> Problem:
     if summary.skipped:
         message += f" All {summary.skipped:,} are skipped, for a negative {summary.source}."
     elif summary.first_stray:
-        message += f" They hold such as {summary.first_stray!r}; see data.image_field."
+        message += f" They hold files such as {summary.first_stray!r}; see data.image_field."
     return Problem(message)
 
 
@@ -291,7 +288,7 @@ def label_problems(summary: Summary, shards: Sequence[Shard], spec: SetSpec) -> 
 
 
 def notes(summary: Summary, table: StoragePath | None) -> list[str]:
-    """What is no problem if the user means it."""
+    """Return remarks on what is fine if the user intends it."""
     found = []
     if summary.source == FOLDER:
         found.append(f"The labels are the images' folders, such as {summary.labels[0]!r}.")

@@ -19,7 +19,7 @@ Role = Literal["train", "val"]
 
 @dataclass(frozen=True)
 class SetSpec:
-    """One set's files and how to read them. A name that a data setting has too means the same."""
+    """One set's files and how to read them. Fields named like data settings mean the same."""
 
     paths: tuple[str, ...]
     role: Role  # It chooses among the splits of a folder that holds several.
@@ -31,7 +31,7 @@ class SetSpec:
 
     table: str | None
     table_setting: str  # Messages tell the user to give a table as this.
-    is_table_shared: bool  # Then it may be meant for another set, and name none of these images.
+    is_table_shared: bool  # If true, the table may be meant for another set.
     columns: ColumnChoice
     label_field: str | None
     classes: str | None

@@ -17,18 +17,19 @@ _SUITED: dict[Role, tuple[str, ...]] = {"train": ("train",), "val": ("val", "tes
 
 
 def split_in(name: str) -> str | None:
-    """The last word that names one, as in imagenet1k-validation-00.tar or coco/Train2017/0.tar."""
+    """Return the last split named, as in imagenet1k-validation-00.tar or coco/Train2017/0.tar."""
     return next((_SPLITS[word] for word in reversed(_words(name)) if word in _SPLITS), None)
 
 
 def split_of_folder(name: str) -> str | None:
-    """Only the whole name counts: train_station and test_tube are classes."""
+    """Return the split that a folder's whole name gives. train_station is only a class."""
     return _SPLITS.get(name.lower().rstrip("0123456789-_/"))
 
 
 def splits_among(folders: Iterable[str]) -> dict[str, list[str]]:
-    """Each split's folders: train and val, or those that differ in no other word, as seg_train and
-    seg_test do. A class may be called train, but then none is called val or test.
+    """Group folders by split, if they differ in no other word, as seg_train and seg_test do.
+
+    A class may be called train, but then no other is called val or test.
     """
     kinds = defaultdict[tuple[str, ...], dict[str, list[str]]](dict)
     for folder in sorted(folders):
@@ -39,19 +40,19 @@ def splits_among(folders: Iterable[str]) -> dict[str, list[str]]:
 
 
 def mixed_splits(paths: Iterable[str]) -> str:
-    """A list of the splits that these files are in, or nothing if there is only one."""
+    """List the splits that these files are in, or return "" if there is only one."""
     parents = {path.rpartition("/")[0] for path in paths}
     splits = splits_among({part for parent in parents for part in parent.split("/")})
     return ", ".join(folders[0] for folders in splits.values()) if len(splits) > 1 else ""
 
 
 def are_several(splits: Collection[str | None]) -> bool:
-    """Shards that name no split go with the training shards."""
+    """Return whether there are several splits. Shards that name none count as training shards."""
     return len({split or "train" for split in splits}) > 1
 
 
 def choose_split(examples: dict[str | None, str], role: Role, where: object) -> str:
-    """`examples` has a name in each split."""
+    """Return the split that suits the role. `examples` has a file's name for each split."""
     suited = [split for split in _SUITED[role] if split in examples]
     if not suited or None in examples:
         raise several_splits(examples, where)

@@ -7,31 +7,29 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, cast
 
-from vitscale.data.io.images import (
-    is_system_file,
-)
+from vitscale.data.io.images import is_system_file
 from vitscale.store.atomic import make_durable
 
 NO_LABEL = -1
-LABELS, FILEPATH = "labels", "filepath"  # the members that pack writes beside an image and its cls
+LABELS, FILEPATH = "labels", "filepath"  # `pack` writes these members beside an image.
 
-_MAX_HEADER_BYTES = 2**20  # a long name, or extended attributes
+_MAX_HEADER_BYTES = 2**20  # This allows for a long name, or extended attributes.
 _MAX_PADDING_BYTES = 4 * 2**20
 _MAX_LINKS_IN_A_ROW = 40
 
 
 class Member(NamedTuple):
-    name: str  # without a leading ./ or /
-    offset: int  # of its bytes, in the outermost tar
+    name: str  # It has no leading ./ or /.
+    offset: int  # Its bytes start here, in the outermost tar.
     size: int
-    target: str | None = None  # a link's
-    is_regular: bool = True  # not a sparse file or a device
+    target: str | None = None  # A link points to this name.
+    is_regular: bool = True  # This is false for a sparse file or a device.
 
 
 def read_members(file: BinaryIO, size: int) -> Iterator[Member]:
-    """All but folders. A tar inside it counts as a folder of its name.
+    """Yield every member except folders. An inner tar is read as a folder of its name.
 
-    Raises tarfile.ReadError if it is damaged or cut short.
+    Raises tarfile.ReadError if the tar is damaged or cut short.
     """
     for member in _members(file, 0, size, folder=""):
         if member.name.lower().endswith(".tar") and member.size and not is_system_file(member.name):
@@ -44,7 +42,7 @@ def read_members(file: BinaryIO, size: int) -> Iterator[Member]:
 
 
 def follow(link: Member, by_name: dict[str, Member]) -> Member | None:
-    """The link with its target's bytes, if those are in the tar."""
+    """Return the link with its target's bytes, or None if the target isn't in the tar."""
     member: Member | None = link
     for _ in range(_MAX_LINKS_IN_A_ROW):
         if member is None or member.target is None:
@@ -70,7 +68,7 @@ def _members(file: BinaryIO, start: int, size: int, folder: str) -> Iterator[Mem
     except tarfile.ReadError:
         raise
     except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:
-        if window.is_reading:  # the storage has failed, not the tar
+        if window.is_reading:  # The storage has failed, not the tar.
             raise
         raise tarfile.ReadError(f"a header is damaged ({error})") from error
 
@@ -91,7 +89,7 @@ def _clean(name: str) -> str:
 
 
 def _check_ending(window: "_Window", offset: int, size: int) -> None:
-    """tarfile takes a cut between members, a damaged header or a hole for the end."""
+    """Raise unless the tar really ends here. tarfile takes a cut, damage or a hole for the end."""
     window.seek(offset)
     padding = size - offset
     if padding < 2 * tarfile.BLOCKSIZE or padding % tarfile.BLOCKSIZE:
@@ -140,14 +138,14 @@ class Sample(NamedTuple):
 
 
 def write_shard(path: Path, samples: Iterable[Sample]) -> int:
-    """Returns how many there were."""
-    from webdataset import TarWriter  # imports torch
+    """Write the samples as a tar, and return how many there were."""
+    from webdataset import TarWriter  # It imports torch, which is slow.
 
     count = 0
-    # An open file, because webdataset would run a name that starts with `pipe:`.
+    # Pass an open file, because webdataset would run a name that starts with `pipe:`.
     with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
         for key, suffix, encoded, label, original in samples:
-            field = LABELS if isinstance(label, list) else "cls"  # webdataset reads that as an int
+            field = LABELS if isinstance(label, list) else "cls"  # webdataset reads cls as an int.
             notes = {field: None if label == NO_LABEL else str(label), FILEPATH: original}
             written = {
                 k: text.encode(errors="surrogateescape") for k, text in notes.items() if text
