@@ -91,9 +91,8 @@ def test_a_view_is_the_same_whichever_others_share_its_decode(fields, seed):
     augment = Augmentation(AugmentConfig(**fields, erase=0.5), DataConfig(), (16, 16))
     encoded, seeds = jpeg(noise(40, 60)), [seed, seed + 1, seed + 2]
     with mock.patch.object(Image, "open", wraps=Image.open) as opened:
-        together = [
-            apply_draws(*view) for view in crops_of(encoded, [(augment, seed) for seed in seeds])
-        ]
+        crops = crops_of(encoded, [(augment, seed) for seed in seeds])
+        together = [apply_draws(crop.pixels, crop.draws) for crop in crops]
     assert opened.call_count == 1
     np.testing.assert_array_equal(together, [augment(encoded, seed) for seed in seeds])
 

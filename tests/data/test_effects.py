@@ -40,7 +40,8 @@ def in_workers_and_on_the_device(encoded, fields, seeds, size="48x64", interpola
     finished = apply_effects(
         torch.from_numpy(np.stack(begun)), effects, Stages.of(config.augment, config.data)
     )
-    return np.stack([apply_draws(*view) for view in views]), finished.numpy(), there
+    in_workers = [apply_draws(view.pixels, view.draws) for view in views]
+    return np.stack(in_workers), finished.numpy(), there
 
 
 def assert_equal_but_for_rounding(actual, expected, most=4):
