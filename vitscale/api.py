@@ -17,7 +17,7 @@ from vitscale.config.plugins import find, names, registering
 from vitscale.data.sources.map_style import MapStyle
 from vitscale.engine.world import LOOPBACK_VARIABLES, leave_world
 from vitscale.errors import UserError, explaining_failures
-from vitscale.evaluation import accuracy, embeddings, predicting, stored
+from vitscale.evaluation import embeddings, predicting, scoring, stored
 from vitscale.evaluation.inference import launched_world
 from vitscale.evaluation.logistic import ITERATIONS, PENALTY
 from vitscale.evaluation.outputs import claim_outputs
@@ -53,7 +53,7 @@ def train(
     val_dataset: Any = None,
     transform: Callable[..., Any] | None = None,
 ) -> Outcome:
-    """`vitscale pretrain`, or with `init`, `vitscale finetune`. The same call again resumes.
+    """Run `vitscale pretrain`, or with `init`, `vitscale finetune`. The same call again resumes.
 
     Under a launcher every rank calls it. It returns the run's `folder`, its latest `metrics`, and
     its `ending`: "finished", "stopped" or "interrupted".
@@ -65,7 +65,8 @@ def train(
     with _borrowing_the_process() as stack:
         objects = {"objective.name": objective, "optim.name": optimizer}
         for seam, plugin in (objects | {"augment.transform": transform}).items():
-            flags |= {} if plugin is None else {seam: _name_of(seam, plugin, stack)}
+            if plugin is not None:
+                flags[seam] = _name_of(seam, plugin, stack)
         flags |= _data_flags(stack, train=dataset, val=val_dataset)
         return pretrain(run_config(flags), owns_process=False)
 
@@ -80,9 +81,10 @@ def evaluate(
     report: PathLike | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """`vitscale evaluate`, on paths or a map-style dataset. Under a launcher every rank calls it.
+    """Run `vitscale evaluate` on paths or a map-style dataset.
 
-    It returns the metrics, and as "classes" each one's name, samples and scores.
+    Under a launcher every rank calls it. It returns the metrics, and under "classes" each class's
+    name, samples and scores.
     """
     is_named = isinstance(data, str | os.PathLike) or (
         isinstance(data, list | tuple) and all(isinstance(each, str | os.PathLike) for each in data)
@@ -92,7 +94,7 @@ def evaluate(
         config, source = _open(model, ema, _flags(settings) | flags)
         files = [Path(each) if each else None for each in (predictions, report)]
         claim_outputs(config, files, overwrite)
-        return accuracy.score(config, source, *files).as_dict()
+        return scoring.score(config, source, *files).as_dict()
 
 
 def predict(
@@ -103,7 +105,7 @@ def predict(
     top: int = 5,
     ema: bool = False,
 ) -> list[predicting.Prediction]:
-    """`vitscale predict`, on files, folders, shards or PIL images."""
+    """Run `vitscale predict` on files, folders, shards or PIL images."""
     given = [images] if isinstance(images, str | os.PathLike | Image.Image) else images
     inputs = [each if isinstance(each, Image.Image) else os.fspath(each) for each in given]
     with _borrowing_the_process():
@@ -119,7 +121,7 @@ def embed(
     ema: bool = False,
     overwrite: bool = False,
 ) -> None:
-    """`vitscale embed`. Under a launcher every rank calls it."""
+    """Run `vitscale embed`. Under a launcher every rank calls it."""
     paths = [os.fspath(p) for p in ([data] if isinstance(data, str | os.PathLike) else data)]
     with _borrowing_the_process(), launched_world() as world:
         config, source = _open(model, ema, _flags(settings))
@@ -130,7 +132,7 @@ def embed(
 def knn(
     train: PathLike, val: PathLike, k: int = 20, max_undecodable: float | None = None
 ) -> dict[str, float]:
-    """`vitscale knn`, on two files from `embed`."""
+    """Run `vitscale knn` on two files from `embed`."""
     return stored.knn(Path(train), Path(val), [k], max_undecodable)[k]
 
 
@@ -141,7 +143,7 @@ def linear_probe(
     iterations: int = ITERATIONS,
     max_undecodable: float | None = None,
 ) -> dict[str, float]:
-    """`vitscale probe`, on two files from `embed`."""
+    """Run `vitscale probe` on two files from `embed`."""
     return stored.linear_probe(Path(train), Path(val), penalty, iterations, max_undecodable)
 
 
@@ -155,14 +157,14 @@ def export(
     ema: bool = False,
     overwrite: bool = False,
 ) -> None:
-    """`vitscale export`"""
+    """Run `vitscale export`, which writes the model in another library's format."""
     with _borrowing_the_process():
         config, source = _open(model, ema, _flags(settings))
         exporting.export(source, config, Path(folder), format, headless, overwrite)
 
 
 def save_model(model: Network, folder: PathLike, *, overwrite: bool = False) -> None:
-    """A new model folder, which `load_model` and every command take."""
+    """Write a new model folder, which `load_model` and every command take."""
     source = source_of(model)
     path = new_folder(Path(folder), overwrite)
     tensor_files.write_model(path, source.tensors(), source.card, overwrite)
@@ -179,7 +181,7 @@ def _flags(settings: Settings, **given: Any) -> dict[str, Any]:
 
 
 def _open(model: Network | PathLike, ema: bool, flags: dict[str, Any]) -> tuple[Config, Source]:
-    """A model in memory is built again from its settings and weights."""
+    """Open a model's settings and weights. One in memory is built again from them."""
     if isinstance(model, str | os.PathLike):
         return source_config(flags | {"init": os.fspath(model), "init_ema": ema})
     if ema:
@@ -193,7 +195,7 @@ def _open(model: Network | PathLike, ema: bool, flags: dict[str, Any]) -> tuple[
 
 
 def _name_of(seam: str, plugin: Any, stack: ExitStack) -> str:
-    """The one that it is registered under, or else its own."""
+    """Return the name that a plug-in is registered under, registering it if need be."""
     is_class = isinstance(plugin, type)
     if seam != "augment.transform" and not (is_class and getattr(plugin, "seam", "") == seam):
         kind = "Objective" if seam == "objective.name" else "Optimizer"
@@ -217,14 +219,16 @@ def _data_flags(stack: ExitStack, **datasets: Any) -> dict[str, Any]:
 
 @contextmanager
 def _borrowing_the_process() -> Iterator[ExitStack]:
+    """Restore the process's environment, generators, threads and logging after a command."""
     with explaining_failures(), one_command(), ExitStack() as stack:
         variables = *_PLACEMENT, *LOOPBACK_VARIABLES
         stack.callback(_restore_variables, {name: os.environ.get(name) for name in variables})
-        if dist.is_initialized():  # as by torch's spawn, which sets no variables
+        if dist.is_initialized():  # torch's spawn starts a group but sets no variables.
             os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
             device = torch.cuda.current_device() if torch.cuda.is_available() else 0
             os.environ.setdefault("LOCAL_RANK", str(device))
-        gpus = [placement().local_rank] * (placement().local_rank < torch.cuda.device_count())
+        local_rank = placement().local_rank
+        gpus = [local_rank] if local_rank < torch.cuda.device_count() else []
         stack.enter_context(torch.random.fork_rng(gpus))
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -235,5 +239,7 @@ def _borrowing_the_process() -> Iterator[ExitStack]:
 
 def _restore_variables(values: Mapping[str, str | None]) -> None:
     for name, value in values.items():
-        os.environ.pop(name, None)
-        os.environ.update({} if value is None else {name: value})
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

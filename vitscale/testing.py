@@ -28,8 +28,8 @@ _SAMPLES, _VAL_SAMPLES, _CLASSES = 60, 11, 6
 _ROUNDING = 2e-7
 _SMALL = {
     "model": {"name": "Ti/8", "image_size": 32, "depth": 2, "width": 32, "heads": 2},
-    "model.initialisation": "normal",  # under a zero head, the first gradients would be 0
-    "model.drop_path": 0.25,  # it shows a key that is not passed on
+    "model.initialisation": "normal",  # With a zero head, the first gradients would be 0.
+    "model.drop_path": 0.25,  # This exposes an objective that doesn't pass its key on.
     "train.batch_size": 12,
     "optim.lr": 3e-3,
 }
@@ -40,13 +40,13 @@ _FIXED = {
     "eval.every": None,
     "data.workers": 0,
 }
-_BY_THE_CLOCK = ("images_per_s", "mfu", "data_wait", "peak_memory_gib", "_ms")
+_TIMINGS = ("images_per_s", "mfu", "data_wait", "peak_memory_gib", "_ms")
 _TIMEOUT, _LOG_SHOWN = timedelta(minutes=10), 4000
-_OF_LAYOUT = (
+_LAYOUT_HINT = (
     "Look for a draw that isn't from the key, a term that couples a micro-batch's samples, or a "
     "shard that is taken for a whole tensor."
 )
-_OF_STATE = "Look for state that isn't saved, such as a plain attribute."
+_RESUME_HINT = "Look for state that isn't saved, such as a plain attribute."
 
 
 def check_plugin(
@@ -73,18 +73,14 @@ def check_plugin(
         folder = Path(temporary)
 
         def call(name: str, ranks: int, stage: int, stop_at: int | None = None) -> dict[str, Any]:
-            zero = {"stage": stage} | (
-                {"stage3_param_persistence_threshold": 0} if stage == 3 else {}
-            )
+            zero = {"stage": stage}
+            if stage == 3:  # Shard even the smallest parameters.
+                zero["stage3_param_persistence_threshold"] = 0
             content = {"zero_optimization": zero, "gradient_accumulation_steps": ranks}
             (file := folder / f"{stage}-{ranks}.json").write_text(json.dumps(content))
-            own = {"ds_config": file, "train.micro_batch_size": None, "train.stop_at": stop_at}
-            return {
-                "recipe": recipe,
-                "settings": settings | own,
-                "output": folder / name,
-                **objects,
-            }
+            layout = {"ds_config": file, "train.micro_batch_size": None, "train.stop_at": stop_at}
+            arguments = {"recipe": recipe, "settings": settings | layout, "output": folder / name}
+            return arguments | objects
 
         whole = {stage: f"on 2 ranks in stage {stage}" for stage in stages}
         resumed = {stage: f"after a resume from stage {stage}" for stage in stages}
@@ -110,7 +106,7 @@ def _compare(run: Path, plain: Path, tolerance: float) -> float:
         if line.get("skipped") or wanted.get("skipped"):
             raise AssertionError(f"The gradients of step {line['step']} are not finite.")
         # Accuracies move in whole samples, which rounding may flip.
-        for name in (n for n in wanted if not n.endswith((*_BY_THE_CLOCK, "_top1", "_top5"))):
+        for name in (n for n in wanted if not n.endswith((*_TIMINGS, "_top1", "_top5"))):
             value = math.nan if line.get(name) is None else line[name]
             difference = abs(value - (wanted[name] or 0)) / max(abs(wanted[name] or 0), 0.1)
             if not difference <= tolerance:
@@ -124,7 +120,7 @@ def _compare(run: Path, plain: Path, tolerance: float) -> float:
 
 
 def _compare_weights(run: Path, plain: Path, tolerance: float) -> None:
-    """Against how far they moved, which at a low learning rate hardly shows in the losses."""
+    """Compare the weights, relative to how far they moved. Losses may hardly show a fault."""
 
     def kernels(folder: Path, step: int) -> torch.Tensor:
         checkpoint = Checkpoint.open(checkpoint_path(RunFolder(folder).checkpoints, step))
@@ -141,7 +137,7 @@ def _compare_weights(run: Path, plain: Path, tolerance: float) -> None:
 
 
 def _hint(run: Path) -> str:
-    return _OF_STATE if "resume" in run.name else _OF_LAYOUT
+    return _RESUME_HINT if "resume" in run.name else _LAYOUT_HINT
 
 
 def _launch(ranks: int, calls: list[dict[str, Any]], folder: Path) -> None:
@@ -162,9 +158,8 @@ def _launch(ranks: int, calls: list[dict[str, Any]], folder: Path) -> None:
 def _run_rank(job: Path, ranks: int, rank: int) -> None:
     from vitscale.api import train
 
-    plugins, calls = cloudpickle.loads(
-        job.read_bytes()
-    )  # written by `_launch`, in a private folder
+    # `_launch` wrote the file, in a private folder.
+    plugins, calls = cloudpickle.loads(job.read_bytes())
     for seam, table in plugins.items():
         registered[seam] |= table
     store = dist.FileStore(str(job.with_suffix(".store")), ranks)

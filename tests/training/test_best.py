@@ -103,7 +103,7 @@ def test_only_finished_or_named_weights_are_handed_on(train_shards, few_val_shar
     succeed("export", newest, tmp_path / "out", "--format", "timm")
     for own in {"init": str(run)}, {"objective.name": "distill", "objective.teacher": str(run)}:
         with pytest.raises(UserError, match="has not finished"):
-            make_spec(tiny_config(train_shards, flags=own), 1, on_gpu=False).vet_data()
+            make_spec(tiny_config(train_shards, flags=own), 1, on_gpu=False).check_data()
 
     (newest / "checkpoint.json").write_text("cut")
     with pytest.raises(UserError, match="may be the best"):

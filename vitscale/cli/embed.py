@@ -1,4 +1,4 @@
-"""vitscale embed"""
+"""`vitscale embed`: save the features of images to a file."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,8 +12,9 @@ from vitscale.training.configuration import run_config_and_source
 def run(parser: Parser, args: Sequence[str]) -> None:
     parser.add_source_flags(True, "ds_config", "model.projection")
     parser.add_overwrite()
-    parser.add_argument("data", nargs="+", metavar="DATA", help="Folders of images, or shards.")
-    parser.add_argument("--output", type=Path, required=True, metavar="FILE", help="safetensors.")
+    add = parser.add_argument
+    add("data", nargs="+", metavar="DATA", help="Folders of images, or shards.")
+    add("--output", type=Path, required=True, metavar="FILE", help="The safetensors file to write.")
     flags = parser.parse(args)
     paths, output, overwrite = (flags.pop(name) for name in ("data", "output", "overwrite"))
     config, source = run_config_and_source(flags, demo=False, may_resume=False)

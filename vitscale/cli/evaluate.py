@@ -1,4 +1,4 @@
-"""vitscale evaluate"""
+"""`vitscale evaluate`: score a model on a validation set."""
 
 import sys
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from vitscale.store.metrics_file import named_sets
 from vitscale.training.configuration import source_config
 
 if TYPE_CHECKING:
-    from vitscale.evaluation.accuracy import Evaluation
+    from vitscale.evaluation.scoring import Evaluation
 
 _WORST_SHOWN = 10
 _NO_SCORES = "val_loss", "val_samples", "val_undecodable"
@@ -33,26 +33,26 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("--json", action="store_true", help="Print one JSON object, with every class.")
     parser.add_overwrite()
     parser.usage = "%(prog)s --init SOURCE --data.val SHARDS [--report FILE] [--predictions FILE]"
-    own, flags = parser.parse_with_run(args)
+    options, flags = parser.parse_with_run(args)
 
-    with redirect_stdout(sys.stderr if own.json else sys.stdout):
+    with redirect_stdout(sys.stderr if options.json else sys.stdout):
         config, source = source_config(flags)
         if not config.data.val:
             parser.error("give the shards to evaluate on, as --data.val")
-        files = own.predictions, own.report
-        prepare_outputs(config, own.overwrite, *files, report="evaluation.json")
+        files = options.predictions, options.report
+        prepare_outputs(config, options.overwrite, *files, report="evaluation.json")
 
         from vitscale.engine.world import leave_world
-        from vitscale.evaluation.accuracy import score
+        from vitscale.evaluation.scoring import score
 
-        evaluation = score(config, source, own.predictions, own.report)
+        evaluation = score(config, source, options.predictions, options.report)
         leave_world()
     if placement().rank:
         return
     metrics = evaluation.metrics
     report = as_json(evaluation.as_dict())
     save_results(config, source, "evaluation.json", report, metrics)
-    print(report if own.json else _in_words(evaluation))
+    print(report if options.json else _in_words(evaluation))
 
 
 def _in_words(evaluation: "Evaluation") -> str:
@@ -68,7 +68,9 @@ def _in_words(evaluation: "Evaluation") -> str:
     if undecodable := metrics.get("val_undecodable"):
         outcome = "count as misses" if "val_macro_f1" in metrics else "are left out"
         lines.append(f"{undecodable:,} images can't be decoded, and {outcome}.")
-    return "\n".join(lines + [f"{n}: {_summary(own)}" for n, own in named_sets(metrics).items()])
+    return "\n".join(
+        lines + [f"{n}: {_summary(of_set)}" for n, of_set in named_sets(metrics).items()]
+    )
 
 
 def _summary(metrics: dict[str, float]) -> str:

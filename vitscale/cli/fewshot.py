@@ -1,4 +1,4 @@
-"""vitscale fewshot"""
+"""`vitscale fewshot`: measure a model's few-shot accuracy."""
 
 import statistics
 import sys
@@ -19,20 +19,20 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("--json", action="store_true", help="Print one JSON object, with every draw.")
     parser.add_overwrite()
     parser.usage = "%(prog)s --init SOURCE --data.train SHARDS --data.val SHARDS [--output DIR]"
-    own, flags = parser.parse_with_run(args)
+    options, flags = parser.parse_with_run(args)
 
-    with redirect_stdout(sys.stderr if own.json else sys.stdout):
+    with redirect_stdout(sys.stderr if options.json else sys.stdout):
         config, source = run_config_and_source(flags, demo=False, may_resume=False)
         if not (config.data.train or config.fewshot.train):
             config, source = run_config_and_source(flags, demo=True, may_resume=False)
             refuse_unmeant_demo(flags, config, source)
-        prepare_outputs(config, own.overwrite, own.features, report="fewshot.json")
+        prepare_outputs(config, options.overwrite, options.features, report="fewshot.json")
 
         from vitscale.engine.world import leave_world
         from vitscale.evaluation.evaluators.fewshot import as_metrics
         from vitscale.evaluation.fewshot import probe_source
 
-        accuracies = probe_source(config, source, own.features)
+        accuracies = probe_source(config, source, options.features)
         leave_world()
     if placement().rank:
         return
@@ -44,4 +44,4 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         f"({min(draws):.2f} to {max(draws):.2f} in {len(draws)} draws)"
         for shots, draws in accuracies.items()
     )
-    print(report if own.json else "\n".join(lines))
+    print(report if options.json else "\n".join(lines))

@@ -1,4 +1,4 @@
-"""vitscale finetune"""
+"""`vitscale finetune`: train as `vitscale pretrain` does, but from the weights of --init."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""vitscale inspect"""
+"""`vitscale inspect`: draw a model's filters, positions and attention."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,10 +10,9 @@ from vitscale.training.configuration import source_config
 
 def run(parser: Parser, args: Sequence[str]) -> None:
     parser.add_source_flags()
-    parser.add_argument("images", type=Path, nargs="+", metavar="IMAGE", help="Files or folders.")
-    parser.add_argument(
-        "--output", type=Path, required=True, metavar="DIR", help="For the figures."
-    )
+    add = parser.add_argument
+    add("images", type=Path, nargs="+", metavar="IMAGE", help="Image files, or folders of them.")
+    add("--output", type=Path, required=True, metavar="DIR", help="The folder for the figures.")
     parser.add_overwrite()
     flags = parser.parse(args)
     paths, folder, overwrite = (flags.pop(name) for name in ("images", "output", "overwrite"))

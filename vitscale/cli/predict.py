@@ -1,4 +1,4 @@
-"""vitscale predict"""
+"""`vitscale predict`: print or save a model's predictions for images."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
     parser.add_source_flags(reads_data=True)
     add("images", nargs="+", metavar="IMAGE", help="Files, folders or shards.")
-    add("--top", type=positive, default=5, metavar="K", help="Default: 5.")
+    add("--top", type=positive, default=5, metavar="K", help="Classes to show. Default: 5.")
     add("--json", action="store_true", help="Print a JSON line for each image.")
     add("--output", "--csv", type=Path, metavar="FILE", help="Write a CSV file instead.")
     parser.add_overwrite()
@@ -36,7 +36,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     from vitscale.evaluation.predicting import predict, prediction_rows
 
     failures, out = [], sys.stdout
-    with redirect_stdout(sys.stderr), ExitStack() as stack:  # the log is no part of the results
+    with redirect_stdout(sys.stderr), ExitStack() as stack:  # stdout is kept for the results.
         config, source = source_config(flags)
         prepare_outputs(config, overwrite, output, given=paths)
         sinks: list[Callable[[Prediction], None]] = []

@@ -1,4 +1,4 @@
-"""vitscale pretrain"""
+"""`vitscale pretrain`: train a model, or resume its run."""
 
 from collections.abc import Sequence
 

@@ -98,7 +98,7 @@ def check(
     spec = make_spec(config, slurm.nodes * slurm.ranks_per_node, slurm.gpus_per_node > 0, origin)
     run.refuse_foreign_files()
     check_resumable(run, spec)
-    spec.vet_data()
+    spec.check_data()
     return spec
 
 

@@ -24,7 +24,7 @@ T = TypeVar("T")
 SEAMS_WITH_SETTINGS = ("model.head", "objective.name", "optim.name", "data.source", "log.sinks")
 
 registered: dict[str, dict[str, Any]] = {seam: {} for seam in BUILT_IN}
-_copies: list[Path] = []  # in a job, the folder of the plug-ins as they were when it was submitted
+_copies: list[Path] = []  # A job imports its plug-ins from copies made at submission.
 
 
 class Plugin:
@@ -34,8 +34,8 @@ class Plugin:
     @classmethod
     def settings_in(cls, section: OpenSection) -> Any:
         given = section.plugin_settings
-        own = {name: given[name] for name in cls.Settings.model_fields if name in given}
-        return cls.Settings.parse(own, section=cls.seam.partition(".")[0])
+        values = {name: given[name] for name in cls.Settings.model_fields if name in given}
+        return cls.Settings.parse(values, section=cls.seam.partition(".")[0])
 
 
 def register(name: str) -> Callable[[T], T]:
@@ -52,8 +52,8 @@ def register(name: str) -> Callable[[T], T]:
             raise UserError(f"{seam} {name} is built in. Give your own another name.")
         if seam in SEAMS_WITH_SETTINGS:
             section = seam.partition(".")[0]
-            ours = type(getattr(Config(), section)).model_fields
-            if taken := ours.keys() & plugin.Settings.model_fields:
+            core_settings = type(getattr(Config(), section)).model_fields
+            if taken := core_settings.keys() & plugin.Settings.model_fields:
                 raise UserError(f"{name} declares {section}.{min(taken)}, which exists already.")
         registered[seam][name] = plugin
         return plugin
@@ -65,7 +65,7 @@ def register(name: str) -> Callable[[T], T]:
 
 @contextmanager
 def registering(name: str, plugin: Any) -> Iterator[None]:
-    """For the length of one call."""
+    """Register a plug-in for the length of a `with` block."""
     table = registered[_seam_of(plugin)]
     earlier = table.get(name)
     register(name)(plugin)
@@ -73,7 +73,8 @@ def registering(name: str, plugin: Any) -> Iterator[None]:
         yield
     finally:
         del table[name]
-        table.update({name: earlier} if earlier else {})
+        if earlier:
+            table[name] = earlier
 
 
 def _seam_of(plugin: Any) -> str:
@@ -98,7 +99,7 @@ def find(seam: str, name: str) -> Any:
 
 
 def chosen(config: Config, seam: str) -> dict[str, Any]:
-    """The plug-ins that `config` names there."""
+    """Return the plug-ins that `config` chooses for a seam, by name."""
     section, _, selector = seam.partition(".")
     choice = getattr(getattr(config, section), selector) or ()
     return {name: find(seam, name) for name in ([choice] if isinstance(choice, str) else choice)}
@@ -116,7 +117,7 @@ def module_name(entry: str) -> str:
 
 
 def import_plugins(entries: Iterable[str]) -> None:
-    """A file's folder, or else the working folder, is searched after the installed packages."""
+    """Import each file or module. Installed packages come before its folder or the working one."""
     for entry in entries:
         file = Path(entry).expanduser().resolve() if entry.endswith(".py") and not _copies else None
         if file and not file.is_file():
@@ -139,15 +140,17 @@ def import_copies_from(folder: Path) -> None:
 
 
 def where_raised(error: BaseException) -> str:
-    """The error, and the last line outside the installed packages that led to it."""
+    """Describe the error, with the last line outside the installed packages that led to it."""
     frames = traceback.extract_tb(error.__traceback__)
-    ours = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
-    own = [frame for frame in frames if not frame.filename.startswith(ours)]
-    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{place}"
+    libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
+    user_frames = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    location = (
+        f" ({user_frames[-1].filename}, line {user_frames[-1].lineno})" if user_frames else ""
+    )
+    return f"{type(error).__name__}: {error}{location}"
 
 
-# Their settings.
+# The plug-ins' settings.
 
 
 class Declared(NamedTuple):
@@ -157,7 +160,7 @@ class Declared(NamedTuple):
 
 
 def declared_settings() -> dict[str, Declared]:
-    """Those of all plug-ins, by dotted name."""
+    """Return the settings of all plug-ins, by dotted name."""
     found: dict[str, Declared] = {}
     for seam in SEAMS_WITH_SETTINGS:
         for owner in names(seam):
@@ -170,7 +173,7 @@ def declared_settings() -> dict[str, Declared]:
 
 
 def described_settings() -> dict[str, FieldInfo]:
-    """Ours and the plug-ins', section by section, with help that says which plug-ins there are."""
+    """Return all settings, the plug-ins' too, by section. Their help names the plug-ins."""
     fields = dict(Config.settings())
     texts = {
         seam: f"{fields[seam].description} Choose from {', '.join(names(seam))}."
@@ -189,22 +192,22 @@ def described_settings() -> dict[str, FieldInfo]:
 def complete(config: Config, origins: Mapping[str, str] | None = None) -> Config:
     """Import the plug-ins, check their settings and fill in the defaults.
 
-    A setting of one that isn't chosen is refused if it shows the user's intent, or else dropped.
+    A setting of a plug-in that isn't chosen is refused if the user gave it, and otherwise dropped.
     """
     import_plugins(config.plugins)
     chosen(config, "augment.transform")
     for seam in SEAMS_WITH_SETTINGS:
         name = seam.partition(".")[0]
         section = getattr(config, name)
-        given, own = section.plugin_settings, dict[str, Any]()
+        given, parsed = section.plugin_settings, dict[str, Any]()
         for plugin in (in_use := chosen(config, seam)).values():
             values = {key: given[key] for key in plugin.Settings.model_fields if key in given}
-            own |= dict(plugin.Settings.parse(values, origins, name))
-        for key in given.keys() - own.keys():
+            parsed |= dict(plugin.Settings.parse(values, origins, name))
+        for key in given.keys() - parsed.keys():
             _refuse_if_meant(config, seam, f"{name}.{key}", given[key], list(in_use))
         core = {key: getattr(section, key) for key in type(section).model_fields}
-        whole = type(section).model_construct(section.model_fields_set, **core, **own)
-        config = config.model_copy(update={name: whole})
+        completed = type(section).model_construct(section.model_fields_set, **core, **parsed)
+        config = config.model_copy(update={name: completed})
     return config
 
 

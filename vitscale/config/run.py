@@ -37,7 +37,7 @@ def _as_several(value: Any) -> Any:
 
 
 def _as_named(value: Any) -> Any:
-    """A recipe may give a mapping, and a flag NAME=PATH."""
+    """Return NAME=PATH pairs, from a recipe's mapping or from flags, and check their form."""
     pairs = (
         [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else _as_several(value)
     )
@@ -53,7 +53,7 @@ def _size_as_text(size: int | tuple[int, int]) -> int | str:
     return size if isinstance(size, int) else f"{size[0]}x{size[1]}"
 
 
-# Nothing that is saved has credentials.
+# An address is saved without its credentials.
 Address = Annotated[str, PlainSerializer(redact_address)]
 Shards = Annotated[tuple[Address, ...], BeforeValidator(_as_several)]
 Named = Annotated[tuple[Address, ...], BeforeValidator(_as_named)]
@@ -67,7 +67,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 class ObjectiveConfig(OpenSection):
     name: str = "supervised"
-    """What the model learns from."""
+    """The training objective, which defines the loss."""
 
 
 class DataConfig(OpenSection):
@@ -76,7 +76,7 @@ class DataConfig(OpenSection):
     train: Shards = ()
     """A folder of images, or shards: folders, files, patterns or URLs. Unset: the demo set."""
     val: Shards = ()
-    """The validation data, in the same forms."""
+    """The validation data: a folder of images, or shards, as for data.train."""
     labels: Address | None = None
     """A table of images and their labels: CSV, TSV, space-separated, JSON Lines or Parquet."""
     val_labels: Address | None = None
@@ -86,31 +86,31 @@ class DataConfig(OpenSection):
     train_list: Address | None = None
     """Take only the images of the training folder that this list or table names."""
     val_list: Address | None = None
-    """The same for the validation folder."""
+    """Take only the images of the validation folder that this list or table names."""
     label_column: Column | None = None
-    """The table's column of labels, by title or number from 1, or a,b,c. Unset: the obvious."""
+    """The table's label column, by title or number from 1, or several: a,b,c. Unset: detected."""
     key_column: Column | None = None
-    """Its column of images, likewise."""
+    """The table's column of image names, by title or number from 1. Unset: detected."""
     label_field: str | None = None
     """Where shards hold the label: a suffix, json.NAME or folder. Unset: cls, or else folder."""
     image_field: str | None = None
     """The image's suffix, such as jpg or left.png, if a sample has several. Unset: any."""
     classes: Address | None = None
-    """A class's name on each line, or JSON. Unset: the shards' list, or the sorted names."""
+    """A file of class names, one a line or JSON. Unset: the shards' list, or the sorted names."""
     weights: Annotated[tuple[PositiveFloat, ...], Words] = ()
-    """For each entry of data.train, which is then a set of its own, its part of every epoch."""
+    """Mix datasets: the share of every epoch that each entry of data.train gets."""
     balance: Probability = 0.0
     """Draw rare classes more often. 1: all classes equally; 0.5: by the root of their size."""
     target_mean: Annotated[tuple[float, ...], Words] = ()
-    """A regression's values are standardised by this for training. Unset: the training data's."""
+    """The mean that standardises a regression's targets. Unset: the training data's."""
     target_std: Annotated[tuple[PositiveFloat, ...], Words] = ()
-    """And by this."""
+    """The standard deviation that scales a regression's targets. Unset: the training data's."""
     subset: Fraction | None = None
     """Train on this fraction of the samples, drawn by data.subset_seed. Unset: on all."""
     images_per_class: PositiveInt | None = None
-    """Or on this many of each class."""
+    """Train on this many images of each class, drawn by data.subset_seed. Unset: on all."""
     subset_seed: Seed = 0
-    """With the same seed, a smaller subset is part of a larger one."""
+    """The seed that draws a training subset. With one seed, larger subsets contain smaller."""
     run_length: Annotated[int, Field(ge=1, le=4096)] = 1
     """Shuffle runs of this many neighbouring samples, so that one request serves many."""
     max_undecodable: Probability | None = None
@@ -120,13 +120,13 @@ class DataConfig(OpenSection):
     check_manifest: bool = True
     """Refuse shards that contradict their vitscale.json. false: they were changed on purpose."""
     timeout: Time = "60s"
-    """How long a request to remote storage may take, or a pipe: stay silent."""
+    """How long a request to remote storage may take, or a pipe: command may stay silent."""
     retries: Annotated[int, Field(ge=0, le=100)] = 10
-    """How often a failed request is sent again."""
+    """How often a failed request to remote storage is sent again."""
     disk_cache: str | None = None
     """A folder on each node's own disk, for copies of remote shards. $NAME is filled in there."""
     disk_cache_gb: PositiveFloat = 200
-    """The most that this folder may hold."""
+    """The size limit of data.disk_cache, in GB."""
     decode_side: PositiveInt | None = None
     """In training, decode JPEGs at 1/2, 1/4 or 1/8 scale, down to this short side."""
     augment_on: Literal["auto", "device", "workers"] = "auto"
@@ -134,9 +134,9 @@ class DataConfig(OpenSection):
     workers: NonNegativeInt | None = None
     """Loader processes for each rank. Unset: from the CPUs that the rank may use."""
     mean: Annotated[tuple[float, float, float], Commas] = (0.5, 0.5, 0.5)
-    """Subtracted from each channel, with pixels from 0 to 1."""
+    """The mean that is subtracted from each channel, with pixels from 0 to 1."""
     std: Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], Commas] = (0.5, 0.5, 0.5)
-    """Divides each channel, after the mean is subtracted."""
+    """The standard deviation that divides each channel, after data.mean is subtracted."""
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     """The resizing filter, always antialiased."""
     center_crop: Fraction = 0.875
@@ -154,7 +154,7 @@ class DataConfig(OpenSection):
                 "of data.train. Give one for each. To join shards into one entry, write A::B."
             )
         if (self.weights or self.balance) and self.run_length > 1:
-            raise ValueError("Samples that are drawn by weights or balance have no run_length.")
+            raise ValueError("With data.weights or data.balance, data.run_length must be 1.")
         return self
 
 
@@ -164,17 +164,17 @@ class AugmentConfig(Section):
     crop_ratio: Annotated[tuple[PositiveFloat, PositiveFloat], Commas] = (0.75, 4 / 3)
     """Range of the random crop's width over its height, as a multiple of the input's."""
     crop_by: Literal["area", "height"] = "area"
-    """What is uniform: the crop's area, as in torchvision, or its height, as in TensorFlow."""
+    """Draw the crop's area uniformly, as in torchvision, or its height, as in TensorFlow."""
     crop_padding: Annotated[int, Field(ge=0, le=256)] | None = None
-    """In place of that crop: resize the short side, mirror this many pixels out, and crop."""
+    """Replace the random resized crop: resize, pad by this many mirrored pixels, and crop."""
     flip: Probability = 0.5
     """Probability of a left-right flip."""
     vertical_flip: Probability = 0.0
-    """Probability of turning the crop upside down, as a mirror does."""
+    """Probability of a top-bottom flip."""
     quarter_turns: bool = False
-    """Then turn it by 0, 90, 180 or 270 degrees. An input that isn't square gets 0 or 180."""
+    """Turn the crop by 0, 90, 180 or 270 degrees. An input that isn't square gets 0 or 180."""
     rotation: Annotated[float, Field(ge=0, le=180)] = 0.0
-    """Then rotate it by up to this many degrees either way, filling the corners with the mean."""
+    """Rotate the crop by up to this many degrees either way. The corners get the mean colour."""
     rand_augment: str | None = None
     """RandAugment in timm's notation, such as rand-m9-mstd0.5-inc1."""
     three_augment: bool = False
@@ -182,19 +182,19 @@ class AugmentConfig(Section):
     color_jitter: Probability = 0.0
     """Scale brightness, contrast and saturation, each by up to this much."""
     saturation_jitter: Probability | None = None
-    """In its place, for saturation."""
+    """Scale the saturation by up to this much. Unset: by augment.color_jitter."""
     hue_jitter: Annotated[float, Field(ge=0, le=0.5)] = 0.0
-    """Then turn the hue by up to this fraction of the circle."""
+    """Shift the hue by up to this fraction of the colour circle."""
     jitter_probability: Probability = 1.0
     """Probability that a sample's colours are jittered at all."""
     grey: Probability = 0.0
-    """Probability of then removing the colour, as in DINO."""
+    """Probability of converting to greyscale after the colour jitter, as in DINO."""
     blur: Probability = 0.0
-    """Probability of then blurring."""
+    """Probability of a Gaussian blur."""
     blur_radius: Annotated[float, Field(ge=0.1, le=2)] = 2.0
-    """The blur's deviation is uniform from 0.1 pixels to this."""
+    """The blur's largest standard deviation, in pixels. It is drawn uniformly from 0.1 up."""
     solarise: Probability = 0.0
-    """Probability of then inverting the brighter half of the values."""
+    """Probability of solarising, which inverts the brighter half of the values."""
     erase: Probability = 0.0
     """Probability of filling a random rectangle with noise."""
     mixup: NonNegativeFloat = 0.0
@@ -231,7 +231,7 @@ class AugmentConfig(Section):
     @field_validator("rand_augment")
     @classmethod
     def _check_notation(cls, policy: str | None) -> str | None:
-        # timm passes over some parts that it can't read.
+        # timm would silently ignore some parts that it can't read.
         notation = r"rand(-((m|n|mmax)\d+|inc[01]|(mstd|p)\d+(\.\d+)?))*"
         if policy is not None and not re.fullmatch(notation, policy):
             raise ValueError(
@@ -251,23 +251,23 @@ class OptimConfig(OpenSection):
     schedule: Literal["cosine", "linear", "constant", "rsqrt"] = "cosine"
     """How the learning rate falls after the warm-up."""
     timescale: Length | None = None
-    """rsqrt halves the square of the learning rate in this long. Unset: the warm-up, or 10000."""
+    """The time in which rsqrt halves the squared learning rate. Unset: the warm-up, or 10000."""
     weight_decay: NonNegativeFloat = 0.1
-    """In PyTorch's units. Biases, norms, LayerScale, positions and the class token get none."""
+    """Weight decay, as in PyTorch. Biases, norms, LayerScale, positions, class token: none."""
     layer_decay: Fraction = 1.0
     """Each block's learning rate as a fraction of the next one's. The head has all of it."""
     head_lr_scale: PositiveFloat = 1.0
-    """The classifier's learning rate as a multiple of that. A new one needs more in a short run."""
+    """The head's learning rate, as a multiple of optim.lr. A new head needs more in short runs."""
     clip: NonNegativeFloat = 1.0
     """Largest global gradient norm. 0 turns clipping off."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Decay of a moving average of the weights, which is evaluated and saved too. Unset: none."""
     ema_warmup: bool = True
-    """Keep its decay under (1 + step) / (10 + step), so that it forgets the first weights."""
+    """Cap optim.ema at (1 + step) / (10 + step), so that the average forgets the first weights."""
 
     @property
     def is_open_ended(self) -> bool:
-        """Whether, until the cool-down, the learning rate is free of the run's length."""
+        """Whether the learning rate before the cool-down is independent of the run's length."""
         return self.schedule in ("constant", "rsqrt")
 
 
@@ -281,15 +281,15 @@ class TrainConfig(Section):
     warmup: Warmup = "5%"
     """Length of the linear warm-up: 1000, 5ep or 5%."""
     cooldown: Warmup = 0
-    """A length at the end, over which the schedule is brought linearly to optim.final_lr."""
+    """Length of a final phase in which the learning rate falls linearly to optim.final_lr."""
     early_sizes: Annotated[tuple[ListedSize, ...], Words, Field(max_length=4)] = ()
     """Progressive resolution: the image sizes to train at before model.image_size."""
     early_sizes_until: Annotated[tuple[Interval, ...], Words] = ()
-    """Where each of them ends: 1000, 30ep or 40%. Unset: all sizes take equally long."""
+    """When each of train.early_sizes ends: 1000, 30ep or 40%. Unset: all take equally long."""
     patch_dropout_until: Interval | None = None
-    """Where model.patch_dropout ends: 1000, 80ep or 90%. Unset: it lasts."""
+    """When model.patch_dropout is turned off: 1000, 80ep or 90%. Unset: never."""
     seed: Seed = 0
-    """Decides the initial weights, the data order and all augmentation."""
+    """The seed of the initial weights, the data order and all augmentation."""
     compile: bool | None = None
     """Compile each block with torch.compile. Unset: on CUDA only."""
     fused_kernels: bool = True
@@ -299,11 +299,11 @@ class TrainConfig(Section):
     fp8: bool = False
     """Do the blocks' matmuls in FP8. It trades precision for speed."""
     self_check: bool = True
-    """Hold tuned kernels against plain ones at the start, and the weights against their masters."""
+    """Compare tuned kernels with plain ones at the start, and weights with their fp32 masters."""
     max_skipped: PositiveInt = 20
     """Fail when this many updates in a row have non-finite gradients."""
     max_spike: Interval | None = "5%"
-    """Fail when the loss stays high, or features collapsed, for this long. null: never."""
+    """Fail when the loss stays high, or the features stay collapsed, this long. null: never."""
     deterministic: bool = False
     """Use only deterministic GPU kernels, so that a resumed run matches bit for bit."""
     stop_at: PositiveInt | None = None
@@ -317,11 +317,11 @@ class TrainConfig(Section):
 
 class FinetuneConfig(Section):
     head: Literal["auto", "new", "keep"] = "auto"
-    """auto keeps a linear head whose classes are the data's, and replaces any other."""
+    """What becomes of init's head. auto: keep it if it is linear and has the data's classes."""
     final_norm: Literal["keep", "new"] = "keep"
     """Whether the norm before the head carries over. MAE's fine-tuning starts a new one."""
     normalisation: Literal["inception", "imagenet", "clip"] | None = None
-    """The mean and std of weights whose files and family don't tell theirs."""
+    """The mean and std that init was trained with, if its files and family don't say."""
 
 
 class CheckpointConfig(Section):
@@ -330,7 +330,7 @@ class CheckpointConfig(Section):
     keep: PositiveInt = 2
     """How many of the newest checkpoints to keep, besides the best."""
     milestones: Annotated[tuple[Interval, ...], Words] = ()
-    """Save here too, and keep those for good, to branch from: 100000, 30ep or 25%."""
+    """Steps at which to save a checkpoint that is never deleted: 100000, 30ep or 25%."""
     allow_changes: bool = False
     """Resume although the recipe or the data differs from the checkpoint's."""
     branch_from: str | None = None
@@ -341,15 +341,15 @@ class EvalConfig(Section):
     every: Interval | None = "5%"
     """How often to evaluate: 1000, 1ep or 5%. null: only at the end."""
     knn: Annotated[int, Field(ge=0, le=1000)] | None = None
-    """Also score by so many nearest neighbours. Unset: 20 for dino, if there are labels."""
+    """Also measure k-NN accuracy, with this k. Unset: 20 for dino, if there are labels."""
     knn_bank: PositiveInt = 100_000
-    """The most training samples that the neighbours are sought among, or the probe fitted to."""
+    """The most training samples that k-NN searches, or that the linear probe is fitted to."""
     linear_probe: bool = False
     """Also score by a logistic regression on the frozen features."""
     sets: Named = ()
     """More validation sets, each with scores of its own: NAME=PATH."""
     set_labels: Named = ()
-    """Tables for those that need one: NAME=FILE."""
+    """Label tables for the sets of eval.sets that need one: NAME=FILE."""
     own_classes: Annotated[tuple[str, ...], Words] = ()
     """The sets to score on the logits of their own classes alone. data.val is called val."""
     seen: Annotated[tuple[str, ...], Words] = ()
@@ -368,7 +368,7 @@ class EvalConfig(Section):
 
 
 def by_name(pairs: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
-    """From NAME=PATH. A name may have several paths."""
+    """Group NAME=PATH pairs by name. A name may have several paths."""
     split = [pair.partition("=") for pair in pairs]
     return {name: tuple(path for n, _, path in split if n == name) for name, _, _ in split}
 
@@ -377,15 +377,15 @@ class FewshotConfig(Section):
     every: Interval | None = None
     """How often a run fits the few-shot probe: 1000, 1ep or 5%. Unset: never."""
     train: Shards = ()
-    """Labelled shards to draw the examples from. Unset: data.train."""
+    """Labelled shards to draw the few-shot examples from. Unset: data.train."""
     val: Shards = ()
-    """Those to score the probe on. Unset: data.val."""
+    """Labelled shards to score the few-shot probe on. Unset: data.val."""
     shots: Annotated[Counts, Field(min_length=1)] = (1, 5, 10, 25)
-    """Examples of each class."""
+    """How many examples of each class the probe is fitted to. Each number gets a score."""
     draws: Annotated[int, Field(ge=1, le=100)] = 3
     """How many draws of the examples are averaged."""
     ridge: PositiveFloat = 1024
-    """The weight of the regression's L2 penalty."""
+    """The weight of the L2 penalty in the few-shot probe's ridge regression."""
 
 
 class LogConfig(OpenSection):
@@ -409,9 +409,9 @@ class Config(Section):
     init: str | None = None
     """The weights to start from: a run, checkpoint, model folder, file or Hugging Face id."""
     init_ema: bool = False
-    """Take that run's or checkpoint's averaged weights."""
+    """Take the averaged (EMA) weights of the run or checkpoint that init names."""
     from_scratch: bool = False
-    """Say that random weights are meant, where other settings suggest a missing init."""
+    """Confirm that random weights are intended, where other settings suggest a missing init."""
     plugins: Annotated[tuple[str, ...], BeforeValidator(_as_several)] = ()
     """Python files or modules to import, for the plug-ins that they register."""
     model: ModelConfig = ModelConfig()
@@ -452,7 +452,7 @@ class Config(Section):
 
     @property
     def origins(self) -> Origins:
-        """Who wrote each setting. A config that was read from a job's file doesn't know."""
+        """Where each setting was given. It is empty for a config read from a job's file."""
         return self._origins
 
     def with_origins(self, origins: Origins) -> Self:

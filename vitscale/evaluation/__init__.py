@@ -1,1 +1,1 @@
-"""Measuring a model."""
+"""Measuring a model: evaluators, predictions, embeddings, probes and reports."""

@@ -1,4 +1,4 @@
-"""What a run folder tells of its experiment."""
+"""Reading runs' settings and validation curves from their folders, for `vitscale compare`."""
 
 import re
 from collections.abc import Sequence
@@ -20,10 +20,10 @@ _USUAL = "val_top1", "val_map", "val_mean_error", "val_knn_top1", "val_linear_to
 class Experiment:
     path: str
     settings: dict[str, Any]
-    samples: int | None  # in its training set
+    samples: int | None  # This is the size of the training set.
     step: int
     info: RunInfo
-    curves: dict[str, dict[int, float]]  # by metric, and then by step
+    curves: dict[str, dict[int, float]]  # The keys are the metric, and then the step.
     has_diverged: bool = False
 
     @classmethod
@@ -38,7 +38,7 @@ class Experiment:
                 "The run's own command writes the settings again."
             )
         config = read_saved_config(run.config)
-        if not info.flops_per_image:  # a run.json of the first release
+        if not info.flops_per_image:  # The first release's run.json lacks it.
             from vitscale.planning.trace import run_flops
 
             info.flops_per_image = {0: run_flops(config)}
@@ -71,14 +71,14 @@ class Experiment:
 
 
 def differences(runs: Sequence[Experiment]) -> list[str]:
-    """The settings that not all share."""
+    """Return the names of the settings in which the runs differ."""
     names = dict.fromkeys(name for run in runs for name in run.settings)
     values = {name: [r.settings[name] for r in runs if name in r.settings] for name in names}
     return [name for name, each in values.items() if any(value != each[0] for value in each)]
 
 
 def choose_metric(runs: Sequence[Experiment], asked: str | None) -> str | None:
-    """Unless one is asked for: of the usual scores, the one that most runs have."""
+    """Return the metric that was asked for, or else the usual score that most runs have."""
     names = [name for run in runs for name in run.curves]
     if asked and asked not in names:
         raise UserError(f"No run has the metric {asked}.{did_you_mean(asked, names)}")

@@ -42,15 +42,16 @@ _LABELS_AT_A_TIME = 1024
 
 
 def encoder_of(config: Config, source: Source | None, projects: bool = False) -> Network:
-    """Return the model without its classifier. A projection stays, unless it is declined."""
+    """Return the model without its classifier. `projects` keeps a projection that it has."""
     if source:
-        asked, own = config.model, source.card.model
-        kept = {"pre_logits": own.pre_logits, "projection": own.projection if projects else None}
-        kept |= {
-            f: getattr(asked, f)
-            for f in kept.keys() & asked.model_fields_set
-            if not getattr(asked, f)
+        asked, stored = config.model, source.card.model
+        kept = {
+            "pre_logits": stored.pre_logits,
+            "projection": stored.projection if projects else None,
         }
+        for name in kept.keys() & asked.model_fields_set:
+            if not getattr(asked, name):  # The user has turned this layer off.
+                kept[name] = getattr(asked, name)
         return build_model(source, config.model.without_head(**kept))
     if not config.from_scratch:
         raise UserError(
@@ -63,7 +64,7 @@ def encoder_of(config: Config, source: Source | None, projects: bool = False) ->
 def embed(
     config: Config, source: Source, paths: Sequence[str], output: Path, world: "World | None" = None
 ) -> None:
-    """With a `world`, all ranks call it together, and rank 0 writes."""
+    """Write each image's features to `output`. With a `world`, all ranks call it together."""
     samples = open_whole(paths, config.data)
     refuse(samples.problems)
     if is_labelled := has_labels(samples):
@@ -74,7 +75,7 @@ def embed(
     refuse(unfit_images(samples))
     model = encoder_of(config, source, projects=True)
     width = model.config.projection or model.num_features
-    about = _about(samples, is_labelled) | {"model": _identity(model, config)}
+    metadata = _metadata(samples, is_labelled) | {"model": _identity(model, config)}
     model.to(device_of(world))
 
     def compute(batch: Batch) -> list[Tensor]:
@@ -82,27 +83,27 @@ def embed(
 
     with inference(config, device_of(world)) as precision:
         log.info("Encoding %s images in %s.", f"{len(samples):,}", precision)
-        outputs, lost = in_order(compute, samples, config, world), dict[int, str]()
+        outputs, undecodable = in_order(compute, samples, config, world), dict[int, str]()
         if world and not world.is_first:
-            list(outputs)  # it gets none
+            list(outputs)  # This rank computes its share, but only rank 0 receives any.
             return
         with staged(output) as draft, draft.open("wb") as file:
-            _write_start(file, samples, width, is_labelled, about)
-            for own, (features,), bad in outputs:
+            _write_start(file, samples, width, is_labelled, metadata)
+            for indices, (features,), bad in outputs:
                 if not features.isfinite().all():
                     raise UserError(
                         f"The features of {source.name} are not finite. Check data.mean and "
                         "data.std, or use an earlier checkpoint."
                     )
-                features[[sample - own[0] for sample in bad]] = math.nan
-                lost |= bad
-                refuse(too_many_undecodable(samples, lost) if bad else [])
+                features[[sample - indices[0] for sample in bad]] = math.nan
+                undecodable |= bad
+                refuse(too_many_undecodable(samples, undecodable) if bad else [])
                 file.write(features.numpy().tobytes())
             file.writelines(_keys(samples))
             file.flush()
             os.fsync(file.fileno())
-    log_remarks([], [samples.undecodable(sample, why) for sample, why in lost.items()])
-    rest = f", with NaN for {len(lost):,} that can't be decoded" * bool(lost)
+    log_remarks([], [samples.undecodable(sample, why) for sample, why in undecodable.items()])
+    rest = f", with NaN for {len(undecodable):,} that can't be decoded" if undecodable else ""
     log.info("Wrote %s x %d features to %s%s.", f"{len(samples):,}", width, output, rest)
 
 
@@ -111,38 +112,42 @@ def _identity(model: Network, config: Config) -> str:
     return text_checksum(f"{checksum_of_all(model.state_dict())} {settings}".encode())
 
 
-def _about(samples: Dataset, is_labelled: bool) -> dict[str, str]:
+def _metadata(samples: Dataset, is_labelled: bool) -> dict[str, str]:
     runs = groupby(map(samples.file_of, range(len(samples))))
-    about = {"format": "pt", "embeddings_version": str(_VERSION)}
-    about["files"] = json.dumps([[name, sum(1 for _ in rows)] for name, rows in runs])
+    metadata = {"format": "pt", "embeddings_version": str(_VERSION)}
+    metadata["files"] = json.dumps([[name, sum(1 for _ in rows)] for name, rows in runs])
     labels = {"task": samples.task, "class_names": json.dumps(samples.class_names)}
-    return about | labels if is_labelled else about
+    return metadata | labels if is_labelled else metadata
 
 
 def _keys(samples: Dataset) -> Iterator[bytes]:
-    """A JSON list. In the header, which is limited to 100 MB, a few million wouldn't fit."""
+    """Yield the keys as a JSON list. Millions wouldn't fit in the header's limit of 100 MB."""
     for sample in range(len(samples)):
         yield (b"," if sample else b"[") + json.dumps(samples.key(sample)).encode()
     yield b"]"
 
 
 def _write_start(
-    file: IO[bytes], samples: Dataset, width: int, is_labelled: bool, about: dict[str, str]
+    file: IO[bytes], samples: Dataset, width: int, is_labelled: bool, metadata: dict[str, str]
 ) -> None:
-    """The header and the labels. safetensors' own writer needs all the tensors in memory."""
-    count, like = len(samples), samples.targets(np.arange(1))
-    labels = "I64" if like.ndim == 1 else "F32", like.itemsize, [count, *like.shape[1:]]
+    """Write the header and the labels. safetensors' own writer needs all tensors in memory."""
+    count, first_label = len(samples), samples.targets(np.arange(1))
+    labels = (
+        "I64" if first_label.ndim == 1 else "F32",
+        first_label.itemsize,
+        [count, *first_label.shape[1:]],
+    )
     tensors = {"labels": labels} if is_labelled else {}
     tensors["features"] = "F32", 4, [count, width]
     tensors["keys"] = "U8", 1, [sum(map(len, _keys(samples)))]
-    header, end = dict[str, object](__metadata__=about), 0
+    header, end = dict[str, object](__metadata__=metadata), 0
     for name, (dtype, size, shape) in tensors.items():
         start, end = end, end + size * math.prod(shape)
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
-    for start in range(0, count * is_labelled, _LABELS_AT_A_TIME):
+    for start in range(0, count if is_labelled else 0, _LABELS_AT_A_TIME):
         file.write(
             samples.targets(np.arange(start, min(count, start + _LABELS_AT_A_TIME))).tobytes()
         )
@@ -150,7 +155,7 @@ def _write_start(
 
 @dataclass(frozen=True)
 class Embeddings:
-    """A file with one class for each sample: ours, or anyone's with those two tensors."""
+    """A safetensors file of `features` and one of `labels` for each row, from any program."""
 
     path: Path
     width: int
@@ -162,8 +167,8 @@ class Embeddings:
     def open(cls, path: Path) -> Self:
         try:
             with safe_open(path, "pt") as file:
-                about, names = file.metadata() or {}, file.keys()
-                if int(about.get("embeddings_version", _VERSION)) > _VERSION:
+                metadata, names = file.metadata() or {}, file.keys()
+                if int(metadata.get("embeddings_version", _VERSION)) > _VERSION:
                     raise ValueError("it is from a newer vitscale. Upgrade to open it")
                 if lacking := {"features", "labels"}.difference(names):
                     raise ValueError(f"it has no {min(lacking)}. Embed labelled data")
@@ -172,15 +177,15 @@ class Embeddings:
                 raise ValueError("it hasn't one class for each sample")
             if len(shape) != 2 or not 0 < len(labels) == shape[0]:
                 raise ValueError(f"it has {len(labels):,} labels for features of shape {shape}")
-            class_names = parse_json(about.get("class_names", "null").encode())
+            class_names = parse_json(metadata.get("class_names", "null").encode())
             if not 0 <= labels.min() <= labels.max() < len(class_names or range(MAX_CLASSES)):
                 raise ValueError("its labels are out of range")
         except (OSError, SafetensorError, ValueError, TypeError) as error:
             raise UserError(f"Can't score {path}: {error}.") from error
-        return cls(path, shape[1], labels.long().clone(), class_names, about.get("model"))
+        return cls(path, shape[1], labels.long().clone(), class_names, metadata.get("model"))
 
     def parts(self, rows: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-        """Features and labels. It is opened for each part, or all of it would stay resident."""
+        """Yield features and labels. The file is reopened each time, or it would stay resident."""
         for start in range(0, len(self.labels), rows):
             with safe_open(self.path, "pt") as file:
                 features = file.get_slice("features")[start : min(start + rows, len(self.labels))]

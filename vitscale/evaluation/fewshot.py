@@ -47,18 +47,20 @@ def probe_source(
 def _save(
     path: Path, sets: dict[str, Dataset], features: dict[str, Features], world: World
 ) -> None:
-    ranks = world.on_all(lambda: {name: [t.cpu() for t in own] for name, own in features.items()})
+    ranks = world.on_all(
+        lambda: {name: [t.cpu() for t in local] for name, local in features.items()}
+    )
 
     def write() -> None:
         tensors: dict[str, Tensor] = {}
-        about = {"format_version": "1", "class_names": json.dumps(sets["train"].class_names)}
+        metadata = {"format_version": "1", "class_names": json.dumps(sets["train"].class_names)}
         for name, samples in sets.items():
             whole = Features(*map(torch.cat, zip(*(rank[name] for rank in ranks), strict=True)))
             tensors |= {f"{name}_features": whole.values, f"{name}_labels": whole.labels}
-            about[f"{name}_keys"] = json.dumps([samples.key(n) for n in whole.samples.tolist()])
+            metadata[f"{name}_keys"] = json.dumps([samples.key(n) for n in whole.samples.tolist()])
         try:
             with staged(path) as draft:
-                write_tensor_file(draft, tensors, about)
+                write_tensor_file(draft, tensors, metadata)
         except OSError as error:
             raise UserError(f"Can't write the features to {path}: {error.strerror}.") from error
 

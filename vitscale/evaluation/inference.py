@@ -16,6 +16,8 @@ from vitscale.data.pipeline.loader import Loader
 from vitscale.data.pipeline.views import ViewsOf
 from vitscale.data.sample import Batch
 from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sets.vetting import undecodable_allowed
+from vitscale.errors import UserError
 from vitscale.runtime.launcher import placement
 
 if TYPE_CHECKING:
@@ -26,7 +28,7 @@ MICRO_BATCH_SIZE = 64
 
 @contextmanager
 def inference(config: Config, device: torch.device) -> Iterator[str]:
-    """In the DeepSpeed JSON's precision, which it names. bf16 has too few digits for values."""
+    """Run without gradients in the JSON's precision, and yield its name. Regression needs fp32."""
     in_bf16 = precision_of(config.ds_config, on_gpu=device.type == "cuda") != "fp32"
     in_bf16 &= config.data.task != "regression"
     with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=in_bf16):
@@ -52,17 +54,27 @@ def open_loaders(
     return loaders
 
 
+def limit_undecodable(lost: int, total: int, fraction: float | None, where: str) -> None:
+    """Raise if all of a set's images are undecodable, or more than data.max_undecodable allows."""
+    if lost > (allowed := min(total - 1, undecodable_allowed(total, fraction))):
+        raise UserError(
+            f"{lost:,} of the {total:,} images of {where} can't be decoded, and "
+            f"data.max_undecodable allows {allowed:,}. Convert or remove them, or raise "
+            "--data.max_undecodable."
+        )
+
+
 class Outputs(NamedTuple):
-    """Of neighbouring samples."""
+    """The results for a run of consecutive samples."""
 
     samples: Sequence[int]
     columns: list[Any]  # Each is a list or a tensor on the host, with a row for each sample.
-    bad: dict[int, str]  # why a sample can't be decoded
+    bad: dict[int, str]  # It has the reason for each sample that can't be decoded.
 
 
 @contextmanager
 def launched_world() -> Iterator["World | None"]:
-    """A lone process needs none, and so is spared the import of DeepSpeed."""
+    """Join the launcher's ranks. A lone process gets None, and avoids importing DeepSpeed."""
     if placement().ranks == 1:
         yield None
         return
@@ -83,7 +95,7 @@ def in_order(
     config: Config,
     world: "World | None",
 ) -> Iterator[Outputs]:
-    """All ranks go through it together, and rank 0 gets all. Without a world it works alone."""
+    """Yield `compute`'s outputs in the samples' order. All ranks call it, and rank 0 gets all."""
     rank, ranks = (world.rank, world.ranks) if world else (0, 1)
     size = config.train.micro_batch_size or MICRO_BATCH_SIZE
     batches = EvalBatches(samples, config, BatchShard(rank, ranks, size, 1), in_turns=True)
@@ -93,8 +105,8 @@ def in_order(
             columns = (column[: batch.counted] for column in compute(batch))
             tensors = [each.cpu() if isinstance(each, Tensor) else each for each in columns]
             bad = {image.sample: image.reason for image in batch.bad}
-            found: list[Any] = [Outputs(batch.samples, tensors, bad)]
+            gathered: list[Any] = [Outputs(batch.samples, tensors, bad)]
             if world and ranks > 1:
-                own, found = found[0], [None] * (ranks if world.is_first else 0)
-                dist.gather_object(own, found or None, group=world.host_group)
-            yield from (each for each in found if each.samples)
+                local, gathered = gathered[0], [None] * (ranks if world.is_first else 0)
+                dist.gather_object(local, gathered or None, group=world.host_group)
+            yield from (each for each in gathered if each.samples)

@@ -34,13 +34,13 @@ from vitscale.weights.sources import Source
 log = logging.getLogger(__name__)
 
 
-class Attending(NamedTuple):
+class AttentionSummary(NamedTuple):
     distances: Tensor  # (images, blocks, heads): how far a patch attends on average, in pixels
     rollout: Tensor  # (images, rows, columns): each patch's weight in what is classified
 
 
 def filter_components(model: Network, count: int) -> Tensor:
-    """(count, 3, side, side): the principal components of the filters that see the pixels."""
+    """Return the principal components (count, 3, side, side) of the first convolution's filters."""
     filters = next(m for m in model.modules() if isinstance(m, nn.Conv2d)).weight
     centred = filters.flatten(1) - filters.flatten(1).mean(dim=0)
     components = torch.linalg.svd(centred, full_matrices=False).Vh[:count]
@@ -48,9 +48,9 @@ def filter_components(model: Network, count: int) -> Tensor:
 
 
 def position_similarity(model: VisionTransformer) -> Tensor | None:
-    """(rows, columns, rows, columns): the cosine between each two patches' position embeddings.
+    """Return the cosines (rows, columns, rows, columns) between patches' position embeddings.
 
-    With relative positions, the first block's embedding of their offset against that of none.
+    With relative positions, the first block's embedding of each offset is compared with offset 0's.
     """
     grid = model.config.grid
     if model.config.positions == "relative":
@@ -63,8 +63,8 @@ def position_similarity(model: VisionTransformer) -> Tensor | None:
     return (directions @ directions.T).view(*grid, *grid)
 
 
-def follow_attention(model: VisionTransformer, images: Tensor) -> Attending:
-    """Rollout (Abnar and Zuidema, arXiv 2005.00928) multiplies the blocks' mean attention."""
+def follow_attention(model: VisionTransformer, images: Tensor) -> AttentionSummary:
+    """Measure attention distances, and rollout (Abnar and Zuidema, arXiv 2005.00928)."""
     config, device = model.config, images.device
     centres = config.patch_size * torch.cartesian_prod(*map(torch.arange, config.grid)).float()
     pixels_apart = (centres[:, None] - centres).norm(dim=-1).to(device)
@@ -75,27 +75,27 @@ def follow_attention(model: VisionTransformer, images: Tensor) -> Attending:
         # A prefix token is at no distance, so a patch's attention to it is left out.
         between_patches = F.normalize(weights[..., patches, patches], p=1, dim=-1)
         distances.append((between_patches * pixels_apart).sum(dim=-1).mean(dim=-1))
-        flow = (weights.mean(dim=1) + identity) / 2 @ flow  # half passes by the residual
+        flow = (weights.mean(dim=1) + identity) / 2 @ flow  # Half takes the residual path.
     token, mean = flow[:, 0], flow[:, patches].mean(dim=1)
     if model.attn_pool is not None:
         weights = model.attn_pool.weights(model.patch_tokens(model.forward_features(images)))
         pooled = (weights @ flow[:, patches]).mean(dim=1)
     else:
         pooled = {"token": token, "mean": mean, "token_and_mean": (token + mean) / 2}[config.pool]
-    return Attending(torch.stack(distances, dim=1), pooled[:, patches].unflatten(1, config.grid))
+    return AttentionSummary(
+        torch.stack(distances, dim=1), pooled[:, patches].unflatten(1, config.grid)
+    )
 
-
-# All the figures that a model has, and their numbers, in one folder.
 
 _FIGURES = {"filters", "positions", "attention_distance", "rollout"}
-_COMPONENTS, _IMAGES_MEASURED, _IMAGES_SHOWN = 28, 128, 24  # the first two are the paper's
+_COMPONENTS, _IMAGES_MEASURED, _IMAGES_SHOWN = 28, 128, 24  # The first two are the ViT paper's.
 
 
 @torch.no_grad()
 def inspect(
     config: Config, source: Source, paths: list[Path], folder: Path, overwrite: bool = False
 ) -> Iterator[Path]:
-    """Yields each file that it writes. In fp32, on a GPU if there is one."""
+    """Write a model's figures and their numbers to `folder`, and yield each file. It uses fp32."""
     outputs = [folder / "inspection.json", *(folder / f"{name}.png" for name in sorted(_FIGURES))]
     claim_outputs(config, outputs, overwrite, paths)
     if len(paths) > _IMAGES_MEASURED:
@@ -110,20 +110,21 @@ def inspect(
     if isinstance(model, VisionTransformer):
         if (similarity := position_similarity(model)) is not None:
             drawn["positions"] = plots.draw_positions(similarity.cpu().numpy())
-        # One at a time: at a high resolution, a single block's maps are large.
-        each = [follow_attention(model, normalised([p], config.data, device)) for p in pixels]
-        attending = Attending(*(torch.cat(parts).cpu() for parts in zip(*each, strict=True)))
-        distances, rollout = attending.distances.mean(dim=0).numpy(), attending.rollout.numpy()
+        # Images go one at a time, since at a high resolution, the maps are large.
+        summaries = [follow_attention(model, normalised([p], config.data, device)) for p in pixels]
+        attention = AttentionSummary(
+            *(torch.cat(parts).cpu() for parts in zip(*summaries, strict=True))
+        )
+        distances, rollout = attention.distances.mean(dim=0).numpy(), attention.rollout.numpy()
         drawn["attention_distance"] = plots.draw_distances(distances, len(pixels))
         drawn["rollout"] = plots.draw_rollout(pixels[:_IMAGES_SHOWN], rollout[:_IMAGES_SHOWN])
         numbers |= {"attention_distance": distances.tolist(), "rollout": rollout.tolist()}
     if "positions" not in drawn:
-        log.info(
-            "It has no %s to draw.", "positions" if len(drawn) > 1 else "positions or attention"
-        )
+        missing = "positions" if len(drawn) > 1 else "positions or attention"
+        log.info("The model has no %s to draw.", missing)
 
     try:
-        for name in _FIGURES - drawn.keys():  # or another model's would pass for this one's
+        for name in _FIGURES - drawn.keys():  # Remove what an earlier model left here.
             (folder / f"{name}.png").unlink(missing_ok=True)
         for name, figure in drawn.items():
             plots.save(figure, folder / f"{name}.png")
@@ -140,11 +141,8 @@ def _pixels(path: Path, config: Config) -> np.ndarray:
     return pixels
 
 
-# Image files that are in no shard, as a model takes them.
-
-
 def find_images(paths: Sequence[Path]) -> list[Path]:
-    """A folder stands for the images in it, at any depth."""
+    """Return the image files. A folder stands for the images in it, at any depth."""
     images = []
     for path in paths:
         try:
@@ -160,7 +158,7 @@ def find_images(paths: Sequence[Path]) -> list[Path]:
 
 
 def load_pixels(path: Path, config: Config) -> np.ndarray | str:
-    """uint8 (height, width, 3), or the reason why there are none."""
+    """Return the evaluation view, uint8 (height, width, 3), or why the file can't be decoded."""
     try:
         image = decode(at_white_level(read_image_file(path), config.data.white_level))
     except (Undecodable, OSError) as reason:
@@ -169,5 +167,5 @@ def load_pixels(path: Path, config: Config) -> np.ndarray | str:
 
 
 def normalised(pixels: Sequence[np.ndarray], data: DataConfig, device: torch.device) -> Tensor:
-    """(batch, 3, height, width)"""
+    """Return the images as the model takes them: normalised (batch, 3, height, width)."""
     return normaliser(data, device)(torch.from_numpy(np.stack(pixels)).to(device).float())

@@ -36,7 +36,7 @@ def fit_logistic(
     iterations: int = ITERATIONS,
     is_sharded: bool = False,
 ) -> Logistic:
-    """`start` is like its weights. If the samples are sharded, all ranks call it together."""
+    """Fit the probe from the weights `start`. If `is_sharded`, all ranks call it together."""
     moments = start.new_zeros(3, start.shape[1] - 1, dtype=torch.float64)
     for features, _ in parts():
         moments += torch.stack([features.double().pow(power).sum(dim=0) for power in range(3)])
@@ -51,10 +51,12 @@ def fit_logistic(
     def loss_and_gradient() -> Tensor:
         weights.grad, loss = torch.zeros_like(weights), moments.new_zeros(())
         for features, labels in parts():
-            (own := F.cross_entropy(model(features), labels, reduction="sum") / count).backward()
-            loss += own.detach()
-        for each in (loss, weights.grad) if is_sharded else ():
-            dist.all_reduce(each)
+            part_loss = F.cross_entropy(model(features), labels, reduction="sum") / count
+            part_loss.backward()
+            loss += part_loss.detach()
+        if is_sharded:
+            dist.all_reduce(loss)
+            dist.all_reduce(weights.grad)
         slopes = weights.detach()[:, :-1]
         weights.grad[:, :-1] += penalty / count * slopes
         return loss + penalty / count * slopes.double().square().sum() / 2
@@ -63,8 +65,8 @@ def fit_logistic(
     def goes_on(leader_does: bool = False) -> bool:
         if not is_sharded:
             return leader_does
-        for each in (flag := start.new_tensor(leader_does)), weights.detach():
-            dist.broadcast(each, 0)
+        dist.broadcast(flag := start.new_tensor(leader_does), 0)
+        dist.broadcast(weights.detach(), 0)
         return bool(flag)
 
     def lead() -> Tensor:

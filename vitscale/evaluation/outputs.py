@@ -1,4 +1,4 @@
-"""The files that a command reads, which none of its outputs may replace."""
+"""Keeping a command's outputs from replacing the files that it reads."""
 
 import os
 from collections.abc import Iterable
@@ -13,7 +13,13 @@ from vitscale.data.sources.side_files import MANIFEST
 from vitscale.store.atomic import refuse_to_overwrite
 from vitscale.store.run_folder import BEST
 
-_OF_A_MODEL = "model*.safetensors", "part-*.safetensors", "*.bin", "*config.json", "checkpoint.json"
+_MODEL_FILES = (
+    "model*.safetensors",
+    "part-*.safetensors",
+    "*.bin",
+    "*config.json",
+    "checkpoint.json",
+)
 
 
 def claim_outputs(
@@ -22,7 +28,7 @@ def claim_outputs(
     overwrite: bool,
     given: Iterable[str | Path] = (),
 ) -> None:
-    """Apply the rule for outputs to a command that reads what `config` names, and `given`."""
+    """Refuse an output that is an input of `config` or `given`, or exists without `overwrite`."""
     data, named = config.data, by_name((*config.eval.sets, *config.eval.set_labels))
     sets = [*data.train, *data.val, *config.fewshot.train, *config.fewshot.val, *given]
     sets += [path for paths in named.values() for path in paths]
@@ -31,7 +37,7 @@ def claim_outputs(
     for output in filter(None, outputs):
         name, inputs = output.name, [*sets, *tables, model, config.ds_config, *config.plugins]
         is_data = has_image_suffix(name) or is_metadata(name) or name == MANIFEST
-        is_of_model = name == MANIFEST or any(map(output.match, _OF_A_MODEL))
+        is_of_model = name == MANIFEST or any(map(output.match, _MODEL_FILES))
         # A pattern may name a shard without naming its folder.
         is_read = is_shard_name(name) or _is_within(output, sets if is_data else ())
         if is_read or _is_within(output, [model] if model and is_of_model else ()):
@@ -40,5 +46,5 @@ def claim_outputs(
 
 
 def _is_within(path: Path, folders: Iterable[str | Path]) -> bool:
-    places = (os.path.realpath(os.path.expanduser(folder)) for folder in folders)  # noqa: PTH111
-    return any(map(path.resolve().is_relative_to, places))
+    resolved = (os.path.realpath(os.path.expanduser(folder)) for folder in folders)  # noqa: PTH111
+    return any(map(path.resolve().is_relative_to, resolved))

@@ -36,7 +36,7 @@ def draw_filters(components: np.ndarray) -> Figure:
 
 
 def draw_positions(similarity: np.ndarray) -> Figure:
-    """A tile for each patch, where that patch is, which shows its likeness to all the others."""
+    """Draw a tile at each patch's position, which shows its similarity to all the others."""
     rows, columns = similarity.shape[:2]
     figure = _figure("Similarity of the position embeddings", 7, 6)
     framed = np.pad(similarity, ((0, 0), (0, 0), (0, 1), (0, 1)), constant_values=np.nan)
@@ -60,7 +60,7 @@ def draw_distances(distances: np.ndarray, images: int) -> Figure:
 
 
 def draw_rollout(pixels: Sequence[np.ndarray], rollout: np.ndarray) -> Figure:
-    """Each image, and under it the same, lit from its least attended patch to its most."""
+    """Draw each image, and under it a copy that is brighter where it gets more attention."""
     columns, rows = min(len(pixels), _IMAGES_IN_A_ROW), math.ceil(len(pixels) / _IMAGES_IN_A_ROW)
     figure = _figure("Attention rollout", max(3, 1.6 * columns), 3.2 * rows + 0.4)
     for number, (image, weights) in enumerate(zip(pixels, rollout, strict=True)):
@@ -106,11 +106,11 @@ def against_data(runs: Sequence[Experiment], metric: str) -> Figure:
 def _plot(
     runs: Sequence[Experiment], points: Points, pooled: Sequence[str], x_label: str, metric: str
 ) -> Figure:
-    """Runs that differ only in the `pooled` settings share a line, through their mean."""
+    """Plot the runs. Those that differ only in `pooled` settings share a line, at their mean."""
     runs = [run for run in runs if metric in run.curves]
-    telling = [n for n in differences(runs) if n not in pooled and (n in _NAMES or not is_free(n))]
+    varied = [n for n in differences(runs) if n not in pooled and (n in _NAMES or not is_free(n))]
     lines: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for run, label in zip(runs, _labels(runs, telling), strict=True):
+    for run, label in zip(runs, _labels(runs, varied), strict=True):
         for x, y in points(run).items():
             lines[label][x].append(y)
 
@@ -127,7 +127,7 @@ def _plot(
 
 
 def _labels(runs: Sequence[Experiment], settings: list[str]) -> list[str]:
-    """From as few of the settings as tell the runs apart."""
+    """Label each run with as few of the settings as tell the runs apart."""
 
     def kinds(names: list[str]) -> int:
         return len({str([run.settings[name] for name in names]) for run in runs})

@@ -44,16 +44,16 @@ class Guess:
     index: int
     label: str
     probability: float | None
-    value: float | None = None  # in its place, from a head with no activation
+    value: float | None = None  # A head with no activation gives this, and no probability.
 
 
 @dataclass(frozen=True)
 class Prediction:
     path: str
     top: list[Guess]
-    error: str | None = None  # why there is none
-    shard: str | None = None  # if the image is in one
-    label: str | None = None  # the data's own, if it has labels
+    error: str | None = None  # It says why the image can't be decoded.
+    shard: str | None = None  # It is set if the image is in a shard.
+    label: str | None = None  # It is the true label, if the data has labels.
     result: Any = None  # A plug-in's head may give this in place of `top`.
 
 
@@ -64,7 +64,7 @@ def predict(
     top: int,
     world: "World | None" = None,
 ) -> Iterator[Prediction]:
-    """In fp32, on a GPU if there is one. With a `world`, rank 0 gets them all."""
+    """Yield each image's prediction, computed in fp32. With a `world`, rank 0 gets them all."""
     source.require_head()
     sets = list(_open(inputs, config.data))
     refuse([p for samples in sets for p in unfit_images(samples, may_be_undecodable=True)])
@@ -92,7 +92,7 @@ def predict(
         is_labelled = has_labels(samples)
         for numbers, columns, bad in in_order(compute, samples, config, world):
             for sample, result, is_finite in zip(numbers, *columns, strict=True):
-                path, shard = _whereabouts(samples, sample)
+                path, shard = _path_and_shard(samples, sample)
                 label = samples.label_text(sample) if is_labelled else None
                 if sample in bad:
                     yield Prediction(path, [], bad[sample], shard, label)
@@ -112,7 +112,7 @@ def gives_logits(model: ModelConfig) -> bool:
 
 
 def ranking(outputs: Tensor, model: ModelConfig, top: int) -> tuple[Tensor, Tensor]:
-    """The likeliest classes and their probabilities. Values have no order, so all are given."""
+    """Return the likeliest classes and their probabilities, or all of a regression's values."""
     if model.activation == "none":
         return torch.arange(model.classes).expand_as(outputs), outputs
     probabilities = outputs.sigmoid() if model.activation == "sigmoid" else outputs.softmax(dim=1)
@@ -121,7 +121,7 @@ def ranking(outputs: Tensor, model: ModelConfig, top: int) -> tuple[Tensor, Tens
 
 
 def has_labels(samples: Dataset) -> bool:
-    """For a command that can do without them. Those that the user has named must be sound."""
+    """Return whether the set has usable labels. Raise if those that the user named are faulty."""
     problems = samples.label_problems + samples.problems
     if samples.spec.table or samples.spec.label_field:
         refuse(samples.label_problems)
@@ -130,10 +130,10 @@ def has_labels(samples: Dataset) -> bool:
 
 def _open(inputs: Sequence[str | Image.Image], data: DataConfig) -> Iterator[Dataset]:
     def is_one_image(given: str | Image.Image) -> bool:
-        is_of_shards = isinstance(given, str) and (
-            is_shard_name(given) or is_parquet_name(given) or given.endswith(".json")
-        )
-        return not isinstance(given, str) or (os.path.isfile(given) and not is_of_shards)  # noqa: PTH113
+        if not isinstance(given, str):
+            return True
+        names_a_set = is_shard_name(given) or is_parquet_name(given) or given.endswith(".json")
+        return os.path.isfile(given) and not names_a_set  # noqa: PTH113
 
     for are_images, group in groupby(inputs, is_one_image):
         if are_images:
@@ -144,7 +144,7 @@ def _open(inputs: Sequence[str | Image.Image], data: DataConfig) -> Iterator[Dat
 
 
 def open_whole(paths: Sequence[str], data: DataConfig) -> Dataset:
-    """Folders of images, with all that is in them, or shards."""
+    """Open shards, or folders with all the images in them, whatever their splits."""
     spec = SetSpec.of(data, "val", paths).with_own_table(data.labels)
     if all(map(holds_loose_images, paths)):
         return Dataset.of(ImageFolders(spec, whole=True), spec)
@@ -153,14 +153,14 @@ def open_whole(paths: Sequence[str], data: DataConfig) -> Dataset:
     return samples
 
 
-def _whereabouts(samples: Dataset, sample: int) -> tuple[str, str | None]:
+def _path_and_shard(samples: Dataset, sample: int) -> tuple[str, str | None]:
     if isinstance(source := samples.source, ImageFolders):
         return str(source.path_of(sample)), None
     return samples.key(sample), None if isinstance(source, _Images) else samples.file_of(sample)
 
 
 class _Images(DataSource):
-    """Files that are named one by one, or PIL images."""
+    """A source of image files that are named one by one, or of PIL images."""
 
     def __init__(self, images: list[str | Image.Image], spec: SetSpec) -> None:
         super().__init__(spec.paths, spec.data, spec.role)
@@ -192,15 +192,13 @@ def prediction_rows(
     titles = guess_titles(names, min(top, len(names)), is_regression)
     titles = ["path", "shard", "label", *(titles if gives_logits(config.model) else ["result"])]
 
-    def row(each: Prediction) -> list[str]:
-        classes, values = (
-            [g.index for g in each.top],
-            [g.probability or g.value or 0 for g in each.top],
-        )
+    def row(item: Prediction) -> list[str]:
+        classes = [guess.index for guess in item.top]
+        values = [guess.probability or guess.value or 0 for guess in item.top]
         guesses = guess_cells(names, classes, values, is_regression)
-        if each.result is not None:
-            guesses = [json.dumps(each.result)]
-        return [each.path, each.shard or "", each.label or "", *guesses]
+        if item.result is not None:
+            guesses = [json.dumps(item.result)]
+        return [item.path, item.shard or "", item.label or "", *guesses]
 
     with csv_rows(path, titles) as write:
         yield lambda prediction: write(row(prediction))
@@ -209,7 +207,7 @@ def prediction_rows(
 def guess_titles(names: Sequence[str], top: int, is_regression: bool) -> list[str]:
     if is_regression:
         return [f"predicted_{name}" for name in names]
-    return [f"{title}_{place}" for place in range(1, top + 1) for title in ("class", "probability")]
+    return [f"{title}_{rank}" for rank in range(1, top + 1) for title in ("class", "probability")]
 
 
 def guess_cells(
@@ -222,7 +220,7 @@ def guess_cells(
 
 @contextmanager
 def csv_rows(path: Path, titles: list[str]) -> Iterator[Callable[[Sequence[str]], None]]:
-    """A function that writes a row. The file appears once it is whole."""
+    """Yield a function that writes a row, padded to the titles. The file appears once whole."""
     try:
         with (
             staged(path) as draft,
@@ -238,8 +236,7 @@ def csv_rows(path: Path, titles: list[str]) -> Iterator[Callable[[Sequence[str]]
 
 
 def _as_text(cell: str) -> str:
-    """A spreadsheet would run it as a formula, unless it starts with an apostrophe."""
-    is_formula = re.match(r"[\t\r]|\s*[-=+@]", cell) and not re.fullmatch(
-        r"-[\d.]+(e[-+]\d+)?", cell
-    )
+    """Put an apostrophe before a cell that a spreadsheet would run as a formula."""
+    is_number = re.fullmatch(r"-[\d.]+(e[-+]\d+)?", cell)
+    is_formula = re.match(r"[\t\r]|\s*[-=+@]", cell) and not is_number
     return f"'{cell}" if is_formula else cell

@@ -37,33 +37,33 @@ small { color: #666 }
 
 
 class Outcomes(NamedTuple):
-    """Of all samples, in order."""
+    """The predictions and losses of all samples, in order."""
 
     classes: np.ndarray  # (samples, top): the likeliest first, or a regression's outputs
     values: np.ndarray  # their probabilities, or the predicted values
     losses: np.ndarray
-    bad: dict[int, str]  # why a sample can't be decoded
+    bad: dict[int, str]  # It has the reason for each sample that can't be decoded.
 
     @property
-    def sound(self) -> np.ndarray:
+    def predicted(self) -> np.ndarray:
         """The samples that have a prediction."""
         return np.setdiff1d(np.flatnonzero(np.isfinite(self.values).all(axis=1)), list(self.bad))
 
 
 def details_of(samples: Dataset, outcomes: Outcomes, names: list[str]) -> dict[str, Any]:
-    """For one class an image: the top class's calibration, and the confusions."""
-    sound = outcomes.sound
-    labels, guesses = samples.classes_of(sound), outcomes.classes[sound, 0]
-    confidences = outcomes.values[sound, 0].astype(np.float64)
-    places = np.searchsorted(np.linspace(0, 1, _BINS + 1)[1:-1], confidences)
-    counts, right, sure = (np.bincount(places, w) for w in (None, labels == guesses, confidences))
+    """Return the top class's calibration and the confusions, for a single-label set."""
+    predicted = outcomes.predicted
+    labels, guesses = samples.classes_of(predicted), outcomes.classes[predicted, 0]
+    confidences = outcomes.values[predicted, 0].astype(np.float64)
+    bin_of = np.searchsorted(np.linspace(0, 1, _BINS + 1)[1:-1], confidences)
+    counts, right, sure = (np.bincount(bin_of, w) for w in (None, labels == guesses, confidences))
     bins = [
         {"confidence": 100 * s / count, "accuracy": 100 * r / count, "samples": count}
         for count, r, s in zip(counts.tolist(), right.tolist(), sure.tolist(), strict=True)
         if count
     ]
     pairs = Counter(zip(labels.tolist(), guesses.tolist(), strict=True))
-    error = 100 * float(np.abs(right - sure).sum()) / max(1, len(sound))
+    error = 100 * float(np.abs(right - sure).sum()) / max(1, len(predicted))
     return {
         "calibration": {"expected_error": error, "bins": bins},
         "confusions": [
@@ -113,14 +113,14 @@ def _classes(classes: list[dict[str, Any]], is_regression: bool) -> str:
     rows.sort(key=lambda row: row["f1"])
     whole = f"<details><summary>All {len(rows):,} classes</summary>{_table(rows)}</details>"
     start = "<h2>Classes</h2><p>In percent, with the lowest F1 first.</p>"
-    return start + _table(rows[:_ROWS_SHOWN]) + whole * (len(rows) > _ROWS_SHOWN)
+    return start + _table(rows[:_ROWS_SHOWN]) + (whole if len(rows) > _ROWS_SHOWN else "")
 
 
 def _confusions(
     samples: Dataset, names: list[str], outcomes: Outcomes, commonest: list[dict[str, Any]]
 ) -> str:
-    sound = outcomes.sound
-    labels, guesses = samples.classes_of(sound), outcomes.classes[sound, 0]
+    predicted = outcomes.predicted
+    labels, guesses = samples.classes_of(predicted), outcomes.classes[predicted, 0]
     pairs = Counter(zip(labels.tolist(), guesses.tolist(), strict=True))
     totals, occurring = Counter(labels.tolist()), sorted({n for pair in pairs for n in pair})
     page, shown = ["<h2>Confusions</h2><p>A row is a label, and a column a guess.</p>"], occurring
@@ -128,7 +128,7 @@ def _confusions(
         confused = (n for pair, _ in pairs.most_common() if pair[0] != pair[1] for n in pair)
         shown = list(dict.fromkeys(confused))[:_CLASSES_IN_MATRIX]
         page.append(_map(labels, guesses, len(names)))
-        page.append(f"<p>The {len(shown)} classes that are confused most:</p>" * bool(shown))
+        page.append(f"<p>The {len(shown)} classes that are confused most:</p>" if shown else "")
 
     def cell(label: int, guess: int) -> str:
         count, colour = pairs[label, guess], "30,140,70" if label == guess else "220,60,40"
@@ -144,17 +144,17 @@ def _confusions(
 
 
 def _map(labels: np.ndarray, guesses: np.ndarray, classes: int) -> str:
-    """The whole matrix. Past a thousand classes, neighbours share a pixel."""
+    """Draw the whole confusion matrix. Past a thousand classes, neighbours share a pixel."""
     side = min(classes, _MAP_SIDE)
     counts = np.zeros((side, side))
     np.add.at(counts, (labels * side // classes, guesses * side // classes), 1)
-    shades = (counts / counts.sum(axis=1, keepdims=True).clip(1)) ** 0.25  # so that one shows
+    shades = (counts / counts.sum(axis=1, keepdims=True).clip(1)) ** 0.25  # A single sample shows.
     picture = Image.fromarray((255 * (1 - shades)).astype(np.uint8))
-    return f'<img class="map" alt="The confusion matrix" src="{_address(picture, "png")}">'
+    return f'<img class="map" alt="The confusion matrix" src="{_data_url(picture, "png")}">'
 
 
 def _mistakes(samples: Dataset, names: list[str], outcomes: Outcomes) -> str:
-    chosen, (classes, values, badness, _) = outcomes.sound, outcomes
+    chosen, (classes, values, badness, _) = outcomes.predicted, outcomes
     order = "With the highest loss first."
     if samples.task == "single_label":
         chosen = chosen[classes[chosen, 0] != samples.classes_of(chosen)]
@@ -171,7 +171,7 @@ def _mistakes(samples: Dataset, names: list[str], outcomes: Outcomes) -> str:
             guess = ", ".join(f"{names[n]} {value:.0%}" for n, value in likely or pairs[:1])
         label, key = samples.label_text(sample, names), samples.key(sample)
         return (
-            f'<figure><img alt="" src="{_address(picture, "jpeg")}"><figcaption>Label: '
+            f'<figure><img alt="" src="{_data_url(picture, "jpeg")}"><figcaption>Label: '
             f"{escape(label)}<br>Guess: {escape(guess)}<br><small>{escape(key)}</small>"
             "</figcaption></figure>"
         )
@@ -199,6 +199,6 @@ def _cell(value: Any, tag: str, is_name: bool = True) -> str:
     return f"<{opening}>{escape(value)}</{tag}>"
 
 
-def _address(picture: Image.Image, kind: str) -> str:
+def _data_url(picture: Image.Image, kind: str) -> str:
     picture.save(file := io.BytesIO(), kind)
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

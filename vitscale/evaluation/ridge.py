@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CONSTANT = 100.0  # a feature so large that its weight, the bias, is hardly penalised
+_CONSTANT = 100.0  # This feature is so large that its weight, the bias, is hardly penalised.
 
 
 class Ridge(NamedTuple):
@@ -25,9 +25,9 @@ def fit_ridge(
     labels: Tensor,
     classes: int,
     penalty: float,
-    total: Callable[[Tensor], Tensor] = lambda own: own,
+    total: Callable[[Tensor], Tensor] = lambda local: local,
 ) -> Ridge:
-    """`total` adds a tensor up over the ranks, each of which has some of the samples."""
+    """Fit the probe. `total` sums a tensor over the ranks, which each have some of the samples."""
     features = features.double()
     count = total(features.new_tensor(len(features)))
     mean = total(features.sum(dim=0)) / count
@@ -35,7 +35,7 @@ def fit_ridge(
     x = _design(features, mean, std)
     by_class = x.new_zeros(classes, x.shape[1]).index_add_(0, labels, x)
     gram = total(x.T @ x) + penalty * torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
-    # Not `solve`, which raises on a diverged model's NaN.
+    # `solve` would raise on a diverged model's NaN, which `solve_ex` passes through.
     return Ridge(mean, std, torch.linalg.solve_ex(gram, total(2 * by_class - x.sum(dim=0)).T)[0])
 
 

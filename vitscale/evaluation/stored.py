@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from vitscale.data.pipeline.device import lone_device
-from vitscale.data.sets.vetting import undecodable_allowed
 from vitscale.errors import UserError
 from vitscale.evaluation.embeddings import Embeddings
+from vitscale.evaluation.inference import limit_undecodable
 from vitscale.evaluation.logistic import fit_logistic
 from vitscale.evaluation.neighbours import are_hits, nearest, votes
 
-_QUERIES_AT_A_TIME, _ROWS_AT_A_TIME = 4096, 16_384  # their cosines take 256 MiB
+_QUERIES_AT_A_TIME, _ROWS_AT_A_TIME = 4096, 16_384  # Their cosines take 256 MiB.
 MOST_NEIGHBOURS = 1000
 
 
 def knn(
     train: Path, val: Path, counts: Sequence[int], max_undecodable: float | None = None
 ) -> dict[int, dict[str, float]]:
-    """The scores, by the number of neighbours."""
+    """Return the k-NN scores for each number of neighbours in `counts`."""
     if not counts or not 0 < min(counts) <= max(counts) <= MOST_NEIGHBOURS:
         raise UserError(f"k must be from 1 to {MOST_NEIGHBOURS:,}.")
     bank, queries, classes = _open(train, val)
@@ -29,9 +29,9 @@ def knn(
     hits: dict[int, list[Tensor]] = {k: [] for k in counts}
     for features, labels in queries.parts(_QUERIES_AT_A_TIME, lone_device()):
         cosines, found = nearest(features, _decoded(bank), max(counts))
-        for k, own in hits.items():
-            own.append(are_hits(votes(cosines[:, :k], found[:, :k], classes), labels))
-    return {k: _scores(own, queries, lost) for k, own in hits.items()}
+        for k, parts in hits.items():
+            parts.append(are_hits(votes(cosines[:, :k], found[:, :k], classes), labels))
+    return {k: _scores(parts, queries, lost) for k, parts in hits.items()}
 
 
 def linear_probe(
@@ -48,7 +48,7 @@ def linear_probe(
 
 
 def _open(*paths: Path) -> tuple[Embeddings, Embeddings, int]:
-    """With the second's classes numbered as the first's, and how many there are."""
+    """Open both files, with the second's classes numbered as the first's, and count the classes."""
     train, val = map(Embeddings.open, paths)
     if train.width != val.width:
         raise UserError(
@@ -74,16 +74,10 @@ def _open(*paths: Path) -> tuple[Embeddings, Embeddings, int]:
 
 def _count_undecodable(train: Embeddings, val: Embeddings, fraction: float | None) -> int:
     """Return how many of `val`'s rows have no features. Too many, in either file, are refused."""
-    for each in train, val:
-        parts = each.parts(_ROWS_AT_A_TIME, torch.device("cpu"))
+    for file in train, val:
+        parts = file.parts(_ROWS_AT_A_TIME, torch.device("cpu"))
         lost = sum(int((~features.sum(dim=1).isfinite()).sum()) for features, _ in parts)
-        total = len(each.labels)
-        if lost > (allowed := min(total - 1, undecodable_allowed(total, fraction))):
-            raise UserError(
-                f"{each.path} has no features for {lost:,} of its {total:,} images, which couldn't "
-                f"be decoded, and data.max_undecodable allows {allowed:,}. Convert or remove those "
-                "and embed again, or raise --data.max_undecodable."
-            )
+        limit_undecodable(lost, len(file.labels), fraction, f"the embedded set {file.path}")
     return lost
 
 

@@ -38,12 +38,12 @@ def create_objective(
     if load:
         load(model)
 
-    kind = objective_class(config)
-    objective = kind.__new__(kind)
+    cls = objective_class(config)
+    objective = cls.__new__(cls)
     vars(objective).update(total_steps=total_steps, _class_frequencies=class_frequencies)
     objective.__init__(model, config)
     if hidden := [name for name, _ in objective.named_children() if hasattr(Objective, name)]:
-        raise UserError(f"{kind.__name__}.{hidden[0]} is a name of Objective's. Rename the module.")
+        raise UserError(f"{cls.__name__}.{hidden[0]} is a name of Objective's. Rename the module.")
     for average, mark in averaged_modules(objective).items():
         average.load_state_dict(mark.source.state_dict())  # `__init__` may have changed the source.
     return objective.train()

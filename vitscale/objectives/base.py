@@ -45,12 +45,12 @@ _REPLACED_HOOKS = {
 class Scores(NamedTuple):
     """What an objective makes of a micro-batch."""
 
-    losses: Tensor  # Each sample has one (batch,).
+    losses: Tensor  # (batch,): a loss for each sample
     outputs: Any = None  # The evaluator gets these. Logits (batch, classes) give top-1 and top-5.
     metrics: Mapping[str, Tensor] = {}  # Each is (batch,), and its mean is logged.
     sums: Mapping[str, Tensor] = {}  # `after_step` gets each one's total over the global batch.
-    # It draws normalised images (n, 3, height, width) for the sinks. Only one rank calls it, so it
-    # may call no module.
+    # This draws normalised images (n, 3, height, width) for the sinks. Only one rank calls it, so
+    # it must not call a module, which in ZeRO stage 3 would wait for the others.
     pictures: Callable[[], Tensor] | None = None
 
 
@@ -85,9 +85,9 @@ class Objective(nn.Module, Plugin):
     needs_labels: ClassVar[bool] = True
     mixes_labels: ClassVar[bool] = False  # It reads `batch.partner_labels` and `mix_weight`.
     best_by: ClassVar[str] = "top1"  # This validation metric chooses the best checkpoint.
-    result: ClassVar[str] = "model"  # The run gives this network, and probes judge it.
+    result: ClassVar[str] = "model"  # This network is the run's result, and what probes judge.
     optional: ClassVar[tuple[str, ...]] = ()  # --init may lack the tensors with these prefixes.
-    follows_length: ClassVar[bool] = False  # Its schedules are laid out over `total_steps`.
+    follows_length: ClassVar[bool] = False  # Its schedules depend on `total_steps`.
     untrained_loss: float | None = None  # A rising loss is judged against this.
 
     # A run sets these two before `__init__`.
@@ -121,19 +121,19 @@ class Objective(nn.Module, Plugin):
         raise NotImplementedError
 
     def after_step(self, step: int, sums: Mapping[str, Tensor]) -> None:
-        """Change the state in place, alike on all ranks. A skipped update undoes the change."""
+        """Change the state in place, identically on all ranks. A skipped update undoes it."""
 
     def param_options(self, name: str, parameter: Tensor, step: int) -> ParamOptions:
         """Return a parameter's share of the learning rate, and its weight decay.
 
-        They are for the update that makes `step`. `parameter` has the shape, but no values.
+        They apply to update number `step`. `parameter` has the shape, but no values.
         """
         if name not in self._usual_options:
-            optim, top = self.config.optim, self.model.config.layers + 1
+            optim, head_layer = self.config.optim, self.model.config.layers + 1
             module, _, rest = name.partition(".")
-            layer = self.model.layer_of(rest) if module == "model" else top
+            layer = self.model.layer_of(rest) if module == "model" else head_layer
             is_head = name.startswith("model.head.")
-            lr_scale = optim.head_lr_scale if is_head else optim.layer_decay ** (top - layer)
+            lr_scale = optim.head_lr_scale if is_head else optim.layer_decay ** (head_layer - layer)
             decay = optim.weight_decay if is_kernel(name, parameter) else 0.0
             self._usual_options[name] = ParamOptions(lr_scale, decay)
         return self._usual_options[name]

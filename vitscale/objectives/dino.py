@@ -18,24 +18,23 @@ from vitscale.config import Config
 from vitscale.config.built_in import DinoSettings
 from vitscale.data.pipeline.views import View
 from vitscale.data.sample import Batch
-from vitscale.errors import UserError
 from vitscale.model import Network, RandomKey
 from vitscale.model.network import initialise_layers
 from vitscale.objectives.base import MicroBatches, Objective, Ranks, Scores
 from vitscale.objectives.markers import ema
 from vitscale.objectives.masking import block_masks
-from vitscale.objectives.spec import Spec
+from vitscale.objectives.spec import Spec, refuse_obstacles
 from vitscale.optim.base import ParamOptions
 from vitscale.rng import upload
 
 _GLOBAL_CROPS, _STUDENT_TEMPERATURE, _CENTRE_MOMENTUM, _SINKHORN_ROUNDS = 2, 0.1, 0.9, 3
-_SMALLEST_PUBLISHED = 384  # a narrower model gets a smaller head
-_MOST_LOGIT = 60
-# The signs of a collapse. Entropies, and the information between two, are fractions of the most.
+_SMALLEST_PUBLISHED = 384  # A narrower model gets a smaller head.
+_MAX_LOGIT = 60
+# These are the thresholds of a collapse. Entropies and information are fractions of their maximum.
 _LEAST_SPREAD, _LEAST_INFORMATION, _UNIFORM, _ONE_PROTOTYPE = 0.01, 0.05, 0.9995, 0.02
-_ROWS_AT_A_TIME = 512  # of logits in fp32. All masked patches' would take gigabytes.
+_ROWS_AT_A_TIME = 512  # The fp32 logits of all masked patches at once would take gigabytes.
 
-Targets = Callable[[slice], Tensor]  # of those rows (rows, prototypes)
+Targets = Callable[[slice], Tensor]  # It returns the targets (rows, prototypes) of some rows.
 
 
 class ProjectionHead(nn.Module):
@@ -50,17 +49,17 @@ class ProjectionHead(nn.Module):
         initialise_layers(self, is_xavier=False)
 
     def forward(self, features: Tensor) -> Tensor:
-        """(rows, width) -> unit vectors (rows, bottleneck), to multiply by the prototypes"""
+        """Map features (rows, width) to unit vectors (rows, bottleneck)."""
         return F.normalize(self.mlp(features).float(), dim=1)
 
     def prototypes(self) -> Tensor:
-        """(prototypes, bottleneck)"""
+        """Return the matrix (prototypes, bottleneck) that turns those vectors into logits."""
         directions = F.normalize(self.last_layer.weight.float(), dim=1)
         return directions if self.last_gain is None else directions * self.last_gain[:, None]
 
 
 class Masks(NamedTuple):
-    """Of a micro-batch's global crops. Rows that are only padding have a weight of 0."""
+    """The masked patches of a micro-batch's global crops. A padding row has a weight of 0."""
 
     is_masked: Tensor  # (crops, patches)
     crops: Tensor  # (rows,): the crop of each masked patch
@@ -69,15 +68,15 @@ class Masks(NamedTuple):
 
 
 class TeacherOutput(NamedTuple):
-    """The teacher's part. Its logits are formed only when a loss needs them."""
+    """The teacher's output for a micro-batch. Logits are formed only when a loss needs them."""
 
-    first: int  # the micro-batch's position
+    first: int  # This is the micro-batch's position in the global batch.
     step: int
     features: Tensor  # (crops, features)
     masks: Masks | None
-    embeddings: list[Tensor]  # the class tokens', and any masked patches' (rows, bottleneck)
-    biases: list[Tensor] | None = None  # Sinkhorn's for each of those (prototypes,)
-    students: Tensor | None = None  # KoLeo gets the global batch's (samples, 2, features).
+    embeddings: list[Tensor]  # (rows, bottleneck): of the class tokens, then of masked patches
+    biases: list[Tensor] | None = None  # (prototypes,): Sinkhorn's bias for each embedding
+    students: Tensor | None = None  # (global batch, 2, features): the student's, for KoLeo
 
 
 class Dino(Objective):
@@ -85,11 +84,11 @@ class Dino(Objective):
 
     needs_labels, follows_length = False, True
     best_by, result = "knn_top1", "teacher"
-    optional = "mask_token", "centres", "heads.1.", "teacher_heads.1."  # iBOT changes them
-    heads: Any  # the class token's, and last the patches', which may be the same
+    optional = "mask_token", "centres", "heads.1.", "teacher_heads.1."  # They depend on iBOT.
+    heads: Any  # The first is the class token's and the last the patches'. They may be the same.
     teacher_heads: Any
     centres: Tensor  # (kinds, prototypes): of the class tokens' logits, and any patches'
-    signs: Tensor  # of collapse, in the last step: the prototypes' entropy and the features' spread
+    signs: Tensor  # The last step's prototype entropy and feature spread, which show a collapse.
 
     @classmethod
     def spec(cls, config: Config) -> Spec:
@@ -105,16 +104,16 @@ class Dino(Objective):
     def _check(cls, config: Config) -> None:
         model, settings = config.model, cls.settings_in(config.objective)
         patch = 1 if model.is_resnet or model.drop_remainder else model.patch_size
+        ibot, local_size = settings.ibot, settings.local_size or 0
         obstacles = {
             "optim.ema: its teacher is the average": config.optim.ema,
             "model.freeze all, which leaves the backbone as it is": model.freeze == "all",
-            f"a local_size that the patch, {patch}, doesn't divide": (settings.local_size or 0)
-            % patch,
-            "objective.ibot and convolutions, which would see the masked pixels": settings.ibot
-            and model.resnet_stages,
-            "objective.ibot and model.patch_dropout": settings.ibot and model.patch_dropout,
-            "objective.ibot and model.fc_norm, which skips the patches": settings.ibot
-            and model.fc_norm,
+            f"a local_size that the patch, {patch}, doesn't divide": local_size % patch,
+            "objective.ibot and convolutions, which would see the masked pixels": (
+                ibot and model.resnet_stages
+            ),
+            "objective.ibot and model.patch_dropout": ibot and model.patch_dropout,
+            "objective.ibot and model.fc_norm, which skips the patches": ibot and model.fc_norm,
             "augment.crop_padding or augment.transform, which would replace its crops": (
                 config.augment.crop_padding is not None or config.augment.transform
             ),
@@ -125,8 +124,7 @@ class Dino(Objective):
             },
             "objective.koleo and a batch of 1": settings.koleo and config.train.batch_size == 1,
         }
-        if found := [obstacle for obstacle, is_there in obstacles.items() if is_there]:
-            raise UserError(f"The objective dino doesn't go with {found[0]}.")
+        refuse_obstacles("dino", obstacles)
 
     @classmethod
     def _views(cls, config: Config) -> Sequence[View]:
@@ -137,7 +135,7 @@ class Dino(Objective):
         def view(size: int | None, scale: Any, blur: float, solarise: float = 0) -> View:
             colours = {"color_jitter": 0.4, "saturation_jitter": 0.2, "hue_jitter": 0.1}
             colours |= {"jitter_probability": 0.8, "grey": 0.2, "solarise": solarise, "blur": blur}
-            colours["blur_radius"] = min(2, max(0.1, side / 112))  # 2 at 224 px
+            colours["blur_radius"] = min(2, max(0.1, side / 112))  # It is 2 at 224 pixels.
             return View.of(config, size, crop_scale=scale, **colours if settings.distort else {})
 
         wide = view(None, settings.global_scale, 1), view(None, settings.global_scale, 0.1, 0.2)
@@ -188,7 +186,7 @@ class Dino(Objective):
         return ParamOptions(lr_scale, decay)
 
     def _temperature(self, done: int) -> float:
-        """Evaluation has the last, so that its losses can be compared."""
+        """Return the teacher's temperature. Evaluation uses the last, so that losses compare."""
         first, last = self.settings.teacher_temperature
         warmup = self.settings.temperature_warmup * self.total_steps
         return first + (last - first) * done / warmup if self.training and done < warmup else last
@@ -205,23 +203,23 @@ class Dino(Objective):
         return bool(settings.sinkhorn or (settings.koleo and micro_batch_size % group))
 
     def prepare(self, micro_batches: MicroBatches, ranks: Ranks) -> list[TeacherOutput]:
-        """Run the teacher first, for Sinkhorn, and the student too if KoLeo's groups are cut."""
+        """Run the teacher ahead for Sinkhorn, and the student too if KoLeo's groups are split."""
         outputs, students = [], []
         for batch, key in micro_batches:
             crops = _by_sample(batch.views[:_GLOBAL_CROPS])
-            outputs.append(taught := self._teach(crops, key))
+            outputs.append(teacher := self._teach(crops, key))
             if self.settings.koleo and len(batch.images) % self.group:
-                its_key = _of_crops(key, "global", _GLOBAL_CROPS)
-                features, _ = self._encode(self.model, crops, its_key, taught.masks)
+                crop_key = _of_crops(key, "global", _GLOBAL_CROPS)
+                features, _ = self._encode(self.model, crops, crop_key, teacher.masks)
                 students.append(features.float().unflatten(0, (-1, _GLOBAL_CROPS)))
         biases = None
         if self.settings.sinkhorn:
             biases = [self._sinkhorn(outputs, kind, ranks) for kind in range(len(self.centres))]
-        everyones = ranks.gather(torch.cat(students)) if students else None
-        return [output._replace(biases=biases, students=everyones) for output in outputs]
+        all_students = ranks.gather(torch.cat(students)) if students else None
+        return [output._replace(biases=biases, students=all_students) for output in outputs]
 
     def _sinkhorn(self, outputs: list[TeacherOutput], kind: int, ranks: Ranks) -> Tensor:
-        """A bias for each prototype, so that no logits need be kept.
+        """Return Sinkhorn's balancing as a bias for each prototype, so that no logits are kept.
 
         The rounds scale each prototype and then each sample, which is what a softmax does.
         """
@@ -230,12 +228,11 @@ class Dino(Objective):
         counts = torch.cat([_counts(each, kind) for each in outputs])
         prototypes = self.teacher_heads[-kind].prototypes()
         # The first round cancels this start, which only keeps exp() finite.
-        bias = (_MOST_LOGIT - prototypes.norm(dim=1) / temperature).clamp(max=0)
+        bias = (_MAX_LOGIT - prototypes.norm(dim=1) / temperature).clamp(max=0)
+        parts = list(zip(scaled.split(_ROWS_AT_A_TIME), counts.split(_ROWS_AT_A_TIME), strict=True))
         for number in range(_SINKHORN_ROUNDS):
             mass = torch.zeros_like(bias)
-            for rows, count in zip(
-                *(t.split(_ROWS_AT_A_TIME) for t in (scaled, counts)), strict=True
-            ):
+            for rows, count in parts:
                 logits = F.linear(rows, prototypes) + bias
                 mass += _weighted_sum(logits.softmax(dim=1) if number else logits.exp(), count)
             bias -= ranks.sum(mass).clamp(min=torch.finfo(mass.dtype).tiny).log()
@@ -248,24 +245,28 @@ class Dino(Objective):
         settings, count, views = self.settings, len(images), batch.views
         crops = _by_sample(views[:_GLOBAL_CROPS])
         with torch.no_grad():
-            taught = batch.prepared or self._teach(crops, key)
-            targets = self._targets(taught, 0)(slice(None))
-            sums = self._sums(taught) | {"targets": targets.sum(dim=0)}
-        wide, patches = self._encode(self.model, crops, _of_crops(key, "global", 2), taught.masks)
+            teacher = batch.prepared or self._teach(crops, key)
+            targets = self._targets(teacher, 0)(slice(None))
+            sums = self._sums(teacher) | {"targets": targets.sum(dim=0)}
+        wide, patches = self._encode(self.model, crops, _of_crops(key, "global", 2), teacher.masks)
         features = wide.unflatten(0, (count, -1))  # (samples, crops, features)
         if local := views[_GLOBAL_CROPS:]:
-            its_key = _of_crops(key, "local", len(local))
-            small, _ = self._encode(self.model, _by_sample(local), its_key)
+            crop_key = _of_crops(key, "local", len(local))
+            small, _ = self._encode(self.model, _by_sample(local), crop_key)
             features = torch.cat([features, small.unflatten(0, (count, -1))], dim=1)
 
         prototypes = [head.prototypes() for head in self.heads]
         terms = {"dino": self._class_loss(features, prototypes[0], targets)}
-        if masks := taught.masks:
-            each = _cross_entropy(self.heads[-1](patches), prototypes[-1], self._targets(taught, 1))
-            by_crop = each.new_zeros(len(crops)).index_add(0, masks.crops, each * masks.weights)
+        if masks := teacher.masks:
+            by_patch = _cross_entropy(
+                self.heads[-1](patches), prototypes[-1], self._targets(teacher, 1)
+            )
+            by_crop = by_patch.new_zeros(len(crops)).index_add(
+                0, masks.crops, by_patch * masks.weights
+            )
             terms["ibot"] = by_crop.view(count, -1).mean(dim=1)
         if settings.koleo and self.training:
-            terms["koleo"] = self._koleo(features[:, :_GLOBAL_CROPS].float(), taught)
+            terms["koleo"] = self._koleo(features[:, :_GLOBAL_CROPS].float(), teacher)
         weights = {"dino": 1, "ibot": settings.ibot, "koleo": settings.koleo}
         losses = torch.stack([weights[name] * term for name, term in terms.items()]).sum(dim=0)
 
@@ -276,13 +277,15 @@ class Dino(Objective):
         return Scores(losses, metrics=metrics, sums=sums)
 
     def _class_loss(self, features: Tensor, prototypes: Tensor, targets: Tensor) -> Tensor:
-        """The mean over the pairs. A crop's target is the sum of the other global crops'."""
+        """Return the mean loss over pairs of crops. Each matches the other global crops."""
         count, crops, _ = features.shape
-        own = targets.unflatten(0, (count, _GLOBAL_CROPS))
-        both = own.sum(dim=1, keepdim=True).expand(-1, crops - _GLOBAL_CROPS, -1)
-        summed = torch.cat([own.flip(1), both], dim=1).flatten(0, 1)
-        each = _cross_entropy(self.heads[0](features.flatten(0, 1)), prototypes, summed.__getitem__)
-        return each.view(count, crops).sum(dim=1) / (_GLOBAL_CROPS * (crops - 1))
+        of_global = targets.unflatten(0, (count, _GLOBAL_CROPS))
+        both = of_global.sum(dim=1, keepdim=True).expand(-1, crops - _GLOBAL_CROPS, -1)
+        summed = torch.cat([of_global.flip(1), both], dim=1).flatten(0, 1)
+        by_crop = _cross_entropy(
+            self.heads[0](features.flatten(0, 1)), prototypes, summed.__getitem__
+        )
+        return by_crop.view(count, crops).sum(dim=1) / (_GLOBAL_CROPS * (crops - 1))
 
     def after_step(self, step: int, sums: Mapping[str, Tensor]) -> None:
         counts = sums["counts"][:, None]
@@ -296,37 +299,37 @@ class Dino(Objective):
         masks = self._masks(crops, key) if self.settings.ibot else None
         features, patches = self._encode(self.teacher, crops, None, masks)
         embeddings = [self.teacher_heads[0](features)]
-        embeddings += [self.teacher_heads[-1](patches)] if masks else []
+        if masks:
+            embeddings.append(self.teacher_heads[-1](patches))
         return TeacherOutput(key.first, key.step, features.float(), masks, embeddings)
 
-    def _targets(self, taught: TeacherOutput, kind: int) -> Targets:
-        temperature = self._temperature(taught.step)
-        scaled, prototypes = (
-            taught.embeddings[kind] / temperature,
-            self.teacher_heads[-kind].prototypes(),
-        )
-        bias = taught.biases[kind] if taught.biases else -self.centres[kind] / temperature
+    def _targets(self, teacher: TeacherOutput, kind: int) -> Targets:
+        """Return the targets of the class tokens (`kind` 0) or of the masked patches (1)."""
+        temperature = self._temperature(teacher.step)
+        scaled = teacher.embeddings[kind] / temperature
+        prototypes = self.teacher_heads[-kind].prototypes()
+        bias = teacher.biases[kind] if teacher.biases else -self.centres[kind] / temperature
         return lambda rows: (F.linear(scaled[rows], prototypes) + bias).softmax(dim=1)
 
-    def _sums(self, taught: TeacherOutput) -> dict[str, Tensor]:
-        """For the centres and the features' spread."""
-        counts = [_counts(taught, kind) for kind in range(len(taught.embeddings))]
+    def _sums(self, teacher: TeacherOutput) -> dict[str, Tensor]:
+        """Return the sums from which `after_step` updates the centres and the features' spread."""
+        counts = [_counts(teacher, kind) for kind in range(len(teacher.embeddings))]
         logits = [
             _weighted_sum(
                 self.teacher_heads[-kind].prototypes().T, _weighted_sum(each, counts[kind])
             )
-            for kind, each in enumerate(taught.embeddings)
+            for kind, each in enumerate(teacher.embeddings)
         ]
         return {
             "logits": torch.stack(logits),
             "counts": torch.stack([count.sum() for count in counts]),
-            "directions": F.normalize(taught.features, dim=1).sum(dim=0),
+            "directions": F.normalize(teacher.features, dim=1).sum(dim=0),
         }
 
     def _encode(
         self, network: Any, crops: Tensor, key: RandomKey | None, masks: Masks | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """The features, and the masked patches' tokens. Only from the student are they hidden."""
+        """Return the features and the masked patches' tokens. Only the student's are hidden."""
         if masks is None:
             return network(crops, key, output="features"), None
 
@@ -341,24 +344,24 @@ class Dino(Objective):
 
     def _masks(self, crops: Tensor, key: RandomKey) -> Masks:
         settings, grid = self.settings, self.model.config_for(crops).grid
-        own = _of_crops(key, "masks", _GLOBAL_CROPS)
+        mask_key = _of_crops(key, "masks", _GLOBAL_CROPS)
         is_masked = block_masks(
-            own, len(crops), grid, settings.ibot_probability, settings.ibot_ratio
+            mask_key, len(crops), grid, settings.ibot_probability, settings.ibot_ratio
         )
         rows, patches = is_masked.nonzero()
         weights = (1 / is_masked.sum(axis=1)[rows]).astype(np.float32)
-        # Whole rows for each sample: the head always runs, and the planner sees what grows.
+        # Pad to a multiple of the samples, so the head always runs and the planner sees it grow.
         samples = len(crops) // _GLOBAL_CROPS
         padding = 0, -len(rows) % samples if len(rows) else samples
         padded = (np.pad(each, padding) for each in (rows, patches, weights))
         return Masks(*(upload(each, crops.device) for each in (is_masked, *padded)))
 
-    def _koleo(self, features: Tensor, taught: TeacherOutput) -> Tensor:
-        """(samples, 2, features) -> (samples,), with the gradient of all in their groups."""
-        start, end = taught.first % self.group, taught.first + len(features)
+    def _koleo(self, features: Tensor, teacher: TeacherOutput) -> Tensor:
+        """Map (samples, 2, features) to losses (samples,), with their whole groups' gradient."""
+        start, end = teacher.first % self.group, teacher.first + len(features)
         whole = features
-        if (others := taught.students) is not None:  # the rest of the groups that it cuts
-            before, after = others[: taught.first], others[end : end + -end % self.group]
+        if (others := teacher.students) is not None:  # Complete the groups that are split.
+            before, after = others[: teacher.first], others[end : end + -end % self.group]
             whole = torch.cat([before[len(before) - start :], features, after])
         with torch.autocast(features.device.type, enabled=False):
             groups = F.normalize(whole, dim=2, eps=1e-8).unflatten(0, (-1, self.group))
@@ -368,8 +371,8 @@ class Dino(Objective):
             nearest = points.take_along_dim(cosines.argmax(dim=3, keepdim=True), dim=2)
             distances = F.pairwise_distance(points, nearest, eps=1e-8)
         terms = -(distances + 1e-8).log().sum(dim=1).flatten()
-        own, summed = terms[start : start + len(features)].detach(), terms.sum()
-        return own + (summed - summed.detach()) / len(features)
+        losses, summed = terms[start : start + len(features)].detach(), terms.sum()
+        return losses + (summed - summed.detach()) / len(features)
 
 
 def _collapse(metrics: Mapping[str, float]) -> str | None:
@@ -395,15 +398,15 @@ def _of_crops(key: RandomKey, name: str, crops: int) -> RandomKey:
     return key.fork(name)._replace(first=key.first * crops)
 
 
-def _counts(taught: TeacherOutput, kind: int) -> Tensor:
-    """1 for each row, but 0 for padding."""
-    if kind and taught.masks:
-        return (taught.masks.weights > 0).float()
-    return taught.features.new_ones(len(taught.features))
+def _counts(teacher: TeacherOutput, kind: int) -> Tensor:
+    """Return 1 for each row, but 0 for padding."""
+    if kind and teacher.masks:
+        return (teacher.masks.weights > 0).float()
+    return teacher.features.new_ones(len(teacher.features))
 
 
 def _entropy(probabilities: Tensor) -> Tensor:
-    """As a fraction of the most."""
+    """Return the entropy as a fraction of its maximum."""
     return torch.special.entr(probabilities).sum(dim=-1) / math.log(probabilities.shape[-1])
 
 
@@ -417,7 +420,7 @@ def _cross_entropy(embeddings: Tensor, prototypes: Tensor, targets: Targets) -> 
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """It writes the gradient over the logits, where autograd would keep two tensors in fp32."""
+    """A cross-entropy that writes its gradient over the logits, to spare two fp32 tensors."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets_of: Targets) -> Tensor:

@@ -71,7 +71,7 @@ class Distillation(Objective):
             )
         if source.unknown_gelu:
             raise UserError(f"{source.unknown_gelu} {_GIVING_SETTINGS}")
-        # Without what is at its default, or a new setting would change every teacher.
+        # Defaults are left out, or adding a setting would change every teacher's fingerprint.
         unused = {"name", "dropout", "drop_path", "drop_path_by_depth", "patch_dropout"}
         unused |= {"projection"}
         settings = card.model.model_dump_json(exclude=unused, exclude_defaults=True)
@@ -85,36 +85,42 @@ class Distillation(Objective):
         super().__init__(model, config)
         card, self.match = self._card(config), self._match(config)
         self.is_sigmoid = self.match != "features" and card.model.activation == "sigmoid"
-        own = card.model.without_head(projection=None) if self.match == "features" else card.model
+        teacher_config = (
+            card.model.without_head(projection=None) if self.match == "features" else card.model
+        )
         is_planned = next(model.parameters()).is_meta  # The planner needs no weights.
-        teacher = new_network(own) if is_planned else build_model(self._open(config), own)
+        teacher = (
+            new_network(teacher_config)
+            if is_planned
+            else build_model(self._open(config), teacher_config)
+        )
         self.teacher = frozen(teacher, saved=False)
         widths = model.num_features, self.teacher.num_features
         projects = self.match == "features" and widths[0] != widths[1]
         self.projection = nn.Linear(*widths) if projects else nn.Identity()
 
-        ours, theirs = config.data, card.preprocessing
-        mean, std, its_mean, its_std = (
-            torch.tensor(each).view(3, 1, 1)
-            for each in (ours.mean, ours.std, theirs.mean, theirs.std)
-        )
-        self.renormalises = (ours.mean, ours.std) != (theirs.mean, theirs.std)
-        self.register_buffer("gain", std / its_std, persistent=False)
-        self.register_buffer("offset", (mean - its_mean) / its_std, persistent=False)
+        # `gain` and `offset` turn the student's normalisation into the teacher's.
+        of_student = config.data.mean, config.data.std
+        of_teacher = card.preprocessing.mean, card.preprocessing.std
+        mean, std = (torch.tensor(values).view(3, 1, 1) for values in of_student)
+        teacher_mean, teacher_std = (torch.tensor(values).view(3, 1, 1) for values in of_teacher)
+        self.renormalises = of_student != of_teacher
+        self.register_buffer("gain", std / teacher_std, persistent=False)
+        self.register_buffer("offset", (mean - teacher_mean) / teacher_std, persistent=False)
 
     def score(self, images: Tensor, batch: Batch, key: RandomKey) -> Scores:
         with torch.no_grad():
-            taught = self.teacher(self._for_teacher(batch.images).to(images.dtype)).float()
+            teacher_out = self.teacher(self._for_teacher(batch.images).to(images.dtype)).float()
         if self.match == "features":
             features = self.model(images, key, output="features")
             predicted = self.projection(features).float()
-            losses = (predicted - taught).square().mean(dim=1)
-            metrics = {"teacher_cosine": F.cosine_similarity(predicted.detach(), taught)}
+            losses = (predicted - teacher_out).square().mean(dim=1)
+            metrics = {"teacher_cosine": F.cosine_similarity(predicted.detach(), teacher_out)}
             logits = self._classify(features) if self.settings.label_weight else None
         else:
             logits = self.model(images, key).float()
-            losses = self._from_logits(logits, taught)
-            metrics = {"teacher_agreement": 100.0 * self._agrees(logits, taught)}
+            losses = self._from_logits(logits, teacher_out)
+            metrics = {"teacher_agreement": 100.0 * self._agrees(logits, teacher_out)}
         if logits is not None and (weight := self.settings.label_weight):
             smoothing = self.settings.smoothing * self.training
             targets = mixed_targets(batch, logits) * (1 - smoothing) + smoothing / logits.shape[1]
@@ -131,15 +137,21 @@ class Distillation(Objective):
         maps = features[..., None, None] if self.model.config.is_resnet else features
         return self.model.classifier(maps).flatten(1).float()
 
-    def _from_logits(self, logits: Tensor, taught: Tensor) -> Tensor:
+    def _from_logits(self, logits: Tensor, teacher_out: Tensor) -> Tensor:
         if self.match == "hard":
-            top = torch.zeros_like(taught).scatter_(1, taught.argmax(dim=1, keepdim=True), 1.0)
-            return self._cross_entropy(logits, (taught > 0).float() if self.is_sigmoid else top)
+            top = torch.zeros_like(teacher_out).scatter_(
+                1, teacher_out.argmax(dim=1, keepdim=True), 1.0
+            )
+            return self._cross_entropy(
+                logits, (teacher_out > 0).float() if self.is_sigmoid else top
+            )
         # The square keeps the gradient's size, whatever the temperature.
         temperature = self.settings.temperature
-        logits, taught = logits / temperature, taught / temperature
-        targets = taught.sigmoid() if self.is_sigmoid else taught.softmax(dim=1)
-        divergence = self._cross_entropy(logits, targets) - self._cross_entropy(taught, targets)
+        logits, teacher_out = logits / temperature, teacher_out / temperature
+        targets = teacher_out.sigmoid() if self.is_sigmoid else teacher_out.softmax(dim=1)
+        divergence = self._cross_entropy(logits, targets) - self._cross_entropy(
+            teacher_out, targets
+        )
         return temperature**2 * divergence
 
     def _cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
@@ -148,10 +160,10 @@ class Distillation(Objective):
         return F.cross_entropy(logits, targets, reduction="none")
 
     @staticmethod
-    def _agrees(logits: Tensor, taught: Tensor) -> Tensor:
+    def _agrees(logits: Tensor, teacher_out: Tensor) -> Tensor:
         if logits.shape[1] == 1:
-            return (logits[:, 0] > 0) == (taught[:, 0] > 0)
-        return logits.argmax(dim=1) == taught.argmax(dim=1)
+            return (logits[:, 0] > 0) == (teacher_out[:, 0] > 0)
+        return logits.argmax(dim=1) == teacher_out.argmax(dim=1)
 
     @classmethod
     def _match(cls, config: Config) -> str:
@@ -177,7 +189,7 @@ class Distillation(Objective):
 
 @lru_cache(maxsize=4)
 def _read_card(name: str, ema: bool, _changed: object) -> ModelCard:
-    """At the size that the teacher takes. Set-up asks for it often, and a file may be large."""
+    """Read the teacher's card. It is cached, since set-up asks often and a file may be large."""
     try:
         source = open_source(name, ema, {})
     except NeedsModelSetting as error:

@@ -40,7 +40,7 @@ class Decoder(nn.Module):
         initialise_layers(self, is_xavier=True)
 
     def forward(self, encoded: Tensor, visible: Tensor, masked: Tensor, grid: Size) -> Tensor:
-        """The encoder's tokens -> the masked patches' pixels (batch, masked, size * size * 3)"""
+        """Predict the masked patches' pixels (batch, masked, size * size * 3)."""
         table = self.pos_embed
         if grid != self.grid:
             table = sincos_on(grid, table.shape[1], table.device, endpoint=False)[0]
@@ -72,7 +72,7 @@ class MaskedAutoencoder(Objective):
 
     @classmethod
     def decoder_config(cls, config: Config) -> ModelConfig:
-        """Blocks on the encoder's grid, with its kernel and recomputation."""
+        """Return the decoder's settings, with the encoder's grid, kernel and recomputation."""
         model, settings = config.model, cls.settings_in(config.objective)
         width = settings.decoder_width or min(512, model.width)
         shared = {"image_size", "patch_size", "gelu", "norm_eps", "attention", "recompute"}
@@ -96,9 +96,8 @@ class MaskedAutoencoder(Objective):
     def score(self, images: Tensor, batch: Batch, key: RandomKey) -> Scores:
         visible, masked = self._split(images, key)
         encoded = self.model(images, key, output="tokens", visible=visible)
-        predicted = self.decoder(
-            encoded, visible, masked, self.model.config_for(images).grid
-        ).float()
+        grid = self.model.config_for(images).grid
+        predicted = self.decoder(encoded, visible, masked, grid).float()
         targets = self._targets(take_patches(self._patches(batch.images), masked))
         losses = F.mse_loss(predicted, targets, reduction="none").mean(dim=(1, 2))
         predicted = predicted.detach()
@@ -106,26 +105,26 @@ class MaskedAutoencoder(Objective):
         return Scores(losses, predicted, pictures=pictures)
 
     def _pictures(self, images: Tensor, masked: Tensor, predicted: Tensor) -> Tensor:
-        """Draw the encoder's view, that with the predictions, and the image, side by side."""
+        """Draw the masked image, its reconstruction and the original, side by side."""
         images, masked, predicted = (t[:_ILLUSTRATED] for t in (images, masked, predicted))
         config, patches = self.model.config_for(images), self._patches(images)
-        places = masked[..., None].expand(-1, -1, patches.shape[2])
-        mean, deviation = self._scale_of(patches.gather(1, places))
+        index = masked[..., None].expand(-1, -1, patches.shape[2])
+        mean, deviation = self._scale_of(patches.gather(1, index))
         predicted = predicted * deviation + mean
-        views = [patches.scatter(1, places, 0), patches.scatter(1, places, predicted), patches]
+        views = [patches.scatter(1, index, 0), patches.scatter(1, index, predicted), patches]
         shape = (3, len(images), *config.grid, config.patch_size, config.patch_size, 3)
         pictures = torch.stack(views).view(shape).permute(1, 6, 2, 4, 0, 3, 5)
         return pictures.flatten(4).flatten(2, 3)
 
     def _split(self, images: Tensor, key: RandomKey) -> tuple[Tensor, Tensor]:
-        """The numbers of each image's visible patches, and of its masked ones."""
+        """Return the indices of each image's visible patches, and of its masked ones."""
         model = self.model.config_for(images)
         order = upload(shuffle_patches(key, len(images), model.patches), images.device)
         masked = masked_patches(model, self.settings.mask_ratio or 0.75)
         return order[:, :-masked], order[:, -masked:]
 
     def _patches(self, images: Tensor) -> Tensor:
-        """(batch, patches, size * size * 3)"""
+        """Cut the images into (batch, patches, size * size * 3)."""
         return cut_patches(images, self.model.config.patch_size, channels_last=True).flatten(2)
 
     def _targets(self, pixels: Tensor) -> Tensor:

@@ -34,8 +34,8 @@ def frozen(module: Module, saved: bool = True) -> Module:
 def ema(module: Module, momentum: float | Callable[[int], float] = 0.996) -> Module:
     """Return a copy of a trained module, which follows it as an exponential moving average.
 
-    `momentum` is how much of itself the copy keeps in an update. It may be a function of the step
-    that the update makes, counted from 1.
+    `momentum` is how much of itself the copy keeps in an update. It may be a function of the
+    update's number, counted from 1.
     """
     if len(module.state_dict()) > len(list(module.parameters())):
         raise UserError(

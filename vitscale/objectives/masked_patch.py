@@ -16,13 +16,13 @@ from vitscale.objectives.spec import Spec
 from vitscale.rng import CORRUPTION_STREAM, uniform, upload
 
 COLOUR_LEVELS = 8  # 3 bits of each channel
-_MASKED, _SWAPPED = 0.8, 0.1  # the other corrupted patches stay as they are
+_MASKED, _SWAPPED = 0.8, 0.1  # The other corrupted patches stay as they are.
 
 
 def choose_corruption(
     key: RandomKey, count: int, patches: int, corrupted: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The patches to predict (count, corrupted), and each patch's stand-in (count, patches).
+    """Return the patches to predict (count, corrupted), and all stand-ins (count, patches).
 
     A stand-in is the patch itself, another of its image, or `patches` for the mask token.
     """
@@ -70,7 +70,7 @@ class MaskedPatch(Objective):
         return Scores(losses.view_as(colours).mean(dim=1), logits.detach())
 
     def _colours(self, images: Tensor) -> Tensor:
-        """(batch, patches): the number of each one's mean colour, red in the highest bits."""
+        """Return the class (batch, patches) of each mean colour, with red in the highest bits."""
         means = F.avg_pool2d(images, self.model.config.patch_size).flatten(2)
         colours = torch.zeros_like(means[:, 0], dtype=torch.int64)
         for channel, mean, std in zip(means.unbind(1), self.data.mean, self.data.std, strict=True):

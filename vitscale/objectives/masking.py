@@ -6,7 +6,7 @@ import numpy as np
 
 from vitscale.config import Config, ModelConfig
 from vitscale.config.model import Size
-from vitscale.errors import UserError
+from vitscale.objectives.spec import refuse_obstacles
 from vitscale.rng import BLOCK_MASK_STREAM, RandomKey, uniform
 
 _RECTANGLES = 12
@@ -20,13 +20,13 @@ def masked_patches(model: ModelConfig, ratio: float) -> int:
 def block_masks(
     key: RandomKey, count: int, grid: Size, probability: float, ratios: tuple[float, float]
 ) -> np.ndarray:
-    """(count, patches) booleans, as iBOT's: rectangles are added until a ratio is reached."""
+    """Return iBOT's masks (count, patches). Rectangles are added until a ratio is reached."""
     draws = uniform(BLOCK_MASK_STREAM, key, key.first * _DRAWS, (count, _DRAWS))
     patches = grid[0] * grid[1]
     ratio = ratios[0] + draws[:, 1] * (ratios[1] - ratios[0])
     wanted = np.maximum(1, (ratio * patches).astype(int)) * (draws[:, 0] < probability)
 
-    # Each (count, rectangles, 1). Areas are up to what is wanted, and aspects from 0.3 to 1 / 0.3.
+    # Each is (count, rectangles, 1). Areas go up to `wanted`, and aspects from 0.3 to 1 / 0.3.
     area, aspect, *corner = np.moveaxis(draws[:, 2:].reshape(count, _RECTANGLES, 4, 1), 2, 0)
     area, aspect = np.maximum(1, area * wanted[:, None, None]), 0.3 ** (2 * aspect - 1)
     covers = []
@@ -43,6 +43,7 @@ def block_masks(
 
 
 def check_maskable(config: Config, also: Mapping[str, object] | None = None) -> None:
+    """Refuse a model whose patches can't be masked. `also` has further conflicts."""
     model = config.model
     obstacles = {
         "a ResNet, whose convolutions would see the masked pixels": model.resnet_stages,
@@ -56,5 +57,4 @@ def check_maskable(config: Config, also: Mapping[str, object] | None = None) -> 
         "an image of one patch": model.patches == 1,
         **(also or {}),
     }
-    if found := [obstacle for obstacle, is_there in obstacles.items() if is_there]:
-        raise UserError(f"The objective {config.objective.name} doesn't go with {found[0]}.")
+    refuse_obstacles(config.objective.name, obstacles)

@@ -24,7 +24,7 @@ class FixedClasses(NamedTuple):
 
     num_classes: int
     names: list[str] | None = None
-    activation: str | None = None  # It is as for model.head_activation.
+    activation: str | None = None  # It takes the values of model.head_activation.
     advice: str = ""  # It tells a user whose labels are of other classes what to do.
 
 
@@ -33,7 +33,7 @@ class Spec:
     """What `Objective.spec` returns. Every part is optional."""
 
     views: Sequence[View] = ()
-    """The crops of each sample, which arrive as `batch.views`. Unset: the run's one."""
+    """The crops of each sample, which arrive as `batch.views`. Unset: the run's usual crop."""
     fields: Mapping[str, Field] = field(default_factory=dict)
     """What each sample has besides its image and label. They arrive as `batch.fields`."""
     needs_labels: bool | None = None
@@ -50,16 +50,16 @@ class Spec:
     metric_names: Sequence[str] = ()
     """The metrics that `score` gives, so that a mistyped eval.best_by is refused at once."""
     collapse: Callable[[Mapping[str, float]], str | None] = lambda metrics: None
-    """It says what in a step's metrics shows a collapse, if any. A lasting one ends the run."""
+    """A function that describes a collapse in a step's metrics. A lasting one ends the run."""
 
     initialise: Callable[[Network], object] = lambda model: None
-    """It alters a new model's first weights. Those of --init or a checkpoint are loaded after."""
+    """A function that alters a new model's weights, before --init or a checkpoint is loaded."""
     needs_prepare: Callable[[int], bool] = lambda micro_batch_size: True
-    """It says whether `prepare` must run at a micro-batch size."""
+    """A function that says whether `prepare` must run at a given micro-batch size."""
     fingerprints: Callable[[], Mapping[str, str]] = dict
-    """It describes the files that the objective reads. A resumed run refuses a change to one."""
+    """A function that fingerprints the files that the objective reads. A resume checks them."""
     taught_by: Sequence[Origin] = ()
-    """The origins of the models that it learns from, for the trained model's card."""
+    """The origins of the objective's teachers, for the trained model's card."""
 
 
 def spec_of(config: Config) -> Spec:
@@ -93,6 +93,13 @@ def _check_head(config: Config) -> None:
     head = config.model.head
     if (wanted := find("model.head", str(head)).objective) != config.objective.name:
         raise UserError(f"The head {head} is trained with --objective.name {wanted}.")
+
+
+def refuse_obstacles(objective: str, obstacles: Mapping[str, object]) -> None:
+    """Raise for the first of the described conflicts whose value is true."""
+    for obstacle, is_present in obstacles.items():
+        if is_present:
+            raise UserError(f"The objective {objective} doesn't go with {obstacle}.")
 
 
 def views_of(config: Config) -> Sequence[View]:

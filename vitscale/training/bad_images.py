@@ -29,27 +29,27 @@ log = logging.getLogger(__name__)
 
 _WARNINGS = 20
 
-Found = tuple[int, int, str]  # the step, the sample and the reason
+Found = tuple[int, int, str]  # It is the step, the sample and the reason.
 
 
 class BadImages:
-    """Rank 0 keeps the count, and the file from which a resumed run takes it up."""
+    """Counts undecodable samples. Rank 0 lists them in a file, which a resumed run reads."""
 
     def __init__(self, file: Path, spec: RunSpec, world: World, step: int) -> None:
         self._file = file
         self._spec = spec
         self._world = world
         self._unreported: list[Found] = []
-        self._lost = defaultdict[int, set[int]](set)  # by class
+        self._lost = defaultdict[int, set[int]](set)  # It has each class's undecodable samples.
         self._warned: set[tuple[str, int]] = set()
         self._epoch = self._epoch_of(step + 1)
-        self._replaced = world.on_first(lambda: self._take_up(step))  # in this epoch
+        self._replaced = world.on_first(lambda: self._count_from_file(step))
 
     def add(self, step: int, bad: Iterable[BadImage]) -> None:
         self._unreported += [(step, image.sample, image.reason) for image in bad]
 
     def report(self, step: int) -> dict[str, float]:
-        """Returns the metric, unless it is 0. All ranks call it."""
+        """Return this epoch's count as a metric, unless it is 0. All ranks call it."""
         if found := self._gather(self._unreported):
             self._epoch, self._replaced = self._world.on_first(lambda: self._count(found))
         self._unreported = []
@@ -66,12 +66,12 @@ class BadImages:
             failures = {sample: reason for _, sample, reason in found}
             self._world.on_first(lambda: refuse(too_many_undecodable(samples, failures)))
 
-    def _gather(self, own: list[Found]) -> list[Found]:
-        total = torch.tensor(len(own))
+    def _gather(self, local: list[Found]) -> list[Found]:
+        total = torch.tensor(len(local))
         dist.all_reduce(total, group=self._world.host_group)
         if not total:
             return []
-        return sorted(found for ranks in self._world.on_all(lambda: own) for found in ranks)
+        return sorted(found for ranks in self._world.on_all(lambda: local) for found in ranks)
 
     def _count(self, found: list[Found]) -> tuple[int, int]:
         train = self._spec.train
@@ -111,9 +111,9 @@ class BadImages:
                 file.write(json.dumps({"step": step, **where, "reason": reason}) + "\n")
                 if len(self._warned) < _WARNINGS and (split, sample) not in self._warned:
                     self._warned.add((split, sample))
-                    log.warning("%s %s %s lists all such.", problem, outcome, self._file.name)
+                    log.warning("%s %s %s lists them all.", problem, outcome, self._file.name)
 
-    def _take_up(self, step: int) -> int:
+    def _count_from_file(self, step: int) -> int:
         if self._file.exists():
             rewind(self._file, step, keep_evaluation=True)
         lines = (line for _, line in newest_first(self._file))

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 class BestBy(NamedTuple):
     metric: str  # It is empty if nothing may choose among the checkpoints.
-    may_be_missing: bool = False  # Then only the plug-in's first scores will tell.
+    may_be_missing: bool = False  # Only a plug-in's first scores show whether it has the metric.
 
 
 def settle_best_by(config: Config, evaluators: Sequence[Evaluator], is_test_split: bool) -> BestBy:

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 def settle_classes(
     config: Config, train: Dataset, val: Dataset | None
 ) -> tuple[Config, Dataset, Dataset | None]:
-    """Fill in the model's classes: the labels' if the objective needs those, and else its own."""
+    """Fill in the model's classes: from the labels if the objective needs any, or else from it."""
     needs = spec_of(config)
     if needs.needs_labels:
         if fixed := needs.classes:

@@ -10,27 +10,27 @@ from vitscale.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
 
-_MOST_TIME = 0.005  # as a fraction of the run's
+_MAX_TIME_SHARE = 0.005  # The checks take at most this fraction of the run's time.
 
 
 class DataWatch:
     def __init__(self, spec: RunSpec, world: World) -> None:
         self._sources = [samples.source for samples in spec.sets.values()]
         self._world = world
-        self._told: set[Problem] = set()
+        self._warned: set[Problem] = set()
         self._next = 0.0
 
-    def look(self, is_last: bool) -> None:
-        """All ranks call it, ahead of a save, so that what changed data has taught isn't saved."""
-        self._world.on_first(lambda: self._look(is_last))
+    def check(self, is_last: bool) -> None:
+        """Raise if the files have changed. All ranks call it before a checkpoint is saved."""
+        self._world.on_first(lambda: self._check(is_last))
 
-    def _look(self, is_last: bool) -> None:
+    def _check(self, is_last: bool) -> None:
         if (began := time.monotonic()) < self._next and not is_last:
             return
         found = [problem for source in self._sources for problem in source.changes()]
         if fatal := [problem for problem in found if problem.stops_training]:
             raise Fault("\n".join(first_few(fatal)))
-        for line in first_few([problem for problem in found if problem not in self._told]):
+        for line in first_few([problem for problem in found if problem not in self._warned]):
             log.warning("%s", line)
-        self._told.update(found)
-        self._next = began + (time.monotonic() - began) / _MOST_TIME
+        self._warned.update(found)
+        self._next = began + (time.monotonic() - began) / _MAX_TIME_SHARE

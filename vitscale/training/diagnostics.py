@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _IMAGES = 16
 
 
-class Sample:
+class DiagnosticImages:
     """This rank's part of the global batch's first images, which are the same in every layout."""
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class Sample:
         return Batch([images], images.new_zeros(len(images), dtype=torch.long), self._count)
 
 
-def diagnose(engine: Engine, sample: Sample, grad_norm: Tensor) -> dict[str, float]:
+def diagnose(engine: Engine, sample: DiagnosticImages, grad_norm: Tensor) -> dict[str, float]:
     """Return the diagnostics of an update that the engine has measured. All ranks call it."""
     logits = _largest_logits(engine, sample.batch)
     metrics = {"attention_logit": max(logits.values())} if logits else {}
@@ -55,7 +55,7 @@ def diagnose(engine: Engine, sample: Sample, grad_norm: Tensor) -> dict[str, flo
     return metrics
 
 
-def tell(step: int, metrics: dict[str, float]) -> None:
+def log_largest(step: int, metrics: dict[str, float]) -> None:
     """Log the block with the largest value of each diagnostic."""
     parts = []
     for kind in "attention_logit", "grad_norm", "update_norm":

@@ -20,7 +20,7 @@ from vitscale.weights.sources import Source, checkpoint_source, in_own_units, op
 def open_initial_weights(
     init: str, ema: bool, output: str | None, hints: Mapping[str, Any]
 ) -> Source:
-    """Once the run has a checkpoint, that stands in for `init`, which may be gone by then."""
+    """Open `init`, or the run's checkpoint once there is one, since `init` may be gone by then."""
     saved = run_checkpoints(output)
     for path in reversed(saved):
         with suppress(DamagedCheckpoint):
@@ -33,7 +33,7 @@ def open_initial_weights(
 def with_head(
     config: Config, origin: ModelCard, class_names: list[str] | None
 ) -> tuple[Config, list[str] | None]:
-    """A head that is kept brings its pre-logits layer, and with finetune.head keep, its names."""
+    """If the old head is kept, adopt its pre-logits layer and, with `keep`, its class names."""
     if _kept_rows(config, origin, class_names) is None:
         return config, class_names
     is_unordered = not (origin.class_names or config.data.classes)
@@ -51,7 +51,7 @@ def objective_from_init(
     total_steps: int,
     class_frequencies: Callable[[], Tensor] | None = None,
 ) -> Objective:
-    """Build the objective on the weights of `init`. What those lack keeps its fresh value."""
+    """Build the objective on the weights of `init`. A tensor that it lacks keeps its new value."""
     assert config.init
     source = open_source(config.init, config.init_ema, config.model.model_dump())
     rows = _kept_rows(config, source.card, class_names)
@@ -60,7 +60,7 @@ def objective_from_init(
     objective = create_objective(
         config, total_steps, lambda model: model.load_state_dict(tensors, False), class_frequencies
     )
-    # A frozen module, such as a teacher, is this run's own.
+    # A frozen module, such as a teacher, is loaded by the objective and never from `init`.
     marked = frozen_modules(objective)
     frozen = {f"{name}." for name, module in objective.named_modules() if module in marked}
     without = "model.", f"{objective.result}.", *frozen
@@ -71,7 +71,7 @@ def objective_from_init(
 
 
 def _kept_rows(config: Config, origin: ModelCard, names: list[str] | None) -> list[int] | None:
-    """The old head's row for each of the run's classes. None: the head is replaced."""
+    """Return the old head's row for each of the run's classes, or None if the head is replaced."""
     old, new, choice = origin.model, config.model, config.finetune.head
     if old.head or new.head:  # A plug-in's head is kept whole, or not at all.
         same_names = not (names and origin.class_names) or names == origin.class_names
@@ -95,11 +95,8 @@ def _kept_rows(config: Config, origin: ModelCard, names: list[str] | None) -> li
         is_linear = not (old.pre_logits or new.pre_logits)
         return rows if same_features and is_linear and old.classes == new.classes else None
     # Wholly other names may be the same classes, as ImageNet's ids and its English labels are.
-    if (
-        rows is None
-        and old.classes == new.classes
-        and not set(names or ()) & set(origin.class_names or ())
-    ):
+    shares_names = set(names or ()) & set(origin.class_names or ())
+    if rows is None and old.classes == new.classes and not shares_names:
         return list(range(new.classes))
     if rows is None:
         raise UserError(

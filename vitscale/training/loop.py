@@ -21,9 +21,9 @@ from vitscale.rng import keyed_seed
 from vitscale.store.atomic import set_aside
 from vitscale.store.metrics_file import latest_metrics
 from vitscale.store.run_folder import RunInfo
-from vitscale.training.diagnostics import Sample, diagnose, tell
+from vitscale.training.diagnostics import DiagnosticImages, diagnose, log_largest
 from vitscale.training.health import Diverged
-from vitscale.training.metrics import own_metric
+from vitscale.training.metrics import checked_metric_name
 from vitscale.training.setup import Run, open_run
 from vitscale.training.validation import require_best_by, validate
 from vitscale.weights.card import ModelCard
@@ -41,11 +41,11 @@ Ending = Literal["finished", "stopped", "interrupted"]
 class Outcome:
     folder: Path
     ending: Ending
-    metrics: dict[str, Any]  # the latest of each, as in metrics.jsonl
+    metrics: dict[str, Any]  # It has each metric's latest value in metrics.jsonl.
 
 
 def pretrain(config: Config, owns_process: bool = True) -> Outcome:
-    """Train or fine-tune on this rank, with the others, from wherever the run has got to."""
+    """Train or fine-tune, from the run's last checkpoint if any. All ranks call it together."""
     with open_run(config, owns_process) as run:
         step = train(run)
         ending: Ending = "finished"
@@ -60,34 +60,31 @@ def pretrain(config: Config, owns_process: bool = True) -> Outcome:
 
 
 def train(run: Run) -> int:
-    """Returns the last step taken. A checkpoint of it is then whole."""
+    """Take the steps, and return the last one. Its checkpoint is complete by then."""
     config, schedule = run.spec.config, run.spec.schedule
     consensus, saver, monitor = run.consensus, run.saver, run.monitor
     step = run.start.step
     if run.spec.may_lack_best_by and step < run.last_step:
         require_best_by(run)
-    if (
-        run.start.may_owe_evaluation
-        and (evaluation := validate(run, step))
-        and not run.start.changes
-    ):
-        saver.add_evaluation(step, evaluation)
+    if run.start.may_owe_evaluation:  # The run may have been stopped during this step's evaluation.
+        evaluation = validate(run, step)
+        if evaluation and not run.start.changes:
+            saver.add_evaluation(step, evaluation)
 
     batches = iter(run.loader)
     while step < run.last_step and not (consensus.stopping or saver.is_out_of_patience):
         lr, phase = schedule.lr(step), schedule.phase(step)
         if step in (run.start.step, phase.steps.start) and len(schedule.phases) > 1:
-            _enter(run, phase, step)
+            _enter_phase(run, phase, step)
         is_alarmed, monitor.wants_diagnosis = monitor.wants_diagnosis, False
         is_due = schedule.recurs_at(config.log.diagnostics, step + 1)
-        sample = Sample() if is_alarmed or is_due else None
-        reports = (
-            bool(sample) or schedule.is_due(config.log.every, step + 1) or step == phase.steps[-1]
-        )
+        images = DiagnosticImages() if is_alarmed or is_due else None
+        ends_phase = step == phase.steps[-1]
+        reports = bool(images) or schedule.is_due(config.log.every, step + 1) or ends_phase
         with run.profiler.watching(step + 1), run.meter.split.step(is_reported=reports):
-            results = _accumulate_gradients(run, step, batches, sample)
+            results = _accumulate_gradients(run, step, batches, images)
             consensus.propose()
-            if sample:
+            if images:
                 run.engine.optimizer.measure_next_update()
             run.engine.before_update(step + 1)
             grad_norm = run.engine.update(lr)
@@ -99,9 +96,8 @@ def train(run: Run) -> int:
 
         run.meter.add(step, lr, results | {"grad_norm": grad_norm})
         if reports:
-            run.meter.report(
-                diagnosis=_diagnose(run, step, sample, grad_norm, is_alarmed) if sample else {}
-            )
+            diagnosis = _diagnose(run, step, images, grad_norm, is_alarmed) if images else {}
+            run.meter.report(diagnosis=diagnosis)
         try:
             evaluation = validate(run, step)
         except UserError:  # The validation data is at fault, so the training is worth keeping.
@@ -121,14 +117,14 @@ def train(run: Run) -> int:
 def _save(run: Run, step: int, evaluation: dict[str, float], is_last: bool) -> None:
     run.meter.report(only_skipped=True)
     run.records.flush()
-    if not run.consensus.stopping:  # a pre-empted job has no time for it
-        run.data_watch.look(is_last)
+    if not run.consensus.stopping:  # A pre-empted job has no time for this check.
+        run.data_watch.check(is_last)
     run.prover.before_save(step)
     run.saver.begin(step, evaluation, run.monitor.health)
 
 
-def _enter(run: Run, phase: Phase, done: int) -> None:
-    """The loader knows the image size by the step, and the model by the images."""
+def _enter_phase(run: Run, phase: Phase, done: int) -> None:
+    """Start a phase. The loader and the model follow the image size without being told."""
     log.info("Steps %d to %d: %s.", phase.steps.start + 1, phase.steps.stop, phase.words)
     run.objective.model.patch_dropout = phase.config.model.patch_dropout
     if done == phase.steps.start:
@@ -138,9 +134,9 @@ def _enter(run: Run, phase: Phase, done: int) -> None:
 
 
 def _accumulate_gradients(
-    run: Run, done: int, batches: Iterator[Batch], sample: Sample | None
+    run: Run, done: int, batches: Iterator[Batch], images: DiagnosticImages | None
 ) -> dict[str, Tensor]:
-    """Forward and backward over this rank's local batch. Returns its mean loss and metrics."""
+    """Run forward and backward over this rank's batch, and return its mean loss and metrics."""
     config, rank, means = run.spec.config, run.world.rank, defaultdict(list)
     seed = config.train.seed
     firsts = map(run.batch_shard.first_position, range(run.batch_shard.accumulation))
@@ -153,8 +149,8 @@ def _accumulate_gradients(
     for micro_step, (batch, key) in enumerate(inputs):
         run.bad_images.add(done + 1, batch.bad)
         _seed_generator(run.world.device, keyed_seed("dropout", seed, done, rank, micro_step))
-        if sample:
-            sample.add(batch, key.first)
+        if images:
+            images.add(batch, key.first)
         scores = run.engine(batch, key)
         if micro_step == 0 and run.world.is_first:
             _show_pictures(run, done + 1, batch, scores)
@@ -162,18 +158,18 @@ def _accumulate_gradients(
         run.engine.backward(loss)
         means["loss"].append(loss.detach())
         for name, values in scores.metrics.items():
-            means[own_metric(name)].append(values.detach().float().mean())
+            means[checked_metric_name(name)].append(values.detach().float().mean())
         run.meter.split.end_micro_step()
     return {name: torch.stack(each).mean() for name, each in means.items()}
 
 
 def _diagnose(
-    run: Run, step: int, sample: Sample, grad_norm: Tensor, aloud: bool
+    run: Run, step: int, images: DiagnosticImages, grad_norm: Tensor, logs_largest: bool
 ) -> dict[str, float]:
     with run.meter.paused():
-        metrics = diagnose(run.engine, sample, grad_norm)
-    if aloud:
-        tell(step, metrics)
+        metrics = diagnose(run.engine, images, grad_norm)
+    if logs_largest:
+        log_largest(step, metrics)
     return metrics
 
 
@@ -212,7 +208,9 @@ def _note_early_end(run: Run, step: int) -> None:
         run.world.on_first(shorten)
         log.info(
             "Ended early, after step %d: %s was no better in %d evaluations. The best is kept.",
-            *(step, run.spec.best_by, run.saver.header.since_best),
+            step,
+            run.spec.best_by,
+            run.saver.header.since_best,
         )
 
 
@@ -242,7 +240,7 @@ def _write_from(checkpoint: Checkpoint, kind: str, folder: Path) -> None:
 
 
 def _write_once(folder: Path, weights: dict[str, Tensor], card: ModelCard) -> None:
-    """A finished run's model stays as it is, with any edits to its card, unless it is damaged."""
+    """Write a model folder. One that has these weights already stays, with any edited card."""
     if found := not_finite(weights):
         raise Diverged(f"at its end, {min(found)} is not finite")
     if folder.exists():

@@ -62,26 +62,30 @@ _SHOWN = {
 }
 _SHOWN_ON_BAR = ("loss", "images_per_s")
 _GRID_IMAGES, _GRID_COLUMNS = 32, 8
-_OURS = re.compile(
+_RESERVED = re.compile(
     r"step|loss|lr|grad_norm|skipped|images_per_s|mfu|data_wait|peak_memory_gib|replaced_samples"
     r"|top[15]|knn_top1|samples|undecodable|.*_ms|(val|ema|fewshot)_.*"
     r"|(attention_logit|grad_norm|update_norm)(/.*)?"
 )
 
 
-def _is_ours(name: str) -> bool:
-    own = name.removeprefix("val_")
-    return bool(_OURS.fullmatch(own)) or (own != name and ("/" in own or own in BUILT_IN_METRICS))
+def _is_built_in(name: str) -> bool:
+    bare = name.removeprefix("val_")
+    return bool(_RESERVED.fullmatch(bare)) or (
+        bare != name and ("/" in bare or bare in BUILT_IN_METRICS)
+    )
 
 
-def own_metric(name: str) -> str:
-    """An objective's, checked."""
-    if _OURS.fullmatch(name):
+def checked_metric_name(name: str) -> str:
+    """Return the name of an objective's metric, unless the run itself logs that name."""
+    if _RESERVED.fullmatch(name):
         raise UserError(f"The objective has a metric {name}, which is the run's own. Rename it.")
     return name
 
 
 class Records:
+    """Writes the metrics to metrics.jsonl, the sinks and the screen, on the rank that `writes`."""
+
     def __init__(self, folder: RunFolder, spec: RunSpec, start: Start, writes: bool) -> None:
         self._total = total = spec.schedule.total
         self._writes = writes
@@ -123,12 +127,12 @@ class Records:
             log.info("step %d/%d  %s", step, self._total, _text(metrics, tuple(_SHOWN)))
 
     def flush(self) -> None:
-        """Before a checkpoint: a resumed run won't write its steps again."""
+        """Flush the sinks before a checkpoint, since a resumed run won't write its steps again."""
         for sink in self._sinks:
             sink.flush()
 
     def show(self, title: str, step: int, images: Tensor, data: DataConfig) -> None:
-        """A grid of normalised images (batch, 3, height, width), on rank 0."""
+        """Send normalised images (batch, 3, height, width) to the sinks, as a grid."""
         mean, std = (torch.tensor(values)[:, None, None] for values in (data.mean, data.std))
         pictures = (images[:_GRID_IMAGES].cpu() * std + mean).clamp(0, 1)
         rows = F.pad(pictures, (1, 1, 1, 1), value=1).split(_GRID_COLUMNS)
@@ -144,17 +148,16 @@ def _text(metrics: dict[str, float], names: tuple[str, ...]) -> str:
     parts += [
         f"{name} {value:.4g}"
         for name, value in metrics.items()
-        if not _is_ours(name) and names != _SHOWN_ON_BAR
+        if not _is_built_in(name) and names != _SHOWN_ON_BAR
     ]
-    parts += [f"[{name}: {_text(own, names)}]" for name, own in named_sets(metrics).items()]
+    parts += [f"[{name}: {_text(of_set, names)}]" for name, of_set in named_sets(metrics).items()]
     shots = (name.removeprefix("fewshot_") for name in metrics if name.startswith("fewshot_"))
     return "  ".join([*parts, *(f"{n}-shot {metrics[f'fewshot_{n}']:.2f}%" for n in shots)])
 
 
-# Measuring training steps. Results stay on the device until a report needs them.
-
-
 class Meter:
+    """Measures training steps. Their results stay on the device until a report needs them."""
+
     def __init__(
         self,
         spec: RunSpec,
@@ -172,7 +175,7 @@ class Meter:
         peak = peak_flops(world.device, in_bf16=spec.layout.precision != "fp32")
         self._peak_flops = world.ranks * peak
         self._schedule = spec.schedule
-        self._steps: list[tuple[int, float]] = []  # each with its learning rate
+        self._steps: list[tuple[int, float]] = []  # Each is a step and its learning rate.
         self._results: list[Tensor] = []
         self._names: list[str] = []
         self._flops = {phase.steps: run_flops(phase.config) for phase in spec.schedule.phases}
@@ -191,33 +194,29 @@ class Meter:
             return
         results = torch.stack(self._results)
         dist.all_reduce(results)
-        means = (results / self._world.ranks).tolist()  # the host waits for the device here
+        means = (results / self._world.ranks).tolist()  # The host waits for the device here.
         steps, self._steps, self._results = self._steps, [], []
         pace = self._pace(len(steps), self._schedule.phase(steps[-1][0] - 1))
         replaced = self._bad_images.report(steps[-1][0])
 
         for (step, lr), values in zip(steps, means, strict=True):
-            own = dict(zip(self._names, values, strict=True))
+            of_step = dict(zip(self._names, values, strict=True))
             is_latest = step == steps[-1][0]
-            metrics = {
-                "loss": own["loss"],
-                "lr": lr,
-                **own,
-                **pace,
-                **(diagnosis if is_latest else {}),
-            }
-            if not math.isfinite(own["grad_norm"]):
+            metrics = {"loss": of_step["loss"], "lr": lr, **of_step, **pace}
+            if is_latest:
+                metrics.update(diagnosis)
+            if not math.isfinite(of_step["grad_norm"]):
                 self._records.write(step, {**metrics, "skipped": True})
                 self._monitor.note_skip(step)
                 continue
-            is_spike = self._monitor.note_loss(step, own["loss"])
+            is_spike = self._monitor.note_loss(step, of_step["loss"])
             if is_spike or (is_latest and not only_skipped):
                 self._records.write(step, metrics | (replaced if is_latest else {}))
-            self._monitor.note_step(step, own)
+            self._monitor.note_step(step, of_step)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Keep what is not training out of the speed."""
+        """Leave the time of a `with` block out of the measured speed."""
         if self._world.device.type == "cuda":
             torch.cuda.synchronize()
         start = time.perf_counter()
@@ -225,14 +224,16 @@ class Meter:
         self._since += time.perf_counter() - start
 
     def _pace(self, steps: int, phase: Phase) -> dict[str, float]:
-        """Each phase ends with a report, so all of these steps are in one."""
+        """Return the speed of the last `steps`. They are in one phase, as each ends in a report."""
         now = time.perf_counter()
         seconds, self._since = now - self._since, now
         step_ms = 1e3 * seconds / steps
-        own = self.split.take(steps) | {"peak_memory_gib": peak_memory(self._world.device) / 2**30}
-        highest = torch.tensor(list(own.values()), dtype=torch.float64)
+        local = self.split.take(steps) | {
+            "peak_memory_gib": peak_memory(self._world.device) / 2**30
+        }
+        highest = torch.tensor(list(local.values()), dtype=torch.float64)
         dist.all_reduce(highest, dist.ReduceOp.MAX, group=self._world.host_group)
-        worst = dict(zip(own, highest.tolist(), strict=True))
+        worst = dict(zip(local, highest.tolist(), strict=True))
         waited = worst["loader_wait_ms"] + worst.get("network_wait_ms", 0)
         images_per_s = steps * self._config.train.batch_size / seconds
         pace = {

@@ -18,7 +18,7 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 
 
 def code_fingerprints(config: Config) -> dict[str, str]:
-    """Return one for each plug-in whose source can be read. Comments and layout don't count."""
+    """Fingerprint each plug-in whose source can be read. Comments and layout don't count."""
     fingerprints = {}
     for seam in _SEAMS:
         for name, plugin in chosen(config, seam).items():

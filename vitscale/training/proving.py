@@ -50,7 +50,7 @@ class Prover:
         if self._engine.graphs:
             self._engine.graphs.discard()
 
-    def vet_augmentation(
+    def check_augmentation(
         self, plain: Callable[..., Any], compiled: Callable[..., Any]
     ) -> Callable[..., Any]:
         """Return `compiled`, checked at its first call for each view and image size."""

@@ -56,4 +56,4 @@ def _start(config: Config, ranks: int, sets: tuple[Dataset, Dataset | None]) -> 
     run.refuse_foreign_files()
     refuse_if_held(run.lock)
     check_resumable(run, spec)
-    spec.vet_data()
+    spec.check_data()

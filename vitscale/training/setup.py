@@ -108,7 +108,7 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
         world = join_world()
         if world.device.type == "cuda":
             gc.collect()  # An earlier run in this process holds its memory through cycles.
-        world.on_first(spec.vet_data)
+        world.on_first(spec.check_data)
         folder, lock = _claim_folder(spec, world, stack)
         world.on_first(lambda: spec.fingerprints)  # Cached now, so no save waits for remote shards.
         start = find_start(folder, spec, world)
@@ -139,7 +139,7 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
         monitor = Monitor.of(spec, objective, start.health, start.changes)
         meter = Meter(spec, world, TimeSplit(engine, loader), records, bad_images, monitor)
         prover = Prover(spec, engine, folder, start.step)
-        loader.vet = prover.vet_augmentation
+        loader.vet = prover.check_augmentation
         enter(ending_if_diverged(folder, world, start.branched_from, saver.finish))
         yield Run(
             spec=spec,

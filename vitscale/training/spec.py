@@ -49,7 +49,7 @@ class RunSpec:
 
     @property
     def fitted_config(self) -> Config:
-        """With the recomputation that was chosen in place of `auto`."""
+        """The config with the recomputation that was chosen in place of `auto`."""
         return self.fit.applied_to(self.config) if self.fit else self.config
 
     @property
@@ -58,7 +58,7 @@ class RunSpec:
 
     @cached_property
     def inputs(self) -> dict[str, str]:
-        """What bears on the result besides the settings and the data."""
+        """The fingerprints of what affects the result, besides the settings and the data."""
         of_objective = spec_of(self.config).fingerprints()
         return {**of_objective, **code_fingerprints(self.config), PRECISION: self.layout.precision}
 
@@ -88,8 +88,8 @@ class RunSpec:
         new = [origin for origin in teachers if origin not in card.origins]
         return card.model_copy(update={"taught_by": [*card.taught_by, *new]})
 
-    def vet_data(self) -> None:
-        """Refuse images or a teacher that would make the result wrong. One rank does it."""
+    def check_data(self) -> None:
+        """Refuse images or a teacher that would make the result wrong. One rank calls it."""
         refuse(vet(self.train, self.scored, self.config.eval.seen))
         for evaluator in self.evaluators:
             evaluator.check_images(self.config.eval.seen)
@@ -177,8 +177,7 @@ def make_spec(
 
 
 def _names_as_begun(header: Header, config: Config, train: Dataset) -> list[str] | None:
-    """The same data keeps the checkpoint's class names, though its own list may be gone."""
-    has_names = header.card.class_names and header.card.model.classes == config.model.classes
-    return (
-        header.card.class_names if has_names and header.data["train"] == train.fingerprint else None
-    )
+    """Return the checkpoint's class names if the data is the same. Its class list may be gone."""
+    card = header.card
+    has_names = card.class_names and card.model.classes == config.model.classes
+    return card.class_names if has_names and header.data["train"] == train.fingerprint else None

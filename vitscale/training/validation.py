@@ -13,7 +13,7 @@ from vitscale.evaluation.evaluators.base import Evaluator, Runner, SetEvaluator
 from vitscale.training.setup import Run
 from vitscale.weights.sources import listed
 
-_COUNTS = "samples", "undecodable"  # They are logged beside the scores, but are none.
+_COUNTS = "samples", "undecodable"  # They are logged beside the scores, but aren't scores.
 
 
 class _Stopping(Exception):

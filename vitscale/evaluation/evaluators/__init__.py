@@ -28,13 +28,13 @@ def open_set_evaluators(config: Config, sets: Mapping[str, Dataset]) -> list[Set
 
     A set whose labels aren't matched to the head is scored by the loss alone.
     """
-    own = spec_of(config).evaluator
-    if own and not (isinstance(own, type) and issubclass(own, SetEvaluator)):
+    custom = spec_of(config).evaluator
+    if custom and not (isinstance(custom, type) and issubclass(custom, SetEvaluator)):
         raise UserError("Spec.evaluator must be a subclass of vitscale.SetEvaluator.")
     evaluators = []
     for name, samples in sets.items():
         is_matched = samples.outputs == config.model.classes > 0
-        kind = own or (BY_TASK[samples.task] if is_matched else SetEvaluator)
+        kind = custom or (BY_TASK[samples.task] if is_matched else SetEvaluator)
         evaluators.append(kind(name, samples, config))
     return evaluators
 

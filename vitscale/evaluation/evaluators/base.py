@@ -1,4 +1,4 @@
-"""What an evaluator is, and the one that every validation set gets: exact sums over all ranks."""
+"""The interface of an evaluator, and the base for validation sets, which sums over all ranks."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -44,16 +44,16 @@ class Evaluator:
 
     @property
     def metric_names(self) -> list[str]:
-        """What eval.best_by may be set to."""
+        """The names that eval.best_by may be set to."""
         raise NotImplementedError
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        """Those of its sets that the run doesn't know otherwise. Scores on others don't compare."""
+        """The fingerprints of the evaluator's own sets. Scores on other sets don't compare."""
         return {}
 
     def check_images(self, seen: Collection[str]) -> None:
-        """Raise if the images of those sets would make the scores wrong."""
+        """Raise if the images of the evaluator's own sets would make the scores wrong."""
 
     def run(self, runner: Runner) -> dict[str, float]:
         """Return the metrics under their logged names. All ranks call it together."""
@@ -70,16 +70,16 @@ class SetEvaluator(Evaluator):
     undecodable_outcome = "is left out"
 
     def __init__(self, set_name: str, dataset: Dataset, config: Config) -> None:
-        self.set_name = set_name  # It is val for data.val.
+        self.set_name = set_name  # data.val is called "val".
         self.dataset = dataset
         self.config = config
         self.every = config.eval.every
         self.inputs = {dataset: views_of}
         self.totals: dict[str, Tensor] = {}
-        self.bad: list[BadImage] = []  # The last pass met these on this rank.
+        self.bad: list[BadImage] = []  # This rank couldn't decode these in the last pass.
 
     def start(self) -> None:
-        """Forget whatever else was kept of the last pass."""
+        """Reset a subclass's own state before a pass."""
 
     def add(self, batch: Batch, scores: Scores) -> None:
         """Take in one of this rank's batches, usually by calling `sum`."""
@@ -129,7 +129,7 @@ class SetEvaluator(Evaluator):
                 self.sum(f"val_{name}", values)
             self.add(batch, scores)
         shapes = [(name, total.shape) for name, total in self.totals.items()]
-        if any(other != shapes for other in self.gather(shapes)):  # Or the ranks would hang below.
+        if any(other != shapes for other in self.gather(shapes)):  # all_reduce would hang.
             raise UserError(f"{type(self).__name__}.add must make the same sums for every batch.")
         for total in self.totals.values():
             dist.all_reduce(total)

@@ -13,9 +13,9 @@ from vitscale.evaluation.evaluators.base import Runner
 class Features(NamedTuple):
     """One rank's features, of the images that could be decoded."""
 
-    samples: Tensor  # Their numbers in the set are (n,),
-    labels: Tensor  # their classes (n,),
-    values: Tensor  # and the features themselves (n, features).
+    samples: Tensor  # (n,): the indices in the set
+    labels: Tensor  # (n,)
+    values: Tensor  # (n, features)
 
     def in_parts(self, rows: int) -> Iterator[tuple[Tensor, Tensor]]:
         return zip(self.values.split(rows), self.labels.split(rows), strict=True)

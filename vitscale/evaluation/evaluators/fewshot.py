@@ -18,11 +18,12 @@ from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.matching import match_sets
 from vitscale.data.sets.opening import open_data, open_dataset
 from vitscale.data.sets.subsets import places_in_class
-from vitscale.data.sets.vetting import undecodable_allowed, vet
+from vitscale.data.sets.vetting import vet
 from vitscale.data.sources.spec import Role, SetSpec
 from vitscale.errors import UserError
 from vitscale.evaluation.evaluators.base import Evaluator, Runner
 from vitscale.evaluation.evaluators.features import Features, extract
+from vitscale.evaluation.inference import limit_undecodable
 from vitscale.evaluation.ridge import fit_ridge
 from vitscale.weights.best import FEW_SHOT
 
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 
 _ROWS_AT_A_TIME = 4096
 # Only these data settings apply to the sets of fewshot.train and fewshot.val.
-_OF_ANY_SET = "timeout", "retries", "max_undecodable", "white_level", "check_manifest"
+_SHARED_SETTINGS = "timeout", "retries", "max_undecodable", "white_level", "check_manifest"
 
 
 class FewShot(Evaluator):
@@ -41,7 +42,7 @@ class FewShot(Evaluator):
         return cls(config, (train, val)) if config.fewshot.every else None
 
     def __init__(self, config: Config, sets: tuple[Dataset, Dataset | None] | None = None) -> None:
-        """`sets` are those of `config.data`, if they are open already."""
+        """Draw the examples. `sets` are the sets of `config.data`, if they are open already."""
         train, scored = (each.without_fields() for each in _open_sets(config, sets))
         train.require_one_class("The few-shot probe")
         given = None if config.fewshot.train else config.model.num_classes
@@ -54,10 +55,10 @@ class FewShot(Evaluator):
         self.config = _with_possible_shots(config.fewshot, train)
         self.every = self.config.every
         # Every run has the same draws, whatever its seed, so that runs can be compared.
-        places = np.stack([places_in_class(train, draw) for draw in range(self.config.draws)])
-        taken = np.flatnonzero(places.min(axis=0) < max(self.config.shots))
+        order = np.stack([places_in_class(train, draw) for draw in range(self.config.draws)])
+        taken = np.flatnonzero(order.min(axis=0) < max(self.config.shots))
         self.examples, self.val = train.subset(taken), val
-        self.places = places[:, taken]  # In each draw, each example has this place in its class.
+        self.order_in_class = order[:, taken]  # (draws, examples)
         self.inputs = dict.fromkeys((self.examples, self.val), single_view)
 
     @property
@@ -66,7 +67,7 @@ class FewShot(Evaluator):
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        """It follows the sets, but not how many shots are drawn from them."""
+        """The fingerprint of the probe's sets, which doesn't depend on the number of shots."""
         return {FEW_SHOT: f"{len(self.examples.source):,} samples, and {self.val.fingerprint}"}
 
     def check_images(self, seen: Collection[str]) -> None:
@@ -83,25 +84,22 @@ class FewShot(Evaluator):
         )
 
     def accuracies(self, examples: Features, val: Features) -> dict[int, list[float]]:
-        """By shots, each draw's top-1 in percent. All ranks call it together."""
+        """Return each draw's top-1 in percent, by shots. All ranks call it together."""
         decoded = _total(val.labels.new_tensor([len(examples.labels), len(val.labels)])).tolist()
         for samples, count in zip((self.examples, self.val), decoded, strict=True):
-            allowed = undecodable_allowed(len(samples), samples.spec.max_undecodable)
-            if (lost := len(samples) - count) > allowed:
-                raise UserError(
-                    f"{lost:,} of the probe's {len(samples):,} images at {samples.file_of(0)} "
-                    f"can't be decoded, and data.max_undecodable allows {allowed:,}. Convert or "
-                    "remove them, or raise --data.max_undecodable."
-                )
+            total, where = len(samples), f"the probe's set at {samples.file_of(0)}"
+            limit_undecodable(total - count, total, samples.spec.max_undecodable, where)
         if lost := len(self.examples) + len(self.val) - sum(decoded):
             log.warning(
                 "%d of the probe's images can't be decoded. An example is left out, and a scored "
                 "image counts as a miss. `vitscale check --decode` names them.",
                 lost,
             )
-        places = torch.from_numpy(self.places).to(examples.samples.device)[:, examples.samples]
+        order = torch.from_numpy(self.order_in_class).to(examples.samples.device)[
+            :, examples.samples
+        ]
         return {
-            shots: [self._accuracy(examples, draw < shots, val) for draw in places]
+            shots: [self._accuracy(examples, draw < shots, val) for draw in order]
             for shots in self.config.shots
         }
 
@@ -116,7 +114,7 @@ class FewShot(Evaluator):
 
 
 def _with_possible_shots(config: FewshotConfig, train: Dataset) -> FewshotConfig:
-    """A 25-shot score needs 25 images of every class. Default shots that lack them are dropped."""
+    """Drop the default shots that the rarest class has too few images for. Refuse a user's."""
     counts = train.class_counts()
     rarest = int(np.where(counts > 0, counts, np.inf).argmin())
     possible = tuple(shots for shots in config.shots if shots <= counts[rarest])
@@ -139,7 +137,7 @@ def _open_sets(
     fewshot, data = config.fewshot, config.data
     if fewshot.train:
         # They are shards or folders, whatever data.source is.
-        settings = DataConfig(**{name: getattr(data, name) for name in _OF_ANY_SET})
+        settings = DataConfig(**{name: getattr(data, name) for name in _SHARED_SETTINGS})
         train, val = _open_own(config, "train", settings), None
     elif fewshot.val and not data.train:
         raise UserError("Give the probe's examples too, as fewshot.train or data.train.")
@@ -165,6 +163,6 @@ def as_metrics(accuracies: dict[int, list[float]]) -> dict[str, float]:
     return {f"fewshot_{shots}": float(np.mean(draws)) for shots, draws in accuracies.items()}
 
 
-def _total(own: Tensor) -> Tensor:
-    dist.all_reduce(own)
-    return own
+def _total(local: Tensor) -> Tensor:
+    dist.all_reduce(local)
+    return local

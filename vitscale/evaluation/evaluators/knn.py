@@ -30,7 +30,7 @@ _ROWS_AT_A_TIME = 16_384
 
 
 class Neighbours(Evaluator):
-    """Both scores share one pass over a bank of training images and the validation set."""
+    """k-NN and the linear probe, which share one pass over a bank of training images and val."""
 
     metric_prefixes = KNN, LINEAR
 
@@ -47,7 +47,7 @@ class Neighbours(Evaluator):
 
     @classmethod
     def open(cls, config: Config, train: Dataset, val: Dataset | None) -> Self | None:
-        """Unless it is asked for, only if the objective is judged by it and there are labels."""
+        """Open it if asked to, or if the objective is judged by k-NN and there are labels."""
         k, has_probe = config.eval.knn, config.eval.linear_probe
         if k is None:
             k = _USUAL_K if objective_class(config).best_by == KNN else 0
@@ -87,16 +87,16 @@ class Neighbours(Evaluator):
 
     def _by_votes(self, bank: Features, val: Features) -> Tensor:
         ranks, hits = dist.get_world_size(), val.labels.new_zeros(())
-        size, most = -(-_QUERIES_AT_A_TIME // ranks), val.labels.new_tensor(len(val.labels))
-        dist.all_reduce(most, dist.ReduceOp.MAX)
-        for start in range(0, int(most), size):
-            own, labels = val.values[start : start + size], val.labels[start : start + size]
-            everyones = own.new_empty(ranks * size, own.shape[1])
-            dist.all_gather_into_tensor(everyones, F.pad(own, (0, 0, 0, size - len(own))))
-            found = nearest(everyones, bank.in_parts(_ROWS_AT_A_TIME), self.k)
-            cosines, classes = (_back_to_their_ranks(each, ranks)[: len(own)] for each in found)
-            cosines, places = cosines.topk(self.k)
-            hits += are_hits(votes(cosines, classes.gather(1, places), self.classes), labels).sum()
+        size, longest = -(-_QUERIES_AT_A_TIME // ranks), val.labels.new_tensor(len(val.labels))
+        dist.all_reduce(longest, dist.ReduceOp.MAX)
+        for start in range(0, int(longest), size):
+            queries, labels = val.values[start : start + size], val.labels[start : start + size]
+            all_queries = queries.new_empty(ranks * size, queries.shape[1])
+            dist.all_gather_into_tensor(all_queries, F.pad(queries, (0, 0, 0, size - len(queries))))
+            found = nearest(all_queries, bank.in_parts(_ROWS_AT_A_TIME), self.k)
+            cosines, classes = (_back_to_their_ranks(each, ranks)[: len(queries)] for each in found)
+            cosines, best = cosines.topk(self.k)
+            hits += are_hits(votes(cosines, classes.gather(1, best), self.classes), labels).sum()
         return hits
 
     def _by_probe(self, bank: Features, val: Features) -> Tensor:
@@ -108,6 +108,6 @@ class Neighbours(Evaluator):
 
 
 def _back_to_their_ranks(found: Tensor, ranks: int) -> Tensor:
-    """(ranks x queries, k) from this rank's bank -> (queries, ranks x k) for its own queries"""
+    """Exchange this bank's results (ranks x queries, k) for this rank's (queries, ranks x k)."""
     dist.all_to_all_single(received := torch.empty_like(found), found.contiguous())
     return received.unflatten(0, (ranks, -1)).transpose(0, 1).flatten(1)

@@ -19,7 +19,7 @@ TOP = 5
 
 
 class LabelEvaluator(SetEvaluator):
-    """If the objective gives no outputs (batch, classes), only the loss is reported."""
+    """Compares outputs (batch, classes) with labels. Without such outputs, it gives the loss."""
 
     keeps_predictions = False
 
@@ -41,11 +41,11 @@ class LabelEvaluator(SetEvaluator):
             return
         self._has_outputs = True
         # topk and sort rank NaN highest, which would let a broken model score.
-        is_sound = self.is_decoded & ~outputs.isnan().any(dim=1)
+        is_valid = self.is_decoded & ~outputs.isnan().any(dim=1)
         if self._is_absent is not None:
             self._is_absent = self._is_absent.to(outputs.device)
             outputs = outputs.masked_fill(self._is_absent, -math.inf)
-        self.compare(outputs[rows], batch.labels[rows], is_sound[rows])
+        self.compare(outputs[rows], batch.labels[rows], is_valid[rows])
         if self.keeps_predictions:
             ranked = ranking(outputs, self.config.model, TOP)
             self.predictions.append([column[rows] for column in (*ranked, scores.losses)])
@@ -53,8 +53,8 @@ class LabelEvaluator(SetEvaluator):
     def finish(self) -> Mapping[str, Any]:
         return dict(zip(self.names, self.scores(), strict=True)) if self._has_outputs else {}
 
-    def compare(self, outputs: Tensor, labels: Tensor, is_sound: Tensor) -> None:
-        """Take in the rows that count. A sound row was decoded, and has no NaN."""
+    def compare(self, outputs: Tensor, labels: Tensor, is_valid: Tensor) -> None:
+        """Take in the rows that count. A valid row was decoded, and has no NaN."""
         raise NotImplementedError
 
     def scores(self) -> tuple[Tensor, ...]:

@@ -23,8 +23,8 @@ class MultiLabel(LabelEvaluator):
         super().start()
         self._kept: list[tuple[Tensor, Tensor]] = []  # The logits and labels wait on the host.
 
-    def compare(self, outputs: Tensor, labels: Tensor, is_sound: Tensor) -> None:
-        logits, true = outputs.float().where(is_sound[:, None], -math.inf), labels > 0
+    def compare(self, outputs: Tensor, labels: Tensor, is_valid: Tensor) -> None:
+        logits, true = outputs.float().where(is_valid[:, None], -math.inf), labels > 0
         self.sum_all("hits", (logits > 0) & true)
         self.sum_all("guessed", logits > 0)
         self.sum_all("true", true)
@@ -52,7 +52,7 @@ class MultiLabel(LabelEvaluator):
 
 
 def average_precision(scores: Tensor, true: Tensor) -> Tensor:
-    """Return each class's, from (samples, classes). Ties are one threshold, as in scikit-learn."""
+    """Return each class's AP, from (samples, classes). Ties are one threshold, as in sklearn."""
     falling, order = (-scores.T).contiguous().sort()
     true = true.T.gather(1, order).double()
     ends = torch.searchsorted(falling, falling, right=True)

@@ -14,7 +14,7 @@ class Regression(LabelEvaluator):
         # One of the values is subtracted from all, so that a large mean doesn't swamp the variance.
         self._shift = torch.from_numpy(self.dataset.values(slice(1))).to(self.world.device)
 
-    def compare(self, outputs: Tensor, labels: Tensor, is_sound: Tensor) -> None:
+    def compare(self, outputs: Tensor, labels: Tensor, is_valid: Tensor) -> None:
         errors, values = outputs.double() - labels, labels.double() - self._shift
         is_decoded = self.is_decoded[: len(outputs), None]
         self.sum_all("absolute", errors.abs().where(is_decoded, 0))
@@ -23,10 +23,8 @@ class Regression(LabelEvaluator):
         self.sum_all("squares", values.square().where(is_decoded, 0))
 
     def scores(self) -> tuple[Tensor, ...]:
-        squared_error, variance = (
-            self.mean("squared"),
-            self.mean("squares") - self.mean("values") ** 2,
-        )
+        squared_error = self.mean("squared")
+        variance = self.mean("squares") - self.mean("values") ** 2
         by_output = self.mean("absolute"), squared_error.sqrt(), 1 - squared_error / variance
         self.by_class = {"samples": self.totals["decoded"].long().expand(self.classes)}
         self.by_class |= zip(self.names, by_output, strict=True)

@@ -10,13 +10,13 @@ class SingleLabel(LabelEvaluator):
     names = "top1", "top5", "mean_class_top1", "macro_f1"
     undecodable_outcome = "counts as a miss"
 
-    def compare(self, outputs: Tensor, labels: Tensor, is_sound: Tensor) -> None:
+    def compare(self, outputs: Tensor, labels: Tensor, is_valid: Tensor) -> None:
         best = outputs.topk(min(TOP, self.classes)).indices
-        hits = (best == labels[:, None]) & is_sound[:, None]
+        hits = (best == labels[:, None]) & is_valid[:, None]
         self.sum_all("top5", hits.any(dim=1))
         self._count_by_class("hits", labels, hits[:, 0])
-        self._count_by_class("guessed", best[:, 0], is_sound)
-        self._count_by_class("true", labels, torch.ones_like(is_sound))
+        self._count_by_class("guessed", best[:, 0], is_valid)
+        self._count_by_class("true", labels, torch.ones_like(is_valid))
 
     def _count_by_class(self, name: str, classes: Tensor, is_counted: Tensor) -> None:
         zeros = classes.new_zeros(1, self.classes, dtype=torch.float64)

@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 class Evaluation:
     metrics: dict[str, float]
     classes: list[dict[str, Any]] = field(default_factory=list)  # Each has a name and scores.
-    details: dict[str, Any] = field(default_factory=dict)  # They are calibration and confusions.
+    details: dict[str, Any] = field(default_factory=dict)  # It has calibration and confusions.
 
     def as_dict(self) -> dict[str, Any]:
         return {**self.metrics, "classes": self.classes, **self.details}
@@ -58,8 +58,8 @@ def score(
     is_named = source.card.class_names or samples.class_names
     matched_to = config if samples.outputs else config.with_model(num_classes=0)
     sets = {"val": samples} | open_named_sets(matched_to, names if is_named else None, fields)
-    of_sets, world = open_set_evaluators(config, sets), join_world()
-    if isinstance(main := of_sets[0], LabelEvaluator):
+    set_evaluators, world = open_set_evaluators(config, sets), join_world()
+    if isinstance(main := set_evaluators[0], LabelEvaluator):
         main.keeps_predictions = True
     elif predictions or report:
         raise UserError(
@@ -67,14 +67,14 @@ def score(
         )
 
     world.on_first(lambda: refuse([p for each in sets.values() for p in unfit_images(each)]))
-    metrics = _run([*of_sets, *_open_probes(config, world)], config, source, world)
-    bad = {each.set_name: _undecodable(each, world) for each in of_sets}
+    metrics = _run([*set_evaluators, *_open_probes(config, world)], config, source, world)
+    bad = {each.set_name: _undecodable(each, world) for each in set_evaluators}
     if not isinstance(main, LabelEvaluator):
         return Evaluation(metrics)
 
     assert names
-    own = [torch.cat(column).cpu().numpy() for column in zip(*main.predictions, strict=True)]
-    top_classes, values, losses = map(np.concatenate, zip(*main.gather(own), strict=True))
+    local = [torch.cat(column).cpu().numpy() for column in zip(*main.predictions, strict=True)]
+    top_classes, values, losses = map(np.concatenate, zip(*main.gather(local), strict=True))
     outcomes = Outcomes(top_classes, values, losses, bad["val"])
     columns = {title: column.tolist() for title, column in main.by_class.items()}
     rows = ({"name": n} | {t: c[i] for t, c in columns.items()} for i, n in enumerate(names))
@@ -116,15 +116,12 @@ def _open_labelled(config: Config, source: Source) -> tuple[Config, Source, Data
     elif config.model.classes == 1 and not config.model.head:
         config, source = _with_two_classes(config, source, samples)
     card = source.card
-    return (
-        config,
-        source,
-        *match_to_model(samples, card.class_names, card.model.classes, samples.task),
-    )
+    samples, names = match_to_model(samples, card.class_names, card.model.classes, samples.task)
+    return config, source, samples, names
 
 
 def _open_probes(config: Config, world: World) -> list[Evaluator]:
-    """Open the probes that the settings ask for. They are fitted to data.train."""
+    """Open the probes that the settings ask for, which are fitted to data.train."""
     if not (config.eval.knn or config.eval.linear_probe or config.fewshot.every):
         return []
     if not config.data.train:
@@ -154,15 +151,15 @@ def _run(
 
 
 def _refuse_own_weights(objective: Objective, source: Source) -> None:
-    if own := [name for name in objective.state_dict() if not name.startswith("model.")]:
+    if extra := [name for name in objective.state_dict() if not name.startswith("model.")]:
         raise UserError(
-            f"{type(objective).__name__} has tensors of its own, such as {own[0]}, which "
+            f"{type(objective).__name__} has tensors of its own, such as {extra[0]}, which "
             f"{source.name} lacks. What is needed to predict must be in the head."
         )
 
 
 def _undecodable(evaluator: SetEvaluator, world: World) -> dict[int, str]:
-    """Return why each of a set's undecodable images is so. Raise if they are too many."""
+    """Return the reason for each undecodable image of a set. Raise if there are too many."""
     samples = evaluator.dataset
     bad = {image.sample: image.reason for rank in evaluator.gather(evaluator.bad) for image in rank}
     world.on_first(lambda: refuse(too_many_undecodable(samples, bad)))
@@ -171,7 +168,7 @@ def _undecodable(evaluator: SetEvaluator, world: World) -> dict[int, str]:
 
 
 def _open_samples(data: DataConfig, names: list[str] | None, fields: Fields) -> Dataset:
-    """A table may have many columns of values, so those that the model predicts come first."""
+    """Open data.val. Of a table's columns of values, prefer those that the model predicts."""
     if data.task == "regression" and names and not (data.label_column or names[0].isdecimal()):
         with suppress(UserError):
             return open_evaluation_data(
@@ -181,7 +178,7 @@ def _open_samples(data: DataConfig, names: list[str] | None, fields: Fields) -> 
 
 
 def _with_two_classes(config: Config, source: Source, samples: Dataset) -> tuple[Config, Source]:
-    """A sigmoid of one logit is a softmax over 0 and that logit, with the same loss."""
+    """Turn a head of one logit into a softmax over 0 and that logit, which has the same loss."""
     (name,), names = source.card.class_names or [""], samples.class_names
     if names and name in names and len(names) <= 2:
         names = [next((other for other in names if other != name), f"not {name}"), name]
@@ -212,9 +209,7 @@ def _write(path: Path, samples: Dataset, names: list[str], outcomes: Outcomes) -
     is_regression = samples.task == "regression"
     titles = guess_titles(names, outcomes.classes.shape[1], is_regression)
     with csv_rows(path, ["shard", "key", "label", *titles]) as write:
-        for sample, (classes, values) in enumerate(
-            zip(outcomes.classes, outcomes.values, strict=True)
-        ):
-            guesses = guess_cells(names, classes, values, is_regression)
+        for sample, values in enumerate(outcomes.values):
+            guesses = guess_cells(names, outcomes.classes[sample], values, is_regression)
             known = samples.file_of(sample), samples.key(sample), samples.label_text(sample, names)
             write([*known, *(guesses if sample not in outcomes.bad else [])])
