@@ -126,6 +126,14 @@ def test_two_files_classes_go_by_name(tmp_path):
     assert "has the class 'd'" in refusal("knn", tmp_path / "train", tmp_path / "other")
 
 
+def test_too_many_rows_without_features_are_refused(tmp_path):
+    features = torch.eye(4)
+    features[:2] = torch.nan
+    save_file({"features": features, "labels": torch.arange(4)}, path := tmp_path / "features")
+    assert f"2 of the 4 images of the embedded set {path}" in refusal("knn", path, path)
+    assert vitscale.knn(path, path, max_undecodable=0.5)["undecodable"] == 2
+
+
 def test_a_run_on_two_ranks_logs_the_same_two_scores(train_shards, val_shards, tmp_path):
     flags = {"data.val": str(val_shards), "eval.knn": 5, "eval.linear_probe": True}
     flags |= {"train.duration": 4, "eval.best_by": "linear_top1"}
