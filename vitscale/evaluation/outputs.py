@@ -13,13 +13,7 @@ from vitscale.data.sources.side_files import MANIFEST
 from vitscale.store.atomic import refuse_to_overwrite
 from vitscale.store.run_folder import BEST
 
-_MODEL_FILES = (
-    "model*.safetensors",
-    "part-*.safetensors",
-    "*.bin",
-    "*config.json",
-    "checkpoint.json",
-)
+_MODEL_FILE = "model*.safetensors", "part-*.safetensors", "*.bin", "*config.json", "checkpoint.json"
 
 
 def claim_outputs(
@@ -37,7 +31,7 @@ def claim_outputs(
     for output in filter(None, outputs):
         name, inputs = output.name, [*sets, *tables, model, config.ds_config, *config.plugins]
         is_data = has_image_suffix(name) or is_metadata(name) or name == MANIFEST
-        is_of_model = name == MANIFEST or any(map(output.match, _MODEL_FILES))
+        is_of_model = name == MANIFEST or any(map(output.match, _MODEL_FILE))
         # A pattern may name a shard without naming its folder.
         is_read = is_shard_name(name) or _is_within(output, sets if is_data else ())
         if is_read or _is_within(output, [model] if model and is_of_model else ()):

@@ -258,12 +258,9 @@ class Dino(Objective):
         prototypes = [head.prototypes() for head in self.heads]
         terms = {"dino": self._class_loss(features, prototypes[0], targets)}
         if masks := teacher.masks:
-            by_patch = _cross_entropy(
-                self.heads[-1](patches), prototypes[-1], self._targets(teacher, 1)
-            )
-            by_crop = by_patch.new_zeros(len(crops)).index_add(
-                0, masks.crops, by_patch * masks.weights
-            )
+            embeddings, patch_targets = self.heads[-1](patches), self._targets(teacher, 1)
+            by_patch = _cross_entropy(embeddings, prototypes[-1], patch_targets) * masks.weights
+            by_crop = by_patch.new_zeros(len(crops)).index_add(0, masks.crops, by_patch)
             terms["ibot"] = by_crop.view(count, -1).mean(dim=1)
         if settings.koleo and self.training:
             terms["koleo"] = self._koleo(features[:, :_GLOBAL_CROPS].float(), teacher)
@@ -282,9 +279,8 @@ class Dino(Objective):
         of_global = targets.unflatten(0, (count, _GLOBAL_CROPS))
         both = of_global.sum(dim=1, keepdim=True).expand(-1, crops - _GLOBAL_CROPS, -1)
         summed = torch.cat([of_global.flip(1), both], dim=1).flatten(0, 1)
-        by_crop = _cross_entropy(
-            self.heads[0](features.flatten(0, 1)), prototypes, summed.__getitem__
-        )
+        embeddings = self.heads[0](features.flatten(0, 1))
+        by_crop = _cross_entropy(embeddings, prototypes, summed.__getitem__)
         return by_crop.view(count, crops).sum(dim=1) / (_GLOBAL_CROPS * (crops - 1))
 
     def after_step(self, step: int, sums: Mapping[str, Tensor]) -> None:

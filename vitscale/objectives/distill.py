@@ -85,15 +85,9 @@ class Distillation(Objective):
         super().__init__(model, config)
         card, self.match = self._card(config), self._match(config)
         self.is_sigmoid = self.match != "features" and card.model.activation == "sigmoid"
-        teacher_config = (
-            card.model.without_head(projection=None) if self.match == "features" else card.model
-        )
+        arch = card.model.without_head(projection=None) if self.match == "features" else card.model
         is_planned = next(model.parameters()).is_meta  # The planner needs no weights.
-        teacher = (
-            new_network(teacher_config)
-            if is_planned
-            else build_model(self._open(config), teacher_config)
-        )
+        teacher = new_network(arch) if is_planned else build_model(self._open(config), arch)
         self.teacher = frozen(teacher, saved=False)
         widths = model.num_features, self.teacher.num_features
         projects = self.match == "features" and widths[0] != widths[1]
@@ -110,17 +104,17 @@ class Distillation(Objective):
 
     def score(self, images: Tensor, batch: Batch, key: RandomKey) -> Scores:
         with torch.no_grad():
-            teacher_out = self.teacher(self._for_teacher(batch.images).to(images.dtype)).float()
+            teacher = self.teacher(self._for_teacher(batch.images).to(images.dtype)).float()
         if self.match == "features":
             features = self.model(images, key, output="features")
             predicted = self.projection(features).float()
-            losses = (predicted - teacher_out).square().mean(dim=1)
-            metrics = {"teacher_cosine": F.cosine_similarity(predicted.detach(), teacher_out)}
+            losses = (predicted - teacher).square().mean(dim=1)
+            metrics = {"teacher_cosine": F.cosine_similarity(predicted.detach(), teacher)}
             logits = self._classify(features) if self.settings.label_weight else None
         else:
             logits = self.model(images, key).float()
-            losses = self._from_logits(logits, teacher_out)
-            metrics = {"teacher_agreement": 100.0 * self._agrees(logits, teacher_out)}
+            losses = self._from_logits(logits, teacher)
+            metrics = {"teacher_agreement": 100.0 * self._agrees(logits, teacher)}
         if logits is not None and (weight := self.settings.label_weight):
             smoothing = self.settings.smoothing * self.training
             targets = mixed_targets(batch, logits) * (1 - smoothing) + smoothing / logits.shape[1]
@@ -137,21 +131,15 @@ class Distillation(Objective):
         maps = features[..., None, None] if self.model.config.is_resnet else features
         return self.model.classifier(maps).flatten(1).float()
 
-    def _from_logits(self, logits: Tensor, teacher_out: Tensor) -> Tensor:
+    def _from_logits(self, logits: Tensor, teacher: Tensor) -> Tensor:
         if self.match == "hard":
-            top = torch.zeros_like(teacher_out).scatter_(
-                1, teacher_out.argmax(dim=1, keepdim=True), 1.0
-            )
-            return self._cross_entropy(
-                logits, (teacher_out > 0).float() if self.is_sigmoid else top
-            )
+            top = torch.zeros_like(teacher).scatter_(1, teacher.argmax(dim=1, keepdim=True), 1.0)
+            return self._cross_entropy(logits, (teacher > 0).float() if self.is_sigmoid else top)
         # The square keeps the gradient's size, whatever the temperature.
         temperature = self.settings.temperature
-        logits, teacher_out = logits / temperature, teacher_out / temperature
-        targets = teacher_out.sigmoid() if self.is_sigmoid else teacher_out.softmax(dim=1)
-        divergence = self._cross_entropy(logits, targets) - self._cross_entropy(
-            teacher_out, targets
-        )
+        logits, teacher = logits / temperature, teacher / temperature
+        targets = teacher.sigmoid() if self.is_sigmoid else teacher.softmax(dim=1)
+        divergence = self._cross_entropy(logits, targets) - self._cross_entropy(teacher, targets)
         return temperature**2 * divergence
 
     def _cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
@@ -160,10 +148,10 @@ class Distillation(Objective):
         return F.cross_entropy(logits, targets, reduction="none")
 
     @staticmethod
-    def _agrees(logits: Tensor, teacher_out: Tensor) -> Tensor:
+    def _agrees(logits: Tensor, teacher: Tensor) -> Tensor:
         if logits.shape[1] == 1:
-            return (logits[:, 0] > 0) == (teacher_out[:, 0] > 0)
-        return logits.argmax(dim=1) == teacher_out.argmax(dim=1)
+            return (logits[:, 0] > 0) == (teacher[:, 0] > 0)
+        return logits.argmax(dim=1) == teacher.argmax(dim=1)
 
     @classmethod
     def _match(cls, config: Config) -> str:
