@@ -68,9 +68,8 @@ def _in_words(evaluation: "Evaluation") -> str:
     if undecodable := metrics.get("val_undecodable"):
         outcome = "count as misses" if "val_macro_f1" in metrics else "are left out"
         lines.append(f"{undecodable:,} images can't be decoded, and {outcome}.")
-    return "\n".join(
-        lines + [f"{n}: {_summary(of_set)}" for n, of_set in named_sets(metrics).items()]
-    )
+    lines += [f"{name}: {_summary(scores)}" for name, scores in named_sets(metrics).items()]
+    return "\n".join(lines)
 
 
 def _summary(metrics: dict[str, float]) -> str:

@@ -143,10 +143,8 @@ def where_raised(error: BaseException) -> str:
     """Describe the error, with the last line outside the installed packages that led to it."""
     frames = traceback.extract_tb(error.__traceback__)
     libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
-    user_frames = [frame for frame in frames if not frame.filename.startswith(libraries)]
-    location = (
-        f" ({user_frames[-1].filename}, line {user_frames[-1].lineno})" if user_frames else ""
-    )
+    users = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    location = f" ({users[-1].filename}, line {users[-1].lineno})" if users else ""
     return f"{type(error).__name__}: {error}{location}"
 
 

@@ -45,10 +45,8 @@ def encoder_of(config: Config, source: Source | None, projects: bool = False) ->
     """Return the model without its classifier. `projects` keeps a projection that it has."""
     if source:
         asked, stored = config.model, source.card.model
-        kept = {
-            "pre_logits": stored.pre_logits,
-            "projection": stored.projection if projects else None,
-        }
+        projection = stored.projection if projects else None
+        kept = {"pre_logits": stored.pre_logits, "projection": projection}
         for name in kept.keys() & asked.model_fields_set:
             if not getattr(asked, name):  # The user has turned this layer off.
                 kept[name] = getattr(asked, name)
@@ -131,12 +129,8 @@ def _write_start(
     file: IO[bytes], samples: Dataset, width: int, is_labelled: bool, metadata: dict[str, str]
 ) -> None:
     """Write the header and the labels. safetensors' own writer needs all tensors in memory."""
-    count, first_label = len(samples), samples.targets(np.arange(1))
-    labels = (
-        "I64" if first_label.ndim == 1 else "F32",
-        first_label.itemsize,
-        [count, *first_label.shape[1:]],
-    )
+    count, first = len(samples), samples.targets(np.arange(1))
+    labels = "I64" if first.ndim == 1 else "F32", first.itemsize, [count, *first.shape[1:]]
     tensors = {"labels": labels} if is_labelled else {}
     tensors["features"] = "F32", 4, [count, width]
     tensors["keys"] = "U8", 1, [sum(map(len, _keys(samples)))]

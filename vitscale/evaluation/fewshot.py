@@ -47,9 +47,7 @@ def probe_source(
 def _save(
     path: Path, sets: dict[str, Dataset], features: dict[str, Features], world: World
 ) -> None:
-    ranks = world.on_all(
-        lambda: {name: [t.cpu() for t in local] for name, local in features.items()}
-    )
+    ranks = world.on_all(lambda: {name: [t.cpu() for t in f] for name, f in features.items()})
 
     def write() -> None:
         tensors: dict[str, Tensor] = {}

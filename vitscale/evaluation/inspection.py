@@ -34,7 +34,7 @@ from vitscale.weights.sources import Source
 log = logging.getLogger(__name__)
 
 
-class AttentionSummary(NamedTuple):
+class Attention(NamedTuple):
     distances: Tensor  # (images, blocks, heads): how far a patch attends on average, in pixels
     rollout: Tensor  # (images, rows, columns): each patch's weight in what is classified
 
@@ -63,7 +63,7 @@ def position_similarity(model: VisionTransformer) -> Tensor | None:
     return (directions @ directions.T).view(*grid, *grid)
 
 
-def follow_attention(model: VisionTransformer, images: Tensor) -> AttentionSummary:
+def follow_attention(model: VisionTransformer, images: Tensor) -> Attention:
     """Measure attention distances, and rollout (Abnar and Zuidema, arXiv 2005.00928)."""
     config, device = model.config, images.device
     centres = config.patch_size * torch.cartesian_prod(*map(torch.arange, config.grid)).float()
@@ -82,9 +82,7 @@ def follow_attention(model: VisionTransformer, images: Tensor) -> AttentionSumma
         pooled = (weights @ flow[:, patches]).mean(dim=1)
     else:
         pooled = {"token": token, "mean": mean, "token_and_mean": (token + mean) / 2}[config.pool]
-    return AttentionSummary(
-        torch.stack(distances, dim=1), pooled[:, patches].unflatten(1, config.grid)
-    )
+    return Attention(torch.stack(distances, dim=1), pooled[:, patches].unflatten(1, config.grid))
 
 
 _FIGURES = {"filters", "positions", "attention_distance", "rollout"}
@@ -112,9 +110,7 @@ def inspect(
             drawn["positions"] = plots.draw_positions(similarity.cpu().numpy())
         # Images go one at a time, since at a high resolution, the maps are large.
         summaries = [follow_attention(model, normalised([p], config.data, device)) for p in pixels]
-        attention = AttentionSummary(
-            *(torch.cat(parts).cpu() for parts in zip(*summaries, strict=True))
-        )
+        attention = Attention(*(torch.cat(parts).cpu() for parts in zip(*summaries, strict=True)))
         distances, rollout = attention.distances.mean(dim=0).numpy(), attention.rollout.numpy()
         drawn["attention_distance"] = plots.draw_distances(distances, len(pixels))
         drawn["rollout"] = plots.draw_rollout(pixels[:_IMAGES_SHOWN], rollout[:_IMAGES_SHOWN])

@@ -71,9 +71,8 @@ _RESERVED = re.compile(
 
 def _is_built_in(name: str) -> bool:
     bare = name.removeprefix("val_")
-    return bool(_RESERVED.fullmatch(bare)) or (
-        bare != name and ("/" in bare or bare in BUILT_IN_METRICS)
-    )
+    is_built_in_score = bare != name and ("/" in bare or bare in BUILT_IN_METRICS)
+    return is_built_in_score or bool(_RESERVED.fullmatch(bare))
 
 
 def checked_metric_name(name: str) -> str:
@@ -228,9 +227,8 @@ class Meter:
         now = time.perf_counter()
         seconds, self._since = now - self._since, now
         step_ms = 1e3 * seconds / steps
-        local = self.split.take(steps) | {
-            "peak_memory_gib": peak_memory(self._world.device) / 2**30
-        }
+        peak_gib = peak_memory(self._world.device) / 2**30
+        local = self.split.take(steps) | {"peak_memory_gib": peak_gib}
         highest = torch.tensor(list(local.values()), dtype=torch.float64)
         dist.all_reduce(highest, dist.ReduceOp.MAX, group=self._world.host_group)
         worst = dict(zip(local, highest.tolist(), strict=True))

@@ -58,7 +58,7 @@ class FewShot(Evaluator):
         order = np.stack([places_in_class(train, draw) for draw in range(self.config.draws)])
         taken = np.flatnonzero(order.min(axis=0) < max(self.config.shots))
         self.examples, self.val = train.subset(taken), val
-        self.order_in_class = order[:, taken]  # (draws, examples)
+        self.class_order = order[:, taken]  # (draws, examples)
         self.inputs = dict.fromkeys((self.examples, self.val), single_view)
 
     @property
@@ -95,9 +95,7 @@ class FewShot(Evaluator):
                 "image counts as a miss. `vitscale check --decode` names them.",
                 lost,
             )
-        order = torch.from_numpy(self.order_in_class).to(examples.samples.device)[
-            :, examples.samples
-        ]
+        order = torch.from_numpy(self.class_order).to(examples.samples.device)[:, examples.samples]
         return {
             shots: [self._accuracy(examples, draw < shots, val) for draw in order]
             for shots in self.config.shots
