@@ -30,7 +30,7 @@ def cached(server, tmp_path):
     def fill(name, room):
         settings = {"disk_cache": tmp_path / "disk", "disk_cache_gb": (room + 0.5) * size / 1e9}
         samples = open_samples(f"{server.url}/{name}", retries=0, **settings)
-        DiskCache.of(samples.data).fill(samples.source.reader.files)
+        samples.spec.disk_cache.fill(samples.source.reader.files)
         return samples
 
     return fill
@@ -93,7 +93,7 @@ def test_a_replaced_shard_is_not_read_from_its_old_copy(cached, server, tmp_path
 def test_a_failure_leaves_the_shards_remote(cached, server, tmp_path, caplog):
     samples = cached("a", 0)
     server.failures = 1
-    DiskCache(DiskCache.of(samples.data).parent, 10**9).fill(samples.source.reader.files)
+    DiskCache(samples.spec.disk_cache.parent, 10**9).fill(samples.source.reader.files)
     assert "no longer copied" in caplog.text
     assert [path.name for path in tmp_path.glob("disk/*/*")] in ([], ["lock"])
 

@@ -185,12 +185,12 @@ def test_labels_that_the_neighbours_cannot_use_are_refused(train_shards, tmp_pat
     flags = DINO | {"data.val": str(write_labelled(tmp_path / "0.tar", [0, 99_999]))}
     with pytest.raises(UserError, match=r"k-NN accuracy.*--eval\.knn 0"):
         make_spec(tiny_config(train_shards, flags=flags), 1, on_gpu=False)
-    assert not make_spec(
-        tiny_config(train_shards, flags=flags | {"eval.knn": 0}), 1, False
-    ).neighbours
+    spec = make_spec(tiny_config(train_shards, flags=flags | {"eval.knn": 0}), 1, on_gpu=False)
+    assert spec.evaluators == [spec.set_evaluators["val"]]
 
 
 def test_the_signs_tell_collapse_from_health(train_shards):
+    torch.manual_seed(0)
     objective = create_objective(
         tiny_config(train_shards, flags=DINO | {"objective.local_crops": 0})
     )

@@ -174,10 +174,11 @@ def test_labels_are_matched_to_the_teachers_classes_by_name(tmp_path):
 
     for weight in 0, 0.5:
         found = spec(["ash", "elm"], weight)
-        assert (found.class_names, found.scores_classes) == (["elm", "oak", "ash"], True)
+        assert found.class_names == ["elm", "oak", "ash"]
+        assert "top1" in found.set_evaluators["val"].names
         assert found.val.classes_of(np.array([0, 6])).tolist() == [2, 0]
     assert found.train.classes_of(np.array([0, 6])).tolist() == [2, 0]
-    assert not spec(["cat", "dog"], 0).scores_classes
+    assert not spec(["cat", "dog"], 0).set_evaluators["val"].names
     with pytest.raises(UserError, match="classes that distill fixes"):
         spec(["cat", "dog"], 0.5)
 
