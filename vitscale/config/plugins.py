@@ -28,7 +28,7 @@ _copies: list[Path] = []  # A job imports its plug-ins from copies made at submi
 
 
 class Plugin:
-    seam: ClassVar[str]
+    seam: ClassVar[str]  # This setting, such as objective.name, chooses among plug-ins of its kind.
     Settings: ClassVar[type[Section]] = Section  # Its fields join the section of the seam.
 
     @classmethod

@@ -40,12 +40,16 @@ class LayerScale(nn.Module):
 
 
 class Block(Unit):
-    """Attention and then an MLP, each on a residual branch."""
+    """Computes `x += ls1(attn(norm1(x)))` and then `x += ls2(mlp(norm2(x)))`.
+
+    `recompute` says what the backward pass computes again, to save memory. "cheap" is the norms and
+    the activation, "mlp" is norm1 and the whole MLP branch, and "full" is both branches.
+    """
 
     fused = False  # Whether the backward pass uses the operators in fused.py.
-    may_draw: bool | None = (
-        None  # A run stores `has_foreign_layers()` here, as its layers are fixed.
-    )
+    # Whether recomputation must restore torch's generator. A run works it out once, since its
+    # layers are fixed. With None, each call looks at the layers.
+    uses_torch_rng: bool | None = None
 
     def __init__(self, config: ModelConfig, recompute: Recompute, drop_path: float = 0.0) -> None:
         super().__init__()
@@ -67,7 +71,7 @@ class Block(Unit):
         self,
         x: Tensor,
         *,
-        attn_kept: Kept | None = None,
+        attn_kept: Kept | None = None,  # the samples that drop path keeps in each branch
         mlp_kept: Kept | None = None,
         queries: int | None = None,
         grid: Size | None = None,  # the patches' rows and columns, if they aren't the model's
@@ -120,24 +124,29 @@ class Block(Unit):
                 Noise(token_noise[k.rows] if k else token_noise, channels) for k, channels in pairs
             ]
         after_attention, in_mlp, after_mlp = noises
-        ls1 = _foldable(self.ls1, self.attn, Attention, "proj")
-        ls2 = _foldable(self.ls2, self.mlp, Mlp, "fc2")
+        folded_ls1 = _foldable(self.ls1, self.attn, Attention, "proj")
+        folded_ls2 = _foldable(self.ls2, self.mlp, Mlp, "fc2")
         if attn_kept is None and mlp_kept is None and queries is None and self._may_fuse_norms(x):
-            return self._run_with_fused_norms(x, grid, rope, ls1, ls2, noises)
+            return self._run_with_fused_norms(x, grid, rope, folded_ls1, folded_ls2, noises)
 
+        # Each branch runs only on the samples that drop path keeps. `select` gathers their rows,
+        # `weigh` rescales them, and `spread` scatters them back. Without drop path, all do nothing.
         def branches(x: Tensor) -> tuple[Tensor, Tensor]:
             kept_rope = rope if rope is None or rope.ndim == 2 else select(rope, attn_kept)
-            attended = self._attention_branch(select(x, attn_kept), queries, grid, kept_rope, ls1)
-            attended = _scaled(dropped(self.drop, attended, after_attention), self.ls1, ls1)
+            attended = self._attention_branch(
+                select(x, attn_kept), queries, grid, kept_rope, folded_ls1
+            )
+            attended = _scaled(dropped(self.drop, attended, after_attention), self.ls1, folded_ls1)
             attended = weigh(attended, attn_kept, x.dtype)
+            # This is x + attention, for the rows that the MLP keeps.
             between = select_sum(x[:, :queries], attended, attn_kept, mlp_kept)
             update = self._recomputed_at(
-                ("mlp",), lambda x: self._mlp_branch(x, ls2, in_mlp), between
+                ("mlp",), lambda x: self._mlp_branch(x, folded_ls2, in_mlp), between
             )
             return attended, dropped(self.drop, update, after_mlp)
 
         attended, update = self._recomputed_at(("full",), branches, x)
-        update = weigh(_scaled(update, self.ls2, ls2), mlp_kept, x.dtype)
+        update = weigh(_scaled(update, self.ls2, folded_ls2), mlp_kept, x.dtype)
         # Compiled, this is the block's only pass over the whole residual stream.
         return x[:, :queries] + spread(attended, attn_kept) + spread(update, mlp_kept)
 
@@ -146,14 +155,16 @@ class Block(Unit):
         x: Tensor,
         grid: Size | None,
         rope: Tensor | None,
-        ls1: LayerScale | None,
-        ls2: LayerScale | None,
+        folded_ls1: LayerScale | None,
+        folded_ls2: LayerScale | None,
         noises: list[Noise | None],
     ) -> Tensor:
         """Compute what `_run` does, for a block that skips and recomputes nothing.
 
-        Each norm also does the sum before it. Its backward pass reads the stream's gradient anyway,
-        so it adds the bias that ends its branch too, if nothing follows that bias.
+        `add_and_norm(x, update, norm, shift)` returns `x + update + shift` and `norm(x + update)`.
+        `shift` is the output bias of the branch that follows. It joins the residual stream early,
+        so that the norm's backward kernel gives its gradient too. That is possible only without
+        LayerScale and dropout.
         """
 
         def movable_bias(last: nn.Linear, scale: LayerScale | None) -> Tensor | None:
@@ -164,8 +175,8 @@ class Block(Unit):
         shift = movable_bias(self.attn.proj, self.ls1)
         x, normed = add_and_norm(x, None, self.norm1, shift)
         attended = self.attn.attend(*self._project(normed, None, rope), grid, rope)
-        attended = _linear_before(ls1, self.attn.proj, attended, with_bias=shift is None)
-        attended = _scaled(dropped(self.drop, attended, after_attention), self.ls1, ls1)
+        attended = _linear_before(folded_ls1, self.attn.proj, attended, with_bias=shift is None)
+        attended = _scaled(dropped(self.drop, attended, after_attention), self.ls1, folded_ls1)
 
         shift = movable_bias(self.mlp.fc2, self.ls2)
         x, normed = add_and_norm(x, attended, self.norm2, shift)
@@ -173,8 +184,8 @@ class Block(Unit):
             update = fp8_mlp(normed, self.mlp)
         else:
             hidden = self._activate(self._expand(normed), in_mlp)
-            update = _linear_before(ls2, self.mlp.fc2, hidden, with_bias=shift is None)
-        return x + _scaled(dropped(self.drop, update, after_mlp), self.ls2, ls2)
+            update = _linear_before(folded_ls2, self.mlp.fc2, hidden, with_bias=shift is None)
+        return x + _scaled(dropped(self.drop, update, after_mlp), self.ls2, folded_ls2)
 
     def _attention_branch(
         self,
@@ -182,7 +193,7 @@ class Block(Unit):
         queries: int | None,
         grid: Size | None,
         rope: Tensor | None,
-        scale: LayerScale | None,
+        folded: LayerScale | None,
     ) -> Tensor:
         if not is_plain(self.attn, Attention):
             options: dict[str, Any] = {"grid": grid} if self.has_relative_positions else {}
@@ -193,9 +204,9 @@ class Block(Unit):
             return self._project(self.norm1(x), queries, rope)
 
         q, k, v = self._recomputed_at(("cheap", "mlp"), project, x, save_matmuls=True)
-        return _linear_before(scale, self.attn.proj, self.attn.attend(q, k, v, grid, rope))
+        return _linear_before(folded, self.attn.proj, self.attn.attend(q, k, v, grid, rope))
 
-    def _mlp_branch(self, x: Tensor, scale: LayerScale | None, noise: Noise | None) -> Tensor:
+    def _mlp_branch(self, x: Tensor, folded: LayerScale | None, noise: Noise | None) -> Tensor:
         if not is_plain(self.mlp, Mlp):
             takes_noise = noise is not None and type(self.mlp).forward is Mlp.forward
             return self.mlp(self.norm2(x), **{"noise": noise} if takes_noise else {})
@@ -207,7 +218,7 @@ class Block(Unit):
             return self._expand(self.norm2(x))
 
         def contract(hidden: Tensor) -> Tensor:
-            return _linear_before(scale, self.mlp.fc2, self._activate(hidden, noise))
+            return _linear_before(folded, self.mlp.fc2, self._activate(hidden, noise))
 
         hidden = self._recomputed_at(("cheap",), expand, x, save_matmuls=True)
         return self._recomputed_at(("cheap",), contract, hidden)
@@ -263,10 +274,12 @@ class Block(Unit):
         needs_policy = save_matmuls and torch.compiler.is_compiling()
         policy: Any = {"context_fn": _save_matmuls} if needs_policy else {}
         # The generator's state is saved only for a user's layer, such as LoRA's dropout.
-        may_draw = False if torch.compiler.is_compiling() else self.may_draw
-        if may_draw is None:
-            may_draw = self.has_foreign_layers()
-        return checkpoint(region, x, use_reentrant=False, preserve_rng_state=may_draw, **policy)
+        uses_torch_rng = False if torch.compiler.is_compiling() else self.uses_torch_rng
+        if uses_torch_rng is None:
+            uses_torch_rng = self.has_foreign_layers()
+        return checkpoint(
+            region, x, use_reentrant=False, preserve_rng_state=uses_torch_rng, **policy
+        )
 
 
 def _save_matmuls() -> tuple[Any, Any]:
@@ -279,7 +292,10 @@ def _save_matmuls() -> tuple[Any, Any]:
 def _foldable(
     scale: LayerScale | None, branch: nn.Module, kind: type[nn.Module], last: str
 ) -> LayerScale | None:
-    """Return `scale` if its gradient can be derived from that of the branch's last Linear."""
+    """Return `scale` if its gradient can be derived from that of the branch's last Linear.
+
+    Such a LayerScale is called *folded*. With None, autograd computes the gradient as usual.
+    """
     if scale is None or not (is_plain(scale, LayerScale) and is_plain(branch, kind)):
         return None
     return scale if is_plain(getattr(branch, last), nn.Linear) else None

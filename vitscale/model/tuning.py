@@ -52,7 +52,7 @@ def tune(root: nn.Module, tuning: Tuning) -> None:
     """Make every block in `root` take the fast paths of `tuning`."""
     for block in (inner for inner in root.modules() if isinstance(inner, Block)):
         block.compiled, block.fused = tuning.compiled, tuning.fused_kernels
-        block.may_draw = block.has_foreign_layers()
+        block.uses_torch_rng = block.has_foreign_layers()
         for layer in block.modules():
             if isinstance(layer, Attention):
                 layer.failed_kernels = tuning.failed_attention

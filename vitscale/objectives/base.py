@@ -21,26 +21,6 @@ from vitscale.rng import lending
 
 MicroBatches = Sequence[tuple[Batch, RandomKey]]
 
-# Nothing calls a method with one of these names, so a class that defines one would train wrongly.
-_REPLACED_HOOKS = {
-    "check": "raise the UserError in spec(config)",
-    "classes": 'return Spec(needs_labels=False, settings={"model.num_classes": N}) from spec',
-    "for_task": "return Spec(tasks=..., settings=...) from spec",
-    "fixed_head": "return Spec(classes=vitscale.FixedClasses(number, names)) from spec",
-    "fingerprints": "return Spec(fingerprints=FUNCTION) from spec",
-    "views": "return Spec(views=...) from spec",
-    "initialise": "return Spec(initialise=FUNCTION) from spec",
-    "collapse": "return Spec(collapse=FUNCTION) from spec",
-    "see_classes": "call self.class_frequencies() in __init__",
-    "illustrate": "return Scores(..., pictures=FUNCTION) from score",
-    **dict.fromkeys(("previews", "preview", "couple"), "define prepare(micro_batches, ranks)"),
-    **dict.fromkeys(("frozen", "unsaved"), "call vitscale.frozen(module, saved) in __init__"),
-    **dict.fromkeys(("averaged", "momentum"), "call vitscale.ema(module, momentum) in __init__"),
-    **dict.fromkeys(
-        ("treatment", "treatment_schedule"), "define param_options(name, parameter, step)"
-    ),
-}
-
 
 class Scores(NamedTuple):
     """What an objective makes of a micro-batch."""
@@ -84,7 +64,7 @@ class Objective(nn.Module, Plugin):
     seam = "objective.name"
     needs_labels: ClassVar[bool] = True
     mixes_labels: ClassVar[bool] = False  # It reads `batch.partner_labels` and `mix_weight`.
-    best_by: ClassVar[str] = "top1"  # This validation metric chooses the best checkpoint.
+    best_by: ClassVar[str] = "top1"  # Any other value becomes the default of eval.best_by.
     result: ClassVar[str] = "model"  # This network is the run's result, and what probes judge.
     optional: ClassVar[tuple[str, ...]] = ()  # --init may lack the tensors with these prefixes.
     follows_length: ClassVar[bool] = False  # Its schedules depend on `total_steps`.
@@ -109,6 +89,7 @@ class Objective(nn.Module, Plugin):
     def score(self, images: Tensor, batch: Batch, key: RandomKey) -> Scores:
         """Compute each sample's loss. `images` are the first view, in the model's precision.
 
+        A lone view stays in fp32 as `batch.images`, but several views are all cast like `images`.
         It is called in evaluation too. Whatever is random must be drawn from `key`.
         """
         raise NotImplementedError
@@ -208,3 +189,24 @@ class Objective(nn.Module, Plugin):
                     f"{cls.__name__}.{name} would never be called. Instead, {replacement}. If it "
                     "is only a helper of yours, rename it."
                 )
+
+
+# The hooks of release 0.1, with what replaces each. A class that defines one would train wrongly.
+_REPLACED_HOOKS = {
+    "check": "raise the UserError in spec(config)",
+    "classes": 'return Spec(needs_labels=False, settings={"model.num_classes": N}) from spec',
+    "for_task": "return Spec(tasks=..., settings=...) from spec",
+    "fixed_head": "return Spec(classes=vitscale.FixedClasses(number, names)) from spec",
+    "fingerprints": "return Spec(fingerprints=FUNCTION) from spec",
+    "views": "return Spec(views=...) from spec",
+    "initialise": "return Spec(initialise=FUNCTION) from spec",
+    "collapse": "return Spec(collapse=FUNCTION) from spec",
+    "see_classes": "call self.class_frequencies() in __init__",
+    "illustrate": "return Scores(..., pictures=FUNCTION) from score",
+    **dict.fromkeys(("previews", "preview", "couple"), "define prepare(micro_batches, ranks)"),
+    **dict.fromkeys(("frozen", "unsaved"), "call vitscale.frozen(module, saved) in __init__"),
+    **dict.fromkeys(("averaged", "momentum"), "call vitscale.ema(module, momentum) in __init__"),
+    **dict.fromkeys(
+        ("treatment", "treatment_schedule"), "define param_options(name, parameter, step)"
+    ),
+}

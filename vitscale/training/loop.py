@@ -45,7 +45,10 @@ class Outcome:
 
 
 def pretrain(config: Config, owns_process: bool = True) -> Outcome:
-    """Train or fine-tune, from the run's last checkpoint if any. All ranks call it together."""
+    """Train or fine-tune, from the run's last checkpoint if any. All ranks call it together.
+
+    Unless it `owns_process`, as a command does, it leaves the signal handlers as it found them.
+    """
     with open_run(config, owns_process) as run:
         step = train(run)
         ending: Ending = "finished"
@@ -64,39 +67,41 @@ def train(run: Run) -> int:
     config, schedule = run.spec.config, run.spec.schedule
     consensus, saver, monitor = run.consensus, run.saver, run.monitor
     step = run.start.step
+    # A plug-in's metrics are known only once it has run, so find out now if eval.best_by is one.
     if run.spec.may_lack_best_by and step < run.last_step:
         require_best_by(run)
     if run.start.may_owe_evaluation:  # The run may have been stopped during this step's evaluation.
         evaluation = validate(run, step)
-        if evaluation and not run.start.changes:
+        if evaluation and not run.start.changes:  # Under other settings, it isn't the checkpoint's.
             saver.add_evaluation(step, evaluation)
 
     batches = iter(run.loader)
     while step < run.last_step and not (consensus.stopping or saver.is_out_of_patience):
-        lr, phase = schedule.lr(step), schedule.phase(step)
-        if step in (run.start.step, phase.steps.start) and len(schedule.phases) > 1:
-            _enter_phase(run, phase, step)
-        is_alarmed, monitor.wants_diagnosis = monitor.wants_diagnosis, False
-        is_due = schedule.recurs_at(config.log.diagnostics, step + 1)
-        images = DiagnosticImages() if is_alarmed or is_due else None
-        ends_phase = step == phase.steps[-1]
-        reports = bool(images) or schedule.is_due(config.log.every, step + 1) or ends_phase
-        with run.profiler.watching(step + 1), run.meter.split.step(is_reported=reports):
-            results = _accumulate_gradients(run, step, batches, images)
+        done, step = step, step + 1  # Steps count from 1, and `done` of them come before this one.
+        lr, phase = schedule.lr(done), schedule.phase(done)
+        if done in (run.start.step, phase.steps.start) and len(schedule.phases) > 1:
+            _enter_phase(run, phase, done)
+        follows_a_spike, monitor.wants_diagnosis = monitor.wants_diagnosis, False
+        diagnoses = follows_a_spike or schedule.recurs_at(config.log.diagnostics, step)
+        images = DiagnosticImages() if diagnoses else None
+        reports = diagnoses or schedule.is_due(config.log.every, step) or step == phase.steps.stop
+        with run.profiler.watching(step), run.meter.split.step(is_reported=reports):
+            results = _accumulate_gradients(run, done, batches, images)
+            # The ranks vote on whether to stop or save, so that all act after the same step. The
+            # votes travel while the update runs.
             consensus.propose()
             if images:
                 run.engine.optimizer.measure_next_update()
-            run.engine.before_update(step + 1)
+            run.engine.before_update(step)
             grad_norm = run.engine.update(lr)
-            run.engine.after_update(step + 1, grad_norm)
+            run.engine.after_update(step, grad_norm)
             consensus.agree()
         run.watchdog.progress()
-        step += 1
-        run.prover.after_step(step)
+        run.self_check.after_step(step)
 
         run.meter.add(step, lr, results | {"grad_norm": grad_norm})
         if reports:
-            diagnosis = _diagnose(run, step, images, grad_norm, is_alarmed) if images else {}
+            diagnosis = _diagnose(run, step, images, grad_norm, follows_a_spike) if images else {}
             run.meter.report(diagnosis=diagnosis)
         try:
             evaluation = validate(run, step)
@@ -119,7 +124,7 @@ def _save(run: Run, step: int, evaluation: dict[str, float], is_last: bool) -> N
     run.records.flush()
     if not run.consensus.stopping:  # A pre-empted job has no time for this check.
         run.data_watch.check(is_last)
-    run.prover.before_save(step)
+    run.self_check.before_save(step)
     run.saver.begin(step, evaluation, run.monitor.health)
 
 
@@ -130,7 +135,7 @@ def _enter_phase(run: Run, phase: Phase, done: int) -> None:
     if done == phase.steps.start:
         run.monitor.expect_another_loss()
     run.watchdog.expect_a_slow_step()
-    run.prover.expect_other_shapes()
+    run.self_check.expect_other_shapes()
 
 
 def _accumulate_gradients(
@@ -142,8 +147,8 @@ def _accumulate_gradients(
     firsts = map(run.batch_shard.first_position, range(run.batch_shard.accumulation))
     inputs: Iterable[tuple[Batch, RandomKey]]
     inputs = ((next(batches), RandomKey(seed, done, first)) for first in firsts)
-    inputs = run.prover.before_step(done, inputs)
-    if run.engine.prepares:
+    inputs = run.self_check.before_step(done, inputs)
+    if run.engine.prepares:  # The word "preview" is part of the seed, so resumed runs rely on it.
         _seed_generator(run.world.device, keyed_seed("preview", seed, done, rank))
         inputs = run.engine.prepare(inputs)
     for micro_step, (batch, key) in enumerate(inputs):

@@ -79,7 +79,7 @@ class Run:
     monitor: Monitor
     data_watch: DataWatch
     profiler: Profiler
-    prover: Prover
+    self_check: Prover
     saver: Saver
     consensus: Consensus
     watchdog: Watchdog
@@ -158,7 +158,7 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
             monitor=monitor,
             data_watch=DataWatch(spec, world),
             profiler=enter(closing(Profiler(config.log.profile, folder, world, meter))),
-            prover=prover,
+            self_check=prover,
             saver=saver,
             consensus=consensus,
             watchdog=watchdog,

@@ -90,6 +90,8 @@ class ModelCard(StoredFile):
         names, classes = self.class_names, self.model.classes
         if names and len(names) != classes:
             raise ValueError(f"class_names has {len(names):,} names for {classes:,} classes.")
+        if self.model.plugin_settings and not self.model.head:
+            raise ValueError(f"model.{min(self.model.plugin_settings)} is no setting.")
         return self
 
     def normalised_by(self, mean: Sequence[float], std: Sequence[float]) -> Self:

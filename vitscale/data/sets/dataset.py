@@ -29,6 +29,10 @@ class Dataset:
 
     Missing or faulty labels don't stop it from opening, since some objectives need none. They are
     listed in `label_problems`.
+
+    A *category* is a distinct label as it is written, such as "cat|dog". A sample's *code* is the
+    index of its category, or -1. `labels` turns codes into class numbers or values. A set is
+    *matched* once its classes are numbered as a training set's or a model's are.
     """
 
     source: DataSource
@@ -141,6 +145,7 @@ class Dataset:
         return self.labels.single_classes(self._codes[samples])
 
     def label(self, sample: int) -> int:
+        """Return one sample's class, or -1 if it hasn't exactly one."""
         return int(self.classes_of(np.array([sample]))[0])
 
     def targets(self, samples: np.ndarray) -> np.ndarray:
@@ -178,7 +183,7 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the samples and their order, but not of paths, times or sharding."""
+        """A hash of all labels and file sizes in order, and of 64 samples. Paths don't count."""
         digest, parts = hashlib.sha256(), 1 + len(self) // _ROWS_AT_A_TIME
         of_fields = (self._of_subset(self.source.field_sizes(n)) for n in self.spec.stored_fields)
         for sizes in self.sizes, *of_fields:
@@ -200,9 +205,9 @@ class Dataset:
         return f"{len(self):,} samples ({digest.hexdigest()[:16]})"
 
     def files(self, as_matched: bool) -> list[tuple[str, int, str]]:
-        """List the source's files, each with a checksum of its samples' sizes and labels too.
+        """Return each file's name, number of samples, and checksum, which covers sizes and labels.
 
-        `as_matched` takes the labels as they are numbered by the training set's class list.
+        With `as_matched` the labels are the matched class numbers, and otherwise the set's own.
         """
         numbers = self.classes.numbers if as_matched else self.classes.unmatched_numbers
         checksums, sizes = self.labels.checksums(numbers), self.source.sizes()

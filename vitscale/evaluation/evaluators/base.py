@@ -29,7 +29,8 @@ class Runner:
     world: World
 
     def score(self, batch: Batch) -> Scores:
-        # An image has the same masks at every evaluation, in every layout and for every seed.
+        # The seed and the step are fixed at 0, so that an image's random draws, such as MAE's
+        # masks, are the same at every evaluation. A batch of nothing but padding has no samples.
         return self.objective(batch, RandomKey(0, 0, batch.samples[0] if batch.counted else 0))
 
     def features(self, batch: Batch) -> Tensor:
@@ -53,7 +54,10 @@ class Evaluator:
         return {}
 
     def check_images(self, seen: Collection[str]) -> None:
-        """Raise if the images of the evaluator's own sets would make the scores wrong."""
+        """Raise if the evaluator's own sets have too many undecodable or trained-on images.
+
+        `seen` is eval.seen, which names the sets that may overlap with the training set.
+        """
 
     def run(self, runner: Runner) -> dict[str, float]:
         """Return the metrics under their logged names. All ranks call it together."""
@@ -66,8 +70,10 @@ class SetEvaluator(Evaluator):
     A subclass lists its metrics in `names`, and defines `add` and `finish`.
     """
 
-    names: tuple[str, ...] = ()  # The first one chooses the best checkpoint.
+    names: tuple[str, ...] = ()  # The first is the default of eval.best_by.
     undecodable_outcome = "is left out"
+    world: World  # It is set for each pass.
+    is_decoded: Tensor  # It marks the current batch's rows that count and could be decoded.
 
     def __init__(self, set_name: str, dataset: Dataset, config: Config) -> None:
         self.set_name = set_name  # data.val is called "val".
@@ -89,13 +95,13 @@ class SetEvaluator(Evaluator):
         return {}
 
     def sum(self, name: str, values: Tensor) -> None:
-        """Add a row for each sample to `totals[name]`, but none for padding or a bad image."""
+        """Sum `values` over the batch into `totals[name]`, skipping padding and bad images."""
         values = values.detach().double()
         is_decoded = self.is_decoded.view(-1, *[1] * (values.ndim - 1))
-        self.sum_all(name, values.where(is_decoded, 0))
+        self.sum_unmasked(name, values.where(is_decoded, 0))
 
-    def sum_all(self, name: str, values: Tensor) -> None:
-        """Add all of these rows to `totals[name]`."""
+    def sum_unmasked(self, name: str, values: Tensor) -> None:
+        """Sum all rows of `values` into `totals[name]`."""
         self.totals[name] = values.sum(dim=0, dtype=torch.float64) + self.totals.get(name, 0)
 
     def mean(self, name: str) -> Tensor:
@@ -122,8 +128,8 @@ class SetEvaluator(Evaluator):
             self.bad += batch.bad
             self.is_decoded = torch.zeros_like(scores.losses, dtype=torch.bool)
             self.is_decoded[batch.decoded_rows] = True
-            self.sum_all("decoded", self.is_decoded)
-            self.sum_all("samples", torch.ones_like(self.is_decoded[: batch.counted]))
+            self.sum_unmasked("decoded", self.is_decoded)
+            self.sum_unmasked("samples", torch.ones_like(self.is_decoded[: batch.counted]))
             of_objective = {"loss": scores.losses, **scores.metrics}
             for name, values in of_objective.items():
                 self.sum(f"val_{name}", values)

@@ -25,9 +25,9 @@ class MultiLabel(LabelEvaluator):
 
     def compare(self, outputs: Tensor, labels: Tensor, is_valid: Tensor) -> None:
         logits, true = outputs.float().where(is_valid[:, None], -math.inf), labels > 0
-        self.sum_all("hits", (logits > 0) & true)
-        self.sum_all("guessed", logits > 0)
-        self.sum_all("true", true)
+        self.sum_unmasked("hits", (logits > 0) & true)
+        self.sum_unmasked("guessed", logits > 0)
+        self.sum_unmasked("true", true)
         self._kept.append((logits.cpu(), true.cpu()))
 
     def scores(self) -> tuple[Tensor, ...]:

@@ -17,10 +17,10 @@ class Regression(LabelEvaluator):
     def compare(self, outputs: Tensor, labels: Tensor, is_valid: Tensor) -> None:
         errors, values = outputs.double() - labels, labels.double() - self._shift
         is_decoded = self.is_decoded[: len(outputs), None]
-        self.sum_all("absolute", errors.abs().where(is_decoded, 0))
-        self.sum_all("squared", errors.square().where(is_decoded, 0))
-        self.sum_all("values", values.where(is_decoded, 0))
-        self.sum_all("squares", values.square().where(is_decoded, 0))
+        self.sum_unmasked("absolute", errors.abs().where(is_decoded, 0))
+        self.sum_unmasked("squared", errors.square().where(is_decoded, 0))
+        self.sum_unmasked("values", values.where(is_decoded, 0))
+        self.sum_unmasked("squares", values.square().where(is_decoded, 0))
 
     def scores(self) -> tuple[Tensor, ...]:
         squared_error = self.mean("squared")

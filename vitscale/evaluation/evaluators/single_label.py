@@ -13,14 +13,14 @@ class SingleLabel(LabelEvaluator):
     def compare(self, outputs: Tensor, labels: Tensor, is_valid: Tensor) -> None:
         best = outputs.topk(min(TOP, self.classes)).indices
         hits = (best == labels[:, None]) & is_valid[:, None]
-        self.sum_all("top5", hits.any(dim=1))
+        self.sum_unmasked("top5", hits.any(dim=1))
         self._count_by_class("hits", labels, hits[:, 0])
         self._count_by_class("guessed", best[:, 0], is_valid)
         self._count_by_class("true", labels, torch.ones_like(is_valid))
 
     def _count_by_class(self, name: str, classes: Tensor, is_counted: Tensor) -> None:
         zeros = classes.new_zeros(1, self.classes, dtype=torch.float64)
-        self.sum_all(name, zeros.index_add_(1, classes, is_counted[None].double()))
+        self.sum_unmasked(name, zeros.index_add_(1, classes, is_counted[None].double()))
 
     def scores(self) -> tuple[Tensor, ...]:
         f1, totals = self.f1_by_class(), self.totals
