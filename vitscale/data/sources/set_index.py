@@ -41,7 +41,9 @@ from vitscale.store.atomic import staged
 
 MAX_PROBLEMS = 100_000
 FOLDER, TABLE = "folder", "table"
-_TABLE_RULES = 2  # Raise this when tables are read differently, so that cached sets are rebuilt.
+# Raise this when Summary changes or labels are read differently. It is part of a cached set's name,
+# so two releases that share a cache share the shards' scans, but never read each other's sets.
+_JOIN_VERSION = 3
 
 ShardProblem = tuple[int, str | None, str]  # It holds the shard's number, a key and a message.
 
@@ -62,7 +64,7 @@ class LabelSource(NamedTuple):
             return f"{self.field}"
         status = self.table.status()
         version = status.version if status.is_versioned else zlib.crc32(self.table.content())
-        return f"{version} {self.columns} {_TABLE_RULES}"
+        return f"{version} {self.columns}"
 
 
 @dataclass
@@ -294,7 +296,7 @@ def _mapped(path: Path) -> np.ndarray:
 def build_index(shards: Sequence[CachedShard], source: LabelSource) -> Index:
     """Return the set's index, and build it first unless the cache has an intact one."""
     parts = [f"{shard.contents.name} {shard.shard.stem}" for shard in shards]
-    path = index_folder() / f"set-{digest(source.identity, *parts)}.rows"
+    path = index_folder() / f"set-{digest(_JOIN_VERSION, source.identity, *parts)}.rows"
     record = path.with_suffix(".checksums")
     files = [path.with_suffix(suffix) for suffix in (".json", ".used", ".rows")]
     if any(shard.fields.others for shard in shards):
