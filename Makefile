@@ -13,7 +13,7 @@ QUICK := tests/config tests/objectives tests/test_manual.py \
 	$(patsubst %,tests/model/test_%.py,drop_path patches positions) \
 	tests/planning/test_flops.py tests/weights/test_adapting.py
 
-.PHONY: install demo lint quick test test-all test-recipes test-floor gpu-report
+.PHONY: install demo lint style types quick test test-all marked-tests test-recipes test-floor gpu-report
 
 install: $(VENV)/installed
 
@@ -25,23 +25,31 @@ $(VENV)/installed: setup.cfg pyproject.toml
 demo: install
 	$(VENV)/bin/deepspeed launch/pretrain.py --ds_config ds_configs/zero2.json
 
-lint: install
+lint: style types
+
+style: install
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+types: install
+	$(VENV)/bin/mypy
 
 quick: install
 	$(PYTEST) $(QUICK)
 
-test: lint
-	$(PYTEST) -m 'not slow and not recipes'
+test: MARKS := not slow and not recipes
+test-all: MARKS := not recipes
 
-test-all: lint
-	$(PYTEST) -m 'not recipes'
+# mypy uses one core, so it runs beside the tests.
+test test-all: style
+	$(MAKE) --no-print-directory --jobs 2 types marked-tests MARKS='$(MARKS)'
+
+marked-tests: install
+	$(PYTEST) -m '$(MARKS)'
 
 test-recipes: install
-	$(PYTEST) -m recipes tests/null_gpu
+	$(PYTEST) -m recipes tests/null_gpu tests/cli/test_recipes.py
 
 # The oldest torch that setup.cfg allows, in an environment of its own.
 test-floor:

@@ -17,6 +17,7 @@ os.environ.update(ISOLATED)
 # The tests' processes fill the cores, so threads that spin and pools of compilers only slow them.
 os.environ.update(OMP_WAIT_POLICY="passive", TORCHINDUCTOR_COMPILE_THREADS="1")
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # Importing and tracing make many objects, and little garbage.
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -24,6 +25,15 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--rehearse", action="store_true", help="Run tests/gpu on the CPU.")
+
+
+@pytest.hookimpl(tryfirst=True)  # xdist reads the marks in the same hook.
+def pytest_collection_modifyitems(items):
+    """Send the tests that share a module's fixtures to one process, so that it makes them once."""
+    for item in items:
+        scopes = {defs[-1].scope for defs in item._fixtureinfo.name2fixturedefs.values()}
+        if "module" in scopes and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
 
 
 def pytest_collection_finish():

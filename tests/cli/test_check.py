@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.commands import call, check
-from tests.support.processes import command
+from tests.support.commands import call, check, succeed
 from tests.support.shards import encode, flat_png, write_labelled, write_tar
 
 
@@ -83,11 +82,10 @@ def test_the_report_for_people_and_the_contact_sheet(tmp_path):
     sheet = tmp_path / "sheet.png"
     flags = "--data.val", val, "--eval.seen", "val", "--model.num_classes", 201
     flags += "--train.batch_size", 3
-    result = command("vitscale", "check", train, *flags, "--contact_sheet", sheet)
-    assert result.returncode == 0
-    assert "1 samples (class 200) to 2 (class 50)" in result.stdout
-    assert "199 of the 201 classes have no sample to train on." in result.stdout
-    assert result.stdout.endswith("Training would start.\n")
+    report = succeed("check", train, *flags, "--contact_sheet", sheet)
+    assert "1 samples (class 200) to 2 (class 50)" in report
+    assert "199 of the 201 classes have no sample to train on." in report
+    assert report.endswith("Training would start.\n")
     pixels = np.asarray(Image.open(sheet))
     assert pixels[86, [86, 252, 418], 0].tolist() == [50, 50, 200]
     assert pixels[168:186, 6:60].min() < 100  # the first label's ink

@@ -9,8 +9,6 @@ from vitscale.evaluation.comparison import Experiment, choose_metric
 from vitscale.evaluation.plots import against_compute, against_data
 from vitscale.planning.trace import run_flops
 
-pytestmark = pytest.mark.xdist_group("compare")  # so that the runs are trained once
-
 
 @pytest.fixture(scope="module")
 def runs(train_shards, val_shards, tmp_path_factory):

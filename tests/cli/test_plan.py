@@ -1,11 +1,14 @@
 import json
 import shlex
-import sys
 
 import pytest
 
-from tests.support.processes import REPOSITORY, command
+from benchmarks.report import planned
+from tests.support.marks import shares_traces
+from tests.support.processes import REPOSITORY
 from vitscale.cli import main
+
+pytestmark = shares_traces
 
 H14 = "--model.name H/14 --train.batch_size 4096 --train.duration 90ep"
 
@@ -131,7 +134,8 @@ def test_mistakes_are_named(flags, message, plan, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_the_manuals_table_is_what_the_planner_says():
-    table = command(sys.executable, "-m", "benchmarks", "planned", cwd=REPOSITORY).stdout
+def test_the_manuals_table_is_what_the_planner_says(capsys):
+    planned()
+    table = capsys.readouterr().out
     assert table.count("G/14") > 1
     assert table in (REPOSITORY / "docs" / "reference" / "benchmarks.md").read_text()

@@ -9,7 +9,7 @@ import sys
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support.marks import slow
+from tests.support.marks import shares_the_demo, slow
 from tests.support.processes import REPOSITORY, SCRIPT, TOOLS, command
 from tests.support.ranks import free_port
 from tests.support.runs import as_arguments, metrics, tiny_flags
@@ -24,6 +24,7 @@ def two_deepspeed_ranks():
     return "deepspeed", "--num_gpus", 2, "--master_port", free_port(), SCRIPT
 
 
+@shares_the_demo
 @pytest.mark.parametrize(
     ("flags", "steps", "top1"), [(["--train.duration", 80], 80, 75), slow([], 300, 90)]
 )

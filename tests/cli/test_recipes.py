@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.backbones import save_backbone
 from tests.support.commands import call, succeed
-from tests.support.marks import slow
+from tests.support.marks import shares_the_demo, shares_traces, slow
 from tests.support.models import save_small_model
 from tests.support.ranks import run_ranks
 from tests.support.runs import TINY, as_arguments, column
@@ -85,13 +85,19 @@ def test_a_printed_recipe_is_the_same_recipe(tmp_path):
     assert load_config([str(tmp_path / "mine.yaml")]) == load_config(["deit3/h14_21k"])
 
 
+def test_each_has_the_width_of_its_name():
+    for name in PUBLISHED:
+        assert load_config([name], demo=False).model.width == SIZES[name.split("/")[1][:3]]
+
+
+@shares_traces
 @pytest.mark.parametrize(
-    "name", [name if name in ONE_OF_EACH else slow(name) for name in PUBLISHED]
+    "name",
+    [n if n in ONE_OF_EACH else pytest.param(n, marks=pytest.mark.recipes) for n in PUBLISHED],
 )
 def test_plan_accepts_it_at_full_size(name):
     plan = json.loads(succeed("plan", "--recipe", name, "--gpus", 32, "--json"))
     assert plan["recommended"]["fits"]
-    assert load_config([name], demo=False).model.width == SIZES[name.split("/")[1][:3]]
 
 
 @pytest.mark.parametrize("name", ["demo", *ONE_OF_EACH])
@@ -107,6 +113,11 @@ def test_it_takes_steps_at_a_reduced_size(name, train_shards, few_val_shards, tm
     assert status == 0, out + err
     assert len(set(column(tmp_path / "run", "loss")) - {None}) == 3
     assert column(tmp_path / "run", "val_samples") == [11]
+    recipe = load_config([name], demo=False)
+    used = load_config([str(tmp_path / "run" / "config.yaml")])
+    for section in "optim", "augment", "objective":
+        assert getattr(used, section) == getattr(recipe, section)
+    assert max(column(tmp_path / "run", "lr")) == pytest.approx(recipe.optim.lr)
 
 
 @pytest.mark.parametrize("name", OF_BACKBONES)
@@ -127,6 +138,7 @@ def test_a_backbones_recipe_keeps_its_architecture_and_licence(name, train_shard
     assert (new.card.family, new.card.origin.licence) == (family, {"license": "cc-by-nc-4.0"})
 
 
+@shares_traces
 @pytest.mark.parametrize("name", [name if "21k" in name else slow(name) for name in OF_METHODS])
 def test_a_methods_recipe_is_planned_and_takes_steps(name, train_shards, few_val_shards, tmp_path):
     save_small_model(tmp_path / "teacher", None, num_classes=7)
@@ -144,6 +156,7 @@ def test_a_methods_recipe_is_planned_and_takes_steps(name, train_shards, few_val
     assert len(set(column(tmp_path / "run", "loss")) - {None}) == 3
 
 
+@shares_the_demo
 @pytest.mark.parametrize(
     ("flag", "name", "metric"),
     [

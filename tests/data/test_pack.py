@@ -11,7 +11,7 @@ import webdataset
 from PIL import ExifTags, Image
 
 from tests.support.commands import refusal, succeed
-from tests.support.processes import command, start, wait_for
+from tests.support.processes import start, wait_for
 from tests.support.shards import (
     contents,
     encode,
@@ -106,10 +106,8 @@ def test_a_flat_folder_with_a_table_and_a_validation_share(tmp_path):
         (tmp_path / "flat" / f"{number}.png").write_bytes(flat_png(number))
     table, dest = tmp_path / "labels.csv", tmp_path / "shards"
     table.write_text("id;label\r\n" + "".join(f"{n};{name}\r\n" for n, name in enumerate(names)))
-    result = command(
-        "vitscale", "pack", tmp_path / "flat", dest, "--data.labels", table, "--val_fraction", 0.2
-    )
-    assert f"Packed 8 images of 3 classes into 1 shard in {dest}/val" in result.stdout
+    said = succeed("pack", tmp_path / "flat", dest, "--data.labels", table, "--val_fraction", 0.2)
+    assert f"Packed 8 images of 3 classes into 1 shard in {dest}/val" in said
 
     train, val, _ = open_labelled(dest, dest)
     assert Counter(name for _, name in named_contents(val)) == {"owl": 6, "elk": 2}

@@ -1,13 +1,20 @@
 import pytest
 
+from tests.support.marks import slow
 from tests.support.peers import plain_evaluation
 from tests.support.runs import metrics, shipped_with, tiny_config, train
 from tests.support.shards import write_random_shards
 
 
-@pytest.mark.parametrize("samples", [103, 2])
 @pytest.mark.parametrize(
-    ("stage", "ranks", "workers"), [("zero0", 1, 0), ("zero2", 2, 2), ("zero3", 3, 1)]
+    ("samples", "stage", "ranks", "workers"),
+    [
+        (103, "zero0", 1, 0),
+        (103, "zero2", 2, 2),
+        (2, "zero3", 3, 1),  # One rank has no sample.
+        slow(103, "zero3", 3, 1),
+        slow(2, "zero2", 2, 2),
+    ],
 )
 def test_every_sample_counts_once(
     samples, stage, ranks, workers, train_shards, val_shards, tmp_path

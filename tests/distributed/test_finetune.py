@@ -94,7 +94,8 @@ def test_frozen_layers_stay_as_they_are(stage, freeze, train_shards, tmp_path):
     assert_follows_plain_torch(tmp_path / "run", config_of(tmp_path / "run"), model=twin)
 
 
-@pytest.mark.parametrize("bf16", [slow(False), True])
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.slow
 def test_stage_3_trains_alike_when_it_keeps_small_frozen_tensors_whole(
     bf16, train_shards, tmp_path
 ):

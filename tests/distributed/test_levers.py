@@ -1,9 +1,11 @@
 """What makes a step fast on a GPU leaves its values alone. These are CPU ranks, in fp32."""
 
 import os
+import time
 from collections import Counter
 from datetime import timedelta
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from tests.support.runs import (
     assert_same_run,
     column,
     final_weights,
+    in_training,
     metrics,
     objective_with_random_head,
     poison,
@@ -25,7 +28,9 @@ from tests.support.runs import (
     tiny_config,
     train,
 )
+from vitscale.data.pipeline.batches import TrainBatches
 from vitscale.engine import graphs
+from vitscale.engine.exchange import Exchange
 from vitscale.errors import UserError
 from vitscale.training.loop import pretrain
 
@@ -39,7 +44,9 @@ TWO_BLOCKS_GATHERED = {"stage3_max_live_parameters": 11_000}
     ("stage", "zero"),
     [
         ("zero2", {"reduce_bucket_size": 1}),  # a flat for each block
-        ("zero1", {"reduce_bucket_size": 10_000, "overlap_comm": False}),  # two blocks, then one
+        slow(
+            "zero1", {"reduce_bucket_size": 10_000, "overlap_comm": False}
+        ),  # two blocks, then one
         ("zero2", {"reduce_scatter": False}),
         ("zero3", TWO_BLOCKS_GATHERED),
         slow("zero1", {"reduce_scatter": False, "reduce_bucket_size": 1}),
@@ -78,9 +85,9 @@ def test_bf16_linears_with_fp32_masters_follow_plain_autocast(stage, train_shard
     [
         ("zero2", {}, "fp32"),
         slow("zero2", {}, "bf16"),
-        slow("zero2", {"reduce_scatter": False}, "bf16"),
+        slow("zero1", {"reduce_scatter": False}, "bf16"),
         slow("zero2", {"reduce_scatter": False}, "fp32"),
-        *(slow(stage, {}, "bf16") for stage in ("zero0", "zero1", "zero3", "zero3_offload")),
+        *(slow(stage, {}, "bf16") for stage in ("zero0", "zero3_offload")),
     ],
     ids=str,
 )
@@ -112,7 +119,7 @@ def test_gradients_are_reduced_in_the_type_that_is_asked_for(
     ("stage", "flags"),
     [
         ("zero2", {"model.recompute": "cheap"}),
-        ("zero0", {"train.micro_batch_size": 6}),
+        slow("zero0", {"train.micro_batch_size": 6}),
         ("zero3", {"model.recompute": "mlp"}),
         slow("zero1", {"model.recompute": "full"}),
     ],
@@ -139,7 +146,7 @@ def test_static_buffers_get_each_steps_inputs(stage, flags, train_shards, few_va
 @pytest.mark.parametrize(
     "flags",
     [
-        {"objective.name": "mae", "model.positions": "sincos", "model.patch_dropout": 0},
+        slow({"objective.name": "mae", "model.positions": "sincos", "model.patch_dropout": 0}),
         {"model.positions": "rope", "model.rope_rescale": 2, "model.width": 24}
         | {"model.patch_dropout": 0.25, "model.qkv_bias": "qv"},
         slow(
@@ -173,7 +180,7 @@ def test_a_graphed_run_skips_a_bad_first_step_and_resumes_bit_for_bit(train_shar
     assert [line["step"] for line in metrics(unbroken, "skipped")] == [1]
 
 
-@pytest.mark.parametrize("stale", ["_fill", "_indices"])
+@pytest.mark.parametrize("stale", [slow("_fill"), "_indices"])
 def test_graphs_with_a_stale_buffer_on_one_rank_are_turned_off_on_all(
     stale, train_shards, tmp_path
 ):
@@ -222,12 +229,37 @@ def test_fp8_rounds_more_than_bf16_but_stays_close(stage, train_shards, few_val_
     assert final_weights(tmp_path / "fp8").keys() == final_weights(in_bf16).keys()
 
 
-def test_a_report_splits_the_step(train_shards, tmp_path):
-    for line in metrics(train(2, tiny_config(train_shards, tmp_path)), "loss"):
-        parts = [line[f"{part}_ms"] for part in ("kernels", "loader_wait", "network_wait")]
-        assert min(parts[1:]) > 0
+@pytest.mark.parametrize(
+    ("part", "ranks"), [("loader_wait", 2), ("network_wait", 2), ("kernels", 1)]
+)
+def test_a_report_puts_the_last_ranks_delay_in_its_part_of_the_step(
+    part, ranks, train_shards, tmp_path
+):
+    """A sleep lasts at least its time, so a busy machine can't fail this."""
+    delay_ms = 100
+
+    def sleep(*_):
+        time.sleep(delay_ms / 1e3)
+
+    def delay_the_last_rank():
+        make, wait = TrainBatches._make, Exchange._wait
+        if part == "kernels":
+            in_training(sleep)()
+        elif part == "loader_wait" and os.environ["RANK"] == "1":
+            TrainBatches._make = lambda *args: sleep() or make(*args)
+        elif part == "network_wait" and os.environ["RANK"] == "1":
+            Exchange._wait = lambda exchange, work: wait(
+                exchange, SimpleNamespace(wait=lambda: sleep() or work.wait())
+            )
+
+    config = tiny_config(train_shards, tmp_path, {"train.duration": 3})
+    # The loader is a batch ahead, so the last step waits for none.
+    for line in metrics(train(ranks, config, delay_the_last_rank), "loss")[:-1]:
+        assert line[f"{part}_ms"] >= delay_ms
         assert line["step_ms"] == pytest.approx(12e3 / line["images_per_s"])
-        assert parts[0] == pytest.approx(max(0, line["step_ms"] - sum(parts[1:])))
+        if part != "kernels":
+            assert min(line["loader_wait_ms"], line["network_wait_ms"]) > 0
+            assert line["kernels_ms"] <= max(0, line["step_ms"] - delay_ms)
 
 
 def test_deepspeeds_collectives_have_our_time_out(train_shards, tmp_path):

@@ -22,7 +22,10 @@ DEIT = {"model.layer_scale": 0.5, "model.class_position": False, "model.drop_pat
 @pytest.mark.parametrize(
     ("stage", "zero", "ranks"),
     [
-        *((f"zero{stage}", {}, 2) for stage in range(4)),
+        ("zero2", {}, 2),
+        ("zero3", {}, 2),
+        slow("zero0", {}, 2),
+        slow("zero1", {}, 2),
         slow("zero3_offload", {}, 2),
         slow("zero2", {"offload_optimizer": {"device": "cpu"}, "round_robin_gradients": True}, 2),
         slow("zero3", {"sub_group_size": 1000}, 4),
@@ -35,13 +38,14 @@ def test_lamb_follows_timms(stage, zero, ranks, train_shards, tmp_path):
     assert_follows_plain_torch(train(ranks, config, poison({4})), config, skip={4}, atol=1e-5)
 
 
-@pytest.mark.parametrize("stage", ["zero0", "zero2_bf16"])
+@pytest.mark.parametrize("stage", [slow("zero0"), "zero2_bf16"])
 def test_lamb_in_bf16_stays_close(stage, train_shards, tmp_path):
     flags = LAMB | {"ds_config": shipped_with(stage, tmp_path, bf16={"enabled": True})}
     config = tiny_config(train_shards, tmp_path / "run", flags)
     assert column(train(2, config), "loss") == pytest.approx(plain_run(config)[0], abs=0.05)
 
 
+@pytest.mark.slow
 def test_lamb_resumes_across_layouts(train_shards, tmp_path):
     chain = [(2, "zero2", 2), (1, "zero0", 4), (3, "zero3", 7), (2, "zero1", None)]
     for ranks, stage, stop_at in chain:
@@ -76,7 +80,7 @@ def test_lamb_takes_its_norms_in_one_collective_a_step(train_shards, tmp_path):
 
 @pytest.mark.parametrize(
     ("stage", "optimizer"),
-    [slow("zero0", "sgd"), slow("zero1", "lamb"), ("zero2", "adamw"), ("zero3", "sgd")],
+    [slow("zero0", "sgd"), slow("zero1", "lamb"), ("zero2", "adamw"), slow("zero3", "sgd")],
 )
 def test_layer_decay_follows_timms(stage, optimizer, train_shards, tmp_path):
     flags = {"optim.name": optimizer, "optim.layer_decay": 0.6, "optim.lr": 0.01}

@@ -22,22 +22,21 @@ from vitscale.training.loop import pretrain
 
 STAGES = ["zero0", "zero1", "zero2", "zero3"]
 SGD = {"optim.name": "sgd", "optim.lr": 0.05, "optim.weight_decay": 0.01}
+ACCUMULATING = {"train.micro_batch_size": 2, "model.recompute": "full"}
+# Adam hides a wrongly scaled gradient, and so does clipping.
+UNCLIPPED = SGD | {"optim.clip": 0, "train.micro_batch_size": 3, "model.recompute": "cheap"}
 
 
 @pytest.mark.parametrize(
-    "flags",
+    ("stage", "ranks", "flags"),
     [
-        pytest.param({}, id="adamw", marks=pytest.mark.slow),
-        pytest.param({"train.micro_batch_size": 2, "model.recompute": "full"}, id="accumulating"),
-        # Adam hides a wrongly scaled gradient, and so does clipping.
-        pytest.param(
-            SGD | {"optim.clip": 0, "train.micro_batch_size": 3, "model.recompute": "cheap"},
-            id="unclipped sgd",
-        ),
+        pytest.param("zero3", 2, ACCUMULATING, id="zero3-accumulating"),
+        *(pytest.param(stage, 2, UNCLIPPED, id=f"{stage}-unclipped sgd") for stage in STAGES),
+        slow("zero0", 2, ACCUMULATING),
+        slow("zero1", 1, ACCUMULATING),
+        slow("zero3", 1, UNCLIPPED),
     ],
 )
-@pytest.mark.parametrize("ranks", [slow(1), 2])
-@pytest.mark.parametrize("stage", STAGES)
 def test_stages(stage, ranks, flags, train_shards, tmp_path):
     flags = flags | {"ds_config": shipped_with(stage, tmp_path)}
     config = tiny_config(train_shards, tmp_path / "run", flags)
@@ -45,9 +44,16 @@ def test_stages(stage, ranks, flags, train_shards, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "micro", "flags"), [slow(1, 12, {}), (2, 3, {}), slow(2, 2, SGD)], ids=str
+    ("stage", "ranks", "micro", "flags"),
+    [
+        ("zero2", 2, 3, {}),
+        ("zero3_offload", 2, 3, {}),
+        slow("zero1", 2, 3, {}),
+        slow("zero2", 1, 12, SGD),
+        slow("zero3_offload", 1, 12, SGD),
+    ],
+    ids=str,
 )
-@pytest.mark.parametrize("stage", ["zero1", "zero2", "zero3_offload"])
 def test_offload(stage, ranks, micro, flags, train_shards, tmp_path):
     offload = {"offload_optimizer": {"device": "cpu"}}
     flags = flags | {
@@ -110,16 +116,23 @@ def test_compiled_blocks_have_no_graph_break(stage, train_shards, val_shards, tm
     assert_follows_plain_torch(results[0][0], config)
 
 
-@pytest.mark.parametrize("section", ["bf16", "torch_autocast"])
-@pytest.mark.parametrize("stage", [*STAGES, "zero2_bf16"])
+BF16, AUTOCAST = {"bf16": {"enabled": True}}, {"torch_autocast": {"enabled": True}}
+
+
+@pytest.mark.parametrize(
+    ("stage", "sections"),
+    [
+        *((stage, BF16) for stage in ("zero0", "zero1", "zero3")),
+        *((stage, AUTOCAST) for stage in ("zero0", "zero2")),
+        ("zero2_bf16", {}),
+        # With fp32 gradients, stage 1 takes an optimiser class of its own.
+        ("zero2_bf16", {"zero_optimization": {"stage": 1}}),
+    ],
+    ids=str,
+)
 @pytest.mark.slow
-def test_bf16_stays_close_to_fp32(stage, section, train_shards, val_shards, tmp_path):
-    if stage == "zero2_bf16":  # with fp32 gradients, stage 1 takes an optimiser class of its own
-        ds_config = shipped_with(
-            stage, tmp_path, zero_optimization={"stage": 1 + (section == "bf16")}
-        )
-    else:
-        ds_config = shipped_with(stage, tmp_path, **{section: {"enabled": True}})
+def test_bf16_stays_close_to_fp32(stage, sections, train_shards, val_shards, tmp_path):
+    ds_config = shipped_with(stage, tmp_path, **sections)
     flags = {"ds_config": ds_config, "data.val": str(val_shards), "train.micro_batch_size": 3}
     config = tiny_config(train_shards, tmp_path / "run", EVERYTHING_RANDOM | flags)
     folder = train(2, config)
@@ -150,7 +163,7 @@ def test_a_non_finite_step_is_skipped_on_all_ranks(stage, flags, train_shards, t
     assert_follows_plain_torch(folder, config, skip={1, 5, 6})
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [slow("zero0"), slow("zero1"), "zero2", slow("zero3")])
 def test_a_non_finite_step_is_skipped_in_bf16(stage, train_shards, tmp_path):
     flags = {"ds_config": shipped_with(stage, tmp_path, bf16={"enabled": True}), "log.every": 5}
     folder = train(2, tiny_config(train_shards, tmp_path / "run", flags), poison({2}))

@@ -95,8 +95,14 @@ TIGHT = Fit(micro_batch_size=6, recompute="cheap", recompute_blocks=4)
 DEEP = {"model.depth": 8, "train.duration": 6}
 
 
-def test_a_run_on_small_devices_recomputes_just_enough_and_learns_the_same(train_shards, tmp_path):
-    roomy = train(2, tiny_config(train_shards, tmp_path / "roomy", DEEP))
+@pytest.fixture(scope="module")
+def roomy(train_shards, tmp_path_factory):
+    return train(2, tiny_config(train_shards, tmp_path_factory.mktemp("roomy"), DEEP))
+
+
+def test_a_run_on_small_devices_recomputes_just_enough_and_learns_the_same(
+    roomy, train_shards, tmp_path
+):
     config = tiny_config(train_shards, tmp_path / "tight", DEEP)
     tight = train(2, config, with_usable_memory(config, TIGHT))
     assert (recorded_fit(roomy), recorded_fit(tight)) == ((6, "none", None), (6, "cheap", 4))
@@ -104,7 +110,7 @@ def test_a_run_on_small_devices_recomputes_just_enough_and_learns_the_same(train
     assert "recompute: auto" in (tight / "config.yaml").read_text()
 
 
-def test_an_unset_micro_batch_shrinks_to_fit_the_smallest_device(train_shards, tmp_path):
+def test_an_unset_micro_batch_shrinks_to_fit_the_smallest_device(roomy, train_shards, tmp_path):
     config = tiny_config(train_shards, tmp_path / "tight", DEEP | {"model.recompute": "none"})
     fit = Fit(micro_batch_size=2, recompute="none", recompute_blocks=None)
     shrink = with_usable_memory(config, fit)
@@ -118,7 +124,6 @@ def test_an_unset_micro_batch_shrinks_to_fit_the_smallest_device(train_shards, t
     tight = train(2, config, only_on_rank_1)
     assert recorded_fit(tight) == (2, "none", None)
     assert json.loads((tight / "deepspeed.json").read_text())["gradient_accumulation_steps"] == 3
-    roomy = train(2, tiny_config(train_shards, tmp_path / "roomy", DEEP))
     assert column(tight, "loss") == pytest.approx(column(roomy, "loss"), abs=1e-5)
 
 

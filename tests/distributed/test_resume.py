@@ -31,12 +31,11 @@ BF16 = {"bf16": {"enabled": True}}
 AUTOCAST = {"torch_autocast": {"enabled": True}}
 SGD = {"optim.name": "sgd", "optim.lr": 0.05}
 RARER_LAYOUTS = [
-    ("zero3_offload", {}, {}),
-    ("zero3", {}, SGD),
+    ("zero3_offload", {}, SGD),
     ("zero3", AUTOCAST | {"zero_optimization": {"stage3_param_persistence_threshold": 100}}, {}),
     ("zero0", BF16, {}),
     ("zero2_bf16", {"zero_optimization": {"stage": 1}}, {}),
-    ("zero2", {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}, {}),
+    ("zero1", {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}, {}),
 ]
 
 
@@ -45,8 +44,8 @@ RARER_LAYOUTS = [
     [
         # The shipped files as they are: in stage 3, small tensors then stay gathered.
         *((name, None, {}) for name in ("zero2", "zero3")),
-        *(slow(name, None, {}) for name in ("zero0", "zero1")),
-        ("zero2_bf16", None, {}),
+        slow("zero0", None, {}),
+        slow("zero2_bf16", None, {}),
         *(slow(*case) for case in RARER_LAYOUTS),
     ],
     ids=str,

@@ -50,7 +50,7 @@ def test_milestones_and_the_start_of_the_cool_down_are_kept(trunk):
     assert json.loads(succeed("status", trunk, "--json"))["milestones"] == [4, 6, 8]
 
 
-@pytest.mark.parametrize(("step", "duration"), [(4, 7), (8, 16)])
+@pytest.mark.parametrize(("step", "duration"), [(4, 7), slow(8, 16)])
 def test_a_cool_down_that_branches_is_the_run_of_that_length(
     step, duration, trunk, train_shards, tmp_path
 ):
@@ -118,7 +118,7 @@ def timm_at_any_size(config):
     ("stage", "ranks", "flags"),
     [
         ("zero2", 2, {"train.cuda_graphs": True, "train.micro_batch_size": 3}),
-        ("zero3", 3, {"data.workers": 2}),
+        slow("zero3", 3, {"data.workers": 2}),
         slow("zero0", 1, {"model.recompute": "full"}),
     ],
     ids=str,

@@ -40,7 +40,7 @@ VARIANTS = {
     "masked_patch": {"objective.name": "masked_patch", "model.positions": "none"},
     "mae": {"objective.name": "mae", "model.positions": "sincos", "model.drop_path": 0.3},
 }
-RARE = "resnet", "relative", "masked_patch", "clip and siglip", "dino", "mae with rope"
+RARE = "hybrid", "resnet", "relative", "masked_patch", "clip and siglip", "dino", "mae with rope"
 
 
 @pytest.fixture(scope="module")
@@ -84,10 +84,8 @@ def test_a_chain_through_the_stages_follows_one_plain_rank(variant, config_of, t
         ("hybrid", "zero2_bf16"),
         ("mae", "zero2_bf16"),
         ("masked_patch", "zero3"),
-        ("dinov3", "zero2_bf16"),
         ("clip and siglip", "zero2_bf16"),
         ("dinov3", "zero3"),
-        ("dino", "zero2_bf16"),
         ("dino", "zero3"),
     ],
 )

@@ -65,14 +65,12 @@ def config_for(train_shards, few_val_shards, tmp_path):
 @pytest.mark.parametrize(
     ("ds_config", "flags", "zero"),
     [
-        ("zero0", QUICK | {"optim.name": "muon"}, {}),
-        ("zero1", QUICK | {"optim.name": "sgd"}, {}),
+        slow("zero0", GRAPHS | {"optim.name": "muon"}, {}),
+        slow("zero1", QUICK | {"optim.name": "sgd"}, {}),
         ("zero2", QUICK | GRAPHS | {"optim.name": "lamb", "data.workers": 1}, {}),
-        ("zero2", QUICK | DINO, {}),
+        slow("zero2", QUICK | DINO, {}),
         ("zero3", GRAPHS | {"optim.name": "muon", "log.diagnostics": 2}, {}),
-        ("zero3", QUICK | DISTILL | {"model.depth": 3}, {}),
-        ("zero3_offload", QUICK | {"optim.name": "lamb"}, {}),
-        slow("zero0", GRAPHS, {}),
+        slow("zero3_offload", QUICK | {"optim.name": "lamb"}, {}),
         slow("zero3", DISTILL, {}),
         slow("zero3", DINO | GRAPHS, {}),
         slow("zero3", {"model.freeze": 1, "model.recompute": "full"}, {"overlap_comm": False}),

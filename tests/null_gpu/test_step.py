@@ -105,7 +105,7 @@ def test_bf16_reduction_sends_four_bytes_a_parameter(tmp_path):
 @pytest.mark.parametrize(
     ("recipe", "settings", "graphs"),
     [
-        (
+        slow(
             "deit3/h14",
             {"train.micro_batch_size": 32, "train.batch_size": 4096, "optim.ema": 0.9},
             2,

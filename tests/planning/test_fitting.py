@@ -4,12 +4,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.marks import shares_traces
 from vitscale.config import load_config
 from vitscale.config.phases import phases_of
 from vitscale.planning.fitting import LEVELS, choose_fit, choose_graphs, ways_to_save_memory
 from vitscale.planning.hardware import GIB, GPUS
 from vitscale.planning.memory import predict_memory
 from vitscale.planning.workload import Workload
+
+pytestmark = shares_traces
 
 
 def workload(ranks=8, **flags):
@@ -84,7 +87,7 @@ def test_what_the_user_sets_is_kept():
         (512, {"train__cuda_graphs": False}, False),
         (8, {"train__cuda_graphs": True}, True),
         (512, {"ds_config": "zero3_offload"}, False),
-        (512, {"model__dropout": 0.1, "model__recompute": "cheap"}, True),
+        (512, {"model__dropout": 0.1, "model__recompute": "cheap", "model__depth": 2}, True),
     ],
     ids=str,
 )

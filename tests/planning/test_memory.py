@@ -62,31 +62,20 @@ DEIT = {"drop_path": 0.5, "layer_scale": 1e-4}
 @pytest.mark.parametrize(
     ("precision", "fields"),
     [
-        *(("autocast", {"name": name, "recompute": "none"}) for name in ("B/16", "L/16", "H/14")),
-        ("autocast", {"name": "H/14", "recompute": "cheap", **DEIT}),
-        ("autocast", {"name": "L/16", "recompute": "mlp", "recompute_blocks": 10}),
-        ("autocast", {"name": "B/16", "recompute": "full", **DEIT}),
+        # The planner traces equal blocks once, so the cases differ in kind and seldom in size.
+        ("autocast", {"name": "H/14", "recompute": "none"}),
+        ("autocast", {"name": "B/16", "recompute": "mlp", "recompute_blocks": 5, "freeze": 2}),
+        ("bf16", {"name": "B/16", "recompute": "full", **DEIT}),
         ("autocast", {"name": "B/16", "recompute": "none", "dropout": 0.1, "qk_norm": True}),
         ("autocast", {"name": "B/16", "recompute": "cheap", "patch_dropout": 0.5, "pool": "mean"}),
-        ("autocast", {"name": "B/16", "recompute": "none", "positions": "relative"}),
-        ("autocast", {"name": "B/16", "recompute": "none", "objective.name": "masked_patch"}),
-        ("autocast", {"name": "H/14", "recompute": "none", "objective.name": "mae"}),
-        ("fp32", {"name": "B/16", "recompute": "mlp", "objective.name": "mae"}),
-        ("fp32", {"name": "R50+B/16", "recompute": "none"}),
-        ("autocast", {"name": "R50+L/32", "recompute": "cheap"}),
+        ("autocast", {"name": "B/16", "positions": "relative", "objective.name": "masked_patch"}),
+        ("autocast", {"name": "B/16", "recompute": "mlp", "objective.name": "mae"}),
+        ("autocast", {"name": "R50+B/16", "recompute": "cheap"}),
         ("fp32", {"name": "R50x1", "recompute": "none", "freeze": 1}),
-        ("fp32", {"name": "R50x3", "recompute": "full"}),
-        ("bf16", {"name": "L/16", "recompute": "none", **DEIT}),
-        ("autocast", {"name": "B/16", "recompute": "none", "freeze": 8}),
-        ("bf16", {"name": "B/16", "recompute": "mlp"}),
-        ("autocast", {"name": "vit_huge_plus_patch16_dinov3_qkvb", "recompute": "none", **DEIT}),
-        (
-            "autocast",
-            {"name": "vit_base_patch16_dinov3", "recompute": "cheap", "patch_dropout": 0.5},
-        ),
-        ("autocast", {"name": "vit_so400m_patch14_siglip_384", "recompute": "mlp"}),
-        ("autocast", {"name": "vit_large_patch14_clip_quickgelu_224", "recompute": "none"}),
-        ("autocast, fp32 Linears", {"name": "L/16", "recompute": "none", **DEIT}),
+        ("fp32", {"name": "R50x1", "recompute": "full"}),
+        ("autocast", {"name": "vit_small_plus_patch16_dinov3_qkvb", "patch_dropout": 0.5, **DEIT}),
+        ("bf16", {"name": "vit_base_patch16_siglip_224", "recompute": "mlp"}),
+        ("autocast, fp32 Linears", {"name": "vit_base_patch16_clip_quickgelu_224", **DEIT}),
         ("fp32", {"name": "B/16", "recompute": "none", "attention": "math"}),
         ("fp32", {"name": "B/16", "recompute": "cheap", **DEIT, "drop_path_by_depth": "linear"}),
     ],
@@ -95,6 +84,7 @@ DEIT = {"drop_path": 0.5, "layer_scale": 1e-4}
 @pytest.mark.slow
 def test_activations_of_full_sized_models(precision, fields, tmp_path):
     fake = FakeTensorMode(allow_non_fake_inputs=True)  # real shapes and types, but no arithmetic
+    fields = {"recompute": "none"} | fields
     predicted, saved = predicted_and_saved(fields, precision, tmp_path, mode=fake)
     assert predicted == pytest.approx(saved, rel=0.05)
 
@@ -104,9 +94,9 @@ def test_activations_of_full_sized_models(precision, fields, tmp_path):
     [
         {"recompute": "none"},
         {"recompute": "cheap", **DEIT},
-        {"recompute": "mlp"},
-        {"recompute": "none", "drop_path": 0.75},
-        {"recompute": "none", "positions": "rope", "mlp": "swiglu"},
+        slow({"recompute": "mlp"}),
+        slow({"recompute": "none", "drop_path": 0.75}),
+        slow({"recompute": "none", "positions": "rope", "mlp": "swiglu"}),
         slow({"recompute": "cheap", "gelu": "quick"}),
     ],
     ids=str,

@@ -53,7 +53,7 @@ def define_optimizers():
     ("stage", "zero", "ranks"),
     [
         ("zero2", {}, 3),
-        ("zero3", {}, 2),
+        slow("zero3", {}, 2),
         slow("zero0", {}, 2),
         slow("zero1", {"reduce_scatter": False}, 2),
         slow("zero3_offload", {"sub_group_size": 1000}, 2),

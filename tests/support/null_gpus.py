@@ -1,5 +1,6 @@
 """Ranks on null GPUs. Starting one takes seconds, so they serve many tests."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -86,6 +87,7 @@ def _train(config, patches):
 def _serve(connection):
     from null_gpu.fakes import races
 
+    gc.set_threshold(50_000)  # Compiling makes many objects, and little garbage.
     while True:
         function, args = cloudpickle.loads(connection.recv_bytes())
         try:
