@@ -64,7 +64,8 @@ DEIT = {"drop_path": 0.5, "layer_scale": 1e-4}
     [
         # The planner traces equal blocks once, so the cases differ in kind and seldom in size.
         ("autocast", {"name": "H/14", "recompute": "none"}),
-        ("autocast", {"name": "B/16", "recompute": "mlp", "recompute_blocks": 5, "freeze": 2}),
+        ("autocast", {"name": "B/16", "recompute": "mlp", "recompute_blocks": 5}),
+        ("autocast", {"name": "B/16", "recompute": "none", "freeze": 8}),
         ("bf16", {"name": "B/16", "recompute": "full", **DEIT}),
         ("autocast", {"name": "B/16", "recompute": "none", "dropout": 0.1, "qk_norm": True}),
         ("autocast", {"name": "B/16", "recompute": "cheap", "patch_dropout": 0.5, "pool": "mean"}),
