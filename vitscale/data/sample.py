@@ -42,7 +42,7 @@ class Geometry(NamedTuple):
     def shows(self, points: Any) -> np.ndarray:
         """Return whether each of these points (..., 2) of the image can be seen in the view."""
         both = np.stack([self.to_view(points), self._replace(angle=0).to_view(points)])
-        return ((both >= 0) & (both <= self.size[::-1])).all(axis=(0, -1))
+        return np.asarray(((both >= 0) & (both <= self.size[::-1])).all(axis=(0, -1)))
 
     def to_source(self, points: Any) -> np.ndarray:
         """Map points (..., 2) from the view back to the image."""

@@ -20,7 +20,7 @@ from vitscale.config import Config, DataConfig, ModelConfig
 from vitscale.config.plugins import find
 from vitscale.data.io.images import Picture, Undecodable, read_image_file
 from vitscale.data.problems import log_remarks, refuse
-from vitscale.data.sample import Batch
+from vitscale.data.sample import Batch, Geometry
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.opening import open_dataset
 from vitscale.data.sets.vetting import unfit_images
@@ -80,7 +80,8 @@ def predict(
             classes, values = (each.tolist() for each in ranking(outputs, config.model, top))
             results = [list(map(guess, *row)) for row in zip(classes, values, strict=True)]
         else:
-            results = cast(Head, model.head).predict(outputs, batch.geometries)
+            geometries = cast(Sequence[Geometry], batch.geometries)  # Evaluation knows them all.
+            results = cast(Head, model.head).predict(outputs, geometries)
         return [results, are_finite.all(dim=0).tolist()]
 
     def guess(index: int, value: float) -> Guess:
