@@ -17,7 +17,7 @@ from .data.sources.base import DataSource as DataSource
 from .errors import UserError as UserError
 from .evaluation.evaluators.base import SetEvaluator as SetEvaluator
 from .model import create_model as create_model
-from .model.head import Head as Head
+from .model.heads.base import Head as Head
 from .objectives.base import Objective as Objective
 from .objectives.base import Ranks as Ranks
 from .objectives.base import Scores as Scores

@@ -106,7 +106,9 @@ def _compare(run: Path, plain: Path, tolerance: float) -> float:
         if line.get("skipped") or wanted.get("skipped"):
             raise AssertionError(f"The gradients of step {line['step']} are not finite.")
         # Accuracies move in whole samples, which rounding may flip.
-        for name in (n for n in wanted if not n.endswith((*_TIMINGS, "_top1", "_top5"))):
+        for name in (
+            n for n in wanted if not n.endswith((*_TIMINGS, "_top1", "_top5", "_miou", "_accuracy"))
+        ):
             value = math.nan if line.get(name) is None else line[name]
             difference = abs(value - (wanted[name] or 0)) / max(abs(wanted[name] or 0), 0.1)
             if not difference <= tolerance:

@@ -22,7 +22,7 @@ from vitscale.data.pipeline.transforms import (
     random_box_by_height,
     resize,
 )
-from vitscale.data.pipeline.views import Augmentation, crops_of
+from vitscale.data.pipeline.views import Augmentation, Order, crops_of
 
 
 def noise(width, height):
@@ -91,7 +91,7 @@ def test_a_view_is_the_same_whichever_others_share_its_decode(fields, seed):
     augment = Augmentation(AugmentConfig(**fields, erase=0.5), DataConfig(), (16, 16))
     encoded, seeds = jpeg(noise(40, 60)), [seed, seed + 1, seed + 2]
     with mock.patch.object(Image, "open", wraps=Image.open) as opened:
-        crops = crops_of(encoded, [(augment, seed) for seed in seeds])
+        crops = crops_of(encoded, [Order(augment, seed) for seed in seeds])
         together = [apply_draws(crop.pixels, crop.draws) for crop in crops]
     assert opened.call_count == 1
     np.testing.assert_array_equal(together, [augment(encoded, seed) for seed in seeds])

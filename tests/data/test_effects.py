@@ -19,7 +19,7 @@ from vitscale.data.pipeline.batches import BatchShard, TrainBatches
 from vitscale.data.pipeline.device import device_batches
 from vitscale.data.pipeline.effects import Effects, Stages, apply_effects, split_draws
 from vitscale.data.pipeline.photometric import Photometric, apply_draws, turn_hue
-from vitscale.data.pipeline.views import Augmentation, crops_of
+from vitscale.data.pipeline.views import Augmentation, Order, crops_of
 
 RELEASED = Path(__file__).parents[1] / "released" / "a84cd1c"
 CPU = torch.device("cpu")
@@ -33,7 +33,7 @@ def in_workers_and_on_the_device(encoded, fields, seeds, size="48x64", interpola
     config = tiny_config("unused", flags=flags | {"data.mean": "0.2,0.4,0.6"})
     size = config.model.input_size
     augment = Augmentation(config.augment, config.data, size)
-    views = crops_of(encoded, [(augment, seed) for seed in seeds])
+    views = crops_of(encoded, [Order(augment, seed) for seed in seeds])
     here, there = zip(*(split_draws(view.draws) for view in views), strict=True)
     begun = [apply_draws(view.pixels.copy(), d) for view, d in zip(views, here, strict=True)]
     effects = Effects.of(there, size, bool(config.augment.erase))

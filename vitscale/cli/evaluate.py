@@ -15,20 +15,26 @@ from vitscale.store.metrics_file import named_sets
 from vitscale.training.configuration import source_config
 
 if TYPE_CHECKING:
-    from vitscale.evaluation.scoring import Evaluation
+    from vitscale.evaluation.evaluators.base import Evaluation
 
 _WORST_SHOWN = 10
 _NO_SCORES = "val_loss", "val_samples", "val_undecodable"
 _SUMMARIES = {
     "val_top1": "top-1 {val_top1:.2f}%  top-5 {val_top5:.2f}%",
     "val_map": "mAP {val_map:.2f}%  F1 {val_micro_f1:.2f}%",
+    "val_miou": "mIoU {val_miou:.2f}%  pixel accuracy {val_pixel_accuracy:.2f}%",
     "val_mean_error": "mean error {val_mean_error:.4g}  RMS {val_rms_error:.4g}  R2 {val_r2:.3f}",
+}
+_BY_CLASS = {  # For each mean over the classes, these are a class's score and its size.
+    "val_mean_class_top1": ("top1", "samples"),
+    "val_map": ("average_precision", "samples"),
+    "val_miou": ("iou", "pixels"),
 }
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
-    add("--predictions", type=Path, metavar="FILE", help="Write each sample's top 5, as CSV.")
+    add("--predictions", type=Path, metavar="FILE", help="Write a CSV row for each image.")
     add("--report", type=Path, metavar="FILE", help="Write an HTML page, with the worst mistakes.")
     add("--json", action="store_true", help="Print one JSON object, with every class.")
     parser.add_overwrite()
@@ -58,11 +64,12 @@ def run(parser: Parser, args: Sequence[str]) -> None:
 def _in_words(evaluation: "Evaluation") -> str:
     metrics, classes = evaluation.metrics, evaluation.classes
     lines = [_summary(metrics)]
-    for mean, score in ("val_mean_class_top1", "top1"), ("val_map", "average_precision"):
+    for mean, (score, count) in _BY_CLASS.items():
         if mean in metrics:
             lines.append(f"Mean of {len(classes):,} classes: {metrics[mean]:.2f}%. The lowest:")
+            width = max(6, *(len(f"{row[count]:,}") for row in classes))
             for worst in sorted(classes, key=itemgetter(score))[:_WORST_SHOWN]:
-                lines.append(f"  {worst[score]:6.2f}% of {worst['samples']:<7,}{worst['name']}")
+                lines.append(f"  {worst[score]:6.2f}% of {worst[count]:<{width},} {worst['name']}")
     probed = (name for name in metrics if name.startswith(("val_knn_", "val_linear_", "fewshot_")))
     lines += [f"{name.removeprefix('val_')} {metrics[name]:.2f}%" for name in probed]
     if undecodable := metrics.get("val_undecodable"):

@@ -23,7 +23,7 @@ _SOURCE_SETTINGS = (
     "model.image_size", "model.heads", "model.gelu", "model.norm_eps", "plugins",
     "model.pool", "model.positions", "model.head_activation", "model.antialias_positions",
     "data.mean", "data.std", "data.interpolation", "data.center_crop", "data.resize",
-    "data.white_level",
+    "data.white_level", "data.short_side",
 )  # fmt: skip
 _INPUT_SETTINGS = (
     "data.labels", "data.label_column", "data.key_column", "data.label_field", "data.task",

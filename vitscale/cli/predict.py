@@ -2,34 +2,41 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, redirect_stdout
-from dataclasses import asdict
+from contextlib import ExitStack, closing, redirect_stdout
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vitscale.cli.parser import Parser, positive
 from vitscale.cli.results import prepare_outputs
+from vitscale.config import Config
+from vitscale.config.run import WINDOW_SETTINGS
 from vitscale.errors import UserError
 from vitscale.runtime.launcher import placement
 from vitscale.runtime.processes import cleaning_up_on_term
+from vitscale.store.atomic import new_folder
 from vitscale.store.json_files import as_json
 from vitscale.training.configuration import source_config
 
 if TYPE_CHECKING:
+    from vitscale.evaluation.predicted_masks import Folders
     from vitscale.evaluation.predicting import Prediction
+
+_OUTPUT_HELP = "Write a CSV file instead or, for segmentation, a folder with a PNG for each image."
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
-    parser.add_source_flags(reads_data=True)
+    parser.add_source_flags(True, *WINDOW_SETTINGS)
     add("images", nargs="+", metavar="IMAGE", help="Files, folders or shards.")
     add("--top", type=positive, default=5, metavar="K", help="Classes to show. Default: 5.")
     add("--json", action="store_true", help="Print a JSON line for each image.")
-    add("--output", "--csv", type=Path, metavar="FILE", help="Write a CSV file instead.")
+    add("--output", "--csv", type=Path, metavar="PATH", help=_OUTPUT_HELP)
+    add("--overlays", type=Path, metavar="DIR", help="Draw each mask over its image, as a JPEG.")
     parser.add_overwrite()
     flags = parser.parse(args)
-    overwrite = flags.pop("overwrite")
+    overwrite, overlays = flags.pop("overwrite"), flags.pop("overlays")
     paths, top, wants_json, output = (flags.pop(n) for n in ("images", "top", "json", "output"))
 
     from vitscale.evaluation.inference import launched_world
@@ -38,15 +45,20 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     failures, out = [], sys.stdout
     with redirect_stdout(sys.stderr), ExitStack() as stack:  # stdout is kept for the results.
         config, source = source_config(flags)
-        prepare_outputs(config, overwrite, output, given=paths)
+        prepare_outputs(config, overwrite, output, overlays, given=paths)
         sinks: list[Callable[[Prediction], None]] = []
-        if wants_json or not output:
+        if wants_json or not (output or overlays):
             sinks.append(partial(_show, wants_json, partial(print, file=out)))
+        table, folders = _table_and_folders(config, output, overlays, overwrite)
         world = stack.enter_context(launched_world())
-        if output and not placement().rank:
+        if placement().rank:
+            table = folders = None
+        if table or folders:
             stack.enter_context(cleaning_up_on_term())
-            sinks.append(stack.enter_context(prediction_rows(output, config, source, top)))
-        for prediction in predict(config, source, paths, top, world):
+        if table:
+            sinks.append(stack.enter_context(prediction_rows(table, config, source, top)))
+        predictions = predict(config, source, paths, top, world, folders)
+        for prediction in stack.enter_context(closing(predictions)):
             if prediction.error:
                 failures.append(f"Can't decode {prediction.path}: {prediction.error}.")
             for sink in sinks:
@@ -55,9 +67,26 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         raise UserError("\n".join(failures))
 
 
+def _table_and_folders(
+    config: Config, output: Path | None, overlays: Path | None, overwrite: bool
+) -> tuple[Path | None, "Folders | None"]:
+    """Return the CSV file to write, and the folders for masks and overlays."""
+    from vitscale.evaluation.predicted_masks import Folders, gives_masks
+
+    if not gives_masks(config.model):
+        if overlays:
+            raise UserError(f"--overlays needs a segmentation model, which {config.init} is not.")
+        return output, None
+    table, folder = (output, None) if output and output.suffix.lower() == ".csv" else (None, output)
+    masks, overlays = (path and new_folder(path, overwrite) for path in (folder, overlays))
+    if masks and overlays and (masks.is_relative_to(overlays) or overlays.is_relative_to(masks)):
+        raise UserError("Give --output and --overlays two folders, neither inside the other.")
+    return table, Folders(masks, overlays, overwrite) if masks or overlays else None
+
+
 def _show(wants_json: bool, show: Callable[[str], None], prediction: "Prediction") -> None:
     if wants_json:
-        show(as_json(asdict(prediction, dict_factory=_without_none)))
+        show(as_json(asdict(replace(prediction, mask=None), dict_factory=_without_none)))
     elif prediction.result is not None:
         show(f"{prediction.path}: {as_json(prediction.result)}")
     elif prediction.top:

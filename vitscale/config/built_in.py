@@ -8,7 +8,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from vitscale.config.run import Fraction
-from vitscale.config.section import Commas, Probability, Rate, Section
+from vitscale.config.section import Commas, Probability, Rate, Section, Words
 
 
 class SupervisedSettings(Section):
@@ -112,6 +112,25 @@ class DinoSettings(Section):
     inherited = ("prototypes", "head_width", "bottleneck", "train_gain", "ibot_head")
 
 
+class SegmentSettings(Section):
+    aux_weight: PositiveFloat = 0.4
+    """The weight of each auxiliary head's loss."""
+
+
+class SegmentationHeadSettings(Section):
+    class_ids: Annotated[tuple[Annotated[int, Field(ge=0, lt=2**16)], ...], Words] = ()
+    """Each class's value in the masks, both labelled and predicted. Unset: from the masks."""
+    class_colours: Annotated[tuple[Annotated[str, Field(pattern="^[0-9a-f]{6}$")], ...], Words] = ()
+    """Each class's colour in the masks and overlays, such as ff8000. Unset: from the masks."""
+
+
+class SetrSettings(SegmentationHeadSettings):
+    head_width: Annotated[int, Field(ge=2, le=4096)] = 256
+    """The channels of the head's convolutions."""
+    aux_heads: bool = True
+    """Train auxiliary heads on earlier blocks too."""
+
+
 class AdamWSettings(Section):
     betas: Annotated[tuple[Rate, Rate], Commas] = (0.9, 0.999)
     """The decays of the gradients' first and second moments."""
@@ -158,8 +177,14 @@ BUILT_IN: dict[str, dict[str, BuiltIn]] = {
         "mae": BuiltIn("objectives.mae:MaskedAutoencoder", MaeSettings),
         "distill": BuiltIn("objectives.distill:Distillation", DistillSettings),
         "dino": BuiltIn("objectives.dino:Dino", DinoSettings),
+        "segment": BuiltIn("objectives.segment:Segment", SegmentSettings),
     },
-    "model.head": {},
+    "model.head": {
+        "segment_linear": BuiltIn("model.heads.segmentation:LinearHead", SegmentationHeadSettings),
+        "setr_naive": BuiltIn("model.heads.setr:Naive", SetrSettings),
+        "setr_pup": BuiltIn("model.heads.setr:ProgressiveUpsampling", SetrSettings),
+        "setr_mla": BuiltIn("model.heads.setr:MultiLevelAggregation", SetrSettings),
+    },
     "optim.name": {
         "adamw": BuiltIn("optim.adamw:AdamW", AdamWSettings),
         "sgd": BuiltIn("optim.sgd:SGD", SgdSettings),

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from vitscale.config.built_in import BUILT_IN
 from vitscale.config.duration import to_steps
 from vitscale.config.loading import dotted_settings
-from vitscale.config.run import Config, TrainConfig
+from vitscale.config.run import WINDOW_SETTINGS, Config, TrainConfig
 from vitscale.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -21,6 +21,7 @@ _OF_OUR_TRANSFORM = (
     "crop_ratio",
     "crop_by",
     "crop_padding",
+    "scale_jitter",
     "flip",
     "vertical_flip",
     "quarter_turns",
@@ -104,6 +105,16 @@ def _idle_settings(config: Config) -> Iterator[_Idle]:
         yield _Idle("model.rope_rescale", "model.positions", "model.positions rope")
     if not (augment.mixup or augment.cutmix):
         yield _Idle("augment.mix_probability", "augment.mixup", "augment.mixup or augment.cutmix")
+    if augment.scale_jitter:
+        for field in "crop_scale", "crop_ratio", "crop_by", "crop_padding":
+            yield _Idle(f"augment.{field}", "augment.scale_jitter", "augment.scale_jitter null")
+    else:
+        yield _Idle("augment.max_class_share", "augment.scale_jitter", "an augment.scale_jitter")
+    if not config.model.head:
+        for name in WINDOW_SETTINGS:
+            yield _Idle(name, "model.head", "a segmentation head as model.head")
+    if not (config.model.head or augment.scale_jitter):
+        yield _Idle("data.short_side", "model.head", "a segmentation head as model.head")
     if not config.fewshot.every:
         for field in "train", "val":
             yield _Idle(f"fewshot.{field}", "fewshot.every", "a fewshot.every")

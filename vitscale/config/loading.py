@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from vitscale.config.names import SET_BY_NAME, fields_of_timm_name
+from vitscale.config.names import SET_BY_NAME, fields_of_timm_name, sizes_of
 from vitscale.config.plugins import complete, declared_settings, import_plugins
 from vitscale.config.run import Config
 from vitscale.config.section import Origins, Presets
@@ -221,6 +221,8 @@ def merge_layers(layers: Sequence[Layer], demo: bool) -> Config:
         merged |= values
         origins |= dict.fromkeys(values, origin)
 
+    if merged.get("model.head") and isinstance(origins.get("model.image_size"), Shipped):
+        merged["model.image_size"] = _in_whole_patches(merged)
     merged["plugins"] = plugins_of(layers)
     import_plugins(merged["plugins"])
     known = [*dict(Config.settings()), *declared_settings()]
@@ -234,6 +236,14 @@ def merge_layers(layers: Sequence[Layer], demo: bool) -> Config:
     )
     config = complete(Config.parse(to_sections(merged), origins).with_origins(authors), origins)
     return config.with_origins(replace(authors, presets=_presets(config, layers, origins)))
+
+
+def _in_whole_patches(settings: Mapping[str, Any]) -> Any:
+    """Round a shipped recipe's crop up to whole patches, so that it serves any backbone."""
+    side, name = settings["model.image_size"], settings.get("model.name", Config().model.name)
+    patch = str(settings.get("model.patch_size") or sizes_of(name).get("patch_size"))
+    is_known = isinstance(side, int) and patch.isdecimal() and int(patch)
+    return side + -side % int(patch) if is_known else side
 
 
 def _presets(config: Config, layers: Sequence[Layer], origins: Mapping[str, str]) -> Presets:

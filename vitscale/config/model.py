@@ -104,7 +104,7 @@ class ModelConfig(OpenSection):
     num_classes: NonNegativeInt | None = None
     """Unset: the data's in a run, 1,000 in create_model. Outside a run, 0 gives no head."""
     head: str | None = None
-    """A plug-in's head, in place of the linear classifier."""
+    """A head in place of the linear classifier, such as one for segmentation."""
     pre_logits: bool = False
     """Put the paper's Linear and tanh before the head."""
     projection: PositiveInt | None = None

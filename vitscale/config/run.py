@@ -62,6 +62,8 @@ Column = Annotated[str, Field(coerce_numbers_to_str=True)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 # A pair is saved as text, since in a list it would read as two sizes.
 ListedSize = Annotated[ImageSize, PlainSerializer(_size_as_text)]
+ShortSide = Annotated[int, Field(ge=1, le=2**14)] | Literal["native"]
+Zoom = Annotated[float, Field(ge=1 / 16, le=8)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
@@ -143,6 +145,8 @@ class DataConfig(OpenSection):
     """Fraction of the image's short side that evaluation keeps."""
     resize: Literal["crop", "squash"] = "crop"
     """Whether evaluation keeps the image's aspect and crops, or squashes it to the input's."""
+    short_side: ShortSide | None = None
+    """Segment images at this short side, or unresized: native. Unset: at the input's."""
 
     @model_validator(mode="after")
     def _check_subset(self) -> Self:
@@ -155,6 +159,8 @@ class DataConfig(OpenSection):
             )
         if (self.weights or self.balance) and self.run_length > 1:
             raise ValueError("With data.weights or data.balance, data.run_length must be 1.")
+        if self.decode_side and self.short_side == "native":
+            raise ValueError("decode_side would shrink what short_side keeps native. Unset one.")
         return self
 
 
@@ -167,6 +173,10 @@ class AugmentConfig(Section):
     """Draw the crop's area uniformly, as in torchvision, or its height, as in TensorFlow."""
     crop_padding: Annotated[int, Field(ge=0, le=256)] | None = None
     """Replace the random resized crop: resize, pad by this many mirrored pixels, and crop."""
+    scale_jitter: Annotated[tuple[Zoom, Zoom], Commas] | None = None
+    """Replace the random resized crop: scale data.short_side within this range, crop and pad."""
+    max_class_share: Fraction = 1.0
+    """Move such a crop, up to 10 times, until no class has this fraction of its mask."""
     flip: Probability = 0.5
     """Probability of a left-right flip."""
     vertical_flip: Probability = 0.0
@@ -221,7 +231,7 @@ class AugmentConfig(Section):
     def distorts(self) -> bool:
         return bool(self.hue_jitter or self.grey or self.blur or self.solarise)
 
-    @field_validator("crop_scale", "crop_ratio")
+    @field_validator("crop_scale", "crop_ratio", "scale_jitter")
     @classmethod
     def _check_range(cls, ends: tuple[float, float] | None) -> tuple[float, float] | None:
         if ends and ends[0] > ends[1]:
@@ -248,8 +258,8 @@ class OptimConfig(OpenSection):
     """Peak learning rate. It is not scaled by the batch size."""
     final_lr: NonNegativeFloat = 0.0
     """The learning rate that the decay, or the cool-down, ends at."""
-    schedule: Literal["cosine", "linear", "constant", "rsqrt"] = "cosine"
-    """How the learning rate falls after the warm-up."""
+    schedule: Literal["cosine", "linear", "poly", "constant", "rsqrt"] = "cosine"
+    """How the learning rate falls after the warm-up. poly is linear to the power of 0.9."""
     timescale: Length | None = None
     """The time in which rsqrt halves the squared learning rate. Unset: the warm-up, or 10000."""
     weight_decay: NonNegativeFloat = 0.1
@@ -358,6 +368,12 @@ class EvalConfig(Section):
     """The metric that chooses the best checkpoint, such as mean_class_top1. Unset: the task's."""
     patience: PositiveInt | None = None
     """End the run when this many evaluations in a row haven't improved on the best."""
+    stride: Annotated[float, Field(ge=0.1, le=1)] = 2 / 3
+    """In segmentation, the step between sliding windows, as a fraction of their side."""
+    scales: Annotated[tuple[Zoom, ...], Words, Field(min_length=1, max_length=16)] = (1.0,)
+    """In segmentation, average the predictions at these multiples of data.short_side."""
+    flip: bool = False
+    """In segmentation, average in the predictions for the mirrored image."""
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -365,6 +381,9 @@ class EvalConfig(Section):
         if named := named - {"val", *by_name(self.sets)}:
             raise ValueError(f"eval.sets has no set that is called {min(named)}.")
         return self
+
+
+WINDOW_SETTINGS = "eval.stride", "eval.scales", "eval.flip"  # They decide what masks are predicted.
 
 
 def by_name(pairs: tuple[str, ...]) -> dict[str, tuple[str, ...]]:

@@ -108,8 +108,10 @@ class Field:
     """A value that comes with each image, such as a key point, a mask or a caption.
 
     A subclass says how the value is decoded, how it follows the image's crops and flips, and how a
-    micro-batch of them is stacked. The loader's workers call all three methods.
+    micro-batch of them is stacked. The loader's workers call these methods.
     """
+
+    has_classes = False  # If true, the model's classes are this field's, as they are a mask's.
 
     def __init__(self, stored_as: str) -> None:
         """`stored_as` is a suffix, such as seg.png, or json.NAME, or a key of a dataset's items."""
@@ -118,6 +120,10 @@ class Field:
     def decode(self, raw: Any) -> Any:
         """Return the value, given the bytes of its file or what the JSON or the dataset holds."""
         return raw
+
+    def accepts(self, value: Any, geometry: Geometry) -> bool:
+        """Return whether a crop of augment.scale_jitter will do. If not, it is placed anew."""
+        return True
 
     def transform(self, value: Any, geometry: Geometry) -> Any:
         """Return the value as it is in the view. It must not change `value` in place."""
@@ -150,7 +156,9 @@ class BadImage(NamedTuple):
 class Batch:
     """A micro-batch on the device, as an objective and an evaluator get it."""
 
-    views: Sequence["Tensor"]  # Each is normalised float32 (batch, 3, height, width).
+    # Each is normalised float32 (batch, 3, height, width). Only an evaluator that asks for whole
+    # images gets uint8 (1, height, width, 3), with a view for each of eval.scales.
+    views: Sequence["Tensor"]
     labels: "Tensor"  # Classes are (batch,). Multi-hot rows or values are float (batch, outputs).
     counted: int  # This many leading rows count. In evaluation, the rest are padding.
     fields: Mapping[str, Any] = field(default_factory=dict)  # These match the first view.

@@ -20,7 +20,7 @@ from vitscale.engine.world import World, same_draws
 from vitscale.errors import Fault, first_line, is_out_of_memory
 from vitscale.model import Block
 from vitscale.model.drop_path import Kept
-from vitscale.model.tuning import PLAIN, Tuning, is_as_built, tune
+from vitscale.model.tuning import PLAIN, Tuning, is_as_built, tune, tune_heads
 from vitscale.store.run_folder import Fallback
 
 _SAMPLES = 8
@@ -61,8 +61,10 @@ class SelfCheck:
             self._finding, self._seen, self._is_conclusive = None, set(), True
             with self._replacing_blocks(self._checked):
                 tuned = losses(inputs := prepare()).detach()
+            tune_heads(self._root, PLAIN)
             with self._replacing_blocks(self._plain):
                 plain = losses(inputs).detach()
+            tune_heads(self._root, self.tuning)
             self._compare_losses(tuned, plain)
             outcomes = self._world.on_all(lambda: (self._finding, self._is_conclusive))
             found = [(rank, finding) for rank, (finding, _) in enumerate(outcomes) if finding]

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from vitscale.config import Config
 from vitscale.config.layout import precision_of
-from vitscale.data.pipeline.batches import BatchShard, EvalBatches
+from vitscale.data.pipeline.batches import BatchShard, EvalBatches, WholeImages
 from vitscale.data.pipeline.device import lone_device
 from vitscale.data.pipeline.loader import Loader
-from vitscale.data.pipeline.views import ViewsOf
+from vitscale.data.pipeline.views import ViewsOf, single_view
 from vitscale.data.sample import Batch
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.vetting import undecodable_allowed
@@ -36,7 +36,7 @@ def inference(config: Config, device: torch.device) -> Iterator[str]:
 
 
 def open_loaders(
-    inputs: Mapping[Dataset, ViewsOf],
+    inputs: Mapping[Dataset, ViewsOf | None],
     config: Config,
     world: "World",
     stack: ExitStack,
@@ -46,12 +46,23 @@ def open_loaders(
     size = micro_batch_size or config.train.micro_batch_size or MICRO_BATCH_SIZE
     loaders = {}
     for samples, views_of in inputs.items():
-        batches = EvalBatches(
-            samples, config, BatchShard(world.rank, world.ranks, size, 1), views_of
-        )
+        batches = _batches(samples, config, BatchShard(world.rank, world.ranks, size, 1), views_of)
         loader = Loader(batches, range(len(batches)), config.data, world.device)
         loaders[samples] = stack.enter_context(loader)
     return loaders
+
+
+def _batches(
+    samples: Dataset,
+    config: Config,
+    shard: BatchShard,
+    views_of: ViewsOf | None,
+    in_turns: bool = False,
+) -> EvalBatches:
+    """Return batches of these views' centre crops or, with no views, of one whole image each."""
+    if views_of is None:
+        return WholeImages(samples, config, shard.rank, shard.ranks, in_turns)
+    return EvalBatches(samples, config, shard, views_of, in_turns)
 
 
 def limit_undecodable(lost: int, total: int, fraction: float | None, where: str) -> None:
@@ -94,11 +105,12 @@ def in_order(
     samples: Dataset,
     config: Config,
     world: "World | None",
+    views_of: ViewsOf | None = single_view,
 ) -> Iterator[Outputs]:
     """Yield `compute`'s outputs in the samples' order. All ranks call it, and rank 0 gets all."""
     rank, ranks = (world.rank, world.ranks) if world else (0, 1)
     size = config.train.micro_batch_size or MICRO_BATCH_SIZE
-    batches = EvalBatches(samples, config, BatchShard(rank, ranks, size, 1), in_turns=True)
+    batches = _batches(samples, config, BatchShard(rank, ranks, size, 1), views_of, in_turns=True)
     data = config.with_data(workers=0).data if len(batches) == 1 else config.data
     with Loader(batches, range(len(batches)), data, device_of(world)) as loader:
         for batch in loader:

@@ -4,13 +4,14 @@ import csv
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -19,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from vitscale.config import Config, DataConfig, ModelConfig
 from vitscale.config.plugins import find
 from vitscale.data.io.images import Picture, Undecodable, read_image_file
+from vitscale.data.pipeline.views import single_view
 from vitscale.data.problems import log_remarks, refuse
 from vitscale.data.sample import Batch, Geometry
 from vitscale.data.sets.dataset import Dataset
@@ -29,8 +31,9 @@ from vitscale.data.sources.discovery import is_parquet_name, is_shard_name
 from vitscale.data.sources.folders import ImageFolders, holds_loose_images
 from vitscale.data.sources.spec import SetSpec
 from vitscale.errors import UserError
+from vitscale.evaluation import predicted_masks as masks
 from vitscale.evaluation.inference import device_of, in_order
-from vitscale.model.head import Head
+from vitscale.model.heads.base import Head
 from vitscale.store.atomic import staged
 from vitscale.weights.loading import build_model
 from vitscale.weights.sources import Source
@@ -54,7 +57,9 @@ class Prediction:
     error: str | None = None  # It says why the image can't be decoded.
     shard: str | None = None  # It is set if the image is in a shard.
     label: str | None = None  # It is the true label, if the data has labels.
-    result: Any = None  # A plug-in's head may give this in place of `top`.
+    # A head may give this in place of `top`. In segmentation it is the classes' shares.
+    result: Any = None
+    mask: np.ndarray | None = None  # In segmentation, these are the class ids (height, width).
 
 
 def predict(
@@ -63,7 +68,8 @@ def predict(
     inputs: Sequence[str | Image.Image],
     top: int,
     world: "World | None" = None,
-) -> Iterator[Prediction]:
+    folders: masks.Folders | None = None,
+) -> Generator[Prediction, None, None]:
     """Yield each image's prediction, computed in fp32. With a `world`, rank 0 gets them all."""
     source.require_head()
     sets = list(_open(inputs, config.data))
@@ -89,23 +95,35 @@ def predict(
             return Guess(index, names[index], probability=None, value=value)
         return Guess(index, names[index], probability=value)
 
-    for samples in sets:
-        is_labelled = has_labels(samples)
-        for numbers, columns, bad in in_order(compute, samples, config, world):
-            for sample, result, is_finite in zip(numbers, *columns, strict=True):
-                path, shard = _path_and_shard(samples, sample)
-                label = samples.label_text(sample) if is_labelled else None
-                if sample in bad:
-                    yield Prediction(path, [], bad[sample], shard, label)
-                elif not is_finite:
-                    raise UserError(
-                        f"The output of {source.name} for {path or 'an image'} is not finite. "
-                        "Check data.mean and data.std, or use an earlier checkpoint."
-                    )
-                elif gives_logits(config.model):
-                    yield Prediction(path, result, None, shard, label)
-                else:
-                    yield Prediction(path, [], None, shard, label, result)
+    segments = masks.gives_masks(config.model)
+    with masks.saving(sets, _file_name, config.model, folders) as save:
+        for samples in sets:
+            is_labelled = has_labels(samples)
+            run, views_of = (
+                (masks.segmenter(model, config), None) if segments else (compute, single_view)
+            )
+            for numbers, columns, bad in in_order(run, samples, config, world, views_of):
+                for sample, result, is_finite in zip(numbers, *columns, strict=True):
+                    path, shard = _path_and_shard(samples, sample)
+                    label = samples.label_text(sample) if is_labelled else None
+                    known = Prediction(path, [], bad.get(sample), shard, label)
+                    if sample in bad:
+                        yield known
+                    elif not is_finite:
+                        raise UserError(
+                            f"The output of {source.name} for {path or 'an image'} is not finite. "
+                            "Check data.mean and data.std, or use an earlier checkpoint."
+                        )
+                    elif segments:
+                        save(samples, sample, result)
+                        fractions = masks.class_fractions(result, names, top)
+                        yield replace(
+                            known, result=fractions, mask=masks.class_ids(result, config.model)
+                        )
+                    elif gives_logits(config.model):
+                        yield replace(known, top=result)
+                    else:
+                        yield replace(known, result=result)
 
 
 def gives_logits(model: ModelConfig) -> bool:
@@ -158,6 +176,12 @@ def _path_and_shard(samples: Dataset, sample: int) -> tuple[str, str | None]:
     if isinstance(source := samples.source, ImageFolders):
         return str(source.path_of(sample)), None
     return samples.key(sample), None if isinstance(source, _Images) else samples.file_of(sample)
+
+
+def _file_name(samples: Dataset, sample: int) -> str:
+    """Return an image's path within its folder or shard. A lone file has just its name."""
+    key = samples.key(sample)
+    return Path(key).name if isinstance(samples.source, _Images) else key
 
 
 class _Images(DataSource):

@@ -1,39 +1,18 @@
-"""An evaluation as one HTML page, which needs no other file and runs no script."""
+"""The report on a set with labels: its classes, calibration, confusions and worst mistakes."""
 
-import base64
-import io
 from collections import Counter
-from collections.abc import Iterable, Sequence
 from html import escape
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from vitscale.credentials import redact_address
 from vitscale.data.io.images import decode
 from vitscale.data.sets.dataset import Dataset
-from vitscale.errors import UserError
-from vitscale.store.atomic import write_text
-
-_START = "<!doctype html>\n<!-- vitscale report, format_version 1 -->"
+from vitscale.evaluation.page import ROWS_SHOWN, data_url, long_table, table, table_cell, table_rows
 
 _BINS = 15
-_ROWS_SHOWN, _CLASSES_IN_MATRIX, _MISTAKES_SHOWN, _THUMBNAIL, _MAP_SIDE = 25, 20, 48, 160, 1000
-_STYLE = """
-body { font: 15px/1.4 system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em }
-table { border-collapse: collapse; margin: 1em 0 }
-td, th { padding: .2em .6em; text-align: right; border-bottom: 1px solid #ddd }
-.name { text-align: left; max-width: 24em; overflow-wrap: anywhere }
-.matrix td { text-align: center; padding: .2em .4em; min-width: 1.6em }
-.matrix thead th { writing-mode: vertical-rl; rotate: 180deg; text-align: left; padding: .4em 0 }
-.map { image-rendering: pixelated; width: min(100%, 1000px); border: 1px solid #ddd }
-figure { display: inline-block; width: 160px; margin: 0 8px 14px 0; vertical-align: top }
-figure img { width: 160px; height: 160px; object-fit: contain; background: #eee }
-figcaption { font-size: 13px; overflow-wrap: anywhere }
-small { color: #666 }
-"""
+_CLASSES_IN_MATRIX, _MISTAKES_SHOWN, _THUMBNAIL, _MAP_SIDE = 20, 48, 160, 1000
 
 
 class Outcomes(NamedTuple):
@@ -74,46 +53,32 @@ def details_of(samples: Dataset, outcomes: Outcomes, names: list[str]) -> dict[s
     }
 
 
-def write_report(
-    path: Path,
-    model: str,
+def report_parts(
     samples: Dataset,
     names: list[str],
     outcomes: Outcomes,
-    metrics: dict[str, float],
     classes: list[dict[str, Any]],
     details: dict[str, Any],
-) -> None:
-    title = escape(f"{model} on {', '.join(map(redact_address, samples.source.paths[:3]))}")
-    page = [
-        f'{_START}\n<meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>',
-        f"<h1>Evaluation</h1><p>{title}</p>",
-        _table([{"metric": name, "value": value} for name, value in metrics.items()]),
-        _classes(classes, samples.task == "regression"),
-    ]
+) -> list[str]:
+    page = [_classes(classes, samples.task == "regression")]
     if details:
         calibration = details["calibration"]
         page += [
             "<h2>Calibration</h2><p>The expected calibration error of the top class, in "
             f"{_BINS} bins, is {calibration['expected_error']:.2f}%.</p>",
-            _table(calibration["bins"]),
+            table(calibration["bins"]),
             _confusions(samples, names, outcomes, details["confusions"]),
         ]
-    page.append(_mistakes(samples, names, outcomes))
-    try:
-        write_text(path, "\n".join(page).encode(errors="backslashreplace").decode() + "\n")
-    except OSError as error:
-        raise UserError(f"Can't write the report to {path}: {error.strerror}.") from error
+    return [*page, _mistakes(samples, names, outcomes)]
 
 
 def _classes(classes: list[dict[str, Any]], is_regression: bool) -> str:
     rows = [{title: v for title, v in row.items() if title != "top1"} for row in classes]
     if is_regression:
-        return f"<h2>Outputs</h2>{_table(rows)}"
+        return f"<h2>Outputs</h2>{table(rows)}"
     rows.sort(key=lambda row: row["f1"])
-    whole = f"<details><summary>All {len(rows):,} classes</summary>{_table(rows)}</details>"
     start = "<h2>Classes</h2><p>In percent, with the lowest F1 first.</p>"
-    return start + _table(rows[:_ROWS_SHOWN]) + (whole if len(rows) > _ROWS_SHOWN else "")
+    return start + long_table(rows, "classes")
 
 
 def _confusions(
@@ -136,11 +101,11 @@ def _confusions(
         return f'<td style="background:rgba({colour},{shade:.2f})">{count or ""}</td>'
 
     head = "".join(f"<th>{escape(names[n][:40])}</th>" for n in shown)
-    rows = (_cell(names[n], "th") + "".join(cell(n, guess) for guess in shown) for n in shown)
+    rows = (table_cell(names[n], "th") + "".join(cell(n, guess) for guess in shown) for n in shown)
     page.append(
-        f'<table class="matrix"><thead><tr><th></th>{head}</tr></thead>{_rows(rows)}</table>'
+        f'<table class="matrix"><thead><tr><th></th>{head}</tr></thead>{table_rows(rows)}</table>'
     )
-    return "\n".join([*page, _table(commonest[:_ROWS_SHOWN])])
+    return "\n".join([*page, table(commonest[:ROWS_SHOWN])])
 
 
 def _map(labels: np.ndarray, guesses: np.ndarray, classes: int) -> str:
@@ -150,7 +115,7 @@ def _map(labels: np.ndarray, guesses: np.ndarray, classes: int) -> str:
     np.add.at(counts, (labels * side // classes, guesses * side // classes), 1)
     shades = (counts / counts.sum(axis=1, keepdims=True).clip(1)) ** 0.25  # A single sample shows.
     picture = Image.fromarray((255 * (1 - shades)).astype(np.uint8))
-    return f'<img class="map" alt="The confusion matrix" src="{_data_url(picture, "png")}">'
+    return f'<img class="map" alt="The confusion matrix" src="{data_url(picture, "png")}">'
 
 
 def _mistakes(samples: Dataset, names: list[str], outcomes: Outcomes) -> str:
@@ -171,34 +136,10 @@ def _mistakes(samples: Dataset, names: list[str], outcomes: Outcomes) -> str:
             guess = ", ".join(f"{names[n]} {value:.0%}" for n, value in likely or pairs[:1])
         label, key = samples.label_text(sample, names), samples.key(sample)
         return (
-            f'<figure><img alt="" src="{_data_url(picture, "jpeg")}"><figcaption>Label: '
+            f'<figure><img alt="" src="{data_url(picture, "jpeg")}"><figcaption>Label: '
             f"{escape(label)}<br>Guess: {escape(guess)}<br><small>{escape(key)}</small>"
             "</figcaption></figure>"
         )
 
     figures = "".join(map(figure, worst.tolist()))
     return f"<h2>The worst mistakes</h2><p>{order if figures else 'There are none.'}</p>{figures}"
-
-
-def _table(rows: Sequence[dict[str, Any]]) -> str:
-    if not rows:
-        return ""
-    head = "".join(_cell(t.replace("_", " "), "th", isinstance(v, str)) for t, v in rows[0].items())
-    cells = ("".join(_cell(v, "td", isinstance(v, str)) for v in row.values()) for row in rows)
-    return f"<table>{_rows([head, *cells])}</table>"
-
-
-def _rows(rows: Iterable[str]) -> str:
-    return "".join(f"<tr>{row}</tr>\n" for row in rows)
-
-
-def _cell(value: Any, tag: str, is_name: bool = True) -> str:
-    if not isinstance(value, str):
-        value = f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
-    opening = f'{tag} class="name"' if is_name else tag
-    return f"<{opening}>{escape(value)}</{tag}>"
-
-
-def _data_url(picture: Image.Image, kind: str) -> str:
-    picture.save(file := io.BytesIO(), kind)
-    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -2,12 +2,11 @@
 
 import logging
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from vitscale.config import AugmentConfig, Config, DataConfig, ObjectiveConfig
@@ -20,27 +19,14 @@ from vitscale.data.sets.vetting import too_many_undecodable, unfit_images, vet
 from vitscale.engine.world import World, join_world
 from vitscale.errors import UserError
 from vitscale.evaluation.evaluators import open_probes, open_set_evaluators
-from vitscale.evaluation.evaluators.base import Evaluator, Runner, SetEvaluator
-from vitscale.evaluation.evaluators.labelled import LabelEvaluator
+from vitscale.evaluation.evaluators.base import Evaluation, Evaluator, Runner, SetEvaluator, WriteUp
 from vitscale.evaluation.inference import inference, open_loaders
-from vitscale.evaluation.predicting import csv_rows, guess_cells, guess_titles
-from vitscale.evaluation.report import Outcomes, details_of, write_report
 from vitscale.objectives import Objective
 from vitscale.objectives.spec import fitted_to_objective, spec_of
 from vitscale.weights.loading import build_model
 from vitscale.weights.sources import Source, Tensors, listed
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    metrics: dict[str, float]
-    classes: list[dict[str, Any]] = field(default_factory=list)  # Each has a name and scores.
-    details: dict[str, Any] = field(default_factory=dict)  # It has calibration and confusions.
-
-    def as_dict(self) -> dict[str, Any]:
-        return {**self.metrics, "classes": self.classes, **self.details}
 
 
 def score(
@@ -59,33 +45,18 @@ def score(
     matched_to = config if samples.outputs else config.with_model(num_classes=0)
     sets = {"val": samples} | open_named_sets(matched_to, names if is_named else None, fields)
     set_evaluators, world = open_set_evaluators(config, sets), join_world()
-    if isinstance(main := set_evaluators[0], LabelEvaluator):
-        main.keeps_predictions = True
-    elif predictions or report:
+    main = set_evaluators[0]
+    main.keeps_predictions = main.writes_up
+    if (predictions or report) and not main.writes_up:
         raise UserError(
-            f"--predictions and --report are for labels, not for {type(main).__name__}."
+            f"--predictions and --report are for labels and masks, not for {type(main).__name__}."
         )
 
     world.on_first(lambda: refuse([p for each in sets.values() for p in unfit_images(each)]))
     metrics = _run([*set_evaluators, *_open_probes(config, world)], config, source, world)
     bad = {each.set_name: _undecodable(each, world) for each in set_evaluators}
-    if not isinstance(main, LabelEvaluator):
-        return Evaluation(metrics)
-
-    assert names
-    local = [torch.cat(column).cpu().numpy() for column in zip(*main.predictions, strict=True)]
-    top_classes, values, losses = map(np.concatenate, zip(*main.gather(local), strict=True))
-    outcomes = Outcomes(top_classes, values, losses, bad["val"])
-    columns = {title: column.tolist() for title, column in main.by_class.items()}
-    rows = ({"name": n} | {t: c[i] for t, c in columns.items()} for i, n in enumerate(names))
-    classes = [row for row in rows if row["samples"]]
-    details = details_of(samples, outcomes, names) if samples.task == "single_label" else {}
-    if predictions:
-        world.on_first(lambda: _write(predictions, samples, names, outcomes))
-    if report:
-        tables = metrics, classes, details
-        world.on_first(lambda: write_report(report, source.name, samples, names, outcomes, *tables))
-    return Evaluation(metrics, classes, details)
+    names = names or source.card.labels
+    return main.write_up(WriteUp(metrics, source.name, names, bad["val"], predictions, report))
 
 
 def _for_scoring(config: Config) -> Config:
@@ -203,13 +174,3 @@ def _with_two_classes(config: Config, source: Source, samples: Dataset) -> tuple
     objective = config.objective.model_copy(update={"loss": "cross_entropy"})
     config = config.with_model(**two).model_copy(update={"objective": objective})
     return config, replace(source, card=card, read=read)
-
-
-def _write(path: Path, samples: Dataset, names: list[str], outcomes: Outcomes) -> None:
-    is_regression = samples.task == "regression"
-    titles = guess_titles(names, outcomes.classes.shape[1], is_regression)
-    with csv_rows(path, ["shard", "key", "label", *titles]) as write:
-        for sample, values in enumerate(outcomes.values):
-            guesses = guess_cells(names, outcomes.classes[sample], values, is_regression)
-            known = samples.file_of(sample), samples.key(sample), samples.label_text(sample, names)
-            write([*known, *(guesses if sample not in outcomes.bad else [])])

@@ -1,12 +1,9 @@
 """A pre-norm Transformer block, with recomputation and compilation."""
 
-import logging
 from collections.abc import Callable
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
-import torch._functorch.config
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -100,8 +97,7 @@ class Block(Unit):
 
     def run(self, x: Tensor, **options: Any) -> Tensor:
         """Compute the block. CUDA graphs record this method, and then replace it."""
-        run = _compiled_run(self.any_batch_size) if self.runs_compiled else Block._run
-        return run(self, x, **options)
+        return self.tuned(Block._run)(self, x, **options)
 
     # Each recomputed region ends in a Linear. Recomputation stops once that Linear's input is
     # back, so its multiplication is not repeated.
@@ -343,19 +339,3 @@ class _ScaleGradient(torch.autograd.Function):
         if bias:
             rows = rows + grad_bias[0].float() * bias[0]
         return (rows / _nonzero(gamma)).to(gamma.dtype), grad_weight, *grad_bias
-
-
-@cache
-def _compiled_run(any_batch_size: bool) -> Callable[..., Tensor]:
-    """Compile one function for all blocks. It runs inside `forward`, clear of ZeRO-3's hooks."""
-    # The compiler warns of in-place operations in any region with a policy. Ours have none.
-    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
-    # Otherwise a user's recomputed dropout would draw from a GPU generator that no seed resets.
-    torch._functorch.config.graphsafe_rng_functionalization = False
-    # Each resolution has up to four graphs, and the compiler would fail at the ninth.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    # Otherwise GPU kernels are chosen by size thresholds, which drop path's counts cross.
-    options: Any = {"triton.mix_order_reduction_non_strict_mode": True}
-    if any_batch_size:  # A separate function doesn't use up a run's limit on graphs.
-        return torch.compile(lambda block, x, **given: block._run(x, **given), options=options)
-    return torch.compile(Block._run, fullgraph=True, dynamic=False, options=options)

@@ -1,34 +1,65 @@
 """The base classes of all models and their blocks, as runs, probes and exports use them."""
 
+import logging
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Literal
+from functools import cache
+from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
+import torch._functorch.config
 from torch import Tensor, nn
 
 from vitscale.config import DataConfig, ModelConfig
 from vitscale.config.model import Recompute, Size
 from vitscale.data.pipeline.transforms import EvalTransform
 from vitscale.errors import UserError
+from vitscale.rng import RandomKey
+
+T = TypeVar("T")
 
 # What a model returns. logits: (batch, classes). features: the head's input (batch, features).
 # embedding: the features through any projection, such as CLIP's. tokens: (batch, tokens, width).
 Output = Literal["logits", "features", "embedding", "tokens"]
 
 
-class Unit(nn.Module):
-    """A residual block: ZeRO-3 gathers one at a time, and recomputation stays inside it."""
+class Compilable(nn.Module):
+    """A module that a run may compile: a block, or a head."""
 
-    recompute: Recompute = "none"
     compiled = False
     any_batch_size = False  # Outside a run, one compiled graph must serve every batch size.
-    static_shapes = False  # Its arguments must have the same shapes in every step.
     teaches = False  # It is in evaluation mode but runs in training steps, as a teacher does.
 
     @property
     def runs_compiled(self) -> bool:
         """Evaluation stays eager, since its last batch has a new size and it takes little time."""
         return self.compiled and (self.training or self.teaches)
+
+    def tuned(self, function: Callable[..., T]) -> Callable[..., T]:
+        """Return a function in its compiled form if this module runs compiled, or else as it is."""
+        return _compiled(function, self.any_batch_size) if self.runs_compiled else function
+
+
+class Unit(Compilable):
+    """A residual block: ZeRO-3 gathers one at a time, and recomputation stays inside it."""
+
+    recompute: Recompute = "none"
+    static_shapes = False  # Its arguments must have the same shapes in every step.
+
+
+@cache
+def _compiled(function: Callable[..., T], any_batch_size: bool) -> Callable[..., T]:
+    """Compile one function for all blocks. It runs inside `forward`, clear of ZeRO-3's hooks."""
+    # The compiler warns of in-place operations in any region with a policy. Ours have none.
+    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
+    # Otherwise a user's recomputed dropout would draw from a GPU generator that no seed resets.
+    torch._functorch.config.graphsafe_rng_functionalization = False
+    # Each resolution has up to four graphs, and the compiler would fail at the ninth.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    # Otherwise GPU kernels are chosen by size thresholds, which drop path's counts cross.
+    options: Any = {"triton.mix_order_reduction_non_strict_mode": True}
+    if any_batch_size:  # A separate function doesn't use up a run's limit on graphs.
+        return torch.compile(lambda *args, **given: function(*args, **given), options=options)
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
 def compile_blocks(module: nn.Module, any_batch_size: bool = False) -> None:
@@ -84,6 +115,10 @@ class Network(nn.Module):
 
     def compile_blocks(self) -> None:
         compile_blocks(self, any_batch_size=True)
+
+    def maps_for_head(self, images: Tensor, key: RandomKey | None = None) -> list[Tensor]:
+        """Return the feature maps that a `Head` asks for."""
+        raise NotImplementedError
 
     def layer_of(self, parameter: str) -> int:
         """Return a parameter's layer: 0 before the blocks, 1 to depth in them, depth + 1 after."""

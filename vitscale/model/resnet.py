@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from vitscale.config import ModelConfig
 from vitscale.config.model import Recompute
-from vitscale.model.head import new_head
+from vitscale.model.heads.base import new_head
 from vitscale.model.network import Network, Output, Unit
 from vitscale.rng import RandomKey
 
@@ -88,7 +88,7 @@ class ResNet(Network):
     ) -> Tensor:
         """Map normalised images (batch, 3, height, width) to logits, or to another `output`."""
         if output == "logits" and self.config.head:
-            return self.head(self.feature_maps(images, self.head.blocks), images.shape[2:])
+            return self.head(self.maps_for_head(images), images.shape[2:])
         maps = self.forward_features(images)
         if output == "tokens":
             return maps.flatten(2).transpose(1, 2)
@@ -112,6 +112,9 @@ class ResNet(Network):
         for stage in list(self.stages.children())[: max(wanted) + 1]:
             maps.append(stage(maps[-1]))
         return [maps[1 + stage] for stage in wanted]
+
+    def maps_for_head(self, images: Tensor, key: RandomKey | None = None) -> list[Tensor]:
+        return self.feature_maps(images, self.head.blocks)
 
     def _new_head(self) -> nn.Module:
         head, config = nn.Sequential(), self.config

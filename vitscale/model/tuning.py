@@ -10,6 +10,7 @@ from vitscale.model.attention import Attention
 from vitscale.model.block import Block, LayerScale
 from vitscale.model.dropout import Dropout
 from vitscale.model.fp8 import Fp8Linear
+from vitscale.model.heads.base import Head
 from vitscale.model.mlp import Mlp, QuickGELU, SwiGLU
 from vitscale.model.network import is_plain
 
@@ -49,7 +50,8 @@ PLAIN = Tuning(failed_attention=_FUSED_ATTENTION)
 
 
 def tune(root: nn.Module, tuning: Tuning) -> None:
-    """Make every block in `root` take the fast paths of `tuning`."""
+    """Make every block and head in `root` take the fast paths of `tuning`."""
+    tune_heads(root, tuning)
     for block in (inner for inner in root.modules() if isinstance(inner, Block)):
         block.compiled, block.fused = tuning.compiled, tuning.fused_kernels
         block.uses_torch_rng = block.has_foreign_layers()
@@ -59,6 +61,11 @@ def tune(root: nn.Module, tuning: Tuning) -> None:
             elif type(layer) in (nn.Linear, Fp8Linear):
                 layer.__class__ = Fp8Linear if tuning.fp8 else nn.Linear
                 vars(layer)["uses_kernels"] = tuning.fused_kernels
+
+
+def tune_heads(root: nn.Module, tuning: Tuning) -> None:
+    for head in (inner for inner in root.modules() if isinstance(inner, Head)):
+        head.compiled = tuning.compiled
 
 
 def refuse_unfit_for_fp8(root: nn.Module, device: torch.device) -> None:

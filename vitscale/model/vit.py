@@ -14,7 +14,7 @@ from vitscale.config.model import Size
 from vitscale.model.block import Block
 from vitscale.model.drop_path import Kept, choose_kept
 from vitscale.model.dropout import Dropout, Noise, draw_noise, dropped
-from vitscale.model.head import new_head
+from vitscale.model.heads.base import new_head
 from vitscale.model.network import Network, Output, count_hooks, initialise_layers, is_plain
 from vitscale.model.patches import PatchEmbedding, choose_visible, take_patches
 from vitscale.model.pooling import AttentionPool
@@ -80,8 +80,7 @@ class VisionTransformer(Network):
     ) -> Tensor:
         """Map normalised images (batch, 3, height, width) to logits, or to another `output`."""
         if output == "logits" and self.config.head:
-            head = self.head
-            return head(self.feature_maps(images, head.blocks, head.norm, key), images.shape[2:])
+            return self.head(self.maps_for_head(images, key), images.shape[2:])
         config, key = self.config_for(images), self._key_for(images, key)
         if visible is None and self.training and config.patch_dropout:
             sizes = len(images), config.patches, config.visible_patches
@@ -125,6 +124,9 @@ class VisionTransformer(Network):
                 tokens = self.patch_tokens(self.fc_norm(self.norm(x)) if norm else x)
                 maps[i] = tokens.transpose(1, 2).unflatten(2, config.grid)
         return [maps[block] for block in wanted]
+
+    def maps_for_head(self, images: Tensor, key: RandomKey | None = None) -> list[Tensor]:
+        return self.feature_maps(images, self.head.blocks, self.head.norm, key)
 
     def attention_maps(self, images: Tensor) -> Iterator[Tensor]:
         """Yield each block's attention weights (batch, heads, queries, keys)."""

@@ -13,7 +13,7 @@ from vitscale.config.plugins import Plugin
 from vitscale.data.sample import Batch
 from vitscale.errors import UserError
 from vitscale.model import Network, RandomKey
-from vitscale.model.network import Unit, is_kernel
+from vitscale.model.network import Output, Unit, is_kernel
 from vitscale.objectives.markers import averaged_modules, frozen_modules
 from vitscale.objectives.spec import Spec
 from vitscale.optim.base import ParamOptions
@@ -135,8 +135,10 @@ class Objective(nn.Module, Plugin):
     def prepares_at(self, micro_batch_size: int) -> bool:
         return self.overrides("prepare") and self.spec(self.config).needs_prepare(micro_batch_size)
 
-    def forward(self, batch: Batch | MicroBatches, using: RandomKey | Ranks | None = None) -> Any:
-        """Call `score` if given a key, `prepare` if given ranks, and else compute the features.
+    def forward(
+        self, batch: Batch | MicroBatches, using: RandomKey | Ranks | Output = "features"
+    ) -> Any:
+        """Call `score` if given a key, `prepare` if given ranks, and else the model for an output.
 
         All three go through here, since ZeRO-3 gathers weights only for a call of the whole module.
         """
@@ -146,7 +148,7 @@ class Objective(nn.Module, Plugin):
                 return self.prepare([(self._cast(each), key) for each, key in batch], using)
         cast = self._cast(batch)
         if not isinstance(using, RandomKey):
-            return self.get_submodule(self.result)(cast.images, output="features")
+            return self.get_submodule(self.result)(cast.images, output=using)
         rows = len(batch.images)
         with lending(using, rows):
             # A lone view stays in fp32 in the batch, where it may serve as a target.

@@ -61,6 +61,11 @@ class Spec:
     taught_by: Sequence[Origin] = ()
     """The origins of the objective's teachers, for the trained model's card."""
 
+    @property
+    def data_has_classes(self) -> bool:
+        """Whether the model's classes are those of the labels, or of a field such as a mask."""
+        return bool(self.needs_labels) or any(kind.has_classes for kind in self.fields.values())
+
 
 def spec_of(config: Config) -> Spec:
     """Return the objective's spec, with its defaults filled in. Raise if it can't run."""
@@ -89,7 +94,7 @@ def spec_of(config: Config) -> Spec:
 
 
 def _check_head(config: Config) -> None:
-    """Refuse a built-in objective that doesn't know the outputs of a plug-in's head."""
+    """Refuse a built-in objective that doesn't know the outputs of the model's head."""
     head = config.model.head
     if (wanted := find("model.head", str(head)).objective) != config.objective.name:
         raise UserError(f"The head {head} is trained with --objective.name {wanted}.")
@@ -119,7 +124,7 @@ def fitted_to_objective(config: Config) -> Config:
     if spec.classes:
         activation = config.model.head_activation or spec.classes.activation
         config = config.with_model(num_classes=spec.classes.num_classes, head_activation=activation)
-    elif not spec.needs_labels:
+    elif not spec.data_has_classes:
         config = config.with_model(num_classes=0)
     changed = []
     for setting, value in spec.settings.items():

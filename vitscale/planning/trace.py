@@ -134,7 +134,7 @@ def trace_of(config: Config, numerics: Numerics | None = None) -> Trace:
     spec = spec_of(config)
     if spec.classes:
         model["num_classes"] = spec.classes.num_classes
-    elif not spec.needs_labels:
+    elif not spec.data_has_classes:
         model["num_classes"] = spec.settings.get("model.num_classes", 0)
     alike = config.with_model(**model).with_train(cuda_graphs=False)
     if objective_class(config).overrides("prepare"):  # It needs the whole batch.

@@ -67,6 +67,7 @@ class Schedule:
         left = {
             "cosine": (1 + math.cos(math.pi * progress)) / 2,
             "linear": 1 - progress,
+            "poly": (1 - progress) ** 0.9,
             "constant": 1,
         }[optim.schedule]
         return final + (peak - final) * left

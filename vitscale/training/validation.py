@@ -1,6 +1,6 @@
 """Running a run's evaluators when they are due. A request to stop doesn't wait for them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 
@@ -45,7 +45,7 @@ def validate(run: Run, step: int) -> dict[str, float]:
 def require_best_by(run: Run) -> None:
     """Score one batch, to learn before the first step whether a plug-in gives the chosen metric."""
     metric, _, set_name = run.spec.best_by.partition("/")
-    runner = Runner(run.engine, lambda samples: islice(run.val_loaders[samples], 1), run.world)
+    runner = _runner(run, lambda samples: islice(run.val_loaders[samples], 1))
     run.engine.train(False)
     with torch.no_grad():
         logged = run.spec.set_evaluators[set_name or "val"].run(runner)
@@ -57,8 +57,12 @@ def require_best_by(run: Run) -> None:
         )
 
 
+def _runner(run: Run, batches: Callable[[Dataset], Iterator[Batch]]) -> Runner:
+    return Runner(run.engine, batches, run.world, shares_weights=run.engine.layout.stage == 3)
+
+
 def _evaluate(run: Run, evaluators: Sequence[Evaluator]) -> dict[str, float]:
-    runner = Runner(run.engine, partial(_until_stopped, run), run.world)
+    runner = _runner(run, partial(_until_stopped, run))
     return {name: value for each in evaluators for name, value in each.run(runner).items()}
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
+from vitscale.config.run import WINDOW_SETTINGS
 from vitscale.store.metrics_file import is_loss, merit
 from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import Header
@@ -35,6 +36,8 @@ class Yardstick(NamedTuple):
             protocol = [settings.get(f"eval.{n}") for n in ("knn", "knn_bank")]
         elif is_loss(name):
             protocol += [settings.get(f"objective.{n}") for n in ("name", "loss")]
+        if settings.get("model.head"):
+            protocol += [settings.get(setting) for setting in WINDOW_SETTINGS]
         return cls(metric, fingerprints.get(set_name), str(paths), str(protocol))
 
     @classmethod

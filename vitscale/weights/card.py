@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
 from vitscale.config import Config, ModelConfig
+from vitscale.config.run import ShortSide
 from vitscale.store import upgrade
 from vitscale.store.json_files import EDITED_ON_PURPOSE, StoredFile
 
@@ -32,6 +33,7 @@ class Preprocessing(BaseModel):
     interpolation: Literal["bilinear", "bicubic"]
     center_crop: Annotated[float, Field(gt=0, le=1)]
     resize: Literal["crop", "squash"] = "crop"
+    short_side: ShortSide | None = None
 
 
 class Change(BaseModel):

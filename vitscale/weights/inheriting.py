@@ -9,6 +9,7 @@ from vitscale.config.loading import Layer, Preset, last_values, merge_layers, pl
 from vitscale.config.model import ARCHITECTURE, POOLING
 from vitscale.config.names import sizes_of
 from vitscale.config.plugins import find, import_plugins
+from vitscale.config.run import WINDOW_SETTINGS
 from vitscale.data.labels.lists import look_combined
 from vitscale.errors import UserError
 from vitscale.weights.adapting import (
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _INPUT_FIELDS = ("image_size", "drop_remainder", "antialias_positions")
 _HEAD_FIELDS = (*POOLING, "head", "num_classes", "pre_logits", "projection")
+_SCORED_WITH = ("data.white_level", *WINDOW_SETTINGS)  # A model is used as its run has scored it.
 
 
 def inherit(
@@ -62,7 +64,8 @@ def inherit(
     if with_head:
         defaults |= {"model.head_activation": model["head_activation"]}
         if card.training:
-            defaults |= {"data.white_level": card.training.settings.get("data.white_level")}
+            settings = card.training.settings
+            defaults |= {name: settings[name] for name in _SCORED_WITH if name in settings}
         activation = last_values(layers, "model").get("head_activation") or card.model.activation
         if activation == "sigmoid" and fixed["objective.name"] == Config().objective.name:
             defaults["objective.loss"] = "sigmoid"
@@ -82,8 +85,9 @@ def inherit(
 
     config = merge_layers([(origin, defaults), *recipes, (origin, fixed), flags], demo)
     check_architecture(source, config.model)
+    merged, stored = (each.model_dump(mode="json") for each in (config.model, card.model))
     for field in head_fields:
-        if getattr(config.model, field) != getattr(card.model, field):
+        if merged[field] != stored[field]:
             raise UserError(f"model.{field} comes with the head of {source.name}. Leave it unset.")
     if overruled := _overruled_settings(recipe_fields, card.model):
         log.info("The recipe's %s give way to those of %s.", ", ".join(overruled), source.name)

@@ -17,7 +17,7 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from vitscale.config.model import Size
 from vitscale.data.sample import Box
-from vitscale.errors import UserError
+from vitscale.errors import Failure, UserError
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_PIXELS = 150_000_000
@@ -227,7 +227,7 @@ def _top_rows(image: Image.Image, encoded: bytes, frame: int, rows: int) -> np.n
 def _decoding() -> Iterator[None]:
     try:
         yield
-    except (MemoryError, Undecodable):
+    except (MemoryError, Undecodable, Failure):
         raise
     except UnidentifiedImageError as error:
         raise Undecodable("it is in no format that Pillow reads") from error

@@ -10,18 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from vitscale.config import Config
 from vitscale.config.model import Size
 from vitscale.config.phases import phase_at, phases_of
-from vitscale.data.io.images import Picture, Undecodable, decode, size_and_orientation
+from vitscale.data.io.images import MAX_PIXELS, Picture, Undecodable, decode, size_and_orientation
 from vitscale.data.pipeline.effects import Effects, Stages, split_draws
 from vitscale.data.pipeline.fields import FieldRows
 from vitscale.data.pipeline.mixing import Mixes, PairMix, choose_mix
 from vitscale.data.pipeline.photometric import apply_draws
-from vitscale.data.pipeline.transforms import centre_crop, evaluation_view
-from vitscale.data.pipeline.views import Augmentation, Crop, ViewsOf, crops_of, single_view
+from vitscale.data.pipeline.transforms import centre_crop, evaluation_view, zoomed_size
+from vitscale.data.pipeline.views import Augmentation, Crop, Order, ViewsOf, crops_of, single_view
 from vitscale.data.sample import BadImage, Geometry
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.sampling import order_of
@@ -30,6 +31,7 @@ from vitscale.errors import UserError
 from vitscale.rng import keyed_seed
 
 _REPLACEMENTS_TRIED = 32
+_MOST_RESIZED_PIXELS = 4 * MAX_PIXELS
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,8 @@ class HostBatch(NamedTuple):
 
 class HostBatches(ABC):
     stages: Sequence[Stages | None] = ()  # Each view's effects have these stages on the device.
+    stays_uint8 = False  # If true, the device gets the pixels as they are.
+    most_workers: int | None = None
 
     def __init__(self, samples: Dataset, batch_shard: BatchShard) -> None:
         self.samples = samples
@@ -151,13 +155,13 @@ class TrainBatches(HostBatches):
         counted, bad = self.batch_shard.micro_batch_size, []
         for sample, rows in rows_of.items():
             try:
-                made = self._crops(pending[rows[0]](), views, [seeds[row] for row in rows])
+                made = self._crops(pending[rows[0]](), views, {r: seeds[r] for r in rows}, fields)
                 crops.update(zip(rows, made, strict=True))
             except Undecodable as reason:
                 bad += [BadImage(row, sample, str(reason)) for row in rows]
         for image in bad:
-            samples[image.row], crops[image.row] = self._replace(views, image, seeds[image.row])
-            fields.replace(image.row, int(samples[image.row]))
+            row = image.row
+            samples[row], crops[row] = self._replace(views, image, seeds[row], fields)
 
         by_view = list(zip(*(crops[row] for row in range(len(seeds))), strict=True))
         geometries = (
@@ -174,16 +178,19 @@ class TrainBatches(HostBatches):
         )
 
     def _crops(
-        self, image: Picture, views: list[Augmentation], seeds: list[int]
+        self, image: Picture, views: list[Augmentation], seeds: dict[int, int], fields: FieldRows
     ) -> list[list[Crop]]:
-        """Return a crop of each view for each seed."""
-        wanted = [
-            (view, keyed_seed("view", seed, number) if number else seed)
-            for seed in seeds
-            for number, view in enumerate(views)
-        ]
-        header = _header(image) if self.samples.spec.fields else None
-        crops = crops_of(image, wanted)
+        """Return a crop of each view for each of these rows, given their seeds."""
+        header = _header(image) if self.samples.spec.fields else {}
+
+        def accepts(row: int, geometry: Geometry) -> bool:
+            return fields.accept(row, geometry._replace(**header))
+
+        orders = []
+        for row, seed in seeds.items():
+            orders.append(Order(views[0], seed, partial(accepts, row) if header else None))
+            orders += [Order(v, keyed_seed("view", seed, n)) for n, v in enumerate(views[1:], 1)]
+        crops = crops_of(image, orders)
         if header:
             crops = [
                 c._replace(geometry=c.geometry and c.geometry._replace(**header)) for c in crops
@@ -191,13 +198,15 @@ class TrainBatches(HostBatches):
         return [crops[start : start + len(views)] for start in range(0, len(crops), len(views))]
 
     def _replace(
-        self, views: list[Augmentation], bad: BadImage, seed: int
+        self, views: list[Augmentation], bad: BadImage, seed: int, fields: FieldRows
     ) -> tuple[int, list[Crop]]:
         """Draw a replacement for a bad image by its position's seed, so that all layouts agree."""
         for attempt in range(_REPLACEMENTS_TRIED):
             sample = keyed_seed("replacement", seed, attempt) % len(self.samples)
+            fields.replace(bad.row, sample)
             with suppress(Undecodable):
-                return sample, self._crops(self.samples.read(sample), views, [seed])[0]
+                image = self.samples.read(sample)
+                return sample, self._crops(image, views, {bad.row: seed}, fields)[0]
         raise UserError(
             f"{self.samples.undecodable(bad.sample, bad.reason)} Nor can {_REPLACEMENTS_TRIED} "
             "others that were drawn to replace it. `vitscale check --decode` lists them all."
@@ -299,6 +308,50 @@ class EvalBatches(HostBatches):
             with suppress(Undecodable):
                 return sample, self._views(self.samples.read(sample))[1]
         return 0, centre_crop(*self.sizes[0][::-1], self.sizes[0], self.data)  # None decodes.
+
+
+class WholeImages(EvalBatches):
+    """One uncropped image a batch, resized to each of eval.scales. Its fields keep their size."""
+
+    stays_uint8 = True  # A large image is normalised a window at a time.
+    most_workers = 2  # Each holds several images in shared memory, and they may be huge.
+
+    def __init__(
+        self, samples: Dataset, config: Config, rank: int, ranks: int, in_turns: bool = False
+    ) -> None:
+        super().__init__(samples, config, BatchShard(rank, ranks, 1, 1), in_turns=in_turns)
+        self._scales = config.eval.scales
+
+    def _make(self, samples: range, pending: list[Pending], fields: FieldRows) -> HostBatch:
+        views, bad = [np.zeros((1, 1, 3), np.uint8)], []
+        geometries: list[Geometry] = []  # A batch without an image has no fields either.
+        try:
+            for read in pending:
+                header, picture = _header(image := read()), decode(image)
+                size, views = header["source_size"], self._resized(picture, samples[0])
+                whole = Geometry(size, size, (0, 0, *picture.size), size, (0, 0), size)
+                geometries = [whole._replace(**header)]
+        except Undecodable as reason:
+            bad.append(BadImage(0, samples[0], str(reason)))
+        return HostBatch(
+            views=tuple(HostView(torch.from_numpy(view[None])) for view in views),
+            labels=torch.from_numpy(self.samples.targets(np.array(samples or [0]))),
+            rows=Rows(samples, geometries, bad),
+            fields=fields.collate(geometries) if geometries else None,
+        )
+
+    def _resized(self, picture: Image.Image, sample: int) -> list[np.ndarray]:
+        sizes = [zoomed_size(*picture.size, self.sizes[0], self.data, s) for s in self._scales]
+        if any(height * width > _MOST_RESIZED_PIXELS for height, width in sizes):
+            raise UserError(
+                f"{self.samples.key(sample)} would be resized to over {_MOST_RESIZED_PIXELS:,} "
+                "pixels. Lower data.short_side or eval.scales."
+            )
+        how = Image.Resampling[self.data.interpolation.upper()]
+        return [
+            np.array(picture if s == picture.size[::-1] else picture.resize(s[::-1], how))
+            for s in sizes
+        ]
 
 
 def _header(image: Picture) -> dict[str, Any]:

@@ -82,6 +82,15 @@ def device_batches(
         )
 
 
+def plain_batches(batches: Iterator[HostBatch], device: torch.device) -> Iterator[Batch]:
+    """Copy host batches to the device, and leave their pixels as uint8."""
+    for views, labels, rows, _, fields in _copy(batches, device):
+        pixels, samples = [view.pixels for view in views], rows.samples
+        yield Batch(
+            pixels, labels, len(samples), fields or {}, samples, rows.geometries, bad=rows.bad
+        )
+
+
 def _copy(batches: Iterator[HostBatch], device: torch.device) -> Iterator[HostBatch]:
     """Copy one batch ahead on a separate stream, so that each copy overlaps the step before."""
     if device.type != "cuda":

@@ -32,6 +32,7 @@ class FieldRows:
     def __init__(self, dataset: Dataset, samples: Sequence[int]) -> None:
         self._dataset = dataset
         self._samples = dict(enumerate(samples)) if dataset.spec.fields else {}
+        self._decoded: dict[tuple[str, int], Any] = {}  # These wait for `collate`.
         self._pending = {
             name: dict(enumerate(pending))
             for name, pending in dataset.request_fields(samples).items()
@@ -42,6 +43,16 @@ class FieldRows:
         self._samples[row] = sample
         for name, (read,) in self._dataset.request_fields([sample]).items():
             self._pending[name][row] = read
+            self._decoded.pop((name, row), None)
+
+    def accept(self, row: int, geometry: Geometry) -> bool:
+        """Return whether all of a row's fields accept this crop."""
+        for name, kind in self._dataset.spec.fields.items():
+            with _naming_the_sample(self._dataset, self._samples[row], kind):
+                self._decoded[name, row] = value = self._take(name, row)
+                if not kind.accepts(value, geometry):
+                    return False
+        return True
 
     def collate(self, geometries: Sequence[Geometry | None]) -> dict[str, Any] | None:
         """Decode each row's fields, move them by the row's geometry, and stack them."""
@@ -50,10 +61,15 @@ class FieldRows:
             values = []
             for row, geometry in enumerate(geometries):
                 with _naming_the_sample(self._dataset, self._samples[row], kind):
-                    value = kind.decode(self._pending[name][row]())
+                    value = self._take(name, row)
                     values.append(value if geometry is None else kind.transform(value, geometry))
             fields[name] = kind.collate(values)
         return fields or None
+
+    def _take(self, name: str, row: int) -> Any:
+        if (name, row) in self._decoded:
+            return self._decoded.pop((name, row))
+        return self._dataset.spec.fields[name].decode(self._pending[name][row]())
 
 
 @contextmanager

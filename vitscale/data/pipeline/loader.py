@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from vitscale.config import DataConfig
 from vitscale.data.pipeline.batches import HostBatch, HostBatches
-from vitscale.data.pipeline.device import Vet, device_batches
+from vitscale.data.pipeline.device import Vet, device_batches, plain_batches
 from vitscale.data.sample import Batch
 from vitscale.errors import Failure, UserError
 from vitscale.runtime.launcher import cpus_per_rank
@@ -47,10 +47,11 @@ class Loader:
         self.workers = default_workers(device) if config.workers is None else config.workers
         if self.workers > _MAX_WORKERS:
             raise UserError(f"data.workers is over the limit of {_MAX_WORKERS:,} for each rank.")
+        self.workers = min(self.workers, batches.most_workers or self.workers)
         self.seconds_waited = 0.0
         self.vet: Vet | None = None
         self._source = batches.samples.source
-        self._stages = batches.stages
+        self._stages, self._stays_uint8 = batches.stages, batches.stays_uint8
         self._compiles = compiles
         self._first_pass: Any = None
         rank_process = os.getpid()
@@ -70,6 +71,8 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         batches, stages = self.host_batches(), self._stages
+        if self._stays_uint8:
+            return plain_batches(batches, self.device)
         return device_batches(batches, self.config, self.device, stages, self._compiles, self.vet)
 
     def __enter__(self) -> Self:

@@ -19,6 +19,7 @@ from vitscale.data.io.images import decode
 from vitscale.data.sample import Box, Geometry
 
 _LONGEST_ASPECT = 64
+_MOST_SHORT_SIDES = 4  # In segmentation, the long side is resized to no more than this many.
 
 
 def resize(pixels: np.ndarray, size: Size, interpolation: str) -> np.ndarray:
@@ -78,6 +79,27 @@ def evaluation_view(
     return window(resize_with_pillow(image, geometry, data.interpolation), geometry), geometry
 
 
+def zoomed_size(width: int, height: int, size: Size, data: DataConfig, scale: float) -> Size:
+    """Return an image's size at `scale` times data.short_side, for crops or windows of `size`."""
+    zoom = 1.0
+    if isinstance(side := data.short_side, int):
+        zoom = min(side / min(width, height), _MOST_SHORT_SIDES * side / max(width, height))
+    elif side is None:
+        by_axis = size[0] / height, size[1] / width
+        zoom = min(max(by_axis), _MOST_SHORT_SIDES * min(by_axis))
+    return max(1, int(height * zoom * scale + 0.5)), max(1, int(width * zoom * scale + 0.5))
+
+
+def pad(pixels: np.ndarray, size: Size, colour: tuple[int, ...]) -> np.ndarray:
+    """Pad at the bottom and the right, up to `size`."""
+    if pixels.shape[:2] == size:
+        return pixels
+    padded = np.empty((*size, 3), np.uint8)
+    padded[:] = np.tile(np.uint8(colour), (size[1], 1))  # Rows are copied faster than pixels.
+    padded[: pixels.shape[0], : pixels.shape[1]] = pixels
+    return padded
+
+
 @dataclass(frozen=True)
 class EvalTransform:
     """Turns a PIL image into a model's input (3, height, width), as evaluation does."""
@@ -129,6 +151,16 @@ def widest_box(width: int, height: int, ratio: Range) -> Box:
     h = max(1, min(height, round(width / ratio[0])))
     left, top = (width - w) // 2, (height - h) // 2
     return left, top, left + w, top + h
+
+
+def random_window(
+    width: int, height: int, zoomed: Size, size: Size, rng: random.Random
+) -> Geometry:
+    """Draw a crop of `size` from the image at the size `zoomed`. Only its box is resized."""
+    shown = min(size[0], zoomed[0]), min(size[1], zoomed[1])
+    w, h = max(1, round(width * shown[1] / zoomed[1])), max(1, round(height * shown[0] / zoomed[0]))
+    whole = height, width
+    return Geometry(whole, whole, _placed(w, h, width, height, rng), shown, (0, 0), size)
 
 
 def _placed(w: int, h: int, width: int, height: int, rng: random.Random) -> Box:

@@ -19,15 +19,22 @@ from vitscale.data.pipeline.transforms import (
     centre_crop,
     covering,
     flip,
+    pad,
     random_box,
     random_box_by_height,
+    random_window,
     resize,
     resize_with_pillow,
     widest_box,
     window,
+    zoomed_size,
 )
 from vitscale.data.sample import Box, Geometry
 from vitscale.errors import UserError
+
+_PLACEMENTS_TRIED = 10
+
+Accepts = Callable[[Geometry], bool]  # It says whether the sample's fields accept a crop.
 
 
 class View(NamedTuple):
@@ -65,17 +72,20 @@ class Augmentation:
         self.size = size
         self.transform = SeededTransform(config.transform, size) if config.transform else None
         is_resized_crop = bool(config.crop_scale) and config.crop_padding is None
-        self.cuts_a_box = is_resized_crop and not self.transform
+        self.cuts_a_box = bool(is_resized_crop or config.scale_jitter) and not self.transform
         self._photometric = Photometric(config, data, size)
+        self._fill = fill_colour(data)
 
     def __call__(self, image: Picture, seed: int) -> np.ndarray:
         """Return one finished view."""
-        crop = crops_of(image, [(self, seed)])[0]
+        crop = crops_of(image, [Order(self, seed)])[0]
         return apply_draws(crop.pixels, crop.draws)
 
-    def draw(self, width: int, height: int, rng: random.Random) -> Geometry:
+    def draw(
+        self, width: int, height: int, rng: random.Random, accepts: Accepts | None = None
+    ) -> Geometry:
         """Draw the geometry for an image of this size. What is turned off draws nothing."""
-        config, crop = self.config, self._draw_crop(width, height, rng)
+        config, crop = self.config, self._draw_crop(width, height, rng, accepts)
         is_square = self.size[0] == self.size[1]
         return Geometry(
             *crop[:6],
@@ -85,8 +95,17 @@ class Augmentation:
             angle=rng.uniform(-config.rotation, config.rotation) if config.rotation else 0.0,
         )
 
-    def _draw_crop(self, width: int, height: int, rng: random.Random) -> Geometry:
+    def _draw_crop(
+        self, width: int, height: int, rng: random.Random, accepts: Accepts | None
+    ) -> Geometry:
         config, size = self.config, self.size
+        if config.scale_jitter:
+            zoomed = zoomed_size(width, height, size, self.data, rng.uniform(*config.scale_jitter))
+            for _ in range(_PLACEMENTS_TRIED):
+                geometry = random_window(width, height, zoomed, size, rng)
+                if not accepts or geometry.box == (0, 0, width, height) or accepts(geometry):
+                    break
+            return geometry
         if (padding := config.crop_padding) is not None:
             geometry = covering(width, height, size)
             slack = (geometry.resized[axis] + 2 * padding - size[axis] for axis in (0, 1))
@@ -100,21 +119,28 @@ class Augmentation:
         box = draw(width, height, config.crop_scale, ratio, rng) or widest_box(width, height, ratio)
         return Geometry(whole, whole, box, size, (0, 0), size)
 
-    def crops(self, picture: Image.Image, rngs: Sequence[random.Random]) -> list[Crop]:
-        """Make a crop with each generator. A picture that they all resize alike is resized once."""
+    def crops(self, picture: Image.Image, orders: Sequence["Order"]) -> list[Crop]:
+        """Make a crop for each order. A picture that they all resize alike is resized once."""
+        rngs = [random.Random(order.seed) for order in orders]
         interpolation, padding = self.data.interpolation, self.config.crop_padding or 0
         if self.transform:
             return [Crop(self.transform(picture, r.getrandbits(32)), Draws(), None) for r in rngs]
-        geometries = [self.draw(*picture.size, rng) for rng in rngs]
+        geometries = [
+            self.draw(*picture.size, r, o.accepts) for r, o in zip(rngs, orders, strict=True)
+        ]
         if self.cuts_a_box:
-            boxes = (np.array(picture.crop(geometry.box)) for geometry in geometries)
-            cut = [resize(box, self.size, interpolation) for box in boxes]
+            cut = [self.fit(np.array(picture.crop(each.box)), each) for each in geometries]
         else:
             whole = resize_with_pillow(picture, geometries[0], interpolation)
             if padding:
                 whole = np.pad(whole, ((padding, padding), (padding, padding), (0, 0)), "reflect")
             cut = [window(whole, geometry, padding).copy() for geometry in geometries]
         return list(map(self.finish, cut, geometries, rngs))
+
+    def fit(self, box: np.ndarray, geometry: Geometry) -> np.ndarray:
+        """Resize a box's pixels. What they leave of the view gets the mean colour."""
+        resized = resize(box, geometry.resized, self.data.interpolation)
+        return pad(resized, self.size, self._fill)
 
     def finish(self, pixels: np.ndarray, geometry: Geometry, rng: random.Random) -> Crop:
         """Flip and turn the cut pixels, and draw their photometric augmentation."""
@@ -125,32 +151,39 @@ class Augmentation:
         if geometry.quarter_turns:
             pixels = np.rot90(pixels, geometry.quarter_turns).copy()
         if geometry.angle:
-            how, fill = Image.Resampling[self.data.interpolation.upper()], fill_colour(self.data)
+            how, fill = Image.Resampling[self.data.interpolation.upper()], self._fill
             pixels = np.array(Image.fromarray(pixels).rotate(geometry.angle, how, fillcolor=fill))
         return Crop(pixels, self._photometric.draw(rng), geometry)
 
 
-def crops_of(image: Picture, wanted: Sequence[tuple[Augmentation, int]]) -> list[Crop]:
-    """Make a crop for each augmentation and seed, from one decode of the image."""
-    views = [view for view, _ in wanted]
-    rngs, data = [random.Random(seed) for _, seed in wanted], views[0].data
+class Order(NamedTuple):
+    """A request for one crop."""
+
+    view: Augmentation
+    seed: int
+    accepts: Accepts | None = None
+
+
+def crops_of(image: Picture, orders: Sequence[Order]) -> list[Crop]:
+    """Make a crop for each order, from one decode of the image."""
+    views = [order.view for order in orders]
     if not all(view.cuts_a_box for view in views):
-        picture, made = decode(image, data.decode_side), {}
+        picture, made = decode(image, views[0].data.decode_side), {}
         for view in dict.fromkeys(views):
-            view_rngs = [rng for rng, other in zip(rngs, views, strict=True) if other is view]
-            made[view] = iter(view.crops(picture, view_rngs))
+            made[view] = iter(view.crops(picture, [each for each in orders if each.view is view]))
         return [next(made[view]) for view in views]
 
     # The boxes are drawn from the header's size, so that the rows below them needn't be decoded.
-    geometries: list[Geometry] = []
+    rngs, geometries = [random.Random(order.seed) for order in orders], list[Geometry]()
 
     def draw_boxes(width: int, height: int) -> list[Box]:
-        geometries.extend(v.draw(width, height, rng) for v, rng in zip(views, rngs, strict=True))
+        for order, rng in zip(orders, rngs, strict=True):
+            geometries.append(order.view.draw(width, height, rng, order.accepts))
         return [geometry.box for geometry in geometries]
 
-    boxes = decode_boxes(image, draw_boxes, data.decode_side)
+    boxes = decode_boxes(image, draw_boxes, views[0].data.decode_side)
     return [
-        view.finish(resize(box, view.size, data.interpolation), geometry, rng)
+        view.finish(view.fit(box, geometry), geometry, rng)
         for view, box, geometry, rng in zip(views, boxes, geometries, rngs, strict=True)
     ]
 

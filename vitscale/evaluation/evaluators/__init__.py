@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 from vitscale.config import Config
 from vitscale.config.run import Task
+from vitscale.data.labels.masks import Mask
+from vitscale.data.sample import Field
 from vitscale.data.sets.dataset import Dataset
 from vitscale.errors import UserError
 from vitscale.evaluation.evaluators.base import Evaluator, SetEvaluator
@@ -11,6 +13,7 @@ from vitscale.evaluation.evaluators.fewshot import FewShot
 from vitscale.evaluation.evaluators.knn import KNN, LINEAR, Neighbours
 from vitscale.evaluation.evaluators.multi_label import MultiLabel
 from vitscale.evaluation.evaluators.regression import Regression
+from vitscale.evaluation.evaluators.segmentation import Segmentation
 from vitscale.evaluation.evaluators.single_label import SingleLabel
 from vitscale.objectives.spec import spec_of
 
@@ -19,16 +22,23 @@ BY_TASK: dict[Task, type[SetEvaluator]] = {
     "multi_label": MultiLabel,
     "regression": Regression,
 }
+BY_FIELD: dict[type[Field], type[SetEvaluator]] = {Mask: Segmentation}
 PROBES = Neighbours, FewShot  # These judge the model's frozen features.
-BUILT_IN_METRICS = *(name for kind in BY_TASK.values() for name in kind.names), KNN, LINEAR
+BUILT_IN_METRICS = (
+    *(name for kind in (*BY_TASK.values(), *BY_FIELD.values()) for name in kind.names),
+    KNN,
+    LINEAR,
+)
 
 
 def open_set_evaluators(config: Config, sets: Mapping[str, Dataset]) -> list[SetEvaluator]:
-    """Return an evaluator for each validation set: the objective's own, or else its task's.
+    """Return an evaluator for each validation set: the objective's, its field's or its task's.
 
     A set whose labels aren't matched to the head is scored by the loss alone.
     """
-    custom = spec_of(config).evaluator
+    spec = spec_of(config)
+    of_fields = (BY_FIELD.get(type(kind)) for kind in spec.fields.values())
+    custom = spec.evaluator or next(filter(None, of_fields), None)
     if custom and not (isinstance(custom, type) and issubclass(custom, SetEvaluator)):
         raise UserError("Spec.evaluator must be a subclass of vitscale.SetEvaluator.")
     evaluators = []

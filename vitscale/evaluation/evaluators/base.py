@@ -1,8 +1,10 @@
 """The interface of an evaluator, and the base for validation sets, which sums over all ranks."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from vitscale.config import Config
 from vitscale.config.duration import Interval
+from vitscale.config.model import Size
 from vitscale.data.pipeline.views import ViewsOf
 from vitscale.data.sample import BadImage, Batch
 from vitscale.data.sets.dataset import Dataset
@@ -27,6 +30,7 @@ class Runner:
     objective: Callable[..., Any]  # In a run, this is the engine that wraps the objective.
     batches: Callable[[Dataset], Iterable[Batch]]  # It yields this rank's part of a set.
     world: World
+    shares_weights: bool = False  # In ZeRO stage 3, all ranks must make each forward pass.
 
     def score(self, batch: Batch) -> Scores:
         # The seed and the step are fixed at 0, so that an image's random draws, such as MAE's
@@ -36,12 +40,49 @@ class Runner:
     def features(self, batch: Batch) -> Tensor:
         return self.objective(batch)
 
+    def outputs(self, images: Tensor) -> Any:
+        """Return the model's output for normalised images. Call it inside `in_step`."""
+        labels = images.new_zeros(len(images), dtype=torch.long)
+        return self.objective(Batch([images], labels, len(images)), "logits")
+
+    @contextmanager
+    def in_step(self, passes: int, size: Size) -> Iterator[None]:
+        """Let this rank make its own number of forward passes. If need be, it then makes more."""
+        most = max(self.world.on_all(lambda: passes)) if self.shares_weights else passes
+        yield
+        for _ in range(passes, most):
+            self.outputs(torch.zeros(1, 3, *size, device=self.world.device))
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What `vitscale evaluate` gives."""
+
+    metrics: dict[str, float]
+    classes: list[dict[str, Any]] = field(default_factory=list)  # Each has a name and scores.
+    details: dict[str, Any] = field(default_factory=dict)  # It has calibration and confusions.
+
+    def as_dict(self) -> dict[str, Any]:
+        return {**self.metrics, "classes": self.classes, **self.details}
+
+
+class WriteUp(NamedTuple):
+    """What an evaluator needs to write up its pass for `vitscale evaluate`."""
+
+    metrics: dict[str, float]
+    model: str
+    names: list[str]  # These are the classes' names.
+    bad: dict[int, str]  # It has the reason for each sample that can't be decoded.
+    predictions: Path | None
+    report: Path | None
+
 
 class Evaluator:
     """One way to score a model. Training and `vitscale evaluate` both go through a list of them."""
 
     every: Interval | None  # A run calls it this often, and at its end.
-    inputs: Mapping[Dataset, ViewsOf]  # It needs a loader for each of these sets.
+    # It needs a loader for each of these sets: of centre crops or, for None, of whole images.
+    inputs: Mapping[Dataset, ViewsOf | None]
 
     @property
     def metric_names(self) -> list[str]:
@@ -72,6 +113,8 @@ class SetEvaluator(Evaluator):
 
     names: tuple[str, ...] = ()  # The first is the default of eval.best_by.
     undecodable_outcome = "is left out"
+    writes_up = False  # If true, it defines `write_up`.
+    keeps_predictions = False  # It is set if `write_up` will be called.
     world: World  # It is set for each pass.
     is_decoded: Tensor  # It marks the current batch's rows that count and could be decoded.
 
@@ -83,9 +126,14 @@ class SetEvaluator(Evaluator):
         self.inputs = {dataset: views_of}
         self.totals: dict[str, Tensor] = {}
         self.bad: list[BadImage] = []  # This rank couldn't decode these in the last pass.
+        self.by_class: dict[str, Tensor] = {}  # `finish` may fill in a column for each score.
 
     def start(self) -> None:
         """Reset a subclass's own state before a pass."""
+
+    def score(self, runner: Runner, batch: Batch) -> Scores:
+        """Run the model on a batch. By default that is the objective's `score`."""
+        return runner.score(batch)
 
     def add(self, batch: Batch, scores: Scores) -> None:
         """Take in one of this rank's batches, usually by calling `sum`."""
@@ -93,6 +141,14 @@ class SetEvaluator(Evaluator):
     def finish(self) -> Mapping[str, Any]:
         """Return the metrics. By now `totals` and `mean` cover all ranks."""
         return {}
+
+    def write_up(self, about: WriteUp) -> Evaluation:
+        """Add the scores by class, and write the files that are asked for. All ranks call it."""
+        return Evaluation(about.metrics)
+
+    def rows_by_class(self, names: list[str]) -> list[dict[str, Any]]:
+        columns = {title: column.tolist() for title, column in self.by_class.items()}
+        return [{"name": n} | {t: c[i] for t, c in columns.items()} for i, n in enumerate(names)]
 
     def sum(self, name: str, values: Tensor) -> None:
         """Sum `values` over the batch into `totals[name]`, skipping padding and bad images."""
@@ -124,7 +180,7 @@ class SetEvaluator(Evaluator):
         self.start()
         of_objective: Mapping[str, Tensor] = {}
         for batch in runner.batches(self.dataset):
-            scores = runner.score(batch)
+            scores = self.score(runner, batch)
             self.bad += batch.bad
             self.is_decoded = torch.zeros_like(scores.losses, dtype=torch.bool)
             self.is_decoded[batch.decoded_rows] = True
@@ -141,7 +197,7 @@ class SetEvaluator(Evaluator):
             dist.all_reduce(total)
 
         means = {name: self.mean(f"val_{name}") for name in of_objective}
-        metrics = {name: float(value) for name, value in {**self.finish(), **means}.items()}
+        metrics = {name: float(value) for name, value in {**means, **self.finish()}.items()}
         metrics["samples"] = samples = int(self.totals["samples"])
         if undecodable := samples - int(self.totals["decoded"]):
             metrics["undecodable"] = undecodable

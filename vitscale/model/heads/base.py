@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from vitscale.config import ModelConfig
 from vitscale.config.model import Size
 from vitscale.config.plugins import Plugin, find
 from vitscale.data.sample import Geometry
 from vitscale.errors import UserError
+from vitscale.model.network import Compilable
 
 
-class Head(nn.Module, Plugin):
+class Head(Compilable, Plugin):
     """A module from the backbone's feature maps to the model's output. Define `forward`.
 
     It is the model's `head`, so it is saved, loaded and fine-tuned with the model's weights.
