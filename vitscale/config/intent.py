@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from vitscale.config.built_in import BUILT_IN
 from vitscale.config.duration import to_steps
 from vitscale.config.loading import dotted_settings
-from vitscale.config.run import WINDOW_SETTINGS, Config, TrainConfig
+from vitscale.config.run import MASK_SETTINGS, WINDOW_SETTINGS, Config, TrainConfig
 from vitscale.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ def _idle_settings(config: Config) -> Iterator[_Idle]:
     else:
         yield _Idle("augment.max_class_share", "augment.scale_jitter", "an augment.scale_jitter")
     if not config.model.head:
-        for name in WINDOW_SETTINGS:
+        for name in *MASK_SETTINGS, *WINDOW_SETTINGS:
             yield _Idle(name, "model.head", "a segmentation head as model.head")
     if not (config.model.head or augment.scale_jitter):
         yield _Idle("data.short_side", "model.head", "a segmentation head as model.head")

@@ -34,6 +34,7 @@ ARCHITECTURE = (
     *("positions", "class_position", "gelu", "norm_eps", "qk_norm", "layer_scale"),
     *("registers", "rope_base", "pre_norm", "patch_bias", "qkv_bias", "proj_bias"),
 )
+CLASS_VALUES = {"class_ids", "class_colours"}  # They say how masks write a head's classes.
 POOLING = ("pool", "class_token", "fc_norm", "final_norm")
 _POOLS_WITH_THE_TOKEN = ("token", "token_and_mean")
 _RESNET_SETTINGS = {
@@ -277,7 +278,7 @@ class ModelConfig(OpenSection):
             (
                 each.head,
                 each.classes,
-                each.model_dump(mode="json", include=set(each.plugin_settings)),
+                each.model_dump(mode="json", include=each.plugin_settings.keys() - CLASS_VALUES),
             )
             for each in (self, other)
         )

@@ -80,9 +80,9 @@ class DataConfig(OpenSection):
     val: Shards = ()
     """The validation data: a folder of images, or shards, as for data.train."""
     labels: Address | None = None
-    """A table of images and their labels: CSV, TSV, space-separated, JSON Lines or Parquet."""
+    """A table of labels (CSV, text, JSON Lines, Parquet), a folder of masks, or COCO's JSON."""
     val_labels: Address | None = None
-    """A table for the validation data alone. Unset: data.labels."""
+    """A table or masks for the validation data alone. Unset: data.labels."""
     task: Task | None = None
     """Whether an image has one class, any number, or values. Unset: what the labels show."""
     train_list: Address | None = None
@@ -99,6 +99,12 @@ class DataConfig(OpenSection):
     """The image's suffix, such as jpg or left.png, if a sample has several. Unset: any."""
     classes: Address | None = None
     """A file of class names, one a line or JSON. Unset: the shards' list, or the sorted names."""
+    ignore_index: Annotated[tuple[int | Literal["unlisted"], ...], Words] = (255,)
+    """The values of unlabelled pixels in masks, or none. unlisted: all that are of no class."""
+    mask_format: Literal["auto", "ids", "colours", "binary", "cityscapes", "ade20k"] = "auto"
+    """What tells a pixel's class in the masks, or the public set whose ids they have."""
+    masks_drawn_on: Literal["auto", "stored", "upright"] = "auto"
+    """Whether masks were drawn before or after their images' EXIF turn. auto: as sizes show."""
     weights: Annotated[tuple[PositiveFloat, ...], Words] = ()
     """Mix datasets: the share of every epoch that each entry of data.train gets."""
     balance: Probability = 0.0
@@ -359,7 +365,7 @@ class EvalConfig(Section):
     sets: Named = ()
     """More validation sets, each with scores of its own: NAME=PATH."""
     set_labels: Named = ()
-    """Label tables for the sets of eval.sets that need one: NAME=FILE."""
+    """Label tables or masks for the sets of eval.sets that need them: NAME=PATH."""
     own_classes: Annotated[tuple[str, ...], Words] = ()
     """The sets to score on the logits of their own classes alone. data.val is called val."""
     seen: Annotated[tuple[str, ...], Words] = ()
@@ -383,6 +389,7 @@ class EvalConfig(Section):
         return self
 
 
+MASK_SETTINGS = "data.ignore_index", "data.mask_format", "data.masks_drawn_on"
 WINDOW_SETTINGS = "eval.stride", "eval.scales", "eval.flip"  # They decide what masks are predicted.
 
 

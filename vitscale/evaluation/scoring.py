@@ -13,6 +13,7 @@ from vitscale.config import AugmentConfig, Config, DataConfig, ObjectiveConfig
 from vitscale.config.plugins import complete, objective_class
 from vitscale.data.problems import log_remarks, refuse
 from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sets.mask_classes import legend_of, match_masks
 from vitscale.data.sets.matching import match_to_model
 from vitscale.data.sets.opening import Fields, open_data, open_evaluation_data, open_named_sets
 from vitscale.data.sets.vetting import too_many_undecodable, unfit_images, vet
@@ -40,10 +41,14 @@ def score(
         config, source, samples, names = _open_labelled(config, source)
     else:
         samples = open_evaluation_data(config.data, fields)
+    if samples.masks:
+        samples = match_masks(samples, legend_of(config.model, names), reads_table=True)
+        names = samples.class_names
     config = fitted_to_objective(config)
     is_named = source.card.class_names or samples.class_names
-    matched_to = config if samples.outputs else config.with_model(num_classes=0)
-    sets = {"val": samples} | open_named_sets(matched_to, names if is_named else None, fields)
+    matched_to = config if samples.outputs or samples.masks else config.with_model(num_classes=0)
+    named = open_named_sets(matched_to, names if is_named else None, fields, samples)
+    sets = {"val": samples} | named
     set_evaluators, world = open_set_evaluators(config, sets), join_world()
     main = set_evaluators[0]
     main.keeps_predictions = main.writes_up

@@ -3,10 +3,13 @@
 import logging
 
 from vitscale.config import Config
+from vitscale.data.labels.legends import Legend
 from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sets.mask_classes import with_mask_classes
 from vitscale.data.sets.matching import match_to_model, with_classes
 from vitscale.errors import UserError, first_line
 from vitscale.objectives.spec import FixedClasses, fitted_to_objective, spec_of
+from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import run_checkpoints
 from vitscale.weights.sources import listed
 
@@ -14,11 +17,17 @@ log = logging.getLogger(__name__)
 
 
 def settle_classes(
-    config: Config, train: Dataset, val: Dataset | None
+    config: Config, train: Dataset, val: Dataset | None, origin: ModelCard | None = None
 ) -> tuple[Config, Dataset, Dataset | None]:
-    """Fill in the model's classes: from the labels if the objective needs any, or else from it."""
+    """Fill in the model's classes: from the labels or masks that the objective needs, or from it.
+
+    `origin` describes the weights that the run starts from.
+    """
     needs = spec_of(config)
-    if needs.needs_labels:
+    if train.masks:
+        earlier = Legend.of_model(origin.model, origin.class_names) if origin else None
+        config, train, val = with_mask_classes(config, train, val, earlier)
+    elif needs.needs_labels:
         if fixed := needs.classes:
             train = _matched_to_fixed(train, fixed, config.objective.name)
             config = config.with_model(num_classes=fixed.num_classes)

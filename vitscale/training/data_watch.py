@@ -15,7 +15,7 @@ _MAX_TIME_SHARE = 0.005  # The checks take at most this fraction of the run's ti
 
 class DataWatch:
     def __init__(self, spec: RunSpec, world: World) -> None:
-        self._sources = [samples.source for samples in spec.sets.values()]
+        self._sets = list(spec.sets.values())
         self._world = world
         self._warned: set[Problem] = set()
         self._next = 0.0
@@ -27,7 +27,7 @@ class DataWatch:
     def _check(self, is_last: bool) -> None:
         if (began := time.monotonic()) < self._next and not is_last:
             return
-        found = [problem for source in self._sources for problem in source.changes()]
+        found = [problem for samples in self._sets for problem in samples.changes()]
         if fatal := [problem for problem in found if problem.stops_training]:
             raise Fault("\n".join(first_few(fatal)))
         for line in first_few([problem for problem in found if problem not in self._warned]):

@@ -75,7 +75,12 @@ def _kept_rows(config: Config, origin: ModelCard, names: list[str] | None) -> li
     old, new, choice = origin.model, config.model, config.finetune.head
     if old.head or new.head:  # A plug-in's head is kept whole, or not at all.
         same_names = not (names and origin.class_names) or names == origin.class_names
-        if choice != "new" and new.has_head_of(old) and same_names:
+        # Where names don't show that masks have the same classes, their ids must.
+        ids = [each.plugin_settings.get("class_ids") or range(each.classes) for each in (old, new)]
+        same_ids = (
+            list(ids[0]) == list(ids[1]) or (names and origin.class_names) or choice == "keep"
+        )
+        if choice != "new" and new.has_head_of(old) and same_names and same_ids:
             return list(range(new.classes))
         if choice == "keep":
             raise UserError(

@@ -134,27 +134,27 @@ def make_spec(
         spec_of(config.with_model(image_size=size))  # It raises if the objective can't take it.
 
     train, val = sets or open_data(config.data, needs.fields)
-    config, train, val = settle_classes(config, train, val)
-    class_names = train.class_names if needs.needs_labels else None
+    if config.init and not origin:
+        hints = config.model.model_dump()
+        source = open_initial_weights(config.init, config.init_ema, config.output, hints)
+        source.require_finished("--init")
+        origin = source.card
+    config, train, val = settle_classes(config, train, val, origin)
+    class_names = train.class_names if needs.data_has_classes else None
     class_names = class_names or (needs.classes.names if needs.classes else None)
     probes = open_probes(config, train, val)
     if needs.classes and val and not needs.needs_labels:
         val = matched_if_possible(val, needs.classes)
     train = training_subset(train, config.data)
     quotas_of(train, config.data)
-    if config.init and not origin:
-        hints = config.model.model_dump()
-        source = open_initial_weights(config.init, config.init_ema, config.output, hints)
-        source.require_finished("--init")
-        origin = source.card
     if origin and config.init and config.model.classes:
         config, class_names = with_head(config, origin, class_names)
     if checkpoint and not class_names:
         class_names = _names_as_begun(checkpoint.header, config, train)
-    has_classes = needs.needs_labels or needs.classes
+    has_classes = needs.needs_labels or needs.classes or train.masks
     matched_to = config if has_classes else config.with_model(num_classes=0)
     scored = {"val": val} if val else {}
-    scored |= open_named_sets(matched_to, class_names, needs.fields)
+    scored |= open_named_sets(matched_to, class_names, needs.fields, train)
 
     create_optimizer(config.optim).check(config)
     for sink in chosen(config, "log.sinks").values():

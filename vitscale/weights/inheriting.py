@@ -6,7 +6,7 @@ from typing import Any
 
 from vitscale.config import Config, ModelConfig
 from vitscale.config.loading import Layer, Preset, last_values, merge_layers, plugins_of
-from vitscale.config.model import ARCHITECTURE, POOLING
+from vitscale.config.model import ARCHITECTURE, CLASS_VALUES, POOLING
 from vitscale.config.names import sizes_of
 from vitscale.config.plugins import find, import_plugins
 from vitscale.config.run import WINDOW_SETTINGS
@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 
 _INPUT_FIELDS = ("image_size", "drop_remainder", "antialias_positions")
 _HEAD_FIELDS = (*POOLING, "head", "num_classes", "pre_logits", "projection")
-_SCORED_WITH = ("data.white_level", *WINDOW_SETTINGS)  # A model is used as its run has scored it.
+# A model is used as its run has scored it.
+_SCORED_WITH = ("data.white_level", "data.ignore_index", "data.mask_format", *WINDOW_SETTINGS)
 
 
 def inherit(
@@ -51,6 +52,9 @@ def inherit(
     if named_normalisation and not card.is_normalisation_known:
         defaults |= {f"data.{field}": value for field, value in named_normalisation.items()}
     head_fields: tuple[str, ...] = (*_HEAD_FIELDS, *card.model.plugin_settings) if with_head else ()
+    # Other masks may have other values for the same classes.
+    defaults |= {f"model.{field}": model[field] for field in head_fields if field in CLASS_VALUES}
+    head_fields = tuple(field for field in head_fields if field not in CLASS_VALUES)
     if source.is_pool_guessed and "model.pool" in flags[1]:
         head_fields = tuple(field for field in head_fields if field not in ("pool", "class_token"))
     fixed = {f"model.{field}": model[field] for field in ("name", *ARCHITECTURE, *head_fields)}

@@ -107,7 +107,7 @@ def open_image(encoded: Picture) -> Image.Image:
     """Open an image, reading only its header."""
     if isinstance(encoded, Image.Image):
         return encoded
-    with _decoding():
+    with decoding():
         return _open(io.BytesIO(encoded))
 
 
@@ -118,18 +118,18 @@ def decode(encoded: Picture, least_side: int | None = None) -> Image.Image:
     """
     if not isinstance(encoded, bytes | Image.Image):
         encoded = as_picture(encoded, "The data source")
-    with _decoding():
+    with decoding():
         return _picture(open_image(encoded), least_side)
 
 
 def size_and_orientation(encoded: Picture) -> tuple[Size, int]:
     """Return the upright image's full height and width, and the EXIF tag that turns it upright."""
-    with _decoding():
+    with decoding():
         image = open_image(as_picture(encoded, "The data source"))
-        tag = _orientation(image)
+        tag = orientation_of(image)
         if image.format == "TIFF":
             image.load()  # Pillow turns a TIFF itself, and then drops the tag.
-        is_sideways = _orientation(image) >= 5
+        is_sideways = orientation_of(image) >= 5
         return image.size if is_sideways else image.size[::-1], image.info.get(_TURNED_BY, tag)
 
 
@@ -158,9 +158,9 @@ def at_white_level(encoded: Picture, white_level: float | None) -> Picture:
 
 def stretch(encoded: Picture, white_level: float) -> Image.Image:
     """Decode an image with `white_level` as white, as 10 or 12 bits stored in 16 need."""
-    with _decoding():
+    with decoding():
         image = open_image(encoded)
-        tag, turn = _orientation(image), _turn(image)
+        tag, turn = orientation_of(image), _turn(image)
         values = np.nan_to_num(np.asarray(image if is_deep(image) else _as_rgb(image), np.float32))
         picture = Image.fromarray(np.rint(255 / white_level * values).clip(0, 255).astype(np.uint8))
     picture.info[_TURNED_BY] = tag
@@ -191,7 +191,7 @@ def decode_boxes(
         picture = decode(encoded, least_side)
         return [np.array(picture.crop(box)) for box in choose_boxes(*picture.size)]
     file = io.BytesIO(encoded)
-    with _decoding():
+    with decoding():
         image = _open(file)
         is_reduced = least_side and min(image.size) >= 2 * least_side
         if is_reduced or not (frame := _baseline_frame(image, encoded, header_end=file.tell())):
@@ -224,7 +224,8 @@ def _top_rows(image: Image.Image, encoded: bytes, frame: int, rows: int) -> np.n
 
 
 @contextmanager
-def _decoding() -> Iterator[None]:
+def decoding() -> Iterator[None]:
+    """Turn whatever Pillow raises for a bad file into Undecodable."""
     try:
         yield
     except (MemoryError, Undecodable, Failure):
@@ -251,16 +252,21 @@ def _open(file: io.BytesIO) -> Image.Image:
     return image
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation_of(image: Image.Image) -> int:
     with suppress(Exception):  # A viewer shows the picture, whatever is wrong with its EXIF.
         if (tag := image.getexif().get(ExifTags.Base.Orientation)) in _TURNS:
             return tag
     return 1
 
 
+def turned(image: Image.Image, orientation: int) -> Image.Image:
+    """Turn stored pixels upright, as this EXIF tag says."""
+    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
+
+
 def _turn(image: Image.Image) -> Image.Transpose | None:
     # ImageOps.exif_transpose would copy every upright image, and raise on damaged EXIF.
-    return _TURNS.get(_orientation(image))
+    return _TURNS.get(orientation_of(image))
 
 
 def _baseline_frame(image: Image.Image, encoded: bytes, header_end: int) -> int | None:

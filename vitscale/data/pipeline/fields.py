@@ -6,6 +6,7 @@ from typing import Any
 
 from vitscale.config import AugmentConfig
 from vitscale.config.plugins import where_raised
+from vitscale.data.labels.mask_files import BadMask
 from vitscale.data.problems import Problem
 from vitscale.data.sample import Field, Geometry
 from vitscale.data.sets.dataset import Dataset
@@ -79,6 +80,8 @@ def _naming_the_sample(dataset: Dataset, sample: int, kind: Field) -> Iterator[N
         yield
     except Failure:
         raise
+    except BadMask as reason:
+        raise UserError(str(dataset.bad_mask(sample, reason))) from reason
     except Exception as error:
         message = f"has a {kind.stored_as} that can't be used. {where_raised(error)}"
         raise UserError(

@@ -15,6 +15,7 @@ from vitscale.data.labels.kinds import KINDS, LabelColumn, SeveralClasses
 from vitscale.data.problems import Problem
 from vitscale.data.sets.dataset import Dataset, written_labels
 from vitscale.data.sources.base import DataSource, Pending
+from vitscale.data.sources.mask_stores import JoinedMasks
 from vitscale.data.sources.spec import SetSpec
 
 
@@ -23,7 +24,7 @@ def mix(parts: list[Dataset], spec: SetSpec) -> Dataset:
     tasks = {part.task for part in parts}
     task = next(task for task in ("multi_label", "regression", "single_label") if task in tasks)
     parts = [_read_as(part, task) for part in parts]
-    names = list(dict.fromkeys(name for part in parts for name in part.class_names or ()))
+    names = list(dict.fromkeys(name for part in parts for name in part.classes.class_names or ()))
     unjoinable = _unjoinable(parts, task)
     if task != "regression":
         parts = [
@@ -40,7 +41,10 @@ def mix(parts: list[Dataset], spec: SetSpec) -> Dataset:
     ]
     labels = KINDS[task].from_numbers(written_labels(source, spec, column, names or None), numbers)
     problems = [problem for part in parts for problem in part.problems]
-    return Dataset(source, spec, labels, problems, [note for part in parts for note in part.notes])
+    notes, stores = [note for part in parts for note in part.notes], [p.masks for p in parts]
+    if masks := JoinedMasks(source, list(filter(None, stores))) if all(stores) else None:
+        problems += masks.problems
+    return Dataset(source, spec, labels, problems, notes, masks=masks)
 
 
 def _read_as(part: Dataset, task: Task) -> Dataset:

@@ -1,6 +1,7 @@
 """Opening one set through the source that reads it, and opening the sets that a run names."""
 
 import logging
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -12,11 +13,13 @@ from vitscale.data.problems import log_remarks, refuse
 from vitscale.data.sample import Field
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.label_checks import unshuffled_runs
+from vitscale.data.sets.mask_classes import legend_of, match_masks
 from vitscale.data.sets.matching import match_to_model
 from vitscale.data.sets.mixture import mix
 from vitscale.data.sources.base import DataSource
 from vitscale.data.sources.demo import demo_folders
 from vitscale.data.sources.folders import holds_loose_images
+from vitscale.data.sources.shards import TO_SEGMENT
 from vitscale.data.sources.spec import SetSpec
 from vitscale.errors import UserError
 
@@ -38,6 +41,8 @@ def open_dataset(spec: SetSpec, strict: bool = True) -> Dataset:
 
 
 def _open_source(spec: SetSpec) -> DataSource:
+    if spec.table and os.path.isdir(spec.table):  # noqa: PTH112 (it may be a long URL)
+        raise UserError(f"There is no file at {spec.table}, but a folder. {TO_SEGMENT}")
     name = spec.source
     if name == "auto":
         name = "folders" if spec.paths and all(map(holds_loose_images, spec.paths)) else "shards"
@@ -71,17 +76,21 @@ def open_data(data: DataConfig, fields: Fields = None) -> tuple[Dataset, Dataset
 def open_evaluation_data(data: DataConfig, fields: Fields = None) -> Dataset:
     """Open data.val for a command that doesn't train."""
     spec = SetSpec.of(data, "val", fields=fields)
-    val = open_dataset(spec if data.train else spec.with_own_table(spec.table))
+    val = open_dataset(spec if data.train else spec.with_own_table(spec.table or spec.masks))
     log_remarks(val.notes, val.problems)
     return val
 
 
 def open_named_sets(
-    config: Config, class_names: list[str] | None, fields: Fields = None
+    config: Config,
+    class_names: list[str] | None,
+    fields: Fields = None,
+    like: Dataset | None = None,
 ) -> dict[str, Dataset]:
     """Open the sets of eval.sets, and match them to the model's classes if it has any.
 
-    data.labels doesn't label them, since they may use the same keys as the training set.
+    data.labels doesn't label them, since they may use the same keys as the training set. Their
+    masks may have the ignored values of those in the set `like`.
     """
     tables, sets = by_name(config.eval.set_labels), {}
     for name, paths in by_name(config.eval.sets).items():
@@ -91,7 +100,9 @@ def open_named_sets(
         try:
             samples = open_dataset(spec)
             log_remarks([f"{name}: {note}" for note in samples.notes], samples.problems)
-            if classes := config.model.classes:
+            if samples.masks:
+                samples = match_masks(samples, legend_of(config.model, class_names, like))
+            elif classes := config.model.classes:
                 task = config.data.task or "single_label"
                 samples, _ = match_to_model(samples, class_names, classes, task)
         except UserError as error:

@@ -88,6 +88,11 @@ class DataSource(Plugin):
         """Do for a field what `sizes` does for the images."""
         return None
 
+    @property
+    def identity(self) -> str | None:
+        """A text that changes whenever a sample does. With one, a scan of the masks is cached."""
+        return None
+
     def files(self) -> list[tuple[str, int, int]]:
         """Return the name, sample count and checksum of each file that holds samples, in order."""
         return []

@@ -20,6 +20,7 @@ from vitscale.data.io.locating import (
 from vitscale.data.io.paths import ByteSource, LocalPath, Missing, Status, StoragePath
 from vitscale.data.io.remote import CONCURRENT_REQUESTS
 from vitscale.data.io.retries import RetryPolicy
+from vitscale.data.labels.legends import Legend
 from vitscale.data.problems import Problem
 from vitscale.data.sources.base import Role
 from vitscale.data.sources.side_files import ListedShard, SideFiles, is_shard_list, read_shard_list
@@ -63,6 +64,7 @@ class Found:
     task: Task | None
     strays: dict[Shard, str]  # Each is left out of the named side file, which lists its neighbours.
     is_test_split: bool
+    masks: Legend | None  # These are the classes of the masks that `vitscale pack` has written.
 
 
 def find_shards(sources: Sequence[str], role: Role, retry_policy: RetryPolicy) -> Found:
@@ -114,8 +116,8 @@ class _Search:
         _refuse_repeats(shards)
         problems = self.problems + [problem for side in sides for problem in side.problems]
         task, strays = sides[0].task if sides else None, _strays(shards)
-        names = _class_names(sides)
-        return Found(shards, names, problems, self.notes, task, strays, self.is_test_split)
+        names, masks = _class_names(sides), sides[0].masks if sides else None
+        return Found(shards, names, problems, self.notes, task, strays, self.is_test_split, masks)
 
     def _matching(self, pattern: ByteSource) -> list[ByteSource]:
         if isinstance(pattern, StoragePath) and pattern.name == "**":
@@ -267,7 +269,7 @@ def _refuse_repeats(shards: list[Shard]) -> None:
 
 def _class_names(sides: list[SideFiles]) -> list[str] | None:
     for side in sides[1:]:
-        if (side.class_names, side.task) != (sides[0].class_names, sides[0].task):
+        if any(getattr(side, n) != getattr(sides[0], n) for n in ("class_names", "task", "masks")):
             raise UserError(
                 f"The shards in {sides[0].folder} and in {side.folder} have different class "
                 "lists, so their labels don't mean the same. Pack the images together, or to "

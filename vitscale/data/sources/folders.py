@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from vitscale.data.io.cache import digest
 from vitscale.data.io.images import (
     MAX_FILE_BYTES,
     SIGNATURE_BYTES,
@@ -31,6 +32,7 @@ from vitscale.data.labels.metadata import (
     is_metadata,
     read_metadata,
 )
+from vitscale.data.labels.pairing import masks_among
 from vitscale.data.labels.tables import Table, read_list, read_table
 from vitscale.data.problems import Problem, printable
 from vitscale.data.sources.base import DataSource
@@ -85,7 +87,7 @@ class ImageFolders(DataSource):
         # These are arrays, which forked workers share without copying them.
         self._names = np.array([os.fsencode(name) for _, name in images])
         self._folder_of = np.array([self.folders.index(folder) for folder, _ in images], np.int32)
-        self._stamps = np.array([_stamp(folder / name) for folder, name in images]).reshape(-1, 2)
+        self._stamps = np.array([stamp_of(folder / name) for folder, name in images]).reshape(-1, 2)
         self._field_stamps = {s: self._stamp_fields(s) for s in self._field_suffixes}
         self._column = self._by_table(images) or self._by_metadata(images, self._by_folder(images))
 
@@ -93,13 +95,13 @@ class ImageFolders(DataSource):
         return len(self._names)
 
     def read(self, sample: int) -> bytes:
-        return _read(self.path_of(sample), self._stamps[sample])
+        return read_stamped(self.path_of(sample), self._stamps[sample])
 
     def read_field(self, sample: int, name: str) -> Any:
         """Read the file beside the image, as cats/1.seg.png is beside cats/1.jpg."""
         location = FieldPlace.parse(name)
         stamp = self._field_stamps[location.suffix][sample]
-        return location.value_in(_read(self._field_path(sample, location.suffix), stamp))
+        return location.value_in(read_stamped(self._field_path(sample, location.suffix), stamp))
 
     def field_sizes(self, name: str) -> np.ndarray:
         return self._field_stamps[FieldPlace.parse(name).suffix][:, 0].astype("<u4")
@@ -117,6 +119,11 @@ class ImageFolders(DataSource):
     def sizes(self) -> np.ndarray:
         return self._stamps[:, 0].clip(0, MAX_FILE_BYTES).astype("<u4")
 
+    @property
+    def identity(self) -> str:
+        folders = [folder.resolve() for folder in self.folders]
+        return digest(folders, self._names.tobytes(), self._stamps.tobytes())
+
     def files(self) -> list[tuple[str, int, int]]:
         counts = np.bincount(self._folder_of, minlength=len(self.folders)).tolist()
         spread = np.linspace(0, len(self) - 1, min(len(self), _IMAGES_PROBED), dtype=int)
@@ -128,7 +135,9 @@ class ImageFolders(DataSource):
         return list(zip((printable(f.name) for f in self.folders), counts, checksums, strict=True))
 
     def changes(self) -> list[Problem]:
-        samples = (n for n in range(len(self)) if _stamp(self.path_of(n)) != tuple(self._stamps[n]))
+        samples = (
+            n for n in range(len(self)) if stamp_of(self.path_of(n)) != tuple(self._stamps[n])
+        )
         if (sample := next(samples, None)) is None:
             return []
         message = "is gone, or has been written to or touched. Reading it would end the attempt."
@@ -158,7 +167,7 @@ class ImageFolders(DataSource):
     def _stamp_fields(self, suffix: str) -> np.ndarray:
         """Return the size and time of each image's file with this suffix. List those missing."""
         paths = (self._field_path(sample, suffix) for sample in range(len(self)))
-        stamps = np.array(list(map(_stamp, paths))).reshape(-1, 2)
+        stamps = np.array(list(map(stamp_of, paths))).reshape(-1, 2)
         message = f"has no .{suffix} beside it, which the objective needs."
         for sample in np.flatnonzero(stamps[:, 0] < 0).tolist():
             self.problems.append(Problem(message, self.file_of(sample), self.key(sample)))
@@ -180,6 +189,7 @@ class ImageFolders(DataSource):
         endings = tuple(f".{suffix}" for suffix in self._field_suffixes)
         try:
             names = [name for name in files_under(folder) if not name.lower().endswith(endings)]
+            names = self._without_masks(folder, names) if self.spec.mask_field else names
             kinds = {name: _is_image(folder, name) for name in names}
         except OSError as error:
             raise Unreachable(f"Can't read {error.filename}: {error.strerror}.") from error
@@ -197,6 +207,16 @@ class ImageFolders(DataSource):
                 f"Left out {len(others):,} files that are not images, such as {example}."
             )
         return [name for name, is_image in kinds.items() if is_image]
+
+    def _without_masks(self, folder: Path, names: list[str]) -> list[str]:
+        """Leave out the masks, if they are in the images' folder or in one below it."""
+        images, masks = folder.resolve(), Path(self.spec.masks or folder).expanduser().resolve()
+        if images.is_relative_to(masks):
+            found = masks_among(names, self.spec.mask_ending, bool(self.spec.masks))
+            return [name for name in names if name not in found]
+        if masks.is_relative_to(images):
+            return [name for name in names if not name.startswith(f"{masks.relative_to(images)}/")]
+        return names
 
     def _listed(self, images: list[tuple[Path, str]]) -> list[tuple[Path, str]]:
         path = self.spec.locate(str(self._list))
@@ -241,7 +261,7 @@ class ImageFolders(DataSource):
 
     def _by_metadata(self, images: list[tuple[Path, str]], by_folder: LabelColumn) -> LabelColumn:
         """Take the labels of Hugging Face's metadata files, unless they are the folders' too."""
-        if not self._metadata or self.spec.label_field:
+        if not self._metadata or self.spec.label_field or self.spec.mask_field:
             return by_folder
         name = str(self._metadata[0])
         try:
@@ -302,7 +322,7 @@ def _problems(
     ]
 
 
-def _read(path: Path, stamp: np.ndarray) -> bytes:
+def read_stamped(path: Path, stamp: np.ndarray) -> bytes:
     """Read a file, which must still have the size and time that it was listed with."""
     if stamp[0] < 0:
         raise Undecodable("it is no file, or a link to none")
@@ -312,7 +332,7 @@ def _read(path: Path, stamp: np.ndarray) -> bytes:
         content = path.read_bytes()
     except OSError as error:
         raise Fault(f"Can't read {path}: {error.strerror}.") from error
-    if _stamp(path) != tuple(stamp) or len(content) != stamp[0]:
+    if stamp_of(path) != tuple(stamp) or len(content) != stamp[0]:
         raise Fault(f"{path} has changed since it was listed. Run the command again.")
     return content
 
@@ -329,7 +349,7 @@ def _is_image(folder: Path, name: str) -> bool:
         return has_signature(file.read(SIGNATURE_BYTES))
 
 
-def _stamp(path: Path) -> tuple[int, int]:
+def stamp_of(path: Path) -> tuple[int, int]:
     """Return a file's size and time, or size -1 for anything else, such as a FIFO that blocks."""
     with suppress(FileNotFoundError):
         if stat.S_ISREG((found := path.stat()).st_mode):

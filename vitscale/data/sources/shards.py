@@ -14,6 +14,7 @@ from vitscale.data.io.images import IMAGE_SUFFIXES
 from vitscale.data.io.paths import StoragePath
 from vitscale.data.io.remote import RemotePath
 from vitscale.data.labels.kinds import LabelColumn
+from vitscale.data.labels.masks import Mask
 from vitscale.data.labels.metadata import BY_FOLDER, is_metadata
 from vitscale.data.labels.tables import ColumnChoice
 from vitscale.data.problems import Problem, printable
@@ -37,6 +38,7 @@ from vitscale.data.sources.spec import SetSpec
 from vitscale.data.sources.tar import FILEPATH, LABELS
 from vitscale.errors import UserError, did_you_mean
 
+TO_SEGMENT = "To train on masks, give a recipe such as --recipe segment/linear."
 _AS_INDEXED = (
     "The run goes on with the samples and labels that it began with; a resume compares them."
 )
@@ -56,7 +58,11 @@ class Shards(DataSource):
         self.task = None if table or spec.label_field else found.task
         self._label_field = spec.label_field or (LABELS if found.task else None)
         in_members = None if self._label_field == FOLDER else self._label_field
-        self._members = MemberChoice.parse(spec.image_field, in_members, spec.stored_fields)
+        self.packed_masks, self.mask_member = found.masks, _mask_member(spec, found)
+        # Packed masks are named even if they aren't needed, or they would count as images.
+        masks = filter(None, [self.mask_member, found.masks and Mask.stored_as])
+        fields = [*spec.stored_fields, *masks]
+        self._members = MemberChoice.parse(spec.image_field, in_members, fields)
         self._cached, damage = cache_shards(found.shards, self._members)
         self.shards: list[Shard] = [cached.shard for cached in self._cached]
         self.index, self.table = self._labelled_index(table)
@@ -116,6 +122,10 @@ class Shards(DataSource):
     def field_sizes(self, name: str) -> np.ndarray:
         return self._field_rows[FieldPlace.parse(name).suffix]["size"]
 
+    @property
+    def identity(self) -> str:
+        return self.index.path.name
+
     def files(self) -> list[tuple[str, int, int]]:
         starts = [bisect_left(self.rows["shard"], n) for n in range(len(self.shards) + 1)]
         names = (printable(shard.source.name) for shard in self.shards)
@@ -166,6 +176,8 @@ class Shards(DataSource):
         return LabelColumn(summary.labels, codes, summary.first_samples, summary.counts, are_names)
 
     def label_problems(self) -> list[Problem]:
+        if self.packed_masks and not self.index.summary.labels:
+            return [Problem(f"The samples at {_listed(self.paths)} have masks. {TO_SEGMENT}")]
         return label_problems(self.index.summary, self.shards, self.spec)
 
     def shared_with(self, val: "Shards") -> int:
@@ -190,6 +202,16 @@ class Shards(DataSource):
             if without.summary.source:
                 return without, None
         return index, table
+
+
+def _mask_member(spec: SetSpec, found: Found) -> str | None:
+    """Return the suffix of the members that are the masks, unless data.labels has the masks."""
+    may_be_for_others = spec.is_table_shared and (spec.role == "val" or spec.data.weights)
+    if not spec.mask_field or (spec.masks and not (found.masks and may_be_for_others)):
+        return None
+    return (
+        Mask.stored_as if found.masks else (spec.mask_ending or Mask.stored_as).lower().lstrip(".")
+    )
 
 
 # Turning an index's summary into messages for the user.

@@ -17,6 +17,7 @@ from vitscale.data.io.paths import LocalPath, Missing, StoragePath
 from vitscale.data.io.retries import RetryPolicy
 from vitscale.data.io.text import as_text
 from vitscale.data.labels.class_lists import read_class_list
+from vitscale.data.labels.legends import Legend
 from vitscale.data.problems import Problem
 from vitscale.data.sources.split_names import split_in, split_of_folder
 from vitscale.errors import Unreachable, UserError
@@ -37,6 +38,7 @@ class Manifest(StoredFile):
     classes: list[str] | None  # a label is an index into this list. None: they have no names
     shards: dict[str, int]  # file name -> samples
     checksums: dict[str, int] = {}  # file name -> checksum of the shard's index
+    masks: Legend | None = None  # the classes of the samples' masks, if they have any
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -94,6 +96,10 @@ class SideFiles:
     @property
     def task(self) -> Task | None:
         return self._manifest.task if self._manifest else None
+
+    @property
+    def masks(self) -> Legend | None:
+        return self._manifest.masks if self._manifest else None
 
     def split(self, name: str) -> str | None:
         return (name in self.claims and self.claims[name].split) or split_in(name)

@@ -11,6 +11,7 @@ from vitscale.data.io.locating import locate_file
 from vitscale.data.io.paths import StoragePath
 from vitscale.data.io.retries import RetryPolicy
 from vitscale.data.labels.class_lists import read_class_list
+from vitscale.data.labels.masks import Mask
 from vitscale.data.labels.tables import ColumnChoice
 from vitscale.data.sample import Field
 
@@ -37,12 +38,16 @@ class SetSpec:
     classes: str | None
     task: Task | None
 
+    # If the objective needs masks, data.labels and data.label_field are these instead.
+    masks: str | None
+    mask_ending: str | None
+
     check_manifest: bool
     white_level: float | None
     max_undecodable: float | None
     retry_policy: RetryPolicy
     disk_cache: DiskCache | None
-    data: DataConfig  # Only a plug-in's source reads it.
+    data: DataConfig  # A plug-in's source reads it, and so does the matching of masks.
 
     @classmethod
     def of(
@@ -53,7 +58,8 @@ class SetSpec:
         fields: Mapping[str, Field] | None = None,
     ) -> Self:
         """Describe data.train or data.val, or other `paths` that are read with their settings."""
-        is_val = role == "val"
+        is_val, has_masks = role == "val", _mask_among(fields or {}) is not None
+        labels = (is_val and data.val_labels) or data.labels
         return cls(
             paths=tuple(getattr(data, role) if paths is None else paths),
             role=role,
@@ -62,13 +68,15 @@ class SetSpec:
             fields=fields or {},
             image_field=data.image_field,
             image_list=data.val_list if is_val else data.train_list,
-            table=(is_val and data.val_labels) or data.labels,
+            table=None if has_masks else labels,
             table_setting="data.labels",
             is_table_shared=bool(data.weights or (data.val and not data.val_labels)),
             columns=ColumnChoice(data.key_column, data.label_column, data.task),
-            label_field=data.label_field,
-            classes=data.classes,
+            label_field=None if has_masks else data.label_field,
+            classes=None if has_masks else data.classes,
             task=data.task,
+            masks=labels if has_masks else None,
+            mask_ending=data.label_field if has_masks else None,
             check_manifest=data.check_manifest,
             white_level=data.white_level,
             max_undecodable=data.max_undecodable,
@@ -79,12 +87,24 @@ class SetSpec:
 
     def with_own_table(self, table: str | None) -> Self:
         """Return a copy that is labelled by this table, which no other set shares."""
+        if self.mask_field:
+            return replace(self, masks=table, is_table_shared=False)
         return replace(self, table=table, is_table_shared=False)
 
     @property
+    def mask_field(self) -> Mask | None:
+        return _mask_among(self.fields)
+
+    @property
+    def masks_setting(self) -> str:
+        """The setting that messages tell the user to give masks as."""
+        is_beside_train = self.role == "val" and self.table_setting == "data.labels"
+        return "data.val_labels" if is_beside_train else self.table_setting
+
+    @property
     def stored_fields(self) -> list[str]:
-        """The names under which the source holds the fields."""
-        return sorted({kind.stored_as for kind in self.fields.values()})
+        """The names under which the source holds the fields, other than the masks."""
+        return sorted({k.stored_as for k in self.fields.values() if not isinstance(k, Mask)})
 
     def locate(self, file: str) -> StoragePath:
         return locate_file(file, self.retry_policy)
@@ -92,3 +112,7 @@ class SetSpec:
     def read_classes(self) -> list[str] | None:
         """Read the class list that the user has given as data.classes, if any."""
         return read_class_list(self.locate(self.classes)) if self.classes else None
+
+
+def _mask_among(fields: Mapping[str, Field]) -> Mask | None:
+    return next((kind for kind in fields.values() if isinstance(kind, Mask)), None)

@@ -1,0 +1,65 @@
+"""Choosing where a set's masks come from, by data.labels and by the kind of its source."""
+
+from pathlib import Path
+
+from vitscale.credentials import redact_address
+from vitscale.data.sources.base import DataSource
+from vitscale.data.sources.folders import ImageFolders
+from vitscale.data.sources.mask_stores import MaskFolder, MaskStore, mask_names
+from vitscale.data.sources.shards import Shards
+from vitscale.data.sources.spec import SetSpec
+from vitscale.errors import UserError
+
+
+def find_masks(source: DataSource, spec: SetSpec) -> MaskStore:
+    """Return the masks of the source's samples. What is missing is listed in their `problems`."""
+    if isinstance(source, Shards) and source.mask_member:
+        return _in_members(source, source.mask_member, spec)
+    if not isinstance(source, Shards | ImageFolders):
+        return MaskStore(source, spec.mask_ending or "mask")
+    if not spec.masks:
+        assert isinstance(source, ImageFolders)
+        return _beside_images(source, spec)
+    if not (folder := Path(spec.masks).expanduser()).is_dir():
+        raise UserError(
+            f"There is no folder of masks at {redact_address(spec.masks)}. Check the path."
+        )
+    images = source.folders if isinstance(source, ImageFolders) else []
+    has_images = any(each.resolve().is_relative_to(folder.resolve()) for each in images)
+    names = mask_names(folder, spec.mask_ending, has_images, are_expected=True)
+    if spec.data.mask_format == "cityscapes":
+        names = [name for name in names if "labeltrainids" not in name.lower()] or names
+    if not names:
+        which = f" whose names end in {spec.mask_ending}" if spec.mask_ending else ""
+        fix = "Say how their names end, as --data.label_field _mask.png." * (
+            has_images and not which
+        )
+        raise UserError(f"No masks{which} are found in {folder}. {fix or 'Check the path.'}")
+    return MaskFolder(source, folder, names, spec.mask_ending)
+
+
+def _give_masks(spec: SetSpec) -> str:
+    return f"Give a folder of masks, or a COCO JSON file, as --{spec.masks_setting}."
+
+
+def _beside_images(source: ImageFolders, spec: SetSpec) -> MaskStore:
+    folder, *others = source.folders
+    names = [] if others else mask_names(folder, spec.mask_ending, True, are_expected=False)
+    if not names:
+        raise UserError(f"The images in {folder} have no masks. {_give_masks(spec)}")
+    return MaskFolder(source, folder, names, spec.mask_ending)
+
+
+def _in_members(source: Shards, member: str, spec: SetSpec) -> MaskStore:
+    summary = source.index.summary
+    if member not in summary.fields and (len(source) or summary.problems):
+        found = ", ".join([*sorted(summary.fields)[:9], *filter(None, [summary.first_stray])])
+        raise UserError(
+            f"The samples in {source.shards[0]} have no member .{member}, only these: {found}. "
+            f"{_give_masks(spec)} If a member is the mask, give its suffix instead, such as "
+            "--data.label_field seg.png."
+        )
+    store = MaskStore(source, member)
+    if source.packed_masks:
+        store.legend, store.drawn_on = source.packed_masks, "upright"
+    return store

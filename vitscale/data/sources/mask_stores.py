@@ -1,0 +1,215 @@
+"""Where a set's masks are kept: with its samples, in a folder, or in the parts of a mixture."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vitscale.data.io.cache import digest
+from vitscale.data.io.images import Undecodable, files_under
+from vitscale.data.labels.legends import Legend
+from vitscale.data.labels.mask_files import BadMask
+from vitscale.data.labels.pairing import is_mask_name, masks_among, pair
+from vitscale.data.problems import Problem, printable
+from vitscale.data.sources.base import DataSource
+from vitscale.data.sources.folders import read_stamped, stamp_of
+from vitscale.errors import Unreachable
+
+
+class MaskStore:
+    """The masks of a source's samples, by number. This one asks the source for them."""
+
+    problems: Sequence[Problem] = ()
+    notes: Sequence[str] = ()
+    legend: Legend | None = None  # These classes are stored with the masks.
+    drawn_on = "auto"  # It takes the values of data.masks_drawn_on.
+
+    def __init__(self, source: DataSource, field: str) -> None:
+        self.source = source
+        self.field = field
+
+    def request(self, samples: Sequence[int]) -> list[Callable[[], Any]]:
+        """Start fetching these masks. Return a function for each, which waits for it."""
+        return self.source.request_field(samples, self.field)
+
+    def name(self, sample: int) -> str:
+        """Return what follows "The mask" in a message."""
+        return f"of {printable(self.source.key(sample))} in {self.source.file_of(sample)}"
+
+    def sizes(self) -> np.ndarray | None:
+        return self.source.field_sizes(self.field)
+
+    @property
+    def identity(self) -> str | None:
+        """A text that changes whenever a mask or an image does, or None if there is none."""
+        return self.source.identity and f"{self.source.identity} {self.field}"
+
+    def changes(self) -> list[Problem]:
+        """Return how masks that are kept apart have changed since they were opened."""
+        return []
+
+    @property
+    def parts(self) -> Sequence["MaskStore"]:
+        return [self]
+
+
+class PairedMasks(MaskStore):
+    """Masks that are kept apart from the images, and found by their names."""
+
+    def __init__(
+        self, source: DataSource, place: str, names: list[str], ending: str | None, advice: str = ""
+    ) -> None:
+        """`place` is the folder or the file that holds masks with these `names`."""
+        super().__init__(source, "")
+        self.place, self._advice = place, advice
+        self._names = np.array(list(map(os.fsencode, names)))  # Forked workers share an array.
+        found = pair(
+            [(source.file_of(n), source.key(n)) for n in range(len(source))], names, ending
+        )
+        self.chosen = np.array([each[0] if len(each) == 1 else -1 for each in found], np.int64)
+        unused = sorted(set(range(len(names))).difference(*found))
+        example = f"such as {printable(names[unused[0]])}" if unused else ""
+        self.problems = self._unpaired(found, example) + self._shared()
+        rest = f" {len(unused):,} of them, {example}, belong to none of these images."
+        self.notes = [f"The masks are from {place}.{rest if unused else ''}"]
+
+    def stored_name(self, number: int) -> str:
+        return os.fsdecode(self._names[number])
+
+    def _unpaired(self, found: list[list[int]], example: str) -> list[Problem]:
+        problems = []
+        for sample in np.flatnonzero(self.chosen < 0).tolist():
+            if found[sample]:
+                first, second, *_ = (printable(self.stored_name(n)) for n in found[sample])
+                message = f"has several masks in {self.place}: {first} and {second}. Remove one."
+            else:
+                message = f"has no mask in {self.place}. Add it, or leave the image out."
+            if not problems and (found[sample] or example):
+                message += f" Some there, {example}, have no image." * (not found[sample])
+                message += self._advice
+            problems.append(self._problem(sample, message))
+        return problems
+
+    def _shared(self) -> list[Problem]:
+        problems, owners = [], dict[int, int]()
+        for sample, number in enumerate(self.chosen.tolist()):
+            if number >= 0 and (first := owners.setdefault(number, sample)) != sample:
+                message = (
+                    f"and {printable(self.source.key(first))} would both have the mask "
+                    f"{self.name(sample)}. Give the masks the images' names and folders."
+                )
+                problems.append(self._problem(sample, message))
+        return problems
+
+    def _problem(self, sample: int, message: str) -> Problem:
+        return Problem(message, self.source.file_of(sample), self.source.key(sample))
+
+
+class MaskFolder(PairedMasks):
+    def __init__(self, source: DataSource, folder: Path, names: list[str], ending: str | None):
+        advice = (
+            " To say how the masks' names end, give it as --data.label_field, such as _mask.png."
+        )
+        super().__init__(source, str(folder.resolve()), names, ending, advice)
+        self._folder = folder
+        stamps = [stamp_of(self._path(n)) if n >= 0 else (-1, 0) for n in self.chosen.tolist()]
+        self._stamps = np.array(stamps, np.int64).reshape(-1, 2)
+
+    def request(self, samples: Sequence[int]) -> list[Callable[[], Any]]:
+        return [partial(self._read, sample) for sample in samples]
+
+    def name(self, sample: int) -> str:
+        return printable(str(self._path(self.chosen[sample])))
+
+    def sizes(self) -> np.ndarray:
+        return self._stamps[:, 0].astype("<u4")
+
+    @property
+    def identity(self) -> str | None:
+        parts = self._names[self.chosen].tobytes(), self._stamps.tobytes()
+        return self.source.identity and digest(self.source.identity, self.place, *parts)
+
+    def changes(self) -> list[Problem]:
+        for sample, number in enumerate(self.chosen.tolist()):
+            if stamp_of(self._path(number)) != tuple(self._stamps[sample]):
+                message = (
+                    f"The mask {self.name(sample)} is gone, or has been written to or touched. "
+                    "Reading it would end the attempt."
+                )
+                return [Problem(message, stops_training=False)]
+        return []
+
+    def _path(self, number: int) -> Path:
+        return self._folder / self.stored_name(number)
+
+    def _read(self, sample: int) -> bytes:
+        try:
+            return read_stamped(self._path(self.chosen[sample]), self._stamps[sample])
+        except Undecodable as reason:
+            raise BadMask(f"can't be read: {reason}.") from reason
+
+
+def mask_names(folder: Path, ending: str | None, has_images: bool, are_expected: bool) -> list[str]:
+    """List the masks below a folder, which may hold their images too."""
+    try:
+        names = list(filter(is_mask_name, files_under(folder)))
+    except OSError as error:
+        raise Unreachable(f"Can't read {error.filename}: {error.strerror}.") from error
+    return sorted(masks_among(names, ending, are_expected)) if has_images or ending else names
+
+
+class JoinedMasks(MaskStore):
+    """The masks of a mixture's parts, one after the other."""
+
+    def __init__(self, source: DataSource, stores: Sequence[MaskStore]) -> None:
+        super().__init__(source, "")
+        self._stores = stores
+        self._starts = list(accumulate((len(store.source) for store in stores), initial=0))
+        legends = {store.legend for store in stores}
+        if len(legends) == 1:
+            self.legend = stores[0].legend
+        elif any(legend and (legend.names or legend.colours) for legend in legends):
+            message = (
+                "The sets of data.train come with different classes for their masks, so an id may "
+                "not mean the same in each. Pack them all with the same --data.classes."
+            )
+            self.problems = [Problem(message)]
+        if len({store.drawn_on for store in stores}) == 1:
+            self.drawn_on = stores[0].drawn_on
+
+    def request(self, samples: Sequence[int]) -> list[Callable[[], Any]]:
+        located = list(map(self._locate, samples))
+        pending = {
+            store: iter(store.request([n for owner, n in located if owner is store]))
+            for store in self._stores
+        }
+        return [next(pending[store]) for store, _ in located]
+
+    def name(self, sample: int) -> str:
+        store, index = self._locate(sample)
+        return store.name(index)
+
+    def sizes(self) -> np.ndarray | None:
+        known = [sizes for store in self._stores if (sizes := store.sizes()) is not None]
+        return np.concatenate(known) if len(known) == len(self._stores) else None
+
+    @property
+    def identity(self) -> str | None:
+        identities = [store.identity for store in self._stores]
+        return digest(*identities) if all(identities) else None
+
+    def changes(self) -> list[Problem]:
+        return [problem for store in self._stores for problem in store.changes()]
+
+    @property
+    def parts(self) -> Sequence[MaskStore]:
+        return self._stores
+
+    def _locate(self, sample: int) -> tuple[MaskStore, int]:
+        number = bisect_right(self._starts, sample) - 1
+        return self._stores[number], sample - self._starts[number]
