@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from vitscale.config import Config, DataConfig
 from vitscale.data.io.disk_cache import DiskCache
@@ -16,7 +17,7 @@ from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.opening import open_dataset
 from vitscale.data.sources.spec import SetSpec
 from vitscale.objectives import Objective, create_objective
-from vitscale.objectives.spec import views_of
+from vitscale.objectives.spec import spec_of, views_of
 
 
 def open_shards(path: Path | str, table: str | None = None) -> Dataset:
@@ -51,8 +52,11 @@ def random_images(count: int, size: tuple[int, int], device: torch.device) -> Te
 
 
 def random_batch(config: Config, count: int, device: torch.device) -> Batch:
-    """Return a micro-batch of noise, with each view that the objective asks for."""
+    """Return a micro-batch of noise, with each view and field that the objective asks for."""
     views = [random_images(count, view.size, device) for view in views_of(config)]
     labels = torch.randint(config.model.classes or 1, (count,), device=device)
     mix_weight = torch.ones(count, device=device)
-    return Batch(views, labels, count, partner_labels=labels, mix_weight=mix_weight)
+    size, kinds = views[0].shape[2:], spec_of(config).fields
+    fields = {name: kind.collate([kind.example(size)] * count) for name, kind in kinds.items()}
+    fields = tree_map_only(Tensor, lambda tensor: tensor.to(device), fields)
+    return Batch(views, labels, count, fields, partner_labels=labels, mix_weight=mix_weight)

@@ -9,9 +9,17 @@ from timm.layers import DropPath
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
-from vitscale.config import ModelConfig
+from benchmarks.cases import plain_heads
+from vitscale.config import Config, ModelConfig
 
 DINOV3 = "vit_huge_plus_patch16_dinov3_qkvb"  # It is the peer of any model with RoPE.
+
+
+def peer_of(config: Config) -> nn.Module:
+    """Return a module that takes images and their labels or masks, and gives the run's loss."""
+    if config.model.head:
+        return TimmSegmenter(config.model)
+    return (TimmMae if config.objective.name == "mae" else TimmClassifier)(config.model)
 
 
 def timm_vit(config: ModelConfig) -> nn.Module:
@@ -54,6 +62,34 @@ class TimmClassifier(nn.Module):
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(self.network(images), labels)
+
+
+class TimmSegmenter(nn.Module):
+    """timm's ViT under a head in plain torch. The head and its loss are compiled as one graph."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        new_head, self.blocks = plain_heads.HEADS[config.head]
+        self.network = timm_vit(config).requires_grad_(not config.freeze)
+        self.network.reset_classifier(0)
+        if config.head != "segment_linear":  # SETR's heads have norms of their own.
+            self.network.norm = nn.Identity()
+        self.head, self.ignored = new_head(config.width, config.classes), config.classes
+
+    def forward(self, images: Tensor, masks: Tensor) -> Tensor:
+        blocks = sorted(set(self.blocks))
+        maps = self.network.forward_intermediates(
+            images, blocks, norm=True, output_fmt="NLC", intermediates_only=True
+        )
+        grid = self.network.patch_embed.grid_size
+        by_block = {
+            b: x.unflatten(1, grid).permute(0, 3, 1, 2) for b, x in zip(blocks, maps, strict=True)
+        }
+        return self.loss([by_block[block] for block in self.blocks], masks)
+
+    @torch.compile(dynamic=False)
+    def loss(self, maps: list[Tensor], masks: Tensor) -> Tensor:
+        return plain_heads.loss(self.head(maps), masks, self.ignored)
 
 
 class TimmMae(nn.Module):

@@ -74,6 +74,26 @@ def of_engine(
     _finish(result | {"roofline_ms": by_kind.total(), "kinds_ms": by_kind, "kernels_ms": by_name})
 
 
+def of_head(recipe: str, settings: dict[str, Any], library: str) -> None:
+    """Measure the peak memory and the roofline of a segmentation head and its loss alone."""
+    import torch
+
+    from benchmarks.speed.engine_step import configure, head_pass
+    from null_gpu import roofline
+
+    run = head_pass(configure(recipe, settings), library, torch.device("cuda"))
+    run()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with roofline.recording() as kernels:
+        run()
+    by_name: Counter[str] = Counter()
+    for kernel in kernels:
+        by_name[kernel.name] += 1e3 * kernel.seconds
+    peak = torch.cuda.max_memory_allocated() - before
+    _finish({"peak_bytes": peak, "roofline_ms": by_name.total(), "kernels_ms": by_name})
+
+
 def of_run(flags: list[str], first: int = 20, last: int = 60) -> None:
     """Measure the CPU time and counts of `vitscale pretrain`, from update `first` to `last`."""
     from null_gpu import fakes
@@ -132,4 +152,4 @@ def _finish(result: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    {"engine": of_engine, "run": of_run, "input": of_input}[sys.argv[1]](**json.loads(sys.argv[2]))
+    globals()[f"of_{sys.argv[1]}"](**json.loads(sys.argv[2]))

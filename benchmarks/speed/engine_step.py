@@ -4,13 +4,15 @@ The same code runs on a GPU, on the null GPU and on a CPU.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import SGD, AdamW
 
 from benchmarks.harness import Settings
-from benchmarks.internals import build_objective, random_batch, random_images
+from benchmarks.internals import build_objective, random_batch
 from vitscale.config import Config, load_config
 from vitscale.config.layout import Fit
 from vitscale.config.phases import phases_of
@@ -27,8 +29,8 @@ Step = Callable[[int], None]  # It takes the step's number.
 def configure(recipe: str, settings: Settings) -> Config:
     """Return a recipe's config for a step with no data, and by default no recomputation."""
     config = load_config([recipe], {"model.recompute": "none"} | settings, demo=False)
-    classes = config.model.classes if config.objective.name in ("supervised", "distill") else 0
-    return config.with_model(num_classes=classes)
+    has_classes = config.model.head or config.objective.name in ("supervised", "distill")
+    return config.with_model(num_classes=config.model.classes if has_classes else 0)
 
 
 def workload_of(config: Config, ranks: int, on_gpu: bool = True) -> Workload:
@@ -47,7 +49,7 @@ def vitscale_step(config: Config, world: World) -> Step:
     layout = workload_of(config, world.ranks, world.device.type == "cuda").layout
     with world.device:
         objective = build_objective(config)
-    if config.model.classes:  # A head of zeros gives gradients of zeros, which run faster.
+    if config.model.has_classifier:  # A head of zeros gives gradients of zeros, which run faster.
         nn.init.normal_(objective.model.classifier.weight, std=0.02)
     engine = Engine(objective, config.optim, layout, world)
     batch = random_batch(config, layout.micro_batch_size, world.device)
@@ -68,15 +70,15 @@ def vitscale_step(config: Config, world: World) -> Step:
 
 
 def timm_step(config: Config, world: World) -> Step:
-    """Return timm's step: compiled blocks, autocast, fused AdamW, and DDP on several ranks."""
+    """Return timm's step: compiled blocks, autocast, a fused optimiser, and DDP if need be."""
     from timm.models.eva import EvaBlock
     from timm.models.vision_transformer import Block
 
-    from benchmarks.peers import TimmClassifier, TimmMae
+    from benchmarks.peers import peer_of
 
     on_gpu, size = world.device.type == "cuda", config.train.batch_size // world.ranks
     with world.device:
-        module = (TimmMae if config.objective.name == "mae" else TimmClassifier)(config.model)
+        module = peer_of(config)
     if config.model.recompute == "full":
         module.network.set_grad_checkpointing()
     for block in module.modules():
@@ -85,9 +87,10 @@ def timm_step(config: Config, world: World) -> Step:
     if world.ranks > 1:
         torch._dynamo.config.optimize_ddp = False  # It would cut up the blocks, and slow them.
         module = DistributedDataParallel(module, [world.device] if on_gpu else [], init_sync=False)
-    optimizer = torch.optim.AdamW(module.parameters(), lr=1e-4, fused=True)
-    images = random_images(size, config.model.input_size, world.device)
-    labels = torch.randint(config.model.classes or 1, (size,), device=world.device)
+    kind = partial(SGD, momentum=0.9) if config.optim.name == "sgd" else AdamW
+    optimizer = kind(module.parameters(), lr=1e-4, fused=True)
+    batch = random_batch(config, size, world.device)
+    images, labels = batch.images, batch.fields.get("mask", batch.labels)
 
     def step(_: int) -> None:
         with torch.autocast(world.device.type, torch.bfloat16, enabled=on_gpu):
@@ -99,6 +102,29 @@ def timm_step(config: Config, world: World) -> Step:
         optimizer.zero_grad()
 
     return step
+
+
+def head_pass(config: Config, library: str, device: torch.device) -> Callable[[], None]:
+    """Return the forward and backward pass of a per-pixel head and its loss, on ready maps."""
+    from benchmarks.peers import TimmSegmenter
+
+    model, batch = config.model, random_batch(config, config.train.batch_size, device)
+    with device:
+        peer, ours = TimmSegmenter(model), build_objective(config)
+        grid = (side // model.patch_size for side in model.input_size)
+        tokens = torch.randn(len(batch.images), *grid, model.width, requires_grad=not model.freeze)
+    maps = [tokens.permute(0, 3, 1, 2)] * len(peer.blocks)
+    ours.model.head.compiled, ours.model.maps_for_head = True, lambda *_: maps
+
+    def run() -> None:
+        with torch.autocast(device.type, torch.bfloat16):
+            if library == "timm":
+                loss = peer.loss(maps, batch.fields["mask"])
+            else:
+                loss = ours(batch, RandomKey(0, 0, 0)).losses.mean()
+        loss.backward()
+
+    return run
 
 
 STEPS = {"vitscale": vitscale_step, "timm": timm_step}

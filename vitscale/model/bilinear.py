@@ -37,7 +37,7 @@ def sample(maps: Tensor, dim: int, positions: Tensor) -> Tensor:
     below = positions.long()
     above = (below + 1).clamp(max=maps.shape[dim] - 1)
     first, second = (take(maps, dim, indices).float() for indices in (below, above))
-    return first.lerp(second, _along(positions - below, dim, maps))
+    return first + (second - first) * _along(positions - below, dim, maps)
 
 
 def stretch(maps: Tensor, dim: int, new: int, align_corners: bool = False) -> Tensor:
@@ -72,6 +72,8 @@ def readers(
 
 def take(maps: Tensor, dim: int, indices: Tensor) -> Tensor:
     """Index one axis. The shape of `indices` takes its place."""
+    if torch.compiler.is_compiling():  # A view would keep it from being fused into a sum.
+        return maps[(slice(None),) * dim + (indices,)]
     return maps.index_select(dim, indices.flatten()).unflatten(dim, indices.shape)
 
 

@@ -57,9 +57,20 @@ def _compiled(function: Callable[..., T], any_batch_size: bool) -> Callable[...,
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     # Otherwise GPU kernels are chosen by size thresholds, which drop path's counts cross.
     options: Any = {"triton.mix_order_reduction_non_strict_mode": True}
+    options |= getattr(function, "compiler_options", {})
     if any_batch_size:  # A separate function doesn't use up a run's limit on graphs.
         return torch.compile(lambda *args, **given: function(*args, **given), options=options)
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)
+
+
+def stores_only_sums(function: Callable[..., T]) -> Callable[..., T]:
+    """Have the compiler repeat a function's elementwise work, and never write it to memory.
+
+    Left alone, it stores any long expression that is used twice, however large the tensor.
+    """
+    limits = "realize_opcount_threshold", "realize_reads_threshold", "realize_acc_reads_threshold"
+    vars(function)["compiler_options"] = dict.fromkeys(limits, 1000)
+    return function
 
 
 def compile_blocks(module: nn.Module, any_batch_size: bool = False) -> None:

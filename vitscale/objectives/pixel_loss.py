@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from vitscale.model.bilinear import positions_of, readers, sample, stretch, stretch_gradient, take
+from vitscale.model.network import stores_only_sums
 
 _EAGER_PARTS = 8
 
@@ -49,6 +50,7 @@ def _run(function: Callable[..., Tensor], tune: Tune, *tensors: Tensor) -> Tenso
     return torch.cat([function(*part) for part in parts])
 
 
+@stores_only_sums
 def _log_sums(logits: Tensor, masks: Tensor) -> Tensor:
     """Return the logarithm of each pixel's softmax denominator (batch, height, width)."""
     _, height, width = masks.shape
@@ -74,6 +76,7 @@ def _losses(logits: Tensor, masks: Tensor, log_sums: Tensor) -> Tensor:
     return losses.where(labels < classes, 0).sum(dim=(1, 2))
 
 
+@stores_only_sums
 def _gradient(logits: Tensor, masks: Tensor, log_sums: Tensor, weights: Tensor) -> Tensor:
     """For each coarse row, sum softmax minus target over the pixel rows that have read it."""
     (_, rows, columns, classes), (_, height, width) = logits.shape, masks.shape
