@@ -49,15 +49,21 @@ class Attention(nn.Module):
         self.q_norm = norm(head_width, eps=config.norm_eps)
         self.k_norm = norm(head_width, eps=config.norm_eps)
         self.proj = nn.Linear(config.width, config.width, bias=config.proj_bias)
-        self.grid, self.prefix_tokens = config.grid, config.prefix_tokens
+        self.grid = config.grid
         self.rel_pos = None
         if config.positions == "relative":
             offsets = math.prod(offset_grid(config.grid))
             self.rel_pos = nn.Parameter(torch.zeros(offsets + 1, head_width))
 
-    def forward(self, x: Tensor, grid: Size | None = None, rope: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        grid: Size | None = None,
+        rope: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+    ) -> Tensor:
         """Attend over tokens (batch, tokens, width), and return the same shape."""
-        return self.proj(self.attend(*self.project(x, None), grid, rope))
+        return self.proj(self.attend(*self.project(x, None), grid, rope, attn_mask))
 
     def project(
         self, x: Tensor, queries: int | None, fused: bool = False, rotates: bool = False
@@ -90,23 +96,51 @@ class Attention(nn.Module):
         return q, k, v
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, grid: Size | None = None, rope: Tensor | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        grid: Size | None = None,
+        rope: Tensor | None = None,
+        attn_mask: Tensor | None = None,
     ) -> Tensor:
-        """Return the heads' outputs side by side, ready for `proj`."""
+        """Return the heads' outputs side by side, ready for `proj`.
+
+        `attn_mask` (batch, n, patches) is True for the patches that each of the first n tokens may
+        attend to. All other pairs of tokens are always allowed.
+        """
         if rope is not None:  # A view of v would keep the unrotated q and k in memory.
             v = v.contiguous()
         # Flash needs four dimensions, the last one dense, and no mask.
         q, k, v = self._split_heads(q, k, v, rope)
-        bias = self._bias(q, grid or self.grid)
+        bias = self._bias(q, k, grid or self.grid)
         if self.largest_logit is not None:
             _record_largest_logit(self.largest_logit, q, k, bias)
+        if attn_mask is not None:
+            return self._attend_with_mask(q, k, v, bias, attn_mask)
         return fused_attention(q, k, v, bias, self.kernel, self.failed_kernels)
 
     def weights(self, x: Tensor, grid: Size, rope: Tensor | None = None) -> Tensor:
         """Return the attention weights (batch, heads, queries, keys) of normalised tokens."""
         q, k, _ = self._split_heads(*self.project(x, None), rope)
-        logits, bias = q @ k.mT * q.shape[-1] ** -0.5, self._bias(q, grid)
+        logits, bias = q @ k.mT * q.shape[-1] ** -0.5, self._bias(q, k, grid)
         return (logits if bias is None else logits + bias).softmax(dim=-1)
+
+    def _attend_with_mask(
+        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, attn_mask: Tensor
+    ) -> Tensor:
+        """Give the masked rows a call of their own, so that the rest can stay on flash."""
+        _, rows, patches = attn_mask.shape
+        sizes = [rows, q.shape[2] - rows]
+        masked, free = q.split(sizes, dim=2)
+        mask = F.pad(attn_mask, (k.shape[2] - patches, 0), value=True)[:, None]
+        if bias is not None:
+            of_masked, bias = bias.split(sizes, dim=2)
+            mask = of_masked.where(mask, -torch.inf)
+        kernel_for_masks = "auto" if self.kernel == "flash" else self.kernel
+        first = fused_attention(masked, k, v, mask, kernel_for_masks, self.failed_kernels)
+        rest = fused_attention(free, k, v, bias, self.kernel, self.failed_kernels)
+        return torch.cat([first, rest], dim=1)
 
     def _split_heads(
         self, q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None
@@ -115,12 +149,12 @@ class Attention(nn.Module):
         q, k = self.q_norm(q), self.k_norm(k)
         return (q, k, v) if rope is None else (rotate(q, rope), rotate(k, rope), v)
 
-    def _bias(self, q: Tensor, grid: Size) -> Tensor | None:
+    def _bias(self, q: Tensor, k: Tensor, grid: Size) -> Tensor | None:
         """Return the relative position bias: each query times its offset's embedding."""
         if self.rel_pos is None:
             return None
         table = resize_offsets(self.rel_pos, self.grid, grid) * q.shape[-1] ** -0.5
-        rows = offset_rows(grid, self.prefix_tokens, q.device)[: q.shape[2]]
+        rows = offset_rows(grid, k.shape[2] - grid[0] * grid[1], q.device)[: q.shape[2]]
         return torch.einsum("bhqd,qkd->bhqk", q, F.embedding(rows, table))
 
 

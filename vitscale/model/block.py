@@ -73,6 +73,7 @@ class Block(Unit):
         queries: int | None = None,
         grid: Size | None = None,  # the patches' rows and columns, if they aren't the model's
         rope: Tensor | None = None,  # (tokens, head width), or one such for each sample
+        attn_mask: Tensor | None = None,  # (batch, n, patches), as `Attention.attend` takes it
         token_noise: Tensor | None = None,  # dropout's draws, from `draw_noise`
         channel_noise: Tensor | None = None,
     ) -> Tensor:
@@ -83,7 +84,8 @@ class Block(Unit):
             )
         kept = {"attn_kept": attn_kept, "mlp_kept": mlp_kept}
         noise = {"token_noise": token_noise, "channel_noise": channel_noise}
-        return self.run(x, **kept, queries=queries, grid=grid, rope=rope, **noise)
+        attention = {"queries": queries, "grid": grid, "rope": rope, "attn_mask": attn_mask}
+        return self.run(x, **kept, **attention, **noise)
 
     @property
     def drops(self) -> bool:
@@ -110,6 +112,7 @@ class Block(Unit):
         queries: int | None,
         grid: Size | None,
         rope: Tensor | None,
+        attn_mask: Tensor | None,
         token_noise: Tensor | None,
         channel_noise: Tensor | None,
     ) -> Tensor:
@@ -123,14 +126,17 @@ class Block(Unit):
         folded_ls1 = _foldable(self.ls1, self.attn, Attention, "proj")
         folded_ls2 = _foldable(self.ls2, self.mlp, Mlp, "fc2")
         if attn_kept is None and mlp_kept is None and queries is None and self._may_fuse_norms(x):
-            return self._run_with_fused_norms(x, grid, rope, folded_ls1, folded_ls2, noises)
+            return self._run_with_fused_norms(
+                x, grid, rope, attn_mask, folded_ls1, folded_ls2, noises
+            )
 
         # Each branch runs only on the samples that drop path keeps. `select` gathers their rows,
         # `weigh` rescales them, and `spread` scatters them back. Without drop path, all do nothing.
         def branches(x: Tensor) -> tuple[Tensor, Tensor]:
             kept_rope = rope if rope is None or rope.ndim == 2 else select(rope, attn_kept)
+            kept_mask = None if attn_mask is None else select(attn_mask, attn_kept)
             attended = self._attention_branch(
-                select(x, attn_kept), queries, grid, kept_rope, folded_ls1
+                select(x, attn_kept), queries, grid, kept_rope, kept_mask, folded_ls1
             )
             attended = _scaled(dropped(self.drop, attended, after_attention), self.ls1, folded_ls1)
             attended = weigh(attended, attn_kept, x.dtype)
@@ -151,6 +157,7 @@ class Block(Unit):
         x: Tensor,
         grid: Size | None,
         rope: Tensor | None,
+        attn_mask: Tensor | None,
         folded_ls1: LayerScale | None,
         folded_ls2: LayerScale | None,
         noises: list[Noise | None],
@@ -170,7 +177,7 @@ class Block(Unit):
         after_attention, in_mlp, after_mlp = noises
         shift = movable_bias(self.attn.proj, self.ls1)
         x, normed = add_and_norm(x, None, self.norm1, shift)
-        attended = self.attn.attend(*self._project(normed, None, rope), grid, rope)
+        attended = self.attn.attend(*self._project(normed, None, rope), grid, rope, attn_mask)
         attended = _linear_before(folded_ls1, self.attn.proj, attended, with_bias=shift is None)
         attended = _scaled(dropped(self.drop, attended, after_attention), self.ls1, folded_ls1)
 
@@ -189,18 +196,21 @@ class Block(Unit):
         queries: int | None,
         grid: Size | None,
         rope: Tensor | None,
+        attn_mask: Tensor | None,
         folded: LayerScale | None,
     ) -> Tensor:
         if not is_plain(self.attn, Attention):
             options: dict[str, Any] = {"grid": grid} if self.has_relative_positions else {}
             options |= {} if rope is None else {"rope": rope}
+            options |= {} if attn_mask is None else {"attn_mask": attn_mask}
             return self.attn(self.norm1(x), **options)[:, :queries]
 
         def project(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             return self._project(self.norm1(x), queries, rope)
 
         q, k, v = self._recomputed_at(("cheap", "mlp"), project, x, save_matmuls=True)
-        return _linear_before(folded, self.attn.proj, self.attn.attend(q, k, v, grid, rope))
+        attended = self.attn.attend(q, k, v, grid, rope, attn_mask)
+        return _linear_before(folded, self.attn.proj, attended)
 
     def _mlp_branch(self, x: Tensor, folded: LayerScale | None, noise: Noise | None) -> Tensor:
         if not is_plain(self.mlp, Mlp):
@@ -268,7 +278,7 @@ class Block(Unit):
             return region(x)
         # The compiler would recompute a region's output too, unless it is told to keep matmuls.
         needs_policy = save_matmuls and torch.compiler.is_compiling()
-        policy: Any = {"context_fn": _save_matmuls} if needs_policy else {}
+        policy: Any = {"context_fn": matmuls_saved} if needs_policy else {}
         # The generator's state is saved only for a user's layer, such as LoRA's dropout.
         uses_torch_rng = False if torch.compiler.is_compiling() else self.uses_torch_rng
         if uses_torch_rng is None:
@@ -278,7 +288,8 @@ class Block(Unit):
         )
 
 
-def _save_matmuls() -> tuple[Any, Any]:
+def matmuls_saved() -> tuple[Any, Any]:
+    """Return the policy under which a compiled region recomputes everything but its matmuls."""
     aten = torch.ops.aten
     return create_selective_checkpoint_contexts(
         [aten.addmm.default, aten.mm.default, aten.bmm.default, aten._scaled_mm.default]

@@ -49,6 +49,12 @@ def rope_table(config: ModelConfig, key: RandomKey | None, device: torch.device)
     return upload(table.reshape(config.tokens, -1), device)
 
 
+def with_unrotated_rows(rope: Tensor, count: int) -> Tensor:
+    """Extend a table (tokens, head width) for `count` tokens in front, whose angles are 0."""
+    cos, sin = rope.chunk(2, dim=1)
+    return torch.cat([F.pad(cos, (0, 0, count, 0), value=1), F.pad(sin, (0, 0, count, 0))], dim=1)
+
+
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
     """Apply RoPE in fp32 to (batch, heads, tokens, head width).
 

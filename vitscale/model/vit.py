@@ -14,7 +14,7 @@ from vitscale.config.model import Size
 from vitscale.model.block import Block
 from vitscale.model.drop_path import Kept, choose_kept
 from vitscale.model.dropout import Dropout, Noise, draw_noise, dropped
-from vitscale.model.heads.base import new_head
+from vitscale.model.heads.base import ExtraTokens, new_head
 from vitscale.model.network import Network, Output, count_hooks, initialise_layers, is_plain
 from vitscale.model.patches import PatchEmbedding, choose_visible, take_patches
 from vitscale.model.pooling import AttentionPool
@@ -25,6 +25,7 @@ from vitscale.model.positions import (
     rope_table,
     sincos_on,
     sincos_positions,
+    with_unrotated_rows,
 )
 from vitscale.rng import RandomKey, fresh_key, lent_key, upload
 
@@ -126,7 +127,18 @@ class VisionTransformer(Network):
         return [maps[block] for block in wanted]
 
     def maps_for_head(self, images: Tensor, key: RandomKey | None = None) -> list[Tensor]:
+        if extra := self.head.extra_tokens():
+            return self.run_with_tokens(images, extra, key)
         return self.feature_maps(images, self.head.blocks, self.head.norm, key)
+
+    def run_with_tokens(
+        self, images: Tensor, extra: ExtraTokens, key: RandomKey | None = None
+    ) -> list[Tensor]:
+        """Return the patches' map and the extra tokens (batch, count, width), after the norm."""
+        config, key = self.config_for(images), self._key_for(images, key)
+        for tokens, _ in self._run_blocks(images, config, key, extra=extra):
+            x = tokens
+        return self._map_and_extra_tokens(x, config)
 
     def attention_maps(self, images: Tensor) -> Iterator[Tensor]:
         """Yield each block's attention weights (batch, heads, queries, keys)."""
@@ -159,6 +171,7 @@ class VisionTransformer(Network):
         corrupt: Callable[[Tensor], Tensor] | None = None,
         class_token_only: bool = False,
         drop_path: bool = True,
+        extra: ExtraTokens | None = None,
     ) -> Iterator[tuple[Tensor, dict[str, Any]]]:
         """Yield the embedded tokens and then each block's output, with `_position_options`."""
         x, noises = self._enter(self._embed(images, config.grid, visible, corrupt), key)
@@ -166,11 +179,42 @@ class VisionTransformer(Network):
         kept = self._choose_kept(x, key) if drop_path else [None] * (2 * len(self.blocks))
         last = len(self.blocks) - 1
         yield x, positions
+        joins_at = len(self.blocks) - (extra.blocks if extra else 0)
         for i, block in enumerate(self.blocks):
+            if extra and i == joins_at:
+                x, positions, noises = self._join(extra.tokens, x, positions, noises, key)
+            masking = {}
+            if extra and extra.before_block and i >= joins_at:
+                masking["attn_mask"] = extra.before_block(self._map_and_extra_tokens(x, config))
             draws = {"attn_kept": kept[2 * i], "mlp_kept": kept[2 * i + 1], **noises[i]}
             queries = 1 if class_token_only and i == last else None
-            x = block(x, queries=queries, **draws, **positions)
+            x = block(x, queries=queries, **draws, **positions, **masking)
             yield x, positions
+
+    def _join(
+        self,
+        tokens: Tensor,
+        x: Tensor,
+        positions: dict[str, Any],
+        noises: list[dict[str, Tensor]],
+        key: RandomKey | None,
+    ) -> tuple[Tensor, dict[str, Any], list[dict[str, Tensor]]]:
+        """Put extra tokens in front of `x`, and extend RoPE's table and dropout's draws to them."""
+        tokens = tokens.to(x.dtype).expand(x.shape[0], -1, -1)
+        if "rope" in positions:
+            positions = positions | {
+                "rope": with_unrotated_rows(positions["rope"], tokens.shape[1])
+            }
+        if noises[0]:
+            in_front, _ = draw_noise(key and key.fork("extra tokens"), tokens, [1])
+            token_noise = torch.cat([in_front, noises[0]["token_noise"]], dim=1)
+            noises = [noise | {"token_noise": token_noise} for noise in noises]
+        return torch.cat([tokens, x], dim=1), positions, noises
+
+    def _map_and_extra_tokens(self, x: Tensor, config: ModelConfig) -> list[Tensor]:
+        sizes = [x.shape[1] - config.tokens, config.prefix_tokens, config.patches]
+        extra, _, patches = self.fc_norm(self.norm(x)).split(sizes, dim=1)
+        return [patches.transpose(1, 2).unflatten(2, config.grid), extra]
 
     def _embed(
         self,

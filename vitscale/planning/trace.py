@@ -227,6 +227,8 @@ class _Tracer:
         plain = {name: value for name, value in options.items() if not isinstance(value, Kept)}
         if (rope := plain.get("rope")) is not None:
             plain["rope"] = (_SAMPLES,) * (rope.ndim - 2) + rope.shape[-2:]
+        if (attn_mask := plain.get("attn_mask")) is not None:
+            plain["attn_mask"] = _SAMPLES, *attn_mask.shape[1:]
         kept = 0
         if drops:
             kept = _MOST_KEPT if keep >= 0.5 else _FEW_KEPT
@@ -338,6 +340,8 @@ class _Inputs(NamedTuple):
         options = dict(self.options)
         if options.get("rope"):  # Only the table's shape was stored.
             options["rope"] = torch.empty(options["rope"])
+        if options.get("attn_mask"):
+            options["attn_mask"] = torch.empty(options["attn_mask"], dtype=torch.bool)
         for name in ("attn_kept", "mlp_kept") if self.kept else ():
             rows, slots = (torch.empty(n, dtype=torch.int64) for n in (self.kept, _SAMPLES))
             options[name] = Kept(rows, torch.empty(self.kept), slots)
@@ -405,7 +409,7 @@ class _Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         output, name = op(*args, **(kwargs or {})), op.overloadpacket
-        if self._is_paused:
+        if self._is_paused or "backward" in name.__name__:  # Gradients are counted below.
             return output
         if "scaled_dot_product" in name.__name__:
             forward, operands = sdpa_flop_count(*(t.shape for t in args[:3])), args[:2]

@@ -1,7 +1,7 @@
 """The interface of a head that takes the classifier's place, such as a decoder of masks."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -11,6 +11,16 @@ from vitscale.config.plugins import Plugin, find
 from vitscale.data.sample import Geometry
 from vitscale.errors import UserError
 from vitscale.model.network import Compilable
+
+
+class ExtraTokens(NamedTuple):
+    """A head's own tokens, which go through a ViT's last blocks together with the image's."""
+
+    tokens: Tensor  # (count, width)
+    blocks: int  # They join for this many blocks.
+    # Before each of those blocks, it gets the patches' map and the extra tokens as a head would.
+    # It may return (batch, count, patches), with True for the patches that a token may attend to.
+    before_block: Callable[[list[Tensor]], Tensor | None] | None = None
 
 
 class Head(Compilable, Plugin):
@@ -31,6 +41,14 @@ class Head(Compilable, Plugin):
     def forward(self, maps: list[Tensor], size: Size) -> Any:
         """Compute the output from maps (batch, width, rows, columns) of images of this size."""
         raise NotImplementedError
+
+    def extra_tokens(self) -> ExtraTokens | None:
+        """Return the tokens that join a ViT's last blocks, if the head has any.
+
+        `forward` then gets the last block's map and these tokens (batch, count, width), both after
+        the final norm.
+        """
+        return None
 
     def predict(self, outputs: Any, geometries: Sequence[Geometry]) -> list[Any]:
         """Turn a batch's outputs into a result for each image, which JSON must be able to hold.
