@@ -131,6 +131,32 @@ class SetrSettings(SegmentationHeadSettings):
     """Train auxiliary heads on earlier blocks too."""
 
 
+class EomtHeadSettings(SegmentationHeadSettings):
+    queries: Annotated[int, Field(ge=1, le=4096)] = 100
+    """Learned queries. Each finds at most one class in a crop."""
+    query_blocks: PositiveInt | None = None
+    """The last blocks, which the queries go through. Unset: 3 of 12, 4 of 24, 5 of 32 or 40."""
+    upscalings: Annotated[int, Field(ge=1, le=5)] | None = None
+    """How often the patches' grid is doubled. Unset: until a cell is about 4 pixels wide."""
+
+
+class EomtSettings(Section):
+    mask_fading: Annotated[tuple[Probability, Probability], Commas] = (1 / 6, 5 / 6)
+    """When masked attention starts to fade and is gone, as fractions of the run. 0,0: no masks."""
+    backbone_warmup: Annotated[tuple[Probability, Probability], Commas] = (0.0128, 0.0383)
+    """When the backbone's learning rate leaves 0 and is full, as fractions of the run."""
+    points_across: Annotated[int, Field(ge=2, le=512)] | None = None
+    """Masks are compared at this many points squared. Unset: 112, or the image's side if less."""
+    class_weight: NonNegativeFloat = 2.0
+    """Weight of the queries' cross-entropy, in the matching and in the loss."""
+    mask_weight: NonNegativeFloat = 5.0
+    """Weight of the masks' binary cross-entropy."""
+    dice_weight: NonNegativeFloat = 5.0
+    """Weight of the masks' Dice loss."""
+    no_object_weight: Fraction = 0.1
+    """An unmatched query's weight in the cross-entropy, where a matched one has 1."""
+
+
 class AdamWSettings(Section):
     betas: Annotated[tuple[Rate, Rate], Commas] = (0.9, 0.999)
     """The decays of the gradients' first and second moments."""
@@ -178,12 +204,14 @@ BUILT_IN: dict[str, dict[str, BuiltIn]] = {
         "distill": BuiltIn("objectives.distill:Distillation", DistillSettings),
         "dino": BuiltIn("objectives.dino:Dino", DinoSettings),
         "segment": BuiltIn("objectives.segment:Segment", SegmentSettings),
+        "eomt": BuiltIn("objectives.eomt:Eomt", EomtSettings),
     },
     "model.head": {
         "segment_linear": BuiltIn("model.heads.segmentation:LinearHead", SegmentationHeadSettings),
         "setr_naive": BuiltIn("model.heads.setr:Naive", SetrSettings),
         "setr_pup": BuiltIn("model.heads.setr:ProgressiveUpsampling", SetrSettings),
         "setr_mla": BuiltIn("model.heads.setr:MultiLevelAggregation", SetrSettings),
+        "eomt": BuiltIn("model.heads.eomt:EomtHead", EomtHeadSettings),
     },
     "optim.name": {
         "adamw": BuiltIn("optim.adamw:AdamW", AdamWSettings),

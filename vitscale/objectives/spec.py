@@ -60,6 +60,8 @@ class Spec:
     """A function that fingerprints the files that the objective reads. A resume checks them."""
     taught_by: Sequence[Origin] = ()
     """The origins of the objective's teachers, for the trained model's card."""
+    note: str = ""
+    """What a user should know to read the run's scores. It is logged at the start."""
 
     @property
     def data_has_classes(self) -> bool:

@@ -25,7 +25,7 @@ from vitscale.engine.world import World, device_type, join_world
 from vitscale.errors import UserError, explaining_failures
 from vitscale.evaluation.inference import open_loaders
 from vitscale.objectives import Objective, create_objective
-from vitscale.objectives.spec import views_of
+from vitscale.objectives.spec import spec_of, views_of
 from vitscale.planning.trace import run_flops
 from vitscale.runtime.launcher import in_a_batch_job, no_usable_gpu, placement, refuse_idle_tasks
 from vitscale.runtime.processes import command_began, listening, one_command
@@ -191,6 +191,8 @@ def _claim_folder(spec: RunSpec, world: World, stack: ExitStack) -> tuple[RunFol
     lock = RunLock(folder.lock)
     world.on_first(lambda: stack.enter_context(lock))
     log.info("Run folder: %s", folder.path)
+    if note := spec_of(spec.config).note:
+        log.info(note)
 
     seen = world.on_all(lambda: (folder.lock.is_dir(), len(spec.train), len(spec.val or ())))
     for rank, (sees_folder, *samples) in enumerate(seen):

@@ -40,6 +40,7 @@ from vitscale.weights.sources import (
 )
 from vitscale.weights.state_dicts import dropped_note, read_state_dict
 from vitscale.weights.timm import Timm, preprocessing_of, timm_lacks
+from vitscale.weights.transformers_eomt import EOMT_FAMILIES
 from vitscale.weights.transformers_families import (
     CLIP,
     FAMILIES,
@@ -85,6 +86,7 @@ class Transformers(WeightFormat):
 
 # Reading.
 
+_READ = *FAMILIES, *EOMT_FAMILIES
 _FILTERS = {2: "bilinear", 3: "bicubic"}  # The keys are Pillow's filter numbers.
 _MAE_PROCESSOR = {
     f"image_{field}": list(value) for field, value in NORMALISATIONS["imagenet"].items()
@@ -96,7 +98,7 @@ def _open_folder(
 ) -> Source:
     """Open a transformers model. `full_config` is its config.json, with any text tower's part."""
     kind = full_config["model_type"]
-    family = next((known for known in FAMILIES if kind in known.model_types), None)
+    family = next((known for known in _READ if kind in known.model_types), None)
     naflex = ", for images of any size (NaFlex)" if kind.startswith("siglip2") else ""
     refuse_features(name, {f"the model type {kind}{naflex}": not family})
     assert family
@@ -201,7 +203,7 @@ def _with_defaults(processor: dict[str, Any], family: Family) -> dict[str, Any]:
     kind = processor.get("image_processor_type") or processor.get("feature_extractor_type")
     if kind is None:
         return family.processor | processor
-    owners = {"Bit": CLIP, "CLIP": CLIP, "DINOv3": DINOv3, "Siglip": SigLIP}
+    owners = {"Bit": CLIP, "CLIP": CLIP, "DINOv3": DINOv3, "Eomt": DINOv3, "Siglip": SigLIP}
     owner = next((owners[prefix] for prefix in owners if kind.startswith(prefix)), ViT)
     return owner.processor | processor | {"image_processor_type": kind}
 

@@ -16,7 +16,7 @@ from vitscale.data.io.paths import StoragePath
 from vitscale.data.io.text import as_text, composed
 from vitscale.data.labels.classes import as_number
 from vitscale.data.labels.file_formats import format_of, json_rows, parquet_rows
-from vitscale.errors import UserError, missing_extra
+from vitscale.errors import UserError
 
 _SEPARATORS = "\t;,|"
 _SAMPLED_CHARACTERS = 2**16
@@ -243,10 +243,7 @@ def _which(question: str, role: str) -> Unclear:
 
 def read_devkit(path: StoragePath) -> tuple[list[str], list[str]]:
     """Return each image's name and WordNet id. Only meta.mat says what the devkit's ids mean."""
-    try:
-        from scipy.io import loadmat
-    except ImportError as error:
-        raise missing_extra(f"Reading {path}", "devkit", "scipy") from error
+    from scipy.io import loadmat  # It is slow to import.
 
     archive = io.BytesIO(path.content())
     try:
