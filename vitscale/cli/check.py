@@ -17,16 +17,17 @@ from vitscale.store.json_files import as_json
 from vitscale.training.configuration import run_config
 
 if TYPE_CHECKING:
-    from vitscale.data.sets.check import Report, SetReport
+    from vitscale.data.sets.check import MaskReport, Report, SetReport
 
-_PROBLEMS_SHOWN = 200
+_PROBLEMS_SHOWN, _CLASSES_SHOWN = 200, 40
+_FOR_MASKS = {"objective.name": "segment", "model.head": "segment_linear"}
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
     add("shards", nargs="*", metavar="SHARDS", help="As for --data.train.")
     add("--decode", action="store_true", help="Decode every image, instead of 1,000.")
-    add("--contact_sheet", type=Path, metavar="FILE", help="Draw 48 labelled samples into it.")
+    add("--contact_sheet", type=Path, metavar="FILE", help="Draw 48 samples with labels or masks.")
     add("--unlabelled", action="store_true", help="Don't ask for labels.")
     add("--ranks", type=positive, default=1, metavar="N", help="The run's ranks. Default: 1.")
     add("--json", action="store_true", help="Print one JSON object.")
@@ -40,8 +41,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         parser.error("give the shards to check")
 
     with redirect_stdout(sys.stderr):  # This keeps progress out of the report.
-        has_run_flags = any(not name.startswith("data.") and flags[name] for name in flags)
-        report = _check(config, options, has_run_flags)
+        report = _check(config, options, flags)
     if options.json:
         print(as_json(_as_object(report)))
     else:
@@ -50,22 +50,34 @@ def run(parser: Parser, args: Sequence[str]) -> None:
         sys.exit(UserError.exit_status)
 
 
-def _check(config: Config, options: Namespace, has_run_flags: bool) -> "Report":
+def _check(config: Config, options: Namespace, flags: dict[str, Any]) -> "Report":
     from vitscale.data.problems import Problem
     from vitscale.data.sets.check import Report, check, write_contact_sheet
-    from vitscale.data.sets.opening import open_sets
+    from vitscale.data.sets.opening import has_only_masks, open_sets
+    from vitscale.data.sources.finding_masks import names_masks
     from vitscale.objectives.spec import spec_of
 
     prepare_outputs(config, options.overwrite, options.contact_sheet)
+    has_run_flags = any(not name.startswith("data.") and flags[name] for name in flags)
+    may_segment = not (has_run_flags or options.unlabelled)
+
+    def to_segment() -> Config:
+        """Return the run that masks are checked for, when the flags describe no run."""
+        return run_config(flags | _FOR_MASKS, demo=False)
+
     try:
+        config = to_segment() if may_segment and names_masks(config.data) else config
+        train, val = open_sets(config.data, strict=False, fields=spec_of(config).fields)
+        if may_segment and has_only_masks(train):
+            config = to_segment()
+            train, val = open_sets(config.data, strict=False, fields=spec_of(config).fields)
         needs = spec_of(config)
-        train, val = open_sets(config.data, strict=False, fields=needs.fields)
         is_labelled = bool(needs.needs_labels) and not options.unlabelled
         report = check(config, train, val, options.decode, is_labelled)
     except UserError as error:
         return Report(problems=[Problem(str(error))])
     if options.contact_sheet and len(train):
-        write_contact_sheet(train, options.contact_sheet)
+        write_contact_sheet(report.with_masks or train, options.contact_sheet)
     if not report.training_would_start:
         return report
     if not has_run_flags and len(train) < config.train.batch_size:
@@ -88,7 +100,7 @@ def _as_object(report: "Report") -> dict[str, Any]:
             "height": found.pictures.height and found.pictures.height._asdict(),
             "undecodable": len(found.pictures.undecodable),
         }
-        return vars(found) | {"pictures": pictures}
+        return vars(found) | {"pictures": pictures, "masks": found.masks and vars(found.masks)}
 
     return {
         "training_would_start": report.training_would_start,
@@ -139,3 +151,21 @@ def _show_set(title: str, found: "SetReport") -> None:
             lines[f"  {side}"] = f"{spread.min:,} to {spread.max:,}, median {spread.median:,}"
     for name, text in lines.items():
         print(f"{name:12}{text}")
+    if found.masks:
+        _show_masks(found.masks)
+
+
+def _show_masks(masks: "MaskReport") -> None:
+    print(f"{'  masks':12}{masks.scanned:,} scanned. Each class's share of the pixels:")
+    rows, half = masks.classes, _CLASSES_SHOWN // 2
+    if hidden := len(rows[_CLASSES_SHOWN:]):
+        rows = sorted(rows, key=lambda row: -row["fraction"])
+        rows = rows[:half] + rows[-half:]
+    for row in rows:
+        name = "" if row["name"] == str(row["id"]) else row["name"]
+        print(f"{row['fraction']:19.3%}  {row['id']} {name}".rstrip())
+    print(f"{masks.ignored:19.3%}  ignored")
+    if hidden:
+        print(
+            f"{'':12}These are the commonest and the rarest. --json has the other {hidden:,} too."
+        )

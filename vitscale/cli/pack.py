@@ -17,6 +17,9 @@ _DATA_SETTINGS = (
     "image_field",
     "classes",
     "task",
+    "ignore_index",
+    "mask_format",
+    "masks_drawn_on",
     "check_manifest",
 )
 
@@ -55,7 +58,9 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     for folder, manifest in packed.items():
         images, shards = sum(manifest.shards.values()), len(manifest.shards)
         packed_what = _counted(images, "image", "images")
-        if manifest.classes and manifest.task != "regression":
+        if manifest.masks:
+            packed_what += f" with masks of {_counted(len(manifest.masks.ids), 'class', 'classes')}"
+        elif manifest.classes and manifest.task != "regression":
             packed_what += f" of {_counted(len(manifest.classes), 'class', 'classes')}"
         print(f"Packed {packed_what} into {_counted(shards, 'shard', 'shards')} in {folder}")
 

@@ -47,7 +47,9 @@ def json_rows(text: str) -> Iterator[list[str]]:
             raise
         content = [parse_json(line.encode()) for line in text.split("\n") if line.strip()]
     if isinstance(content, dict) and {"images", "annotations"} <= content.keys():
-        raise ValueError("it holds COCO-style annotations")
+        raise ValueError(
+            "it holds COCO-style annotations, which a recipe such as segment/linear reads"
+        )
     if isinstance(content, dict):
         content = [{"image": image, "label": label} for image, label in content.items()]
     content = [{"image": item} if isinstance(item, str) else item for item in content]

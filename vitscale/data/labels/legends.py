@@ -7,6 +7,7 @@ from typing import NamedTuple
 from vitscale.config import DataConfig, ModelConfig
 
 USUALLY_IGNORED = 255
+BACKGROUND = "background"  # It names what no object of a COCO file covers.
 MAX_ID = 2**16 - 1
 _NO_CLASS = re.compile(r"(?i)void|ignor|unlabel|unknown|border|boundar|no.?data|don.?t.?care")
 

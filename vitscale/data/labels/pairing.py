@@ -16,7 +16,8 @@ _OF_MASKS = (
 )
 _OF_IMAGES = "images?|imgs?|jpegimages|photos?|rgb|sat|leftimg8bit"
 _WORD = f"(?:{_OF_MASKS}|{_OF_IMAGES})"
-_AFFIXES = re.compile(rf"^(?:{_WORD}(?:[-_. ]+|(?=\d)|$))+|(?:[-_. ]+(?:{_WORD}|l|m|p|dir))+$")
+_AFFIXES = re.compile(rf"^(?:{_WORD}(?:[-_. ]+|(?=\d)|$))+|(?:[-_. ]+(?:{_WORD}|dir))+$")
+_LETTER = re.compile(r"[-_][lmp]$")  # CamVid's masks end in _L, but so may an image's name.
 _MARKED = re.compile(rf"^(?:{_OF_MASKS})(?:[-_. \d]|$)|[-_. ](?:{_OF_MASKS})$")
 _SPLITS = {"training": "train", "validation": "val", "valid": "val", "testing": "test"}
 
@@ -78,7 +79,10 @@ def pair(
     agree as far as both paths have any. `ending` is cut from the masks' names first.
     """
     cut = [mask[: -len(ending)].rstrip("-_. ") for mask in masks] if ending else masks
-    names = list(map(_parsed, cut))
+    keys = {_parsed(path).key for _, path in images}
+    names = [
+        n if n.key in keys else n._replace(key=_LETTER.sub("", n.key)) for n in map(_parsed, cut)
+    ]
     whole, tails = defaultdict(list), defaultdict(list)
     for number, (folders, key) in enumerate(names):
         whole[folders, key].append(number)

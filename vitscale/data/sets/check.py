@@ -6,16 +6,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import starmap
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from vitscale.config import Config
-from vitscale.data.io.images import Undecodable, decode, open_image
+from vitscale.data.io.images import Undecodable, decode, open_image, size_and_orientation
+from vitscale.data.labels.mask_files import BadMask
+from vitscale.data.labels.masks import Mask
+from vitscale.data.labels.overlays import overlay, palette
 from vitscale.data.problems import Problem, any_fatal
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.label_checks import odd_classes, too_few, unshuffled_runs
+from vitscale.data.sets.mask_classes import match_mask_sets, pixels_by_class, too_few_classes
 from vitscale.data.sets.matching import match_sets
 from vitscale.data.sets.opening import data_notes
 from vitscale.data.sets.subsets import training_subset
@@ -81,6 +85,13 @@ IMAGES_TRIED = 1000
 
 
 @dataclass(frozen=True)
+class MaskReport:
+    scanned: int
+    classes: list[dict[str, Any]]  # Each has its name, its id and its fraction of all pixels.
+    ignored: float
+
+
+@dataclass(frozen=True)
 class SetReport:
     samples: int = 0
     shards: int = 0
@@ -89,6 +100,7 @@ class SetReport:
     class_counts: dict[str, int] = field(
         default_factory=dict
     )  # It has only the classes that occur.
+    masks: MaskReport | None = None
     fields: dict[str, int] = field(default_factory=dict)
     pictures: Pictures | None = None
 
@@ -101,6 +113,7 @@ class Report:
     task: str | None = None
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    with_masks: Dataset | None = None  # This is the training set, once its masks have classes.
 
     @property
     def training_would_start(self) -> bool:
@@ -112,7 +125,10 @@ def check(
 ) -> Report:
     problems = train.problems + (val.problems if val is not None else [])
     classes, notes = 0, data_notes(train, val)
-    if labelled:
+    if train.masks and not any_fatal(problems):
+        train, val, legend, found = match_mask_sets(train, val, config.model, thorough=decode_all)
+        problems, classes = problems + (found or too_few_classes(train)), legend.classes
+    elif labelled:
         train, val, classes, label_problems = match_sets(train, val, config.model.num_classes)
         problems += label_problems
         if not any_fatal(problems):
@@ -136,9 +152,8 @@ def check(
     if 0 < len(train_report.class_counts) < classes:
         empty = classes - len(train_report.class_counts)
         notes.append(f"{empty:,} of the {classes:,} classes have no sample to train on.")
-    return Report(
-        train_report, val_report, classes, train.task if labelled else None, problems, notes
-    )
+    task, with_masks = train.task if labelled else None, train if train.mask_scan else None
+    return Report(train_report, val_report, classes, task, problems, notes, with_masks)
 
 
 def _describe(samples: Dataset, labelled: bool, limit: int | None) -> SetReport:
@@ -149,26 +164,45 @@ def _describe(samples: Dataset, labelled: bool, limit: int | None) -> SetReport:
         samples=len(samples),
         image_bytes=0 if samples.sizes is None else int(samples.sizes.sum(dtype=np.int64)),
         class_counts={samples.classes.name(n): count for n, count in enumerate(counts) if count},
+        masks=_describe_masks(samples),
         pictures=survey_pictures(samples, limit) if len(samples) else None,
     )
+
+
+def _describe_masks(samples: Dataset) -> MaskReport | None:
+    if not (samples.mask_scan and (mask := samples.spec.mask_field)):
+        return None
+    pixels, legend = pixels_by_class(samples), mask.legend
+    *fractions, ignored = (pixels / max(1, pixels.sum())).tolist()
+    rows = zip(legend.names or map(str, legend.ids), legend.ids, fractions, strict=True)
+    classes = [{"name": name, "id": value, "fraction": part} for name, value, part in rows]
+    return MaskReport(samples.mask_scan.scanned, classes, ignored)
 
 
 # The contact sheet, which shows at a glance whether images and labels belong together.
 
 _COLUMNS, _ROWS = 8, 6
 _SIDE, _CAPTION, _GAP = 160, 34, 6
+_KEY_HEIGHT, _MOST_KEYED = 20, 256  # Under the images is a key to the colours of masks.
 
 
 def write_contact_sheet(samples: Dataset, path: Path) -> None:
-    """Draw a fixed choice of samples with their labels, sorted by class."""
+    """Draw a fixed choice of samples with their labels or masks, sorted by class."""
     chosen = random.Random(0).sample(range(len(samples)), min(len(samples), _COLUMNS * _ROWS))
     chosen.sort(key=lambda sample: (samples.label(sample), sample))
     width, height = _SIDE + _GAP, _SIDE + _CAPTION + _GAP
     rows = -(-len(chosen) // _COLUMNS)
-    sheet = Image.new("RGB", (_GAP + _COLUMNS * width, _GAP + rows * height), "white")
+    mask = samples.spec.mask_field if samples.mask_scan else None
+    keys = _keys(mask) if mask else []
+    bottom = _GAP + rows * height
+    size = _GAP + _COLUMNS * width, bottom + -(-len(keys) // _COLUMNS) * _KEY_HEIGHT
+    sheet = Image.new("RGB", size, "white")
     for index, sample in enumerate(chosen):
         row, column = divmod(index, _COLUMNS)
         sheet.paste(_cell(samples, sample), (_GAP + column * width, _GAP + row * height))
+    for number, key in enumerate(keys):
+        row, column = divmod(number, _COLUMNS)
+        sheet.paste(key, (_GAP + column * width, bottom + row * _KEY_HEIGHT))
     try:
         with staged(path) as draft:
             sheet.save(draft, Image.registered_extensions()[path.suffix.lower()])
@@ -182,11 +216,33 @@ def _cell(samples: Dataset, sample: int) -> Image.Image:
     try:
         picture = decode(samples.read(sample))
         size = [max(1, _SIDE * side // max(picture.size)) for side in picture.size]
-        cell.paste(ImageOps.pad(picture.resize(size), (_SIDE, _SIDE), color="lightgrey"))
+        small = _with_mask(picture.resize(size), samples, sample)
+        cell.paste(ImageOps.pad(small, (_SIDE, _SIDE), color="lightgrey"))
     except Undecodable:
         pen.text((_GAP, _SIDE // 2), "can't be decoded", "red")
-    name = samples.label_text(sample) or "no label"
+    except BadMask:
+        pen.text((_GAP, _SIDE // 2), "its mask can't be used", "red")
+    name = "" if samples.masks else samples.label_text(sample) or "no label"
     pen.text((0, _SIDE + 2), name[:40], "black", ImageFont.load_default(14))
     key = samples.key(sample)[-28:].encode("ascii", "replace").decode()
     pen.text((0, _SIDE + 20), key, "grey", ImageFont.load_default(10))
     return cell
+
+
+def _with_mask(picture: Image.Image, samples: Dataset, sample: int) -> Image.Image:
+    if not (samples.masks and samples.mask_scan and (mask := samples.spec.mask_field)):
+        return picture
+    (read,) = samples.masks.request([sample])
+    upright = mask.upright(mask.decode(read()), *size_and_orientation(samples.read(sample)))
+    return overlay(picture, np.asarray(upright), palette(mask.classes, mask.legend.colours))
+
+
+def _keys(mask: Mask) -> list[Image.Image]:
+    """Draw each class's colour beside its id and name."""
+    legend, keys = mask.legend, []
+    for number, colour in enumerate(palette(mask.classes, legend.colours)[:_MOST_KEYED].tolist()):
+        keys.append(Image.new("RGB", (_SIDE, _KEY_HEIGHT), "white"))
+        pen, name = ImageDraw.Draw(keys[-1]), legend.names[number] if legend.names else ""
+        pen.rectangle((0, 2, 14, 16), tuple(colour))
+        pen.text((20, 2), f"{legend.ids[number]} {name}"[:40], "black", ImageFont.load_default(12))
+    return keys

@@ -14,6 +14,7 @@ from vitscale.config.run import Task
 from vitscale.data.io.images import Picture, Undecodable, at_white_level, decode
 from vitscale.data.labels.classes import ClassNumbers
 from vitscale.data.labels.kinds import LabelColumn, Labels, Values, WrittenLabels
+from vitscale.data.labels.mask_files import BadMask
 from vitscale.data.labels.masks import Mask
 from vitscale.data.problems import Problem
 from vitscale.data.sources.base import DataSource, Pending
@@ -231,7 +232,7 @@ class Dataset:
                 digest.update(image if isinstance(image, bytes) else decode(image).tobytes())
         for pending in self.request_fields(spread).values():
             for read in pending:
-                with suppress(Undecodable):
+                with suppress(Undecodable, BadMask):
                     digest.update(_as_bytes(read()))
         self.source.cancel_requests()
         return f"{len(self):,} samples ({digest.hexdigest()[:16]})"

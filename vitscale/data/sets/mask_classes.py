@@ -1,6 +1,7 @@
 """Finding the classes of a training set's masks, and matching any set's masks to classes."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ import numpy as np
 
 from vitscale.config import Config, DataConfig, ModelConfig
 from vitscale.data.labels.legend_tables import read_legend
-from vitscale.data.labels.legends import CONVENTIONS, MAX_ID, USUALLY_IGNORED, Legend
+from vitscale.data.labels.legends import BACKGROUND, CONVENTIONS, MAX_ID, USUALLY_IGNORED, Legend
 from vitscale.data.labels.mask_files import (
     UNKNOWN_TURN,
     Reading,
@@ -24,11 +25,12 @@ from vitscale.data.problems import Problem, refuse
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sources.mask_scan import Count, MaskScan, Value, scan_masks
 from vitscale.data.sources.mask_stores import MaskStore, PairedMasks
-from vitscale.errors import UserError, did_you_mean
+from vitscale.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _MOST_PROBLEMS, _MOST_SHOWN = 1000, 8
+_NAMED_AS = {"cityscapes": r"_gt(Fine|Coarse)_labelIds\.png$", "ade20k": r"ADE_[a-z]+_\d{8}\.png"}
 
 
 class MatchedMasks(NamedTuple):
@@ -66,13 +68,17 @@ def match_mask_sets(
     """Find the classes of `train`, and read both sets with them. `thorough` reads every sample."""
     data, stored = train.spec.data, _store(train).legend
     stated = _stated(train, model)
-    if earlier and earlier.ids and not (stated.ids or stated.colours):
-        are_the_same = stated.names == earlier.names if stated.names else keeps_earlier
-        stated = earlier if are_the_same else stated
-    count = model.num_classes or stated.classes
+    may_inherit = bool(earlier and earlier.ids and not (stated.ids or stated.colours))
+    if earlier and may_inherit and keeps_earlier and not stated.names:
+        stated = earlier
+    count = stated.classes or model.num_classes or 0
     scan = _scan(train, all_masks=not (count or stored), all_images=thorough)
     if scan.problems and not scan.values:
         refuse(_faulty(train, scan))
+    if earlier and may_inherit and stated.names == earlier.names != ():
+        known = {*earlier.ids, *data.ignore_index}
+        are_known = (v.as_id in known or f"{v.shown:06x}" in earlier.colours for v in scan.values)
+        stated = earlier if all(are_known) else stated
     legend = _found(train, scan, stated, count)
     if model.num_classes not in (None, legend.classes):
         raise UserError(
@@ -194,9 +200,14 @@ def _numbered(table: Legend, data: DataConfig) -> Legend:
 def _stated(train: Dataset, model: ModelConfig) -> Legend:
     """Join the model's settings, data.classes and data.mask_format. The earlier of these win."""
     data, flags, table = train.spec.data, Legend.of_model(model), _table(train) or Legend()
-    table = table.without_ignored(data.ignore_index) if table.ids else table
+    stored = _store(train).legend
+    if stored and stored.names[:1] == (BACKGROUND,) and table == Legend(names=table.names):
+        is_missing = set(table.names) <= set(stored.names[1:]) and 0 not in data.ignore_index
+        table = Legend(names=(BACKGROUND,) * bool(table.names and is_missing) + table.names)
+    if table.ids or (table.classes > len(flags.ids) and _numbered(table, data).ids == flags.ids):
+        table = _numbered(table, data)
     usual = CONVENTIONS.get(data.mask_format, Legend())
-    if flags.ids or table.ids:
+    if (flags.ids or table.ids) not in ((), usual.ids):
         usual = Legend(ignored=usual.ignored)
     layers = {"model.class_ids": flags.ids, "model.class_colours": flags.colours}
     layers |= {"data.classes": table.names, "data.mask_format": usual.ids}
@@ -226,6 +237,8 @@ def _found(train: Dataset, scan: MaskScan, stated: Legend, count: int) -> Legend
     elif reading == "colours":
         legend = _numbered(stated, data) if stated.colours else _of_colours(train, scan, stated)
     elif count:
+        if len(scan.values) > count + 1 and "unlisted" not in data.ignore_index:
+            _refuse_blends(train, scan, "ids")
         legend = _counted(scan, stated, count, data)
     else:
         legend = Legend(_ids_found(train, scan))
@@ -263,7 +276,11 @@ def _counted(scan: MaskScan, stated: Legend, count: int, data: DataConfig) -> Le
     everything = sorted({value.as_id for value in scan.values})
     found = [value for value in everything if value not in data.ignore_index]
     is_usual = data.ignore_index == DataConfig().ignore_index
-    if is_usual and len(everything) == count and (everything == [0, 255] or found[-1] >= count):
+    if (
+        is_usual
+        and len(everything) == count
+        and (everything == [0, 255] or max(found, default=0) >= count)
+    ):
         return stated._replace(ids=tuple(everything))
     if len(found) == count and found[0] >= 0 and found[-1] <= MAX_ID:
         return stated._replace(ids=tuple(found))
@@ -285,11 +302,13 @@ def _ids_found(train: Dataset, scan: MaskScan) -> tuple[int, ...]:
     firsts = {value.as_id: count.first_sample for value, count in reversed(scan.values.items())}
     everything = sorted(firsts)
     if data.mask_format == "auto":
-        if store.name(0).lower().endswith(("gtfine_labelids.png", "gtcoarse_labelids.png")):
-            raise UserError(
-                f"The mask {store.name(0)} is named as Cityscapes' are. For its 19 usual classes, "
-                "set --data.mask_format cityscapes. For a class of each id, set it to ids."
-            )
+        for name, pattern in _NAMED_AS.items():
+            if re.search(pattern, store.name(0), re.IGNORECASE) and 0 not in data.ignore_index:
+                raise UserError(
+                    f"The mask {store.name(0)} looks like one of a public set, in which some ids "
+                    f"are no classes. For its usual {CONVENTIONS[name].classes} classes, set "
+                    f"--data.mask_format {name}. For a class of each id, set it to ids."
+                )
         _refuse_blends(train, scan, "ids")
     ids = [value for value in everything if value not in data.ignore_index]
     if data.ignore_index == DataConfig().ignore_index and USUALLY_IGNORED in firsts:
@@ -423,7 +442,9 @@ def _matched(
         legend = _with_ignored_colours(legend, scan, data)
     turn, problems = _turn(samples, scan, usual_turn)
     field = replace(_field(samples), classes=classes, reading=reading, drawn_on=turn)
-    field = replace(field, legend=legend.ignoring(data.ignore_index))
+    is_255_a_class = own and USUALLY_IGNORED in own.ids  # It may be one that the model lacks.
+    ignored = [value for value in data.ignore_index if value != 255 or not is_255_a_class]
+    field = replace(field, legend=legend.ignoring(ignored))
     problems += _faulty(samples, scan) + _misread(samples, scan, field)
     for value, count in scan.values.items():
         if field.number_of(read := _as_read(value, reading)) is None:
@@ -435,28 +456,36 @@ def _matched(
 
 
 def _in_own_values(samples: Dataset, legend: Legend, own: Legend) -> Legend:
-    """Return the classes with the ids and colours that this set has for their names."""
-    ignored = legend._replace(ignored=(*legend.ignored, *own.ignored))
-    ignored = ignored._replace(ignored_colours=(*legend.ignored_colours, *own.ignored_colours))
-    if not (legend.names and own.names) or (own.ids == legend.ids and own.names == legend.names):
-        is_whole = own.colours and own.ids == legend.ids
-        return ignored._replace(colours=own.colours) if is_whole else ignored
-    if own.ids == legend.ids and not any(
-        name in legend.names
-        for name, new in zip(own.names, legend.names, strict=True)
-        if name != new
-    ):
-        return ignored  # Some classes have new names, and none has another's.
-    if not set(own.names) & set(legend.names) - {"background"}:
-        raise UserError(
-            f"The masks of {samples.file_of(0)} have classes such as {own.names[-1]!r}, but the "
-            f"model's are such as {legend.names[-1]!r}.{did_you_mean(own.names[-1], legend.names)}"
-        )
-    rows = [own.names.index(name) if name in own.names else None for name in legend.names]
-    return ignored._replace(
-        ids=tuple(-1 if row is None else own.ids[row] for row in rows),
-        colours=tuple("" if row is None else own.colours[row] for row in rows if own.colours),
+    """Return the classes with the ids and colours that this set has for them."""
+    if legend.names and own.names:
+        rows = _rows_of(legend.names, own.names, own.ids == legend.ids)
+        if rows and not set(own.names) & set(legend.names) - {BACKGROUND}:
+            raise UserError(
+                f"The masks of {samples.file_of(0)} have classes such as {own.names[-1]!r}, but "
+                f"the model's are such as {legend.names[-1]!r}. Give both the same names."
+            )
+    elif own.ids == (0, 255) and legend.classes == 2:
+        rows = [0, 1]
+    else:
+        is_shared = set(own.colours) & set(legend.colours)
+        rows = _rows_of(legend.colours, own.colours, own.ids == legend.ids) if is_shared else []
+    if rows:
+        ids = tuple(-1 if row is None else own.ids[row] for row in rows)
+        colours = tuple("" if row is None else own.colours[row] for row in rows if own.colours)
+        legend = legend._replace(ids=ids, colours=colours)
+    elif own.colours and own.ids == legend.ids:
+        legend = legend._replace(colours=own.colours)
+    return legend._replace(
+        ignored=(*legend.ignored, *own.ignored),
+        ignored_colours=(*legend.ignored_colours, *own.ignored_colours),
     )
+
+
+def _rows_of(wanted: Sequence[str], own: Sequence[str], has_same_ids: bool) -> list[int | None]:
+    """Look up classes by their names or colours. Return nothing if they are only renamed."""
+    if has_same_ids and not any(a != b and a in own for a, b in zip(wanted, own, strict=True)):
+        return []
+    return [own.index(each) if each in own else None for each in wanted]
 
 
 def _with_ignored_colours(legend: Legend, scan: MaskScan, data: DataConfig) -> Legend:
@@ -480,28 +509,31 @@ def _turn(samples: Dataset, scan: MaskScan, usual: str | None) -> tuple[str, lis
 def _misread(samples: Dataset, scan: MaskScan, field: Mask) -> list[Problem]:
     """Find masks whose values are all allowed, but were meant in another way."""
     stated, ids = samples.spec.data.mask_format, {value.as_id for value in scan.values}
-    if _store(samples).legend or field.reading != "ids":
+    drops_255 = field.reading == "ids" and field.number_of(255) == field.classes
+    if (lossy := scan.kinds.get("lossy")) and (drops_255 or ids == {0}):
+        message = (
+            "is a JPEG, which is read as a white object on black, but these masks aren't such. "
+            "Compression changes ids, so export them again as PNG."
+        )
+        return [_about(samples, lossy.first_sample, message)]
+    if _store(samples).legend or not drops_255:
         return []
-    if stated == "cityscapes" and ids and ids <= {*range(19), 255} and 255 in ids:
+    if stated == "cityscapes" and 255 in ids and ids <= {*range(19), 255}:
         message = (
             "has Cityscapes' training ids, 0 to 18, but data.mask_format cityscapes is for the "
-            "files *_labelIds.png. Give those, or leave data.mask_format unset."
+            "files *_labelIds.png. Give those, or set data.mask_format to ids."
         )
         return [_about(samples, scan.busiest, message)]
-    if field.number_of(255) != field.classes:
-        return []
     binary = scan.kinds.get("only 0 and 255")
     with_255 = sum(count.masks for value, count in scan.values.items() if value.as_id == 255)
-    are_all_binary = binary and binary.masks == with_255 and (field.classes == 2 or len(ids) == 2)
-    if found := scan.kinds.get("lossy") or (
-        binary if are_all_binary and stated == "auto" else None
-    ):
+    may_be_two = stated == "auto" and (field.classes == 2 or len(ids) == 2)
+    if binary and binary.masks == with_255 and may_be_two:
         message = (
             "has only 0 and 255, and since 255 is ignored, its object would vanish. For two "
             "classes, set --data.mask_format binary. If 255 does mark unlabelled pixels, set it "
             "to ids."
         )
-        return [_about(samples, found.first_sample, message)]
+        return [_about(samples, binary.first_sample, message)]
     return []
 
 

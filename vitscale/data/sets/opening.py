@@ -1,7 +1,6 @@
 """Opening one set through the source that reads it, and opening the sets that a run names."""
 
 import logging
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -15,11 +14,12 @@ from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.label_checks import unshuffled_runs
 from vitscale.data.sets.mask_classes import legend_of, match_masks
 from vitscale.data.sets.matching import match_to_model
-from vitscale.data.sets.mixture import mix
+from vitscale.data.sets.mixture import mix, sources_of
 from vitscale.data.sources.base import DataSource
 from vitscale.data.sources.demo import demo_folders
+from vitscale.data.sources.finding_masks import local_folder
 from vitscale.data.sources.folders import holds_loose_images
-from vitscale.data.sources.shards import TO_SEGMENT
+from vitscale.data.sources.shards import TO_SEGMENT, Shards
 from vitscale.data.sources.spec import SetSpec
 from vitscale.errors import UserError
 
@@ -41,13 +41,19 @@ def open_dataset(spec: SetSpec, strict: bool = True) -> Dataset:
 
 
 def _open_source(spec: SetSpec) -> DataSource:
-    if spec.table and os.path.isdir(spec.table):  # noqa: PTH112 (it may be a long URL)
+    if spec.table and local_folder(spec.table):
         raise UserError(f"There is no file at {spec.table}, but a folder. {TO_SEGMENT}")
     name = spec.source
     if name == "auto":
         name = "folders" if spec.paths and all(map(holds_loose_images, spec.paths)) else "shards"
     kind = find("data.source", name)
     return kind(spec) if name in BUILT_IN["data.source"] else kind(spec.paths, spec.data, spec.role)
+
+
+def has_only_masks(samples: Dataset) -> bool:
+    """Return whether a set that was opened for its labels has packed masks in their place."""
+    has_masks = any(isinstance(each, Shards) and each.packed_masks for each in sources_of(samples))
+    return has_masks and not (samples.masks or samples.spec.table)
 
 
 def open_sets(
@@ -65,7 +71,8 @@ def open_data(data: DataConfig, fields: Fields = None) -> tuple[Dataset, Dataset
         raise UserError(f"data.source is {data.source}, so give it data.train to read.")
     if not data.train:
         log.info("No --data.train was given, so this is the demo: a small set of drawn shapes.")
-        train_folder, val_folder = map(str, demo_folders())
+        has_masks = SetSpec.of(data, fields=fields).mask_field is not None
+        train_folder, val_folder = map(str, demo_folders(has_masks))
         data = data.model_copy(update={"train": (train_folder,), "val": (val_folder,)})
     train, val = open_sets(data, strict=True, fields=fields)
     refuse(unshuffled_runs(train, data.run_length))

@@ -9,20 +9,33 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any, cast
 
 import numpy as np
 from PIL import Image
 
-from vitscale.config import DataConfig
-from vitscale.data.io.images import Undecodable, decode, has_image_suffix, open_image, stretch
+from vitscale.config import DataConfig, ModelConfig
+from vitscale.data.io.images import (
+    Undecodable,
+    decode,
+    has_image_suffix,
+    open_image,
+    size_and_orientation,
+    stretch,
+)
+from vitscale.data.labels.legends import MAX_ID, Legend
+from vitscale.data.labels.masks import Mask
+from vitscale.data.labels.overlays import resize_mask
 from vitscale.data.problems import Problem, log_remarks, refuse
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.label_checks import odd_classes
+from vitscale.data.sets.mask_classes import match_mask_sets
 from vitscale.data.sets.matching import match_sets
-from vitscale.data.sets.opening import open_dataset
+from vitscale.data.sets.opening import has_only_masks, open_dataset
 from vitscale.data.sets.vetting import unfit_images
+from vitscale.data.sources.finding_masks import names_masks
 from vitscale.data.sources.folders import ImageFolders, holds_loose_images
 from vitscale.data.sources.index import checksum_of_packed
 from vitscale.data.sources.parquet import Parquet, find_parquet
@@ -37,6 +50,7 @@ log = logging.getLogger(__name__)
 
 _JPEG_QUALITY = 90
 _DEFAULTS = DataConfig()
+_OF_MASKS = "ignore_index", "mask_format"
 
 
 def pack(
@@ -64,6 +78,7 @@ def pack(
             for split, samples, labelled in _open(
                 str(source), data, not unlabelled, val_fraction, dest
             ):
+                labelled = labelled and not samples.masks
                 samples = _checked(samples, labelled)
                 refuse([] if white_level else unfit_images(samples, may_be_undecodable=True))
                 order = list(range(len(samples)))
@@ -101,16 +116,26 @@ def _open(
             yield folder, Dataset.of(rows, spec), labelled and not is_hidden
     if splits:
         return
-    spec = SetSpec.of(data, paths=[source])
+    with_masks = {"mask": Mask(classes=0)}
+    fields = with_masks if labelled and names_masks(data) else None
+    spec = SetSpec.of(data, paths=[source], fields=fields)
     if holds_loose_images(source):
         yield "", Dataset.of(ImageFolders(spec, whole=True), spec), labelled
-    else:
-        yield "", open_dataset(spec), labelled
+        return
+    samples = open_dataset(spec)
+    if labelled and has_only_masks(samples):
+        samples = open_dataset(SetSpec.of(data, paths=[source], fields=with_masks))
+    yield "", samples, labelled
 
 
 def _checked(samples: Dataset, labelled: bool) -> Dataset:
     """Raise if the set can't be packed. Return it with its classes counted."""
     refuse(problems := samples.problems)
+    if samples.masks:
+        samples, _, _, mask_problems = match_mask_sets(samples, None, ModelConfig(), thorough=True)
+        refuse(mask_problems)
+    elif any(getattr(samples.spec.data, n) != getattr(_DEFAULTS, n) for n in _OF_MASKS):
+        raise UserError(f"data.{' and data.'.join(_OF_MASKS)} need masks, as --data.labels.")
     if labelled:
         samples, _, _, label_problems = match_sets(samples, None)
         problems = problems + label_problems
@@ -158,19 +183,22 @@ class _Packer:
         names = {start: f"shard-{number:06d}.tar" for number, start in enumerate(starts)}
 
         task = self.samples.task if self.labelled and self.samples.task != "single_label" else None
+        mask = self.samples.spec.mask_field
 
         def write_one(start: int) -> tuple[int, int]:
             path, part = folder / names[start], images[start : start + self.samples_per_shard]
-            return write_shard(path, self._samples(start, part)), checksum_of_packed(path, task)
+            count = write_shard(path, self._samples(start, part))
+            return count, checksum_of_packed(path, task, [Mask.stored_as] if mask else [])
 
         written = map_with_progress(write_one, starts, "Packing shards", self.workers)
         counts, checksums = zip(*written, strict=True)
         if not any(counts):
             raise UserError("None of the images can be read.")
         shards = dict(zip(names.values(), counts, strict=True))
-        names_of_classes = self.samples.class_names if self.labelled else None
+        names_of_classes = self.samples.class_names if self.labelled or mask else None
         by_name = dict(zip(shards, checksums, strict=True))
         manifest = Manifest(task=task, classes=names_of_classes, shards=shards, checksums=by_name)
+        manifest.masks = _packed_legend(mask) if mask else None
         write_manifest(folder, manifest)
         return manifest
 
@@ -187,7 +215,7 @@ class _Packer:
 
     def _sample(self, number: int, image: int) -> Sample:
         path, encoded = self.samples.key(image), cast(bytes, self.samples.read(image))
-        name, header = PurePosixPath(path), open_image(encoded)
+        name, header, original = PurePosixPath(path), open_image(encoded), encoded
         kind = (header.format or "png").lower()
         suffix = name.suffix.lower()[1:] if has_image_suffix(name.suffix) else kind
         if self.white_level:
@@ -201,7 +229,23 @@ class _Packer:
         key = f"{number:09d}_{re.sub(r'[^A-Za-z0-9-]', '_', name.stem)[:80]}"
         if self.names_the_file:
             path = f"{posixpath.basename(self.samples.file_of(image))}/{path}"
-        return Sample(key, suffix.replace("jpeg", "jpg"), encoded, self._label(image), path)
+        suffix, mask = suffix.replace("jpeg", "jpg"), self._mask(image, original, encoded)
+        return Sample(key, suffix, encoded, self._label(image), path, mask)
+
+    def _mask(self, image: int, original: bytes, packed: bytes) -> bytes | None:
+        """Return a PNG of the classes' ids, upright and of the packed image's size."""
+        if not (field := self.samples.spec.mask_field):
+            return None
+        ((read,),) = self.samples.request_fields([image]).values()
+        upright = field.upright(field.decode(read()), *size_and_orientation(original))
+        classes = resize_mask(np.asarray(upright), size_and_orientation(packed)[0][::-1])
+        legend = _packed_legend(field)
+        ids = np.array(legend.ids + legend.ignored)[classes]
+        is_small = ids.max() < 2**8
+        Image.fromarray(ids.astype(np.uint8 if is_small else np.uint16)).save(
+            file := io.BytesIO(), "png"
+        )
+        return file.getvalue()
 
     def _label(self, image: int) -> int | list[Any]:
         if not self.labelled:
@@ -214,6 +258,13 @@ class _Packer:
         short, long = sorted(size)
         by_short = round(long * self.short_side / short) if self.short_side else long
         return min(long, by_short, self.max_side or long)
+
+
+def _packed_legend(mask: Mask) -> Legend:
+    """Return the classes, with one value for all ignored pixels: 255, unless a class has that."""
+    ids = set(mask.legend.ids)
+    free = (value for value in chain(range(255, -1, -1), range(MAX_ID, 0, -1)) if value not in ids)
+    return Legend(mask.legend.ids, colours=mask.legend.colours, ignored=(next(free),))
 
 
 def _reduced(picture: Image.Image, max_side: int, kind: str) -> bytes:

@@ -1,9 +1,14 @@
 """Choosing where a set's masks come from, by data.labels and by the kind of its source."""
 
+import os
 from pathlib import Path
 
+from vitscale.config import DataConfig
 from vitscale.credentials import redact_address
+from vitscale.data.labels.coco import has_outlines
+from vitscale.data.labels.pairing import is_mask_name
 from vitscale.data.sources.base import DataSource
+from vitscale.data.sources.coco_masks import CocoMasks
 from vitscale.data.sources.folders import ImageFolders
 from vitscale.data.sources.mask_stores import MaskFolder, MaskStore, mask_names
 from vitscale.data.sources.shards import Shards
@@ -20,10 +25,8 @@ def find_masks(source: DataSource, spec: SetSpec) -> MaskStore:
     if not spec.masks:
         assert isinstance(source, ImageFolders)
         return _beside_images(source, spec)
-    if not (folder := Path(spec.masks).expanduser()).is_dir():
-        raise UserError(
-            f"There is no folder of masks at {redact_address(spec.masks)}. Check the path."
-        )
+    if not (folder := local_folder(spec.masks)):
+        return _in_a_file(source, spec.masks, spec)
     images = source.folders if isinstance(source, ImageFolders) else []
     has_images = any(each.resolve().is_relative_to(folder.resolve()) for each in images)
     names = mask_names(folder, spec.mask_ending, has_images, are_expected=True)
@@ -36,6 +39,30 @@ def find_masks(source: DataSource, spec: SetSpec) -> MaskStore:
         )
         raise UserError(f"No masks{which} are found in {folder}. {fix or 'Check the path.'}")
     return MaskFolder(source, folder, names, spec.mask_ending)
+
+
+def names_masks(data: DataConfig) -> bool:
+    """Return whether data.labels or data.label_field names masks. `pack` and `check` go by it."""
+    if not data.labels:
+        return is_mask_name(f".{data.label_field}")
+    if local_folder(data.labels):
+        return True
+    return ".json" in data.labels.lower() and has_outlines(SetSpec.of(data).locate(data.labels))
+
+
+def local_folder(address: str) -> Path | None:
+    path = os.path.expanduser(address.removeprefix("file://"))  # noqa: PTH111 (it may be a URL)
+    return Path(path) if os.path.isdir(path) else None  # noqa: PTH112
+
+
+def _in_a_file(source: DataSource, address: str, spec: SetSpec) -> MaskStore:
+    if ".json" in address.lower():
+        return CocoMasks(source, spec.locate(address))
+    remote = " Remote masks must be in the shards: `vitscale pack` puts them there."
+    raise UserError(
+        f"There is no folder of masks at {redact_address(address)}. {_give_masks(spec)}"
+        + remote * ("://" in address)
+    )
 
 
 def _give_masks(spec: SetSpec) -> str:

@@ -153,11 +153,12 @@ def _scan(cached: CachedShard) -> None:
     contents.save(cached.contents)
 
 
-def checksum_of_packed(path: Path, task: str | None) -> int:
+def checksum_of_packed(path: Path, task: str | None, fields: Sequence[str] = ()) -> int:
     """Return the checksum that indexing will find for a shard that `pack` has just written."""
     shard = LocalPath(path)
     with shard.open(status := shard.status()) as file:
-        contents = scan_shard(file, status.size or 0, MemberChoice.parse(None, task and LABELS))
+        members = MemberChoice.parse(None, task and LABELS, fields)
+        contents = scan_shard(file, status.size or 0, members)
     contents.scanned.probe = probe(contents.rows, shard.read)
     return shard_checksum(contents.rows, contents.scanned)
 

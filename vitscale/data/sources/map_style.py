@@ -17,7 +17,7 @@ _SAMPLES_TRIED = 16
 
 
 class MapStyle(DataSource):
-    """Reads a dataset whose items are images, or tuples or dicts of an image and its label."""
+    """Reads a dataset of images, or of tuples or dicts with an image and its label or mask."""
 
     datasets: ClassVar[dict[str, Any]]  # The keys are their names in data.train or data.val.
 
@@ -40,8 +40,12 @@ class MapStyle(DataSource):
 
     def read_field(self, sample: int, name: str) -> Any:
         item = self._load(sample)
+        if name == "mask" and isinstance(item, tuple | list) and item[1:] and _is_mask(item[1]):
+            return item[1]
         if not isinstance(item, dict) or name not in item:
-            raise UserError(f"{self.paths[0]}[{sample}] must be a dict with the key {name!r}.")
+            other = " It may also be (image, mask), or have the key that data.label_field names."
+            message = f"{self.paths[0]}[{sample}] must be a dict with the key {name!r}."
+            raise UserError(message + other * (name == "mask"))
         return item[name]
 
     def labels(self) -> Any:
@@ -65,7 +69,7 @@ class MapStyle(DataSource):
             image = item[self.data.image_field or "image"]
             item = image, item.get(self.data.label_field or "label")
         image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
-        return image, np.asarray(label).tolist()
+        return image, None if _is_mask(label) else np.asarray(label).tolist()
 
     def _read_labels(self) -> Any:
         """Use the dataset's `targets` if sampled items agree with it, or else read every item."""
@@ -101,3 +105,7 @@ class MapStyle(DataSource):
         names = getattr(self._dataset, "classes", None)
         is_renumbered = getattr(self._dataset, "target_transform", None) is not None
         return None if names is None or is_renumbered else list(map(str, names))
+
+
+def _is_mask(label: Any) -> bool:
+    return isinstance(label, Image.Image) or getattr(label, "ndim", 0) > 1

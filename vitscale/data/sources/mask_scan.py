@@ -186,7 +186,9 @@ def _scan_part(
             for kind in kinds:
                 _add(part.kinds, kind, Count(mask.width * mask.height, 1, sample))
             part.busiest = max(part.busiest, (len(pixels), sample))
-            checksum += 0 if sample % stride else zlib.crc32(mask.tobytes(), sample % 2**32)
+            if sample % stride == 0:
+                content = mask.tobytes() + bytes(mask.getpalette() or ())
+                checksum += zlib.crc32(content, sample % 2**32)
     store.source.cancel_requests()
     part.values, part.checksum_sum = list(values.items()), checksum
     return part
@@ -200,8 +202,8 @@ def _look_into(
     with suppress(Undecodable):  # Such an image is dealt with as in any other set.
         if image and (fits := drawn_on(mask, *size_and_orientation(image()))):
             kinds.append(fits)
-    if is_lossy(mask) and not is_binary:
-        if has_a_third_level(mask):
+    if is_lossy(mask):
+        if not is_binary and has_a_third_level(mask):
             raise BadMask(
                 "is a JPEG with more than black and white, so its compression has changed the "
                 "classes' values. Export the masks again as PNG."

@@ -4,7 +4,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -82,13 +82,14 @@ class PairedMasks(MaskStore):
         return os.fsdecode(self._names[number])
 
     def _unpaired(self, found: list[list[int]], example: str) -> list[Problem]:
-        problems = []
+        problems, lists = list[Problem](), f"a list, as --data.{self.source.role}_list"
         for sample in np.flatnonzero(self.chosen < 0).tolist():
             if found[sample]:
                 first, second, *_ = (printable(self.stored_name(n)) for n in found[sample])
                 message = f"has several masks in {self.place}: {first} and {second}. Remove one."
             else:
-                message = f"has no mask in {self.place}. Add it, or leave the image out."
+                message = f"has no mask in {self.place}."
+                message += f" Add it, or name the images to use in {lists}." * (not problems)
             if not problems and (found[sample] or example):
                 message += f" Some there, {example}, have no image." * (not found[sample])
                 message += self._advice
@@ -115,8 +116,8 @@ class MaskFolder(PairedMasks):
         advice = (
             " To say how the masks' names end, give it as --data.label_field, such as _mask.png."
         )
-        super().__init__(source, str(folder.resolve()), names, ending, advice)
         self._folder = folder
+        super().__init__(source, str(folder.resolve()), names, ending, advice)
         stamps = [stamp_of(self._path(n)) if n >= 0 else (-1, 0) for n in self.chosen.tolist()]
         self._stamps = np.array(stamps, np.int64).reshape(-1, 2)
 
@@ -170,10 +171,9 @@ class JoinedMasks(MaskStore):
         super().__init__(source, "")
         self._stores = stores
         self._starts = list(accumulate((len(store.source) for store in stores), initial=0))
-        legends = {store.legend for store in stores}
-        if len(legends) == 1:
-            self.legend = stores[0].legend
-        elif any(legend and (legend.names or legend.colours) for legend in legends):
+        legends = list({store.legend: None for store in stores})
+        self.legend = _joined(legends) if legends[1:] else legends[0]
+        if legends[1:] and not self.legend:
             message = (
                 "The sets of data.train come with different classes for their masks, so an id may "
                 "not mean the same in each. Pack them all with the same --data.classes."
@@ -213,3 +213,17 @@ class JoinedMasks(MaskStore):
     def _locate(self, sample: int) -> tuple[MaskStore, int]:
         number = bisect_right(self._starts, sample) - 1
         return self._stores[number], sample - self._starts[number]
+
+
+def _joined(legends: Sequence[Legend | None]) -> Legend | None:
+    """Join the classes that were found in each set, or return None if they may not agree."""
+    known = [legend for legend in legends if legend and not legend.names]
+    pairs = sorted(
+        {pair for each in known for pair in zip_longest(each.ids, each.colours, fillvalue="")}
+    )
+    if len(known) < len(legends) or len({legend.ignored for legend in known}) > 1:
+        return None
+    ids, colours = zip(*pairs, strict=True)
+    is_clear = len(set(ids)) == len(ids) and len(set(colours)) in (len(ids), not any(colours))
+    colours = colours if all(colours) else ()
+    return Legend(ids, colours=colours, ignored=known[0].ignored) if is_clear else None

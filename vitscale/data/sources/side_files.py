@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, TypeAdapter, ValidationError, model_validator
+from pydantic import BaseModel, TypeAdapter, ValidationError, field_serializer, model_validator
 
 from vitscale.config.run import Task
 from vitscale.data.io.locating import MAX_SHARDS, expand_braces, locate
@@ -38,13 +38,21 @@ class Manifest(StoredFile):
     classes: list[str] | None  # a label is an index into this list. None: they have no names
     shards: dict[str, int]  # file name -> samples
     checksums: dict[str, int] = {}  # file name -> checksum of the shard's index
-    masks: Legend | None = None  # the classes of the samples' masks, if they have any
+    masks: Legend | None = None  # what the values in the samples' masks stand for, if any
+
+    @field_serializer("masks")
+    def _by_name(self, masks: Legend | None) -> dict[str, Any] | None:
+        return masks and {"ids": masks.ids, "colours": masks.colours, "ignored": masks.ignored}
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         for name, count in Counter(self.classes).most_common(1):
             if count > 1 and not upgrade.manifest_may_repeat_classes(self.format_version):
                 raise ValueError(f"the class {name!r} is there twice")
+        if self.masks and len(self.classes or ()) not in (0, len(self.masks.ids)):
+            raise ValueError(
+                f"its masks have {len(self.masks.ids):,} classes, and each needs a name"
+            )
         return self
 
 
@@ -99,7 +107,9 @@ class SideFiles:
 
     @property
     def masks(self) -> Legend | None:
-        return self._manifest.masks if self._manifest else None
+        if self._manifest and self._manifest.masks:
+            return self._manifest.masks._replace(names=tuple(self._manifest.classes or ()))
+        return None
 
     def split(self, name: str) -> str | None:
         return (name in self.claims and self.claims[name].split) or split_in(name)

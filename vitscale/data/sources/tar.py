@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, cast
 
 from vitscale.data.io.images import is_system_file
+from vitscale.data.labels.masks import Mask
 from vitscale.store.atomic import make_durable
 
 NO_LABEL = -1
@@ -135,6 +136,7 @@ class Sample(NamedTuple):
     encoded: bytes
     label: int | list[Any]
     path: str | None = None
+    mask: bytes | None = None
 
 
 def write_shard(path: Path, samples: Iterable[Sample]) -> int:
@@ -144,12 +146,13 @@ def write_shard(path: Path, samples: Iterable[Sample]) -> int:
     count = 0
     # Pass an open file, because webdataset would run a name that starts with `pipe:`.
     with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
-        for key, suffix, encoded, label, original in samples:
+        for key, suffix, encoded, label, original, mask in samples:
             field = LABELS if isinstance(label, list) else "cls"  # webdataset reads cls as an int.
             notes = {field: None if label == NO_LABEL else str(label), FILEPATH: original}
             written = {
                 k: text.encode(errors="surrogateescape") for k, text in notes.items() if text
             }
+            written |= {Mask.stored_as: mask} if mask else {}
             writer.write({"__key__": key, suffix: encoded, **written})
             count += 1
     make_durable(path)

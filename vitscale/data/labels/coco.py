@@ -1,0 +1,78 @@
+"""Reading a file of annotations in COCO's JSON format: its categories, images and objects."""
+
+import json
+from typing import Any, NamedTuple
+
+from vitscale.config.model import Size
+from vitscale.data.io.paths import StoragePath
+from vitscale.data.io.text import composed
+from vitscale.errors import UserError
+
+
+class Category(NamedTuple):
+    id: int
+    name: str
+    parent: str | None  # COCO calls this the supercategory.
+
+
+class AnnotatedImage(NamedTuple):
+    file_name: str
+    size: Size | None  # It is (height, width), if the file gives it.
+    objects: list[dict[str, Any]]  # Each is as it is written, and has a known category_id.
+
+
+class Coco(NamedTuple):
+    categories: list[Category]  # They are sorted by id.
+    images: list[AnnotatedImage]
+
+
+def has_outlines(path: StoragePath) -> bool:
+    """Return whether this looks like a COCO file whose objects have polygons or RLE."""
+    content = path.content() if path.name.lower().endswith(".json") else b""
+    return all(key in content for key in (b'"annotations"', b'"category_id"', b'"segmentation"'))
+
+
+def read_coco(path: StoragePath) -> Coco:
+    """Read the file, and give each image its objects. Raise if its ids contradict each other."""
+    content = path.content()
+    try:
+        # These files can be huge, so they skip parse_json's walk through every value.
+        return _joined(json.loads(content))
+    except KeyError as error:
+        cause = f"the key {error} is missing"
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        cause = str(error)
+    raise UserError(
+        f"Can't read {path} as COCO's JSON: {cause}. It needs the lists images, annotations and "
+        "categories."
+    )
+
+
+def _joined(content: Any) -> Coco:
+    if not isinstance(content, dict):
+        raise ValueError("it is a list, as predictions are")
+    categories = {
+        int(c["id"]): Category(int(c["id"]), composed(str(c["name"])), c.get("supercategory"))
+        for c in content["categories"]
+    }
+    images = {str(image["id"]): _image(image) for image in content["images"]}
+    for name, by_id in ("categories", categories), ("images", images):
+        if len(by_id) < len(content[name]):
+            raise ValueError(f"two of its {name} have the same id")
+    for each in content["annotations"]:
+        if "segments_info" in each:
+            raise ValueError("it is panoptic, and only instances and stuff are read")
+        each["category_id"] = int(each["category_id"])
+        if (category := each["category_id"]) not in categories:
+            raise ValueError(f"an annotation has the category_id {category}, which is not listed")
+        if (image := str(each["image_id"])) not in images:
+            raise ValueError(f"an annotation has the image_id {image}, which is not listed")
+        images[image].objects.append(each)
+    return Coco(sorted(categories.values()), list(images.values()))
+
+
+def _image(entry: dict[str, Any]) -> AnnotatedImage:
+    name = entry.get("file_name") or entry.get("coco_url") or entry["file_name"]  # LVIS has URLs.
+    height, width = (int(entry.get(side) or 0) for side in ("height", "width"))
+    size = (height, width) if min(height, width) > 0 else None
+    return AnnotatedImage(name.replace("\\", "/"), size, [])

@@ -1,0 +1,118 @@
+"""Masks that are painted from a COCO file. The file is parsed once, into the cache."""
+
+import json
+import zlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from vitscale.data.io.cache import Checksums, digest, is_intact, report_damage, writing_the_cache
+from vitscale.data.io.images import MAX_PIXELS, size_and_orientation
+from vitscale.data.io.paths import StoragePath
+from vitscale.data.labels.class_lists import told_apart
+from vitscale.data.labels.coco import Coco, read_coco
+from vitscale.data.labels.legends import BACKGROUND, MAX_ID, Legend
+from vitscale.data.labels.mask_files import BadMask
+from vitscale.data.labels.outlines import paint
+from vitscale.data.problems import printable
+from vitscale.data.sources.base import DataSource
+from vitscale.data.sources.index import index_folder
+from vitscale.data.sources.mask_stores import PairedMasks
+from vitscale.errors import UserError
+from vitscale.store.atomic import staged
+
+_VERSION = 1  # Raise this when the cached files change. It is part of their names.
+_ALWAYS_VERIFIED_BYTES = 2**26
+
+
+class CocoMasks(PairedMasks):
+    """Each category is a class, and what no object covers is the class background, with id 0."""
+
+    def __init__(self, source: DataSource, file: StoragePath) -> None:
+        self._cached = _parsed(file)
+        index = json.loads(self._cached.with_suffix(".json").read_bytes())
+        super().__init__(source, str(file), index["names"], None)
+        self.legend = Legend(tuple(index["ids"]), tuple(index["classes"]))
+        self._starts = np.array(index["starts"], np.int64)
+        self._lines = np.memmap(self._cached, np.uint8, "r")
+
+    def request(self, samples: Sequence[int]) -> list[Callable[[], Any]]:
+        return [partial(self._painted, sample) for sample in samples]
+
+    def name(self, sample: int) -> str:
+        return f"of {printable(self.stored_name(self.chosen[sample]))} in {self.place}"
+
+    def sizes(self) -> None:
+        return None
+
+    @property
+    def identity(self) -> str | None:
+        return self.source.identity and f"{self.source.identity} {self._cached.name}"
+
+    def _painted(self, sample: int) -> np.ndarray:
+        start, stop = self._starts[self.chosen[sample] :][:2]
+        size, objects = json.loads(self._lines[start:stop].tobytes())
+        size = size or size_and_orientation(self.source.read(sample))[0]
+        if size[0] * size[1] > MAX_PIXELS:
+            raise BadMask(f"is over the limit of {MAX_PIXELS:,} pixels.")
+        if not all(outline for _, outline in objects):
+            raise BadMask("has an object with no polygon or RLE. A box alone gives no mask.")
+        try:
+            return paint(objects, size)
+        except (ValueError, TypeError, LookupError, OverflowError) as error:
+            raise BadMask(f"has an object that can't be painted: {error}.") from error
+
+
+def _parsed(file: StoragePath) -> Path:
+    """Return the cached file that has a line for each image. An index lies beside it."""
+    status = file.status()
+    version = status.version if status.is_versioned else zlib.crc32(file.content())
+    path = index_folder() / f"coco-{digest(_VERSION, version)}.lines"
+    record, index = path.with_suffix(".checksums"), path.with_suffix(".json")
+    if is_intact(record, _ALWAYS_VERIFIED_BYTES):
+        return path
+    with writing_the_cache(), FileLock(path.with_suffix(".lock")):
+        if not is_intact(record, _ALWAYS_VERIFIED_BYTES):
+            if record.exists():
+                report_damage(path)
+            _write(file, path, index)
+            Checksums.record(record, [path, index])
+    return path
+
+
+def _write(file: StoragePath, path: Path, index: Path) -> None:
+    coco = read_coco(file)
+    if not any(image.objects for image in coco.images):
+        raise UserError(f"{file} has no annotations, so it gives no masks.")
+    values, names = _classes(coco)
+    starts = [0]
+    with staged(path) as draft, draft.open("wb") as lines:
+        for _, size, objects in coco.images:
+            outlines = [(values[each["category_id"]], each.get("segmentation")) for each in objects]
+            line = json.dumps([size, outlines], separators=(",", ":"))
+            starts.append(starts[-1] + lines.write(f"{line}\n".encode()))
+    content = {"names": [image.file_name for image in coco.images], "starts": starts}
+    content |= {"ids": list(names), "classes": told_apart(names.values())}
+    with staged(index) as draft:
+        draft.write_text(json.dumps(content))
+
+
+def _classes(coco: Coco) -> tuple[dict[int, int], dict[int, str]]:
+    """Return each category's value in the masks, and each value's name.
+
+    Categories keep their ids if they can. If one has the background's 0, all count from 1.
+    """
+    used = {each["category_id"] for image in coco.images for each in image.objects}
+    backgrounds = [c for c in coco.categories if c.name.strip("_").lower() == BACKGROUND]
+    parents = {category.parent for category in coco.categories if category.id}
+    # Roboflow lists the project itself as category 0, above the real ones.
+    headings = [c for c in coco.categories if not c.id and c.name in parents and 0 not in used]
+    kept = [c for c in coco.categories if c not in backgrounds and c not in headings]
+    ids_fit = all(0 < category.id < MAX_ID for category in kept)
+    values = {c.id: c.id if ids_fit else number for number, c in enumerate(kept, 1)}
+    names = {0: BACKGROUND} | {values[category.id]: category.name for category in kept}
+    return values | {category.id: 0 for category in backgrounds}, names
