@@ -94,11 +94,11 @@ class DataConfig(OpenSection):
     key_column: Column | None = None
     """The table's column of image names, by title or number from 1. Unset: detected."""
     label_field: str | None = None
-    """Where shards hold the label: a suffix, json.NAME or folder. Unset: cls, or else folder."""
+    """Where shards hold the label (a suffix, json.NAME or folder), or how masks' names end."""
     image_field: str | None = None
     """The image's suffix, such as jpg or left.png, if a sample has several. Unset: any."""
     classes: Address | None = None
-    """A file of class names, one a line or JSON. Unset: the shards' list, or the sorted names."""
+    """A file of class names, one a line or JSON, or for masks a table. Unset: from the data."""
     ignore_index: Annotated[tuple[int | Literal["unlisted"], ...], Words] = (255,)
     """The values of unlabelled pixels in masks, or none. unlisted: all that are of no class."""
     mask_format: Literal["auto", "ids", "colours", "binary", "cityscapes", "ade20k"] = "auto"

@@ -13,7 +13,7 @@ from vitscale.config import AugmentConfig, Config, DataConfig, ObjectiveConfig
 from vitscale.config.plugins import complete, objective_class
 from vitscale.data.problems import log_remarks, refuse
 from vitscale.data.sets.dataset import Dataset
-from vitscale.data.sets.mask_classes import legend_of, match_masks
+from vitscale.data.sets.mask_matching import legend_of, match_masks
 from vitscale.data.sets.matching import match_to_model
 from vitscale.data.sets.opening import Fields, open_data, open_evaluation_data, open_named_sets
 from vitscale.data.sets.vetting import too_many_undecodable, unfit_images, vet

@@ -70,7 +70,7 @@ def _legend(rows: list[Row]) -> Legend:
             raise ValueError(f"two classes have the {'id' if ids else 'colour'} {value}")
     names = told_apart(composed(str(row["name"]).strip()) for row in rows)
     order = sorted(range(len(rows)), key=ids.__getitem__) if ids else range(len(rows))
-    return Legend(*(tuple(part[n] for n in order if part) for part in (ids, names, colours)))
+    return Legend(ids, tuple(names), colours).rows(order)
 
 
 def _id(written: Any) -> int:

@@ -49,13 +49,17 @@ class Legend(NamedTuple):
             for row, (value, name) in enumerate(zip(self.ids, names, strict=True))
             if value < 0 or (value in ignore_index and (not is_usual or _NO_CLASS.search(name)))
         ]
-        kept = [row for row in range(len(self.ids)) if row not in dropped]
-        ids, names, colours = (tuple(part[row] for row in kept if part) for part in self[:3])
-        return Legend(
-            *(ids, names, colours),
-            (*self.ignored, *(self.ids[row] for row in dropped)),
-            (*self.ignored_colours, *(self.colours[row] for row in dropped if self.colours)),
-            self.ignores_unlisted,
+        gone = self.rows(dropped)
+        return self.rows([row for row in range(len(self.ids)) if row not in dropped])._replace(
+            ignored=self.ignored + gone.ids, ignored_colours=self.ignored_colours + gone.colours
+        )
+
+    def rows(self, numbers: Sequence[int]) -> "Legend":
+        """Return only these classes, in this order."""
+        return self._replace(
+            ids=tuple(self.ids[n] for n in numbers if self.ids),
+            names=tuple(self.names[n] for n in numbers if self.names),
+            colours=tuple(self.colours[n] for n in numbers if self.colours),
         )
 
 

@@ -128,7 +128,7 @@ def runs_of(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def has_a_third_level(mask: Image.Image) -> bool:
     """Return whether a JPEG has an area that is neither black nor white, and is no edge."""
-    pixels = np.atleast_3d(mask)
+    pixels = np.atleast_3d(np.asarray(mask))
     inside = (pixels.max(axis=2) > _NEARLY_BLACK) & (pixels.min(axis=2) < _NEARLY_WHITE)
     for _ in range(_WIDEST_EDGE - 1):
         inside = inside[1:, 1:] & inside[1:, :-1] & inside[:-1, 1:] & inside[:-1, :-1]

@@ -19,7 +19,8 @@ from vitscale.data.labels.overlays import overlay, palette
 from vitscale.data.problems import Problem, any_fatal
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.label_checks import odd_classes, too_few, unshuffled_runs
-from vitscale.data.sets.mask_classes import match_mask_sets, pixels_by_class, too_few_classes
+from vitscale.data.sets.mask_classes import match_mask_sets, too_few_classes
+from vitscale.data.sets.mask_matching import pixels_by_class
 from vitscale.data.sets.matching import match_sets
 from vitscale.data.sets.opening import data_notes
 from vitscale.data.sets.subsets import training_subset

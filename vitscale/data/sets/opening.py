@@ -12,7 +12,7 @@ from vitscale.data.problems import log_remarks, refuse
 from vitscale.data.sample import Field
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.label_checks import unshuffled_runs
-from vitscale.data.sets.mask_classes import legend_of, match_masks
+from vitscale.data.sets.mask_matching import legend_of, match_masks
 from vitscale.data.sets.matching import match_to_model
 from vitscale.data.sets.mixture import mix, sources_of
 from vitscale.data.sources.base import DataSource

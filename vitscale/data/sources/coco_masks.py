@@ -56,7 +56,9 @@ class CocoMasks(PairedMasks):
     def _painted(self, sample: int) -> np.ndarray:
         start, stop = self._starts[self.chosen[sample] :][:2]
         size, objects = json.loads(self._lines[start:stop].tobytes())
-        size = size or size_and_orientation(self.source.read(sample))[0]
+        size, turn = (size, 1) if size else size_and_orientation(self.source.read(sample))
+        if turn > 1:
+            raise BadMask("has no width and height, which would show if it follows the EXIF turn.")
         if size[0] * size[1] > MAX_PIXELS:
             raise BadMask(f"is over the limit of {MAX_PIXELS:,} pixels.")
         if not all(outline for _, outline in objects):

@@ -17,6 +17,7 @@ from vitscale.data.io.images import Undecodable, size_and_orientation
 from vitscale.data.labels.mask_files import (
     GREY,
     BadMask,
+    Reading,
     drawn_on,
     has_a_third_level,
     is_lossy,
@@ -206,7 +207,8 @@ def _look_into(
         if not is_binary and has_a_third_level(mask):
             raise BadMask(
                 "is a JPEG with more than black and white, so its compression has changed the "
-                "classes' values. Export the masks again as PNG."
+                "classes' values. Export the masks again as PNG or, if it shows one soft-edged "
+                "object, set --data.mask_format binary."
             )
         kinds.append("lossy")
     pixels = _pixels_by_value(mask, is_binary or is_lossy(mask))
@@ -217,8 +219,8 @@ def _look_into(
 
 def _pixels_by_value(mask: Image.Image, is_binary: bool) -> dict[Value, int]:
     is_colour = mask.mode == "RGB" and not is_binary
-    reading = "binary" if is_binary else "colours" if is_colour else "ids"
-    of_runs, lengths = runs_of(values_of(mask, reading))  # type: ignore[arg-type]
+    reading: Reading = "binary" if is_binary else "colours" if is_colour else "ids"
+    of_runs, lengths = runs_of(values_of(mask, reading))
     distinct, codes = np.unique(of_runs, return_inverse=True)
     if len(distinct) > _MOST_VALUES:
         raise BadMask(f"has over {_MOST_VALUES:,} different values. Is it an image, and no mask?")
