@@ -87,6 +87,11 @@ BENCHMARKS = {
         "The same prediction for DINOv3's H+, beside timm.",
         result="backbones-null-gpu",
     ),
+    "segment-null-gpu": Benchmark(
+        "speed.predicted:segmentation",
+        "The same prediction for segmentation, beside plain torch.",
+        result="segment-null-gpu",
+    ),
     "scaling": Benchmark(
         "speed.runs:scaling",
         "Weak scaling under Slurm. It takes `submit`'s flags too.",
@@ -125,6 +130,15 @@ BENCHMARKS = {
             "--batches": _number(10, "The batches in one round."),
         },
         "loader",
+    ),
+    "segment-loader": Benchmark(
+        "loader:with_masks",
+        "The same for images with masks, beside torchvision's.",
+        {
+            "--rounds": _number(7, "The timed rounds of each case."),
+            "--batches": _number(6, "The batches in one round."),
+        },
+        "segment-loader",
     ),
     "remote": Benchmark(
         "loader:remote",
@@ -171,6 +185,21 @@ BENCHMARKS = {
             **_FASHION_MNIST,
             **_output("results/EXPERIMENT.json, unless the experiment names another"),
         },
+    ),
+    "segment-camvid": Benchmark(
+        "segmentation:camvid",
+        "Each segmentation head on CamVid, and a plain torch script.",
+        {
+            "data": {"type": Path, "help": "SegNet's CamVid, as the folders images/ and masks/."},
+            "--runs": {"type": Path, "help": "Keep the runs here. The same command resumes them."},
+            **_ONLY,
+        },
+        "segment-camvid",
+    ),
+    "segment-large": Benchmark(
+        "segmentation:large_image",
+        "The memory that segmenting a 10,000 px image takes.",
+        result="segment-large",
     ),
     "backbones-parity": Benchmark(
         "backbones:parity",

@@ -96,8 +96,8 @@ def commands_at_scale(work: Path) -> Row:
 
     def compare(job: str, size: int, ours: tuple[object, ...], peer: tuple[object, ...]) -> None:
         both = {
-            "vitscale": _measure_command(TOOLS / "vitscale", *ours),
-            "peer": _measure_command(sys.executable, CASES / "plain_tools.py", job, *peer),
+            "vitscale": measure_command(TOOLS / "vitscale", *ours),
+            "peer": measure_command(sys.executable, CASES / "plain_tools.py", job, *peer),
         }
         if job != "knn":  # Its last line has the accuracy. The others' name temporary files.
             for figures in both.values():
@@ -122,7 +122,7 @@ def commands_at_scale(work: Path) -> Row:
     return {"queries": QUERIES, "rows": rows}
 
 
-def _measure_command(*words: object) -> Row:
+def measure_command(*words: object) -> Row:
     """Return a command's seconds, its processes' peak proportional memory, and its last line."""
     start, peak = time.perf_counter(), 0
     with tempfile.TemporaryFile("w+") as output:

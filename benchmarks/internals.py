@@ -18,6 +18,7 @@ from vitscale.data.sets.opening import open_dataset
 from vitscale.data.sources.spec import SetSpec
 from vitscale.objectives import Objective, create_objective
 from vitscale.objectives.spec import spec_of, views_of
+from vitscale.training.classes import settle_classes
 
 
 def open_shards(path: Path | str, table: str | None = None) -> Dataset:
@@ -26,7 +27,9 @@ def open_shards(path: Path | str, table: str | None = None) -> Dataset:
 
 def train_batches(config: Config, augment_on_device: bool = False) -> TrainBatches:
     """Return a single rank's batches of `data.train`. Any disk cache is filled first."""
-    samples = open_dataset(SetSpec.of(config.data))
+    samples = open_dataset(SetSpec.of(config.data, fields=spec_of(config).fields))
+    if samples.masks:
+        config, samples, _ = settle_classes(config, samples, None)
     if cache := DiskCache.of(config.data):
         cache.fill(samples.source.reader.files)
     whole_batch = BatchShard(0, 1, config.train.batch_size, 1)

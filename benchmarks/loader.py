@@ -7,6 +7,7 @@ import random
 import re
 import shutil
 import statistics
+import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -22,11 +23,14 @@ import webdataset
 from PIL import Image
 from timm.data import create_transform
 from timm.data.loader import fast_collate
+from torchvision import tv_tensors
+from torchvision.io import decode_image
+from torchvision.transforms import v2
 
 from benchmarks.harness import Row, Settings
 from benchmarks.internals import loaded_pixels, open_shards, train_batches
 from benchmarks.null_gpu.measure import measure
-from benchmarks.sample_data import pack_photographs
+from benchmarks.sample_data import pack_photographs, pack_scenes
 from benchmarks.turns import PROCESSES, Clock, Turn, alternate
 from vitscale.config import Config, load_config
 from vitscale.data.io.images import open_image
@@ -206,6 +210,78 @@ def _on_the_null_gpu(recipe: str, size: int, shards: Path) -> Row:
 
 def _mean_bytes(shards: Path) -> float:
     return float(open_shards(shards).sizes.mean())
+
+
+# Each has the size of its set's images, and that of the crops of SETR's recipe for it.
+SCENES = {"like ADE20K": (683, 512, 512), "like Cityscapes, as JPEG": (2048, 1024, 768)}
+_NO_JITTER = {f"augment.{name}_jitter": 0 for name in ("color", "saturation", "hue")}
+
+
+def with_masks(work: Path, rounds: int, batches: int) -> Row:
+    """Compare a worker's CPU time for segmentation's input with torchvision's transforms.v2."""
+    rows = []
+    for name, (width, height, crop) in SCENES.items():
+        flags = {"data.train": str(pack_scenes(work / str(width), 96, width, height))}
+        flags |= {"data.workers": 1, "data.short_side": height, "model.image_size": crop}
+        flags |= {"train.batch_size": BATCH, "model.num_classes": 150}
+        usual, in_workers, no_jitter = (
+            load_config(["segment/setr_naive"], flags | more)
+            for more in ({}, _IN_WORKERS.flags, _NO_JITTER)
+        )
+        streams = [(_our_batches, config) for config in (usual, in_workers, no_jitter)]
+        streams += [(_torchvision_batches, config) for config in (usual, no_jitter)]
+        turns = alternate([partial(_prepare, *stream, batches) for stream in streams], rounds)
+        rates = [turn["images_per_s"] for turn in turns]
+        pairs = {"on a GPU": (0, 3), "all in the workers": (1, 3), "no colour jitter": (2, 4)}
+        for case, (ours, theirs) in pairs.items():
+            ratios = [a / b for a, b in zip(rates[ours], rates[theirs], strict=True)]
+            workload = Workload.of(streams[ours][1], 1, True)
+            rows.append(
+                {
+                    "images": name,
+                    "case": case,
+                    "images_per_cpu_s": round(statistics.median(rates[ours])),
+                    "torchvision": round(statistics.median(rates[theirs])),
+                    "over_torchvision": round(statistics.median(ratios), 2),
+                    "range": [round(min(ratios), 2), round(max(ratios), 2)],
+                    "planner": round(images_per_core(workload, _mean_bytes(flags["data.train"]))),
+                }
+            )
+    return {"rows": rows}
+
+
+def _torchvision_batches(config: Config) -> Iterator[torch.Tensor]:
+    """Yield batches by torchvision's fast path, on uint8 tensors. It never redraws a crop."""
+    side, crop = config.data.short_side, config.model.image_size
+    steps = [
+        v2.RandomResize(side // 2, 2 * side),
+        v2.RandomCrop(crop, pad_if_needed=True, fill={tv_tensors.Mask: 255, "others": 0}),
+        v2.RandomHorizontalFlip(),
+    ]
+    if config.augment.color_jitter:
+        steps.append(v2.RandomApply([v2.ColorJitter(0.3, 0.3, 0.5, 0.1)]))
+    transform = v2.Compose(steps)
+    (shard,) = Path(config.data.train[0]).glob("*.tar")
+    with tarfile.open(shard) as tar:
+        files = {m.name: bytearray(tar.extractfile(m).read()) for m in tar.getmembers()}
+    stems = [name.removesuffix(".jpg") for name in files if name.endswith(".jpg")]
+
+    def sample(number: int) -> tuple[torch.Tensor, torch.Tensor]:
+        image, mask = (
+            decode_image(
+                torch.frombuffer(files[stems[number % len(stems)] + end], dtype=torch.uint8)
+            )
+            for end in (".jpg", ".mask.png")
+        )
+        return transform(tv_tensors.Image(image), tv_tensors.Mask(mask))
+
+    def collate(numbers: list[int]) -> list[torch.Tensor]:
+        return torch.utils.data.default_collate(list(map(sample, numbers)))
+
+    batches = torch.utils.data.DataLoader(
+        range(10**9), BATCH, collate_fn=collate, num_workers=1, multiprocessing_context="fork"
+    )
+    yield from (images for images, _ in batches)
 
 
 REMOTE_IMAGES, REMOTE_BATCH, WARM_UP_BATCHES = 2048, 64, 6

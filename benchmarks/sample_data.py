@@ -56,6 +56,24 @@ def pack_photographs(work: Path, count: int) -> Path:
     return work / "shards"
 
 
+def pack_scenes(work: Path, count: int, width: int, height: int) -> Path:
+    """Return shards of photographs as JPEGs, each with its superpixels as a mask of 150 classes."""
+    from skimage import data, segmentation
+
+    arrays, rng = (data.astronaut(), data.coffee(), data.chelsea()), np.random.default_rng(0)
+    regions = [segmentation.slic(array, 30) for array in arrays]
+    for kind in "images", "masks":
+        (work / kind).mkdir(parents=True)
+    for number in range(count):
+        array, region = arrays[number % len(arrays)], regions[number % len(arrays)]
+        image = Image.fromarray(array).resize((width, height), Image.Resampling.LANCZOS)
+        image.save(work / "images" / f"{number}.jpg", quality=90)
+        mask = Image.fromarray(rng.integers(150, size=100, dtype=np.uint8)[region])
+        mask.resize(image.size, Image.Resampling.NEAREST).save(work / "masks" / f"{number}.png")
+    run("vitscale", "pack", work / "images", work / "shards", "--data.labels", work / "masks")
+    return work / "shards"
+
+
 def _random_crop(photograph: Image.Image, rng: random.Random) -> bytes:
     width, height = rng.choice(_PHOTOGRAPH_SIZES)
     zoom = min(photograph.width / width, photograph.height / height) * rng.uniform(0.9, 1)

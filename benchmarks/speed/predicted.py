@@ -133,6 +133,23 @@ def backbones(work: Path) -> Row:
     return {"model": DINOV3, "rows": rows}
 
 
+def segmentation(work: Path) -> Row:
+    """Count a step of L/16 at 512 px with 150 classes on 2 ranks of 8, and of its head alone."""
+    settings, rows = {"model.name": "L/16", "model.num_classes": 150}, []
+    for name in "linear", "setr_naive", "setr_pup", "setr_mla":
+        recipe = f"segment/{name}"
+        for library in "timm", "vitscale":
+            print(recipe, library, flush=True)
+            step = _counted(recipe, settings, 2, library=library, steps=3)
+            del step["host_ms"]  # The kernels take longer.
+            one_rank = settings | {"train.batch_size": 8}
+            head = measure("head", 1, recipe=recipe, settings=one_rank, library=library)
+            alone = {key: head[key] for key in ("roofline_ms", "peak_bytes")}
+            rows.append({"recipe": recipe, "library": library, **step, "head_and_loss": alone})
+        rows[-1]["planner"] = _planned(recipe, settings, 2)
+    return {"settings": settings, "rows": rows}
+
+
 def _counted(recipe: str, settings: Settings, ranks: int, **options: object) -> Row:
     row = measure("engine", ranks, recipe=recipe, settings=settings, **options)
     return {key: row[key] for key in ("host_ms", *_FIGURES, "compiled_graphs")}

@@ -20,8 +20,9 @@ OF_BACKBONES = [name for name in shipped_recipes() if name.endswith("/finetune")
 OF_METHODS = [
     name for name in shipped_recipes() if re.match(r"dino/|distill/|dinov2/(l|adapt)", name)
 ]
+OF_HEADS = [name for name in shipped_recipes() if name.startswith("segment/")]
 PUBLISHED = [
-    name for name in shipped_recipes() if "/" in name and name not in OF_BACKBONES + OF_METHODS
+    n for n in shipped_recipes() if "/" in n and n not in OF_BACKBONES + OF_METHODS + OF_HEADS
 ]
 # A family's sizes differ only in numbers, which the tests below hold against the papers.
 ONE_OF_EACH = {re.sub(r"/\w\d\d", "", name): name for name in PUBLISHED[::-1]}.values()
@@ -72,7 +73,7 @@ def test_what_the_papers_leave_to_their_code(size):
 def test_each_states_its_source_and_that_it_was_not_reproduced():
     listed = {about["name"]: about for about in json.loads(succeed("recipes", "--json"))}
     table = succeed("recipes")
-    for name in PUBLISHED:
+    for name in PUBLISHED + OF_HEADS:
         assert "arXiv" in listed[name]["source"]
         assert listed[name]["published"]
         caveat = "accuracy is unknown" if name.endswith("_fast") else "not been reproduced"
@@ -98,6 +99,26 @@ def test_each_has_the_width_of_its_name():
 def test_plan_accepts_it_at_full_size(name):
     plan = json.loads(succeed("plan", "--recipe", name, "--gpus", 32, "--json"))
     assert plan["recommended"]["fits"]
+
+
+@pytest.mark.parametrize("name", [n if "pup" in n else slow(n) for n in OF_HEADS])
+def test_plan_counts_a_segmentation_head(name):
+    def planned(recipe, *flags):
+        words = "plan", "--recipe", recipe, "--model.name", "L/16", "--model.num_classes", 150
+        status, out, err = call(*words, "--gpus", 2, "--json", *flags)
+        assert (status, "warning" in err) == (0, False)
+        return json.loads(out)
+
+    plan = planned(name)
+    assert plan["recommended"]["fits"]
+    tokens, width = 32 * 32 + 1, 1024
+    forward = 24 * (24 * tokens * width**2 + 4 * tokens**2 * width)
+    if name == "segment/linear":  # The frozen backbone has no backward pass.
+        assert plan["flops_per_image"] == pytest.approx(forward, rel=0.01)
+    elif name == "segment/setr_pup":
+        first, later = 5 * 32**2 * width, (64**2 + 128**2 + 256**2) * 256
+        head = 2 * 9 * 256 * (first + later) + 2 * 256 * 150 * (256**2 + 4 * 32**2)
+        assert plan["flops_per_image"] == pytest.approx(3 * (forward + head), rel=0.01)
 
 
 @pytest.mark.parametrize("name", ["demo", *ONE_OF_EACH])

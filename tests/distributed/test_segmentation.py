@@ -69,7 +69,7 @@ def test_ranks_stages_and_micro_batches_give_the_same_run(recipe, scenes, tmp_pa
 def test_a_killed_run_resumes_bit_for_bit(recipe, scenes, tmp_path):
     flags = FEW_STEPS | {"checkpoint.every": 1, "data.workers": 1}
     whole, killed = (config_of(recipe, scenes, tmp_path / name, flags) for name in "ab")
-    with pytest.raises(Exception, match="KILLED"):
+    with pytest.raises(EOFError):  # The rank never answers.
         train(1, killed, at_step(5, lambda: os.kill(os.getpid(), signal.SIGKILL)))
     assert saved_steps(tmp_path / "b")[-1] in (3, 4)
     assert_same_run(train(1, killed), train(1, whole))

@@ -10,6 +10,7 @@ from vitscale.planning.workload import Workload
 
 _STAGE_0_BUCKET = 500_000_000  # DeepSpeed's; no setting changes it
 _BUCKETS_IN_FLIGHT = 3  # one being filled, and two being reduced
+_HEAD_TEMPORARIES = {"compiled": 1, "eager": 8}  # Each is as large as the largest that is traced.
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,14 @@ def _backward_extra(workload: Workload) -> float:
         layout.compiles or layout.has_bf16_linears
     )
     cached = caches * 2 * sum(call.kernels for call in calls if call.level(model) != "none")
-    return max([cached, *map(in_unit, calls)])
+    return max([cached, _head_extra(workload), *map(in_unit, calls)])
+
+
+def _head_extra(workload: Workload) -> float:
+    """Return the bytes that a head on feature maps and its loss hold only for a moment."""
+    layout = workload.layout
+    tensors = _HEAD_TEMPORARIES["compiled" if layout.compiles else "eager"]
+    return bool(workload.model.head) * tensors * layout.micro_batch_size * workload.trace.largest
 
 
 def _second_gradients(workload: Workload) -> int:

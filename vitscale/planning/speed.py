@@ -128,7 +128,7 @@ _SAVED_BY_KERNELS, _SAVED_BY_FUSED_NORMS = 22, 17  # The norms are fused where n
 _ROPE = 20
 _GELU, _SWIGLU = 12, 20  # for each hidden number
 _FP8_CASTS_BY_TORCH = 60  # these come on top, without the fused kernels
-_RESNET_TRAFFIC = 4.4  # bytes moved for each byte that a unit saves
+_TRAFFIC_BY_SAVED = 4.4  # bytes moved for each byte that a ResNet's unit or a head saves
 
 
 def roofline_seconds(workload: Workload, gpu: Gpu) -> float:
@@ -139,7 +139,9 @@ def roofline_seconds(workload: Workload, gpu: Gpu) -> float:
             flops += _repeated_flops(workload, call)
             moved += _block_bytes(workload, call)
         else:
-            moved += _RESNET_TRAFFIC * saved_by(call, "none", workload)
+            moved += _TRAFFIC_BY_SAVED * saved_by(call, "none", workload)
+    if workload.model.head:
+        moved += _TRAFFIC_BY_SAVED * workload.trace.saved.at(layout.micro_batch_size)
     peak = gpu.bf16_peak * _FLOPS_FRACTION * (_FP8_SPEEDUP if layout.fp8 else 1)
     moved = layout.accumulation * moved + _parameter_bytes(workload)
     optimizer = workload.optimizer

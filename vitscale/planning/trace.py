@@ -120,6 +120,7 @@ class Trace:
     saved: Bytes = field(default_factory=Bytes)
     saved_streams: set[Stream] = field(default_factory=set)
     outer_flops: float = 0
+    largest: float = 0  # the bytes of the largest tensor that is made, for each sample
 
     @property
     def flops(self) -> float:
@@ -215,6 +216,7 @@ class _Tracer:
         trace.saved_streams = {streams[s] for s in self._outer.saved.keys() & streams}
         trace.saved = self._outer.bytes_without(self._weights | streams.keys())
         trace.outer_flops = self._outer.flops / _SAMPLES
+        trace.largest = self._outer.largest / _SAMPLES
         trace.pixels = sum(height * width for height, width in sizes)
         return trace
 
@@ -375,6 +377,7 @@ class _Counter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0
+        self.largest = 0
         self.saved: dict[int, Tensor] = {}
         self._is_paused = False
 
@@ -411,6 +414,8 @@ class _Counter(TorchDispatchMode):
         output, name = op(*args, **(kwargs or {})), op.overloadpacket
         if self._is_paused or "backward" in name.__name__:  # Gradients are counted below.
             return output
+        if isinstance(output, Tensor) and not op.is_view:
+            self.largest = max(self.largest, output.nbytes)
         if "scaled_dot_product" in name.__name__:
             forward, operands = sdpa_flop_count(*(t.shape for t in args[:3])), args[:2]
         elif name in flop_registry:
