@@ -149,6 +149,13 @@ def test_a_map_style_dataset_gives_masks(item):
         assert learned({"data.source": "items", "data.train": "dataset"})[1] == AS_LISTS
 
 
+def test_a_dataset_of_masks_given_to_a_classifier_names_the_recipe():
+    source = type("Items", (MapStyle,), {"datasets": {"dataset": [(photo(), MASKS[0])]}})
+    with registering("items", source):
+        (problem,) = open_samples("dataset", source="items").label_problems
+    assert "--recipe segment/linear" in problem.message
+
+
 # The scan.
 
 

@@ -75,9 +75,9 @@ class Mask(Field):
         listed = [v for v, number in self._numbers.items() if number < self.classes]
         if self.reading == "colours":
             return (
-                f"has the colour {value:06x}, which is none of the {self.classes:,} classes'. Add "
-                "it to the table of --data.classes or, to leave out such pixels, as on smoothed "
-                "edges, set --data.ignore_index unlisted."
+                f"has the colour {value:06x}, which is none of the {self.classes:,} classes'. Give "
+                "a table that has it as --data.classes or, to leave out such pixels, as on "
+                "smoothed edges, set --data.ignore_index unlisted."
             )
         if listed == list(range(listed[0], listed[0] + len(listed))):
             ids = f"{listed[0]} to {listed[-1]}"

@@ -15,11 +15,11 @@ from vitscale.data.sets.label_checks import unshuffled_runs
 from vitscale.data.sets.mask_matching import legend_of, match_masks
 from vitscale.data.sets.matching import match_to_model
 from vitscale.data.sets.mixture import mix, sources_of
-from vitscale.data.sources.base import DataSource
+from vitscale.data.sources.base import TO_SEGMENT, DataSource
 from vitscale.data.sources.demo import demo_folders
 from vitscale.data.sources.finding_masks import local_folder
 from vitscale.data.sources.folders import holds_loose_images
-from vitscale.data.sources.shards import TO_SEGMENT, Shards
+from vitscale.data.sources.shards import Shards
 from vitscale.data.sources.spec import SetSpec
 from vitscale.errors import UserError
 

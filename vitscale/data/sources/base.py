@@ -17,6 +17,8 @@ from vitscale.data.problems import Problem
 from vitscale.data.sources.spec import Role
 from vitscale.errors import UserError
 
+TO_SEGMENT = "To train on masks, give a recipe such as --recipe segment/linear."
+
 Pending = Callable[[], Picture]  # It waits for the image, if that is still on its way.
 
 

@@ -9,7 +9,8 @@ from PIL import Image
 
 from vitscale.config import DataConfig
 from vitscale.data.io.images import Picture, Undecodable, as_picture, decode
-from vitscale.data.sources.base import DataSource
+from vitscale.data.problems import Problem
+from vitscale.data.sources.base import TO_SEGMENT, DataSource
 from vitscale.data.sources.spec import Role
 from vitscale.errors import UserError
 
@@ -28,6 +29,7 @@ class MapStyle(DataSource):
         self._dataset = self.datasets[paths[0]]
         if not (hasattr(self._dataset, "__len__") and hasattr(self._dataset, "__getitem__")):
             raise UserError(f"{paths[0]} must have a length, and give its samples by number.")
+        self._has_masks = False  # Reading the labels finds this out.
         self._labels = self._read_labels()
         if self._labels is not None and isinstance(self._labels[0], int | np.integer):
             self.class_names = self._names()
@@ -51,6 +53,11 @@ class MapStyle(DataSource):
     def labels(self) -> Any:
         return self._labels
 
+    def label_problems(self) -> list[Problem]:
+        if self._labels is None and self._has_masks:
+            return [Problem(f"The items of {self.paths[0]} have masks. {TO_SEGMENT}")]
+        return super().label_problems()
+
     def shared_with(self, val: "MapStyle") -> int:
         return len(val) if val._dataset is self._dataset else 0
 
@@ -69,6 +76,7 @@ class MapStyle(DataSource):
             image = item[self.data.image_field or "image"]
             item = image, item.get(self.data.label_field or "label")
         image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
+        self._has_masks |= _is_mask(label)
         return image, None if _is_mask(label) else np.asarray(label).tolist()
 
     def _read_labels(self) -> Any:

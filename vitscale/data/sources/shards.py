@@ -18,7 +18,7 @@ from vitscale.data.labels.masks import Mask
 from vitscale.data.labels.metadata import BY_FOLDER, is_metadata
 from vitscale.data.labels.tables import ColumnChoice
 from vitscale.data.problems import Problem, printable
-from vitscale.data.sources.base import DataSource, Pending
+from vitscale.data.sources.base import TO_SEGMENT, DataSource, Pending
 from vitscale.data.sources.discovery import Found, Shard, find_shards
 from vitscale.data.sources.index import cache_shards, names_of_samples
 from vitscale.data.sources.reader import Reader, changed
@@ -38,7 +38,6 @@ from vitscale.data.sources.spec import SetSpec
 from vitscale.data.sources.tar import FILEPATH, LABELS
 from vitscale.errors import UserError, did_you_mean
 
-TO_SEGMENT = "To train on masks, give a recipe such as --recipe segment/linear."
 _AS_INDEXED = (
     "The run goes on with the samples and labels that it began with; a resume compares them."
 )
