@@ -58,9 +58,9 @@ def test_ranks_stages_and_micro_batches_give_the_same_run(backbone, scenes, tmp_
 
 
 def test_a_killed_run_resumes_bit_for_bit(scenes, tmp_path):
-    flags = FEW_STEPS | {"checkpoint.every": 1, "data.workers": 1}
+    flags = FEW_STEPS | {"checkpoint.every": 1}
     whole, killed = (config_of(scenes, tmp_path / name, flags) for name in "ab")
-    with pytest.raises(Exception, match="KILLED"):
+    with pytest.raises(EOFError):  # The rank never answers.
         train(1, killed, at_step(4, lambda: os.kill(os.getpid(), signal.SIGKILL)))
     assert saved_steps(tmp_path / "b")[-1] in (2, 3)
     assert_same_run(train(1, killed), train(1, whole))

@@ -128,7 +128,8 @@ class Eomt(Objective):
 
     def _targets(self, masks: list[Tensor], ranks: Ranks, batch_size: int) -> list[Targets]:
         queries, no_object = self.head.settings.queries, self.settings.no_object_weight
-        classes = [self.head.tuned(largest_classes)(m, self.classes, queries) for m in masks]
+        # This stays eager. Compiled, it gives wrong classes in Triton's interpreter.
+        classes = [largest_classes(each, self.classes, queries) for each in masks]
         counts = (torch.cat(classes) < self.classes).sum(dim=1)
         matched, images = ranks.sum(torch.stack([counts.sum(), (counts > 0).sum()]))
         weight = matched + no_object * (images * queries - matched)

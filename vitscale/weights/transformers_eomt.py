@@ -82,7 +82,7 @@ class EomtOnDINOv2(_WithEomtHead, DINOv2):
     outer_names = (
         DINOv2.outer_names | _HEAD_NAMES | {"pos_embed": "embeddings.position_embeddings.weight"}
     )
-    qkv = DINOv3.qkv
+    qkv = "q", "k", "v"
     block_names: ClassVar = DINOv2.block_names | {
         "attn.qkv": "attention.{}_proj",
         "attn.proj": "attention.out_proj",
