@@ -9,16 +9,17 @@ from timm.layers import DropPath
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
-from benchmarks.cases import plain_heads
+from benchmarks.cases import plain_eomt, plain_heads
 from vitscale.config import Config, ModelConfig
 
 DINOV3 = "vit_huge_plus_patch16_dinov3_qkvb"  # It is the peer of any model with RoPE.
+CLASSES_IN_A_CROP = 10  # EoMT's cost grows with them.
 
 
 def peer_of(config: Config) -> nn.Module:
     """Return a module that takes images and their labels or masks, and gives the run's loss."""
-    if config.model.head:
-        return TimmSegmenter(config.model)
+    if head := config.model.head:
+        return TimmEomt(config) if head == "eomt" else TimmSegmenter(config.model)
     return (TimmMae if config.objective.name == "mae" else TimmClassifier)(config.model)
 
 
@@ -90,6 +91,23 @@ class TimmSegmenter(nn.Module):
     @torch.compile(dynamic=False)
     def loss(self, maps: list[Tensor], masks: Tensor) -> Tensor:
         return plain_heads.loss(self.head(maps), masks, self.ignored)
+
+
+class TimmEomt(nn.Module):
+    """EoMT in plain torch. It takes no masks: its targets are made once, and cost it nothing."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        vit, (height, width) = timm_vit(config.model), config.model.input_size
+        vit.reset_classifier(0)
+        self.eomt = plain_eomt.Eomt(vit, config.model.classes).compile_parts()
+        stripes = torch.arange(width, device="cpu") * CLASSES_IN_A_CROP // width
+        targets = plain_eomt.targets(stripes.expand(1, height, width), config.model.classes)
+        self.one_hot, self.labels = (each[0].to(vit.pos_embed.device) for each in targets)
+
+    def forward(self, images: Tensor, _masks: Tensor) -> Tensor:
+        count = len(images)
+        return self.eomt.loss(self.eomt(images), [self.one_hot] * count, [self.labels] * count)
 
 
 class TimmMae(nn.Module):

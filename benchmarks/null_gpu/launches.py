@@ -291,6 +291,9 @@ def _of_operation(op: Any, args: Any, kwargs: Any, out: Any, reads: Any, writes:
     count = flop_registry.get(torch.ops.aten.addmm if name == "addmm_" else op.overloadpacket)
     inputs = {key: value for key, value in kwargs.items() if key != "out"}
     flops = count(*args, **inputs, out_val=out) if count else 0
+    if name == "convolution_backward" and args[9] > 1:  # torch's count ignores the groups.
+        grad_output, _, weight = args[:3]
+        flops = 2 * grad_output.numel() * weight.shape[1:].numel() * sum(args[10][:2])
     kind = "attention" if "attention" in name else "matmuls" if flops else "eager"
     reads, writes = _on_device(reads), _on_device(writes)
     moved = sum(each.size for each in reads + writes)

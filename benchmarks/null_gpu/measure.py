@@ -48,6 +48,11 @@ def of_engine(
     with torch.device("meta"):
         parameters = sum(p.numel() for p in build_objective(config).parameters())
     step = STEPS[library](config, join_world())
+    if config.objective.name == "eomt":
+        from benchmarks.cases.plain_eomt import matching_as_if
+        from benchmarks.peers import CLASSES_IN_A_CROP
+
+        step = matching_as_if(CLASSES_IN_A_CROP)(step)
     torch.autograd.set_multithreading_enabled(False)  # One thread's clock then sees all the work.
     first = 11 if library == "timm" else 4  # DDP times its first ten steps, and waits for that.
     with fakes.copying_small_tensors() if library == "timm" else nullcontext():

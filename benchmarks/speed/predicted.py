@@ -24,6 +24,8 @@ Case = Callable[[], Row]
 _HOST_MATTERS_UP_TO = 64  # With a larger micro-batch, the kernels take longer in every case.
 _FIGURES = "roofline_ms", "launches", "syncs", "peak_bytes", "kinds_ms"
 _STEP_FIGURES = *_FIGURES, "replays", "sent", "parameters", "planner"
+_BARE = {"model.image_size": 512, "model.pool": "mean", "model.drop_path": 0.0}
+_BARE |= {"train.batch_size": 16}
 
 
 def gpu_step(rounds: int, only: str, output: Path | None) -> None:
@@ -134,16 +136,20 @@ def backbones(work: Path) -> Row:
 
 
 def segmentation(work: Path) -> Row:
-    """Count a step of L/16 at 512 px with 150 classes on 2 ranks of 8, and of its head alone."""
+    """Count a step of L/16 at 512 px with 150 classes on 2 ranks of 8, and its head's part."""
     settings, rows = {"model.name": "L/16", "model.num_classes": 150}, []
-    for name in "linear", "setr_naive", "setr_pup", "setr_mla":
+    for name in "linear", "setr_naive", "setr_pup", "setr_mla", "eomt":
         recipe = f"segment/{name}"
         for library in "timm", "vitscale":
             print(recipe, library, flush=True)
             step = _counted(recipe, settings, 2, library=library, steps=3)
-            del step["host_ms"]  # The kernels take longer.
-            one_rank = settings | {"train.batch_size": 8}
-            head = measure("head", 1, recipe=recipe, settings=one_rank, library=library)
+            del step["host_ms"]  # Three steps are too few to time.
+            if name == "eomt":  # Its head runs inside the backbone, so that is subtracted.
+                bare = _counted("finetune", settings | _BARE, 2, library=library, steps=1)
+                head = {key: step[key] - bare[key] for key in ("roofline_ms", "peak_bytes")}
+            else:
+                one_rank = settings | {"train.batch_size": 8}
+                head = measure("head", 1, recipe=recipe, settings=one_rank, library=library)
             alone = {key: head[key] for key in ("roofline_ms", "peak_bytes")}
             rows.append({"recipe": recipe, "library": library, **step, "head_and_loss": alone})
         rows[-1]["planner"] = _planned(recipe, settings, 2)

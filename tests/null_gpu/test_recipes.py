@@ -39,6 +39,11 @@ def counts_of_a_step(recipe, settings):
 def assert_compiles(gpu, recipe, fp8, folder):
     has_rates = configure(recipe, {}).model.drop_path_by_depth == "linear"  # They share a graph.
     settings = {"model.depth": 2 + 2 * has_rates, "train.compile": True, "train.fp8": fp8}
+    waits = 0
+    if recipe.startswith("segment/"):
+        settings |= {"model.name": "B/16", "model.num_classes": 150, "train.batch_size": 64}
+        settings |= {"model.depth": 4, "model.freeze": None}
+        waits = recipe == "segment/eomt"  # Its matching runs on the host.
     settings |= {"model.name": BACKBONES[recipe]} if recipe in BACKBONES else {}
     if recipe.startswith("distill/"):
         save_small_model(folder, None, num_classes=1000, depth=1, image_size=224, patch_size=16)
@@ -48,7 +53,7 @@ def assert_compiles(gpu, recipe, fp8, folder):
         ((counted, escaped, kernels),) = gpu.run(
             counts_of_a_step, recipe, settings | {"train.cuda_graphs": graphs}
         )
-        assert counted["syncs"] == counted["compiled_graphs"] == escaped == 0
+        assert (counted["syncs"], counted["compiled_graphs"], escaped) == (waits, 0, 0)
         assert (counted["replays"] > 0, "_scaled_mm" in kernels) == (graphs, fp8)
         assert any(kernel.startswith("triton_") for kernel in kernels)
 

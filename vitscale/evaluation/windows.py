@@ -7,6 +7,7 @@ flips. Memory is bounded: a large image is done region by region, and its output
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from itertools import pairwise, product
 from typing import NamedTuple
 
@@ -76,12 +77,11 @@ class SlidingWindows:
             height = max(1, _SCORES_IN_A_STRIP // (self._classes * len(columns)))
             for top in range(0, len(rows), height):
                 part = slice(top, top + height)
-                total = sum(
-                    self._probabilities(
-                        _resample(scores, p.rows.positions[part], p.columns.positions)
-                    )
+                resized = (
+                    _resample(scores, p.rows.positions[part], p.columns.positions)
                     for scores, p in zip(averages, passes, strict=True)
                 )
+                total = reduce(torch.add, map(self._probabilities, resized))
                 yield Strip((_slice(rows[part]), _slice(columns)), total[0] / len(passes))
             del averages  # Otherwise two regions' would be held at once.
 

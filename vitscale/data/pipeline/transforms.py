@@ -95,7 +95,7 @@ def pad(pixels: np.ndarray, size: Size, colour: tuple[int, ...]) -> np.ndarray:
     if pixels.shape[:2] == size:
         return pixels
     padded = np.empty((*size, 3), np.uint8)
-    padded[:] = np.tile(np.uint8(colour), (size[1], 1))  # Rows are copied faster than pixels.
+    padded[:] = np.full((size[1], 3), colour, np.uint8)  # Rows are copied faster than pixels.
     padded[: pixels.shape[0], : pixels.shape[1]] = pixels
     return padded
 
