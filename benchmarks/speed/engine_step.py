@@ -4,12 +4,10 @@ The same code runs on a GPU, on the null GPU and on a CPU.
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import SGD, AdamW
 
 from benchmarks.harness import Settings
 from benchmarks.internals import build_objective, random_batch
@@ -70,7 +68,7 @@ def vitscale_step(config: Config, world: World) -> Step:
 
 
 def timm_step(config: Config, world: World) -> Step:
-    """Return timm's step: compiled blocks, autocast, a fused optimiser, and DDP if need be."""
+    """Return timm's step: compiled blocks, autocast, fused AdamW, and DDP on several ranks."""
     from timm.models.eva import EvaBlock
     from timm.models.vision_transformer import Block
 
@@ -87,8 +85,7 @@ def timm_step(config: Config, world: World) -> Step:
     if world.ranks > 1:
         torch._dynamo.config.optimize_ddp = False  # It would cut up the blocks, and slow them.
         module = DistributedDataParallel(module, [world.device] if on_gpu else [], init_sync=False)
-    kind = partial(SGD, momentum=0.9) if config.optim.name == "sgd" else AdamW
-    optimizer = kind(module.parameters(), lr=1e-4, fused=True)
+    optimizer = torch.optim.AdamW(module.parameters(), lr=1e-4, fused=True)
     batch = random_batch(config, size, world.device)
     images, labels = batch.images, batch.fields.get("mask", batch.labels)
 

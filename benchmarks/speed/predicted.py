@@ -138,6 +138,7 @@ def backbones(work: Path) -> Row:
 def segmentation(work: Path) -> Row:
     """Count a step of L/16 at 512 px with 150 classes on 2 ranks of 8, and its head's part."""
     settings, rows = {"model.name": "L/16", "model.num_classes": 150}, []
+    settings["train.cuda_graphs"] = False  # Their buffers would blur the comparison of memory.
     for name in "linear", "setr_naive", "setr_pup", "setr_mla", "eomt":
         recipe = f"segment/{name}"
         for library in "timm", "vitscale":

@@ -4,8 +4,9 @@ about:
   source: Zheng et al., arXiv 2012.15840
   published: ADE20K mIoU 48.06 from ViT-L/16, or 48.80 with scales and flips
   note: >-
-    It has not been reproduced here. LayerNorm replaces BatchNorm, and the loss is divided by the
-    labelled pixels, not by all. Colours are jittered together, and brightness by a factor.
+    It has not been reproduced here. AdamW replaces the paper's SGD, whose rates destroy what DINOv2
+    has learned. LayerNorm replaces BatchNorm, and the loss is divided by the labelled pixels, not
+    by all. Colours are jittered together, and brightness by a factor.
 model:
   head: setr_naive
   image_size: 512  # rounded up to whole patches
@@ -20,17 +21,16 @@ augment:
   hue_jitter: 0.1
   jitter_probability: 0.5
 optim:
-  name: sgd
-  momentum: 0.9
-  lr: 0.01
-  head_lr_scale: 10
-  final_lr: 1.0e-4
+  name: adamw
+  lr: 3.0e-5
+  head_lr_scale: 30
+  layer_decay: 0.8
   schedule: poly
-  weight_decay: 0
-  clip: 0
+  weight_decay: 0.05
+  clip: 1
 train:
   batch_size: 16
   duration: 127ep  # 160,000 steps on ADE20K
-  warmup: 0
+  warmup: 2%
 eval:
   every: 10%

@@ -6,5 +6,3 @@ about:
 extends: segment/setr_naive
 model:
   head: setr_pup
-optim:
-  lr: 1.0e-3
