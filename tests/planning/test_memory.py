@@ -15,7 +15,7 @@ from vitscale.model import RandomKey
 from vitscale.model.network import compile_blocks, networks_linears
 from vitscale.objectives import create_objective
 from vitscale.objectives.spec import spec_of
-from vitscale.planning.memory import activation_bytes
+from vitscale.planning.memory import activation_bytes, predict_memory
 from vitscale.planning.workload import Workload
 
 SECTIONS = {"fp32": {}, "autocast": {"torch_autocast": {"enabled": True}}}
@@ -109,3 +109,12 @@ def test_activations_that_the_compiler_chooses_to_keep(fields, tmp_path):
         fields = small | fields | {"num_classes": 5}
         predicted, saved = predicted_and_saved(fields, "autocast", tmp_path, compiled=True)
     assert predicted == pytest.approx(saved, rel=0.05)
+
+
+def test_a_frozen_backbone_counts_with_its_copy_for_checkpoints():
+    config = load_config([], {"model.name": "Ti/16", "model.freeze": "all"}, demo=False)
+    workload = Workload.of(config, 2, on_gpu=True)
+    model = create_objective(config).model
+    copied = sum(p.nbytes for p in model.parameters() if not p.requires_grad)
+    of_the_head = 12 * sum(p.numel() for p in model.head.parameters())
+    assert predict_memory(workload).optimizer == (copied + of_the_head) // 2

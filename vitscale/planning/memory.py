@@ -87,6 +87,7 @@ def _state(workload: Workload) -> tuple[int, int, int]:
     whole = workload.bytes_of_weights(trace.averaged) + trace.state_bytes  # No stage shards these.
     if workload.offloads("optimizer"):
         optimizer, gradients = 0, gradients if stage == 1 else 0
+    optimizer += 4 * trace.frozen // layout.ranks  # Checkpoints are written from this fp32 copy.
     return whole + (0 if workload.offloads("param") else weights), gradients, optimizer
 
 
@@ -103,20 +104,26 @@ def _backward_extra(workload: Workload) -> float:
     layout, model = workload.layout, workload.model
     calls = [call for call in workload.trace.calls if call.trains]
 
+    def passing_through(call: Call) -> float:
+        """Return what a block holds while it runs, even if it is frozen and saves nothing."""
+        samples, kept = workload.samples_in(call)
+        stream = 3 * samples * call.shapes[0].numel() * workload.weight_bytes
+        return stream + 2 * kept * call.shapes[0][0] * call.hidden * workload.matmul_bytes
+
     def in_unit(call: Call) -> float:
-        (samples, kept), saved = workload.samples_in(call), saved_by(call, "none", workload)
+        (samples, _), saved = workload.samples_in(call), saved_by(call, "none", workload)
         if not isinstance(call.unit, Block):  # Its gradients take as much again.
             return 2 * (saved + samples * call.streams[1].per_sample)
-        stream = 3 * samples * call.shapes[0].numel() * workload.weight_bytes
-        hidden = 2 * kept * call.shapes[0][0] * call.hidden * workload.matmul_bytes
-        return saved * (call.level(model) != "none") + stream + hidden + 4 * call.parameters
+        return saved * (call.level(model) != "none") + passing_through(call) + 4 * call.parameters
 
     # Eager autocast keeps every cast weight until the forward pass ends, recomputed or not.
     caches = layout.precision == "bf16 autocast" and not (
         layout.compiles or layout.has_bf16_linears
     )
     cached = caches * 2 * sum(call.kernels for call in calls if call.level(model) != "none")
-    return max([cached, _head_extra(workload), *map(in_unit, calls)])
+    frozen = (call for call in workload.trace.calls if not call.trains)
+    passing = (passing_through(call) for call in frozen if isinstance(call.unit, Block))
+    return max([cached, _head_extra(workload), *map(in_unit, calls), *passing])
 
 
 def _head_extra(workload: Workload) -> float:

@@ -112,6 +112,7 @@ class Trace:
     trained: int
     linear: int  # the parameters that autocast lets be held in bf16
     averaged: int
+    frozen: int  # those that checkpoints hold, though nothing changes them
     state_bytes: int
     trained_shapes: dict[str, tuple[int, ...]]
     pixels: int = 0  # of all views of a sample
@@ -357,11 +358,13 @@ def _count(objective: Objective) -> Trace:
     averaged = list(averaged_modules(objective))
     averaged_layers = {layer for module in averaged for layer in module.modules()}
     linears = networks_linears(objective) - averaged_layers
+    saved = objective.saved_parameters().values()
     return Trace(
         parameters=total(objective) - total(*averaged),
         trained=sum(p.numel() for p in objective.parameters() if p.requires_grad),
         linear=total(*linears),
         averaged=total(*averaged),
+        frozen=sum(p.numel() for p in saved if not p.requires_grad) - total(*averaged),
         state_bytes=sum(buffer.nbytes for buffer in objective.buffers()),
         trained_shapes={n: p.shape for n, p in objective.named_parameters() if p.requires_grad},
     )
