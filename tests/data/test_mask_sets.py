@@ -301,7 +301,7 @@ def test_check_gives_the_fractions_and_draws_overlays(tmp_path):
 
 @shares_the_demo
 def test_the_demo_has_masks_of_its_shapes():
-    config = load_config(["segment/setr_naive", "demo"])
+    config = load_config(["demo_segment"])
     samples, _ = open_data(config.data, spec_of(config).fields)
     spec = make_spec(config, 1, on_gpu=False)
     assert spec.class_names[:3] == ["background", "bars", "cross"]
