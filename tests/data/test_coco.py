@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pycocotools import mask as reference
 
 from tests.support.commands import succeed
-from tests.support.masks import learned, loaded, photo, settled
+from tests.support.masks import as_val, learned, loaded, photo, settled
 from tests.support.shards import write_files
 from vitscale.data.labels.outlines import paint
 from vitscale.errors import UserError
@@ -99,10 +99,34 @@ def test_categories_are_matched_by_name_and_survive_packing(tmp_path):
     )
 
 
+def test_another_category_with_the_same_id_is_not_taken_for_a_renamed_one(tmp_path):
+    flags = write_coco(tmp_path / "a", [(0, 1, SMALL), (1, 2, LARGE)], {1: "cat", 2: "dog"})
+    other = write_coco(tmp_path / "b", [(0, 2, SMALL)], {1: "cat", 2: "emu"})
+    with pytest.raises(UserError, match=r"b/coco\.json has the value 2"):
+        settled(flags | as_val(other))
+    write_files(tmp_path, {"list": "background\ncat\nhound"})
+    same = write_coco(tmp_path / "c", [(0, 1, SMALL)], {1: "dog", 2: "cat"})
+    config, _, val = settled(flags | as_val(same) | {"data.classes": str(tmp_path / "list")})
+    assert (sum(loaded(config, val)) == 2 * of_polygons(SMALL)).all()
+
+
+def test_overlapping_parts_count_once_towards_an_objects_size():
+    expected = np.where(of_polygons(SMALL), 2, of_polygons(LARGE))
+    assert (paint([(2, SMALL * 99), (1, LARGE)], (16, 24)) == expected).all()
+
+
+def test_too_many_huge_objects_are_refused():
+    everything = {"size": [10_000, 10_000], "counts": [0, 10**8]}
+    with pytest.raises(ValueError, match="span over"):
+        paint([(1, everything)] * 1000, (10_000, 10_000))
+
+
 @pytest.mark.parametrize(
     ("outline", "changes", "message"),
     [
         ([], {}, r"0\.jpg in .* has an object with no polygon"),
+        ([[]], {}, "has an object with no polygon"),
+        (SMALL, {"images": [{"id": 9, "file_name": "-" * 10**5}]}, "name is over the limit"),
         ([[1, 2, 3, 4, 5, 6, 7]], {}, "no list of pairs"),
         ([[0, 0, 9e6, 0, 0, 9e6]], {}, "pixels long"),
         ({"size": [24, 16], "counts": [384]}, {}, "its RLE has the size"),

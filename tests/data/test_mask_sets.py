@@ -75,6 +75,7 @@ def laid_out(folder, images, masks, roots="i m"):
         ("i/1.jpg i/2.jpg", "i/1_mask.png i/2.mask.png", "i"),
         ("i/a/image.jpg i/b/image.jpg", "i/a/mask.png i/b/mask.png", "i"),
         ("i/a/images/1.jpg i/b/images/1.jpg", "i/a/masks/1.png i/b/masks/1.png", "i"),
+        ("i/images/1.jpg", "i/masks/1.png i/masks/unused.png", "i"),
         ("i/1.jpg i/2.jpg", "masks/1.png masks/2.png", "i ."),
     ],
 )
@@ -107,6 +108,14 @@ def test_a_missing_or_ambiguous_mask_is_refused(images, masks, roots, message, t
 def test_label_field_says_how_the_names_end(tmp_path):
     flags = laid_out(tmp_path, "i/1.jpg", "m/1_first.png m/1_second.png")
     assert learned(flags | {"data.label_field": "_second.png"})[1] == AS_LISTS[1:2]
+
+
+@pytest.mark.parametrize("name", ["lab_2", "face_mask", "with_mask/2"])
+def test_an_image_that_is_named_like_a_mask_is_not_left_out(name, tmp_path):
+    flags = laid_out(tmp_path, f"i/1.jpg i/{name}.jpg", f"i/1_gt.png i/{name}_gt.png", "i")
+    with pytest.raises(UserError, match=r"may be an image itself.* --data\.label_field"):
+        settled(flags)
+    assert learned(flags | {"data.label_field": "_gt.png"})[1] == AS_LISTS[:2]
 
 
 def test_validation_images_never_take_the_masks_of_training_images(tmp_path):

@@ -138,6 +138,7 @@ REFUSALS = [
     ([GOOD, grey(THREE[1] * 4)], {"model.num_classes": 3}, "1.png has the value 4, but the"),
     ([grey(blocks([0, 128, 255]))], {}, "--data.ignore_index none"),
     ([grey(TWO[0]), grey(255 * TWO[1])], {}, "1.png has only 0 and 255"),
+    ([grey(TWO[0]), grey(255 * TWO[1]), grey(blocks([255]))], {}, "1.png has only 0 and 255"),
     ([GOOD, encode(u8(*[255 * TWO[0]] * 3), "JPEG")], {}, "1.png is a JPEG, which is read as"),
     ([encode(u8(*[120 * THREE[0]] * 3), "JPEG")], {}, "0.png is a JPEG with more than black"),
     ([encode(u8(*[THREE[0]] * 3), "JPEG")], {}, "0.png is a JPEG, which is read as"),
@@ -247,6 +248,10 @@ def test_tables_as_people_save_them(text, tmp_path):
         ("name,id\na,1\nb,", "only some classes have their id"),
         ("name,color\na,0,0,0", "doesn't fit the titles"),
         ("\n", "lists none"),
+        ("class_name\na\nb", "may be a title or a class"),
+        ("code,meaning\n0,a\n1,b", "'code,meaning' is not like the others"),
+        ("Our set\nIts classes\na: 0\nb: 1", "'Our set' is not like the others"),
+        pytest.param("a 0 0 0\n" + "a" * 999 + " " * 999 + "b", "not like the", id="long line"),
     ],
 )
 def test_a_faulty_table_is_refused(text, cause, tmp_path):

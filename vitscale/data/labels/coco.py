@@ -8,6 +8,8 @@ from vitscale.data.io.paths import StoragePath
 from vitscale.data.io.text import composed
 from vitscale.errors import UserError
 
+_LONGEST_NAME = 1024
+
 
 class Category(NamedTuple):
     id: int
@@ -73,6 +75,8 @@ def _joined(content: Any) -> Coco:
 
 def _image(entry: dict[str, Any]) -> AnnotatedImage:
     name = entry.get("file_name") or entry.get("coco_url") or entry["file_name"]  # LVIS has URLs.
+    if len(name) > _LONGEST_NAME:
+        raise ValueError(f"an image's name is over the limit of {_LONGEST_NAME:,} characters")
     height, width = (int(entry.get(side) or 0) for side in ("height", "width"))
     size = (height, width) if min(height, width) > 0 else None
     return AnnotatedImage(name.replace("\\", "/"), size, [])

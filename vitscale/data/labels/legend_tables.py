@@ -3,7 +3,8 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from vitscale.data.io.paths import StoragePath
@@ -25,11 +26,13 @@ _TITLES = {  # Where a table has several titles of one part, the earliest here i
     "g": ("g", "green"),
     "b": ("b", "blue"),
 }
+_TITLE_OF_NAMES = re.compile(r"(?i)((class|label|category)[ _]?)?names?:?|class(es)?:?|labels:?")
 _LISTS = ("id2label", "classes", "labels", "categories")
 
-_GAP = r"[\s,;:=|]+"
-_ID, _NAME = r"(?P<id>-?\d{1,9})", r"""["']?(?P<name>.*?[^\W\d].*?)["']?"""
-_COLOUR = r"""["'(\[]*(?P<colour>#[0-9a-fA-F]{6}|\d{1,3}(?:[\s,;]+\d{1,3}){2})["')\]]*"""
+# A run of separators is taken whole, so a long line can't be split in very many ways.
+_GAP, _END = r"(?<![\s,;:=|])[\s,;:=|]++", r"(?:(?<![\s,;:])[\s,;:]++)?"
+_ID, _NAME = r"(?P<id>-?\d{1,9})", r"""["']?(?P<name>[\W\d]*+[^\W\d].*?)["']?"""
+_COLOUR = r"""["'(\[]{0,3}(?P<colour>#[0-9a-fA-F]{6}|\d{1,3}(?:[\s,;]+\d{1,3}){2})["')\]]*"""
 _WITH_COLOURS = [
     *((_ID, _NAME, _COLOUR), (_ID, _COLOUR, _NAME), (_NAME, _ID, _COLOUR), (_COLOUR, _NAME, _ID)),
     *((_COLOUR, _NAME), (_NAME, _COLOUR)),
@@ -134,15 +137,33 @@ def _rows_in_text(text: str) -> list[Row]:
             return rows
     lines = [line for line in lines if not re.match(r"#(?![0-9a-fA-F]{6}\b)", line)]
     for parts in *_WITH_COLOURS, (_ID, _NAME), (_NAME, _ID):
-        pattern = re.compile(_GAP.join(parts) + "[\\s,;:]*")
-        rows = [match.groupdict() for line in lines if (match := pattern.fullmatch(line))]
-        # "class 1" and "class 2" are names.
-        if len(rows) == len(lines) == len({row["name"] for row in rows}):
+        if rows := _rows_like(parts, lines):
             return rows
     with_colours = [line for line in lines if re.search(_COLOUR, line)]
     if with_colours:
         odd = next((line for line in lines if line not in with_colours), lines[0])
         raise ValueError(f"its line {odd[:60]!r} is not like the others, or repeats a name")
+    return _names_in(lines)
+
+
+def _rows_like(parts: Sequence[str], lines: list[str]) -> list[Row]:
+    """Return a row for each line, or none unless each has these parts and a name of its own."""
+    pattern = re.compile(_GAP.join(parts) + _END)
+    found = takewhile(bool, map(pattern.fullmatch, lines))
+    rows: list[Row] = [match.groupdict() for match in found if match]
+    # "class 1" and "class 2" are names.
+    return rows if len({row["name"] for row in rows}) == len(lines) else []
+
+
+def _names_in(lines: list[str]) -> list[Row]:
+    """Read a name from each line. Raise on a title, which would shift the classes' ids."""
+    for start in range(1, min(_LINES_ABOVE_TITLES + 2, len(lines) - 1)):
+        rows = _rows_like((_ID, _NAME), lines[start:]) or _rows_like((_NAME, _ID), lines[start:])
+        # Names such as "runway 1" and "zone 2" may end a list. Ids start at 0, or follow a title.
+        if rows and (start == 1 or int(rows[0]["id"]) == 0):
+            raise ValueError(f"its line {lines[0][:60]!r} is not like the others, which have ids")
+    if lines and _TITLE_OF_NAMES.fullmatch(lines[0]):
+        raise ValueError(f"its first line {lines[0]!r} may be a title or a class")
     return [{"name": line} for line in lines]
 
 

@@ -13,6 +13,7 @@ from vitscale.config.model import Size
 
 _FINER = 5  # Polygons are traced on a grid that is this much finer than the pixels.
 _MOST_TRACED = 2**24  # steps on that grid, for one polygon
+_MOST_PAINTED = 2**36  # pixels, from the first to the last of each shape in one image
 _MORE, _NEGATIVE, _BITS = 0x20, 0x10, 5  # These describe a character of packed run lengths.
 
 
@@ -22,12 +23,16 @@ def paint(objects: Iterable[tuple[int, Any]], size: Size) -> np.ndarray:
     An object is its value and its `segmentation`. Where objects overlap, the smaller is on top.
     Raises ValueError if one is malformed.
     """
-    shapes = [(value, *_covered(_parts(outline, size))) for value, outline in objects]
-    shapes.sort(key=lambda shape: (-np.count_nonzero(shape[2]), shape[0]))
-    is_small = all(value < 2**8 for value, _, _ in shapes)
+    shapes = [(value, _parts(outline, size)) for value, outline in objects]
+    shapes.sort(key=lambda shape: (-_area(shape[1]), shape[0]))
+    in_order = [(value, part) for value, parts in shapes for part in parts if len(part)]
+    if sum(part[-1] - part[0] for _, part in in_order) > _MOST_PAINTED:
+        raise ValueError(f"together, the image's objects span over {_MOST_PAINTED:,} pixels")
+    is_small = all(value < 2**8 for value, _ in shapes)
     mask = np.zeros(size[0] * size[1], np.uint8 if is_small else np.uint16)
-    for value, start, inside in shapes:
-        mask[start : start + len(inside)][inside] = value
+    for value, part in in_order:
+        is_inside = np.arange(len(part) - 1) % 2 == 0
+        mask[part[0] : part[-1]][is_inside.repeat(np.diff(part))] = value
     return np.ascontiguousarray(mask.reshape(size[::-1]).T)
 
 
@@ -39,17 +44,12 @@ def _parts(outline: Any, size: Size) -> list[np.ndarray]:
     return [_of_polygon(polygon, size) for polygon in polygons]
 
 
-def _covered(parts: list[np.ndarray]) -> tuple[int, np.ndarray]:
-    """Return the first pixel of the parts' union, and from there on, which pixels are in it."""
-    parts = [part for part in parts if len(part)]
-    start = min((part[0] for part in parts), default=0)
-    inside = np.zeros(max((part[-1] for part in parts), default=0) - start, bool)
-    for part in parts:
-        lengths = np.diff(part)
-        inside[part[0] - start : part[-1] - start] |= (np.arange(len(lengths)) % 2 == 0).repeat(
-            lengths
-        )
-    return start, inside
+def _area(parts: list[np.ndarray]) -> int:
+    """Count the pixels of the parts' union."""
+    runs = np.concatenate([part[: len(part) // 2 * 2].reshape(-1, 2) for part in parts])
+    starts, stops = runs[runs[:, 0].argsort()].T
+    reached = np.maximum.accumulate(np.append(0, stops))
+    return int((reached[1:] - np.maximum(starts, reached[:-1])).sum())
 
 
 def _of_runs(rle: dict[str, Any], size: Size) -> np.ndarray:

@@ -26,6 +26,11 @@ def is_mask_name(name: str) -> bool:
     return has_image_suffix(name) or name.lower().endswith(".npy")
 
 
+def is_named_like_masks(path: str) -> bool:
+    """Return whether a word such as mask starts or ends a folder's name or a file's stem."""
+    return any(map(_MARKED.search, path.lower().split("/")))
+
+
 def masks_among(names: Sequence[str], ending: str | None, are_expected: bool) -> set[str]:
     """Return the files that are masks, in a folder that holds their images too.
 
@@ -35,7 +40,7 @@ def masks_among(names: Sequence[str], ending: str | None, are_expected: bool) ->
     names = list(filter(is_mask_name, names))
     if ending:
         return {name for name in names if name.lower().endswith(ending.lower())}
-    marked = {n for n in names if any(map(_MARKED.search, _stem(n).lower().split("/")))}
+    marked = {name for name in names if is_named_like_masks(_stem(name))}
     if 0 < len(marked) < len(names) or not are_expected:
         return marked if len(marked) < len(names) else set()
     others = {_stem(name) for name in names if not name.lower().endswith(".png")}

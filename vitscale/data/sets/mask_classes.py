@@ -92,13 +92,28 @@ def match_mask_sets(
             f"model.num_classes is {model.num_classes}, but the masks come with {legend.classes} "
             "classes. Leave it unset."
         )
-    train, problems = matched(train, scan, legend, stored, has_own_order=bool(stated.colours))
+    own = _renamed(stored, stored, legend)
+    train, problems = matched(train, scan, legend, own, has_own_order=bool(stated.colours))
     if val is not None:
         turn = field_of(train).drawn_on if data.masks_drawn_on == "auto" else None
-        own, found = store_of(val).legend, scan_of(val, all_images=thorough)
+        own = _renamed(store_of(val).legend, stored, legend)
+        found = scan_of(val, all_images=thorough)
         val, more = matched(val, found, legend, own, bool(stated.colours), turn)
         problems += more
     return MatchedMasks(train, val, legend, problems + masks_used_twice(train, val))
+
+
+def _renamed(own: Legend | None, stored: Legend | None, legend: Legend) -> Legend | None:
+    """Rename a set's `own` classes as the user has renamed the training set's `stored` ones."""
+    if not (own and stored):
+        return own
+    stated = dict(zip(legend.ids, legend.names, strict=False))
+    new_names = {
+        old: stated[value]
+        for value, old in zip(stored.ids, stored.names, strict=False)
+        if value in stated and old not in legend.names and stated[value] not in stored.names
+    }
+    return own._replace(names=tuple(new_names.get(name, name) for name in own.names))
 
 
 def _describe(legend: Legend) -> str:

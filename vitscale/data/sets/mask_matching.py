@@ -186,8 +186,9 @@ def _as_read(value: Value, reading: Reading) -> int:
 def _in_own_values(samples: Dataset, legend: Legend, own: Legend) -> Legend:
     """Return the classes with the ids and colours that this set has for them."""
     if legend.names and own.names:
-        rows = _rows_of(legend.names, own.names, own.ids == legend.ids)
-        if rows and not set(own.names) & set(legend.names) - {BACKGROUND}:
+        is_shared = set(own.names) & set(legend.names) - {BACKGROUND}
+        rows = _rows_of(legend.names, own.names, own.ids == legend.ids and not is_shared)
+        if rows and not is_shared:
             raise UserError(
                 f"The masks of {samples.file_of(0)} have classes such as {own.names[-1]!r}, but "
                 f"the model's are such as {legend.names[-1]!r}. Give both the same names."
@@ -200,7 +201,8 @@ def _in_own_values(samples: Dataset, legend: Legend, own: Legend) -> Legend:
     if rows:
         ids = tuple(-1 if row is None else own.ids[row] for row in rows)
         colours = tuple("" if row is None else own.colours[row] for row in rows if own.colours)
-        legend = legend._replace(ids=ids, colours=colours)
+        keeps_colours = ids == legend.ids and not colours
+        legend = legend._replace(ids=ids, colours=legend.colours if keeps_colours else colours)
     elif own.colours and own.ids == legend.ids:
         legend = legend._replace(colours=own.colours)
     return legend._replace(
@@ -209,9 +211,9 @@ def _in_own_values(samples: Dataset, legend: Legend, own: Legend) -> Legend:
     )
 
 
-def _rows_of(wanted: Sequence[str], own: Sequence[str], has_same_ids: bool) -> list[int | None]:
+def _rows_of(wanted: Sequence[str], own: Sequence[str], may_be_renamed: bool) -> list[int | None]:
     """Look up classes by their names or colours. Return nothing if they are only renamed."""
-    if has_same_ids and not any(a != b and a in own for a, b in zip(wanted, own, strict=True)):
+    if may_be_renamed and not any(a != b and a in own for a, b in zip(wanted, own, strict=True)):
         return []
     return [own.index(each) if each in own else None for each in wanted]
 
@@ -257,9 +259,8 @@ def _misread(samples: Dataset, scan: MaskScan, field: Mask) -> list[Problem]:
         )
         return [mask_problem(samples, scan.busiest, message)]
     binary = scan.kinds.get("only 0 and 255")
-    with_255 = sum(count.masks for value, count in scan.values.items() if value.as_id == 255)
     may_be_two = stated == "auto" and (field.classes == 2 or len(ids) == 2)
-    if binary and binary.masks == with_255 and may_be_two:
+    if binary and may_be_two and "255 and another id" not in scan.kinds:
         message = (
             "has only 0 and 255, and since 255 is ignored, its object would vanish. For two "
             "classes, set --data.mask_format binary. If 255 does mark unlabelled pixels, set it "

@@ -61,9 +61,9 @@ class CocoMasks(PairedMasks):
             raise BadMask("has no width and height, which would show if it follows the EXIF turn.")
         if size[0] * size[1] > MAX_PIXELS:
             raise BadMask(f"is over the limit of {MAX_PIXELS:,} pixels.")
-        if not all(outline for _, outline in objects):
-            raise BadMask("has an object with no polygon or RLE. A box alone gives no mask.")
         try:
+            if not all(outline and any(outline) for _, outline in objects):
+                raise BadMask("has an object with no polygon or RLE. A box alone gives no mask.")
             return paint(objects, size)
         except (ValueError, TypeError, LookupError, OverflowError) as error:
             raise BadMask(f"has an object that can't be painted: {error}.") from error

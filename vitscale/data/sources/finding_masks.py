@@ -38,7 +38,7 @@ def find_masks(source: DataSource, spec: SetSpec) -> MaskStore:
             has_images and not which
         )
         raise UserError(f"No masks{which} are found in {folder}. {fix or 'Check the path.'}")
-    return MaskFolder(source, folder, names, spec.mask_ending)
+    return _paired(source, folder, names, spec, images if has_images else [])
 
 
 def names_masks(data: DataConfig) -> bool:
@@ -74,7 +74,17 @@ def _beside_images(source: ImageFolders, spec: SetSpec) -> MaskStore:
     names = [] if others else mask_names(folder, spec.mask_ending, True, are_expected=False)
     if not names:
         raise UserError(f"The images in {folder} have no masks. {_give_masks(spec)}")
-    return MaskFolder(source, folder, names, spec.mask_ending)
+    return _paired(source, folder, names, spec, [folder])
+
+
+def _paired(
+    source: DataSource, folder: Path, names: list[str], spec: SetSpec, images: list[Path]
+) -> MaskStore:
+    """Pair the masks. In the folders `images`, only their names have told them from the images."""
+    store = MaskFolder(source, folder, names, spec.mask_ending)
+    if images and not (spec.mask_ending or spec.image_list):
+        store.problems = store.problems or store.mistaken_images(images)
+    return store
 
 
 def _in_members(source: Shards, member: str, spec: SetSpec) -> MaskStore:

@@ -83,8 +83,8 @@ class _Part(StoredFile):
 class MaskScan:
     scanned: int
     values: dict[Value, Count]
-    # These count the masks that are "lossy", that have "only 0 and 255", and, for images with an
-    # EXIF turn, that fit the "stored" or the "upright" image or "either".
+    # These count the masks that are "lossy", that have "only 0 and 255" or "255 and another id",
+    # and, for images with an EXIF turn, that fit the "stored" or the "upright" image or "either".
     kinds: dict[str, Count]
     problems: list[tuple[int, str]]  # Each has a sample, and continues "The mask FILE".
     busiest: int  # This sample's mask has the most distinct values.
@@ -212,8 +212,10 @@ def _look_into(
             )
         kinds.append("lossy")
     pixels = _pixels_by_value(mask, is_binary or is_lossy(mask))
-    if {value.as_id for value in pixels} == {0, 255}:
+    if (ids := {value.as_id for value in pixels}) == {0, 255}:
         kinds.append("only 0 and 255")
+    elif 255 in ids and len(ids) > 1:
+        kinds.append("255 and another id")
     return pixels, kinds
 
 

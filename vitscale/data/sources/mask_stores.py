@@ -1,6 +1,7 @@
 """Where a set's masks are kept: with its samples, in a folder, or in the parts of a mixture."""
 
 import os
+import posixpath
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,7 +15,7 @@ from vitscale.data.io.cache import digest
 from vitscale.data.io.images import Undecodable, files_under
 from vitscale.data.labels.legends import Legend
 from vitscale.data.labels.mask_files import BadMask
-from vitscale.data.labels.pairing import is_mask_name, masks_among, pair
+from vitscale.data.labels.pairing import is_mask_name, is_named_like_masks, masks_among, pair
 from vitscale.data.problems import Problem, printable
 from vitscale.data.sources.base import DataSource
 from vitscale.data.sources.folders import read_stamped, stamp_of
@@ -72,7 +73,7 @@ class PairedMasks(MaskStore):
             [(source.file_of(n), source.key(n)) for n in range(len(source))], names, ending
         )
         self.chosen = np.array([each[0] if len(each) == 1 else -1 for each in found], np.int64)
-        unused = sorted(set(range(len(names))).difference(*found))
+        self.unused = unused = sorted(set(range(len(names))).difference(*found))
         example = f"such as {printable(names[unused[0]])}" if unused else ""
         self.problems = self._unpaired(found, example) + self._shared()
         rest = f" {len(unused):,} of them, {example}, belong to none of these images."
@@ -120,6 +121,25 @@ class MaskFolder(PairedMasks):
         super().__init__(source, str(folder.resolve()), names, ending, advice)
         stamps = [stamp_of(self._path(n)) if n >= 0 else (-1, 0) for n in self.chosen.tolist()]
         self._stamps = np.array(stamps, np.int64).reshape(-1, 2)
+
+    def mistaken_images(self, images: Sequence[Path]) -> list[Problem]:
+        """Find a file in the folders `images` that is named like a mask, but belongs to no image.
+
+        It may be an image itself, as lab_1.jpg is. One in a folder of only masks is not.
+        """
+        root, images = self._folder.resolve(), [each.resolve() for each in images]
+        used = {posixpath.dirname(self.stored_name(n)) for n in self.chosen[self.chosen >= 0]}
+        of_masks = set(filter(is_named_like_masks, used))
+        for name in map(self.stored_name, self.unused):
+            is_among_images = any(map((root / name).is_relative_to, images))
+            if is_among_images and posixpath.dirname(name) not in of_masks:
+                message = (
+                    f"{printable(str(root / name))} is named like a mask, but has no image, so it "
+                    "may be an image itself. Say how the masks' names end, as --data.label_field "
+                    "_mask.png, or move the masks to a folder of their own."
+                )
+                return [Problem(message)]
+        return []
 
     def request(self, samples: Sequence[int]) -> list[Callable[[], Any]]:
         return [partial(self._read, sample) for sample in samples]
