@@ -149,6 +149,8 @@ REFUSALS = [
     ([encode(np.int32(THREE[0] - 1), "TIFF")], {}, "--data.ignore_index -1"),
     ([encode(np.float32(THREE[0] / 4), "TIFF")], {}, "can't be a class's id"),
     ([as_npy(np.array([{}]))], {}, "0.png can't be decoded"),
+    ([as_npy(THREE[0]).replace(b"(16, 24), }" + b" " * 12, b"(99999999, 99999999), }")], {}, "fit"),
+    ([with_palette(THREE[0], [[0] * 3, [1] * 3, [255] * 3])], {}, "the id 2 the colour ffffff"),
     ([grey(blocks([0, 8, 255]))], {"data.mask_format": "cityscapes"}, "training ids"),
     ([GOOD], {"model.class_ids": "0,1,1"}, "an id twice"),
     ([GOOD], {"model.class_ids": "0,1,2", "model.num_classes": 4}, "Leave it unset"),
@@ -164,6 +166,18 @@ def test_binary_mends_soft_edges_and_mixed_scales(tmp_path):
     stripes = np.tile(np.arange(24) // 12, (16, 1))
     flags = write_set(tmp_path, [soft(stripes), grey(TWO[0]), grey(255 * TWO[1])])
     assert learned(flags | {"data.mask_format": "binary"})[1] == lists([stripes, *TWO[:2]])
+
+
+def test_binary_finds_an_object_of_any_bright_colour(tmp_path):
+    flags = write_set(tmp_path, [encode(u8(255 * TWO[0], 0, 0)), encode(u8(0, 0, 255 * TWO[1]))])
+    assert learned(flags | {"data.mask_format": "binary"})[1] == lists(TWO[:2])
+
+
+def test_grey_ids_that_a_tool_has_moved_into_a_palette_are_refused(tmp_path):
+    shrunk = write_set(tmp_path / "b", [with_palette(TWO[0], [[0] * 3, [2] * 3])])
+    assert "the id 1 the colour 020202" in refused(write_set(tmp_path, [GOOD]) | as_val(shrunk))
+    for_viewing = with_palette(THREE[0], [[255] * 3, [128] * 3, [0] * 3])
+    assert learned(write_set(tmp_path / "c", [for_viewing])) == ((0, 1, 2), lists(THREE[:1]))
 
 
 def test_thin_classes_are_not_taken_for_smoothed_edges(tmp_path):

@@ -1,10 +1,11 @@
 """Reading the values in a mask's file, which the image decoder would turn into colours."""
 
 import io
+from functools import reduce
 from typing import Any, Literal
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageChops
 
 from vitscale.data.io.images import Undecodable, decoding, open_image, orientation_of, turned
 
@@ -29,7 +30,7 @@ def open_mask(raw: Any) -> Image.Image:
     try:
         with decoding():
             if isinstance(raw, bytes) and raw.startswith(_NUMPY_FILE):
-                raw = np.load(io.BytesIO(raw), allow_pickle=False)
+                raw = _from_numpy_file(raw)
             stored = open_image(raw) if isinstance(raw, bytes | Image.Image) else _from_array(raw)
             tag = orientation_of(stored) if stored.format == "TIFF" else 1
             stored.load()  # Pillow turns a TIFF itself, and then drops the tag.
@@ -40,6 +41,13 @@ def open_mask(raw: Any) -> Image.Image:
     mask = mask.copy() if mask is raw else mask
     mask.info = {_IS_UPRIGHT: max(tag, turn) > 1, _IS_LOSSY: stored.format in ("JPEG", "MPO")}
     return mask
+
+
+def _from_numpy_file(content: bytes) -> np.ndarray:
+    try:
+        return np.load(io.BytesIO(content), allow_pickle=False)
+    except MemoryError as error:
+        raise ValueError("its header gives a shape that doesn't fit in memory") from error
 
 
 def _from_array(raw: Any) -> Image.Image:
@@ -111,8 +119,9 @@ def values_of(mask: Image.Image, reading: Reading) -> np.ndarray:
 
 
 def _in_two_levels(mask: Image.Image) -> np.ndarray:
-    """Split at half the range of 8 bits. A mask of only 0 and 1 keeps its meaning."""
-    values = np.asarray(mask if mask.mode in "LI" else mask.convert("L"))
+    """Split the brightest channel at half its range. A mask of only 0 and 1 keeps its meaning."""
+    bands = (mask.convert("RGB") if mask.mode == "P" else mask).split()
+    values = np.asarray(reduce(ImageChops.lighter, bands))
     if mask.mode == "P" and np.asarray(mask).max() <= 1 and values.max() < 128:
         values = np.asarray(mask)  # The object's colour is a dark one.
     is_0_or_1 = values.max() == 1 and not is_lossy(mask)

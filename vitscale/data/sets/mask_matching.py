@@ -167,13 +167,16 @@ def _palette_clash(
     by_id, has_plain_ids = defaultdict(set), any(value.colour is None for value in values)
     of_class = dict(zip(ids, colours, strict=False))
     in_palettes = [value for value in values if None not in value]
-    are_grey = all(value.is_grey for value in in_palettes)
+    # Such tools also turn a grey mask into a palette file, whose greys are then the ids.
+    greys = {value.shown & 255 for value in in_palettes} - {0, USUALLY_IGNORED}
+    may_be_ids = has_plain_ids or (bool(greys) and greys <= set(ids))
+    are_grey_ids = may_be_ids and all(value.is_grey for value in in_palettes)
     for value in in_palettes:
         by_id[value.id].add(value.colour)
         is_anothers = (
             value.colour in colours and of_class.get(value.as_id, value.colour) != value.colour
         )
-        is_packed_grey = has_plain_ids and are_grey and value.shown & 255 != value.id
+        is_packed_grey = are_grey_ids and value.shown & 255 != value.id
         if len(by_id[value.id]) > 1 or is_anothers or is_packed_grey:
             return value
     return None
