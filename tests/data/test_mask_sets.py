@@ -373,3 +373,17 @@ def test_fine_tuning_keeps_the_head_and_its_ids_only_for_the_same_classes(run, t
     names = {"data.classes": run[1]["data.classes"]}
     assert start([7, 40], dict(names)) == ((3, 7, 40), True)
     assert start([0, 1, 2], dict(names)) == ((0, 1, 2), True)
+
+
+def test_folders_of_images_and_masks_are_not_taken_for_two_classes(tmp_path):
+    write_set(tmp_path / "set", [grey(blocks([0, 1]))] * 3)
+    assert "would be two classes" in refusal("pack", tmp_path / "set", tmp_path / "shards")
+    succeed("pack", tmp_path / "set", tmp_path / "shards", "--data.label_field", "folder")
+    assert len(open_samples(tmp_path / "shards")) == 6
+
+
+def test_validation_masks_that_are_not_given_are_asked_for(tmp_path):
+    flags = write_set(tmp_path / "train", [grey(blocks([0, 1]))] * 3)
+    write_files(tmp_path / "val", {"other.jpg": photo(9)})
+    with pytest.raises(UserError, match=r"--data\.val_labels"):
+        settled(flags | {"data.val": str(tmp_path / "val")})

@@ -16,6 +16,7 @@ from tests.support.marks import slow
 from tests.support.models import save_small_model
 from tests.support.ranks import run_ranks
 from tests.support.runs import (
+    as_arguments,
     assert_same_run,
     at_step,
     column,
@@ -119,6 +120,16 @@ def test_the_scores_are_scikit_learns_of_the_masks_that_predict_writes(
     assert (in_the_run == pytest.approx(expected)) == (not flags)
 
 
+def test_a_value_that_the_source_run_ignored_does_not_become_a_class(scenes, tmp_path):
+    flags = {"train.duration": 1, "data.ignore_index": [3, 255]}
+    source = train(1, config_of("setr_naive", scenes[:1], tmp_path / "first", flags))
+    flags = SMALL | as_data(scenes[0]) | {"recipe": "segment/linear", "train.duration": 1}
+    words = "finetune", "--init", source, "--output", tmp_path / "next", *as_arguments(flags)
+    assert "also 3, which its run ignored" in run_ranks(1, refusal, *words)[0]
+    run_ranks(1, succeed, *words, "--model.num_classes", 3)
+    assert vitscale.load_model(tmp_path / "next").config.class_ids == IDS
+
+
 def test_miou_chooses_the_best_checkpoint(trained):
     status = json.loads(succeed("status", trained, "--json"))
     assert (status["best_metric"], status["best_score"]) == (
@@ -181,6 +192,7 @@ def test_predict_loses_no_file(trained, tmp_path):
     succeed("predict", trained, tar, "--output", tmp_path / "out")
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["abs.png", "up.png"]
     assert "--overwrite" in refusal("predict", trained, photos, "--output", tmp_path / "out")
+    assert "Give a folder" in refusal("predict", trained, photos, "--output", tmp_path / "mask.png")
     save_small_model(classifier := tmp_path / "classifier")
     assert "segmentation model" in refusal(
         "predict", classifier, photos, "--overlays", tmp_path / "x"

@@ -63,6 +63,9 @@ def run(parser: Parser, args: Sequence[str]) -> None:
                 failures.append(f"Can't decode {prediction.path}: {prediction.error}.")
             for sink in sinks:
                 sink(prediction)
+    for kind, folder in zip(("masks", "overlays"), folders or (), strict=False):
+        if folder:
+            print(f"Wrote the {kind} to {folder}.", file=sys.stderr)
     if failures:
         raise UserError("\n".join(failures))
 
@@ -71,6 +74,7 @@ def _table_and_folders(
     config: Config, output: Path | None, overlays: Path | None, overwrite: bool
 ) -> tuple[Path | None, "Folders | None"]:
     """Return the CSV file to write, and the folders for masks and overlays."""
+    from vitscale.data.io.images import has_image_suffix
     from vitscale.evaluation.predicted_masks import Folders, gives_masks
 
     if not gives_masks(config.model):
@@ -78,6 +82,8 @@ def _table_and_folders(
             raise UserError(f"--overlays needs a segmentation model, which {config.init} is not.")
         return output, None
     table, folder = (output, None) if output and output.suffix.lower() == ".csv" else (None, output)
+    if picture := next((p for p in (folder, overlays) if p and has_image_suffix(p.name)), None):
+        raise UserError(f"{picture} is an image's name. Give a folder, which gets a file for each.")
     masks, overlays = (path and new_folder(path, overwrite) for path in (folder, overlays))
     if masks and overlays and (masks.is_relative_to(overlays) or overlays.is_relative_to(masks)):
         raise UserError("Give --output and --overlays two folders, neither inside the other.")

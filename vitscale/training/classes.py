@@ -26,7 +26,10 @@ def settle_classes(
     needs = spec_of(config)
     if train.masks:
         earlier = Legend.of_model(origin.model, origin.class_names) if origin else None
+        were_stated = bool(config.model.num_classes or config.data.classes)
         config, train, val = with_mask_classes(config, train, val, earlier)
+        if origin and not were_stated:
+            _refuse_once_ignored(Legend.of_model(config.model).ids, origin)
     elif needs.needs_labels:
         if fixed := needs.classes:
             train = _matched_to_fixed(train, fixed, config.objective.name)
@@ -34,6 +37,18 @@ def settle_classes(
         has_begun = bool(run_checkpoints(config.output))
         config, train, val = with_classes(config, train, val, has_begun)
     return fitted_to_objective(config), train, val
+
+
+def _refuse_once_ignored(ids: tuple[int, ...], origin: ModelCard) -> None:
+    """Refuse masks whose only new classes are values that the model's own run ignored."""
+    known = set(Legend.of_model(origin.model).ids)
+    ignored = origin.training.settings.get("data.ignore_index", ()) if origin.training else ()
+    if known < set(ids) <= {*known, *ignored}:
+        values = " ".join(str(value) for value in ids if value not in known)
+        raise UserError(
+            f"The masks have the classes of --init, and also {values}, which its run ignored. Set "
+            f"--data.ignore_index {values}, or to learn that too, --model.num_classes {len(ids)}."
+        )
 
 
 def _matched_to_fixed(train: Dataset, fixed: FixedClasses, objective: str) -> Dataset:

@@ -31,6 +31,15 @@ def is_named_like_masks(path: str) -> bool:
     return any(map(_MARKED.search, path.lower().split("/")))
 
 
+def images_and_masks(folders: Sequence[str]) -> tuple[str, str] | None:
+    """Return the two folders that are named like images/ and masks/, if there are such."""
+    images, masks = (
+        next((name for name in folders if re.fullmatch(words, name.lower())), None)
+        for words in (_OF_IMAGES, _OF_MASKS)
+    )
+    return (images, masks) if images and masks else None
+
+
 def masks_among(names: Sequence[str], ending: str | None, are_expected: bool) -> set[str]:
     """Return the files that are masks, in a folder that holds their images too.
 

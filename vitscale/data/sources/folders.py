@@ -32,10 +32,10 @@ from vitscale.data.labels.metadata import (
     is_metadata,
     read_metadata,
 )
-from vitscale.data.labels.pairing import masks_among
+from vitscale.data.labels.pairing import images_and_masks, masks_among
 from vitscale.data.labels.tables import Table, read_list, read_table
 from vitscale.data.problems import Problem, printable
-from vitscale.data.sources.base import DataSource
+from vitscale.data.sources.base import TO_SEGMENT, DataSource
 from vitscale.data.sources.discovery import is_shard_name
 from vitscale.data.sources.scan import FieldPlace
 from vitscale.data.sources.set_index import FOLDER, TABLE
@@ -293,6 +293,15 @@ class ImageFolders(DataSource):
             self._label_problems = [Problem(message)]
             return LabelColumn.of([None] * len(images))
         column = LabelColumn.of((composed(name.partition("/")[0]) for _, name in images), True)
+        if (both := images_and_masks(column.categories)) and not self.spec.label_field:
+            photos, masks = (self.folders[0] / name for name in both)
+            message = (
+                f"{photos} and {masks} would be two classes. If they are images and their masks, "
+                f"give the first as the data, with --{self.spec.masks_setting} {masks}. "
+                f"{TO_SEGMENT} {BY_FOLDER}"
+            )
+            self._label_problems = [Problem(message)]
+            return column
         classes = {composed(name) for folder in self.folders for name in _subfolders(folder)}
         has_empty_classes = classes > set(column.categories)
         if has_empty_classes and not self.spec.classes and all(map(is_plain_text, classes)):

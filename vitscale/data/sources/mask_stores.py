@@ -84,13 +84,16 @@ class PairedMasks(MaskStore):
 
     def _unpaired(self, found: list[list[int]], example: str) -> list[Problem]:
         problems, lists = list[Problem](), f"a list, as --data.{self.source.role}_list"
+        fix = f" Add it, or name the images to use in {lists}."
+        if self.source.role == "val" and not any(found):
+            fix = " If the validation masks are elsewhere, give them as --data.val_labels."
         for sample in np.flatnonzero(self.chosen < 0).tolist():
             if found[sample]:
                 first, second, *_ = (printable(self.stored_name(n)) for n in found[sample])
                 message = f"has several masks in {self.place}: {first} and {second}. Remove one."
             else:
                 message = f"has no mask in {self.place}."
-                message += f" Add it, or name the images to use in {lists}." * (not problems)
+                message += fix * (not problems)
             if not problems and (found[sample] or example):
                 message += f" Some there, {example}, have no image." * (not found[sample])
                 message += self._advice
