@@ -110,7 +110,8 @@ def head_pass(config: Config, library: str, device: torch.device) -> Callable[[]
         peer, ours = TimmSegmenter(model), build_objective(config)
         grid = (side // model.patch_size for side in model.input_size)
         tokens = torch.randn(len(batch.images), *grid, model.width, requires_grad=not model.freeze)
-    maps = [tokens.permute(0, 3, 1, 2)] * len(peer.blocks)
+    blocks = peer.blocks if library == "timm" else ours.model.head.blocks
+    maps = [tokens.permute(0, 3, 1, 2)] * len(blocks)
     ours.model.head.compiled, ours.model.maps_for_head = True, lambda *_: maps
 
     def run() -> None:

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.xdist_group("values")
 def test_the_default_path_gives_the_cpus_losses_and_scores(recipe, flags, one_gpu, tmp_path):
     data = as_data(draw_scenes(tmp_path / "train", 8), draw_scenes(tmp_path / "val", 2))
     flags = SMALL | data | {"model.width": 32, "model.head_width": 16} | flags
-    flags |= {"train.batch_size": 2, "train.duration": 4, "eval.every": "null", "optim.lr": 1e-3}
+    flags |= {"train.batch_size": 2, "train.duration": 4, "eval.every": None, "optim.lr": 1e-3}
 
     def config(name):
         return load_config([f"segment/{recipe}"], flags | {"output": str(tmp_path / name)})
