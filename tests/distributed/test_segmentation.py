@@ -89,6 +89,7 @@ def test_steps_without_a_labelled_pixel_are_harmless(tmp_path):
 @pytest.fixture(scope="module")
 def trained(scenes):
     flags = {"train.duration": 40, "eval.every": 20, "model.image_size": 24, "eval.stride": 0.5}
+    flags |= {"optim.lr": 3e-3, "optim.head_lr_scale": 10}  # The recipe's rate is for fine-tuning.
     return train(1, config_of("setr_naive", scenes, scenes[0].parent / "run", flags))
 
 
