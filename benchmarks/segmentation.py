@@ -26,7 +26,7 @@ RECIPES: dict[str, Settings] = {
     "setr_naive": {},
     "setr_pup": {"model.head_width": 64},
     "setr_mla": {"model.head_width": 64},
-    "eomt": {"model.queries": 20, "objective.points_across": 48},
+    "eomt": {"model.image_size": 112, "model.queries": 20, "objective.points_across": 48},
 }
 
 
