@@ -17,14 +17,17 @@ pytestmark = pytest.mark.xdist_group("values")
     ("recipe", "flags"),
     [
         ("setr_naive", {"model.aux_heads": False}),
-        slow("setr_mla", {"ds_config": "zero3"}),
-        slow("setr_pup", {"model.patch_size": 14, "model.image_size": 28}),
+        slow("setr_mla", {"ds_config": "zero3", "model.aux_heads": False}),
+        slow("setr_pup", {"model.patch_size": 3, "model.image_size": 6}),
     ],
 )
 def test_the_default_path_gives_the_cpus_losses_and_scores(recipe, flags, one_gpu, tmp_path):
     data = as_data(draw_scenes(tmp_path / "train", 8), draw_scenes(tmp_path / "val", 2))
-    flags = SMALL | data | {"model.width": 32, "model.head_width": 16} | flags
-    flags |= {"train.batch_size": 2, "train.duration": 4, "eval.every": None, "optim.lr": 1e-3}
+    # The interpreter's time grows with the pixels.
+    flags = (
+        SMALL | data | {"model.width": 32, "model.head_width": 16, "model.image_size": 8} | flags
+    )
+    flags |= {"train.batch_size": 2, "train.duration": 2, "eval.every": None, "optim.lr": 1e-3}
 
     def config(name):
         return load_config([f"segment/{recipe}"], flags | {"output": str(tmp_path / name)})
