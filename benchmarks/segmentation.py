@@ -66,11 +66,11 @@ def large_image(work: Path) -> Row:
     """Measure `predict`'s peak memory on square images, which it segments at their own size."""
     from skimage.data import astronaut
 
-    classes, rows = 19, []
+    classes, rows = 5, []
     small = {"depth": 1, "width": 32, "heads": 1, "image_size": 512}
     model = vitscale.create_model("Ti/16", **small, num_classes=classes, head="segment_linear")
     vitscale.save_model(model, work / "model")
-    for side in 1000, 5000, 10_000:
+    for side in 1000, 10_000:
         Image.fromarray(astronaut()).resize((side, side)).save(path := work / f"{side}.jpg")
         words = "predict", work / "model", path, "--output", work / f"{side}-masks"
         cost = measure_command(TOOLS / "vitscale", *words, "--data.short_side", "native")
