@@ -135,8 +135,8 @@ BENCHMARKS = {
         "loader:with_masks",
         "The same for images with masks, beside torchvision's.",
         {
-            "--rounds": _number(7, "The timed rounds of each case."),
-            "--batches": _number(6, "The batches in one round."),
+            "--rounds": _number(5, "The timed rounds of each case."),
+            "--batches": _number(3, "The batches in one round."),
         },
         "segment-loader",
     ),
