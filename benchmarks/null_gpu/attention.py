@@ -38,34 +38,33 @@ def _cudnn_backward(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any, 
 # kernels do.
 
 
-def _weights(q: Tensor, k: Tensor, bias: Tensor | None, scale: float | None) -> Tensor:
-    logits = q @ k.mT * (scale or q.shape[-1] ** -0.5)
+def _weights(q: Tensor, k: Tensor, bias: Any, given: dict[str, Any]) -> Tensor:
+    logits = q @ k.mT * (given.get("scale") or q.shape[-1] ** -0.5)
+    if given.get("is_causal"):
+        logits = logits.where(torch.ones(logits.shape[-2:], dtype=torch.bool).tril(), -torch.inf)
     return (logits if bias is None else logits + bias).softmax(dim=-1)
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, bias: Any = None, *_: Any, scale: Any = None) -> Any:
-    return [_weights(q, k, bias if torch.is_tensor(bias) else None, scale) @ v]
+def _forward(q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> Any:
+    return [_weights(q, k, given.get("attn_bias"), given) @ v]
 
 
-def _backward(
-    gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, *_: Any, **options: Any
-) -> Any:
-    scale = options.get("scale") or q.shape[-1] ** -0.5
-    weights = _weights(q, k, options.get("bias"), scale)
-    of_logits = weights * (gradient @ v.mT - (gradient * out).sum(dim=-1, keepdim=True))
+def _backward(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> Any:
+    scale = given.get("scale") or q.shape[-1] ** -0.5
+    weights = _weights(q, k, given.get("attn_bias"), given)
+    of_logits = weights * (gradient @ v.mT - (gradient * given["out"]).sum(dim=-1, keepdim=True))
     return scale * of_logits @ k, scale * of_logits.mT @ q, weights.mT @ gradient, of_logits
 
 
-def _efficient_backward(*args: Any, **options: Any) -> Any:
-    gradient, q, k, v, bias, out, *_ = args
-    return _backward(gradient, q, k, v, out, bias=bias, **options)
+def _stand_in(op: Any) -> Any:
+    """Return an operation's stand-in. The kernels order their arguments differently."""
+    names = [argument.name for argument in op.default._schema.arguments]
+    function, leading = (_backward, 4) if op.__name__.endswith("backward") else (_forward, 3)
+    return lambda *args, **rest: function(
+        *args[:leading], dict(zip(names, args, strict=False)) | rest
+    )
 
 
-STAND_INS = {
-    aten._scaled_dot_product_cudnn_attention: _forward,
-    aten._scaled_dot_product_flash_attention: _forward,
-    aten._scaled_dot_product_efficient_attention: _forward,
-    aten._scaled_dot_product_cudnn_attention_backward: _backward,
-    aten._scaled_dot_product_flash_attention_backward: _backward,
-    aten._scaled_dot_product_efficient_attention_backward: _efficient_backward,
-}
+_NAMES = [f"_scaled_dot_product_{kernel}_attention" for kernel in ("cudnn", "flash", "efficient")]
+_OPERATIONS = [getattr(aten, name + ending) for name in _NAMES for ending in ("", "_backward")]
+STAND_INS = {op: _stand_in(op) for op in _OPERATIONS}

@@ -30,6 +30,10 @@ VARIANTS = {
     | {"model.resnet_stages": "1", "model.resnet_width": 0.5, "model.positions": "2d"},
     "resnet": GENTLE | RESNET | {"optim.layer_decay": 0.8},
     "relative": {"model.positions": "relative", "model.drop_path": 0.3},
+    "patterns": {"model.block_attention": "neighbourhood,strided", "model.window": 3}
+    | {"model.pool": "mean", "model.registers": 1, "model.drop_path": 0.3},
+    "vitdet": {"model.block_attention": "window", "model.window": 3, "model.global_blocks": "0"}
+    | {"model.pad_windows": True, "model.decomposed_positions": True, "model.pool": "mean"},
     "dinov3": ROPE | {"model.patch_dropout": 0.25, "model.freeze": 0, "optim.layer_decay": 0.8},
     "clip and siglip": {"model.pre_norm": True, "model.patch_bias": False, "model.gelu": "quick"}
     | {"model.pool": "attention", "model.proj_bias": False, "model.layer_scale": 0.5},
@@ -41,6 +45,7 @@ VARIANTS = {
     "mae": {"objective.name": "mae", "model.positions": "sincos", "model.drop_path": 0.3},
 }
 RARE = "hybrid", "resnet", "relative", "masked_patch", "clip and siglip", "dino", "mae with rope"
+RARE += ("vitdet",)
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +92,8 @@ def test_a_chain_through_the_stages_follows_one_plain_rank(variant, config_of, t
         ("clip and siglip", "zero2_bf16"),
         ("dinov3", "zero3"),
         ("dino", "zero3"),
+        ("patterns", "zero2_bf16"),
+        ("vitdet", "zero3"),
     ],
 )
 @pytest.mark.slow

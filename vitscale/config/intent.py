@@ -37,6 +37,11 @@ _OF_OUR_TRANSFORM = (
     "solarise",
 )
 _OF_OUR_SOURCES = ("labels", "val_labels", "label_column", "key_column", "disk_cache")
+_OF_PATTERNS = {  # Each setting, with the patterns that it affects.
+    "window": ("window", "strided", "neighbourhood"),
+    "global_blocks": ("window", "strided", "neighbourhood", "axial"),
+    "pad_windows": ("window",),
+}
 _OF_FINE_TUNING = ("model.freeze", "finetune.head", "finetune.final_norm")
 
 
@@ -103,6 +108,11 @@ def _idle_settings(config: Config) -> Iterator[_Idle]:
         yield _Idle("optim.final_lr", "optim.schedule", "a train.cooldown")
     if config.model.positions != "rope":
         yield _Idle("model.rope_rescale", "model.positions", "model.positions rope")
+    patterns = set(config.model.block_attention)
+    for field, users in _OF_PATTERNS.items():
+        if patterns.isdisjoint(users):
+            needs = f"model.block_attention {' or '.join(users)}"
+            yield _Idle(f"model.{field}", "model.block_attention", needs)
     if not (augment.mixup or augment.cutmix):
         yield _Idle("augment.mix_probability", "augment.mixup", "augment.mixup or augment.cutmix")
     if augment.scale_jitter:

@@ -22,10 +22,11 @@ from vitscale.config.names import (
     usual_mlp_size,
     with_timm_name_expanded,
 )
-from vitscale.config.section import Counts, OpenSection, Rate
+from vitscale.config.section import Counts, OpenSection, Rate, Words
 
 Recompute = Literal["none", "cheap", "mlp", "full"]
 AttentionKernel = Literal["auto", "flash", "cudnn", "efficient", "math"]
+PatternName = Literal["global", "window", "strided", "neighbourhood", "axial"]
 Size = tuple[int, int]  # height, width
 
 # A model's weights fix these settings. Its input size, pooling and head can be adapted.
@@ -35,6 +36,9 @@ ARCHITECTURE = (
     *("registers", "rope_base", "pre_norm", "patch_bias", "qkv_bias", "proj_bias"),
 )
 CLASS_VALUES = {"class_ids", "class_colours"}  # They say how masks write a head's classes.
+# These say what attention sees. They come with the weights, but fine-tuning may change them.
+PATTERN = ("block_attention", "window", "global_blocks", "pad_windows", "decomposed_positions")
+PATTERN += ("causal",)
 POOLING = ("pool", "class_token", "fc_norm", "final_norm")
 _POOLS_WITH_THE_TOKEN = ("token", "token_and_mean")
 _RESNET_SETTINGS = {
@@ -134,6 +138,18 @@ class ModelConfig(OpenSection):
     """RoPE's periods run from 1 up to this, where the image's side is 2."""
     rope_rescale: Annotated[float, Field(ge=1)] = 1
     """Each training step scales RoPE's coordinates by up to this factor. DINOv3 has 2."""
+    block_attention: Annotated[tuple[PatternName, ...], Words, Field(min_length=1)] = ("global",)
+    """What a patch sees: global, window, strided, neighbourhood or axial. A list is repeated."""
+    window: Annotated[int, Field(ge=2, le=256)] = 7
+    """The side of a window or a neighbourhood, or the stride, in patches."""
+    global_blocks: Annotated[tuple[int, ...], Words] = ()
+    """The blocks that keep global attention, counted from 0. The last is -1."""
+    pad_windows: bool = False
+    """Fill the windows at the edges with tokens of zeros, which are attended to, as ViTDet does."""
+    decomposed_positions: bool = False
+    """Add ViTDet's relative positions: in each block, a table for rows and one for columns."""
+    causal: bool = False
+    """A patch sees no patch that comes after it, row by row."""
     gelu: Literal["exact", "tanh", "quick"] = "exact"
     """timm and transformers use the exact GELU, Google the tanh form, and OpenAI QuickGELU."""
     patch_bias: bool = True
@@ -262,6 +278,44 @@ class ModelConfig(OpenSection):
             )
         return self
 
+    @model_validator(mode="after")
+    def _check_pattern(self) -> Self:
+        names, depth = self.block_attention, self.depth
+        if depth % len(names):
+            raise ValueError(
+                f"block_attention lists {len(names)} patterns for {depth} blocks. Give one, one "
+                "for each block, or a list whose repeats fill the blocks."
+            )
+        if outside := [block for block in self.global_blocks if not -depth <= block < depth]:
+            raise ValueError(
+                f"global_blocks has {outside[0]}, but the blocks are numbered 0 to {depth - 1}."
+            )
+        if "neighbourhood" in names and self.window % 2 == 0:
+            raise ValueError(
+                f"A neighbourhood has a centre, so window must be odd, not {self.window}."
+            )
+        if self.decomposed_positions and (others := set(names) - {"global", "window"}):
+            raise ValueError(
+                f"decomposed_positions goes with global and window attention, not {min(others)}."
+            )
+        if self.pad_windows and "window" in names and self.positions == "rope":
+            raise ValueError("RoPE has no angles for the padding. Set pad_windows to false.")
+        if self.has_pattern and self.patch_dropout:
+            raise ValueError(
+                f"{self.pattern_settings[0]} needs all patches. Set patch_dropout to 0."
+            )
+        if self.has_pattern and self.positions == "relative":
+            raise ValueError(
+                f"{self.pattern_settings[0]} doesn't go with positions: relative, whose bias is "
+                "dense. Use other positions, such as learned with decomposed_positions."
+            )
+        if self.causal and (self.prefix_tokens or self.head == "eomt"):
+            raise ValueError(
+                "Under causal attention, a class token, a register or a query of EoMT would see no "
+                "patch. Leave them out, as with pool: mean."
+            )
+        return self
+
     def to_dict(self) -> dict[str, Any]:
         """Return the settings by name. peft reads a model's config through this."""
         return self.model_dump()
@@ -334,6 +388,8 @@ class ModelConfig(OpenSection):
         vit = f"depth {self.depth}, width {self.width}, {self.heads} heads, patch {self.patch_size}"
         if self.is_resnet:
             return resnet
+        if self.has_pattern:
+            vit += f", attention {self.attention_in_words}"
         return f"{resnet}, {vit}" if self.resnet_stages else vit
 
     @property
@@ -401,6 +457,47 @@ class ModelConfig(OpenSection):
         """Describe the recomputation, such as "mlp in 10 blocks"."""
         in_all = self.recompute_blocks is None or self.recompute == "none"
         return self.recompute if in_all else f"{self.recompute} in {self.recompute_blocks} blocks"
+
+    @property
+    def pattern_settings(self) -> list[str]:
+        """Name the settings that make attention differ from a plain ViT's."""
+        differ = {
+            f"model.block_attention {','.join(self.block_attention)}": self._is_local,
+            "model.decomposed_positions": self.decomposed_positions,
+            "model.causal": self.causal,
+        }
+        return [setting for setting, is_set in differ.items() if is_set]
+
+    @property
+    def has_pattern(self) -> bool:
+        return bool(self.pattern_settings)
+
+    @property
+    def attention_in_words(self) -> str:
+        """Describe what attention sees, such as "window 14 (padded), global in blocks 5, 11"."""
+        sized = {name: f"{name} {self.window}" for name in ("window", "strided", "neighbourhood")}
+        sized["window"] += " (padded)" * self.pad_windows
+        words = [" / ".join(sized.get(name, name) for name in self.block_attention)]
+        if self.global_blocks and self._is_local:
+            numbers = sorted({block % self.depth for block in self.global_blocks})
+            words.append(f"global in blocks {', '.join(map(str, numbers))}")
+        words += ["decomposed positions"] * self.decomposed_positions + ["causal"] * self.causal
+        return ", ".join(words)
+
+    @property
+    def _is_local(self) -> bool:
+        return any(self._named_pattern(block) != "global" for block in range(self.depth))
+
+    def pattern_of(self, block: int) -> str:
+        """Return a block's pattern. The axial blocks take rows and columns in turn."""
+        if (name := self._named_pattern(block)) != "axial":
+            return name
+        earlier = sum(self._named_pattern(number) == "axial" for number in range(block))
+        return ("rows", "columns")[earlier % 2]
+
+    def _named_pattern(self, block: int) -> str:
+        is_global = block in self.global_blocks or block - self.depth in self.global_blocks
+        return "global" if is_global else self.block_attention[block % len(self.block_attention)]
 
     def drop_path_rate(self, block: int) -> float:
         if self.drop_path_by_depth == "linear":

@@ -14,6 +14,7 @@ from vitscale.config.model import Size
 from vitscale.errors import UserError
 from vitscale.model.fused import project_qkv
 from vitscale.model.network import is_plain
+from vitscale.model.patterns import Pair, Pattern, offset_bias, widened
 from vitscale.model.positions import offset_grid, offset_rows, resize_offsets, rotate
 
 _BACKENDS = {
@@ -34,7 +35,7 @@ class Attention(nn.Module):
 
     failed_kernels: tuple[str, ...] = ()  # A run's self-check found that these give wrong results.
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, block: int = 0) -> None:
         super().__init__()
         self.heads, self.width = config.heads, config.width
         self.kernel = config.attention
@@ -54,6 +55,14 @@ class Attention(nn.Module):
         if config.positions == "relative":
             offsets = math.prod(offset_grid(config.grid))
             self.rel_pos = nn.Parameter(torch.zeros(offsets + 1, head_width))
+        self.pattern = Pattern.of(config, block)
+        self.rel_pos_h = self.rel_pos_w = None
+        if config.decomposed_positions:
+            self.rel_pos_h, self.rel_pos_w = (
+                nn.Parameter(torch.zeros(2 * side - 1, head_width))
+                for side in self.pattern.reach(config.grid)
+            )
+        self.folds = self.pattern.kind != "global" or config.decomposed_positions
 
     def forward(
         self,
@@ -88,6 +97,7 @@ class Attention(nn.Module):
             k, v = F.linear(x, weight[width:], kv_bias).chunk(2, dim=-1)
         elif fused:
             is_key_bias_idle = not rotates and is_plain(self.k_norm, nn.Identity)
+            is_key_bias_idle &= not self.pattern.pads  # The padding has a share in its gradient.
             q, k, v = project_qkv(x, weight, bias, is_key_bias_idle)
         else:
             q, k, v = (self.qkv(x) if qv_bias is None else F.linear(x, weight, qv_bias)).chunk(
@@ -113,18 +123,72 @@ class Attention(nn.Module):
             v = v.contiguous()
         # Flash needs four dimensions, the last one dense, and no mask.
         q, k, v = self._split_heads(q, k, v, rope)
+        if self.folds:
+            return self._attend_in_pattern(q, k, v, grid or self.grid, attn_mask)
         bias = self._bias(q, k, grid or self.grid)
-        if self.largest_logit is not None:
-            _record_largest_logit(self.largest_logit, q, k, bias)
         if attn_mask is not None:
             return self._attend_with_mask(q, k, v, bias, attn_mask)
-        return fused_attention(q, k, v, bias, self.kernel, self.failed_kernels)
+        return self._fused(q, k, v, bias, is_causal=self.pattern.causal)
 
     def weights(self, x: Tensor, grid: Size, rope: Tensor | None = None) -> Tensor:
-        """Return the attention weights (batch, heads, queries, keys) of normalised tokens."""
+        """Return the attention weights (batch, heads, queries, keys) of normalised tokens.
+
+        A window's padding is left out, so each row sums to 1 over the real tokens.
+        """
         q, k, _ = self._split_heads(*self.project(x, None), rope)
         logits, bias = q @ k.mT * q.shape[-1] ** -0.5, self._bias(q, k, grid)
-        return (logits if bias is None else logits + bias).softmax(dim=-1)
+        front = x.shape[1] - grid[0] * grid[1]
+        if tables := self._tables():
+            bias = offset_bias(q[:, :, front:], tables, grid, self.pattern.reach(grid))
+            bias = F.pad(bias, (front, 0, front, 0))
+        allowed = F.pad(self.pattern.allowed(grid, x.device), (front, 0, front, 0), value=True)
+        return (logits if bias is None else logits + bias).where(allowed, -torch.inf).softmax(-1)
+
+    def _fused(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None = None,  # booleans, or a bias
+        scale: float | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        if self.largest_logit is not None:
+            _record_largest_logit(self.largest_logit, q, k, mask, scale, is_causal)
+        kernel = "auto" if self.kernel == "flash" and mask is not None else self.kernel
+        return fused_attention(q, k, v, mask, kernel, self.failed_kernels, scale, is_causal)
+
+    def _attend_in_pattern(
+        self, q: Tensor, k: Tensor, v: Tensor, grid: Size, attn_mask: Tensor | None
+    ) -> Tensor:
+        """Give the tokens in front a call of their own, since they see all keys."""
+        front, outputs = k.shape[2] - grid[0] * grid[1], []
+        if q.shape[2] <= front:  # Only the class token's output is asked for.
+            # The tables have no part in it, but ZeRO and CUDA graphs need a gradient for each.
+            zeros = (0 * table[0, 0].to(q.dtype) for table in self._tables() or ())
+            return sum(zeros, self._fused(q, k, v))
+        if front:
+            first, q = q.split([front, q.shape[2] - front], dim=2)
+            mask = None
+            if attn_mask is not None:
+                mask = F.pad(attn_mask, (front, 0, 0, front - attn_mask.shape[1]), value=True)
+            outputs.append(self._fused(first, k, v, None if mask is None else mask[:, None]))
+        padding = self._padding(k) if self.pattern.pads else None
+        outputs.append(self.pattern.attend(q, k, v, grid, self._fused, self._tables(), padding))
+        return torch.cat(outputs, dim=1) if front else outputs[0]
+
+    def _tables(self) -> Pair | None:
+        rows, columns = self.rel_pos_h, self.rel_pos_w
+        return None if rows is None or columns is None else (rows, columns)
+
+    def _padding(self, like: Tensor) -> Pair:
+        """Return the key and the value of a token of zeros, which are their biases."""
+        k = v = like.new_zeros(self.width)
+        if self.qkv.bias is not None:
+            _, k, v = self.qkv.bias.to(like.dtype).chunk(3)
+        elif self.v_bias is not None:
+            v = self.v_bias
+        return self.k_norm(k.view(1, self.heads, 1, -1)), v.view(1, self.heads, 1, -1)
 
     def _attend_with_mask(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, attn_mask: Tensor
@@ -137,10 +201,7 @@ class Attention(nn.Module):
         if bias is not None:
             of_masked, bias = bias.split(sizes, dim=2)
             mask = of_masked.where(mask, -torch.inf)
-        kernel_for_masks = "auto" if self.kernel == "flash" else self.kernel
-        first = fused_attention(masked, k, v, mask, kernel_for_masks, self.failed_kernels)
-        rest = fused_attention(free, k, v, bias, self.kernel, self.failed_kernels)
-        return torch.cat([first, rest], dim=1)
+        return torch.cat([self._fused(masked, k, v, mask), self._fused(free, k, v, bias)], dim=1)
 
     def _split_heads(
         self, q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None
@@ -164,11 +225,19 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
 
 
 def fused_attention(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: str, failed: tuple[str, ...] = ()
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    kernel: str,
+    failed: tuple[str, ...] = (),
+    scale: float | None = None,
+    is_causal: bool = False,
 ) -> Tensor:
     """Attend with split heads, and return them joined (batch, queries, width)."""
     with _allowing(kernel, (*failed, *_unsafe_for(q, k, bias))):
-        return F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)
+        output = F.scaled_dot_product_attention(q, k, v, bias, is_causal=is_causal, scale=scale)
+    return output.transpose(1, 2).flatten(2)
 
 
 def _unsafe_for(q: Tensor, k: Tensor, bias: Tensor | None) -> tuple[str, ...]:
@@ -182,10 +251,16 @@ def _unsafe_for(q: Tensor, k: Tensor, bias: Tensor | None) -> tuple[str, ...]:
     return ("cudnn",) if q.is_cuda and is_reported else ()
 
 
-def _record_largest_logit(largest: Tensor, q: Tensor, k: Tensor, bias: Tensor | None) -> None:
+def _record_largest_logit(
+    largest: Tensor, q: Tensor, k: Tensor, bias: Tensor | None, scale: float | None, is_causal: bool
+) -> None:
+    if is_causal:
+        bias = q.new_ones(1, 1, q.shape[2], k.shape[2], dtype=torch.bool).tril()
+    if bias is not None and bias.dtype == torch.bool:
+        bias = torch.where(bias, 0, -torch.inf)
     for start in range(0, q.shape[2], _QUERIES_AT_A_TIME):
         rows = slice(start, start + _QUERIES_AT_A_TIME)
-        logits = q[:, :, rows] @ k.mT * q.shape[-1] ** -0.5
+        logits = q[:, :, rows] @ k.mT * (scale or q.shape[-1] ** -0.5)
         logits = logits if bias is None else logits + bias[:, :, rows]
         largest.copy_(largest.maximum(logits.max()))
 
@@ -200,7 +275,11 @@ def kernel_in_use(
         shape = 2, config.heads, config.tokens, columns
         return torch.empty(shape, device=device, dtype=dtype, requires_grad=True)
 
-    q, is_relative = empty_input(config.width // config.heads), config.positions == "relative"
+    head_width = config.width // config.heads
+    if config.decomposed_positions:
+        reaches = (Pattern.of(config, block).reach(config.grid) for block in range(config.depth))
+        head_width = max(widened(head_width, reach) for reach in reaches)
+    q, is_relative = empty_input(head_width), config.positions == "relative"
     bias = empty_input(config.tokens) if is_relative else None
     try:
         with _allowing(config.attention, (*failed, *_unsafe_for(q, q, bias))):

@@ -48,14 +48,16 @@ class Block(Unit):
     # layers are fixed. With None, each call looks at the layers.
     uses_torch_rng: bool | None = None
 
-    def __init__(self, config: ModelConfig, recompute: Recompute, drop_path: float = 0.0) -> None:
+    def __init__(
+        self, config: ModelConfig, recompute: Recompute, drop_path: float = 0.0, number: int = 0
+    ) -> None:
         super().__init__()
         width, scale = config.width, config.layer_scale
         self.recompute = recompute
         self.drop_path = drop_path  # The model chooses the samples, for all its blocks at once.
-        self.has_relative_positions = config.positions == "relative"
+        self.needs_grid = config.positions == "relative" or config.has_pattern
         self.norm1 = nn.LayerNorm(width, eps=config.norm_eps)
-        self.attn = Attention(config)
+        self.attn = Attention(config, number)
         self.ls1 = LayerScale(width, scale) if scale else None
         self.norm2 = nn.LayerNorm(width, eps=config.norm_eps)
         self.mlp = Mlp(config)
@@ -200,7 +202,7 @@ class Block(Unit):
         folded: LayerScale | None,
     ) -> Tensor:
         if not is_plain(self.attn, Attention):
-            options: dict[str, Any] = {"grid": grid} if self.has_relative_positions else {}
+            options: dict[str, Any] = {"grid": grid} if self.needs_grid else {}
             options |= {} if rope is None else {"rope": rope}
             options |= {} if attn_mask is None else {"attn_mask": attn_mask}
             return self.attn(self.norm1(x), **options)[:, :queries]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from vitscale.config import ModelConfig
 from vitscale.config.model import Size
+from vitscale.errors import UserError
 from vitscale.model.block import Block
 from vitscale.model.drop_path import Kept, choose_kept
 from vitscale.model.dropout import Dropout, Noise, draw_noise, dropped
@@ -50,7 +51,7 @@ class VisionTransformer(Network):
         self.pos_drop = Dropout(config.dropout)
         self.norm_pre = self._norm_if(config.pre_norm)
         self.blocks = nn.ModuleList(
-            Block(config, config.recompute_level(i), config.drop_path_rate(i))
+            Block(config, config.recompute_level(i), config.drop_path_rate(i), i)
             for i in range(config.depth)
         )
         self._dropout_channels_per_block = sum(self.blocks[0].dropped_widths)
@@ -86,6 +87,8 @@ class VisionTransformer(Network):
         if visible is None and self.training and config.patch_dropout:
             sizes = len(images), config.patches, config.visible_patches
             visible = upload(choose_visible(key or fresh_key(), *sizes), images.device)
+        if visible is not None and config.has_pattern:
+            raise UserError(f"{config.pattern_settings[0]} needs all patches, not some `visible`.")
         class_token_only = output != "tokens" and self._may_skip_patches()
         for tokens, _ in self._run_blocks(images, config, key, visible, corrupt, class_token_only):
             x = tokens
@@ -326,7 +329,8 @@ class VisionTransformer(Network):
         is_xavier = self.config.initialisation == "xavier"
         initialise_layers(self, is_xavier)
         for name, parameter in self.named_parameters():
-            if "pos" in name or name == "reg_token" or (name == "cls_token" and not is_xavier):
+            is_position = "pos" in name and ".rel_pos_" not in name  # Decomposed ones start at 0.
+            if is_position or name == "reg_token" or (name == "cls_token" and not is_xavier):
                 nn.init.normal_(parameter, std=0.02)
         if is_xavier and self.config.has_classifier:
             nn.init.zeros_(self.classifier.weight)

@@ -64,6 +64,7 @@ class MaskedAutoencoder(Objective):
         is_uneven = decoder.width % 4 or decoder.width % decoder.heads
         obstacles = {
             "relative positions, which need all patches": config.model.positions == "relative",
+            **{f"{name}, which needs all patches": True for name in config.model.pattern_settings},
             f"a decoder width of {decoder.width}, which 4 and its {decoder.heads} heads must "
             "divide": is_uneven,
         }

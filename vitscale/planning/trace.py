@@ -236,7 +236,7 @@ class _Tracer:
         if drops:
             kept = _MOST_KEPT if keep >= 0.5 else _FEW_KEPT
         shapes = tuple(p.shape for p in unit.parameters())
-        kind = type(unit), learns, shapes, "" if is_block else repr(unit)
+        kind = type(unit), learns, shapes, _pattern_of(unit) if is_block else repr(unit)
         inputs = _Inputs(
             x.shape[1:], x.dtype, x.requires_grad, trains, kept, tuple(plain.items()), kind
         )
@@ -368,6 +368,10 @@ def _count(objective: Objective) -> Trace:
         state_bytes=sum(buffer.nbytes for buffer in objective.buffers()),
         trained_shapes={n: p.shape for n, p in objective.named_parameters() if p.requires_grad},
     )
+
+
+def _pattern_of(block: Unit) -> object:
+    return getattr(block.attn, "pattern", None)
 
 
 def _storage(tensor: Tensor) -> int:

@@ -8,6 +8,7 @@ import torch
 from vitscale.config import ModelConfig
 from vitscale.config.model import ARCHITECTURE
 from vitscale.errors import UserError
+from vitscale.model.patterns import resize_table
 from vitscale.model.positions import (
     join_axes,
     resize_axis,
@@ -64,6 +65,7 @@ def adapt(
     changes = list(source.notes)
     if not config.is_resnet:
         changes += _fit_positions(tensors, old, config)
+        changes += _fit_pattern(tensors, old, config, expected)
     if not keeps_final_norm:
         for name in [name for name in tensors if name.startswith(("norm.", "fc_norm."))]:
             changes.append(f"dropped  {name} {tuple(tensors.pop(name).shape)}")
@@ -132,7 +134,7 @@ def _fit_positions(tensors: Tensors, old: ModelConfig, new: ModelConfig) -> list
     before = {
         name: tensor
         for name, tensor in tensors.items()
-        if "pos" in name and not name.startswith("head.")
+        if "pos" in name and ".rel_pos_" not in name and not name.startswith("head.")
     }
     if new.positions == "learned":
         tensors["pos_embed"] = _learned_table(tensors, old, new)
@@ -154,6 +156,25 @@ def _fit_positions(tensors: Tensors, old: ModelConfig, new: ModelConfig) -> list
     return [
         f"resized  {n}: from {_grid_in_words(old)} to {_grid_in_words(new)}{method}" for n in names
     ]
+
+
+def _fit_pattern(
+    tensors: Tensors, old: ModelConfig, new: ModelConfig, expected: Mapping[str, torch.Size]
+) -> list[str]:
+    """Add or resize the decomposed positions in place. Return lines for the log."""
+    tables = {name: shape for name, shape in expected.items() if ".rel_pos_" in name}
+    changes = []
+    if tables and not old.decomposed_positions:
+        tensors |= {name: torch.zeros(shape) for name, shape in tables.items()}
+        changes.append("new      rel_pos_h and rel_pos_w in each block, which start at 0")
+    if resized := [name for name, shape in tables.items() if tensors[name].shape != shape]:
+        tensors |= {n: resize_table(tensors[n], (tables[n][0] + 1) // 2) for n in resized}
+        changes.append(f"resized  {listed(resized, 2)}, linearly")
+    if old.attention_in_words != new.attention_in_words:
+        changes.append(
+            f"changed  attention from {old.attention_in_words} to {new.attention_in_words}"
+        )
+    return changes
 
 
 def _grid_in_words(config: ModelConfig) -> str:

@@ -56,6 +56,12 @@ def export(
             f"{library}'s classifier has no pre-logits layer (model.pre_logits), but this one has. "
             "Fine-tune it, which gives it a linear head, or add --headless for its features."
         )
+    if card.model.has_pattern and not target.holds_pattern(card.model):
+        raise UserError(
+            f"{library} can't express {' and '.join(card.model.pattern_settings)}, so it would "
+            "compute other outputs from these weights. Use vitscale.load_model, or fine-tune the "
+            "model with global attention first."
+        )
     model = build_model(source, card.model)
     converted = target.convert(model, card)
     for remark in converted.remarks:
@@ -82,7 +88,8 @@ def _exported_card(
     old = source.card
     card = describe_model(config, None if headless else old.class_names, old)
     training = old.training
-    if training and (card.preprocessing, card.model.grid) != (old.preprocessing, old.model.grid):
+    now, before = ((c.preprocessing, c.model.grid, c.model.attention_in_words) for c in (card, old))
+    if training and now != before:
         training = training.model_copy(update={"evaluation": {}})  # The scores don't apply.
     model = card.model.without_head(projection=None) if headless else card.model
     if headless and model.pool == "token_and_mean":  # No library has this pooling without a head.

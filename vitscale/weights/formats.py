@@ -45,6 +45,10 @@ class WeightFormat(Plugin):
         """Return whether this format can hold the model's pre-logits layer."""
         return False
 
+    def holds_pattern(self, model: ModelConfig) -> bool:
+        """Return whether this format can express the model's attention, if that isn't global."""
+        return False
+
     def usage(self, card: ModelCard) -> str:
         """Return Python code that loads an exported FOLDER, for its README."""
         return ""

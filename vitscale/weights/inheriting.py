@@ -6,7 +6,7 @@ from typing import Any
 
 from vitscale.config import Config, ModelConfig
 from vitscale.config.loading import Layer, Preset, last_values, merge_layers, plugins_of
-from vitscale.config.model import ARCHITECTURE, CLASS_VALUES, POOLING
+from vitscale.config.model import ARCHITECTURE, CLASS_VALUES, PATTERN, POOLING
 from vitscale.config.names import sizes_of
 from vitscale.config.plugins import find, import_plugins
 from vitscale.config.run import WINDOW_SETTINGS
@@ -33,9 +33,9 @@ def inherit(
 ) -> Config:
     """Merge `layers` (the recipes, then the flags) with the settings that come with `source`.
 
-    The source's input size, pooling and preprocessing are defaults, which any layer may change. Its
-    architecture wins over a recipe's, so that one recipe serves any model. If `with_head`, its
-    pooling and head win too. A flag that contradicts what wins is an error.
+    The source's input size, pooling, attention pattern and preprocessing are defaults, which any
+    layer may change. Its architecture wins over a recipe's, so that one recipe serves any model. If
+    `with_head`, its pooling and head win too. A flag that contradicts what wins is an error.
 
     An unknown normalisation or GELU is refused, unless the command `trains`: training makes the
     weights fit whichever is used.
@@ -44,7 +44,7 @@ def inherit(
     card, origin = source.card, Preset(f"the weights of {source.name}")
     recipe_fields = last_values(recipes, "model")
     model = source.model_fields
-    defaults = {f"model.{field}": model[field] for field in (*_INPUT_FIELDS, *POOLING)}
+    defaults = {f"model.{field}": model[field] for field in (*_INPUT_FIELDS, *POOLING, *PATTERN)}
     defaults |= {f"data.{field}": value for field, value in card.preprocessing}
     named_normalisation = NORMALISATIONS.get(
         str(last_values(layers, "finetune").get("normalisation"))
