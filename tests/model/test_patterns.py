@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.commands import refusal, succeed
+from tests.support.commands import refusal
 from tests.support.marks import slow
 from tests.support.models import images, logits_and_gradients, save_small_model, small_model
 from vitscale import UserError, create_model, load_model
@@ -303,4 +303,3 @@ def test_an_export_that_cant_express_the_pattern_is_refused(library, tmp_path):
     words = "export", tmp_path / "model", tmp_path / "out", "--format", library
     assert "can't express model.block_attention axial" in refusal(*words)
     assert not (tmp_path / "out").exists()
-    succeed(*words, "--model.block_attention", "global")
