@@ -29,7 +29,9 @@ from tests.support.runs import (
     tiny_config,
     train,
 )
-from tests.support.shards import training_set
+from tests.support.scenes import SMALL, as_data, draw_scenes
+from tests.support.shards import CLASSES, training_set
+from vitscale.config import load_config
 from vitscale.data.pipeline.batches import BatchShard, TrainBatches
 from vitscale.data.pipeline.device import device_batches
 from vitscale.engine.world import leave_world
@@ -40,6 +42,18 @@ from vitscale.training.loop import pretrain
 
 FLAGS = EVERYTHING_RANDOM | {"model.width": 64, "data.workers": 2, "optim.ema": 0.9}
 MAE = {"objective.name": "mae", "model.positions": "sincos", "objective.smoothing": None}
+DINOV2 = {"objective.name": "dino", "objective.local_crops": 2, "objective.prototypes": 64}
+DINOV2 |= {"objective.ibot": 1, "objective.sinkhorn": True, "optim.ema": None}
+DINOV2 |= {"objective.smoothing": None, "model.patch_dropout": 0, "model.num_classes": 0}
+DINOV2 |= {"augment.mixup": 0, "augment.cutmix": 0}
+DINOV3 = {"model.positions": "rope", "model.mlp": "swiglu", "model.registers": 2}
+DINOV3 |= {"optim.name": "muon"}
+HEADS = {
+    "linear": {"from_scratch": True},
+    "setr_pup": {"model.head_width": 16},
+    "setr_mla": {"model.head_width": 16},
+    "eomt": {"model.query_blocks": 2, "model.queries": 5, "objective.points_across": 8},
+}
 
 
 @pytest.fixture
@@ -186,21 +200,59 @@ def test_the_commands_that_measure_give_the_cpus_results(
     assert run_ranks(1, results, accelerator=device)[0] == pytest.approx(expected, rel=0.03)
 
 
-def test_a_rough_run_on_two_gpus_if_there_are_two_stays_close_to_the_cpus(
-    train_in_bf16, device, train_shards, few_val_shards, tmp_path
+def test_a_rough_run_on_two_ranks_stays_close_to_the_cpus(
+    train_in_bf16, train_shards, few_val_shards, tmp_path
 ):
     """It accumulates, skips a step, is profiled, and resumes in other stages, with an EMA."""
-    ranks = 2 if device == "cpu" else min(2, torch.cuda.device_count())
     flags = {"train.micro_batch_size": 3, "train.compile": False, "train.duration": 6}
     flags |= {"data.val": str(few_val_shards), "eval.every": 2, "data.workers": 0}
     for ds_config, stop_at in ("zero1", 2), ("zero3_offload", 4), ("zero2", None):
         leg = {"train.stop_at": stop_at, "log.profile": "5"}
-        train_in_bf16("bf16", ds_config, flags | leg, poison([3]), ranks)
+        train_in_bf16("bf16", ds_config, flags | leg, poison([3]), ranks=2)
     on_cpu = train(1, tiny_config(train_shards, tmp_path / "cpu", FLAGS | flags), poison([3]))
     assert [line["step"] for line in metrics(tmp_path / "bf16", "skipped")] == [3]
     for name in "val_loss", "ema_loss":
         assert column(tmp_path / "bf16", name) == pytest.approx(column(on_cpu, name), rel=0.05)
     assert any((tmp_path / "bf16" / "profiles").iterdir())
+
+
+@pytest.mark.parametrize("ds_config", ["zero2", "zero3"])
+def test_the_default_path_on_two_ranks_stays_close_to_the_cpus(
+    ds_config, train_in_bf16, train_shards, tmp_path
+):
+    flags = {"train.duration": 6, "data.workers": 0}
+    train_in_bf16("bf16", ds_config, flags, ranks=2)
+    on_cpu = train(1, tiny_config(train_shards, tmp_path / "cpu", FLAGS | flags))
+    for name, tolerance in ("loss", 0.05), ("grad_norm", 0.1):
+        assert column(tmp_path / "bf16", name) == pytest.approx(column(on_cpu, name), rel=tolerance)
+
+
+@pytest.mark.parametrize("task", ["dinov2", "distill", "dinov3"])
+def test_teachers_and_open_backbones_stay_close_to_the_cpus(
+    task, train_in_bf16, train_shards, tmp_path
+):
+    save_small_model(tmp_path / "teacher", None, num_classes=CLASSES)
+    distill = {"objective.name": "distill", "objective.teacher": str(tmp_path / "teacher")}
+    flags = {"dinov2": DINOV2, "distill": distill, "dinov3": DINOV3}[task]
+    train_in_bf16("bf16", "zero2", flags)
+    on_cpu = train(1, tiny_config(train_shards, tmp_path / "cpu", FLAGS | flags))
+    assert column(tmp_path / "bf16", "loss") == pytest.approx(column(on_cpu, "loss"), rel=0.05)
+
+
+@pytest.mark.parametrize("head", ["linear", "setr_pup", "setr_mla", "eomt"])
+def test_segmentation_gives_the_cpus_losses_and_scores(head, device, tmp_path):
+    data = as_data(draw_scenes(tmp_path / "train", 8), draw_scenes(tmp_path / "val", 2))
+    flags = SMALL | data | {"model.width": 64, "train.batch_size": 4, "train.duration": 3}
+    flags |= HEADS[head]
+
+    def config(name):
+        return load_config([f"segment/{head}"], flags | {"output": str(tmp_path / name)})
+
+    found = train(1, config("device"), accelerator=device)
+    expected = train(1, config("cpu"))
+    assert not [each for check in self_checks(found) for each in check["fallbacks"]]
+    for name, tolerance in {"loss": 0.02, "val_loss": 0.03, "grad_norm": 0.15}.items():
+        assert column(found, name) == pytest.approx(column(expected, name), rel=tolerance)
 
 
 def test_the_devices_augmentation_gives_the_workers_pixels(device, train_shards):

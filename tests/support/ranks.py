@@ -48,6 +48,9 @@ def run_ranks(ranks, function, *args, accelerator="cpu"):
         for rank in range(ranks):
             receiver, sender = context.Pipe(duplex=False)
             rank_env = env | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            if accelerator == "cuda" and ranks > torch.cuda.device_count():
+                # NCCL lets ranks share a GPU if it takes them for different hosts.
+                rank_env |= {"LOCAL_RANK": "0", "NCCL_HOSTID": f"host-{rank}"}
             processes.append(context.Process(target=_rank, args=(rank_env, call, sender)))
             processes[-1].start()
             sender.close()

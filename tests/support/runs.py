@@ -109,7 +109,7 @@ def randomise_heads():
     extend_objectives(RandomHead)
 
 
-def train(ranks, config, prepare=None, random_head=True):
+def train(ranks, config, prepare=None, random_head=True, accelerator="cpu"):
     """Returns the run folder. `prepare` is called first, in each rank."""
 
     def rank():
@@ -120,7 +120,7 @@ def train(ranks, config, prepare=None, random_head=True):
             prepare()
         return pretrain(config).folder
 
-    return run_ranks(ranks, rank)[0]
+    return run_ranks(ranks, rank, accelerator=accelerator)[0]
 
 
 def train_across_layouts(shards, folder, flags, stop_at=4):
