@@ -27,7 +27,14 @@ from tests.support.masks import (
 from tests.support.ranks import run_ranks
 from tests.support.runs import as_arguments, column, train
 from tests.support.servers import Server, web
-from tests.support.shards import encode, open_samples, write_files, write_tar
+from tests.support.shards import (
+    encode,
+    flat_png,
+    open_labelled,
+    open_samples,
+    write_files,
+    write_tar,
+)
 from vitscale.config import load_config
 from vitscale.config.plugins import registering
 from vitscale.data.sets.opening import open_data
@@ -380,6 +387,14 @@ def test_folders_of_images_and_masks_are_not_taken_for_two_classes(tmp_path):
     assert "would be two classes" in refusal("pack", tmp_path / "set", tmp_path / "shards")
     succeed("pack", tmp_path / "set", tmp_path / "shards", "--data.label_field", "folder")
     assert len(open_samples(tmp_path / "shards")) == 6
+
+
+def test_a_tar_of_images_and_masks_is_not_taken_for_two_classes(tmp_path):
+    members = [(f"{folder}/{n}.png", flat_png(n)) for folder in ("images", "masks") for n in (0, 1)]
+    tar = write_tar(tmp_path / "set.tar", members)
+    with pytest.raises(UserError, match="would be two classes"):
+        open_labelled(tar)
+    assert len(open_samples(tar, label_field="folder")) == 4
 
 
 def test_validation_masks_that_are_not_given_are_asked_for(tmp_path):

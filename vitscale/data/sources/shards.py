@@ -16,6 +16,7 @@ from vitscale.data.io.remote import RemotePath
 from vitscale.data.labels.kinds import LabelColumn
 from vitscale.data.labels.masks import Mask
 from vitscale.data.labels.metadata import BY_FOLDER, is_metadata
+from vitscale.data.labels.pairing import images_and_masks
 from vitscale.data.labels.tables import ColumnChoice
 from vitscale.data.problems import Problem, printable
 from vitscale.data.sources.base import TO_SEGMENT, DataSource, Pending
@@ -279,7 +280,15 @@ def label_problems(summary: Summary, shards: Sequence[Shard], spec: SetSpec) -> 
             f"{give_a_table}."
         )
         problems.append(Problem(message))
-    if summary.source == FOLDER and is_metadata(summary.first_stray or "") and not spec.label_field:
+    guesses_folders = summary.source == FOLDER and not spec.label_field
+    if guesses_folders and (both := images_and_masks(summary.labels)):
+        message = (
+            f"The folders {both[0]} and {both[1]} at {_listed(spec.paths)} would be two classes. "
+            "If they are images and their masks, unpack them, and give the first as the data and "
+            f"the second as --{spec.masks_setting}."
+        )
+        problems.append(Problem(f"{message} {TO_SEGMENT} {BY_FOLDER}"))
+    if guesses_folders and is_metadata(summary.first_stray or ""):
         message = (
             f"If {summary.first_stray} has the labels, unpack it and give it as {give_a_table}."
         )
