@@ -16,6 +16,7 @@ from vitscale.errors import UserError
 from vitscale.rng import RandomKey
 
 T = TypeVar("T")
+Tune = Callable[[Callable[..., Any]], Callable[..., Any]]  # It is a module's `tuned`.
 
 # What a model returns. logits: (batch, classes). features: the head's input (batch, features).
 # embedding: the features through any projection, such as CLIP's. tokens: (batch, tokens, width).

@@ -12,11 +12,9 @@ import torch
 from torch import Tensor
 
 from vitscale.model.bilinear import positions_of, readers, sample, stretch, stretch_gradient, take
-from vitscale.model.network import stores_only_sums
+from vitscale.model.network import Tune, stores_only_sums
 
 _EAGER_PARTS = 8
-
-Tune = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
 
 
 def summed_cross_entropy(logits: Tensor, masks: Tensor, tune: Tune = lambda f: f) -> Tensor:

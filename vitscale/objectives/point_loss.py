@@ -16,12 +16,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vitscale.model.network import Tune
 from vitscale.rng import RandomKey, upload
 
 _OVERSAMPLING = 3  # The least certain points are chosen among this many times the points.
 _PAIRS_FOR_EACH_IMAGE = 16  # A call scores this many matched pairs, times the micro-batch's size.
-
-Tune = Callable[[Callable[..., Any]], Callable[..., Any]]  # It may compile a function.
 
 
 class Points(NamedTuple):
