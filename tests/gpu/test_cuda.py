@@ -13,7 +13,10 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.commands import call, succeed
-from tests.support.kernels import assert_kernels_follow_their_definitions
+from tests.support.kernels import (
+    assert_attention_follows_torch,
+    assert_kernels_follow_their_definitions,
+)
 from tests.support.models import images, save_small_model, small_model
 from tests.support.ranks import run_ranks
 from tests.support.runs import (
@@ -37,6 +40,7 @@ from vitscale.data.pipeline.device import device_batches
 from vitscale.engine.world import leave_world
 from vitscale.errors import Failure
 from vitscale.model import RandomKey
+from vitscale.model.tuning import Tuning, tune
 from vitscale.runtime.console import show_log
 from vitscale.training.loop import pretrain
 
@@ -289,6 +293,12 @@ def test_each_triton_kernel_gives_its_definitions_values(seed, device):
     assert_kernels_follow_their_definitions(seed, device)
 
 
+@pytest.mark.parametrize("shape", [(257, 80), (197, 64), (50, 64), (197, 32), (5, 64)], ids=str)
+def test_our_attention_gives_torchs_values_even_if_all_logits_are_very_negative(shape, device):
+    for seed in range(4):
+        assert_attention_follows_torch(seed, device, shape)
+
+
 def test_a_full_sized_block_compiles_once_and_has_the_eager_gradients(device):
     """The kept counts lie on both sides of the sizes at which the compiler changes kernels."""
     size = {"image_size": 224, "patch_size": 14, "width": 1280, "heads": 16}
@@ -299,6 +309,7 @@ def test_a_full_sized_block_compiles_once_and_has_the_eager_gradients(device):
             kernel.normal_(std=0.02)
     compiled = copy.deepcopy(eager)
     compiled.compile_blocks()
+    tune(compiled, Tuning(compiled=True, fused_kernels=True))
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
 

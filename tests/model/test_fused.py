@@ -12,6 +12,8 @@ from vitscale.model import RandomKey
 from vitscale.model.fp8 import Fp8Linear, fp8_mlp
 from vitscale.model.tuning import Tuning, tune
 
+TRITON_HEADS = {"width": 64, "heads": 2}  # Our attention kernels take heads of this width.
+
 
 def fused(model):
     model = copy.deepcopy(model)
@@ -34,9 +36,18 @@ def test_the_gradients_are_timms(fields):
     torch.testing.assert_close(results, logits_and_gradients(timm_twin(model), images()))
 
 
+def test_the_gradients_are_timms_with_our_attention_too():
+    model = small_model(**TRITON_HEADS)
+    results, used = operators_in(fused(model), images())
+    assert used == {"norm_backward", "gelu_backward", "attention", "attention_backward"}
+    torch.testing.assert_close(results, logits_and_gradients(timm_twin(model), images()))
+
+
+@pytest.mark.parametrize("heads", [{}, TRITON_HEADS], ids=str)
 @pytest.mark.parametrize(
     "fields",
     [
+        {"qkv_bias": "qv", "pool": "mean"},
         {"gelu": "tanh", "dropout": 0.2, "pool": "mean"},
         {"gelu": "quick", "proj_bias": False, "qkv_bias": False},
         {"gelu": "quick", "positions": "rope", "registers": 2},
@@ -47,8 +58,8 @@ def test_the_gradients_are_timms(fields):
     ],
     ids=str,
 )
-def test_fused_gradients_equal_plain_ones_in_every_variant(fields):
-    model, results = small_model(**fields), []
+def test_fused_gradients_equal_plain_ones_in_every_variant(fields, heads):
+    model, results = small_model(**fields | heads), []
     for variant in fused(model), model:
         torch.manual_seed(0)
         results.append(logits_and_gradients(variant, images(), RandomKey(0, 0, 0)))
@@ -56,7 +67,7 @@ def test_fused_gradients_equal_plain_ones_in_every_variant(fields):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fields", [{}, {"layer_scale": 0.5}], ids=str)
+@pytest.mark.parametrize("fields", [{}, {"layer_scale": 0.5} | TRITON_HEADS], ids=str)
 @pytest.mark.parametrize("fp8", [False, True])
 def test_tracing_keeps_the_fused_gradients(fp8, fields):
     eager = small_model(depth=1, pool="mean", **fields)
@@ -70,7 +81,7 @@ def test_tracing_keeps_the_fused_gradients(fp8, fields):
 
 @pytest.mark.parametrize("name", ["norm1", "attn.qkv", "attn.proj", "mlp.fc1", "mlp.act", "drop"])
 def test_a_hooked_layer_is_still_called(name):
-    model = small_model(pool="mean")
+    model = small_model(pool="mean", **TRITON_HEADS)
     model.blocks[1].get_submodule(name).register_forward_hook(lambda *given: 2 * given[2])
     torch.testing.assert_close(*(logits_and_gradients(m, images()) for m in (fused(model), model)))
 

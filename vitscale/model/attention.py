@@ -12,7 +12,7 @@ from vitscale.config import ModelConfig
 from vitscale.config.layout import Precision
 from vitscale.config.model import Size
 from vitscale.errors import UserError
-from vitscale.model.fused import project_qkv
+from vitscale.model.fused import attend_after_bias, matmul_type, project_qkv
 from vitscale.model.network import is_plain
 from vitscale.model.patterns import Pair, Pattern, offset_bias, widened
 from vitscale.model.positions import offset_grid, offset_rows, resize_offsets, rotate
@@ -24,6 +24,8 @@ _BACKENDS = {
     "math": SDPBackend.MATH,
 }
 _QUERIES_AT_A_TIME = 128  # This bounds the memory that `_record_largest_logit` takes.
+# On these shapes, vitscale's Triton kernels take the place of torch's.
+_TRITON_HEAD_WIDTHS, _TRITON_MOST_TOKENS = (32, 64, 80), 320
 
 
 class Attention(nn.Module):
@@ -78,19 +80,14 @@ class Attention(nn.Module):
         self, x: Tensor, queries: int | None, fused: bool = False, rotates: bool = False
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Map (batch, tokens, width) to q, k and v. Only the first `queries` tokens get a q."""
-        qv_bias = None
-        if self.q_bias is not None and self.v_bias is not None:
-            qv_bias = torch.cat([self.q_bias, torch.zeros_like(self.q_bias), self.v_bias])
+        qv_bias = self._qv_bias()
         if not is_plain(self.qkv, nn.Linear):
             qkv = self.qkv(x)
             q, k, v = (qkv if qv_bias is None else qkv + qv_bias.to(qkv.dtype)).chunk(3, dim=-1)
             return q[:, :queries] if queries else q, k, v
 
-        width, weight, bias = (
-            self.width,
-            self.qkv.weight,
-            self.qkv.bias if qv_bias is None else qv_bias,
-        )
+        width, weight = self.width, self.qkv.weight
+        bias = self.qkv.bias if qv_bias is None else qv_bias
         if queries:
             q_bias, kv_bias = (None, None) if bias is None else (bias[:width], bias[width:])
             q = F.linear(x[:, :queries], weight[:width], q_bias)
@@ -129,6 +126,22 @@ class Attention(nn.Module):
         if attn_mask is not None:
             return self._attend_with_mask(q, k, v, bias, attn_mask)
         return self._fused(q, k, v, bias, is_causal=self.pattern.causal)
+
+    def suits_triton(self, x: Tensor) -> bool:
+        """Return whether `project_packed` and `attend_packed` can serve the normalised tokens."""
+        layers = (self.qkv, nn.Linear), (self.q_norm, nn.Identity), (self.k_norm, nn.Identity)
+        is_ordinary = all(is_plain(*pair) for pair in layers) and self.rel_pos is None
+        if not is_ordinary or self.kernel != "auto" or self.largest_logit is not None:
+            return False
+        return _has_triton_kernel(x.shape[1], self.width // self.heads, x.device, matmul_type(x))
+
+    def project_packed(self, x: Tensor) -> Tensor:
+        """Map (batch, tokens, width) to q, k and v side by side (batch, tokens, 3 x width)."""
+        bias = self._qkv_bias()  # `attend_packed` gives its gradient.
+        return F.linear(x, self.qkv.weight, None if bias is None else bias.detach())
+
+    def attend_packed(self, qkv: Tensor) -> Tensor:
+        return attend_after_bias(qkv, self._qkv_bias(), self.heads)
 
     def weights(self, x: Tensor, grid: Size, rope: Tensor | None = None) -> Tensor:
         """Return the attention weights (batch, heads, queries, keys) of normalised tokens.
@@ -190,6 +203,14 @@ class Attention(nn.Module):
             v = self.v_bias
         return self.k_norm(k.view(1, self.heads, 1, -1)), v.view(1, self.heads, 1, -1)
 
+    def _qv_bias(self) -> Tensor | None:
+        if self.q_bias is None or self.v_bias is None:
+            return None
+        return torch.cat([self.q_bias, torch.zeros_like(self.q_bias), self.v_bias])
+
+    def _qkv_bias(self) -> Tensor | None:
+        return self.qkv.bias if self.q_bias is None else self._qv_bias()
+
     def _attend_with_mask(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, attn_mask: Tensor
     ) -> Tensor:
@@ -238,6 +259,16 @@ def fused_attention(
     with _allowing(kernel, (*failed, *_unsafe_for(q, k, bias))):
         output = F.scaled_dot_product_attention(q, k, v, bias, is_causal=is_causal, scale=scale)
     return output.transpose(1, 2).flatten(2)
+
+
+def _has_triton_kernel(
+    tokens: int, head_width: int, device: torch.device, dtype: torch.dtype
+) -> bool:
+    """The kernels are tuned for Hopper. A CPU runs their plain definitions, for the tests."""
+    is_tuned = device.type == "cpu" or (
+        dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] == 9
+    )
+    return is_tuned and head_width in _TRITON_HEAD_WIDTHS and tokens <= _TRITON_MOST_TOKENS
 
 
 def _unsafe_for(q: Tensor, k: Tensor, bias: Tensor | None) -> tuple[str, ...]:

@@ -20,6 +20,7 @@ from vitscale.model.network import Unit, is_plain
 from vitscale.rng import lent_key
 
 T = TypeVar("T")
+_Projected = Tensor | tuple[Tensor, Tensor, Tensor]  # q, k and v, side by side or apart
 
 _DETERMINISTIC_LAYERS = nn.Linear, nn.LayerNorm, nn.GELU, nn.Identity
 _LEAST_SCALE = 1e-12  # It replaces a LayerScale of 0, which `_ScaleGradient` would divide by.
@@ -179,7 +180,7 @@ class Block(Unit):
         after_attention, in_mlp, after_mlp = noises
         shift = movable_bias(self.attn.proj, self.ls1)
         x, normed = add_and_norm(x, None, self.norm1, shift)
-        attended = self.attn.attend(*self._project(normed, None, rope), grid, rope, attn_mask)
+        attended = self._attend(self._project(normed, None, rope, attn_mask), grid, rope, attn_mask)
         attended = _linear_before(folded_ls1, self.attn.proj, attended, with_bias=shift is None)
         attended = _scaled(dropped(self.drop, attended, after_attention), self.ls1, folded_ls1)
 
@@ -207,11 +208,11 @@ class Block(Unit):
             options |= {} if attn_mask is None else {"attn_mask": attn_mask}
             return self.attn(self.norm1(x), **options)[:, :queries]
 
-        def project(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            return self._project(self.norm1(x), queries, rope)
+        def project(x: Tensor) -> _Projected:
+            return self._project(self.norm1(x), queries, rope, attn_mask)
 
-        q, k, v = self._recomputed_at(("cheap", "mlp"), project, x, save_matmuls=True)
-        attended = self.attn.attend(q, k, v, grid, rope, attn_mask)
+        projected = self._recomputed_at(("cheap", "mlp"), project, x, save_matmuls=True)
+        attended = self._attend(projected, grid, rope, attn_mask)
         return _linear_before(folded, self.attn.proj, attended)
 
     def _mlp_branch(self, x: Tensor, folded: LayerScale | None, noise: Noise | None) -> Tensor:
@@ -232,9 +233,19 @@ class Block(Unit):
         return self._recomputed_at(("cheap",), contract, hidden)
 
     def _project(
-        self, normed: Tensor, queries: int | None, rope: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        self, normed: Tensor, queries: int | None, rope: Tensor | None, attn_mask: Tensor | None
+    ) -> _Projected:
+        is_ordinary = queries is None and rope is None and attn_mask is None
+        if self._fuses() and is_ordinary and self.attn.suits_triton(normed):
+            return self.attn.project_packed(normed)
         return self.attn.project(normed, queries, self._fuses(), rotates=rope is not None)
+
+    def _attend(
+        self, qkv: _Projected, grid: Size | None, rope: Tensor | None, attn_mask: Tensor | None
+    ) -> Tensor:
+        if isinstance(qkv, Tensor):
+            return self.attn.attend_packed(qkv)
+        return self.attn.attend(*qkv, grid, rope, attn_mask)
 
     def _expand(self, normed: Tensor) -> Tensor:
         fc1 = self.mlp.fc1

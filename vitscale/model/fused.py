@@ -86,6 +86,26 @@ class _Gelu(torch.autograd.Function):
         return grad_hidden.view_as(hidden), grad_bias, None
 
 
+def attend_after_bias(qkv: Tensor, bias: Tensor | None, heads: int) -> Tensor:
+    """Return attention over a Linear's output. That Linear must have added `bias.detach()`."""
+    return _Attention.apply(qkv, bias, heads)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, bias: Tensor | None, heads: int) -> Tensor:
+        output, log_sums = fused.attention(qkv, heads)
+        ctx.save_for_backward(qkv, output, log_sums)
+        ctx.has_bias = bias is not None
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        grad_qkv, (q, v) = fused.attention_backward(gradient, *ctx.saved_tensors)
+        # Softmax ignores a bias that is added to all keys.
+        return grad_qkv, torch.cat([q, torch.zeros_like(q), v]) if ctx.has_bias else None, None
+
+
 def project_qkv(
     x: Tensor, weight: Tensor, bias: Tensor | None, is_key_bias_idle: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
