@@ -243,6 +243,23 @@ def test_teachers_and_open_backbones_stay_close_to_the_cpus(
     assert column(tmp_path / "bf16", "loss") == pytest.approx(column(on_cpu, "loss"), rel=0.05)
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"model.block_attention": "neighbourhood,strided", "model.pool": "mean"},
+        {"model.block_attention": "window", "model.pad_windows": True}
+        | {"model.decomposed_positions": True},
+    ],
+    ids=["neighbourhood and strided", "vitdet"],
+)
+def test_attention_patterns_stay_close_to_the_cpus(flags, train_in_bf16, train_shards, tmp_path):
+    flags = flags | {"model.window": 3, "model.patch_dropout": 0}
+    train_in_bf16("bf16", "zero2", flags)
+    on_cpu = train(1, tiny_config(train_shards, tmp_path / "cpu", FLAGS | flags))
+    for name, tolerance in ("loss", 0.05), ("grad_norm", 0.1):
+        assert column(tmp_path / "bf16", name) == pytest.approx(column(on_cpu, name), rel=tolerance)
+
+
 @pytest.mark.parametrize("head", ["linear", "setr_pup", "setr_mla", "eomt"])
 def test_segmentation_gives_the_cpus_losses_and_scores(head, device, tmp_path):
     data = as_data(draw_scenes(tmp_path / "train", 8), draw_scenes(tmp_path / "val", 2))

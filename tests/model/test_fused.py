@@ -48,6 +48,8 @@ def test_the_gradients_are_timms_with_our_attention_too():
     "fields",
     [
         {"qkv_bias": "qv", "pool": "mean"},
+        {"causal": True, "pool": "mean"},
+        {"block_attention": "window", "window": 2},
         {"gelu": "tanh", "dropout": 0.2, "pool": "mean"},
         {"gelu": "quick", "proj_bias": False, "qkv_bias": False},
         {"gelu": "quick", "positions": "rope", "registers": 2},

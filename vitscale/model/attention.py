@@ -131,6 +131,7 @@ class Attention(nn.Module):
         """Return whether `project_packed` and `attend_packed` can serve the normalised tokens."""
         layers = (self.qkv, nn.Linear), (self.q_norm, nn.Identity), (self.k_norm, nn.Identity)
         is_ordinary = all(is_plain(*pair) for pair in layers) and self.rel_pos is None
+        is_ordinary &= not (self.folds or self.pattern.causal)
         if not is_ordinary or self.kernel != "auto" or self.largest_logit is not None:
             return False
         return _has_triton_kernel(x.shape[1], self.width // self.heads, x.device, matmul_type(x))
