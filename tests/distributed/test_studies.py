@@ -25,6 +25,8 @@ RESNET |= {"model.depth": 0, "model.width": 768, "model.heads": 12, "model.patch
 GENTLE = {"optim.name": "sgd", "optim.lr": 1e-3}
 ROPE = {"model.positions": "rope", "model.width": 24, "model.rope_rescale": 2, "model.registers": 2}
 ROPE |= {"model.mlp": "swiglu", "model.qkv_bias": "qv", "model.drop_path": 0.3}
+IGPT = {"model.image_size": 6, "model.patch_size": 1, "model.palette": 16, "model.pool": "mean"}
+IGPT |= {"model.start_token": True, "model.causal": True, "model.norm": "rms"}
 VARIANTS = {
     "hybrid": GENTLE
     | {"model.resnet_stages": "1", "model.resnet_width": 0.5, "model.positions": "2d"},
@@ -41,6 +43,7 @@ VARIANTS = {
     | {"objective.ibot": 1, "objective.koleo": 0.1, "objective.koleo_group": 4, "model.freeze": 0}
     | {"objective.sinkhorn": True, "optim.ema": None, "optim.name": "muon"},
     "mae with rope": ROPE | {"objective.name": "mae"},
+    "next_pixel": IGPT | {"objective.name": "next_pixel", "eval.block": 0},
     "masked_patch": {"objective.name": "masked_patch", "model.positions": "none"},
     "mae": {"objective.name": "mae", "model.positions": "sincos", "model.drop_path": 0.3},
 }
@@ -94,6 +97,8 @@ def test_a_chain_through_the_stages_follows_one_plain_rank(variant, config_of, t
         ("dino", "zero3"),
         ("patterns", "zero2_bf16"),
         ("vitdet", "zero3"),
+        ("next_pixel", "zero2_bf16"),
+        ("next_pixel", "zero3"),
     ],
 )
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from vitscale.training.configuration import run_config_and_source
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
-    parser.add_source_flags(True, "ds_config", "model.projection")
+    parser.add_source_flags(True, "ds_config", "model.projection", "eval.block")
     parser.add_overwrite()
     add = parser.add_argument
     add("data", nargs="+", metavar="DATA", help="Folders of images, or shards.")

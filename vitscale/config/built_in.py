@@ -203,6 +203,7 @@ BUILT_IN: dict[str, dict[str, BuiltIn]] = {
         "mae": BuiltIn("objectives.mae:MaskedAutoencoder", MaeSettings),
         "distill": BuiltIn("objectives.distill:Distillation", DistillSettings),
         "dino": BuiltIn("objectives.dino:Dino", DinoSettings),
+        "next_pixel": BuiltIn("objectives.next_pixel:NextPixel"),
         "segment": BuiltIn("objectives.segment:Segment", SegmentSettings),
         "eomt": BuiltIn("objectives.eomt:Eomt", EomtSettings),
     },

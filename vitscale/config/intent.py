@@ -113,6 +113,8 @@ def _idle_settings(config: Config) -> Iterator[_Idle]:
         if patterns.isdisjoint(users):
             needs = f"model.block_attention {' or '.join(users)}"
             yield _Idle(f"model.{field}", "model.block_attention", needs)
+    if config.objective.name in BUILT_IN["objective.name"].keys() - {"next_pixel"}:
+        yield _Idle("model.pixel_head", "objective.name", "objective.name next_pixel")
     if not (augment.mixup or augment.cutmix):
         yield _Idle("augment.mix_probability", "augment.mixup", "augment.mixup or augment.cutmix")
     if augment.scale_jitter:

@@ -34,6 +34,7 @@ ARCHITECTURE = (
     *SET_BY_NAME,
     *("positions", "class_position", "gelu", "norm_eps", "qk_norm", "layer_scale"),
     *("registers", "rope_base", "pre_norm", "patch_bias", "qkv_bias", "proj_bias"),
+    *("norm", "palette", "start_token"),
 )
 CLASS_VALUES = {"class_ids", "class_colours"}  # They say how masks write a head's classes.
 # These say what attention sees. They come with the weights, but fine-tuning may change them.
@@ -92,6 +93,10 @@ class ModelConfig(OpenSection):
     """Side of a patch, in pixels. The name sets it."""
     drop_remainder: bool = False
     """Allow sides that the patch doesn't divide, and ignore the last rows and columns."""
+    palette: Annotated[int, Field(ge=2, le=4096)] | None = None
+    """Take each pixel as one of this many colours, which are fitted to the data, as iGPT does."""
+    start_token: bool = False
+    """Move the pixels one place on, behind a learned token, so that each place predicts its own."""
     depth: NonNegativeInt = 12
     """Number of blocks: 0 in a ResNet. The name sets it."""
     width: PositiveInt = 768
@@ -110,6 +115,8 @@ class ModelConfig(OpenSection):
     """Unset: the data's in a run, 1,000 in create_model. Outside a run, 0 gives no head."""
     head: str | None = None
     """A head in place of the linear classifier, such as one for segmentation."""
+    pixel_head: bool = False
+    """Have a head that predicts each pixel's colour. The objective next_pixel trains it."""
     pre_logits: bool = False
     """Put the paper's Linear and tanh before the head."""
     projection: PositiveInt | None = None
@@ -158,8 +165,10 @@ class ModelConfig(OpenSection):
     """Have biases for the queries, keys and values. qv leaves the keys' out, as DINOv3 does."""
     proj_bias: bool = True
     """Have biases in attention's output and in the MLP."""
+    norm: Literal["layer", "rms"] = "layer"
+    """LayerNorm, or iGPT's RMSNorm, which neither centres nor shifts."""
     norm_eps: PositiveFloat = 1e-6
-    """LayerNorm's epsilon."""
+    """The norms' epsilon."""
     qk_norm: bool = False
     """Apply LayerNorm to each head's queries and keys."""
     layer_scale: PositiveFloat | None = None
@@ -309,11 +318,23 @@ class ModelConfig(OpenSection):
                 f"{self.pattern_settings[0]} doesn't go with positions: relative, whose bias is "
                 "dense. Use other positions, such as learned with decomposed_positions."
             )
+        if self.causal and (self.decomposed_positions or self.pad_windows):
+            raise ValueError("causal doesn't go with pad_windows or decomposed_positions.")
         if self.causal and (self.prefix_tokens or self.head == "eomt"):
             raise ValueError(
                 "Under causal attention, a class token, a register or a query of EoMT would see no "
                 "patch. Leave them out, as with pool: mean."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_palette(self) -> Self:
+        if self.palette and (self.patch_size > 1 or self.resnet_stages):
+            raise ValueError("With a palette, each pixel is a token. Set patch_size to 1.")
+        if (self.start_token or self.pixel_head) and not self.palette:
+            raise ValueError("start_token and pixel_head need a palette.")
+        if self.pixel_head and not (self.start_token and self.causal):
+            raise ValueError("pixel_head needs start_token and causal, or it would see its answer.")
         return self
 
     def to_dict(self) -> dict[str, Any]:
@@ -322,7 +343,8 @@ class ModelConfig(OpenSection):
 
     def without_head(self, **changes: Any) -> Self:
         """Return the settings of the backbone alone, with any other changes."""
-        backbone = self.model_copy(update={"num_classes": 0, "head": None} | changes)
+        no_heads = {"num_classes": 0, "head": None, "pixel_head": False}
+        backbone = self.model_copy(update=no_heads | changes)
         backbone.plugin_settings.clear()  # The copy has a dict of its own.
         return backbone
 
@@ -388,6 +410,8 @@ class ModelConfig(OpenSection):
         vit = f"depth {self.depth}, width {self.width}, {self.heads} heads, patch {self.patch_size}"
         if self.is_resnet:
             return resnet
+        if self.palette:
+            vit += f", {self.palette} colours"
         if self.has_pattern:
             vit += f", attention {self.attention_in_words}"
         return f"{resnet}, {vit}" if self.resnet_stages else vit
@@ -439,6 +463,11 @@ class ModelConfig(OpenSection):
     @property
     def training_tokens(self) -> int:
         return self.visible_patches + self.prefix_tokens
+
+    @property
+    def pixel_vocabulary(self) -> int:
+        """Return the number of input tokens: the palette's colours, and any start token."""
+        return (self.palette or 0) + self.start_token
 
     @property
     def mlp_width(self) -> int:

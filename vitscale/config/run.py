@@ -362,6 +362,8 @@ class EvalConfig(Section):
     """The most training samples that k-NN searches, or that the linear probe is fitted to."""
     linear_probe: bool = False
     """Also score by a logistic regression on the frozen features."""
+    block: int | None = None
+    """The block whose features embed and the probes read, counted from 0. Unset: the last."""
     sets: Named = ()
     """More validation sets, each with scores of its own: NAME=PATH."""
     set_labels: Named = ()
@@ -474,6 +476,18 @@ class Config(Section):
                     f"train.early_sizes has {early.pixels}, which is no multiple of the patch, "
                     f"{model.patch_size}."
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _check_against_model(self) -> Self:
+        model, block = self.model, self.eval.block
+        if block is not None and not -model.depth <= block < model.depth:
+            raise ValueError(f"eval.block is {block}, but the model has {model.depth} blocks.")
+        if model.palette and {*self.data.mean, *self.data.std} != {0.5}:
+            raise ValueError(
+                "A model.palette's colours run from -1 to 1. Set data.mean and data.std to "
+                "0.5,0.5,0.5."
+            )
         return self
 
     @property

@@ -75,9 +75,10 @@ def embed(
     width = model.config.projection or model.num_features
     metadata = _metadata(samples, is_labelled) | {"model": _identity(model, config)}
     model.to(device_of(world))
+    until = {} if config.eval.block is None else {"block": config.eval.block}
 
     def compute(batch: Batch) -> list[Tensor]:
-        return [model(batch.images, output="embedding").float()]
+        return [model(batch.images, output="embedding", **until).float()]
 
     with inference(config, device_of(world)) as precision:
         log.info("Encoding %s images in %s.", f"{len(samples):,}", precision)
@@ -107,7 +108,12 @@ def embed(
 
 def _identity(model: Network, config: Config) -> str:
     settings = config.model.input_size, config.model.pool, config.data.mean, config.data.std
-    return text_checksum(f"{checksum_of_all(model.state_dict())} {settings}".encode())
+    words = [checksum_of_all(model.state_dict()), str(settings)]
+    if config.model.has_pattern:
+        words.append(config.model.attention_in_words)
+    if (block := config.eval.block) not in (None, -1, config.model.depth - 1):
+        words.append(f"block {(block or 0) % config.model.depth}")
+    return text_checksum(" ".join(words).encode())
 
 
 def _metadata(samples: Dataset, is_labelled: bool) -> dict[str, str]:

@@ -38,7 +38,7 @@ def probe_source(
         precision = stack.enter_context(inference(config, world.device))
         log.info("Encoding %s images in %s.", f"{sum(map(len, sets.values())):,}", precision)
         runner = Runner(encoder, loaders.__getitem__, world)
-        features = {name: extract(runner, samples) for name, samples in sets.items()}
+        features = {name: extract(runner, each, probe.block) for name, each in sets.items()}
     if saved:
         _save(saved, sets, features, world)
     return probe.accuracies(features["train"], features["val"])

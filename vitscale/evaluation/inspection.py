@@ -103,7 +103,9 @@ def inspect(
     device = lone_device()
     model = build_model(source, config.model).to(device)
 
-    drawn = {"filters": plots.draw_filters(filter_components(model, _COMPONENTS).cpu().numpy())}
+    drawn = {}
+    if not config.model.palette:  # A palette takes the filters' place.
+        drawn["filters"] = plots.draw_filters(filter_components(model, _COMPONENTS).cpu().numpy())
     numbers: dict[str, Any] = {"format_version": 1, "images": list(map(str, paths))}
     if isinstance(model, VisionTransformer):
         if (similarity := position_similarity(model)) is not None:

@@ -34,7 +34,8 @@ def score(
     config: Config, source: Source, predictions: Path | None, report: Path | None = None
 ) -> Evaluation:
     """Evaluate the model. All ranks call it together, and get the same result."""
-    source.require_head()
+    if not config.model.pixel_head:
+        source.require_head()
     config = _for_scoring(config)
     fields, names = spec_of(config).fields, source.card.class_names
     if spec_of(config).needs_labels:
@@ -67,7 +68,8 @@ def score(
 def _for_scoring(config: Config) -> Config:
     """Drop a recipe's augmentation. A classifier is scored as one, whatever has trained it."""
     update: dict[str, Any] = {"augment": AugmentConfig()}
-    if not config.model.head and config.objective.name != ObjectiveConfig().name:
+    is_classifier = not (config.model.head or config.model.pixel_head)
+    if is_classifier and config.objective.name != ObjectiveConfig().name:
         return complete(config.model_copy(update=update | {"objective": ObjectiveConfig()}))
     return config.model_copy(update=update)
 

@@ -58,7 +58,8 @@ def _open(*paths: Path) -> tuple[Embeddings, Embeddings, int]:
     if train.model and val.model and train.model != val.model:
         raise UserError(
             f"{train.path} and {val.path} are of different models, image sizes or normalisations, "
-            "so their features can't be compared. Embed both with one model."
+            "or from different blocks, so their features can't be compared. Embed both with one "
+            "model."
         )
     if train.class_names != val.class_names:
         numbers = {name: number for number, name in enumerate(_names(train))}

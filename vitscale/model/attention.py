@@ -14,7 +14,7 @@ from vitscale.config.model import Size
 from vitscale.errors import UserError
 from vitscale.model.fused import attend_after_bias, matmul_type, project_qkv
 from vitscale.model.network import is_plain
-from vitscale.model.patterns import Pair, Pattern, offset_bias, widened
+from vitscale.model.patterns import KeyCache, Pair, Pattern, offset_bias, widened
 from vitscale.model.positions import offset_grid, offset_rows, resize_offsets, rotate
 
 _BACKENDS = {
@@ -43,6 +43,7 @@ class Attention(nn.Module):
         self.kernel = config.attention
         # If this is set, each call records its largest logit here.
         self.largest_logit: Tensor | None = None
+        self.cache: KeyCache | None = None  # If set, each call's tokens follow the last call's.
         head_width = config.width // config.heads
         norm = nn.LayerNorm if config.qk_norm else nn.Identity
         self.qkv = nn.Linear(config.width, 3 * config.width, bias=config.qkv_bias is True)
@@ -120,6 +121,8 @@ class Attention(nn.Module):
             v = v.contiguous()
         # Flash needs four dimensions, the last one dense, and no mask.
         q, k, v = self._split_heads(q, k, v, rope)
+        if self.cache is not None:
+            return self._fused(q, *self.cache.extend(k, v))
         if self.folds:
             return self._attend_in_pattern(q, k, v, grid or self.grid, attn_mask)
         bias = self._bias(q, k, grid or self.grid)

@@ -16,13 +16,13 @@ from vitscale.model.dropout import Dropout, Noise, draw_noise, dropped
 from vitscale.model.fp8 import Fp8Linear, fp8_mlp
 from vitscale.model.fused import WIDEST_NORM, add_and_norm, gelu_after_bias
 from vitscale.model.mlp import Mlp
-from vitscale.model.network import Unit, is_plain
+from vitscale.model.network import Unit, is_plain, new_norm
 from vitscale.rng import lent_key
 
 T = TypeVar("T")
 _Projected = Tensor | tuple[Tensor, Tensor, Tensor]  # q, k and v, side by side or apart
 
-_DETERMINISTIC_LAYERS = nn.Linear, nn.LayerNorm, nn.GELU, nn.Identity
+_DETERMINISTIC_LAYERS = nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.GELU, nn.Identity
 _LEAST_SCALE = 1e-12  # It replaces a LayerScale of 0, which `_ScaleGradient` would divide by.
 
 
@@ -57,10 +57,10 @@ class Block(Unit):
         self.recompute = recompute
         self.drop_path = drop_path  # The model chooses the samples, for all its blocks at once.
         self.needs_grid = config.positions == "relative" or config.has_pattern
-        self.norm1 = nn.LayerNorm(width, eps=config.norm_eps)
+        self.norm1 = new_norm(config)
         self.attn = Attention(config, number)
         self.ls1 = LayerScale(width, scale) if scale else None
-        self.norm2 = nn.LayerNorm(width, eps=config.norm_eps)
+        self.norm2 = new_norm(config)
         self.mlp = Mlp(config)
         self.ls2 = LayerScale(width, scale) if scale else None
         self.drop = Dropout(config.dropout)

@@ -20,7 +20,9 @@ Tune = Callable[[Callable[..., Any]], Callable[..., Any]]  # It is a module's `t
 
 # What a model returns. logits: (batch, classes). features: the head's input (batch, features).
 # embedding: the features through any projection, such as CLIP's. tokens: (batch, tokens, width).
-Output = Literal["logits", "features", "embedding", "tokens"]
+# A model with a palette has three more. colours: each pixel's number in it (batch, pixels).
+# pixels: the logits of those (batch, pixels, colours). completed: images with a drawn lower half.
+Output = Literal["logits", "features", "embedding", "tokens", "colours", "pixels", "completed"]
 
 
 class Compilable(nn.Module):
@@ -103,6 +105,7 @@ class Network(nn.Module):
 
     card: Any = None  # A loaded model's card holds its preprocessing and class names.
     projection: Any
+    pixel_head: Any
     blocks_name: ClassVar[str]  # The name of the attribute that lists the blocks.
     after_blocks: ClassVar[tuple[str, ...]]  # The modules that come after the blocks.
 
@@ -163,6 +166,8 @@ class Network(nn.Module):
         update: dict[str, Any] = {"num_classes": num_classes, "head_activation": None}
         if self.config.projection:
             update["projection"] = self.projection = None
+        if self.config.pixel_head:
+            self.pixel_head = None
         self.config = self.config.without_head(**update)
         self.head = self._new_head().to(next(self.parameters()))
         for parameter in self.head.parameters():
@@ -230,6 +235,11 @@ class Network(nn.Module):
         if not numbers or not all(-count <= number < count for number in numbers):
             raise UserError(f"blocks must be numbers from 0 to {count - 1}, not {list(numbers)}.")
         return [number % count for number in numbers]
+
+
+def new_norm(config: ModelConfig) -> Any:
+    kind = nn.RMSNorm if config.norm == "rms" else nn.LayerNorm
+    return kind(config.width, eps=config.norm_eps)
 
 
 def networks_linears(root: nn.Module) -> set[nn.Module]:

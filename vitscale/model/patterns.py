@@ -121,6 +121,25 @@ class Pattern(NamedTuple):
         return down.join(across.join(tiles, 3), 1)
 
 
+class KeyCache:
+    """The keys and values so far, for a causal block that is given a few tokens at a time."""
+
+    def __init__(self, allowed: Tensor) -> None:
+        """`allowed` is the block's rule, from `Pattern.allowed`."""
+        self._allowed = allowed
+        self._held: list[Tensor] = []
+        self._length = 0
+
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Add the next tokens. Return all keys, all values, and the new queries' mask."""
+        start, end = self._length, self._length + k.shape[2]
+        shape = *k.shape[:2], len(self._allowed), k.shape[3]
+        self._held, self._length = self._held or [k.new_empty(shape), v.new_empty(shape)], end
+        keys, values = self._held
+        keys[:, :, start:end], values[:, :, start:end] = k, v
+        return keys[:, :, :end], values[:, :, :end], self._allowed[None, None, start:end, :end]
+
+
 class _Groups(NamedTuple):
     """Attention within groups of patches, which all see the tokens in front too."""
 

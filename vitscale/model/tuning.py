@@ -19,7 +19,7 @@ _FUSED_ATTENTION = "cudnn", "flash", "efficient"
 _FAST_PATHS = {"fused_kernels": "fused kernels", "compiled": "compilation", "fp8": "FP8 matmuls"}
 _LAYERS = (
     *(Attention, Mlp, LayerScale, Dropout, QuickGELU, SwiGLU, Fp8Linear),
-    *(nn.Linear, nn.LayerNorm, nn.GELU, nn.Identity),
+    *(nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.GELU, nn.Identity),
 )
 
 

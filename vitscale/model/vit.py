@@ -16,8 +16,17 @@ from vitscale.model.block import Block
 from vitscale.model.drop_path import Kept, choose_kept
 from vitscale.model.dropout import Dropout, Noise, draw_noise, dropped
 from vitscale.model.heads.base import ExtraTokens, new_head
-from vitscale.model.network import Network, Output, count_hooks, initialise_layers, is_plain
+from vitscale.model.network import (
+    Network,
+    Output,
+    count_hooks,
+    initialise_layers,
+    is_plain,
+    new_norm,
+)
 from vitscale.model.patches import PatchEmbedding, choose_visible, take_patches
+from vitscale.model.patterns import KeyCache
+from vitscale.model.pixels import PixelEmbedding, even_palette, nearest_colours
 from vitscale.model.pooling import AttentionPool
 from vitscale.model.positions import (
     join_axes,
@@ -37,7 +46,9 @@ class VisionTransformer(Network):
     blocks: Any
     head: Any
     pos_embed: Tensor  # (1, patches, width), after the class token's row if that has one
-    blocks_name, after_blocks = "blocks", ("norm", "attn_pool", "fc_norm", "pre_logits", "head")
+    palette: Tensor  # (colours, 3), if the model has one
+    blocks_name = "blocks"
+    after_blocks = "norm", "attn_pool", "fc_norm", "pre_logits", "head", "pixel_head"
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
@@ -47,7 +58,7 @@ class VisionTransformer(Network):
         if config.registers:
             self.reg_token = nn.Parameter(torch.zeros(1, config.registers, width))
         self._add_positions()
-        self.patch_embed = PatchEmbedding(config)
+        self.patch_embed = PixelEmbedding(config) if config.palette else PatchEmbedding(config)
         self.pos_drop = Dropout(config.dropout)
         self.norm_pre = self._norm_if(config.pre_norm)
         self.blocks = nn.ModuleList(
@@ -66,7 +77,13 @@ class VisionTransformer(Network):
         self._initialise()
         if config.head:  # It comes after, so that it keeps the first weights that it gives itself.
             self.head = new_head(config)
+        self.pixel_head = None
+        if config.pixel_head:
+            self.pixel_head = nn.Linear(width, config.palette or 0, bias=False)
+            nn.init.zeros_(self.pixel_head.weight)
         self._freeze()
+        if config.palette:  # A run fits it to the data before the first step.
+            self.palette = nn.Parameter(even_palette(config.palette), requires_grad=False)
         self.projection = None
         if config.projection:  # It is frozen, since only output="embedding" goes through it.
             self.projection = nn.Linear(config.features, config.projection, bias=False)
@@ -79,20 +96,32 @@ class VisionTransformer(Network):
         output: Output = "logits",
         visible: Tensor | None = None,  # (batch, n): the only patches to encode
         corrupt: Callable[[Tensor], Tensor] | None = None,  # alters the patches' embeddings
+        block: int | None = None,  # the block to stop after, for features from the middle
     ) -> Tensor:
         """Map normalised images (batch, 3, height, width) to logits, or to another `output`."""
         if output == "logits" and self.config.head:
             return self.head(self.maps_for_head(images, key), images.shape[2:])
         config, key = self.config_for(images), self._key_for(images, key)
+        needed = {"colours": "palette", "pixels": "pixel_head", "completed": "pixel_head"}
+        if output in needed and not getattr(config, needed[output]):
+            raise UserError(f"The output {output} needs a model.{needed[output]}.")
+        if output == "colours":
+            return nearest_colours(images, self.palette)
+        if output == "completed":
+            return self._completed(images, config, key or fresh_key())
         if visible is None and self.training and config.patch_dropout:
             sizes = len(images), config.patches, config.visible_patches
             visible = upload(choose_visible(key or fresh_key(), *sizes), images.device)
         if visible is not None and config.has_pattern:
             raise UserError(f"{config.pattern_settings[0]} needs all patches, not some `visible`.")
         class_token_only = output != "tokens" and self._may_skip_patches()
-        for tokens, _ in self._run_blocks(images, config, key, visible, corrupt, class_token_only):
+        outputs = self._run_blocks(images, config, key, visible, corrupt, class_token_only)
+        stop = None if block is None else self._layers_among([block])[0] + 2
+        for tokens, _ in islice(outputs, stop):
             x = tokens
         x = self.norm(x)
+        if output == "pixels":
+            return self.pixel_head(x)
         if output == "tokens":
             return x
         x = self.forward_head(x, pre_logits=output != "logits")
@@ -194,6 +223,36 @@ class VisionTransformer(Network):
             x = block(x, queries=queries, **draws, **positions, **masking)
             yield x, positions
 
+    @torch.no_grad()
+    def _completed(self, images: Tensor, config: ModelConfig, key: RandomKey) -> Tensor:
+        """Return the images in the palette's colours, with the lower half drawn pixel by pixel."""
+        if self.training:
+            raise UserError("A model draws pixels in evaluation mode. Call model.eval() first.")
+        colours, device = nearest_colours(images, self.palette), images.device
+        draws = key.rand("completions", colours.shape, device)
+        positions, options = self.positions_on(config.grid), self._position_options(config, device)
+        rules = {block.attn.pattern for block in self.blocks}
+        allowed = {pattern: pattern.allowed(config.grid, device) for pattern in rules}
+        for block in self.blocks:
+            block.attn.cache = KeyCache(allowed[block.attn.pattern])
+        try:
+            done = 0
+            for pixel in range(config.grid[0] // 2 * config.grid[1], config.patches):
+                # The first pass takes the whole upper half, and each later one the newest pixel.
+                new, before = slice(done, pixel + 1), max(0, done - 1)
+                x = self.patch_embed(colours[:, before : pixel + 1])[:, done - before :]
+                x = self.norm_pre(x if positions is None else x + positions[:, new].to(x.dtype))
+                rope = {"rope": options["rope"][new]} if "rope" in options else {}
+                for block in self.blocks:
+                    x = block(x, **options | rope)
+                odds = self.pixel_head(self.norm(x[:, -1])).float().softmax(dim=1)
+                colours[:, pixel] = (odds.cumsum(dim=1)[:, :-1] <= draws[:, pixel, None]).sum(dim=1)
+                done = pixel + 1
+        finally:
+            for block in self.blocks:
+                block.attn.cache = None
+        return self.palette[colours].transpose(1, 2).unflatten(2, config.grid).to(images.dtype)
+
     def _join(
         self,
         tokens: Tensor,
@@ -226,7 +285,9 @@ class VisionTransformer(Network):
         visible: Tensor | None = None,
         corrupt: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
-        if is_plain(self.patch_embed, PatchEmbedding):
+        if self.config.palette:
+            x = take_patches(self.patch_embed(nearest_colours(images, self.palette)), visible)
+        elif is_plain(self.patch_embed, PatchEmbedding):
             x = self.patch_embed(images, visible)
         else:
             x = take_patches(self.patch_embed(images), visible)
@@ -300,8 +361,7 @@ class VisionTransformer(Network):
         )
 
     def _norm_if(self, is_wanted: bool) -> nn.Module:
-        config = self.config
-        return nn.LayerNorm(config.width, eps=config.norm_eps) if is_wanted else nn.Identity()
+        return new_norm(self.config) if is_wanted else nn.Identity()
 
     def _choose_kept(self, x: Tensor, key: RandomKey | None) -> list[Kept | None]:
         """Return the samples that drop path keeps, with one entry for each residual branch."""

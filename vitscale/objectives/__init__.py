@@ -34,6 +34,8 @@ def create_objective(
         and create_optimizer(config.optim).steps_by_norm
     ):
         nn.init.normal_(model.classifier.weight, std=0.02)
+    if config.model.pixel_head and create_optimizer(config.optim).steps_by_norm:
+        nn.init.normal_(model.pixel_head.weight, std=0.02)
     spec.initialise(model)
     if load:
         load(model)

@@ -32,6 +32,8 @@ class Scores(NamedTuple):
     # This draws normalised images (n, 3, height, width) for the sinks. Only one rank calls it, so
     # it must not call a module, which in ZeRO stage 3 would wait for the others.
     pictures: Callable[[], Tensor] | None = None
+    # This draws such images too, but may call the model. All ranks call it, in evaluation mode.
+    completions: Callable[[], Tensor] | None = None
 
 
 class Ranks(NamedTuple):
@@ -136,19 +138,26 @@ class Objective(nn.Module, Plugin):
         return self.overrides("prepare") and self.spec(self.config).needs_prepare(micro_batch_size)
 
     def forward(
-        self, batch: Batch | MicroBatches, using: RandomKey | Ranks | Output = "features"
+        self,
+        batch: Batch | MicroBatches | Callable[[], Tensor],
+        using: RandomKey | Ranks | Output = "features",
+        block: int | None = None,  # the block that the model's output is taken after
     ) -> Any:
         """Call `score` if given a key, `prepare` if given ranks, and else the model for an output.
 
-        All three go through here, since ZeRO-3 gathers weights only for a call of the whole module.
+        A function, such as `Scores.completions`, is simply called. All these go through here, since
+        ZeRO-3 gathers weights only for a call of the whole module.
         """
+        if callable(batch):
+            return batch()
         if not isinstance(batch, Batch):
             assert isinstance(using, Ranks)
             with lending(None):
                 return self.prepare([(self._cast(each), key) for each, key in batch], using)
         cast = self._cast(batch)
         if not isinstance(using, RandomKey):
-            return self.get_submodule(self.result)(cast.images, output=using)
+            until = {} if block is None else {"block": block}
+            return self.get_submodule(self.result)(cast.images, output=using, **until)
         rows = len(batch.images)
         with lending(using, rows):
             # A lone view stays in fp32 in the batch, where it may serve as a target.

@@ -138,6 +138,7 @@ def trace_of(config: Config, numerics: Numerics | None = None) -> Trace:
         model["num_classes"] = spec.classes.num_classes
     elif not spec.data_has_classes:
         model["num_classes"] = spec.settings.get("model.num_classes", 0)
+    model["pixel_head"] = spec.settings.get("model.pixel_head", config.model.pixel_head)
     alike = config.with_model(**model).with_train(cuda_graphs=False)
     if objective_class(config).overrides("prepare"):  # It needs the whole batch.
         alike = alike.with_train(batch_size=_SAMPLES)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -86,7 +86,7 @@ def train(run: Run) -> int:
         images = DiagnosticImages() if diagnoses else None
         reports = diagnoses or schedule.is_due(config.log.every, step) or step == phase.steps.stop
         with run.profiler.watching(step), run.meter.split.step(is_reported=reports):
-            results = _accumulate_gradients(run, done, batches, images)
+            results, completions = _accumulate_gradients(run, done, batches, images)
             # The ranks vote on whether to stop or save, so that all act after the same step. The
             # votes travel while the update runs.
             consensus.propose()
@@ -103,6 +103,8 @@ def train(run: Run) -> int:
         if reports:
             diagnosis = _diagnose(run, step, images, grad_norm, follows_a_spike) if images else {}
             run.meter.report(diagnosis=diagnosis)
+        if completions and config.log.sinks and schedule.is_due(config.eval.every, step):
+            _show_completions(run, step, completions)
         try:
             evaluation = validate(run, step)
         except UserError:  # The validation data is at fault, so the training is worth keeping.
@@ -140,10 +142,13 @@ def _enter_phase(run: Run, phase: Phase, done: int) -> None:
 
 def _accumulate_gradients(
     run: Run, done: int, batches: Iterator[Batch], images: DiagnosticImages | None
-) -> dict[str, Tensor]:
-    """Run forward and backward over this rank's batch, and return its mean loss and metrics."""
+) -> tuple[dict[str, Tensor], Callable[[], Tensor] | None]:
+    """Run forward and backward over this rank's batch.
+
+    Return its mean loss and metrics, and the first micro-batch's `Scores.completions`.
+    """
     config, rank, means = run.spec.config, run.world.rank, defaultdict(list)
-    seed = config.train.seed
+    seed, completions = config.train.seed, None
     firsts = map(run.batch_shard.first_position, range(run.batch_shard.accumulation))
     inputs: Iterable[tuple[Batch, RandomKey]]
     inputs = ((next(batches), RandomKey(seed, done, first)) for first in firsts)
@@ -159,13 +164,14 @@ def _accumulate_gradients(
         scores = run.engine(batch, key)
         if micro_step == 0 and run.world.is_first:
             _show_pictures(run, done + 1, batch, scores)
+        completions = completions or scores.completions
         loss = scores.losses.mean()
         run.engine.backward(loss)
         means["loss"].append(loss.detach())
         for name, values in scores.metrics.items():
             means[checked_metric_name(name)].append(values.detach().float().mean())
         run.meter.split.end_micro_step()
-    return {name: torch.stack(each).mean() for name, each in means.items()}
+    return {name: torch.stack(each).mean() for name, each in means.items()}, completions
 
 
 def _diagnose(
@@ -184,6 +190,18 @@ def _show_pictures(run: Run, step: int, batch: Batch, scores: Scores) -> None:
         run.records.show("augmented_samples", 0, batch.images, config.data)
     if scores.pictures and (step == 1 or run.spec.schedule.is_due(config.eval.every, step)):
         run.records.show("reconstructions", step, scores.pictures(), config.data)
+
+
+def _show_completions(run: Run, step: int, completions: Callable[[], Tensor]) -> None:
+    if run.consensus.stopping:
+        return
+    run.engine.train(False)
+    with run.meter.paused(), torch.no_grad():
+        images = run.engine(completions)
+    run.engine.train(True)
+    run.watchdog.progress()
+    if run.world.is_first:
+        run.records.show("completions", step, images.float(), run.spec.config.data)
 
 
 def _seed_generator(device: torch.device, seed: int) -> None:

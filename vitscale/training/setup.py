@@ -24,6 +24,7 @@ from vitscale.engine.engine import Engine
 from vitscale.engine.world import World, device_type, join_world
 from vitscale.errors import UserError, explaining_failures
 from vitscale.evaluation.inference import open_loaders
+from vitscale.model import Network
 from vitscale.objectives import Objective, create_objective
 from vitscale.objectives.spec import spec_of, views_of
 from vitscale.planning.trace import run_flops
@@ -48,6 +49,7 @@ from vitscale.training.health import Monitor, ending_if_diverged
 from vitscale.training.initial_weights import objective_from_init
 from vitscale.training.lock import RunLock
 from vitscale.training.metrics import Meter, Records
+from vitscale.training.palette import palette_of
 from vitscale.training.profiling import Profiler
 from vitscale.training.proving import Prover
 from vitscale.training.spec import RunSpec, make_spec
@@ -128,7 +130,7 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
         loader = enter(_train_loader(spec, batch_shard, range(start.step, last_step), world))
         inputs = {samples: v for each in spec.evaluators for samples, v in each.inputs.items()}
         val_loaders = open_loaders(inputs, config, world, stack, layout.micro_batch_size)
-        objective = _create_objective(spec, start)
+        objective = _create_objective(spec, start, world)
         engine = enter(closing(Engine(objective, config.optim, layout, world)))
         resume(start, folder, spec, engine.state, world)
         world.on_first(lambda: _record_settings(folder, spec, start, start.step < last_step))
@@ -239,7 +241,7 @@ def _record_settings(folder: RunFolder, spec: RunSpec, start: Start, takes_a_ste
     ).write(folder.info)
 
 
-def _create_objective(spec: RunSpec, start: Start) -> Objective:
+def _create_objective(spec: RunSpec, start: Start, world: World) -> Objective:
     # The objective is built whole and on the CPU, so its first weights depend on the seed alone.
     torch.manual_seed(spec.config.train.seed)
     config, total = spec.fitted_config, spec.schedule.total
@@ -247,10 +249,15 @@ def _create_objective(spec: RunSpec, start: Start) -> Objective:
     def frequencies() -> torch.Tensor:
         return torch.from_numpy(class_frequencies(spec.train, config)).float()
 
+    def fit_palette(model: Network) -> None:
+        if config.model.palette and not start.checkpoint:
+            palette = world.on_first(lambda: palette_of(spec.train, config))
+            model.load_state_dict({"palette": palette}, strict=False)
+
     if config.init and not start.checkpoint:
         objective = objective_from_init(config, spec.class_names, total, frequencies)
     else:
-        objective = create_objective(config, total, class_frequencies=frequencies)
+        objective = create_objective(config, total, fit_palette, frequencies)
     if start.checkpoint:
         load_untrained(start.checkpoint, objective)
     if {n: p.shape for n, p in objective.model.named_parameters()} != shapes_of(config.model):

@@ -71,7 +71,7 @@ def adapt(
             changes.append(f"dropped  {name} {tuple(tensors.pop(name).shape)}")
     elif old.fc_norm != config.fc_norm and old.final_norm and config.final_norm:
         before, after = ("fc_norm", "norm") if old.fc_norm else ("norm", "fc_norm")
-        for part in "weight", "bias":
+        for part in ("weight",) if old.norm == "rms" else ("weight", "bias"):
             tensors[f"{after}.{part}"] = tensors.pop(f"{before}.{part}")
             changes.append(f"moved    {before}.{part} to {after}.{part}")
 

@@ -32,8 +32,9 @@ class Yardstick(NamedTuple):
         if name.startswith("fewshot_"):
             set_name, paths = FEW_SHOT, [settings.get(f"fewshot.{n}") for n in ("train", "val")]
             protocol = [settings.get(f"fewshot.{n}") for n in ("draws", "ridge")]
+            protocol.append(settings.get("eval.block"))
         elif name in ("knn_top1", "linear_top1"):
-            protocol = [settings.get(f"eval.{n}") for n in ("knn", "knn_bank")]
+            protocol = [settings.get(f"eval.{n}") for n in ("knn", "knn_bank", "block")]
         elif is_loss(name):
             protocol += [settings.get(f"objective.{n}") for n in ("name", "loss")]
         if settings.get("model.head"):

@@ -24,6 +24,9 @@ def equivalent_state_dict(model: Network, **fields: Any) -> tuple[Tensors, list[
         raise UserError(
             "Neither library's ViT has these relative positions. Use vitscale.load_model."
         )
+    if old.palette or old.norm == "rms":
+        what = "a model.palette" if old.palette else "model.norm rms"
+        raise UserError(f"Neither library's ViT has {what}. Use vitscale.load_model.")
     has_table = old.positions != "rope"
     new = old.model_copy(update={"positions": "learned"} | fields if has_table else fields)
     remarks = _rewrite_positions(tensors, model, new) if has_table else []

@@ -126,6 +126,7 @@ def _write_readme(
     model, data = card.model, card.preprocessing
     task = "image-classification" if model.classes else "image-feature-extraction"
     head = f"{model.classes:,} classes" if model.classes else "no head"
+    head = "a head that predicts each pixel" if model.pixel_head else head
     kind = "ResNet" if model.is_resnet else "Vision Transformer"
     parameters = sum(shape.numel() for shape in shapes_of(model).values())
     metadata = {"library_name": library, "pipeline_tag": task, "tags": ["vit", "vitscale"]}

@@ -23,7 +23,7 @@ from vitscale.weights.sources import Source
 log = logging.getLogger(__name__)
 
 _INPUT_FIELDS = ("image_size", "drop_remainder", "antialias_positions")
-_HEAD_FIELDS = (*POOLING, "head", "num_classes", "pre_logits", "projection")
+_HEAD_FIELDS = (*POOLING, "head", "num_classes", "pre_logits", "projection", "pixel_head")
 # A model is used as its run has scored it.
 _SCORED_WITH = ("data.white_level", "data.ignore_index", "data.mask_format", *WINDOW_SETTINGS)
 
@@ -63,6 +63,8 @@ def inherit(
         fixed["objective.name"] = name = find("model.head", card.model.head).objective
         if source.objective.get("name") == name:
             defaults |= {f"objective.{field}": v for field, v in source.objective.items()}
+    elif with_head and card.model.pixel_head:
+        fixed["objective.name"] = "next_pixel"
     elif with_head:  # The model is used as a classifier, whichever objective trained it.
         fixed["objective.name"] = Config().objective.name
     if with_head:

@@ -40,7 +40,7 @@ def load_model(
     stored = opened.model_fields
     replaced = set(SET_BY_NAME if "name" in model_fields else ())
     if model_fields.get("num_classes", opened.card.model.classes) != opened.card.model.classes:
-        replaced |= {"head_activation", "projection"}
+        replaced |= {"head_activation", "projection", "pixel_head"}
     if model_fields.get("head", stored["head"]) != stored["head"]:
         replaced |= opened.card.model.plugin_settings.keys()
     if model_fields.get("pool", stored["pool"]) != stored["pool"]:

@@ -15,6 +15,7 @@ from vitscale.errors import UserError
 from vitscale.model import Network
 from vitscale.model.network import timm_preprocessing
 from vitscale.model.positions import sincos_positions
+from vitscale.weights import transformers_imagegpt as imagegpt
 from vitscale.weights.bare import Bare
 from vitscale.weights.card import NORMALISATIONS, ModelCard
 from vitscale.weights.equivalents import equivalent_state_dict
@@ -68,16 +69,23 @@ class Transformers(WeightFormat):
         return "model_type" in config and "architecture" not in config  # With both, it is timm's.
 
     def open(self, name: str, file: Path, hints: Mapping[str, Any]) -> Source:
-        return _open_folder(name, read_json(file.with_name(CONFIG)) or {}, file, hints)
+        config = read_json(file.with_name(CONFIG)) or {}
+        read = _open_imagegpt if config["model_type"] == imagegpt.MODEL_TYPE else _open_folder
+        return read(name, config, file, hints)
 
     def convert(self, model: Network, card: ModelCard) -> Converted:
-        return _convert(model, card)
+        return _convert_imagegpt(model, card) if card.model.palette else _convert(model, card)
+
+    def holds_pattern(self, model: ModelConfig) -> bool:
+        return bool(model.palette) and model.pattern_settings == ["model.causal"]
 
     def holds_pre_logits(self, model: ModelConfig) -> bool:
         """Only a ViTModel without a classifier has a pre-logits layer, which it calls pooler."""
         return not (model.classes or ViT().lacks(model))
 
     def usage(self, card: ModelCard) -> str:
+        if card.model.palette:
+            return imagegpt.usage(card.model)
         auto = "AutoModelForImageClassification" if card.model.classes else "AutoModel"
         if card.model.projection and not CLIP().lacks(card.model):
             auto = "CLIPVisionModelWithProjection"
@@ -153,6 +161,25 @@ def _open_folder(
         image_size=size,
         is_averaged=saved.is_averaged,
     )
+
+
+def _open_imagegpt(
+    name: str, config: dict[str, Any], file: Path, hints: Mapping[str, Any]
+) -> Source:
+    refuse_features(name, {"code of its own (auto_map)": config.get("auto_map")})
+    processor = {"size": 256} | (read_json(file.with_name(PREPROCESSOR)) or {})
+    data, size = _preprocessing(name, processor)
+    if "pretrained_cfg" in config:
+        data = preprocessing_of(name, config["pretrained_cfg"])
+    is_usual = {*data["mean"], *data["std"]} == {0.5}
+    refuse_features(name, {"a palette that doesn't run from -1 to 1": not is_usual})
+    tensors = imagegpt.without_prefix(read_state_dict(file, hints).tensors)
+    palette, labels = processor.get("clusters"), config.get("id2label") or {}
+    model = imagegpt.model_settings(name, config, tensors, palette, size)
+    model["head_activation"] = head_activation(config)
+    origin = read_origin(file.parent, public_name(name), imagegpt.MODEL_TYPE)
+    card = make_card(name, model, data, [labels[n] for n in sorted(labels, key=int)], origin)
+    return Source(name, card, partial(imagegpt.our_tensors, name, tensors, palette, card.model))
 
 
 def _model_settings(
@@ -322,6 +349,20 @@ def _convert(model: Network, card: ModelCard) -> Converted:
     }
     configs = {"config.json": content, "preprocessor_config.json": _nearest_processor(card)}
     return Converted(tensors, configs, remarks)
+
+
+def _convert_imagegpt(model: Network, card: ModelCard) -> Converted:
+    imagegpt.refuse_what_it_lacks(card.model)
+    state = model.state_dict()
+    tensors, content = imagegpt.their_files(state, card.model)
+    content["pretrained_cfg"] = timm_preprocessing(card.model.input_size, card.preprocessing)
+    own = {"image_processor_type": imagegpt.PROCESSOR_TYPE, "clusters": state["palette"].tolist()}
+    remark = (
+        "transformers' processor resizes with other rounding, so a pixel of a resized image may "
+        "get a neighbouring colour."
+    )
+    configs = {CONFIG: content, PREPROCESSOR: _nearest_processor(card) | own}
+    return Converted(tensors, configs, [remark])
 
 
 def _nearest_processor(card: ModelCard) -> dict[str, Any]:

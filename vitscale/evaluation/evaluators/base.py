@@ -37,8 +37,8 @@ class Runner:
         # masks, are the same at every evaluation. A batch of nothing but padding has no samples.
         return self.objective(batch, RandomKey(0, 0, batch.samples[0] if batch.counted else 0))
 
-    def features(self, batch: Batch) -> Tensor:
-        return self.objective(batch)
+    def features(self, batch: Batch, block: int | None = None) -> Tensor:
+        return self.objective(batch, "features", block)
 
     def outputs(self, images: Tensor) -> Any:
         """Return the model's output for normalised images. Call it inside `in_step`."""

@@ -21,10 +21,10 @@ class Features(NamedTuple):
         return zip(self.values.split(rows), self.labels.split(rows), strict=True)
 
 
-def extract(runner: Runner, dataset: Dataset) -> Features:
+def extract(runner: Runner, dataset: Dataset, block: int | None) -> Features:
     parts = []
     for batch in runner.batches(dataset):
-        values, rows = runner.features(batch).float(), batch.decoded_rows
+        values, rows = runner.features(batch, block).float(), batch.decoded_rows
         samples = batch.labels.new_tensor([batch.samples[row] for row in rows])
         parts.append((samples, batch.labels[rows], values[rows]))
     return Features(*map(torch.cat, zip(*parts, strict=True)))

@@ -53,7 +53,7 @@ class FewShot(Evaluator):
             raise UserError(f"The few-shot probe needs labelled shards. {error}") from error
         assert val
         self.config = _with_possible_shots(config.fewshot, train)
-        self.every = self.config.every
+        self.every, self.block = self.config.every, config.eval.block
         # Every run has the same draws, whatever its seed, so that runs can be compared.
         order = np.stack([places_in_class(train, draw) for draw in range(self.config.draws)])
         taken = np.flatnonzero(order.min(axis=0) < max(self.config.shots))
@@ -79,9 +79,8 @@ class FewShot(Evaluator):
         refuse(vet(self.examples, {"fewshot" if self.config.val else "val": self.val}, seen))
 
     def run(self, runner: Runner) -> dict[str, float]:
-        return as_metrics(
-            self.accuracies(extract(runner, self.examples), extract(runner, self.val))
-        )
+        examples, val = (extract(runner, each, self.block) for each in (self.examples, self.val))
+        return as_metrics(self.accuracies(examples, val))
 
     def accuracies(self, examples: Features, val: Features) -> dict[int, list[float]]:
         """Return each draw's top-1 in percent, by shots. All ranks call it together."""

@@ -40,7 +40,7 @@ class Neighbours(Evaluator):
         taken = np.sort(np.random.default_rng(0).choice(len(train), count, replace=False))
         self.bank, self.val = train.subset(taken).without_fields(), val.without_fields()
         self.k, self.classes = min(k, count), classes
-        self.every = config.eval.every
+        self.every, self.block = config.eval.every, config.eval.block
         self.inputs = dict.fromkeys((self.bank, self.val), single_view)
         asked = {KNN: k, LINEAR: config.eval.linear_probe}
         self._names = [name for name, is_asked in asked.items() if is_asked]
@@ -78,7 +78,8 @@ class Neighbours(Evaluator):
         return self._names
 
     def run(self, runner: Runner) -> dict[str, float]:
-        bank, val, scores = extract(runner, self.bank), extract(runner, self.val), {}
+        bank, val = (extract(runner, each, self.block) for each in (self.bank, self.val))
+        scores = {}
         for name in self._names:
             hits = (self._by_votes if name == KNN else self._by_probe)(bank, val)
             dist.all_reduce(hits)
