@@ -92,6 +92,11 @@ BENCHMARKS = {
         "The same prediction for segmentation, beside plain torch.",
         result="segment-null-gpu",
     ),
+    "patterns-null-gpu": Benchmark(
+        "speed.predicted:patterns",
+        "The same prediction for attention patterns, ViTDet and iGPT.",
+        result="patterns-null-gpu",
+    ),
     "scaling": Benchmark(
         "speed.runs:scaling",
         "Weak scaling under Slurm. It takes `submit`'s flags too.",

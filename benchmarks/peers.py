@@ -20,6 +20,8 @@ def peer_of(config: Config) -> nn.Module:
     """Return a module that takes images and their labels or masks, and gives the run's loss."""
     if head := config.model.head:
         return TimmEomt(config) if head == "eomt" else TimmSegmenter(config.model)
+    if config.model.decomposed_positions:
+        return TransformersVitDet(config.model)
     return (TimmMae if config.objective.name == "mae" else TimmClassifier)(config.model)
 
 
@@ -63,6 +65,30 @@ class TimmClassifier(nn.Module):
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(self.network(images), labels)
+
+
+class TransformersVitDet(nn.Module):
+    """transformers' ViTDet, since timm has none, with compiled blocks and a pooled classifier."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        from transformers import VitDetConfig, VitDetModel
+
+        super().__init__()
+        windowed = [i for i in range(config.depth) if config.pattern_of(i) == "window"]
+        sizes = {"hidden_size": config.width, "num_hidden_layers": config.depth}
+        sizes |= {"num_attention_heads": config.heads, "patch_size": config.patch_size}
+        sizes |= {"image_size": config.image_size, "pretrain_image_size": config.image_size}
+        sizes |= {"window_size": config.window, "window_block_indices": windowed}
+        with torch.device("cpu"):  # It reads its drop path's rates back as it is built.
+            network = VitDetModel(VitDetConfig(**sizes, use_relative_position_embeddings=True))
+        self.network = network.to(torch.get_default_device())
+        for block in network.encoder.layer:
+            block.compile(dynamic=False)
+        self.head = nn.Linear(config.width, config.classes)
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        features = self.network(images).last_hidden_state.mean(dim=(2, 3))
+        return F.cross_entropy(self.head(features), labels)
 
 
 class TimmSegmenter(nn.Module):

@@ -27,6 +27,21 @@ _STEP_FIGURES = *_FIGURES, "replays", "sent", "parameters", "planner"
 _BARE = {"model.image_size": 512, "model.pool": "mean", "model.drop_path": 0.0}
 _BARE |= {"train.batch_size": 16}
 
+PATTERN_BATCHES = {224: 64, 512: 16, 1024: 4}
+WITH_PATTERNS = {"model.name": "L/16", "model.pool": "mean", "model.drop_path": 0.0}
+WITH_PATTERNS |= {"train.cuda_graphs": False}  # Their buffers would blur the memory's comparison.
+_WINDOWS = {"model.block_attention": "window", "model.window": 14}
+PATTERNS: dict[str, Settings] = {
+    "global": {},
+    "window": {"model.block_attention": "window", "model.window": 7},
+    "strided": {"model.block_attention": "strided", "model.window": 4},
+    "neighbourhood": {"model.block_attention": "neighbourhood", "model.window": 7},
+    "axial": {"model.block_attention": "axial"},
+    "vitdet's layout": _WINDOWS | {"model.global_blocks": "5,11,17,23"},
+}
+PATTERNS["vitdet"] = PATTERNS["vitdet's layout"] | {"model.pad_windows": True}
+PATTERNS["vitdet"] |= {"model.decomposed_positions": True}
+
 
 def gpu_step(rounds: int, only: str, output: Path | None) -> None:
     """Count each work's step with each of its levers, beside compiled timm under DDP."""
@@ -155,6 +170,30 @@ def segmentation(work: Path) -> Row:
             rows.append({"recipe": recipe, "library": library, **step, "head_and_loss": alone})
         rows[-1]["planner"] = _planned(recipe, settings, 2)
     return {"settings": settings, "rows": rows}
+
+
+def patterns(work: Path) -> Row:
+    """Count a step of L/16 in each attention pattern, and of transformers' ViTDet, on one rank."""
+    rows = []
+    for size, batch in PATTERN_BATCHES.items():
+        for name, own in PATTERNS.items():
+            settings = WITH_PATTERNS | own | {"model.image_size": size, "train.batch_size": batch}
+            has_peer = (name, size) == ("vitdet", 1024)
+            for library in ("timm", "vitscale") if has_peer else ("vitscale",):
+                print(name, size, library, flush=True)
+                step = _counted("finetune", settings, 1, library=library, steps=2)
+                del step["host_ms"]  # Two steps are too few to time.
+                shown = "transformers" if library == "timm" else library
+                rows.append({"pattern": name, "size": size, "library": shown, **step})
+            rows[-1]["planner"] = _planned("finetune", settings, 1)
+    igpt = {"train.batch_size": 8 * 16, "train.cuda_graphs": False}
+    of_igpt = []
+    for recipe in "igpt/s", "igpt/l":
+        step = _counted(recipe, igpt, 8, steps=2)
+        del step["host_ms"]
+        of_igpt.append({"recipe": recipe, **step, "planner": _planned(recipe, igpt, 8)})
+    shared = {"settings": WITH_PATTERNS, "batches": PATTERN_BATCHES, "patterns": PATTERNS}
+    return shared | {"rows": rows, "igpt": of_igpt}
 
 
 def _counted(recipe: str, settings: Settings, ranks: int, **options: object) -> Row:

@@ -21,9 +21,9 @@ OF_METHODS = [
     name for name in shipped_recipes() if re.match(r"dino/|distill/|dinov2/(l|adapt)", name)
 ]
 OF_HEADS = [name for name in shipped_recipes() if name.startswith("segment/")]
-PUBLISHED = [
-    n for n in shipped_recipes() if "/" in n and n not in OF_BACKBONES + OF_METHODS + OF_HEADS
-]
+OF_PIXELS = [name for name in shipped_recipes() if name.startswith("igpt/")]
+OTHERS = OF_BACKBONES + OF_METHODS + OF_HEADS + OF_PIXELS
+PUBLISHED = [name for name in shipped_recipes() if "/" in name and name not in OTHERS]
 # A family's sizes differ only in numbers, which the tests below hold against the papers.
 ONE_OF_EACH = {re.sub(r"/\w\d\d", "", name): name for name in PUBLISHED[::-1]}.values()
 SIZES = {"s16": 384, "b16": 768, "l16": 1024, "h14": 1280}
@@ -119,6 +119,19 @@ def test_plan_counts_a_segmentation_head(name):
         first, later = 5 * 32**2 * width, (64**2 + 128**2 + 256**2) * 256
         head = 2 * 9 * 256 * (first + later) + 2 * 256 * 150 * (256**2 + 4 * 32**2)
         assert plan["flops_per_image"] == pytest.approx(3 * (forward + head), rel=0.01)
+
+
+@pytest.mark.parametrize("name", [n if n == "igpt/s" else slow(n) for n in OF_PIXELS])
+def test_plan_counts_igpt(name):
+    status, out, err = call("plan", "--recipe", name, "--gpus", 8, "--json")
+    assert (status, "warning" in err) == (0, False)
+    plan, model = json.loads(out), load_config([name]).model
+    assert plan["recommended"]["fits"]
+    tokens, width = 1024, model.width
+    forward = model.depth * (24 * tokens * width**2 + 4 * tokens**2 * width)
+    forward += 2 * tokens * width * 512
+    assert plan["flops_per_image"] == pytest.approx(3 * forward, rel=0.001)
+    assert "not been reproduced" in read_recipe(name).about["note"]
 
 
 @pytest.mark.parametrize("name", ["demo", *ONE_OF_EACH])

@@ -1,8 +1,7 @@
-"""Attention patterns on a GPU's path: their values, their kernels, and the planner's figures."""
+"""Attention patterns and iGPT on a GPU's path: their values, and their kernels."""
 
 import pytest
 
-from benchmarks.speed.engine_step import configure
 from tests.null_gpu.test_recipes import counts_of_a_step
 from tests.support.marks import slow
 from tests.support.null_gpus import train_on
@@ -18,12 +17,17 @@ PATTERNS = {
     "vitdet": {"model.block_attention": "window", "model.window": 3, "model.global_blocks": "0"}
     | {"model.pad_windows": True, "model.decomposed_positions": True, "model.pool": "mean"},
 }
+IGPT = {"objective.name": "next_pixel", "model.palette": 16, "model.start_token": True}
+IGPT |= {"model.causal": True, "model.norm": "rms", "model.pool": "mean", "model.gelu": "quick"}
+IGPT |= {"model.qkv_bias": False, "model.proj_bias": False, "train.duration": 3}
 EAGER = {"train.compile": False, "train.cuda_graphs": True}
 MIXED = {"model.block_attention": "neighbourhood,strided", "model.window": 3, "model.pool": "mean"}
 
 
 @pytest.mark.parametrize(
-    "flags", [MIXED | EAGER, *map(slow, PATTERNS.values())], ids=["eager", *PATTERNS]
+    "flags",
+    [MIXED | EAGER, slow(IGPT), *map(slow, PATTERNS.values())],
+    ids=["eager", "igpt", *PATTERNS],
 )
 def test_a_gpu_passes_its_self_check_and_gives_the_cpus_losses(
     flags, one_gpu, train_shards, tmp_path
@@ -41,11 +45,12 @@ def test_a_gpu_passes_its_self_check_and_gives_the_cpus_losses(
     assert column(found, "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=0.04)
 
 
-@pytest.mark.parametrize("name", map(slow, PATTERNS))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PATTERNS)
 def test_a_step_never_waits_and_only_neighbourhoods_need_a_mask(name, first_of_32):
     settings = {"model.name": "S/16", "model.depth": 3, "model.image_size": 512}
-    settings |= {"train.batch_size": 32 * 8, "train.cuda_graphs": True} | PATTERNS[name]
-    assert configure("finetune", settings).model.has_pattern
+    settings |= {"train.batch_size": 32 * 8, "train.cuda_graphs": True}
+    settings |= {"model.drop_path": 0} | PATTERNS[name]
     ((counted, escaped, kernels),) = first_of_32.run(counts_of_a_step, "finetune", settings)
     assert (counted["syncs"], counted["compiled_graphs"], escaped) == (0, 0, 0)
     assert counted["replays"] == 2 * 3

@@ -169,8 +169,8 @@ def _open_imagegpt(
     refuse_features(name, {"code of its own (auto_map)": config.get("auto_map")})
     processor = {"size": 256} | (read_json(file.with_name(PREPROCESSOR)) or {})
     data, size = _preprocessing(name, processor)
-    if "pretrained_cfg" in config:
-        data = preprocessing_of(name, config["pretrained_cfg"])
+    if "preprocessing" in config:  # `vitscale export` writes this entry.
+        data = preprocessing_of(name, config["preprocessing"])
     is_usual = {*data["mean"], *data["std"]} == {0.5}
     refuse_features(name, {"a palette that doesn't run from -1 to 1": not is_usual})
     tensors = imagegpt.without_prefix(read_state_dict(file, hints).tensors)
@@ -355,7 +355,8 @@ def _convert_imagegpt(model: Network, card: ModelCard) -> Converted:
     imagegpt.refuse_what_it_lacks(card.model)
     state = model.state_dict()
     tensors, content = imagegpt.their_files(state, card.model)
-    content["pretrained_cfg"] = timm_preprocessing(card.model.input_size, card.preprocessing)
+    # Under the name pretrained_cfg, AutoImageProcessor would take the folder for timm's.
+    content["preprocessing"] = timm_preprocessing(card.model.input_size, card.preprocessing)
     own = {"image_processor_type": imagegpt.PROCESSOR_TYPE, "clusters": state["palette"].tolist()}
     remark = (
         "transformers' processor resizes with other rounding, so a pixel of a resized image may "
