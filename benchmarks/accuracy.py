@@ -93,6 +93,10 @@ class Experiment:
         self._pool.submit(_train, folder, settings, self.spec.get("ranks")).result()
         return folder
 
+    def probe(self, folder: Path, block: int) -> float:
+        """Return the top-1 of a linear probe on a block's features, once a worker is free."""
+        return self._pool.submit(_probe, folder, block).result()
+
     def train_seeds(self, name: str, settings: Settings, also: Iterable[str] = ()) -> list[Path]:
         """Train once with each seed, which goes into `train.seed` and the settings in `also`."""
 
@@ -116,6 +120,14 @@ def _train(folder: Path, settings: Settings, ranks: int | None) -> None:
         launch(ranks, settings | {"output": folder})
     else:
         vitscale.train(settings.pop("recipe", ()), settings, output=folder)
+
+
+def _probe(folder: Path, block: int) -> float:
+    files = {data: Path(f"{folder.name}, {block}, {data}.safetensors") for data in ("bank", "val")}
+    for data, file in files.items():
+        if not file.exists():
+            vitscale.embed(folder, data, file, {"eval.block": block, "data.workers": 0})
+    return round(vitscale.linear_probe(*files.values())["top1"], 2)
 
 
 def _for_each(keys: Iterable[Any], function: Callable[[Any], Any]) -> dict[Any, Any]:
@@ -290,6 +302,25 @@ def probes_and_fine_tuning(experiment: Experiment) -> Row:
     return {"sizes": sizes, "settings": experiment.settings, "scores": found}
 
 
+def probes_by_block(experiment: Experiment) -> Row:
+    """Return each arm's loss and FLOPs, and each block's top-1 by a probe fitted to `bank`."""
+
+    def train(arm: str) -> Row:
+        folders = experiment.train_seeds(arm, experiment.arms[arm])
+        blocks = range(experiment.settings["model.depth"])
+        by_block = [[experiment.probe(folder, block) for folder in folders] for block in blocks]
+        return {
+            "flags": experiment.arms[arm],
+            "flops": _compare(folders)[0]["flops"],
+            "val_loss": [round(_last(folder, "val_loss"), 4) for folder in folders],
+            "mean": [round(mean(by_seed), 2) for by_seed in by_block],
+            "by_seed": by_block,
+        }
+
+    arms = _for_each(experiment.arms, train)
+    return {"settings": experiment.settings, "seeds": experiment.seeds, "arms": arms}
+
+
 def endings(experiment: Experiment) -> Row:
     """Return how each arm ends, and whether that is right: only a sick arm should be stopped."""
     small_model = experiment.spec["small_model"]
@@ -330,6 +361,7 @@ METHODS = {
         best_rate,
         schedules,
         probes_and_fine_tuning,
+        probes_by_block,
         endings,
     )
 }

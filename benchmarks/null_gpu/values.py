@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decompositions
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from null_gpu import attention, interpreter
@@ -27,6 +28,7 @@ def _scaled_mm(a: Tensor, b: Tensor, unit_a: Tensor, unit_b: Tensor, bias: Any =
 
 
 _STAND_INS = attention.STAND_INS | {aten._scaled_mm: _scaled_mm}
+_STAND_INS[aten._fused_rms_norm_backward] = decompositions._fused_rms_norm_backward  # no CPU kernel
 
 
 class Values(Watcher):

@@ -38,8 +38,10 @@ ARCHITECTURE = (
 )
 CLASS_VALUES = {"class_ids", "class_colours"}  # They say how masks write a head's classes.
 # These say what attention sees. They come with the weights, but fine-tuning may change them.
-PATTERN = ("block_attention", "window", "global_blocks", "pad_windows", "decomposed_positions")
-PATTERN += ("causal",)
+PATTERN = (
+    *("block_attention", "window", "global_blocks"),
+    *("pad_windows", "decomposed_positions", "causal"),
+)
 POOLING = ("pool", "class_token", "fc_norm", "final_norm")
 _POOLS_WITH_THE_TOKEN = ("token", "token_and_mean")
 _RESNET_SETTINGS = {

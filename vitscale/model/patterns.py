@@ -88,7 +88,8 @@ class Pattern(NamedTuple):
         bands = []
         for band in zip(down.split(q, 2), down.split(k, 2), down.split(v, 2)):  # noqa: B905
             parts = zip(*[across.split(x, 4) for x in band])  # noqa: B905
-            bands.append(across.join([groups.attend(*part, tables) for part in parts], 3))
+            outputs = [groups.attend(a, b, c, tables) for a, b, c in parts]
+            bands.append(across.join(outputs, 3))
         return down.join(bands, 1)[:, : grid[0], : grid[1]].flatten(1, 2).flatten(2)
 
     def _sees(self, axis: int, side: int, query: Tensor, key: Tensor) -> Tensor:

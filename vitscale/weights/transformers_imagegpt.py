@@ -15,7 +15,7 @@ from vitscale.weights.transformers_families import GELUS, Settings
 MODEL_TYPE = "imagegpt"
 PROCESSOR_TYPE = "ImageGPTImageProcessor"
 
-_DEFAULTS = {
+_DEFAULTS: Settings = {
     "vocab_size": 513, "n_positions": 1024, "n_embd": 512, "n_layer": 24, "n_head": 8,
     "n_inner": None, "activation_function": "quick_gelu", "layer_norm_epsilon": 1e-5,
     "scale_attn_weights": True,
