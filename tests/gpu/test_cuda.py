@@ -44,7 +44,7 @@ from vitscale.model.tuning import Tuning, tune
 from vitscale.runtime.console import show_log
 from vitscale.training.loop import pretrain
 
-FLAGS = EVERYTHING_RANDOM | {"model.width": 64, "data.workers": 2, "optim.ema": 0.9}
+FLAGS = EVERYTHING_RANDOM | {"model.width": 128, "data.workers": 2, "optim.ema": 0.9}
 MAE = {"objective.name": "mae", "model.positions": "sincos", "objective.smoothing": None}
 DINOV2 = {"objective.name": "dino", "objective.local_crops": 2, "objective.prototypes": 64}
 DINOV2 |= {"objective.ibot": 1, "objective.sinkhorn": True, "optim.ema": None}
@@ -52,6 +52,10 @@ DINOV2 |= {"objective.smoothing": None, "model.patch_dropout": 0, "model.num_cla
 DINOV2 |= {"augment.mixup": 0, "augment.cutmix": 0}
 DINOV3 = {"model.positions": "rope", "model.mlp": "swiglu", "model.registers": 2}
 DINOV3 |= {"optim.name": "muon"}
+IGPT = {"objective.name": "next_pixel", "model.image_size": 8, "model.patch_size": 1}
+IGPT |= {"model.palette": 16, "model.start_token": True, "model.causal": True, "model.norm": "rms"}
+IGPT |= {"model.pool": "mean", "objective.smoothing": None, "model.patch_dropout": 0}
+IGPT |= {"augment.mixup": 0, "augment.cutmix": 0}
 HEADS = {
     "linear": {"from_scratch": True},
     "setr_pup": {"model.head_width": 16},
@@ -231,13 +235,13 @@ def test_the_default_path_on_two_ranks_stays_close_to_the_cpus(
         assert column(tmp_path / "bf16", name) == pytest.approx(column(on_cpu, name), rel=tolerance)
 
 
-@pytest.mark.parametrize("task", ["dinov2", "distill", "dinov3"])
-def test_teachers_and_open_backbones_stay_close_to_the_cpus(
+@pytest.mark.parametrize("task", ["dinov2", "distill", "dinov3", "igpt"])
+def test_other_objectives_and_backbones_stay_close_to_the_cpus(
     task, train_in_bf16, train_shards, tmp_path
 ):
     save_small_model(tmp_path / "teacher", None, num_classes=CLASSES)
     distill = {"objective.name": "distill", "objective.teacher": str(tmp_path / "teacher")}
-    flags = {"dinov2": DINOV2, "distill": distill, "dinov3": DINOV3}[task]
+    flags = {"dinov2": DINOV2, "distill": distill, "dinov3": DINOV3, "igpt": IGPT}[task]
     train_in_bf16("bf16", "zero2", flags)
     on_cpu = train(1, tiny_config(train_shards, tmp_path / "cpu", FLAGS | flags))
     assert column(tmp_path / "bf16", "loss") == pytest.approx(column(on_cpu, "loss"), rel=0.05)

@@ -12,7 +12,7 @@ from vitscale.model import RandomKey
 from vitscale.model.fp8 import Fp8Linear, fp8_mlp
 from vitscale.model.tuning import Tuning, tune
 
-TRITON_HEADS = {"width": 64, "heads": 2}  # Our attention kernels take heads of this width.
+FOR_TRITON = {"width": 128, "heads": 2}  # The kernels with matmuls take these widths.
 
 
 def fused(model):
@@ -36,14 +36,20 @@ def test_the_gradients_are_timms(fields):
     torch.testing.assert_close(results, logits_and_gradients(timm_twin(model), images()))
 
 
-def test_the_gradients_are_timms_with_our_attention_too():
-    model = small_model(**TRITON_HEADS)
+def test_the_gradients_are_timms_with_our_attention_and_mlp_too():
+    model = small_model(**FOR_TRITON)
     results, used = operators_in(fused(model), images())
-    assert used == {"norm_backward", "gelu_backward", "attention", "attention_backward"}
+    assert used == {
+        "norm_backward",
+        "linear_gelu",
+        "hidden_gradient",
+        "attention",
+        "attention_backward",
+    }
     torch.testing.assert_close(results, logits_and_gradients(timm_twin(model), images()))
 
 
-@pytest.mark.parametrize("heads", [{}, TRITON_HEADS], ids=str)
+@pytest.mark.parametrize("widths", [{}, FOR_TRITON], ids=str)
 @pytest.mark.parametrize(
     "fields",
     [
@@ -56,20 +62,21 @@ def test_the_gradients_are_timms_with_our_attention_too():
         {"mlp": "swiglu", "qkv_bias": "qv", "positions": "relative"},
         {"drop_path": 0.4, "drop_path_by_depth": "linear", "layer_scale": 0.5},
         {"recompute": "cheap", "dropout": 0.2},
+        {"recompute": "mlp", "gelu": "tanh"},
         {"recompute": "full", "freeze": 1},
     ],
     ids=str,
 )
-def test_fused_gradients_equal_plain_ones_in_every_variant(fields, heads):
-    model, results = small_model(**fields | heads), []
+def test_fused_gradients_equal_plain_ones_in_every_variant(fields, widths):
+    model, results = small_model(**fields | widths), []
     for variant in fused(model), model:
         torch.manual_seed(0)
         results.append(logits_and_gradients(variant, images(), RandomKey(0, 0, 0)))
-    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*results, **{"rtol": 1e-4, "atol": 1e-5} if widths else {})
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fields", [{}, {"layer_scale": 0.5} | TRITON_HEADS], ids=str)
+@pytest.mark.parametrize("fields", [{}, {"layer_scale": 0.5} | FOR_TRITON], ids=str)
 @pytest.mark.parametrize("fp8", [False, True])
 def test_tracing_keeps_the_fused_gradients(fp8, fields):
     eager = small_model(depth=1, pool="mean", **fields)
@@ -81,9 +88,11 @@ def test_tracing_keeps_the_fused_gradients(fp8, fields):
     torch.testing.assert_close(results, logits_and_gradients(eager, images()))
 
 
-@pytest.mark.parametrize("name", ["norm1", "attn.qkv", "attn.proj", "mlp.fc1", "mlp.act", "drop"])
+@pytest.mark.parametrize(
+    "name", ["norm1", "attn.qkv", "attn.proj", "mlp.fc1", "mlp.act", "mlp.fc2", "drop"]
+)
 def test_a_hooked_layer_is_still_called(name):
-    model = small_model(pool="mean", **TRITON_HEADS)
+    model = small_model(pool="mean", **FOR_TRITON)
     model.blocks[1].get_submodule(name).register_forward_hook(lambda *given: 2 * given[2])
     torch.testing.assert_close(*(logits_and_gradients(m, images()) for m in (fused(model), model)))
 

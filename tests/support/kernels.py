@@ -38,6 +38,13 @@ def assert_kernels_follow_their_definitions(seed, device="cuda"):
         check("to_fp8", None, b, gelu, torch.tensor(100.0), torch.float8_e4m3fn)
         check("to_fp8", a, b if gelu else None, gelu, torch.tensor(15000.0), torch.float8_e5m2)
 
+    width, hidden = [(128, 256), (256, 128)][seed % 2]
+    x, weight = random_matrix(torch.bfloat16), torch.randn(hidden, width, generator=generator) / 8
+    slope = torch.rand(rows, hidden, generator=generator).bfloat16()
+    for gelu in "exact", "tanh", "quick":
+        check("linear_gelu", x, weight.bfloat16(), slope[0], gelu)
+    check("hidden_gradient", x, weight.T.bfloat16(), slope)
+
 
 def assert_attention_follows_torch(seed, device="cuda", shape=None):
     """The token counts lie on both sides of the tiles. Odd seeds make all logits very negative."""

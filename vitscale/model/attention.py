@@ -12,7 +12,7 @@ from vitscale.config import ModelConfig
 from vitscale.config.layout import Precision
 from vitscale.config.model import Size
 from vitscale.errors import UserError
-from vitscale.model.fused import attend_after_bias, matmul_type, project_qkv
+from vitscale.model.fused import attend_after_bias, has_tuned_matmuls, matmul_type, project_qkv
 from vitscale.model.network import is_plain
 from vitscale.model.patterns import KeyCache, Pair, Pattern, offset_bias, widened
 from vitscale.model.positions import offset_grid, offset_rows, resize_offsets, rotate
@@ -268,11 +268,8 @@ def fused_attention(
 def _has_triton_kernel(
     tokens: int, head_width: int, device: torch.device, dtype: torch.dtype
 ) -> bool:
-    """The kernels are tuned for Hopper. A CPU runs their plain definitions, for the tests."""
-    is_tuned = device.type == "cpu" or (
-        dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] == 9
-    )
-    return is_tuned and head_width in _TRITON_HEAD_WIDTHS and tokens <= _TRITON_MOST_TOKENS
+    fits = head_width in _TRITON_HEAD_WIDTHS and tokens <= _TRITON_MOST_TOKENS
+    return fits and has_tuned_matmuls(device, dtype)
 
 
 def _unsafe_for(q: Tensor, k: Tensor, bias: Tensor | None) -> tuple[str, ...]:

@@ -14,7 +14,15 @@ from vitscale.model.attention import Attention
 from vitscale.model.drop_path import Kept, select, select_sum, spread, weigh
 from vitscale.model.dropout import Dropout, Noise, draw_noise, dropped
 from vitscale.model.fp8 import Fp8Linear, fp8_mlp
-from vitscale.model.fused import WIDEST_NORM, add_and_norm, gelu_after_bias
+from vitscale.model.fused import (
+    MLP_TILE,
+    WIDEST_NORM,
+    add_and_norm,
+    gelu_after_bias,
+    gelu_mlp,
+    has_tuned_matmuls,
+    matmul_type,
+)
 from vitscale.model.mlp import Mlp
 from vitscale.model.network import Unit, is_plain, new_norm
 from vitscale.rng import lent_key
@@ -188,6 +196,9 @@ class Block(Unit):
         x, normed = add_and_norm(x, attended, self.norm2, shift)
         if self._may_fuse_fp8_mlp():
             update = fp8_mlp(normed, self.mlp)
+        elif gelu := self._gelu_in_matmuls(normed):
+            fc2 = _parameters_before(folded_ls2, self.mlp.fc2, with_bias=shift is None)
+            update = gelu_mlp(normed, self.mlp.fc1, *fc2, gelu)
         else:
             hidden = self._activate(self._expand(normed), in_mlp)
             update = _linear_before(folded_ls2, self.mlp.fc2, hidden, with_bias=shift is None)
@@ -222,6 +233,9 @@ class Block(Unit):
 
         if self._may_fuse_fp8_mlp():  # This keeps no more in memory than `cheap` would.
             return fp8_mlp(self.norm2(x), self.mlp)
+        if gelu := self._gelu_in_matmuls(x):
+            fc2 = _parameters_before(folded, self.mlp.fc2)
+            return gelu_mlp(self.norm2(x), self.mlp.fc1, *fc2, gelu)
 
         def expand(x: Tensor) -> Tensor:
             return self._expand(self.norm2(x))
@@ -274,6 +288,15 @@ class Block(Unit):
         has_bias = is_plain(self.mlp.fc1, nn.Linear) and self.mlp.fc1.bias is not None
         return self.mlp.gelu if self._fuses() and has_bias else None
 
+    def _gelu_in_matmuls(self, x: Tensor) -> str | None:
+        """Return the kind of GELU if `gelu_mlp` may run. It keeps more than `cheap` allows."""
+        mlp, gelu = self.mlp, self._fused_gelu()
+        is_whole = is_plain(mlp.fc2, nn.Linear) and is_plain(mlp.drop, Dropout) and not mlp.drop.p
+        if not (gelu and is_whole) or self.recompute == "cheap":
+            return None
+        fits = not (mlp.fc1.in_features % MLP_TILE or mlp.fc1.out_features % MLP_TILE)
+        return gelu if fits and has_tuned_matmuls(x.device, matmul_type(x)) else None
+
     def _may_fuse_fp8_mlp(self) -> bool:
         mlp = self.mlp
         is_fp8 = self.training and is_plain(mlp.fc1, Fp8Linear) and is_plain(mlp.fc2, Fp8Linear)
@@ -325,12 +348,21 @@ def _linear_before(
     folded: LayerScale | None, linear: nn.Linear, x: Tensor, with_bias: bool = True
 ) -> Tensor:
     """Apply a branch's last Linear, and have it give the `folded` LayerScale's gradient."""
-    if not with_bias:
-        return F.linear(x, linear.weight)
-    if folded is None or not (torch.is_grad_enabled() and folded.gamma.requires_grad):
+    if folded is None and with_bias:
         return linear(x)
-    parameters = [parameter for parameter in (linear.weight, linear.bias) if parameter is not None]
-    return F.linear(x, *_ScaleGradient.apply(folded.gamma, *parameters))
+    return F.linear(x, *_parameters_before(folded, linear, with_bias))
+
+
+def _parameters_before(
+    folded: LayerScale | None, linear: nn.Linear, with_bias: bool = True
+) -> tuple[Tensor, Tensor | None]:
+    """Return a plain Linear's weight and bias, tied to the `folded` LayerScale's gradient."""
+    weight, bias = linear.weight, linear.bias if with_bias else None
+    if folded is None or not (torch.is_grad_enabled() and folded.gamma.requires_grad):
+        return weight, bias
+    if bias is None:
+        return _ScaleGradient.apply(folded.gamma, weight)[0], None
+    return _ScaleGradient.apply(folded.gamma, weight, bias)
 
 
 def _scaled(output: Tensor, scale: LayerScale | None, folded: LayerScale | None) -> Tensor:

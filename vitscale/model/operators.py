@@ -88,6 +88,23 @@ def to_fp8(
     return rounded if gradient is None else [*rounded, value.sum(dim=0)]
 
 
+@_has_kernel_in("mlp_kernels")
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor, kind: str) -> list[Tensor]:
+    """Return GELU of a Linear's output, and GELU's slope there."""
+    with torch.autocast(x.device.type, enabled=False):
+        hidden = F.linear(x.float(), weight.float(), bias.float())
+    results = through_gelu(None, hidden, kind), through_gelu(torch.ones_like(hidden), hidden, kind)
+    return [result.to(x.dtype) for result in results]
+
+
+@_has_kernel_in("mlp_kernels")
+def hidden_gradient(gradient: Tensor, weight: Tensor, slope: Tensor) -> list[Tensor]:
+    """Take a gradient back through a Linear and the GELU before it. Its sum over rows is second."""
+    with torch.autocast(gradient.device.type, enabled=False):
+        result = gradient.float() @ weight.float() * slope
+    return [result.to(slope.dtype), result.sum(dim=0)]
+
+
 @_has_kernel_in("attention_kernels")
 def attention(qkv: Tensor, heads: int) -> list[Tensor]:
     """Attend with q, k and v side by side (batch, tokens, 3 x width).
