@@ -238,6 +238,9 @@ class _Operations(TorchDispatchMode):
         kwargs = kwargs or {}
         if not isinstance(op, torch._ops.OpOverload):  # It keeps the generator's state for another.
             return op(*tree_map_only(torch._ops.OpOverload, self._watched, args), **kwargs)
+        if op is torch.ops.aten.contiguous.default:  # It is listed as a view, but it may copy.
+            with self:
+                return op.decompose(*args, **kwargs)
         name, is_idle = _described(op)
         if is_idle:
             return op(*args, **kwargs)
