@@ -306,7 +306,7 @@ def test_the_doctor_finds_a_fused_kernel_on_the_device(device):
     (facts,) = report["ranks"]
     assert ("fused kernels" in report["self_check"]) == (device == "cuda")
     assert facts["on_gpu"] == ("nccl" in facts["versions"]) == (device == "cuda")
-    assert facts["kernel"] in ("flash", "cudnn")
+    assert facts["kernel"] in ("flash", "cudnn", "triton")
 
 
 @pytest.mark.parametrize("seed", range(8))

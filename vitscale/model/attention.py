@@ -298,9 +298,13 @@ def _record_largest_logit(
 
 
 def kernel_in_use(
-    config: ModelConfig, device: torch.device, precision: Precision, failed: tuple[str, ...] = ()
+    config: ModelConfig,
+    device: torch.device,
+    precision: Precision,
+    fused_kernels: bool = False,
+    failed: tuple[str, ...] = (),
 ) -> str:
-    """Return the name of the kernel that torch picks for training this model."""
+    """Return the name of the kernel that trains this model: triton, or the one that torch picks."""
     dtype = torch.float32 if precision == "fp32" else torch.bfloat16
 
     def empty_input(columns: int) -> Tensor:
@@ -308,6 +312,11 @@ def kernel_in_use(
         return torch.empty(shape, device=device, dtype=dtype, requires_grad=True)
 
     head_width = config.width // config.heads
+    is_ordinary = not (config.qk_norm or config.has_pattern)
+    is_ordinary &= config.attention == "auto" and config.positions not in ("relative", "rope")
+    tokens = config.prefix_tokens + config.visible_patches
+    if fused_kernels and is_ordinary and _has_triton_kernel(tokens, head_width, device, dtype):
+        return "triton"
     if config.decomposed_positions:
         reaches = (Pattern.of(config, block).reach(config.grid) for block in range(config.depth))
         head_width = max(widened(head_width, reach) for reach in reaches)
