@@ -314,7 +314,7 @@ def kernel_in_use(
     head_width = config.width // config.heads
     is_ordinary = not (config.qk_norm or config.has_pattern)
     is_ordinary &= config.attention == "auto" and config.positions not in ("relative", "rope")
-    tokens = config.prefix_tokens + config.visible_patches
+    tokens = config.training_tokens
     if fused_kernels and is_ordinary and _has_triton_kernel(tokens, head_width, device, dtype):
         return "triton"
     if config.decomposed_positions:
