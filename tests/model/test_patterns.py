@@ -1,15 +1,18 @@
 """Attention patterns, against their rules as dense masks and against transformers' ViTDet."""
 
 import itertools
+import json
 
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.commands import refusal
+from tests.support.commands import refusal, succeed
 from tests.support.marks import slow
 from tests.support.models import images, logits_and_gradients, save_small_model, small_model
 from vitscale import UserError, create_model, load_model
@@ -19,6 +22,7 @@ from vitscale.model import RandomKey
 from vitscale.model.attention import Attention
 from vitscale.model.network import compile_blocks
 from vitscale.objectives.spec import spec_of
+from vitscale.planning.trace import run_flops
 
 KINDS = "window", "strided", "neighbourhood", "rows", "columns", "global"
 VITDET = {"block_attention": "window", "pad_windows": True, "decomposed_positions": True}
@@ -303,3 +307,44 @@ def test_an_export_that_cant_express_the_pattern_is_refused(library, tmp_path):
     words = "export", tmp_path / "model", tmp_path / "out", "--format", library
     assert "can't express model.block_attention axial" in refusal(*words)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", PATTERNS)
+def test_onnx_takes_any_batch_size(name, tmp_path):
+    model, file = small_model(**PATTERNS[name], image_size="12x68").eval(), tmp_path / "m.onnx"
+    pixels, options = torch.randn(3, 3, 12, 68), {"dynamic_axes": {"x": [0]}, "dynamo": False}
+    torch.onnx.export(model, (pixels[:2],), file, input_names=["x"], **options)
+    (logits,) = onnxruntime.InferenceSession(file).run(None, {"x": pixels.numpy()})
+    torch.testing.assert_close(torch.tensor(logits), model(pixels), atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["strided", "vitdet"])
+def test_blocks_that_a_user_compiles_take_any_batch_and_grid(name):
+    torch.compiler.reset()
+    model, eager = small_model(**PATTERNS[name]), small_model(**PATTERNS[name])
+    model.compile_blocks()
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        for count, size in (2, 20), (3, 20), (4, 28):
+            torch.testing.assert_close(model(images(count, size)), eager(images(count, size)))
+
+
+def test_inspect_shows_that_a_window_attends_only_nearby(tmp_path):
+    save_small_model(tmp_path / "model", block_attention="window", window=2, global_blocks=1)
+    Image.effect_noise((20, 20), 64).save(tmp_path / "noise.png")
+    succeed("inspect", tmp_path / "model", tmp_path / "noise.png", "--output", tmp_path / "out")
+    distances = json.loads((tmp_path / "out" / "inspection.json").read_text())["attention_distance"]
+    assert max(distances[0] + distances[2]) < 4 * 2**0.5 < min(distances[1])
+
+
+@pytest.mark.parametrize("kind", ["window", "strided", "axial"])
+def test_the_planner_counts_only_the_pairs_that_are_seen(kind):
+    def flops(**fields):
+        sizes = {"image_size": "5x7", "patch_size": 1, "depth": 2, "width": 8, "heads": 2}
+        fields = sizes | {"pool": "mean", "registers": 1} | fields
+        return run_flops(load_config([], {f"model.{name}": v for name, v in fields.items()}))
+
+    kinds = ("rows", "columns") if kind == "axial" else (kind, kind)
+    hidden = sum(int((~dense_mask(each, 3, (5, 7))).sum()) for each in kinds)
+    assert flops() - flops(block_attention=kind, window=3) == 3 * 4 * 8 * hidden

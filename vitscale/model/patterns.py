@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_int
 
 from vitscale.config.model import ModelConfig, Size
 
@@ -69,6 +70,8 @@ class Pattern(NamedTuple):
         in front. `tables` are the decomposed positions of rows and columns. `padding` is the key
         and the value (1, heads, 1, head width) of a token of zeros.
         """
+        # Each grid is compiled anew, which is far quicker than compiling these cuts for all grids.
+        grid = guard_int(grid[0]), guard_int(grid[1])
         sizes = [k.shape[2] - q.shape[2], q.shape[2]]
         (front_k, k), (front_v, v) = k.split(sizes, dim=2), v.split(sizes, dim=2)
         groups = _Groups(kernel, front_k, front_v, self.causal)
@@ -107,7 +110,7 @@ class Pattern(NamedTuple):
 
     def _attend_in_tiles(self, q: Tensor, k: Tensor, v: Tensor, groups: "_Groups") -> Tensor:
         """Compute neighbourhoods on the grid, and return (batch, rows, columns, heads, width)."""
-        rows, columns = q.shape[2:4]
+        rows, columns = map(int, q.shape[2:4])
         down, across = _Tiles.of(rows, self.size), _Tiles.of(columns, self.size)
         # Each is laid out as (tiles down, tiles across, a query's row and column, a key's).
         query_row, key_row = (x[:, None, :, None, :, None] for x in down.places(q.device))
@@ -161,7 +164,7 @@ class _Groups(NamedTuple):
 
         Return (batch, groups down, rows, groups across, columns, heads, head width).
         """
-        _, heads, down, rows, across, columns, width = q.shape
+        heads, down, rows, across, columns, width = map(int, q.shape[1:])
         # The heads join the batch, and the groups take their place: a GPU's kernels allow at most
         # 65,535 of each. So each is (batch x heads, groups, tokens, head width).
         q, k, v = (
@@ -275,7 +278,7 @@ def _pad(x: Tensor, dim: int, before: int, total: int) -> Tensor:
 
 def _padded(x: Tensor, window: int, token: Tensor | None) -> Tensor:
     """Extend (batch, heads, rows, columns, head width) to whole windows, with `token` or zeros."""
-    rows, columns = x.shape[2:4]
+    rows, columns = map(int, x.shape[2:4])
     ends = 0, -columns % window, 0, -rows % window
     if not any(ends):
         return x
@@ -323,7 +326,7 @@ def _with_offsets(
     A query gets its term for each of the group's rows and columns, and a key gets its own row and
     column as one-hot vectors. The flash kernel wants the values equally wide.
     """
-    (rows, columns), width = group, q.shape[3]
+    (rows, columns), width = group, int(q.shape[3])
     spare = widened(width, group) - width
     # A smaller window at an edge takes the middle of each table.
     used = [t.narrow(0, t.shape[0] // 2 + 1 - n, 2 * n - 1) for t, n in zip(tables, group)]  # noqa: B905
