@@ -9,12 +9,12 @@ grid. They see every token, and every token sees them.
 """
 
 from collections.abc import Callable
+from operator import index
 from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_int
 
 from vitscale.config.model import ModelConfig, Size
 
@@ -70,9 +70,9 @@ class Pattern(NamedTuple):
         in front. `tables` are the decomposed positions of rows and columns. `padding` is the key
         and the value (1, heads, 1, head width) of a token of zeros.
         """
-        # Each grid is compiled anew, which is far quicker than compiling these cuts for all grids.
-        grid = guard_int(grid[0]), guard_int(grid[1])
-        sizes = [k.shape[2] - q.shape[2], q.shape[2]]
+        # `index` has each grid compiled anew. Compiling these cuts for all grids takes minutes.
+        grid = index(grid[0]), index(grid[1])
+        sizes = [index(k.shape[2] - q.shape[2]), index(q.shape[2])]
         (front_k, k), (front_v, v) = k.split(sizes, dim=2), v.split(sizes, dim=2)
         groups = _Groups(kernel, front_k, front_v, self.causal)
         q, k, v = (x.view(*x.shape[:2], *grid, x.shape[3]) for x in (q, k, v))

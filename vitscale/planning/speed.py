@@ -126,6 +126,7 @@ _RECOMPUTED = {"none": 0, "cheap": 11, "mlp": 11, "full": 35}
 _ATTENTION, _NORMS_AND_SUMS, _MASKS, _FP8_CASTS, _UNFUSED = 24, 82, 12, 70, 120
 _SAVED_BY_KERNELS, _SAVED_BY_FUSED_NORMS = 22, 17  # The norms are fused where nothing is dropped.
 _ROPE = 20
+_FOLDING = 8  # for each number that a pattern copies to or from its attention kernel
 _GELU, _SWIGLU = 12, 20  # for each hidden number
 _FP8_CASTS_BY_TORCH = 60  # these come on top, without the fused kernels
 _TRAFFIC_BY_SAVED = 4.4  # bytes moved for each byte that a ResNet's unit or a head saves
@@ -168,6 +169,9 @@ def _block_bytes(workload: Workload, call: Call) -> float:
     per_number = (
         _ATTENTION + _NORMS_AND_SUMS + _ROPE * call.rotates + activation * call.hidden / width
     )
+    if getattr(call.unit.attn, "folds", False) and queries == tokens:
+        copied = call.trace_at("none").attended / (tokens * width)  # Plain attention has 4.
+        per_number += _FOLDING * copied + _ATTENTION * (copied / 4 - 1)
     per_number += _MASKS * has_masks + _RECOMPUTED[call.level(workload.model)]
     per_number += _FP8_CASTS * layout.fp8 + _UNFUSED * (not layout.compiles)
     if layout.fused_kernels:

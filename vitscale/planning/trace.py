@@ -72,6 +72,7 @@ class UnitTrace(NamedTuple):
     saves_output: bool
     flops: float  # for each sample that it computes, forward and backward
     output: Tensor
+    attended: float  # the numbers in its attention kernels' q, k, v and output, for each sample
 
 
 @dataclass(frozen=True)
@@ -285,8 +286,9 @@ class _Tracer:
         unit.recompute = own_level
         ends = _storage(x), _storage(output)
         saved = counter.bytes_without(self._weights | set(ends))
-        flops = counter.flops / (inputs.kept or _SAMPLES)
-        return UnitTrace(saved, ends[0] in counter.saved, ends[1] in counter.saved, flops, output)
+        flops, attended = (n / (inputs.kept or _SAMPLES) for n in (counter.flops, counter.attended))
+        saves_input, saves_output = (end in counter.saved for end in ends)
+        return UnitTrace(saved, saves_input, saves_output, flops, output, attended)
 
     def _compiled_less_eager(self, unit: Unit, inputs: "_Inputs") -> Bytes:
         """Return how many more bytes a block saves when it is compiled, which may be negative."""
@@ -385,6 +387,7 @@ class _Counter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0
+        self.attended = 0
         self.largest = 0
         self.saved: dict[int, Tensor] = {}
         self._is_paused = False
@@ -426,6 +429,7 @@ class _Counter(TorchDispatchMode):
             self.largest = max(self.largest, output.nbytes)
         if "scaled_dot_product" in name.__name__:
             forward, operands = sdpa_flop_count(*(t.shape for t in args[:3])), args[:2]
+            self.attended += 2 * (args[0].numel() + args[1].numel())
         elif name in flop_registry:
             forward = flop_registry[name](*args, **(kwargs or {}), out_val=output)
             operands = args[1:3] if "add" in name.__name__ else args[:2]
