@@ -25,6 +25,8 @@ pytestmark = pytest.mark.xdist_group("eomt")
 
 FEW_STEPS = {"train.duration": 6, "eval.every": 3, "model.drop_path": 0.3, "model.dropout": 0.1}
 FROZEN = {"model.freeze": "all", "from_scratch": True, "model.positions": "rope", "model.heads": 1}
+WINDOWS = {"model.block_attention": "window", "model.window": 3}
+BACKBONES = {"trained": {}, "frozen": FROZEN, "windows": WINDOWS}
 
 
 @pytest.fixture(scope="module")
@@ -38,10 +40,10 @@ def config_of(scenes, output, flags):
     return load_config(["segment/eomt"], SMALL | as_data(*scenes) | own | flags)
 
 
-@pytest.mark.parametrize("backbone", ["trained", slow("frozen")])
+@pytest.mark.parametrize("backbone", ["trained", slow("frozen"), slow("windows")])
 def test_ranks_stages_and_micro_batches_give_the_same_run(backbone, scenes, tmp_path):
     def run(name, ranks, flags):
-        flags = FEW_STEPS | (FROZEN if backbone == "frozen" else {}) | flags
+        flags = FEW_STEPS | BACKBONES[backbone] | flags
         return train(ranks, config_of(scenes, tmp_path / name, flags))
 
     plain = run("plain", 1, {"ds_config": "zero0"})

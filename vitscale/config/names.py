@@ -20,6 +20,9 @@ SIZES: dict[str, dict[str, Any]] = {
     "S+": {"depth": 12, "width": 384, "heads": 6, "mlp": "swiglu", "mlp_size": 1536},
     "H+": {"depth": 32, "width": 1280, "heads": 20, "mlp": "swiglu", "mlp_size": 5120},
     "7B": {"depth": 40, "width": 4096, "heads": 32, "mlp": "swiglu", "mlp_size": 8192},
+    "iGPT-S": {"depth": 24, "width": 512, "heads": 8},
+    "iGPT-M": {"depth": 36, "width": 1024, "heads": 8},
+    "iGPT-L": {"depth": 48, "width": 1536, "heads": 16},
 }
 # The settings in which each family differs from the plain ViT.
 FAMILIES: dict[str, dict[str, Any]] = {
@@ -124,7 +127,10 @@ def name_for(sizes: dict[str, Any]) -> str:
     resnet = next((name for name, stages in RESNETS.items() if sum(stages) == units), "R50")
     if not sizes["depth"]:
         return f"{resnet}x{min(9, max(1, round(sizes['resnet_width'])))}"
-    size = size_name(sizes["depth"], sizes["width"], sizes.get("mlp", "gelu")) or "B"
+    size = size_name(
+        sizes["depth"], sizes["width"], sizes.get("mlp", "gelu"), bool(sizes.get("palette"))
+    )
+    size = size or "B"
     return (f"{resnet}+" if units else "") + f"{size}/{sizes['patch_size']}"
 
 
@@ -133,8 +139,10 @@ def stride_of(resnet_stages: Sized) -> int:
     return 2 ** (1 + len(resnet_stages)) if resnet_stages else 1
 
 
-def size_name(depth: int, width: int, mlp: str) -> str | None:
+def size_name(depth: int, width: int, mlp: str, has_palette: bool = False) -> str | None:
+    """Return the name of this size. iGPT's are not for a ViT, whose heads would be narrower."""
     alike = [name for name, s in SIZES.items() if (s["depth"], s["width"]) == (depth, width)]
+    alike = [name for name in alike if has_palette or not name.startswith("iGPT")]
     return min(alike, key=lambda name: SIZES[name].get("mlp", "gelu") != mlp, default=None)
 
 

@@ -5,8 +5,6 @@ about:
   note: It has not been reproduced here. Its learning rate is a choice of this project.
 extends: igpt/s
 model:
-  depth: 48
-  width: 1536
-  heads: 16
+  name: iGPT-L/1
 optim:
   lr: 1.0e-3

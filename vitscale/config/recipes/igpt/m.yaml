@@ -5,8 +5,6 @@ about:
   note: It has not been reproduced here. Its learning rate is a choice of this project.
 extends: igpt/s
 model:
-  depth: 36
-  width: 1024
-  heads: 8
+  name: iGPT-M/1
 optim:
   lr: 1.0e-3

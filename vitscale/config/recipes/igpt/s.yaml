@@ -4,11 +4,8 @@ about:
   published: 2.0895 nats a pixel
   note: It has not been reproduced here. Its learning rate is a choice of this project.
 model:
+  name: iGPT-S/1
   image_size: 32
-  patch_size: 1
-  depth: 24
-  width: 512
-  heads: 8
   palette: 512
   start_token: true
   pixel_head: true
