@@ -79,7 +79,7 @@ def _patch_language_once() -> None:
 
 def _round_as_a_gpu_does() -> None:
     """Fix the interpreter's casts, which truncate, and which take bf16 numbers for integers."""
-    cast, dot = interpreter.InterpreterBuilder.cast_impl, interpreter.InterpreterBuilder.create_dot
+    cast = interpreter.InterpreterBuilder.cast_impl
 
     def rounding(builder: Any, handle: Any, target: Any, *_: Any) -> Any:
         if narrow := _NARROW.get(handle.dtype.scalar):
@@ -92,10 +92,6 @@ def _round_as_a_gpu_does() -> None:
             return interpreter.TensorHandle(unsigned, target.scalar)
         return cast(builder, handle, target)
 
-    def multiply(builder: Any, a: Any, b: Any, *others: Any) -> Any:
-        return dot(builder, *(rounding(builder, each, tl.float32) for each in (a, b)), *others)
-
-    interpreter.InterpreterBuilder.create_dot = multiply
     interpreter.InterpreterBuilder.cast_impl = rounding
     interpreter.InterpreterBuilder.create_fp_to_fp = rounding
 

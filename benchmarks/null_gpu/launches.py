@@ -10,7 +10,6 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from copy import copy
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, Self
@@ -22,7 +21,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import flop_registry
 from triton.runtime.jit import KernelInterface
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 _LAUNCHES_NOTHING = re.compile(
     "empty|_unsafe_view|reinterpret|^set_|resize|is_pinned|_fused_sdp_choice|record_function"
@@ -63,7 +61,7 @@ class Memory:
 
 class Launch(NamedTuple):
     name: str
-    kind: str  # matmuls, attention, eager, compiled (any other Triton kernel) or collective
+    kind: str  # matmuls, attention, eager, compiled (any Triton kernel) or collective
     reads: list[Memory]
     writes: list[Memory]
     bytes_moved: int = 0
@@ -210,21 +208,13 @@ _read_source = cache(inspect.getsource)
 
 def _of_handwritten(kernel: Any, grid: Any, args: tuple[Any, ...]) -> Launch:
     """Describe a launch of one of vitscale's kernels, whose pointers are named in_ and out_."""
-    given = zip(kernel.arg_names, args, strict=True)
-    named = {name: getattr(value, "base", value) for name, value in given}
+    named = dict(zip(kernel.arg_names, args, strict=True))
     reads, writes = (
         _on_device([value for name, value in named.items() if name.startswith(prefix)])
         for prefix in ("in_", "out_")
     )
     moved, call = sum(each.size for each in reads + writes), (kernel, _placed(args), {}, grid)
-    kind, flops = "compiled", 0
-    if "HIDDEN" in named:
-        kind, flops = "matmuls", 2 * math.prod(writes[0].shape) * named["WIDTH"]
-    elif "HEAD" in named:  # The keys' gradient takes four products, the queries' three.
-        products = {"_forward": 2, "_query_gradient": 3, "_key_gradient": 4}[kernel.fn.__name__]
-        kind, flops = "attention", 2 * products * named["in_q"].numel() * named["TOKENS"]
-    name = f"vitscale_{kind}" if flops else "vitscale"
-    return Launch(name + kernel.fn.__name__, kind, reads, writes, moved, flops, call)
+    return Launch(f"vitscale{kernel.fn.__name__}", "compiled", reads, writes, moved, call=call)
 
 
 class _Operations(TorchDispatchMode):
@@ -327,10 +317,6 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         return {key: map_leaves(function, value) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
         return [map_leaves(function, value) for value in tree]
-    if isinstance(tree, TensorDescriptor):
-        described = copy(tree)
-        described.base = function(tree.base)
-        return described
     return function(tree)
 
 

@@ -59,7 +59,7 @@ class Values(Watcher):
             return None
         op, args, kwargs, out = launch.call
         args, kwargs = map_leaves(_on_host, (args, kwargs))
-        if not isinstance(op, torch._ops.OpOverload):
+        if launch.kind == "compiled":
             return interpreter.run(op, args, grid=out)
         if not op._schema.is_mutable:  # As on a GPU, bf16 is rounded only when it is stored.
             args, kwargs = map_leaves(_widened, (args, kwargs))

@@ -71,7 +71,7 @@ LEVERS = {
     "defaults": Lever(),
     "no CUDA graphs": Lever({"train.cuda_graphs": False}),
     "no fused kernels": Lever({"train.fused_kernels": False}),
-    "cuDNN attention": Lever({"model.attention": "cudnn"}),
+    "flash attention": Lever({"model.attention": "flash"}),
     "DeepSpeed's own reduction": Lever(in_json={"zero_optimization": {"reduce_scatter": False}}),
     "not compiled": Lever({"train.compile": False}),
     "stage 3": Lever({"ds_config": "zero3"}),
@@ -81,7 +81,7 @@ LEVERS = {
     "FP8, no fused kernels": Lever({"train.fp8": True, "train.fused_kernels": False}),
     **{f"recompute {n}": Lever({"model.recompute": n}) for n in ("cheap", "mlp", "full")},
 }
-_KERNELS = "no fused kernels", "cuDNN attention", "FP8"
+_KERNELS = "no fused kernels", "flash attention", "FP8"
 _MEMORY = "recompute cheap", "recompute mlp", "recompute full", "timm, checkpointing"
 _GRAPHS = "no CUDA graphs", "stage 3", "stage 3, no CUDA graphs"
 _HOST = "not compiled", "DeepSpeed's own reduction"

@@ -63,7 +63,7 @@ def test_the_gpu_report_runs_at_toy_size(tmp_path):
 
     report = (tmp_path / "toy.md").read_text()
     assert all(words in report for words in (" passed", "toy sizes", "Whole training steps"))
-    levers = "no CUDA graphs", "no fused kernels", "stage 3", "recompute mlp", "FP8"
+    levers = "no CUDA graphs", "no fused kernels", "flash attention", "recompute mlp", "FP8"
     assert all(f"| {lever} " in report for lever in levers)
     assert "Not reached" not in report
 

@@ -13,10 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.commands import call, succeed
-from tests.support.kernels import (
-    assert_attention_follows_torch,
-    assert_kernels_follow_their_definitions,
-)
+from tests.support.kernels import assert_kernels_follow_their_definitions
 from tests.support.models import images, save_small_model, small_model
 from tests.support.ranks import run_ranks
 from tests.support.runs import (
@@ -306,18 +303,12 @@ def test_the_doctor_finds_a_fused_kernel_on_the_device(device):
     (facts,) = report["ranks"]
     assert ("fused kernels" in report["self_check"]) == (device == "cuda")
     assert facts["on_gpu"] == ("nccl" in facts["versions"]) == (device == "cuda")
-    assert facts["kernel"] in ("flash", "cudnn", "triton")
+    assert facts["kernel"] in ("flash", "cudnn")
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_each_triton_kernel_gives_its_definitions_values(seed, device):
     assert_kernels_follow_their_definitions(seed, device)
-
-
-@pytest.mark.parametrize("shape", [(257, 80), (197, 64), (50, 64), (197, 32), (5, 64)], ids=str)
-def test_our_attention_gives_torchs_values_even_if_all_logits_are_very_negative(shape, device):
-    for seed in range(4):
-        assert_attention_follows_torch(seed, device, shape)
 
 
 def test_a_full_sized_block_compiles_once_and_has_the_eager_gradients(device):

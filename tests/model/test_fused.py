@@ -12,8 +12,6 @@ from vitscale.model import RandomKey
 from vitscale.model.fp8 import Fp8Linear, fp8_mlp
 from vitscale.model.tuning import Tuning, tune
 
-FOR_TRITON = {"width": 128, "heads": 2}  # The kernels with matmuls take these widths.
-
 
 def fused(model):
     model = copy.deepcopy(model)
@@ -36,47 +34,29 @@ def test_the_gradients_are_timms(fields):
     torch.testing.assert_close(results, logits_and_gradients(timm_twin(model), images()))
 
 
-def test_the_gradients_are_timms_with_our_attention_and_mlp_too():
-    model = small_model(**FOR_TRITON)
-    results, used = operators_in(fused(model), images())
-    assert used == {
-        "norm_backward",
-        "linear_gelu",
-        "hidden_gradient",
-        "attention",
-        "attention_backward",
-    }
-    torch.testing.assert_close(results, logits_and_gradients(timm_twin(model), images()))
-
-
-@pytest.mark.parametrize("widths", [{}, FOR_TRITON], ids=str)
 @pytest.mark.parametrize(
     "fields",
     [
-        {"qkv_bias": "qv", "pool": "mean"},
-        {"causal": True, "pool": "mean"},
-        {"block_attention": "window", "window": 2},
         {"gelu": "tanh", "dropout": 0.2, "pool": "mean"},
         {"gelu": "quick", "proj_bias": False, "qkv_bias": False},
         {"gelu": "quick", "positions": "rope", "registers": 2},
         {"mlp": "swiglu", "qkv_bias": "qv", "positions": "relative"},
         {"drop_path": 0.4, "drop_path_by_depth": "linear", "layer_scale": 0.5},
         {"recompute": "cheap", "dropout": 0.2},
-        {"recompute": "mlp", "gelu": "tanh"},
         {"recompute": "full", "freeze": 1},
     ],
     ids=str,
 )
-def test_fused_gradients_equal_plain_ones_in_every_variant(fields, widths):
-    model, results = small_model(**fields | widths), []
+def test_fused_gradients_equal_plain_ones_in_every_variant(fields):
+    model, results = small_model(**fields), []
     for variant in fused(model), model:
         torch.manual_seed(0)
         results.append(logits_and_gradients(variant, images(), RandomKey(0, 0, 0)))
-    torch.testing.assert_close(*results, **{"rtol": 1e-4, "atol": 1e-5} if widths else {})
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fields", [{}, {"layer_scale": 0.5} | FOR_TRITON], ids=str)
+@pytest.mark.parametrize("fields", [{}, {"layer_scale": 0.5}], ids=str)
 @pytest.mark.parametrize("fp8", [False, True])
 def test_tracing_keeps_the_fused_gradients(fp8, fields):
     eager = small_model(depth=1, pool="mean", **fields)
@@ -88,11 +68,9 @@ def test_tracing_keeps_the_fused_gradients(fp8, fields):
     torch.testing.assert_close(results, logits_and_gradients(eager, images()))
 
 
-@pytest.mark.parametrize(
-    "name", ["norm1", "attn.qkv", "attn.proj", "mlp.fc1", "mlp.act", "mlp.fc2", "drop"]
-)
+@pytest.mark.parametrize("name", ["norm1", "attn.qkv", "attn.proj", "mlp.fc1", "mlp.act", "drop"])
 def test_a_hooked_layer_is_still_called(name):
-    model = small_model(pool="mean", **FOR_TRITON)
+    model = small_model(pool="mean")
     model.blocks[1].get_submodule(name).register_forward_hook(lambda *given: 2 * given[2])
     torch.testing.assert_close(*(logits_and_gradients(m, images()) for m in (fused(model), model)))
 

@@ -1,6 +1,5 @@
 """The real CUDA path, compiled and in bf16, on a driver that counts. No value is computed here."""
 
-import re
 from functools import cache
 
 import pytest
@@ -35,7 +34,7 @@ def test_a_step_neither_waits_for_the_gpu_nor_compiles_again(stage):
     counted, _ = step(ds_config=stage)
     assert counted["syncs"] == counted["compiled_graphs"] == 0
     assert counted["compiled_graphs_in_all"] == 2  # the last block, and all the others
-    kernels = {"vitscale_attention_key_gradient", "vitscale_matmuls_backward"}
+    kernels = {"_scaled_dot_product_cudnn_attention_backward", "vitscale_tile"}
     assert kernels | {"_scaled_dot_product_flash_attention"} <= counted["kernels_ms"].keys()
 
 
@@ -131,7 +130,7 @@ def test_other_recipes_and_levers_neither_wait_nor_compile_again(recipe, setting
     counted, _ = step(recipe, **settings)
     assert counted["syncs"] == counted["compiled_graphs"] == counted["escaped_in_all"] == 0
     assert counted["compiled_graphs_in_all"] == graphs
-    assert any(re.search("(cudnn|vitscale)_attention", kernel) for kernel in counted["kernels_ms"])
+    assert any("cudnn_attention" in kernel for kernel in counted["kernels_ms"])
     assert ("_scaled_mm" in counted["kernels_ms"]) == ("train.fp8" in settings)
 
 
@@ -143,7 +142,7 @@ def test_a_whole_run_waits_only_to_report(train_shards, tmp_path):
     assert counted["syncs"] == counted["compiled_graphs"] == 0
     assert counted["compiled_graphs_in_all"] == 3  # two for the blocks, and the augmentation
     assert counted["replays"] == 2 * 3
-    assert "compiled, fused kernels, triton attention, CUDA graphs" in counted["log"]
+    assert "compiled, fused kernels, cudnn attention, CUDA graphs" in counted["log"]
     assert "Predicted at 154 px: a step of" in counted["log"]
 
 

@@ -62,7 +62,7 @@ def gather_facts(config: Config, device: torch.device) -> Facts:
     precision = precision_of(config.ds_config, on_gpu)
     try:
         if not config.model.is_resnet:
-            kernel = kernel_in_use(config.model, device, precision, config.train.fuses(on_gpu))
+            kernel = kernel_in_use(config.model, device, precision)
     except UserError as error:
         errors.append(str(error))
     try:

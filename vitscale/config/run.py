@@ -309,7 +309,7 @@ class TrainConfig(Section):
     compile: bool | None = None
     """Compile each block with torch.compile. Unset: on CUDA only."""
     fused_kernels: bool = True
-    """In compiled blocks on a GPU, use vitscale's Triton kernels where they are faster."""
+    """In compiled blocks on a GPU, use vitscale's Triton kernels for the norms, GELU and FP8."""
     cuda_graphs: bool | Literal["auto"] = "auto"
     """Replay the blocks from CUDA graphs. auto: if the host would limit the run, and they fit."""
     fp8: bool = False
@@ -326,9 +326,6 @@ class TrainConfig(Section):
     """Save and exit after this step, leaving the schedule as it is."""
     stall_timeout: Time = "15min"
     """End the job, with each rank's stacks, when a step takes this long."""
-
-    def fuses(self, on_gpu: bool) -> bool:
-        return self.fused_kernels and on_gpu and self.compiles(on_gpu)
 
     def compiles(self, on_gpu: bool) -> bool:
         return on_gpu if self.compile is None else self.compile

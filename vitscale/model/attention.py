@@ -12,7 +12,7 @@ from vitscale.config import ModelConfig
 from vitscale.config.layout import Precision
 from vitscale.config.model import Size
 from vitscale.errors import UserError
-from vitscale.model.fused import attend_after_bias, has_tuned_matmuls, matmul_type, project_qkv
+from vitscale.model.fused import project_qkv
 from vitscale.model.network import is_plain
 from vitscale.model.patterns import KeyCache, Pair, Pattern, offset_bias, widened
 from vitscale.model.positions import offset_grid, offset_rows, resize_offsets, rotate
@@ -24,8 +24,6 @@ _BACKENDS = {
     "math": SDPBackend.MATH,
 }
 _QUERIES_AT_A_TIME = 128  # This bounds the memory that `_record_largest_logit` takes.
-# On these shapes, vitscale's Triton kernels take the place of torch's.
-_TRITON_HEAD_WIDTHS, _TRITON_MOST_TOKENS = (32, 64, 80), 320
 
 
 class Attention(nn.Module):
@@ -81,14 +79,19 @@ class Attention(nn.Module):
         self, x: Tensor, queries: int | None, fused: bool = False, rotates: bool = False
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Map (batch, tokens, width) to q, k and v. Only the first `queries` tokens get a q."""
-        qv_bias = self._qv_bias()
+        qv_bias = None
+        if self.q_bias is not None and self.v_bias is not None:
+            qv_bias = torch.cat([self.q_bias, torch.zeros_like(self.q_bias), self.v_bias])
         if not is_plain(self.qkv, nn.Linear):
             qkv = self.qkv(x)
             q, k, v = (qkv if qv_bias is None else qkv + qv_bias.to(qkv.dtype)).chunk(3, dim=-1)
             return q[:, :queries] if queries else q, k, v
 
-        width, weight = self.width, self.qkv.weight
-        bias = self.qkv.bias if qv_bias is None else qv_bias
+        width, weight, bias = (
+            self.width,
+            self.qkv.weight,
+            self.qkv.bias if qv_bias is None else qv_bias,
+        )
         if queries:
             q_bias, kv_bias = (None, None) if bias is None else (bias[:width], bias[width:])
             q = F.linear(x[:, :queries], weight[:width], q_bias)
@@ -129,23 +132,6 @@ class Attention(nn.Module):
         if attn_mask is not None:
             return self._attend_with_mask(q, k, v, bias, attn_mask)
         return self._fused(q, k, v, bias, is_causal=self.pattern.causal)
-
-    def suits_triton(self, x: Tensor) -> bool:
-        """Return whether `project_packed` and `attend_packed` can serve the normalised tokens."""
-        layers = (self.qkv, nn.Linear), (self.q_norm, nn.Identity), (self.k_norm, nn.Identity)
-        is_ordinary = all(is_plain(*pair) for pair in layers) and self.rel_pos is None
-        is_ordinary &= not (self.folds or self.pattern.causal)
-        if not is_ordinary or self.kernel != "auto" or self.largest_logit is not None:
-            return False
-        return _has_triton_kernel(x.shape[1], self.width // self.heads, x.device, matmul_type(x))
-
-    def project_packed(self, x: Tensor) -> Tensor:
-        """Map (batch, tokens, width) to q, k and v side by side (batch, tokens, 3 x width)."""
-        bias = self._qkv_bias()  # `attend_packed` gives its gradient.
-        return F.linear(x, self.qkv.weight, None if bias is None else bias.detach())
-
-    def attend_packed(self, qkv: Tensor) -> Tensor:
-        return attend_after_bias(qkv, self._qkv_bias(), self.heads)
 
     def weights(self, x: Tensor, grid: Size, rope: Tensor | None = None) -> Tensor:
         """Return the attention weights (batch, heads, queries, keys) of normalised tokens.
@@ -207,14 +193,6 @@ class Attention(nn.Module):
             v = self.v_bias
         return self.k_norm(k.view(1, self.heads, 1, -1)), v.view(1, self.heads, 1, -1)
 
-    def _qv_bias(self) -> Tensor | None:
-        if self.q_bias is None or self.v_bias is None:
-            return None
-        return torch.cat([self.q_bias, torch.zeros_like(self.q_bias), self.v_bias])
-
-    def _qkv_bias(self) -> Tensor | None:
-        return self.qkv.bias if self.q_bias is None else self._qv_bias()
-
     def _attend_with_mask(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, attn_mask: Tensor
     ) -> Tensor:
@@ -265,13 +243,6 @@ def fused_attention(
     return output.transpose(1, 2).flatten(2)
 
 
-def _has_triton_kernel(
-    tokens: int, head_width: int, device: torch.device, dtype: torch.dtype
-) -> bool:
-    fits = head_width in _TRITON_HEAD_WIDTHS and tokens <= _TRITON_MOST_TOKENS
-    return fits and has_tuned_matmuls(device, dtype)
-
-
 def _unsafe_for(q: Tensor, k: Tensor, bias: Tensor | None) -> tuple[str, ...]:
     """Return the kernels that are reported to give NaN gradients for these shapes.
 
@@ -298,13 +269,9 @@ def _record_largest_logit(
 
 
 def kernel_in_use(
-    config: ModelConfig,
-    device: torch.device,
-    precision: Precision,
-    fused_kernels: bool = False,
-    failed: tuple[str, ...] = (),
+    config: ModelConfig, device: torch.device, precision: Precision, failed: tuple[str, ...] = ()
 ) -> str:
-    """Return the name of the kernel that trains this model: triton, or the one that torch picks."""
+    """Return the name of the kernel that torch picks for training this model."""
     dtype = torch.float32 if precision == "fp32" else torch.bfloat16
 
     def empty_input(columns: int) -> Tensor:
@@ -312,11 +279,6 @@ def kernel_in_use(
         return torch.empty(shape, device=device, dtype=dtype, requires_grad=True)
 
     head_width = config.width // config.heads
-    is_ordinary = not (config.qk_norm or config.has_pattern)
-    is_ordinary &= config.attention == "auto" and config.positions not in ("relative", "rope")
-    tokens = config.training_tokens
-    if fused_kernels and is_ordinary and _has_triton_kernel(tokens, head_width, device, dtype):
-        return "triton"
     if config.decomposed_positions:
         reaches = (Pattern.of(config, block).reach(config.grid) for block in range(config.depth))
         head_width = max(widened(head_width, reach) for reach in reaches)

@@ -14,21 +14,12 @@ from vitscale.model.attention import Attention
 from vitscale.model.drop_path import Kept, select, select_sum, spread, weigh
 from vitscale.model.dropout import Dropout, Noise, draw_noise, dropped
 from vitscale.model.fp8 import Fp8Linear, fp8_mlp
-from vitscale.model.fused import (
-    MLP_TILE,
-    WIDEST_NORM,
-    add_and_norm,
-    gelu_after_bias,
-    gelu_mlp,
-    has_tuned_matmuls,
-    matmul_type,
-)
+from vitscale.model.fused import WIDEST_NORM, add_and_norm, gelu_after_bias
 from vitscale.model.mlp import Mlp
 from vitscale.model.network import Unit, is_plain, new_norm
 from vitscale.rng import lent_key
 
 T = TypeVar("T")
-_Projected = Tensor | tuple[Tensor, Tensor, Tensor]  # q, k and v, side by side or apart
 
 _DETERMINISTIC_LAYERS = nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.GELU, nn.Identity
 _LEAST_SCALE = 1e-12  # It replaces a LayerScale of 0, which `_ScaleGradient` would divide by.
@@ -188,7 +179,7 @@ class Block(Unit):
         after_attention, in_mlp, after_mlp = noises
         shift = movable_bias(self.attn.proj, self.ls1)
         x, normed = add_and_norm(x, None, self.norm1, shift)
-        attended = self._attend(self._project(normed, None, rope, attn_mask), grid, rope, attn_mask)
+        attended = self.attn.attend(*self._project(normed, None, rope), grid, rope, attn_mask)
         attended = _linear_before(folded_ls1, self.attn.proj, attended, with_bias=shift is None)
         attended = _scaled(dropped(self.drop, attended, after_attention), self.ls1, folded_ls1)
 
@@ -196,9 +187,6 @@ class Block(Unit):
         x, normed = add_and_norm(x, attended, self.norm2, shift)
         if self._may_fuse_fp8_mlp():
             update = fp8_mlp(normed, self.mlp)
-        elif gelu := self._gelu_in_matmuls(normed):
-            fc2 = _parameters_before(folded_ls2, self.mlp.fc2, with_bias=shift is None)
-            update = gelu_mlp(normed, self.mlp.fc1, *fc2, gelu)
         else:
             hidden = self._activate(self._expand(normed), in_mlp)
             update = _linear_before(folded_ls2, self.mlp.fc2, hidden, with_bias=shift is None)
@@ -219,11 +207,11 @@ class Block(Unit):
             options |= {} if attn_mask is None else {"attn_mask": attn_mask}
             return self.attn(self.norm1(x), **options)[:, :queries]
 
-        def project(x: Tensor) -> _Projected:
-            return self._project(self.norm1(x), queries, rope, attn_mask)
+        def project(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            return self._project(self.norm1(x), queries, rope)
 
-        projected = self._recomputed_at(("cheap", "mlp"), project, x, save_matmuls=True)
-        attended = self._attend(projected, grid, rope, attn_mask)
+        q, k, v = self._recomputed_at(("cheap", "mlp"), project, x, save_matmuls=True)
+        attended = self.attn.attend(q, k, v, grid, rope, attn_mask)
         return _linear_before(folded, self.attn.proj, attended)
 
     def _mlp_branch(self, x: Tensor, folded: LayerScale | None, noise: Noise | None) -> Tensor:
@@ -233,9 +221,6 @@ class Block(Unit):
 
         if self._may_fuse_fp8_mlp():  # This keeps no more in memory than `cheap` would.
             return fp8_mlp(self.norm2(x), self.mlp)
-        if gelu := self._gelu_in_matmuls(x):
-            fc2 = _parameters_before(folded, self.mlp.fc2)
-            return gelu_mlp(self.norm2(x), self.mlp.fc1, *fc2, gelu)
 
         def expand(x: Tensor) -> Tensor:
             return self._expand(self.norm2(x))
@@ -247,19 +232,9 @@ class Block(Unit):
         return self._recomputed_at(("cheap",), contract, hidden)
 
     def _project(
-        self, normed: Tensor, queries: int | None, rope: Tensor | None, attn_mask: Tensor | None
-    ) -> _Projected:
-        is_ordinary = queries is None and rope is None and attn_mask is None
-        if self._fuses() and is_ordinary and self.attn.suits_triton(normed):
-            return self.attn.project_packed(normed)
+        self, normed: Tensor, queries: int | None, rope: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         return self.attn.project(normed, queries, self._fuses(), rotates=rope is not None)
-
-    def _attend(
-        self, qkv: _Projected, grid: Size | None, rope: Tensor | None, attn_mask: Tensor | None
-    ) -> Tensor:
-        if isinstance(qkv, Tensor):
-            return self.attn.attend_packed(qkv)
-        return self.attn.attend(*qkv, grid, rope, attn_mask)
 
     def _expand(self, normed: Tensor) -> Tensor:
         fc1 = self.mlp.fc1
@@ -287,15 +262,6 @@ class Block(Unit):
     def _fused_gelu(self) -> str | None:
         has_bias = is_plain(self.mlp.fc1, nn.Linear) and self.mlp.fc1.bias is not None
         return self.mlp.gelu if self._fuses() and has_bias else None
-
-    def _gelu_in_matmuls(self, x: Tensor) -> str | None:
-        """Return the kind of GELU if `gelu_mlp` may run. It keeps more than `cheap` allows."""
-        mlp, gelu = self.mlp, self._fused_gelu()
-        is_whole = is_plain(mlp.fc2, nn.Linear) and is_plain(mlp.drop, Dropout) and not mlp.drop.p
-        if not (gelu and is_whole) or self.recompute == "cheap":
-            return None
-        fits = not (mlp.fc1.in_features % MLP_TILE or mlp.fc1.out_features % MLP_TILE)
-        return gelu if fits and has_tuned_matmuls(x.device, matmul_type(x)) else None
 
     def _may_fuse_fp8_mlp(self) -> bool:
         mlp = self.mlp
@@ -348,21 +314,12 @@ def _linear_before(
     folded: LayerScale | None, linear: nn.Linear, x: Tensor, with_bias: bool = True
 ) -> Tensor:
     """Apply a branch's last Linear, and have it give the `folded` LayerScale's gradient."""
-    if folded is None and with_bias:
-        return linear(x)
-    return F.linear(x, *_parameters_before(folded, linear, with_bias))
-
-
-def _parameters_before(
-    folded: LayerScale | None, linear: nn.Linear, with_bias: bool = True
-) -> tuple[Tensor, Tensor | None]:
-    """Return a plain Linear's weight and bias, tied to the `folded` LayerScale's gradient."""
-    weight, bias = linear.weight, linear.bias if with_bias else None
+    if not with_bias:
+        return F.linear(x, linear.weight)
     if folded is None or not (torch.is_grad_enabled() and folded.gamma.requires_grad):
-        return weight, bias
-    if bias is None:
-        return _ScaleGradient.apply(folded.gamma, weight)[0], None
-    return _ScaleGradient.apply(folded.gamma, weight, bias)
+        return linear(x)
+    parameters = [parameter for parameter in (linear.weight, linear.bias) if parameter is not None]
+    return F.linear(x, *_ScaleGradient.apply(folded.gamma, *parameters))
 
 
 def _scaled(output: Tensor, scale: LayerScale | None, folded: LayerScale | None) -> Tensor:

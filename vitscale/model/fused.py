@@ -16,23 +16,12 @@ from torch import Tensor, nn
 from vitscale.model.operators import fused, through_gelu
 
 WIDEST_NORM = 8192  # The kernel holds a whole row in registers.
-MLP_TILE = 128  # `gelu_mlp` needs widths that this divides.
 
 
 def matmul_type(x: Tensor) -> torch.dtype:
     """Return the type in which a matmul would take `x`, under autocast or not."""
     device = x.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-
-
-def has_tuned_matmuls(device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether the Triton kernels for attention and the MLP may run. They are for Hopper.
-
-    A CPU runs their plain definitions, which is how the code around them is tested.
-    """
-    if device.type != "cuda":
-        return True
-    return dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] == 9
 
 
 def add_and_norm(
@@ -95,59 +84,6 @@ class _Gelu(torch.autograd.Function):
         (hidden,) = ctx.saved_tensors
         grad_hidden, grad_bias = fused.gelu_backward(_rows(gradient), _rows(hidden), ctx.kind)
         return grad_hidden.view_as(hidden), grad_bias, None
-
-
-def gelu_mlp(x: Tensor, fc1: nn.Linear, weight: Tensor, bias: Tensor | None, kind: str) -> Tensor:
-    """Apply `fc1`, GELU, and the Linear with this weight and bias."""
-    dtype = matmul_type(x)
-    return _GeluMlp.apply(x.to(dtype), fc1.weight.to(dtype), fc1.bias, weight.to(dtype), bias, kind)
-
-
-class _GeluMlp(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight1: Tensor,
-        bias1: Tensor,
-        weight2: Tensor,
-        bias2: Tensor | None,
-        kind: str,
-    ) -> Tensor:
-        activated, slope = fused.linear_gelu(_rows(x), weight1, bias1, kind)
-        ctx.save_for_backward(x, weight1, weight2, activated, slope)
-        ctx.has_bias2 = bias2 is not None
-        return F.linear(activated.unflatten(0, x.shape[:-1]), weight2, bias2)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight1, weight2, activated, slope = ctx.saved_tensors
-        gradient = _rows(gradient)
-        grad_weight2 = gradient.T @ activated
-        grad_bias2 = gradient.sum(dim=0, dtype=torch.float32) if ctx.has_bias2 else None
-        grad_hidden, grad_bias1 = fused.hidden_gradient(gradient, weight2, slope)
-        grad_x, grad_weight1 = (grad_hidden @ weight1).view_as(x), grad_hidden.T @ _rows(x)
-        return grad_x, grad_weight1, grad_bias1, grad_weight2, grad_bias2, None
-
-
-def attend_after_bias(qkv: Tensor, bias: Tensor | None, heads: int) -> Tensor:
-    """Return attention over a Linear's output. That Linear must have added `bias.detach()`."""
-    return _Attention.apply(qkv, bias, heads)
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, qkv: Tensor, bias: Tensor | None, heads: int) -> Tensor:
-        output, log_sums = fused.attention(qkv, heads)
-        ctx.save_for_backward(qkv, output, log_sums)
-        ctx.has_bias = bias is not None
-        return output.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        grad_qkv, (q, v) = fused.attention_backward(gradient, *ctx.saved_tensors)
-        # Softmax ignores a bias that is added to all keys.
-        return grad_qkv, torch.cat([q, torch.zeros_like(q), v]) if ctx.has_bias else None, None
 
 
 def project_qkv(

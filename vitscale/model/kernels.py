@@ -145,12 +145,12 @@ def _tile(  # type: ignore[no-untyped-def]
     if in_gradient is None:
         value = tl.load(in_x + at, inside, 0.0).to(tl.float32)
         if GELU is not None:
-            value *= gelu_gate(value, GELU)[0]
+            value *= _gate(value, GELU)[0]
     else:
         value = tl.load(in_gradient + at, inside, 0.0).to(tl.float32)
         if GELU is not None:
             x = tl.load(in_x + at, inside, 0.0).to(tl.float32)
-            gate, slope = gelu_gate(x, GELU)
+            gate, slope = _gate(x, GELU)
             value *= gate + x * slope
         tl.store(out_sums + band * WIDTH + column, tl.sum(value, axis=0), column < WIDTH)
 
@@ -164,16 +164,11 @@ def _tile(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def gelu_gate(x, GELU: tl.constexpr):  # type: ignore[no-untyped-def]
+def _gate(x, GELU: tl.constexpr):  # type: ignore[no-untyped-def]
     """Return the gate and its derivative. Each kind of GELU is x times a gate."""
     if GELU == "exact":
-        # The normal distribution's tail, to 1e-7 (Abramowitz and Stegun, 26.2.17). Unlike erf, it
-        # shares its exponential with the derivative.
-        slope = 0.3989422804014327 * tl.exp2(-0.7213475204444817 * x * x)
-        t = tl.fdiv(1.0, 1.0 + 0.2316419 * tl.abs(x))
-        series = 1.781477937 + t * (-1.821255978 + t * 1.330274429)
-        tail = slope * t * (0.319381530 + t * (-0.356563782 + t * series))
-        gate = tl.where(x > 0, 1 - tail, tail)
+        gate = 0.5 + 0.5 * tl.erf(0.7071067811865476 * x)
+        slope = 0.3989422804014327 * tl.exp(-0.5 * x * x)
     elif GELU == "tanh":
         gate = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
         slope = gate * (1 - gate) * 1.5957691216057308 * (1 + 0.134145 * x * x)

@@ -1,7 +1,7 @@
 """Steps that the compiler would split into several passes over memory, each as one operator.
 
 The functions here define them in plain torch. On a GPU, `fused.NAME` runs the Triton kernel of the
-same name. All but attention take matrices with a row for each token.
+same name in `kernels`. All take matrices with a row for each token.
 """
 
 from collections.abc import Callable
@@ -15,14 +15,11 @@ from torch import Tensor
 Operator = Callable[..., list[Tensor]]
 
 
-def _has_kernel_in(module: str) -> Callable[[Operator], Operator]:
-    def register(plain: Operator) -> Operator:
-        def kernel(*inputs: Any) -> list[Tensor]:
-            return getattr(import_module(f"vitscale.model.{module}"), plain.__name__)(*inputs)
+def _has_kernel(plain: Operator) -> Operator:
+    def kernel(*inputs: Any) -> list[Tensor]:
+        return getattr(import_module("vitscale.model.kernels"), plain.__name__)(*inputs)
 
-        return _register(plain, kernel)
-
-    return register
+    return _register(plain, kernel)
 
 
 def _register(plain: Operator, on_gpu: Operator | None = None) -> Operator:
@@ -38,7 +35,7 @@ def _register(plain: Operator, on_gpu: Operator | None = None) -> Operator:
 fused = torch.ops.vitscale
 
 
-@_has_kernel_in("kernels")
+@_has_kernel
 def norm_backward(
     grad_output: Tensor,
     normalised: Tensor,
@@ -63,14 +60,14 @@ def norm_backward(
     return [*results, grad_input.to(grad_output.dtype)] if low else results
 
 
-@_has_kernel_in("kernels")
+@_has_kernel
 def gelu_backward(gradient: Tensor, hidden: Tensor, kind: str) -> list[Tensor]:
     """Return the gradient of GELU's input, and its sum over the rows."""
     result = through_gelu(gradient, hidden, kind).contiguous()
     return [result.to(gradient.dtype), result.sum(dim=0)]
 
 
-@_has_kernel_in("kernels")
+@_has_kernel
 def to_fp8(
     gradient: Tensor | None, x: Tensor | None, gelu: str | None, scale: Tensor, dtype: torch.dtype
 ) -> list[Tensor]:
@@ -86,62 +83,6 @@ def to_fp8(
     layouts = scaled, scaled.T[:, padded.clamp(max=rows - 1)] * (padded < rows)
     rounded = [layout.to(dtype, memory_format=torch.contiguous_format) for layout in layouts]
     return rounded if gradient is None else [*rounded, value.sum(dim=0)]
-
-
-@_has_kernel_in("mlp_kernels")
-def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor, kind: str) -> list[Tensor]:
-    """Return GELU of a Linear's output, and GELU's slope there."""
-    with torch.autocast(x.device.type, enabled=False):
-        hidden = F.linear(x.float(), weight.float(), bias.float())
-    results = through_gelu(None, hidden, kind), through_gelu(torch.ones_like(hidden), hidden, kind)
-    return [result.to(x.dtype) for result in results]
-
-
-@_has_kernel_in("mlp_kernels")
-def hidden_gradient(gradient: Tensor, weight: Tensor, slope: Tensor) -> list[Tensor]:
-    """Take a gradient back through a Linear and the GELU before it. Its sum over rows is second."""
-    with torch.autocast(gradient.device.type, enabled=False):
-        result = gradient.float() @ weight.float() * slope
-    return [result.to(slope.dtype), result.sum(dim=0)]
-
-
-@_has_kernel_in("attention_kernels")
-def attention(qkv: Tensor, heads: int) -> list[Tensor]:
-    """Attend with q, k and v side by side (batch, tokens, 3 x width).
-
-    It returns the heads' outputs (batch, tokens, width), and the log of each query's softmax
-    denominator (batch, heads, tokens).
-    """
-    with torch.autocast(qkv.device.type, enabled=False):
-        q, k, v = _split_heads(qkv, 3 * heads).chunk(3, dim=1)
-        logits = q @ k.mT * q.shape[3] ** -0.5
-        return [_join_heads(logits.softmax(dim=3) @ v, qkv.dtype), logits.logsumexp(dim=3)]
-
-
-@_has_kernel_in("attention_kernels")
-def attention_backward(
-    gradient: Tensor, qkv: Tensor, output: Tensor, log_sums: Tensor
-) -> list[Tensor]:
-    """Return the gradient of `qkv`, and the sums of q's and of v's over all tokens (2, width)."""
-    heads = log_sums.shape[1]
-    with torch.autocast(qkv.device.type, enabled=False):
-        q, k, v = _split_heads(qkv, 3 * heads).chunk(3, dim=1)
-        gradient, scale = _split_heads(gradient, heads), q.shape[3] ** -0.5
-        weights = (q @ k.mT * scale - log_sums[..., None]).exp()
-        mean = (gradient * _split_heads(output, heads)).sum(dim=3, keepdim=True)
-        grad_logits = scale * weights * (gradient @ v.mT - mean)
-        grad_q, grad_k, grad_v = grad_logits @ k, grad_logits.mT @ q, weights.mT @ gradient
-    sums = torch.stack([grad_q, grad_v]).sum(dim=(1, 3)).flatten(1)
-    return [_join_heads(torch.cat([grad_q, grad_k, grad_v], dim=1), qkv.dtype), sums]
-
-
-def _split_heads(x: Tensor, heads: int) -> Tensor:
-    """Reshape (batch, tokens, width) to (batch, heads, tokens, head width), in fp32."""
-    return x.float().unflatten(2, (heads, -1)).transpose(1, 2)
-
-
-def _join_heads(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.transpose(1, 2).flatten(2).to(dtype).contiguous()
 
 
 @_register

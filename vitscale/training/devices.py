@@ -125,8 +125,7 @@ def explaining_memory(spec: RunSpec, world: World) -> Iterator[None]:
 def log_summary(spec: RunSpec, world: World) -> None:
     """Log the model, the data, the layout and the predicted speed, and warn of slow paths."""
     config, model, layout = spec.config, spec.fitted_config.model, spec.layout
-    path = world.device, layout.precision, layout.fused_kernels
-    kernel = None if model.is_resnet else kernel_in_use(model, *path)
+    kernel = None if model.is_resnet else kernel_in_use(model, world.device, layout.precision)
     log.info(
         f"Model: {model.shape}, {model.pixels}. Attention kernel: {kernel or 'none'}. Recompute: "
         f"{model.recomputation}. {'Compiled' if layout.compiles and kernel else 'Not compiled'}."

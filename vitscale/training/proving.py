@@ -156,9 +156,7 @@ def describe_path(engine: Engine) -> str:
     device = engine.world.device
     if model.is_resnet:
         return "eager"
-    kernel = kernel_in_use(
-        model, device, engine.layout.precision, tuning.fused_kernels, tuning.failed_attention
-    )
+    kernel = kernel_in_use(model, device, engine.layout.precision, tuning.failed_attention)
     paths = {
         "compiled" if tuning.compiled else "eager": True,
         "fused kernels": tuning.fused_kernels,
