@@ -5,7 +5,7 @@ import torch
 
 from tests.support.models import images, save_small_model, small_model
 from vitscale import UserError, load_model
-from vitscale.model.attention import kernel_in_use
+from vitscale.model.sdpa import kernel_in_use
 
 KINDS = ["learned", "none", "2d", "relative", "sincos"]
 

@@ -9,7 +9,7 @@ from tests.support.marks import slow
 from tests.support.models import images, logits_and_gradients, saved_activations, small_model
 from tests.support.peers import timm_twin
 from vitscale import UserError, create_model
-from vitscale.model.attention import kernel_in_use
+from vitscale.model.sdpa import kernel_in_use
 
 
 @pytest.mark.parametrize(

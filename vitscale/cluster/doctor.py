@@ -27,7 +27,7 @@ from vitscale.data.pipeline.loader import default_workers
 from vitscale.data.sources.index import index_folder
 from vitscale.engine.world import World
 from vitscale.errors import Failure, UserError
-from vitscale.model.attention import kernel_in_use
+from vitscale.model.sdpa import kernel_in_use
 from vitscale.planning.hardware import GIB
 from vitscale.runtime.launcher import cpus_per_rank
 from vitscale.training.devices import device_name, total_memory

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from vitscale.config import ModelConfig
-from vitscale.model.attention import fused_attention, split_heads
 from vitscale.model.mlp import Mlp
+from vitscale.model.sdpa import fused_attention, split_heads
 
 
 class AttentionPool(nn.Module):

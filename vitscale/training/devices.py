@@ -13,7 +13,7 @@ from vitscale.config.layout import Fit
 from vitscale.config.phases import last_phase
 from vitscale.engine.world import World
 from vitscale.errors import Failure, is_out_of_memory
-from vitscale.model.attention import kernel_in_use
+from vitscale.model.sdpa import kernel_in_use
 from vitscale.planning.fitting import choose_fit, choose_graphs, usable_memory, ways_to_save_memory
 from vitscale.planning.hardware import GIB, GPUS, Cluster, bf16_peak, listed_gpu
 from vitscale.planning.memory import predict_memory

@@ -14,7 +14,7 @@ from vitscale.config.phases import last_phase
 from vitscale.data.sample import Batch
 from vitscale.engine.engine import Engine
 from vitscale.errors import Failure, UserError, first_line, is_out_of_memory
-from vitscale.model.attention import kernel_in_use
+from vitscale.model.sdpa import kernel_in_use
 from vitscale.planning.fitting import usable_memory
 from vitscale.planning.memory import predict_memory
 from vitscale.planning.workload import Workload
