@@ -28,7 +28,7 @@ def open_shards(path: Path | str, table: str | None = None) -> Dataset:
 def train_batches(config: Config, augment_on_device: bool = False) -> TrainBatches:
     """Return a single rank's batches of `data.train`. Any disk cache is filled first."""
     samples = open_dataset(SetSpec.of(config.data, fields=spec_of(config).fields))
-    if samples.masks:
+    if samples.store:
         config, samples, _ = settle_classes(config, samples, None)
     if cache := DiskCache.of(config.data):
         cache.fill(samples.source.reader.files)

@@ -112,6 +112,7 @@ class Field:
     """
 
     has_classes = False  # If true, the model's classes are this field's, as they are a mask's.
+    store: str | None = None  # If data.labels gives the field, this is its store's name in STORES.
 
     def __init__(self, stored_as: str) -> None:
         """`stored_as` is a suffix, such as seg.png, or json.NAME, or a key of a dataset's items."""
@@ -137,6 +138,11 @@ class Field:
 
     def example(self, size: Size) -> Any:
         """Return any value that `transform` could give. With it, the planner can trace the loss."""
+        return None
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """The names of the field's classes, once a set is matched to them."""
         return None
 
     @property

@@ -42,12 +42,12 @@ def score(
         config, source, samples, names = _open_labelled(config, source)
     else:
         samples = open_evaluation_data(config.data, fields)
-    if samples.masks:
+    if samples.store:
         samples = match_masks(samples, legend_of(config.model, names), reads_table=True)
         names = samples.class_names
     config = fitted_to_objective(config)
     is_named = source.card.class_names or samples.class_names
-    matched_to = config if samples.outputs or samples.masks else config.with_model(num_classes=0)
+    matched_to = config if samples.outputs or samples.store else config.with_model(num_classes=0)
     named = open_named_sets(matched_to, names if is_named else None, fields, samples)
     sets = {"val": samples} | named
     set_evaluators, world = open_set_evaluators(config, sets), join_world()

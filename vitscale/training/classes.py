@@ -24,7 +24,7 @@ def settle_classes(
     `origin` describes the weights that the run starts from.
     """
     needs = spec_of(config)
-    if train.masks:
+    if train.store:
         earlier = Legend.of_model(origin.model, origin.class_names) if origin else None
         were_stated = bool(config.model.num_classes or config.data.classes)
         config, train, val = with_mask_classes(config, train, val, earlier)

@@ -151,7 +151,7 @@ def make_spec(
         config, class_names = with_head(config, origin, class_names)
     if checkpoint and not class_names:
         class_names = _names_as_begun(checkpoint.header, config, train)
-    has_classes = needs.needs_labels or needs.classes or train.masks
+    has_classes = needs.needs_labels or needs.classes or train.store
     matched_to = config if has_classes else config.with_model(num_classes=0)
     scored = {"val": val} if val else {}
     scored |= open_named_sets(matched_to, class_names, needs.fields, train)

@@ -15,7 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self, cast
 
-from vitscale.data.io.paths import ByteSource, LocalPath, Status
+from filelock import FileLock
+
+from vitscale.data.io.paths import ByteSource, LocalPath, Status, StoragePath
 from vitscale.errors import Unreachable, UserError
 from vitscale.runtime.processes import command_began
 from vitscale.store.access import PRIVATE_FILE
@@ -23,6 +25,8 @@ from vitscale.store.atomic import cache_root, make_durable, staged
 from vitscale.store.json_files import StoredFile
 
 log = logging.getLogger(__name__)
+
+_ALWAYS_VERIFIED_BYTES = 2**26
 
 
 def digest(*parts: object) -> str:
@@ -114,6 +118,25 @@ def is_intact(record: Path, read_up_to: int = 0) -> bool:
         with suppress(OSError):  # The cache may be someone else's.
             sums.model_copy(update={"files": found}).write(record)
     return True
+
+
+def make_once(files: Sequence[Path], write: Callable[[], None]) -> None:
+    """Call `write`, unless the cache has these files intact. Other ranks wait for the first."""
+    record = files[0].with_suffix(".checksums")
+    if is_intact(record, _ALWAYS_VERIFIED_BYTES):
+        return
+    with writing_the_cache(), FileLock(files[0].with_suffix(".lock")):
+        if not is_intact(record, _ALWAYS_VERIFIED_BYTES):
+            if record.exists():
+                report_damage(files[0])
+            write()
+            Checksums.record(record, files)
+
+
+def version_of(file: StoragePath) -> object:
+    """Return a value that changes whenever the file does."""
+    status = file.status()
+    return status.version if status.is_versioned else zlib.crc32(file.content())
 
 
 @dataclass(frozen=True)

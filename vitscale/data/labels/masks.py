@@ -41,12 +41,17 @@ class Mask(Field):
 
     stored_as = "mask.png"
     has_classes = True
+    store = "masks"
 
     @classmethod
     def of(cls, config: Config) -> Self:
         data, legend = config.data, Legend.of_model(config.model).ignoring(config.data.ignore_index)
         share = config.augment.max_class_share
         return cls(config.model.classes, share, legend, drawn_on=data.masks_drawn_on)
+
+    @property
+    def class_names(self) -> list[str] | None:
+        return list(self.legend.names) or None
 
     @property
     def dtype(self) -> Any:

@@ -126,7 +126,7 @@ def check(
 ) -> Report:
     problems = train.problems + (val.problems if val is not None else [])
     classes, notes = 0, data_notes(train, val)
-    if train.masks and not any_fatal(problems):
+    if train.store and not any_fatal(problems):
         train, val, legend, found = match_mask_sets(train, val, config.model, thorough=decode_all)
         problems, classes = problems + (found or too_few_classes(train)), legend.classes
     elif labelled:
@@ -171,7 +171,7 @@ def _describe(samples: Dataset, labelled: bool, limit: int | None) -> SetReport:
 
 
 def _describe_masks(samples: Dataset) -> MaskReport | None:
-    if not (samples.mask_scan and (mask := samples.spec.mask_field)):
+    if not (samples.mask_scan and (mask := samples.spec.field_of(Mask))):
         return None
     pixels, legend = pixels_by_class(samples), mask.legend
     *fractions, ignored = (pixels / max(1, pixels.sum())).tolist()
@@ -193,7 +193,7 @@ def write_contact_sheet(samples: Dataset, path: Path) -> None:
     chosen.sort(key=lambda sample: (samples.label(sample), sample))
     width, height = _SIDE + _GAP, _SIDE + _CAPTION + _GAP
     rows = -(-len(chosen) // _COLUMNS)
-    mask = samples.spec.mask_field if samples.mask_scan else None
+    mask = samples.spec.field_of(Mask) if samples.mask_scan else None
     keys = _keys(mask) if mask else []
     bottom = _GAP + rows * height
     size = _GAP + _COLUMNS * width, bottom + -(-len(keys) // _COLUMNS) * _KEY_HEIGHT
@@ -223,7 +223,7 @@ def _cell(samples: Dataset, sample: int) -> Image.Image:
         pen.text((_GAP, _SIDE // 2), "can't be decoded", "red")
     except BadMask:
         pen.text((_GAP, _SIDE // 2), "its mask can't be used", "red")
-    name = "" if samples.masks else samples.label_text(sample) or "no label"
+    name = "" if samples.store else samples.label_text(sample) or "no label"
     pen.text((0, _SIDE + 2), name[:40], "black", ImageFont.load_default(14))
     key = samples.key(sample)[-28:].encode("ascii", "replace").decode()
     pen.text((0, _SIDE + 20), key, "grey", ImageFont.load_default(10))
@@ -231,9 +231,9 @@ def _cell(samples: Dataset, sample: int) -> Image.Image:
 
 
 def _with_mask(picture: Image.Image, samples: Dataset, sample: int) -> Image.Image:
-    if not (samples.masks and samples.mask_scan and (mask := samples.spec.mask_field)):
+    if not (samples.store and samples.mask_scan and (mask := samples.spec.field_of(Mask))):
         return picture
-    (read,) = samples.masks.request([sample])
+    (read,) = samples.store.request([sample])
     upright = mask.upright(mask.decode(read()), *size_and_orientation(samples.read(sample)))
     return overlay(picture, np.asarray(upright), palette(mask.classes, mask.legend.colours))
 

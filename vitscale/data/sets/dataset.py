@@ -15,13 +15,13 @@ from vitscale.data.io.images import Picture, Undecodable, at_white_level, decode
 from vitscale.data.labels.classes import ClassNumbers
 from vitscale.data.labels.kinds import LabelColumn, Labels, Values, WrittenLabels
 from vitscale.data.labels.mask_files import BadMask
-from vitscale.data.labels.masks import Mask
 from vitscale.data.problems import Problem
+from vitscale.data.sample import Field
 from vitscale.data.sources.base import DataSource, Pending
-from vitscale.data.sources.finding_masks import find_masks
+from vitscale.data.sources.field_stores import FieldStore
 from vitscale.data.sources.mask_scan import MaskScan
-from vitscale.data.sources.mask_stores import MaskStore
 from vitscale.data.sources.spec import SetSpec
+from vitscale.data.sources.stores import STORES
 from vitscale.errors import UserError
 
 _FINGERPRINTED_SAMPLES = 64
@@ -46,7 +46,7 @@ class Dataset:
     problems: list[Problem]
     notes: list[str]
     indices: np.ndarray | None = None  # In a subset, these are the samples' numbers in the source.
-    masks: MaskStore | None = None  # A set has these if the objective needs masks.
+    store: FieldStore | None = None  # It holds the field that names one, such as the masks.
     mask_scan: MaskScan | None = None  # It is set once the masks are matched to classes.
 
     @classmethod
@@ -60,9 +60,9 @@ class Dataset:
             notes.append(f"With labels such as {example}, data.task is {labels.task}.")
         if not len(column.codes) and not problems:
             problems.append(Problem(f"There are no samples at {source.file_of(0)}."))
-        if masks := find_masks(source, spec) if spec.mask_field and len(source) else None:
-            problems, notes = [*problems, *masks.problems], [*notes, *masks.notes]
-        return cls(source, spec, labels, problems, notes, masks=masks)
+        if store := STORES[spec.store].find(source, spec) if spec.store and len(source) else None:
+            problems, notes = [*problems, *store.problems], [*notes, *store.notes]
+        return cls(source, spec, labels, problems, notes, store=store)
 
     def __len__(self) -> int:
         return len(self._codes)
@@ -76,14 +76,12 @@ class Dataset:
         return replace(self, labels=replace(labels or self.labels, **changes))
 
     def without_fields(self) -> Self:
-        return replace(self, spec=replace(self.spec, fields={}), masks=None, mask_scan=None)
+        return replace(self, spec=replace(self.spec, fields={}), store=None, mask_scan=None)
 
-    def with_mask_field(self, mask: Mask, scan: MaskScan) -> Self:
-        """Return the same samples, with the masks read as this field says."""
-        fields = {
-            n: mask if isinstance(kind, Mask) else kind for n, kind in self.spec.fields.items()
-        }
-        return replace(self, spec=replace(self.spec, fields=fields), mask_scan=scan)
+    def with_field(self, field: Field, **changes: Any) -> Self:
+        """Return the same samples, with their store read as this field says."""
+        fields = {n: field if kind.store else kind for n, kind in self.spec.fields.items()}
+        return replace(self, spec=replace(self.spec, fields=fields), **changes)
 
     @property
     def is_subset(self) -> bool:
@@ -111,19 +109,19 @@ class Dataset:
         """Start fetching these samples' fields. By field, return a function for each value."""
         rows = list(map(self._in_source, samples)) if self.spec.fields else []
         return {
-            name: self.masks.request(rows)
-            if self.masks and isinstance(kind, Mask)
+            name: self.store.request(rows)
+            if self.store and kind.store
             else self.source.request_field(rows, kind.stored_as)
             for name, kind in self.spec.fields.items()
         }
 
     def bad_mask(self, sample: int, reason: object) -> Problem:
-        assert self.masks
-        return Problem(f"The mask {self.masks.name(self._in_source(sample))} {reason}")
+        assert self.store
+        return Problem(f"The mask {self.store.name(self._in_source(sample))} {reason}")
 
     def changes(self) -> list[Problem]:
         """Return how the files have changed since the set was opened."""
-        return self.source.changes() + (self.masks.changes() if self.masks else [])
+        return self.source.changes() + (self.store.changes() if self.store else [])
 
     def key(self, sample: int) -> str:
         return self.source.key(self._in_source(sample))
@@ -152,8 +150,8 @@ class Dataset:
 
     @property
     def class_names(self) -> list[str] | None:
-        if mask := self.spec.mask_field:
-            return list(mask.legend.names) or None
+        if field := self.spec.annotated:
+            return field.class_names
         return self.classes.class_names
 
     @property
@@ -218,8 +216,9 @@ class Dataset:
         for sizes in self.sizes, *of_fields:
             for part in () if sizes is None else np.array_split(sizes, parts):
                 digest.update(part.tobytes())
-        if self.masks and (sizes := self._of_subset(self.masks.sizes())) is not None:
+        if self.store and (sizes := self._of_subset(self.store.sizes())) is not None:
             digest.update(sizes.tobytes())
+        digest.update(self.store.checksum if self.store else b"")
         if self.mask_scan:
             digest.update(self.mask_scan.checksum.to_bytes(8))
         checksums = self.labels.checksums(self.classes.unmatched_numbers)

@@ -10,6 +10,7 @@ from vitscale.data.problems import Problem
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.mixture import sources_of
 from vitscale.data.sources.base import DataSource
+from vitscale.data.sources.field_stores import PairedStore
 
 _LABELS_COMPARED = 100_000
 
@@ -86,4 +87,22 @@ def odd_classes(train: Dataset, may_be_one: bool, is_packed: bool = False) -> li
             "If so, set --data.task single_label, or for values to predict, regression."
         )
         return [Problem(message, stops_training=not is_packed)]
+    return []
+
+
+def paired_twice(train: Dataset, val: Dataset | None) -> list[Problem]:
+    """Find annotations that are paired with different images in two sets."""
+    stores = [part for each in (train, val) if each and each.store for part in each.store.parts]
+    paired = [store for store in stores if isinstance(store, PairedStore)]
+    for first, second in combinations(paired, 2):
+        (shared,) = np.isin(second.chosen, first.chosen[first.chosen >= 0]).nonzero()
+        if first.place != second.place or not len(shared):
+            continue
+        is_same_kind = type(first.source) is type(second.source)
+        if len(shared) > (first.source.shared_with(second.source) if is_same_kind else 0):
+            noun, name = second.noun, second.name(shared[0])
+            fix = f"Give the validation data {noun}s of its own, as --data.val_labels."
+            fix = fix if second.source.role == "val" else f"Pack each set with its {noun}s first."
+            sets = f"{first.source.file_of(0)} and of {second.source.file_of(0)}"
+            return [Problem(f"The {noun} {name} fits an image of {sets}. {fix}")]
     return []

@@ -18,11 +18,11 @@ from vitscale.data.labels.mask_files import (
 )
 from vitscale.data.problems import Problem, refuse
 from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sets.label_checks import paired_twice
 from vitscale.data.sets.mask_matching import (
     faulty_masks,
     field_of,
     mask_problem,
-    masks_used_twice,
     matched,
     numbered,
     pixels_by_class,
@@ -100,7 +100,7 @@ def match_mask_sets(
         found = scan_of(val, all_images=thorough)
         val, more = matched(val, found, legend, own, bool(stated.colours), turn)
         problems += more
-    return MatchedMasks(train, val, legend, problems + masks_used_twice(train, val))
+    return MatchedMasks(train, val, legend, problems + paired_twice(train, val))
 
 
 def _renamed(own: Legend | None, stored: Legend | None, legend: Legend) -> Legend | None:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import combinations
 
 import numpy as np
 
@@ -17,8 +16,8 @@ from vitscale.data.labels.mask_files import (
 from vitscale.data.labels.masks import Mask
 from vitscale.data.problems import Problem, refuse
 from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sources.field_stores import FieldStore
 from vitscale.data.sources.mask_scan import Count, MaskScan, Value, scan_masks
-from vitscale.data.sources.mask_stores import MaskStore, PairedMasks
 from vitscale.errors import UserError
 
 _MOST_PROBLEMS = 1000
@@ -49,7 +48,7 @@ def legend_of(model: ModelConfig, names: list[str] | None, like: Dataset | None 
             f"model.class_ids and model.class_colours need {model.classes} values each."
         )
     legend = legend._replace(ids=legend.ids or tuple(range(model.classes)))
-    mask = like.spec.mask_field if like else None
+    mask = like.spec.field_of(Mask) if like else None
     return legend._replace(ignored_colours=mask.legend.ignored_colours) if mask else legend
 
 
@@ -64,14 +63,15 @@ def pixels_by_class(samples: Dataset) -> np.ndarray:
     return pixels
 
 
-def store_of(samples: Dataset) -> MaskStore:
-    assert samples.masks
-    return samples.masks
+def store_of(samples: Dataset) -> FieldStore:
+    assert samples.store
+    return samples.store
 
 
 def field_of(samples: Dataset) -> Mask:
-    assert samples.spec.mask_field
-    return samples.spec.mask_field
+    mask = samples.spec.field_of(Mask)
+    assert mask
+    return mask
 
 
 def scan_of(samples: Dataset, all_masks: bool = False, all_images: bool = False) -> MaskScan:
@@ -127,7 +127,7 @@ def matched(
             problems.append(mask_problem(samples, count.first_sample, field.outside(read) + others))
             if len(problems) >= _MOST_PROBLEMS:
                 break
-    return samples.with_mask_field(field, scan), problems
+    return samples.with_field(field, mask_scan=scan), problems
 
 
 def reading_of(samples: Dataset, scan: MaskScan, legend: Legend, has_own_order: bool) -> Reading:
@@ -270,21 +270,4 @@ def _misread(samples: Dataset, scan: MaskScan, field: Mask) -> list[Problem]:
             "to ids."
         )
         return [mask_problem(samples, binary.first_sample, message)]
-    return []
-
-
-def masks_used_twice(train: Dataset, val: Dataset | None) -> list[Problem]:
-    """Find masks that are paired with different images in two sets, as when both count from 0."""
-    stores = [*store_of(train).parts, *(store_of(val).parts if val is not None else ())]
-    paired = [store for store in stores if isinstance(store, PairedMasks)]
-    for first, second in combinations(paired, 2):
-        (shared,) = np.isin(second.chosen, first.chosen[first.chosen >= 0]).nonzero()
-        if first.place != second.place or not len(shared):
-            continue
-        is_same_kind = type(first.source) is type(second.source)
-        if len(shared) > (first.source.shared_with(second.source) if is_same_kind else 0):
-            fix = "Give the validation data masks of its own, as --data.val_labels."
-            fix = fix if second.source.role == "val" else "Pack each set with its masks first."
-            sets = f"{first.source.file_of(0)} and of {second.source.file_of(0)}"
-            return [Problem(f"The mask {second.name(shared[0])} fits an image of {sets}. {fix}")]
     return []

@@ -15,8 +15,8 @@ from vitscale.data.labels.kinds import KINDS, LabelColumn, SeveralClasses
 from vitscale.data.problems import Problem
 from vitscale.data.sets.dataset import Dataset, written_labels
 from vitscale.data.sources.base import DataSource, Pending
-from vitscale.data.sources.mask_stores import JoinedMasks
 from vitscale.data.sources.spec import SetSpec
+from vitscale.data.sources.stores import STORES
 
 
 def mix(parts: list[Dataset], spec: SetSpec) -> Dataset:
@@ -41,10 +41,12 @@ def mix(parts: list[Dataset], spec: SetSpec) -> Dataset:
     ]
     labels = KINDS[task].from_numbers(written_labels(source, spec, column, names or None), numbers)
     problems = [problem for part in parts for problem in part.problems]
-    notes, stores = [note for part in parts for note in part.notes], [p.masks for p in parts]
-    if masks := JoinedMasks(source, list(filter(None, stores))) if all(stores) else None:
-        problems += masks.problems
-    return Dataset(source, spec, labels, problems, notes, masks=masks)
+    notes, stores = [note for part in parts for note in part.notes], [p.store for p in parts]
+    store = None
+    if spec.store and all(stores):
+        store = STORES[spec.store].join(source, list(filter(None, stores)))
+        problems += store.problems
+    return Dataset(source, spec, labels, problems, notes, store=store)
 
 
 def _read_as(part: Dataset, task: Task) -> Dataset:

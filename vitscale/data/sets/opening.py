@@ -52,8 +52,10 @@ def _open_source(spec: SetSpec) -> DataSource:
 
 def has_only_masks(samples: Dataset) -> bool:
     """Return whether a set that was opened for its labels has packed masks in their place."""
-    has_masks = any(isinstance(each, Shards) and each.packed_masks for each in sources_of(samples))
-    return has_masks and not (samples.masks or samples.spec.table)
+    has_masks = any(
+        isinstance(each, Shards) and "masks" in each.packed for each in sources_of(samples)
+    )
+    return has_masks and not (samples.store or samples.spec.table)
 
 
 def open_sets(
@@ -71,7 +73,7 @@ def open_data(data: DataConfig, fields: Fields = None) -> tuple[Dataset, Dataset
         raise UserError(f"data.source is {data.source}, so give it data.train to read.")
     if not data.train:
         log.info("No --data.train was given, so this is the demo: a small set of drawn shapes.")
-        has_masks = SetSpec.of(data, fields=fields).mask_field is not None
+        has_masks = SetSpec.of(data, fields=fields).store == "masks"
         train_folder, val_folder = map(str, demo_folders(has_masks))
         data = data.model_copy(update={"train": (train_folder,), "val": (val_folder,)})
     train, val = open_sets(data, strict=True, fields=fields)
@@ -83,7 +85,7 @@ def open_data(data: DataConfig, fields: Fields = None) -> tuple[Dataset, Dataset
 def open_evaluation_data(data: DataConfig, fields: Fields = None) -> Dataset:
     """Open data.val for a command that doesn't train."""
     spec = SetSpec.of(data, "val", fields=fields)
-    val = open_dataset(spec if data.train else spec.with_own_table(spec.table or spec.masks))
+    val = open_dataset(spec if data.train else spec.with_own_table(spec.table or spec.annotations))
     log_remarks(val.notes, val.problems)
     return val
 
@@ -107,7 +109,7 @@ def open_named_sets(
         try:
             samples = open_dataset(spec)
             log_remarks([f"{name}: {note}" for note in samples.notes], samples.problems)
-            if samples.masks:
+            if samples.store:
                 samples = match_masks(samples, legend_of(config.model, class_names, like))
             elif classes := config.model.classes:
                 task = config.data.task or "single_label"

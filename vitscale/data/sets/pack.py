@@ -78,7 +78,7 @@ def pack(
             for split, samples, labelled in _open(
                 str(source), data, not unlabelled, val_fraction, dest
             ):
-                labelled = labelled and not samples.masks
+                labelled = labelled and not samples.store
                 samples = _checked(samples, labelled)
                 refuse([] if white_level else unfit_images(samples, may_be_undecodable=True))
                 order = list(range(len(samples)))
@@ -131,7 +131,7 @@ def _open(
 def _checked(samples: Dataset, labelled: bool) -> Dataset:
     """Raise if the set can't be packed. Return it with its classes counted."""
     refuse(problems := samples.problems)
-    if samples.masks:
+    if samples.store:
         samples, _, _, mask_problems = match_mask_sets(samples, None, ModelConfig(), thorough=True)
         refuse(mask_problems)
     elif any(getattr(samples.spec.data, n) != getattr(_DEFAULTS, n) for n in _OF_MASKS):
@@ -183,7 +183,7 @@ class _Packer:
         names = {start: f"shard-{number:06d}.tar" for number, start in enumerate(starts)}
 
         task = self.samples.task if self.labelled and self.samples.task != "single_label" else None
-        mask = self.samples.spec.mask_field
+        mask = self.samples.spec.field_of(Mask)
 
         def write_one(start: int) -> tuple[int, int]:
             path, part = folder / names[start], images[start : start + self.samples_per_shard]
@@ -234,7 +234,7 @@ class _Packer:
 
     def _mask(self, image: int, original: bytes, packed: bytes) -> bytes | None:
         """Return a PNG of the classes' ids, upright and of the packed image's size."""
-        if not (field := self.samples.spec.mask_field):
+        if not (field := self.samples.spec.field_of(Mask)):
             return None
         ((read,),) = self.samples.request_fields([image]).values()
         upright = field.upright(field.decode(read()), *size_and_orientation(original))

@@ -1,16 +1,14 @@
 """Masks that are painted from a COCO file. The file is parsed once, into the cache."""
 
 import json
-import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
-from vitscale.data.io.cache import Checksums, digest, is_intact, report_damage, writing_the_cache
+from vitscale.data.io.cache import digest, make_once, version_of
 from vitscale.data.io.images import MAX_PIXELS, size_and_orientation
 from vitscale.data.io.paths import StoragePath
 from vitscale.data.labels.class_lists import told_apart
@@ -20,16 +18,15 @@ from vitscale.data.labels.mask_files import BadMask
 from vitscale.data.labels.outlines import paint
 from vitscale.data.problems import printable
 from vitscale.data.sources.base import DataSource
+from vitscale.data.sources.field_stores import PairedStore
 from vitscale.data.sources.index import index_folder
-from vitscale.data.sources.mask_stores import PairedMasks
 from vitscale.errors import UserError
 from vitscale.store.atomic import staged
 
 _VERSION = 1  # Raise this when the cached files change. It is part of their names.
-_ALWAYS_VERIFIED_BYTES = 2**26
 
 
-class CocoMasks(PairedMasks):
+class CocoMasks(PairedStore):
     """Each category is a class, and what no object covers is the class background, with id 0."""
 
     def __init__(self, source: DataSource, file: StoragePath) -> None:
@@ -71,18 +68,9 @@ class CocoMasks(PairedMasks):
 
 def _parsed(file: StoragePath) -> Path:
     """Return the cached file that has a line for each image. An index lies beside it."""
-    status = file.status()
-    version = status.version if status.is_versioned else zlib.crc32(file.content())
-    path = index_folder() / f"coco-{digest(_VERSION, version)}.lines"
-    record, index = path.with_suffix(".checksums"), path.with_suffix(".json")
-    if is_intact(record, _ALWAYS_VERIFIED_BYTES):
-        return path
-    with writing_the_cache(), FileLock(path.with_suffix(".lock")):
-        if not is_intact(record, _ALWAYS_VERIFIED_BYTES):
-            if record.exists():
-                report_damage(path)
-            _write(file, path, index)
-            Checksums.record(record, [path, index])
+    path = index_folder() / f"coco-{digest(_VERSION, version_of(file))}.lines"
+    index = path.with_suffix(".json")
+    make_once([path, index], partial(_write, file, path, index))
     return path
 
 

@@ -64,7 +64,7 @@ class Found:
     task: Task | None
     strays: dict[Shard, str]  # Each is left out of the named side file, which lists its neighbours.
     is_test_split: bool
-    masks: Legend | None  # These are the classes of the masks that `vitscale pack` has written.
+    packed: dict[str, Legend]  # By store, these are the classes that `vitscale pack` has written.
 
 
 def find_shards(sources: Sequence[str], role: Role, retry_policy: RetryPolicy) -> Found:
@@ -116,8 +116,8 @@ class _Search:
         _refuse_repeats(shards)
         problems = self.problems + [problem for side in sides for problem in side.problems]
         task, strays = sides[0].task if sides else None, _strays(shards)
-        names, masks = _class_names(sides), sides[0].masks if sides else None
-        return Found(shards, names, problems, self.notes, task, strays, self.is_test_split, masks)
+        names, packed = _class_names(sides), sides[0].packed if sides else {}
+        return Found(shards, names, problems, self.notes, task, strays, self.is_test_split, packed)
 
     def _matching(self, pattern: ByteSource) -> list[ByteSource]:
         if isinstance(pattern, StoragePath) and pattern.name == "**":
@@ -269,7 +269,7 @@ def _refuse_repeats(shards: list[Shard]) -> None:
 
 def _class_names(sides: list[SideFiles]) -> list[str] | None:
     for side in sides[1:]:
-        if any(getattr(side, n) != getattr(sides[0], n) for n in ("class_names", "task", "masks")):
+        if any(getattr(side, n) != getattr(sides[0], n) for n in ("class_names", "task", "packed")):
             raise UserError(
                 f"The shards in {sides[0].folder} and in {side.folder} have different class "
                 "lists, so their labels don't mean the same. Pack the images together, or to "

@@ -9,31 +9,32 @@ from vitscale.data.labels.coco import has_outlines
 from vitscale.data.labels.pairing import is_mask_name
 from vitscale.data.sources.base import DataSource
 from vitscale.data.sources.coco_masks import CocoMasks
+from vitscale.data.sources.field_stores import FieldStore
 from vitscale.data.sources.folders import ImageFolders
-from vitscale.data.sources.mask_stores import MaskFolder, MaskStore, mask_names
+from vitscale.data.sources.mask_stores import MaskFolder, mask_names
 from vitscale.data.sources.shards import Shards
 from vitscale.data.sources.spec import SetSpec
 from vitscale.errors import UserError
 
 
-def find_masks(source: DataSource, spec: SetSpec) -> MaskStore:
+def find_masks(source: DataSource, spec: SetSpec) -> FieldStore:
     """Return the masks of the source's samples. What is missing is listed in their `problems`."""
-    if isinstance(source, Shards) and source.mask_member:
-        return _in_members(source, source.mask_member, spec)
+    if isinstance(source, Shards) and source.own_member:
+        return _in_members(source, source.own_member, spec)
     if not isinstance(source, Shards | ImageFolders):
-        return MaskStore(source, spec.mask_ending or "mask")
-    if not spec.masks:
+        return FieldStore(source, spec.ending or "mask")
+    if not spec.annotations:
         assert isinstance(source, ImageFolders)
         return _beside_images(source, spec)
-    if not (folder := local_folder(spec.masks)):
-        return _in_a_file(source, spec.masks, spec)
+    if not (folder := local_folder(spec.annotations)):
+        return _in_a_file(source, spec.annotations, spec)
     images = source.folders if isinstance(source, ImageFolders) else []
     has_images = any(each.resolve().is_relative_to(folder.resolve()) for each in images)
-    names = mask_names(folder, spec.mask_ending, has_images, are_expected=True)
+    names = mask_names(folder, spec.ending, has_images, are_expected=True)
     if spec.data.mask_format == "cityscapes":
         names = [name for name in names if "labeltrainids" not in name.lower()] or names
     if not names:
-        which = f" whose names end in {spec.mask_ending}" if spec.mask_ending else ""
+        which = f" whose names end in {spec.ending}" if spec.ending else ""
         fix = "Say how their names end, as --data.label_field _mask.png." * (
             has_images and not which
         )
@@ -55,7 +56,7 @@ def local_folder(address: str) -> Path | None:
     return Path(path) if os.path.isdir(path) else None  # noqa: PTH112
 
 
-def _in_a_file(source: DataSource, address: str, spec: SetSpec) -> MaskStore:
+def _in_a_file(source: DataSource, address: str, spec: SetSpec) -> FieldStore:
     if ".json" in address.lower():
         return CocoMasks(source, spec.locate(address))
     remote = " Remote masks must be in the shards: `vitscale pack` puts them there."
@@ -66,12 +67,12 @@ def _in_a_file(source: DataSource, address: str, spec: SetSpec) -> MaskStore:
 
 
 def _give_masks(spec: SetSpec) -> str:
-    return f"Give a folder of masks, or a COCO JSON file, as --{spec.masks_setting}."
+    return f"Give a folder of masks, or a COCO JSON file, as --{spec.labels_setting}."
 
 
-def _beside_images(source: ImageFolders, spec: SetSpec) -> MaskStore:
+def _beside_images(source: ImageFolders, spec: SetSpec) -> FieldStore:
     folder, *others = source.folders
-    names = [] if others else mask_names(folder, spec.mask_ending, True, are_expected=False)
+    names = [] if others else mask_names(folder, spec.ending, True, are_expected=False)
     if not names:
         raise UserError(f"The images in {folder} have no masks. {_give_masks(spec)}")
     return _paired(source, folder, names, spec, [folder])
@@ -79,15 +80,15 @@ def _beside_images(source: ImageFolders, spec: SetSpec) -> MaskStore:
 
 def _paired(
     source: DataSource, folder: Path, names: list[str], spec: SetSpec, images: list[Path]
-) -> MaskStore:
+) -> FieldStore:
     """Pair the masks. In the folders `images`, only their names have told them from the images."""
-    store = MaskFolder(source, folder, names, spec.mask_ending)
-    if images and not (spec.mask_ending or spec.image_list):
+    store = MaskFolder(source, folder, names, spec.ending)
+    if images and not (spec.ending or spec.image_list):
         store.problems = store.problems or store.mistaken_images(images)
     return store
 
 
-def _in_members(source: Shards, member: str, spec: SetSpec) -> MaskStore:
+def _in_members(source: Shards, member: str, spec: SetSpec) -> FieldStore:
     summary = source.index.summary
     if member not in summary.fields and (len(source) or summary.problems):
         found = ", ".join([*sorted(summary.fields)[:9], *filter(None, [summary.first_stray])])
@@ -96,7 +97,7 @@ def _in_members(source: Shards, member: str, spec: SetSpec) -> MaskStore:
             f"{_give_masks(spec)} If a member is the mask, give its suffix instead, such as "
             "--data.label_field seg.png."
         )
-    store = MaskStore(source, member)
-    if source.packed_masks:
-        store.legend, store.drawn_on = source.packed_masks, "upright"
+    store = FieldStore(source, member)
+    if packed := source.packed.get("masks"):
+        store.legend, store.drawn_on = packed, "upright"
     return store

@@ -189,7 +189,7 @@ class ImageFolders(DataSource):
         endings = tuple(f".{suffix}" for suffix in self._field_suffixes)
         try:
             names = [name for name in files_under(folder) if not name.lower().endswith(endings)]
-            names = self._without_masks(folder, names) if self.spec.mask_field else names
+            names = self._without_masks(folder, names) if self.spec.store == "masks" else names
             kinds = {name: _is_image(folder, name) for name in names}
         except OSError as error:
             raise Unreachable(f"Can't read {error.filename}: {error.strerror}.") from error
@@ -210,9 +210,12 @@ class ImageFolders(DataSource):
 
     def _without_masks(self, folder: Path, names: list[str]) -> list[str]:
         """Leave out the masks, if they are in the images' folder or in one below it."""
-        images, masks = folder.resolve(), Path(self.spec.masks or folder).expanduser().resolve()
+        images, masks = (
+            folder.resolve(),
+            Path(self.spec.annotations or folder).expanduser().resolve(),
+        )
         if images.is_relative_to(masks):
-            found = masks_among(names, self.spec.mask_ending, bool(self.spec.masks))
+            found = masks_among(names, self.spec.ending, bool(self.spec.annotations))
             return [name for name in names if name not in found]
         if masks.is_relative_to(images):
             return [name for name in names if not name.startswith(f"{masks.relative_to(images)}/")]
@@ -261,7 +264,7 @@ class ImageFolders(DataSource):
 
     def _by_metadata(self, images: list[tuple[Path, str]], by_folder: LabelColumn) -> LabelColumn:
         """Take the labels of Hugging Face's metadata files, unless they are the folders' too."""
-        if not self._metadata or self.spec.label_field or self.spec.mask_field:
+        if not self._metadata or self.spec.label_field or self.spec.store:
             return by_folder
         name = str(self._metadata[0])
         try:
@@ -297,7 +300,7 @@ class ImageFolders(DataSource):
             photos, masks = (self.folders[0] / name for name in both)
             message = (
                 f"{photos} and {masks} would be two classes. If they are images and their masks, "
-                f"give the first as the data, with --{self.spec.masks_setting} {masks}. "
+                f"give the first as the data, with --{self.spec.labels_setting} {masks}. "
                 f"{TO_SEGMENT} {BY_FOLDER}"
             )
             self._label_problems = [Problem(message)]

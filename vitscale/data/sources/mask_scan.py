@@ -26,8 +26,8 @@ from vitscale.data.labels.mask_files import (
     values_of,
 )
 from vitscale.data.sources.base import Pending
+from vitscale.data.sources.field_stores import FieldStore
 from vitscale.data.sources.index import index_folder
-from vitscale.data.sources.mask_stores import MaskStore
 from vitscale.errors import UserError
 from vitscale.runtime.launcher import placement
 from vitscale.runtime.parallel import map_with_progress
@@ -92,7 +92,7 @@ class MaskScan:
 
 
 def scan_masks(
-    store: MaskStore, is_binary: bool, all_masks: bool = False, all_images: bool = False
+    store: FieldStore, is_binary: bool, all_masks: bool = False, all_images: bool = False
 ) -> MaskScan:
     """Scan the masks, and compare their sizes with their images'.
 
@@ -166,7 +166,7 @@ def _cached(work: Callable[[range], _Part], paths: dict[range, Path]) -> list[_P
 
 
 def _scan_part(
-    store: MaskStore, is_binary: bool, stride: int, all_images: bool, samples: range
+    store: FieldStore, is_binary: bool, stride: int, all_images: bool, samples: range
 ) -> _Part:
     part, values, checksum = _Part(), dict[Value, Count](), 0
     for start in range(0, len(samples), _AT_A_TIME):

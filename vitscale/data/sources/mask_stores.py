@@ -1,6 +1,5 @@
-"""Where a set's masks are kept: with its samples, in a folder, or in the parts of a mixture."""
+"""Where a set's masks are kept: in a folder, or in the parts of a mixture."""
 
-import os
 import posixpath
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -15,107 +14,15 @@ from vitscale.data.io.cache import digest
 from vitscale.data.io.images import Undecodable, files_under
 from vitscale.data.labels.legends import Legend
 from vitscale.data.labels.mask_files import BadMask
-from vitscale.data.labels.pairing import is_mask_name, is_named_like_masks, masks_among, pair
+from vitscale.data.labels.pairing import is_mask_name, is_named_like_masks, masks_among
 from vitscale.data.problems import Problem, printable
 from vitscale.data.sources.base import DataSource
+from vitscale.data.sources.field_stores import FieldStore, PairedStore
 from vitscale.data.sources.folders import read_stamped, stamp_of
 from vitscale.errors import Unreachable
 
 
-class MaskStore:
-    """The masks of a source's samples, by number. This one asks the source for them."""
-
-    problems: Sequence[Problem] = ()
-    notes: Sequence[str] = ()
-    legend: Legend | None = None  # These classes are stored with the masks.
-    drawn_on = "auto"  # It takes the values of data.masks_drawn_on.
-
-    def __init__(self, source: DataSource, field: str) -> None:
-        self.source = source
-        self.field = field
-
-    def request(self, samples: Sequence[int]) -> list[Callable[[], Any]]:
-        """Start fetching these masks. Return a function for each, which waits for it."""
-        return self.source.request_field(samples, self.field)
-
-    def name(self, sample: int) -> str:
-        """Return what follows "The mask" in a message."""
-        return f"of {printable(self.source.key(sample))} in {self.source.file_of(sample)}"
-
-    def sizes(self) -> np.ndarray | None:
-        return self.source.field_sizes(self.field)
-
-    @property
-    def identity(self) -> str | None:
-        """A text that changes whenever a mask or an image does, or None if there is none."""
-        return self.source.identity and f"{self.source.identity} {self.field}"
-
-    def changes(self) -> list[Problem]:
-        """Return how masks that are kept apart have changed since they were opened."""
-        return []
-
-    @property
-    def parts(self) -> Sequence["MaskStore"]:
-        return [self]
-
-
-class PairedMasks(MaskStore):
-    """Masks that are kept apart from the images, and found by their names."""
-
-    def __init__(
-        self, source: DataSource, place: str, names: list[str], ending: str | None, advice: str = ""
-    ) -> None:
-        """`place` is the folder or the file that holds masks with these `names`."""
-        super().__init__(source, "")
-        self.place, self._advice = place, advice
-        self._names = np.array(list(map(os.fsencode, names)))  # Forked workers share an array.
-        found = pair(
-            [(source.file_of(n), source.key(n)) for n in range(len(source))], names, ending
-        )
-        self.chosen = np.array([each[0] if len(each) == 1 else -1 for each in found], np.int64)
-        self.unused = unused = sorted(set(range(len(names))).difference(*found))
-        example = f"such as {printable(names[unused[0]])}" if unused else ""
-        self.problems = self._unpaired(found, example) + self._shared()
-        rest = f" {len(unused):,} of them, {example}, belong to none of these images."
-        self.notes = [f"The masks are from {place}.{rest if unused else ''}"]
-
-    def stored_name(self, number: int) -> str:
-        return os.fsdecode(self._names[number])
-
-    def _unpaired(self, found: list[list[int]], example: str) -> list[Problem]:
-        problems, lists = list[Problem](), f"a list, as --data.{self.source.role}_list"
-        fix = f" Add it, or name the images to use in {lists}."
-        if self.source.role == "val" and not any(found):
-            fix = " If the validation masks are elsewhere, give them as --data.val_labels."
-        for sample in np.flatnonzero(self.chosen < 0).tolist():
-            if found[sample]:
-                first, second, *_ = (printable(self.stored_name(n)) for n in found[sample])
-                message = f"has several masks in {self.place}: {first} and {second}. Remove one."
-            else:
-                message = f"has no mask in {self.place}."
-                message += fix * (not problems)
-            if not problems and (found[sample] or example):
-                message += f" Some there, {example}, have no image." * (not found[sample])
-                message += self._advice
-            problems.append(self._problem(sample, message))
-        return problems
-
-    def _shared(self) -> list[Problem]:
-        problems, owners = [], dict[int, int]()
-        for sample, number in enumerate(self.chosen.tolist()):
-            if number >= 0 and (first := owners.setdefault(number, sample)) != sample:
-                message = (
-                    f"and {printable(self.source.key(first))} would both have the mask "
-                    f"{self.name(sample)}. Give the masks the images' names and folders."
-                )
-                problems.append(self._problem(sample, message))
-        return problems
-
-    def _problem(self, sample: int, message: str) -> Problem:
-        return Problem(message, self.source.file_of(sample), self.source.key(sample))
-
-
-class MaskFolder(PairedMasks):
+class MaskFolder(PairedStore):
     def __init__(self, source: DataSource, folder: Path, names: list[str], ending: str | None):
         advice = (
             " To say how the masks' names end, give it as --data.label_field, such as _mask.png."
@@ -187,10 +94,10 @@ def mask_names(folder: Path, ending: str | None, has_images: bool, are_expected:
     return sorted(masks_among(names, ending, are_expected)) if has_images or ending else names
 
 
-class JoinedMasks(MaskStore):
+class JoinedMasks(FieldStore):
     """The masks of a mixture's parts, one after the other."""
 
-    def __init__(self, source: DataSource, stores: Sequence[MaskStore]) -> None:
+    def __init__(self, source: DataSource, stores: Sequence[FieldStore]) -> None:
         super().__init__(source, "")
         self._stores = stores
         self._starts = list(accumulate((len(store.source) for store in stores), initial=0))
@@ -230,10 +137,10 @@ class JoinedMasks(MaskStore):
         return [problem for store in self._stores for problem in store.changes()]
 
     @property
-    def parts(self) -> Sequence[MaskStore]:
+    def parts(self) -> Sequence[FieldStore]:
         return self._stores
 
-    def _locate(self, sample: int) -> tuple[MaskStore, int]:
+    def _locate(self, sample: int) -> tuple[FieldStore, int]:
         number = bisect_right(self._starts, sample) - 1
         return self._stores[number], sample - self._starts[number]
 

@@ -14,7 +14,6 @@ from vitscale.data.io.images import IMAGE_SUFFIXES
 from vitscale.data.io.paths import StoragePath
 from vitscale.data.io.remote import RemotePath
 from vitscale.data.labels.kinds import LabelColumn
-from vitscale.data.labels.masks import Mask
 from vitscale.data.labels.metadata import BY_FOLDER, is_metadata
 from vitscale.data.labels.pairing import images_and_masks
 from vitscale.data.labels.tables import ColumnChoice
@@ -36,7 +35,7 @@ from vitscale.data.sources.set_index import (
 )
 from vitscale.data.sources.side_files import MANIFEST
 from vitscale.data.sources.spec import SetSpec
-from vitscale.data.sources.tar import FILEPATH, LABELS
+from vitscale.data.sources.tar import FILEPATH, LABELS, PACKED_AS
 from vitscale.errors import UserError, did_you_mean
 
 _AS_INDEXED = (
@@ -58,10 +57,10 @@ class Shards(DataSource):
         self.task = None if table or spec.label_field else found.task
         self._label_field = spec.label_field or (LABELS if found.task else None)
         in_members = None if self._label_field == FOLDER else self._label_field
-        self.packed_masks, self.mask_member = found.masks, _mask_member(spec, found)
+        self.packed, self.own_member = found.packed, _own_member(spec, found)
         # Packed masks are named even if they aren't needed, or they would count as images.
-        masks = filter(None, [self.mask_member, found.masks and Mask.stored_as])
-        fields = [*spec.stored_fields, *masks]
+        annotations = filter(None, [self.own_member, *map(PACKED_AS.get, found.packed)])
+        fields = [*spec.stored_fields, *annotations]
         self._members = MemberChoice.parse(spec.image_field, in_members, fields)
         self._cached, damage = cache_shards(found.shards, self._members)
         self.shards: list[Shard] = [cached.shard for cached in self._cached]
@@ -176,7 +175,7 @@ class Shards(DataSource):
         return LabelColumn(summary.labels, codes, summary.first_samples, summary.counts, are_names)
 
     def label_problems(self) -> list[Problem]:
-        if self.packed_masks and not self.index.summary.labels:
+        if "masks" in self.packed and not self.index.summary.labels:
             return [Problem(f"The samples at {_listed(self.paths)} have masks. {TO_SEGMENT}")]
         return label_problems(self.index.summary, self.shards, self.spec)
 
@@ -204,14 +203,13 @@ class Shards(DataSource):
         return index, table
 
 
-def _mask_member(spec: SetSpec, found: Found) -> str | None:
-    """Return the suffix of the members that are the masks, unless data.labels has the masks."""
+def _own_member(spec: SetSpec, found: Found) -> str | None:
+    """Return the suffix of the members that hold the annotations, unless data.labels has them."""
     may_be_for_others = spec.is_table_shared and (spec.role == "val" or spec.data.weights)
-    if not spec.mask_field or (spec.masks and not (found.masks and may_be_for_others)):
+    field, is_packed = spec.annotated, spec.store in found.packed
+    if not field or (spec.annotations and not (is_packed and may_be_for_others)):
         return None
-    return (
-        Mask.stored_as if found.masks else (spec.mask_ending or Mask.stored_as).lower().lstrip(".")
-    )
+    return field.stored_as if is_packed else (spec.ending or field.stored_as).lower().lstrip(".")
 
 
 # Turning an index's summary into messages for the user.
@@ -285,7 +283,7 @@ def label_problems(summary: Summary, shards: Sequence[Shard], spec: SetSpec) -> 
         message = (
             f"The folders {both[0]} and {both[1]} at {_listed(spec.paths)} would be two classes. "
             "If they are images and their masks, unpack them, and give the first as the data and "
-            f"the second as --{spec.masks_setting}."
+            f"the second as --{spec.labels_setting}."
         )
         problems.append(Problem(f"{message} {TO_SEGMENT} {BY_FOLDER}"))
     if guesses_folders and is_metadata(summary.first_stray or ""):

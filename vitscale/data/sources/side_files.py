@@ -106,10 +106,12 @@ class SideFiles:
         return self._manifest.task if self._manifest else None
 
     @property
-    def masks(self) -> Legend | None:
-        if self._manifest and self._manifest.masks:
-            return self._manifest.masks._replace(names=tuple(self._manifest.classes or ()))
-        return None
+    def packed(self) -> dict[str, Legend]:
+        """The classes of the fields that `pack` has written, by the names of their stores."""
+        if not (manifest := self._manifest):
+            return {}
+        names, legends = tuple(manifest.classes or ()), {"masks": manifest.masks}
+        return {store: each._replace(names=names) for store, each in legends.items() if each}
 
     def split(self, name: str) -> str | None:
         return (name in self.claims and self.claims[name].split) or split_in(name)

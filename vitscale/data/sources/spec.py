@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 
 from vitscale.config import DataConfig
 from vitscale.config.run import Task
@@ -11,11 +11,12 @@ from vitscale.data.io.locating import locate_file
 from vitscale.data.io.paths import StoragePath
 from vitscale.data.io.retries import RetryPolicy
 from vitscale.data.labels.class_lists import read_class_list
-from vitscale.data.labels.masks import Mask
 from vitscale.data.labels.tables import ColumnChoice
 from vitscale.data.sample import Field
+from vitscale.errors import UserError
 
 Role = Literal["train", "val"]
+F = TypeVar("F", bound=Field)
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,9 @@ class SetSpec:
     classes: str | None
     task: Task | None
 
-    # If the objective needs masks, data.labels and data.label_field are these instead.
-    masks: str | None
-    mask_ending: str | None
+    # If a field has a store, as masks do, data.labels and data.label_field are these instead.
+    annotations: str | None
+    ending: str | None
 
     check_manifest: bool
     white_level: float | None
@@ -58,7 +59,10 @@ class SetSpec:
         fields: Mapping[str, Field] | None = None,
     ) -> Self:
         """Describe data.train or data.val, or other `paths` that are read with their settings."""
-        is_val, has_masks = role == "val", _mask_among(fields or {}) is not None
+        stored = [name for name, kind in (fields or {}).items() if kind.store]
+        if stored[1:]:
+            raise UserError(f"data.labels can give only one of the fields {' and '.join(stored)}.")
+        is_val, has_store = role == "val", bool(stored)
         labels = (is_val and data.val_labels) or data.labels
         return cls(
             paths=tuple(getattr(data, role) if paths is None else paths),
@@ -68,15 +72,15 @@ class SetSpec:
             fields=fields or {},
             image_field=data.image_field,
             image_list=data.val_list if is_val else data.train_list,
-            table=None if has_masks else labels,
+            table=None if has_store else labels,
             table_setting="data.labels",
             is_table_shared=bool(data.weights or (data.val and not data.val_labels)),
             columns=ColumnChoice(data.key_column, data.label_column, data.task),
-            label_field=None if has_masks else data.label_field,
-            classes=None if has_masks else data.classes,
+            label_field=None if has_store else data.label_field,
+            classes=None if has_store else data.classes,
             task=data.task,
-            masks=labels if has_masks else None,
-            mask_ending=data.label_field if has_masks else None,
+            annotations=labels if has_store else None,
+            ending=data.label_field if has_store else None,
             check_manifest=data.check_manifest,
             white_level=data.white_level,
             max_undecodable=data.max_undecodable,
@@ -87,24 +91,32 @@ class SetSpec:
 
     def with_own_table(self, table: str | None) -> Self:
         """Return a copy that is labelled by this table, which no other set shares."""
-        if self.mask_field:
-            return replace(self, masks=table, is_table_shared=False)
+        if self.store:
+            return replace(self, annotations=table, is_table_shared=False)
         return replace(self, table=table, is_table_shared=False)
 
     @property
-    def mask_field(self) -> Mask | None:
-        return _mask_among(self.fields)
+    def annotated(self) -> Field | None:
+        """The field that has a store, and so takes data.labels."""
+        return next((kind for kind in self.fields.values() if kind.store), None)
 
     @property
-    def masks_setting(self) -> str:
-        """The setting that messages tell the user to give masks as."""
+    def store(self) -> str | None:
+        return self.annotated.store if self.annotated else None
+
+    def field_of(self, kind: type[F]) -> F | None:
+        return next((each for each in self.fields.values() if isinstance(each, kind)), None)
+
+    @property
+    def labels_setting(self) -> str:
+        """The setting that messages tell the user to give annotations as."""
         is_beside_train = self.role == "val" and self.table_setting == "data.labels"
         return "data.val_labels" if is_beside_train else self.table_setting
 
     @property
     def stored_fields(self) -> list[str]:
-        """The names under which the source holds the fields, other than the masks."""
-        return sorted({k.stored_as for k in self.fields.values() if not isinstance(k, Mask)})
+        """The names under which the source holds the fields, other than one with a store."""
+        return sorted({k.stored_as for k in self.fields.values() if not k.store})
 
     def locate(self, file: str) -> StoragePath:
         return locate_file(file, self.retry_policy)
@@ -112,7 +124,3 @@ class SetSpec:
     def read_classes(self) -> list[str] | None:
         """Read the class list that the user has given as data.classes, if any."""
         return read_class_list(self.locate(self.classes)) if self.classes else None
-
-
-def _mask_among(fields: Mapping[str, Field]) -> Mask | None:
-    return next((kind for kind in fields.values() if isinstance(kind, Mask)), None)

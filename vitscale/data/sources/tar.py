@@ -13,6 +13,7 @@ from vitscale.store.atomic import make_durable
 
 NO_LABEL = -1
 LABELS, FILEPATH = "labels", "filepath"  # `pack` writes these members beside an image.
+PACKED_AS = {"masks": Mask.stored_as}  # It writes each store's values as this member.
 
 _MAX_HEADER_BYTES = 2**20  # This allows for a long name, or extended attributes.
 _MAX_PADDING_BYTES = 4 * 2**20
