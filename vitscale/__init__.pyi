@@ -9,6 +9,7 @@ from .api import train as train
 from .config import Config as Config
 from .config.plugins import register as register
 from .config.section import Section as Section
+from .data.labels.boxes import Boxes as Boxes
 from .data.pipeline.views import View as View
 from .data.sample import Batch as Batch
 from .data.sample import Field as Field
@@ -18,6 +19,8 @@ from .errors import UserError as UserError
 from .evaluation.evaluators.base import SetEvaluator as SetEvaluator
 from .model import create_model as create_model
 from .model.heads.base import Head as Head
+from .model.heads.detection import DetectionHead as DetectionHead
+from .model.heads.detection import Detections as Detections
 from .objectives.base import Objective as Objective
 from .objectives.base import Ranks as Ranks
 from .objectives.base import Scores as Scores

@@ -103,13 +103,15 @@ def predict(
     settings: Settings = None,
     *,
     top: int = 5,
+    min_score: float | None = None,
     ema: bool = False,
 ) -> list[predicting.Prediction]:
     """Run `vitscale predict` on files, folders, shards or PIL images."""
     given = [images] if isinstance(images, str | os.PathLike | Image.Image) else images
     inputs = [each if isinstance(each, Image.Image) else os.fspath(each) for each in given]
     with _borrowing_the_process():
-        return list(predicting.predict(*_open(model, ema, _flags(settings)), inputs, top))
+        config, source = _open(model, ema, _flags(settings))
+        return list(predicting.predict(config, source, inputs, top, min_score=min_score))
 
 
 def embed(

@@ -17,7 +17,7 @@ from tests.support.ranks import free_port, run_ranks
 from tests.support.runs import as_arguments, column, tiny_flags
 
 EXAMPLES = REPOSITORY / "examples"
-PLUGINS = ["self_distillation", "lars", "sqlite_source", "key_point"]
+PLUGINS = ["self_distillation", "lars", "sqlite_source", "key_point", "dense_detector"]
 
 
 @pytest.mark.usefixtures("forked_check")

@@ -17,6 +17,7 @@ from vitscale.store.json_files import as_json
 from vitscale.training.configuration import run_config
 
 if TYPE_CHECKING:
+    from vitscale.data.sets.box_classes import BoxReport
     from vitscale.data.sets.check import MaskReport, Report, SetReport
 
 _PROBLEMS_SHOWN, _CLASSES_SHOWN = 200, 40
@@ -27,7 +28,8 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
     add("shards", nargs="*", metavar="SHARDS", help="As for --data.train.")
     add("--decode", action="store_true", help="Decode every image, instead of 1,000.")
-    add("--contact_sheet", type=Path, metavar="FILE", help="Draw 48 samples with labels or masks.")
+    add("--contact_sheet", type=Path, metavar="FILE", help="Draw 48 samples with their labels.")
+    parser.add_only()
     add("--unlabelled", action="store_true", help="Don't ask for labels.")
     add("--ranks", type=positive, default=1, metavar="N", help="The run's ranks. Default: 1.")
     add("--json", action="store_true", help="Print one JSON object.")
@@ -51,33 +53,42 @@ def run(parser: Parser, args: Sequence[str]) -> None:
 
 
 def _check(config: Config, options: Namespace, flags: dict[str, Any]) -> "Report":
+    from vitscale.data.labels.boxes import Boxes
     from vitscale.data.problems import Problem
     from vitscale.data.sets.check import Report, check, write_contact_sheet
-    from vitscale.data.sets.opening import has_only_masks, open_sets
-    from vitscale.data.sources.finding_masks import names_masks
+    from vitscale.data.sets.opening import open_sets, packed_stores
+    from vitscale.data.sources.annotation_kinds import named_stores
     from vitscale.objectives.spec import spec_of
 
     prepare_outputs(config, options.overwrite, options.contact_sheet)
     has_run_flags = any(not name.startswith("data.") and flags[name] for name in flags)
-    may_segment = not (has_run_flags or options.unlabelled)
-
-    def to_segment() -> Config:
-        """Return the run that masks are checked for, when the flags describe no run."""
-        return run_config(flags | _FOR_MASKS, demo=False)
+    may_choose = not (has_run_flags or options.unlabelled)
+    if options.only and not may_choose:
+        raise UserError(
+            "--only can't go with --unlabelled, or with a run, whose objective chooses."
+        )
 
     try:
-        config = to_segment() if may_segment and names_masks(config.data) else config
-        train, val = open_sets(config.data, strict=False, fields=spec_of(config).fields)
-        if may_segment and has_only_masks(train):
-            config = to_segment()
+        stores = [options.only] if options.only else []
+        if may_choose and not stores:
+            stores = named_stores(config.data, config.data.train)
+        if not stores:
             train, val = open_sets(config.data, strict=False, fields=spec_of(config).fields)
-        needs = spec_of(config)
-        is_labelled = bool(needs.needs_labels) and not options.unlabelled
+            stores = packed_stores(train) if may_choose else []
+        if "masks" in stores:  # The flags describe no run, so masks are checked for a usual one.
+            config = run_config(flags | _FOR_MASKS, demo=False)
+        needs, has_only_boxes = spec_of(config), stores == ["boxes"]
+        if stores:
+            fields = {"boxes": Boxes()} if has_only_boxes else needs.fields
+            train, val = open_sets(config.data, strict=False, fields=fields)
+        is_labelled = bool(needs.needs_labels) and not (options.unlabelled or stores)
         report = check(config, train, val, options.decode, is_labelled)
     except UserError as error:
         return Report(problems=[Problem(str(error))])
+    if stores[1:]:
+        report = _with_boxes_too(report, config)
     if options.contact_sheet and len(train):
-        write_contact_sheet(report.with_masks or train, options.contact_sheet)
+        write_contact_sheet(report.with_masks or train, options.contact_sheet, report.with_boxes)
     if not report.training_would_start:
         return report
     if not has_run_flags and len(train) < config.train.batch_size:
@@ -86,9 +97,31 @@ def _check(config: Config, options: Namespace, flags: dict[str, Any]) -> "Report
 
     from vitscale.training.rehearsal import rehearse
 
-    sets = None if options.unlabelled and needs.needs_labels else (train, val)
+    sets = None if (options.unlabelled or has_only_boxes) and needs.needs_labels else (train, val)
     known = set(map(str, report.problems))
     report.problems.extend(p for p in rehearse(config, options.ranks, sets) if str(p) not in known)
+    return report
+
+
+def _with_boxes_too(report: "Report", config: Config) -> "Report":
+    """Add the boxes of data that has masks too. If either has a problem, say how to drop it."""
+    from vitscale.data.labels.boxes import Boxes
+    from vitscale.data.problems import Problem
+    from vitscale.data.sets.check import with_boxes
+    from vitscale.data.sets.opening import data_notes, open_sets
+    from vitscale.data.sources.annotation_kinds import CHOOSE
+
+    try:
+        train, val = open_sets(config.data, strict=False, fields={"boxes": Boxes()})
+    except UserError as error:
+        report.problems.append(Problem(str(error)))
+    else:
+        found = train.problems + (val.problems if val is not None else [])
+        report.problems.extend([each for each in found if each not in report.problems])
+        report.notes.extend([each for each in data_notes(train, val) if each not in report.notes])
+        report = with_boxes(report, config, train, val)
+    if not report.training_would_start:
+        report.notes.append(f"Both the masks and the boxes were checked. {CHOOSE}")
     return report
 
 
@@ -100,7 +133,8 @@ def _as_object(report: "Report") -> dict[str, Any]:
             "height": found.pictures.height and found.pictures.height._asdict(),
             "undecodable": len(found.pictures.undecodable),
         }
-        return vars(found) | {"pictures": pictures, "masks": found.masks and vars(found.masks)}
+        stores = {n: each and vars(each) for n in ("masks", "boxes") for each in [vars(found)[n]]}
+        return vars(found) | {"pictures": pictures} | stores
 
     return {
         "training_would_start": report.training_would_start,
@@ -131,7 +165,7 @@ def _show_set(title: str, found: "SetReport") -> None:
     stored = f" in {found.shards:,} shard{'' if found.shards == 1 else 's'}, "
     stored += f"{found.image_bytes / 1e6:,.1f} MB"
     lines = {title: f"{found.samples:,}{stored if found.shards else ''}"}
-    if counts := found.class_counts:
+    if (counts := found.class_counts) and not found.boxes:
         rarest, commonest = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
         lines["  classes"] = f"{len(counts):,}, from the {found.labels_from}"
         lines["  balance"] = (
@@ -153,6 +187,27 @@ def _show_set(title: str, found: "SetReport") -> None:
         print(f"{name:12}{text}")
     if found.masks:
         _show_masks(found.masks)
+    if found.boxes:
+        _show_boxes(found.boxes, found.class_counts)
+
+
+def _show_boxes(boxes: "BoxReport", counts: dict[str, int]) -> None:
+    kinds = {
+        "images with none": boxes.empty_images,
+        "crowds": boxes.crowds,
+        "difficult": boxes.difficult,
+        "without area": boxes.without_area,
+        "past the edge": boxes.past_the_edge,
+    }
+    odd = "".join(f"; {kind} {count:,}" for kind, count in kinds.items() if count)
+    print(f"{'  boxes':12}{boxes.count:,}, and up to {boxes.most_in_an_image:,} in an image{odd}")
+    names, half = list(counts), _CLASSES_SHOWN // 2
+    if hidden := len(names[_CLASSES_SHOWN:]):
+        names.sort(key=counts.__getitem__, reverse=True)
+        names = names[:half] + names[-half:]
+    for name in names:
+        print(f"{counts[name]:19,}  {boxes.class_ids[name]} {name}")
+    _mention_hidden(hidden)
 
 
 def _show_masks(masks: "MaskReport") -> None:
@@ -165,6 +220,10 @@ def _show_masks(masks: "MaskReport") -> None:
         name = "" if row["name"] == str(row["id"]) else row["name"]
         print(f"{row['fraction']:19.3%}  {row['id']} {name}".rstrip())
     print(f"{masks.ignored:19.3%}  ignored")
+    _mention_hidden(hidden)
+
+
+def _mention_hidden(hidden: int) -> None:
     if hidden:
         print(
             f"{'':12}These are the commonest and the rarest. --json has the other {hidden:,} too."

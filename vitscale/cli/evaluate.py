@@ -23,18 +23,22 @@ _SUMMARIES = {
     "val_top1": "top-1 {val_top1:.2f}%  top-5 {val_top5:.2f}%",
     "val_map": "mAP {val_map:.2f}%  F1 {val_micro_f1:.2f}%",
     "val_miou": "mIoU {val_miou:.2f}%  pixel accuracy {val_pixel_accuracy:.2f}%",
+    "val_ap75": "AP {val_ap:.2f}%  AP50 {val_ap50:.2f}%  AP75 {val_ap75:.2f}%",
     "val_mean_error": "mean error {val_mean_error:.4g}  RMS {val_rms_error:.4g}  R2 {val_r2:.3f}",
 }
+_MISTAKES = "From a score of {min_score:.3g}: {misses:,} misses and {false_alarms:,} false alarms."
 _BY_CLASS = {  # For each mean over the classes, these are a class's score and its size.
     "val_mean_class_top1": ("top1", "samples"),
     "val_map": ("average_precision", "samples"),
     "val_miou": ("iou", "pixels"),
+    "val_ap": ("ap", "boxes"),
 }
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
-    add("--predictions", type=Path, metavar="FILE", help="Write a CSV row for each image.")
+    about = "Write a CSV row for each image or, for a detector, a .json file of COCO's results."
+    add("--predictions", type=Path, metavar="FILE", help=about)
     add("--report", type=Path, metavar="FILE", help="Write an HTML page, with the worst mistakes.")
     add("--json", action="store_true", help="Print one JSON object, with every class.")
     parser.add_overwrite()
@@ -65,11 +69,16 @@ def _in_words(evaluation: "Evaluation") -> str:
     metrics, classes = evaluation.metrics, evaluation.classes
     lines = [_summary(metrics)]
     for mean, (score, count) in _BY_CLASS.items():
-        if mean in metrics:
+        if mean in metrics and classes:
             lines.append(f"Mean of {len(classes):,} classes: {metrics[mean]:.2f}%. The lowest:")
             width = max(6, *(len(f"{row[count]:,}") for row in classes))
             for worst in sorted(classes, key=itemgetter(score))[:_WORST_SHOWN]:
                 lines.append(f"  {worst[score]:6.2f}% of {worst[count]:<{width},} {worst['name']}")
+    if "false_alarms" in (details := evaluation.details):
+        sizes = (name for name in metrics if name.startswith("val_ap_") and "/" not in name)
+        by_size = (f"{name.removeprefix('val_ap_')} {metrics[name]:.2f}%" for name in sizes)
+        lines.append(f"AP by size: {'  '.join(by_size)}")
+        lines.append(_MISTAKES.format(**details))
     probed = (name for name in metrics if name.startswith(("val_knn_", "val_linear_", "fewshot_")))
     lines += [f"{name.removeprefix('val_')} {metrics[name]:.2f}%" for name in probed]
     if undecodable := metrics.get("val_undecodable"):

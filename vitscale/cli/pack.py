@@ -20,6 +20,8 @@ _DATA_SETTINGS = (
     "ignore_index",
     "mask_format",
     "masks_drawn_on",
+    "boxes_drawn_on",
+    "wrong_sizes",
     "check_manifest",
 )
 
@@ -40,6 +42,7 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("--list", metavar="FILE", help="Take only the images that this list or table names.")
     add("--white_level", type=positive, metavar="VALUE", help="Write 8-bit PNGs with this white.")
     add("--unlabelled", action="store_true", help="Pack the images alone.")
+    parser.add_only()
     add("--skip_unreadable", action="store_true", help="Decode all, and leave out those that fail.")
     add("--samples_per_shard", type=positive, default=2000, metavar="N", help="Default: 2000.")
     add("--seed", type=int, default=0, help="Seed of the shuffle. Default: 0.")
@@ -58,8 +61,9 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     for folder, manifest in packed.items():
         images, shards = sum(manifest.shards.values()), len(manifest.shards)
         packed_what = _counted(images, "image", "images")
-        if manifest.masks:
-            packed_what += f" with masks of {_counted(len(manifest.masks.ids), 'class', 'classes')}"
+        if stores := manifest.packed.items():
+            kinds = (f"{n} of {_counted(len(each.ids), 'class', 'classes')}" for n, each in stores)
+            packed_what += f" with {' and '.join(kinds)}"
         elif manifest.classes and manifest.task != "regression":
             packed_what += f" of {_counted(len(manifest.classes), 'class', 'classes')}"
         print(f"Packed {packed_what} into {_counted(shards, 'shard', 'shards')} in {folder}")

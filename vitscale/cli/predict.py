@@ -20,10 +20,14 @@ from vitscale.store.json_files import as_json
 from vitscale.training.configuration import source_config
 
 if TYPE_CHECKING:
-    from vitscale.evaluation.predicted_masks import Folders
+    from vitscale.evaluation.image_files import Destinations
     from vitscale.evaluation.predicting import Prediction
 
-_OUTPUT_HELP = "Write a CSV file instead or, for segmentation, a folder with a PNG for each image."
+_OUTPUT_HELP = (
+    "Write a CSV file instead. For segmentation, it may be a folder with a PNG for each image, and "
+    "for detection a .json file of COCO's results."
+)
+_MIN_SCORE_HELP = "A detector's least score. Default: 0.3, but COCO's results get every box."
 
 
 def run(parser: Parser, args: Sequence[str]) -> None:
@@ -33,13 +37,15 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     add("--top", type=positive, default=5, metavar="K", help="Classes to show. Default: 5.")
     add("--json", action="store_true", help="Print a JSON line for each image.")
     add("--output", "--csv", type=Path, metavar="PATH", help=_OUTPUT_HELP)
-    add("--overlays", type=Path, metavar="DIR", help="Draw each mask over its image, as a JPEG.")
+    add("--overlays", type=Path, metavar="DIR", help="Draw masks or boxes over each image.")
+    add("--min_score", type=float, metavar="SCORE", help=_MIN_SCORE_HELP)
     parser.add_overwrite()
     flags = parser.parse(args)
-    overwrite, overlays = flags.pop("overwrite"), flags.pop("overlays")
+    overwrite, overlays, min_score = map(flags.pop, ("overwrite", "overlays", "min_score"))
     paths, top, wants_json, output = (flags.pop(n) for n in ("images", "top", "json", "output"))
 
     from vitscale.evaluation.inference import launched_world
+    from vitscale.evaluation.predicted_boxes import gives_boxes
     from vitscale.evaluation.predicting import predict, prediction_rows
 
     failures, out = [], sys.stdout
@@ -57,13 +63,14 @@ def run(parser: Parser, args: Sequence[str]) -> None:
             stack.enter_context(cleaning_up_on_term())
         if table:
             sinks.append(stack.enter_context(prediction_rows(table, config, source, top)))
-        predictions = predict(config, source, paths, top, world, folders)
+        predictions = predict(config, source, paths, top, world, folders, min_score)
         for prediction in stack.enter_context(closing(predictions)):
             if prediction.error:
                 failures.append(f"Can't decode {prediction.path}: {prediction.error}.")
             for sink in sinks:
                 sink(prediction)
-    for kind, folder in zip(("masks", "overlays"), folders or (), strict=False):
+    kinds = "results" if gives_boxes(config.model) else "masks", "overlays"
+    for kind, folder in zip(kinds, folders or (), strict=False):
         if folder:
             print(f"Wrote the {kind} to {folder}.", file=sys.stderr)
     if failures:
@@ -72,27 +79,38 @@ def run(parser: Parser, args: Sequence[str]) -> None:
 
 def _table_and_folders(
     config: Config, output: Path | None, overlays: Path | None, overwrite: bool
-) -> tuple[Path | None, "Folders | None"]:
-    """Return the CSV file to write, and the folders for masks and overlays."""
+) -> tuple[Path | None, "Destinations | None"]:
+    """Return the CSV file to write, and where masks, results and overlays go."""
     from vitscale.data.io.images import has_image_suffix
-    from vitscale.evaluation.predicted_masks import Folders, gives_masks
+    from vitscale.evaluation.image_files import Destinations
+    from vitscale.evaluation.predicted_boxes import gives_boxes
+    from vitscale.evaluation.predicted_masks import gives_masks
 
-    if not gives_masks(config.model):
+    if not ((detects := gives_boxes(config.model)) or gives_masks(config.model)):
         if overlays:
-            raise UserError(f"--overlays needs a segmentation model, which {config.init} is not.")
+            raise UserError(
+                f"--overlays needs a segmentation model or a detector, not {config.init}."
+            )
         return output, None
     table, folder = (output, None) if output and output.suffix.lower() == ".csv" else (None, output)
+    if detects and folder and folder.suffix.lower() != ".json":
+        raise UserError("Give --output a .json file for COCO's results, or a .csv file.")
     if picture := next((p for p in (folder, overlays) if p and has_image_suffix(p.name)), None):
         raise UserError(f"{picture} is an image's name. Give a folder, which gets a file for each.")
-    masks, overlays = (path and new_folder(path, overwrite) for path in (folder, overlays))
+    masks = folder and (folder.resolve() if detects else new_folder(folder, overwrite))
+    overlays = overlays and new_folder(overlays, overwrite)
     if masks and overlays and (masks.is_relative_to(overlays) or overlays.is_relative_to(masks)):
-        raise UserError("Give --output and --overlays two folders, neither inside the other.")
-    return table, Folders(masks, overlays, overwrite) if masks or overlays else None
+        raise UserError("Give --output and --overlays two places, neither inside the other.")
+    return table, Destinations(masks, overlays, overwrite) if masks or overlays else None
 
 
 def _show(wants_json: bool, show: Callable[[str], None], prediction: "Prediction") -> None:
     if wants_json:
-        show(as_json(asdict(replace(prediction, mask=None), dict_factory=_without_none)))
+        row = asdict(replace(prediction, mask=None), dict_factory=_without_none)
+        show(as_json({n: value for n, value in row.items() if n != "top" or "boxes" not in row}))
+    elif prediction.boxes is not None:
+        boxes = (f"{b.label} {b.score:.1%} at {list(map(round, b.box))}" for b in prediction.boxes)
+        show(f"{prediction.path}: {'; '.join(boxes) or 'nothing'}")
     elif prediction.result is not None:
         show(f"{prediction.path}: {as_json(prediction.result)}")
     elif prediction.top:

@@ -124,6 +124,11 @@ class SegmentationHeadSettings(Section):
     """Each class's colour in the masks and overlays, such as ff8000. Unset: from the masks."""
 
 
+class DetectionHeadSettings(Section):
+    class_ids: Annotated[tuple[Annotated[int, Field(ge=0, le=2**53)], ...], Words] = ()
+    """Each class's category id, which predictions carry. Unset: from the annotations."""
+
+
 class SetrSettings(SegmentationHeadSettings):
     head_width: Annotated[int, Field(ge=2, le=4096)] = 256
     """The channels of the head's convolutions."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from vitscale.config.built_in import BUILT_IN
 from vitscale.config.duration import to_steps
 from vitscale.config.loading import dotted_settings
-from vitscale.config.run import MASK_SETTINGS, WINDOW_SETTINGS, Config, TrainConfig
+from vitscale.config.run import BOX_SETTINGS, MASK_SETTINGS, WINDOW_SETTINGS, Config, TrainConfig
 from vitscale.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -125,6 +125,8 @@ def _idle_settings(config: Config) -> Iterator[_Idle]:
     if not config.model.head:
         for name in *MASK_SETTINGS, *WINDOW_SETTINGS:
             yield _Idle(name, "model.head", "a segmentation head as model.head")
+        for name in BOX_SETTINGS:
+            yield _Idle(name, "model.head", "a detection head as model.head")
     if not (config.model.head or augment.scale_jitter):
         yield _Idle("data.short_side", "model.head", "a segmentation head as model.head")
     if not config.fewshot.every:

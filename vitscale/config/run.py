@@ -80,9 +80,9 @@ class DataConfig(OpenSection):
     val: Shards = ()
     """The validation data: a folder of images, or shards, as for data.train."""
     labels: Address | None = None
-    """A table of labels (CSV, text, JSON Lines, Parquet), a folder of masks, or COCO's JSON."""
+    """A table of labels (CSV, text, JSONL, Parquet), COCO's JSON, or masks or boxes."""
     val_labels: Address | None = None
-    """A table or masks for the validation data alone. Unset: data.labels."""
+    """A table, masks or boxes for the validation data alone. Unset: data.labels."""
     task: Task | None = None
     """Whether an image has one class, any number, or values. Unset: what the labels show."""
     train_list: Address | None = None
@@ -98,13 +98,17 @@ class DataConfig(OpenSection):
     image_field: str | None = None
     """The image's suffix, such as jpg or left.png, if a sample has several. Unset: any."""
     classes: Address | None = None
-    """A file of class names, one a line or JSON, or for masks a table. Unset: from the data."""
+    """A file of class names: one a line, JSON, a table, or YOLO's YAML. Unset: from the data."""
     ignore_index: Annotated[tuple[int | Literal["unlisted"], ...], Words] = (255,)
     """The values of unlabelled pixels in masks, or none. unlisted: all that are of no class."""
     mask_format: Literal["auto", "ids", "colours", "binary", "cityscapes", "ade20k"] = "auto"
     """What tells a pixel's class in the masks, or the public set whose ids they have."""
     masks_drawn_on: Literal["auto", "stored", "upright"] = "auto"
     """Whether masks were drawn before or after their images' EXIF turn. auto: as sizes show."""
+    boxes_drawn_on: Literal["auto", "stored", "upright"] = "auto"
+    """Whether boxes were drawn before or after their images' EXIF turn. auto: as sizes show."""
+    wrong_sizes: Literal["refuse", "rescale", "ignore"] = "refuse"
+    """What to do if an image hasn't the size that is stated with its boxes."""
     weights: Annotated[tuple[PositiveFloat, ...], Words] = ()
     """Mix datasets: the share of every epoch that each entry of data.train gets."""
     balance: Probability = 0.0
@@ -149,8 +153,8 @@ class DataConfig(OpenSection):
     """The resizing filter, always antialiased."""
     center_crop: Fraction = 0.875
     """Fraction of the image's short side that evaluation keeps."""
-    resize: Literal["crop", "squash"] = "crop"
-    """Whether evaluation keeps the image's aspect and crops, or squashes it to the input's."""
+    resize: Literal["crop", "squash", "pad"] = "crop"
+    """Whether evaluation crops an image to the input's aspect, squashes it, or pads it."""
     short_side: ShortSide | None = None
     """Segment images at this short side, or unresized: native. Unset: at the input's."""
 
@@ -392,6 +396,7 @@ class EvalConfig(Section):
 
 
 MASK_SETTINGS = "data.ignore_index", "data.mask_format", "data.masks_drawn_on"
+BOX_SETTINGS = "data.boxes_drawn_on", "data.wrong_sizes"
 WINDOW_SETTINGS = "eval.stride", "eval.scales", "eval.flip"  # They decide what masks are predicted.
 
 

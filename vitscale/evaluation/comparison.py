@@ -13,7 +13,15 @@ from vitscale.store.metrics_file import is_loss, read_metrics
 from vitscale.store.run_folder import RunFolder, RunInfo
 
 _MEASURES = re.compile(r"(val|ema)_(?!(samples|undecodable)(/|$)).+|fewshot_\d+")
-_USUAL = "val_top1", "val_map", "val_miou", "val_mean_error", "val_knn_top1", "val_linear_top1"
+_USUAL = (
+    "val_top1",
+    "val_map",
+    "val_miou",
+    "val_ap",
+    "val_mean_error",
+    "val_knn_top1",
+    "val_linear_top1",
+)
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,12 +10,12 @@ from PIL import Image
 
 from vitscale.config import Config, ModelConfig
 from vitscale.config.plugins import find
-from vitscale.data.io.images import decode, has_image_suffix
+from vitscale.data.io.images import decode
 from vitscale.data.labels.overlays import overlay, palette
-from vitscale.data.problems import printable
 from vitscale.data.sample import Batch
 from vitscale.data.sets.dataset import Dataset
 from vitscale.errors import UserError
+from vitscale.evaluation.image_files import Destinations, NameOf, file_in, refuse_equal_names
 from vitscale.evaluation.windows import SlidingWindows
 from vitscale.model import Network
 from vitscale.model.heads.segmentation import SegmentationHead
@@ -71,25 +70,17 @@ def _in_parts(mask: np.ndarray) -> list[np.ndarray]:
 
 # The files.
 
-NameOf = Callable[[Dataset, int], str]
-
-
-class Folders(NamedTuple):
-    masks: Path | None
-    overlays: Path | None
-    overwrite: bool = False
-
 
 @contextmanager
 def saving(
-    sets: Sequence[Dataset], name_of: NameOf, model: ModelConfig, folders: Folders | None
+    sets: Sequence[Dataset], name_of: NameOf, model: ModelConfig, folders: Destinations | None
 ) -> Iterator[Callable[[Dataset, int, np.ndarray], None]]:
     """Yield a function that saves a sample's classes as files. The folders appear once whole."""
     if folders is None:
         yield lambda *_: None
         return
     masks, overlays, overwrite = folders
-    _refuse_equal_names(sets, name_of)
+    refuse_equal_names(sets, name_of, "png")
     given_colours = model.plugin_settings.get("class_colours", ())
     colours = palette(model.classes, given_colours)
 
@@ -107,9 +98,7 @@ def saving(
             "jpg": lambda: overlay(decode(samples.read(sample)), classes, colours),
         }
         for suffix, folder in drafts.items():
-            path = folder / f"{_stem(name_of(samples, sample), sample)}.{suffix}"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            pictures[suffix]().save(path)
+            pictures[suffix]().save(file_in(folder, name_of(samples, sample), sample, suffix))
 
     try:
         with ExitStack() as stack:
@@ -118,25 +107,3 @@ def saving(
             yield save
     except OSError as error:
         raise UserError(f"Can't write the masks to {masks or overlays}: {error}") from error
-
-
-def _stem(name: str, sample: int) -> str:
-    """Drop an image's suffix, and any part of its name that would lead out of the folder."""
-    path = PurePosixPath(name)
-    parts = [part for part in path.parts if part not in ("/", "//", "..")] or [str(sample)]
-    name = "/".join(parts)
-    return name.rpartition(".")[0] if has_image_suffix(name) else name
-
-
-def _refuse_equal_names(sets: Sequence[Dataset], name_of: NameOf) -> None:
-    seen: dict[str, str] = {}
-    for samples in sets:
-        for sample in range(len(samples)):
-            name = _stem(name_of(samples, sample), sample)
-            where = f"{printable(samples.key(sample))} in {samples.file_of(sample)}"
-            if name in seen:
-                raise UserError(
-                    f"{seen[name]} and {where} would both be saved as {printable(name)}.png. "
-                    "Rename one, or predict them into separate folders."
-                )
-            seen[name] = where

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -31,8 +31,12 @@ from vitscale.data.sources.discovery import is_parquet_name, is_shard_name
 from vitscale.data.sources.folders import ImageFolders, holds_loose_images
 from vitscale.data.sources.spec import SetSpec
 from vitscale.errors import UserError
+from vitscale.evaluation import predicted_boxes as boxes
 from vitscale.evaluation import predicted_masks as masks
+from vitscale.evaluation.found_boxes import found_in
+from vitscale.evaluation.image_files import Destinations
 from vitscale.evaluation.inference import device_of, in_order
+from vitscale.evaluation.predicted_boxes import PredictedBox
 from vitscale.model.heads.base import Head
 from vitscale.store.atomic import staged
 from vitscale.weights.loading import build_model
@@ -60,6 +64,7 @@ class Prediction:
     # A head may give this in place of `top`. In segmentation it is the classes' shares.
     result: Any = None
     mask: np.ndarray | None = None  # In segmentation, these are the class ids (height, width).
+    boxes: list[PredictedBox] | None = None  # A detector gives these, the highest score first.
 
 
 def predict(
@@ -68,10 +73,16 @@ def predict(
     inputs: Sequence[str | Image.Image],
     top: int,
     world: "World | None" = None,
-    folders: masks.Folders | None = None,
+    destinations: Destinations | None = None,
+    min_score: float | None = None,
 ) -> Generator[Prediction, None, None]:
     """Yield each image's prediction, computed in fp32. With a `world`, rank 0 gets them all."""
     source.require_head()
+    segments, detects = masks.gives_masks(config.model), boxes.gives_boxes(config.model)
+    if min_score is not None and not (detects and 0 <= min_score <= 1):
+        raise UserError("min_score needs a detector, and a value from 0 to 1.")
+    least, given = boxes.MIN_SCORE if min_score is None else min_score, config
+    config = boxes.for_detecting(config) if detects else config
     sets = list(_open(inputs, config.data))
     refuse([p for samples in sets for p in unfit_images(samples, may_be_undecodable=True)])
     model, names = build_model(source, config.model).to(device_of(world)), source.card.labels
@@ -82,9 +93,12 @@ def predict(
         outputs = model(batch.images)
         tensors = (each for each in tree_leaves(outputs) if isinstance(each, Tensor))
         are_finite = torch.stack([t.reshape(len(t), -1).isfinite().all(dim=1) for t in tensors])
+        results: list[Any]
         if gives_logits(config.model):
             classes, values = (each.tolist() for each in ranking(outputs, config.model, top))
             results = [list(map(guess, *row)) for row in zip(classes, values, strict=True)]
+        elif detects:
+            results = found_in(outputs, batch.geometries, config.model.classes)
         else:
             geometries = cast(Sequence[Geometry], batch.geometries)  # Evaluation knows them all.
             results = cast(Head, model.head).predict(outputs, geometries)
@@ -95,10 +109,14 @@ def predict(
             return Guess(index, names[index], probability=None, value=value)
         return Guess(index, names[index], probability=value)
 
-    segments = masks.gives_masks(config.model)
-    with masks.saving(sets, _file_name, config.model, folders) as save:
+    saving: Any = (
+        boxes.saving(sets, _file_name, given, names, destinations, min_score)
+        if detects
+        else masks.saving(sets, _file_name, config.model, destinations)
+    )
+    with saving as save:
         for samples in sets:
-            is_labelled = has_labels(samples)
+            is_labelled = not detects and has_labels(samples)
             run, views_of = (
                 (masks.segmenter(model, config), None) if segments else (compute, single_view)
             )
@@ -120,6 +138,10 @@ def predict(
                         yield replace(
                             known, result=fractions, mask=masks.class_ids(result, config.model)
                         )
+                    elif detects:
+                        save(samples, sample, result)
+                        rows = boxes.as_rows(result.above(least), names, config.model)
+                        yield replace(known, boxes=rows)
                     elif gives_logits(config.model):
                         yield replace(known, top=result)
                     else:
@@ -223,6 +245,8 @@ def prediction_rows(
         guesses = guess_cells(names, classes, values, is_regression)
         if item.result is not None:
             guesses = [json.dumps(item.result)]
+        elif item.boxes is not None:
+            guesses = [json.dumps(list(map(asdict, item.boxes)))]
         return [item.path, item.shard or "", item.label or "", *guesses]
 
     with csv_rows(path, titles) as write:

@@ -12,8 +12,9 @@ import torch
 from vitscale.config import AugmentConfig, Config, DataConfig, ObjectiveConfig
 from vitscale.config.plugins import complete, objective_class
 from vitscale.data.problems import log_remarks, refuse
+from vitscale.data.sets.box_classes import seeing_whole_images
 from vitscale.data.sets.dataset import Dataset
-from vitscale.data.sets.mask_matching import legend_of, match_masks
+from vitscale.data.sets.field_classes import match_field
 from vitscale.data.sets.matching import match_to_model
 from vitscale.data.sets.opening import Fields, open_data, open_evaluation_data, open_named_sets
 from vitscale.data.sets.vetting import too_many_undecodable, unfit_images, vet
@@ -22,6 +23,7 @@ from vitscale.errors import UserError
 from vitscale.evaluation.evaluators import open_probes, open_set_evaluators
 from vitscale.evaluation.evaluators.base import Evaluation, Evaluator, Runner, SetEvaluator, WriteUp
 from vitscale.evaluation.inference import inference, open_loaders
+from vitscale.evaluation.predicted_boxes import gives_boxes
 from vitscale.objectives import Objective
 from vitscale.objectives.spec import fitted_to_objective, spec_of
 from vitscale.weights.loading import build_model
@@ -43,7 +45,7 @@ def score(
     else:
         samples = open_evaluation_data(config.data, fields)
     if samples.store:
-        samples = match_masks(samples, legend_of(config.model, names), reads_table=True)
+        samples = match_field(samples, config.model, names)
         names = samples.class_names
     config = fitted_to_objective(config)
     is_named = source.card.class_names or samples.class_names
@@ -55,7 +57,8 @@ def score(
     main.keeps_predictions = main.writes_up
     if (predictions or report) and not main.writes_up:
         raise UserError(
-            f"--predictions and --report are for labels and masks, not for {type(main).__name__}."
+            f"--predictions and --report are for labels, masks and boxes, not for "
+            f"{type(main).__name__}."
         )
 
     world.on_first(lambda: refuse([p for each in sets.values() for p in unfit_images(each)]))
@@ -68,6 +71,7 @@ def score(
 def _for_scoring(config: Config) -> Config:
     """Drop a recipe's augmentation. A classifier is scored as one, whatever has trained it."""
     update: dict[str, Any] = {"augment": AugmentConfig()}
+    config = seeing_whole_images(config) if gives_boxes(config.model) else config
     is_classifier = not (config.model.head or config.model.pixel_head)
     if is_classifier and config.objective.name != ObjectiveConfig().name:
         return complete(config.model_copy(update=update | {"objective": ObjectiveConfig()}))

@@ -104,6 +104,8 @@ ADDED_AFTER: dict[str, Content] = {
         "data.ignore_index": [255],
         "data.mask_format": "auto",
         "data.masks_drawn_on": "auto",
+        "data.boxes_drawn_on": "auto",
+        "data.wrong_sizes": "refuse",
         "augment.scale_jitter": None,
         "augment.max_class_share": 1.0,
         "train.fused_kernels": True,

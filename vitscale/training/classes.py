@@ -5,7 +5,7 @@ import logging
 from vitscale.config import Config
 from vitscale.data.labels.legends import Legend
 from vitscale.data.sets.dataset import Dataset
-from vitscale.data.sets.mask_classes import with_mask_classes
+from vitscale.data.sets.field_classes import with_field_classes
 from vitscale.data.sets.matching import match_to_model, with_classes
 from vitscale.errors import UserError, first_line
 from vitscale.objectives.spec import FixedClasses, fitted_to_objective, spec_of
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 def settle_classes(
     config: Config, train: Dataset, val: Dataset | None, origin: ModelCard | None = None
 ) -> tuple[Config, Dataset, Dataset | None]:
-    """Fill in the model's classes: from the labels or masks that the objective needs, or from it.
+    """Fill in the model's classes: from the labels or field that the objective needs, or from it.
 
     `origin` describes the weights that the run starts from.
     """
@@ -27,8 +27,8 @@ def settle_classes(
     if train.store:
         earlier = Legend.of_model(origin.model, origin.class_names) if origin else None
         were_stated = bool(config.model.num_classes or config.data.classes)
-        config, train, val = with_mask_classes(config, train, val, earlier)
-        if origin and not were_stated:
+        config, train, val = with_field_classes(config, train, val, earlier)
+        if origin and train.mask_scan and not were_stated:
             _refuse_once_ignored(Legend.of_model(config.model).ids, origin)
     elif needs.needs_labels:
         if fixed := needs.classes:

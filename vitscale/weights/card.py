@@ -32,7 +32,7 @@ class Preprocessing(BaseModel):
     std: tuple[Spread, Spread, Spread]
     interpolation: Literal["bilinear", "bicubic"]
     center_crop: Annotated[float, Field(gt=0, le=1)]
-    resize: Literal["crop", "squash"] = "crop"
+    resize: Literal["crop", "squash", "pad"] = "crop"
     short_side: ShortSide | None = None
 
 

@@ -51,6 +51,11 @@ def export(
             f"{library} has no head like {card.model.head}. Add --headless for the backbone alone, "
             "or use the whole model through vitscale.load_model."
         )
+    if card.preprocessing.resize == "pad" and not target.holds_any_head:
+        raise UserError(
+            f"{library}'s preprocessing can't pad as data.resize pad does. Choose what it does "
+            "instead, as --data.resize crop or squash."
+        )
     if card.model.pre_logits and not target.holds_pre_logits(card.model):
         raise UserError(
             f"{library}'s classifier has no pre-logits layer (model.pre_logits), but this one has. "
@@ -86,6 +91,8 @@ def _exported_card(
     source: Source, config: Config, target: WeightFormat, headless: bool
 ) -> ModelCard:
     old = source.card
+    if headless and old.model.head and config.data.resize == "pad":  # Only the detector padded.
+        config = config.with_data(resize="crop")
     card = describe_model(config, None if headless else old.class_names, old)
     training = old.training
     now, before = ((c.preprocessing, c.model.grid, c.model.attention_in_words) for c in (card, old))

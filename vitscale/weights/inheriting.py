@@ -46,6 +46,8 @@ def inherit(
     model = source.model_fields
     defaults = {f"model.{field}": model[field] for field in (*_INPUT_FIELDS, *POOLING, *PATTERN)}
     defaults |= {f"data.{field}": value for field, value in card.preprocessing}
+    if trains and card.model.head and card.preprocessing.resize == "pad":
+        del defaults["data.resize"]  # A detector pads, and one that starts from it will again.
     named_normalisation = NORMALISATIONS.get(
         str(last_values(layers, "finetune").get("normalisation"))
     )

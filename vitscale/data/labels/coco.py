@@ -1,6 +1,10 @@
 """Reading a file of annotations in COCO's JSON format: its categories, images and objects."""
 
+import gc
 import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from vitscale.config.model import Size
@@ -9,6 +13,9 @@ from vitscale.data.io.text import composed
 from vitscale.errors import UserError
 
 _LONGEST_NAME = 1024
+_OUTLINE = re.compile(rb'"segmentation"\s*:\s*(?:\{\s*"|[\[\s]+[-\d])')
+_BOX = re.compile(rb'"bbox"\s*:\s*\[\s*[-\d"]')
+_POLYGONS = re.compile(rb'"segmentation"\s*:\s*\[[^"}]*\]')
 
 
 class Category(NamedTuple):
@@ -21,22 +28,47 @@ class AnnotatedImage(NamedTuple):
     file_name: str
     size: Size | None  # It is (height, width), if the file gives it.
     objects: list[dict[str, Any]]  # Each is as it is written, and has a known category_id.
+    id: int | str
 
 
 class Coco(NamedTuple):
     categories: list[Category]  # They are sorted by id.
     images: list[AnnotatedImage]
 
+    def without_headings(self) -> list[Category]:
+        """Return the categories. Roboflow lists the project itself as category 0, above them."""
+        parents = {category.parent for category in self.categories if category.id}
+        is_used = any(each["category_id"] == 0 for image in self.images for each in image.objects)
+        return [c for c in self.categories if c.id or is_used or c.name not in parents]
 
-def has_outlines(path: StoragePath) -> bool:
-    """Return whether this looks like a COCO file whose objects have polygons or RLE."""
+
+def annotation_kinds(path: StoragePath) -> list[str]:
+    """Return "masks" if this is a COCO file with polygons or RLE, and "boxes" if it has those."""
     content = path.content() if path.name.lower().endswith(".json") else b""
-    return all(key in content for key in (b'"annotations"', b'"category_id"', b'"segmentation"'))
+    if not (b'"annotations"' in content and b'"category_id"' in content):
+        return []
+    has_boxes = bool(_BOX.search(content))
+    has_masks = bool(_OUTLINE.search(content)) if has_boxes else b'"segmentation"' in content
+    return ["masks"] * has_masks + ["boxes"] * has_boxes
 
 
-def read_coco(path: StoragePath) -> Coco:
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Pause the garbage collector, which would walk millions of new objects again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def read_coco(path: StoragePath, with_outlines: bool = True) -> Coco:
     """Read the file, and give each image its objects. Raise if its ids contradict each other."""
     content = path.content()
+    if not with_outlines:  # Polygons are most of a file, and slow to parse.
+        content = _POLYGONS.sub(b'"segmentation":0', content)
     try:
         # These files can be huge, so they skip parse_json's walk through every value.
         return _joined(json.loads(content))
@@ -61,7 +93,7 @@ def _joined(content: Any) -> Coco:
     for name, by_id in ("categories", categories), ("images", images):
         if len(by_id) < len(content[name]):
             raise ValueError(f"two of its {name} have the same id")
-    for each in content["annotations"]:
+    for each in content.get("annotations", ()):  # A test split has none.
         if "segments_info" in each:
             raise ValueError("it is panoptic, and only instances and stuff are read")
         each["category_id"] = int(each["category_id"])
@@ -79,4 +111,4 @@ def _image(entry: dict[str, Any]) -> AnnotatedImage:
         raise ValueError(f"an image's name is over the limit of {_LONGEST_NAME:,} characters")
     height, width = (int(entry.get(side) or 0) for side in ("height", "width"))
     size = (height, width) if min(height, width) > 0 else None
-    return AnnotatedImage(name.replace("\\", "/"), size, [])
+    return AnnotatedImage(name.replace("\\", "/"), size, [], entry["id"])

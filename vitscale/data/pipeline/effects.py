@@ -14,7 +14,8 @@ from torch import Tensor
 
 from vitscale.config import AugmentConfig, DataConfig
 from vitscale.config.model import Size
-from vitscale.data.pipeline.photometric import Draws, Operation, fill_colour, turn_hue
+from vitscale.data.pipeline.photometric import Draws, Operation, turn_hue
+from vitscale.data.pipeline.transforms import fill_colour
 
 # RandAugment's other operations cost a worker little, or need a histogram.
 _WARPS = ("Rotate", "ShearX", "ShearY", "TranslateXRel", "TranslateYRel")

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from vitscale.config import AugmentConfig, DataConfig
 from vitscale.config.model import Size
-from vitscale.data.pipeline.transforms import random_box
+from vitscale.data.pipeline.transforms import fill_colour, random_box
 from vitscale.data.sample import Box
 
 Enhancer = Literal["Brightness", "Contrast", "Color"]
@@ -123,11 +123,6 @@ class Photometric:
                 auto_augment.random = random
 
         return seeded
-
-
-def fill_colour(data: DataConfig) -> tuple[int, ...]:
-    """Return the colour for the areas that a rotation, a shear or a shift uncovers."""
-    return tuple(min(255, round(255 * mean)) for mean in data.mean)
 
 
 def apply_draws(pixels: np.ndarray, draws: Draws) -> np.ndarray:

@@ -52,11 +52,21 @@ def covering(width: int, height: int, size: Size) -> Geometry:
 def centre_crop(width: int, height: int, size: Size, data: DataConfig) -> Geometry:
     """Return evaluation's geometry, which gives exactly timm's pixels."""
     larger = int(size[0] / data.center_crop), int(size[1] / data.center_crop)
+    if data.resize == "pad":
+        return _fitted(width, height, size, data.center_crop)
     geometry = covering(width, height, larger)
     if data.resize == "squash":
         geometry = geometry._replace(box=(0, 0, width, height), resized=larger)
     top, left = (round((geometry.resized[axis] - size[axis]) / 2) for axis in (0, 1))
     return geometry._replace(offset=(top, left), size=size)
+
+
+def _fitted(width: int, height: int, size: Size, kept: float) -> Geometry:
+    """Fit the image's centre into `size`, at the top left. `kept` is its fraction of each side."""
+    w, h = max(1, round(kept * width)), max(1, round(kept * height))
+    left, top, zoom = (width - w) // 2, (height - h) // 2, min(size[0] / h, size[1] / w)
+    whole, resized = (height, width), (max(1, round(h * zoom)), max(1, round(w * zoom)))
+    return Geometry(whole, whole, (left, top, left + w, top + h), resized, (0, 0), size)
 
 
 def resize_with_pillow(image: Image.Image, geometry: Geometry, interpolation: str) -> np.ndarray:
@@ -76,7 +86,8 @@ def evaluation_view(
     image: Image.Image, size: Size, data: DataConfig
 ) -> tuple[np.ndarray, Geometry]:
     geometry = centre_crop(*image.size, size, data)
-    return window(resize_with_pillow(image, geometry, data.interpolation), geometry), geometry
+    pixels = window(resize_with_pillow(image, geometry, data.interpolation), geometry)
+    return pad(pixels, size, fill_colour(data)), geometry
 
 
 def zoomed_size(width: int, height: int, size: Size, data: DataConfig, scale: float) -> Size:
@@ -86,8 +97,14 @@ def zoomed_size(width: int, height: int, size: Size, data: DataConfig, scale: fl
         zoom = min(side / min(width, height), _MOST_SHORT_SIDES * side / max(width, height))
     elif side is None:
         by_axis = size[0] / height, size[1] / width
-        zoom = min(max(by_axis), _MOST_SHORT_SIDES * min(by_axis))
+        most = 1 if data.resize == "pad" else _MOST_SHORT_SIDES  # Padding fits the whole image in.
+        zoom = min(max(by_axis), most * min(by_axis))
     return max(1, int(height * zoom * scale + 0.5)), max(1, int(width * zoom * scale + 0.5))
+
+
+def fill_colour(data: DataConfig) -> tuple[int, ...]:
+    """Return the colour for padding, and for what a rotation, a shear or a shift uncovers."""
+    return tuple(min(255, round(255 * mean)) for mean in data.mean)
 
 
 def pad(pixels: np.ndarray, size: Size, colour: tuple[int, ...]) -> np.ndarray:

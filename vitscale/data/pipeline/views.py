@@ -14,10 +14,11 @@ from vitscale.config import AugmentConfig, Config, DataConfig
 from vitscale.config.model import Size
 from vitscale.config.plugins import find
 from vitscale.data.io.images import Picture, as_picture, decode, decode_boxes
-from vitscale.data.pipeline.photometric import Draws, Photometric, apply_draws, fill_colour
+from vitscale.data.pipeline.photometric import Draws, Photometric, apply_draws
 from vitscale.data.pipeline.transforms import (
     centre_crop,
     covering,
+    fill_colour,
     flip,
     pad,
     random_box,
@@ -135,6 +136,7 @@ class Augmentation:
             if padding:
                 whole = np.pad(whole, ((padding, padding), (padding, padding), (0, 0)), "reflect")
             cut = [window(whole, geometry, padding).copy() for geometry in geometries]
+            cut = [pad(each, self.size, self._fill) for each in cut]
         return list(map(self.finish, cut, geometries, rngs))
 
     def fit(self, box: np.ndarray, geometry: Geometry) -> np.ndarray:

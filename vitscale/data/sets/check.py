@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import starmap
 from pathlib import Path
@@ -13,10 +13,13 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from vitscale.config import Config
 from vitscale.data.io.images import Undecodable, decode, open_image, size_and_orientation
+from vitscale.data.labels.boxes import Boxes
+from vitscale.data.labels.legends import Legend
 from vitscale.data.labels.mask_files import BadMask
 from vitscale.data.labels.masks import Mask
-from vitscale.data.labels.overlays import overlay, palette
+from vitscale.data.labels.overlays import draw_boxes, overlay, palette
 from vitscale.data.problems import Problem, any_fatal
+from vitscale.data.sets.box_classes import BoxReport, describe_boxes, match_box_sets
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.label_checks import odd_classes, too_few, unshuffled_runs
 from vitscale.data.sets.mask_classes import match_mask_sets, too_few_classes
@@ -25,6 +28,7 @@ from vitscale.data.sets.matching import match_sets
 from vitscale.data.sets.opening import data_notes
 from vitscale.data.sets.subsets import training_subset
 from vitscale.data.sets.vetting import too_many_undecodable, vet
+from vitscale.data.sources.box_stores import BoxStore
 from vitscale.errors import UserError
 from vitscale.runtime.parallel import map_with_progress
 from vitscale.store.atomic import staged
@@ -102,6 +106,7 @@ class SetReport:
         default_factory=dict
     )  # It has only the classes that occur.
     masks: MaskReport | None = None
+    boxes: BoxReport | None = None  # With boxes, `class_counts` counts them.
     fields: dict[str, int] = field(default_factory=dict)
     pictures: Pictures | None = None
 
@@ -115,6 +120,7 @@ class Report:
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     with_masks: Dataset | None = None  # This is the training set, once its masks have classes.
+    with_boxes: Dataset | None = None
 
     @property
     def training_would_start(self) -> bool:
@@ -126,7 +132,7 @@ def check(
 ) -> Report:
     problems = train.problems + (val.problems if val is not None else [])
     classes, notes = 0, data_notes(train, val)
-    if train.store and not any_fatal(problems):
+    if train.spec.store == "masks" and train.store and not any_fatal(problems):
         train, val, legend, found = match_mask_sets(train, val, config.model, thorough=decode_all)
         problems, classes = problems + (found or too_few_classes(train)), legend.classes
     elif labelled:
@@ -154,7 +160,34 @@ def check(
         empty = classes - len(train_report.class_counts)
         notes.append(f"{empty:,} of the {classes:,} classes have no sample to train on.")
     task, with_masks = train.task if labelled else None, train if train.mask_scan else None
-    return Report(train_report, val_report, classes, task, problems, notes, with_masks)
+    report = Report(train_report, val_report, classes, task, problems, notes, with_masks)
+    return with_boxes(report, config, train, val) if train.spec.store == "boxes" else report
+
+
+def with_boxes(report: Report, config: Config, train: Dataset, val: Dataset | None) -> Report:
+    """Add what the sets' boxes show, unless a problem with them is known already."""
+    if any_fatal(train.problems + (val.problems if val is not None else [])):
+        return report
+    try:
+        train, val, legend = match_box_sets(train, val, config.model)
+    except UserError as error:
+        return replace(report, problems=[*report.problems, Problem(str(error))])
+
+    def counted(about: SetReport, samples: Dataset) -> SetReport:
+        boxes, class_counts = describe_boxes(samples)
+        return replace(about, boxes=boxes, class_counts=class_counts, labels_from="boxes")
+
+    of_train, notes = counted(report.train, train), report.notes
+    if empty := legend.classes - len(of_train.class_counts):
+        notes = [*notes, f"{empty:,} of the {legend.classes:,} classes have no box to train on."]
+    return replace(
+        report,
+        train=of_train,
+        val=counted(report.val, val) if report.val and val else None,
+        classes=report.classes or legend.classes,
+        notes=notes,
+        with_boxes=train,
+    )
 
 
 def _describe(samples: Dataset, labelled: bool, limit: int | None) -> SetReport:
@@ -184,23 +217,28 @@ def _describe_masks(samples: Dataset) -> MaskReport | None:
 
 _COLUMNS, _ROWS = 8, 6
 _SIDE, _CAPTION, _GAP = 160, 34, 6
-_KEY_HEIGHT, _MOST_KEYED = 20, 256  # Under the images is a key to the colours of masks.
+_KEY_HEIGHT, _MOST_KEYED = 20, 256  # Under the images is a key to the colours of classes.
 
 
-def write_contact_sheet(samples: Dataset, path: Path) -> None:
-    """Draw a fixed choice of samples with their labels or masks, sorted by class."""
+def write_contact_sheet(samples: Dataset, path: Path, boxes: Dataset | None = None) -> None:
+    """Draw a fixed choice of samples with their labels or masks, sorted by class.
+
+    `boxes` are the same samples with their boxes, which are drawn too.
+    """
     chosen = random.Random(0).sample(range(len(samples)), min(len(samples), _COLUMNS * _ROWS))
     chosen.sort(key=lambda sample: (samples.label(sample), sample))
     width, height = _SIDE + _GAP, _SIDE + _CAPTION + _GAP
     rows = -(-len(chosen) // _COLUMNS)
     mask = samples.spec.field_of(Mask) if samples.mask_scan else None
-    keys = _keys(mask) if mask else []
+    keys = _keys(mask.legend, palette(mask.classes, mask.legend.colours)) if mask else []
+    if boxes and (kind := boxes.spec.field_of(Boxes)):
+        keys += _keys(kind.legend, palette(kind.legend.classes), is_filled=False)
     bottom = _GAP + rows * height
     size = _GAP + _COLUMNS * width, bottom + -(-len(keys) // _COLUMNS) * _KEY_HEIGHT
     sheet = Image.new("RGB", size, "white")
     for index, sample in enumerate(chosen):
         row, column = divmod(index, _COLUMNS)
-        sheet.paste(_cell(samples, sample), (_GAP + column * width, _GAP + row * height))
+        sheet.paste(_cell(samples, sample, boxes), (_GAP + column * width, _GAP + row * height))
     for number, key in enumerate(keys):
         row, column = divmod(number, _COLUMNS)
         sheet.paste(key, (_GAP + column * width, bottom + row * _KEY_HEIGHT))
@@ -211,13 +249,16 @@ def write_contact_sheet(samples: Dataset, path: Path) -> None:
         raise UserError(f"Can't write the contact sheet {path}: {error}") from error
 
 
-def _cell(samples: Dataset, sample: int) -> Image.Image:
+def _cell(samples: Dataset, sample: int, boxes: Dataset | None) -> Image.Image:
     cell = Image.new("RGB", (_SIDE, _SIDE + _CAPTION), "white")
     pen = ImageDraw.Draw(cell)
     try:
         picture = decode(samples.read(sample))
         size = [max(1, _SIDE * side // max(picture.size)) for side in picture.size]
         small = _with_mask(picture.resize(size), samples, sample)
+        if boxes and isinstance(boxes.store, BoxStore):
+            found, colours = boxes.store.of(sample), palette(len(boxes.class_names or ()))
+            small = draw_boxes(small, found.at_size(small.size[::-1]), colours[found.classes])
         cell.paste(ImageOps.pad(small, (_SIDE, _SIDE), color="lightgrey"))
     except Undecodable:
         pen.text((_GAP, _SIDE // 2), "can't be decoded", "red")
@@ -238,12 +279,12 @@ def _with_mask(picture: Image.Image, samples: Dataset, sample: int) -> Image.Ima
     return overlay(picture, np.asarray(upright), palette(mask.classes, mask.legend.colours))
 
 
-def _keys(mask: Mask) -> list[Image.Image]:
+def _keys(legend: Legend, colours: np.ndarray, is_filled: bool = True) -> list[Image.Image]:
     """Draw each class's colour beside its id and name."""
-    legend, keys = mask.legend, []
-    for number, colour in enumerate(palette(mask.classes, legend.colours)[:_MOST_KEYED].tolist()):
+    keys = []
+    for number, colour in enumerate(colours[:_MOST_KEYED].tolist()):
         keys.append(Image.new("RGB", (_SIDE, _KEY_HEIGHT), "white"))
         pen, name = ImageDraw.Draw(keys[-1]), legend.names[number] if legend.names else ""
-        pen.rectangle((0, 2, 14, 16), tuple(colour))
+        pen.rectangle((0, 2, 14, 16), tuple(colour) if is_filled else None, tuple(colour), 2)
         pen.text((20, 2), f"{legend.ids[number]} {name}"[:40], "black", ImageFont.load_default(12))
     return keys

@@ -11,8 +11,8 @@ from vitscale.config.run import by_name
 from vitscale.data.problems import log_remarks, refuse
 from vitscale.data.sample import Field
 from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sets.field_classes import match_field
 from vitscale.data.sets.label_checks import unshuffled_runs
-from vitscale.data.sets.mask_matching import legend_of, match_masks
 from vitscale.data.sets.matching import match_to_model
 from vitscale.data.sets.mixture import mix, sources_of
 from vitscale.data.sources.base import TO_SEGMENT, DataSource
@@ -50,12 +50,11 @@ def _open_source(spec: SetSpec) -> DataSource:
     return kind(spec) if name in BUILT_IN["data.source"] else kind(spec.paths, spec.data, spec.role)
 
 
-def has_only_masks(samples: Dataset) -> bool:
-    """Return whether a set that was opened for its labels has packed masks in their place."""
-    has_masks = any(
-        isinstance(each, Shards) and "masks" in each.packed for each in sources_of(samples)
-    )
-    return has_masks and not (samples.store or samples.spec.table)
+def packed_stores(samples: Dataset) -> list[str]:
+    """Return the stores, such as masks, that a set opened for its labels has packed instead."""
+    shards = [each for each in sources_of(samples) if isinstance(each, Shards)]
+    stores = dict.fromkeys(store for each in shards for store in each.packed)
+    return [] if samples.store or samples.spec.table else list(stores)
 
 
 def open_sets(
@@ -110,7 +109,7 @@ def open_named_sets(
             samples = open_dataset(spec)
             log_remarks([f"{name}: {note}" for note in samples.notes], samples.problems)
             if samples.store:
-                samples = match_masks(samples, legend_of(config.model, class_names, like))
+                samples = match_field(samples, config.model, class_names, like)
             elif classes := config.model.classes:
                 task = config.data.task or "single_label"
                 samples, _ = match_to_model(samples, class_names, classes, task)

@@ -8,7 +8,7 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any, cast
@@ -25,23 +25,28 @@ from vitscale.data.io.images import (
     size_and_orientation,
     stretch,
 )
+from vitscale.data.labels.box_records import write_record
+from vitscale.data.labels.box_tables import BoxTable
+from vitscale.data.labels.boxes import Boxes
 from vitscale.data.labels.legends import MAX_ID, Legend
 from vitscale.data.labels.masks import Mask
 from vitscale.data.labels.overlays import resize_mask
 from vitscale.data.problems import Problem, log_remarks, refuse
+from vitscale.data.sample import Field
+from vitscale.data.sets.box_classes import match_box_sets, table_of
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.label_checks import odd_classes
 from vitscale.data.sets.mask_classes import match_mask_sets
 from vitscale.data.sets.matching import match_sets
-from vitscale.data.sets.opening import has_only_masks, open_dataset
+from vitscale.data.sets.opening import open_dataset, packed_stores
 from vitscale.data.sets.vetting import unfit_images
-from vitscale.data.sources.finding_masks import names_masks
+from vitscale.data.sources.annotation_kinds import CHOOSE, named_stores
 from vitscale.data.sources.folders import ImageFolders, holds_loose_images
 from vitscale.data.sources.index import checksum_of_packed
 from vitscale.data.sources.parquet import Parquet, find_parquet
 from vitscale.data.sources.side_files import Manifest, write_manifest
 from vitscale.data.sources.spec import SetSpec
-from vitscale.data.sources.tar import NO_LABEL, Sample, write_shard
+from vitscale.data.sources.tar import NO_LABEL, PACKED_AS, Sample, write_shard
 from vitscale.errors import UserError
 from vitscale.runtime.parallel import map_with_progress
 from vitscale.store.atomic import new_folder, staged_folder
@@ -51,6 +56,7 @@ log = logging.getLogger(__name__)
 _JPEG_QUALITY = 90
 _DEFAULTS = DataConfig()
 _OF_MASKS = "ignore_index", "mask_format"
+_FIELDS: dict[str, Field] = {"masks": Mask(classes=0), "boxes": Boxes()}
 
 
 def pack(
@@ -62,6 +68,7 @@ def pack(
     *,
     data: DataConfig = _DEFAULTS,
     unlabelled: bool = False,
+    only: str | None = None,
     val_fraction: float = 0.0,
     max_side: int | None = None,
     short_side: int | None = None,
@@ -75,17 +82,16 @@ def pack(
     options = samples_per_shard, workers, max_side, short_side, skip_unreadable, white_level
     try:
         with staged_folder(dest, overwrite) as draft:
-            for split, samples, labelled in _open(
-                str(source), data, not unlabelled, val_fraction, dest
-            ):
-                labelled = labelled and not samples.store
-                samples = _checked(samples, labelled)
+            splits = _open(str(source), data, not unlabelled, only, val_fraction, dest)
+            for split, samples, labelled, stores in splits:
+                labelled = labelled and not stores
+                samples, boxes = _with_annotations(samples, labelled, stores)
                 refuse([] if white_level else unfit_images(samples, may_be_undecodable=True))
                 order = list(range(len(samples)))
                 random.Random(seed).shuffle(order)
                 classes = samples.classes_of(slice(None)) * labelled
                 parts = _hold_out(order, classes, val_fraction) if val_fraction else {split: order}
-                packer = _Packer(samples, labelled, _has_repeated_keys(samples), *options)
+                packer = _Packer(samples, boxes, labelled, _has_repeated_keys(samples), *options)
                 packed |= {dest / n: packer.write(draft / n, part) for n, part in parts.items()}
     except OSError as error:
         raise UserError(f"Can't pack {source} into {dest}: {error}") from error
@@ -93,15 +99,17 @@ def pack(
 
 
 def _open(
-    source: str, data: DataConfig, labelled: bool, val_fraction: float, dest: Path
-) -> Iterator[tuple[str, Dataset, bool]]:
-    """Yield each split's folder name, its samples, and whether they have labels."""
+    source: str, data: DataConfig, labelled: bool, only: str | None, val_fraction: float, dest: Path
+) -> Iterator[tuple[str, Dataset, bool, list[str]]]:
+    """Yield each split's folder name, its samples, whether they have labels, and their stores."""
+    if only and not labelled:
+        raise UserError("--only and --unlabelled contradict each other. Leave one out.")
     splits = find_parquet(source)
     if len(splits) > 1 and val_fraction:
         raise UserError(
             f"{source} has the splits {', '.join(splits)} already. Drop --val_fraction."
         )
-    if splits and (data.labels or data.train_list):
+    if splits and (data.labels or data.train_list or only):
         raise UserError(
             f"{source} holds its own labels and splits. Pack it without a table or list."
         )
@@ -113,27 +121,55 @@ def _open(
             if is_hidden:
                 log.info("The split %s has no labels.", split)
             folder = split if len(splits) > 1 else ""
-            yield folder, Dataset.of(rows, spec), labelled and not is_hidden
+            yield folder, Dataset.of(rows, spec), labelled and not is_hidden, []
     if splits:
         return
-    with_masks = {"mask": Mask(classes=0)}
-    fields = with_masks if labelled and names_masks(data) else None
-    spec = SetSpec.of(data, paths=[source], fields=fields)
+    stores = [only] if only else named_stores(data, [source]) if labelled else []
+    spec = _spec(data, source, stores)
     if holds_loose_images(source):
-        yield "", Dataset.of(ImageFolders(spec, whole=True), spec), labelled
+        yield "", Dataset.of(ImageFolders(spec, whole=True), spec), labelled, stores
         return
-    samples = open_dataset(spec)
-    if labelled and has_only_masks(samples):
-        samples = open_dataset(SetSpec.of(data, paths=[source], fields=with_masks))
-    yield "", samples, labelled
+    samples = open_dataset(spec, strict=False)
+    if labelled and not stores and (stores := packed_stores(samples)):
+        samples = open_dataset(_spec(data, source, stores), strict=False)
+    yield "", samples, labelled, stores
+
+
+def _spec(data: DataConfig, source: str, stores: list[str]) -> SetSpec:
+    return SetSpec.of(data, paths=[source], fields={name: _FIELDS[name] for name in stores[:1]})
+
+
+def _with_annotations(
+    samples: Dataset, labelled: bool, stores: list[str]
+) -> tuple[Dataset, BoxTable | None]:
+    """Check the set, which was opened for its first store. Return it, and its boxes if any."""
+    try:
+        samples = with_boxes = _checked(samples, labelled)
+        if stores[1:]:
+            spec, source = (
+                _spec(samples.spec.data, samples.spec.paths[0], stores[1:]),
+                samples.source,
+            )
+            is_loose = isinstance(source, ImageFolders)
+            with_boxes = Dataset.of(source, spec) if is_loose else open_dataset(spec)
+            with_boxes = _checked(with_boxes, labelled)
+    except UserError as error:
+        if stores[1:]:
+            raise type(error)(f"{error}\nThe data has both masks and boxes. {CHOOSE}") from error
+        raise
+    if not (field := with_boxes.spec.field_of(Boxes)):
+        return samples, None
+    return samples, replace(table_of(with_boxes), legend=field.legend)
 
 
 def _checked(samples: Dataset, labelled: bool) -> Dataset:
     """Raise if the set can't be packed. Return it with its classes counted."""
     refuse(problems := samples.problems)
-    if samples.store:
+    if samples.spec.store == "masks":
         samples, _, _, mask_problems = match_mask_sets(samples, None, ModelConfig(), thorough=True)
         refuse(mask_problems)
+    elif samples.store:
+        samples = match_box_sets(samples, None, ModelConfig())[0]
     elif any(getattr(samples.spec.data, n) != getattr(_DEFAULTS, n) for n in _OF_MASKS):
         raise UserError(f"data.{' and data.'.join(_OF_MASKS)} need masks, as --data.labels.")
     if labelled:
@@ -168,6 +204,7 @@ def _hold_out(order: list[int], classes: np.ndarray, fraction: float) -> dict[st
 @dataclass(frozen=True)
 class _Packer:
     samples: Dataset
+    boxes: BoxTable | None
     labelled: bool
     names_the_file: bool  # If keys repeat across files, each path starts with its file.
     samples_per_shard: int
@@ -184,21 +221,26 @@ class _Packer:
 
         task = self.samples.task if self.labelled and self.samples.task != "single_label" else None
         mask = self.samples.spec.field_of(Mask)
+        members = [
+            PACKED_AS[store] for store, has in (("masks", mask), ("boxes", self.boxes)) if has
+        ]
 
         def write_one(start: int) -> tuple[int, int]:
             path, part = folder / names[start], images[start : start + self.samples_per_shard]
             count = write_shard(path, self._samples(start, part))
-            return count, checksum_of_packed(path, task, [Mask.stored_as] if mask else [])
+            return count, checksum_of_packed(path, task, members)
 
         written = map_with_progress(write_one, starts, "Packing shards", self.workers)
         counts, checksums = zip(*written, strict=True)
         if not any(counts):
             raise UserError("None of the images can be read.")
         shards = dict(zip(names.values(), counts, strict=True))
-        names_of_classes = self.samples.class_names if self.labelled or mask else None
+        names_of_classes = self.samples.class_names if self.labelled or members else None
         by_name = dict(zip(shards, checksums, strict=True))
         manifest = Manifest(task=task, classes=names_of_classes, shards=shards, checksums=by_name)
         manifest.masks = _packed_legend(mask) if mask else None
+        if self.boxes:  # Beside masks, which have a background, the boxes need their own names.
+            manifest.boxes = self.boxes.legend if mask else Legend(self.boxes.legend.ids)
         write_manifest(folder, manifest)
         return manifest
 
@@ -230,7 +272,10 @@ class _Packer:
         if self.names_the_file:
             path = f"{posixpath.basename(self.samples.file_of(image))}/{path}"
         suffix, mask = suffix.replace("jpeg", "jpg"), self._mask(image, original, encoded)
-        return Sample(key, suffix, encoded, self._label(image), path, mask)
+        annotations = {"masks": mask} if mask else {}
+        if self.boxes:  # They stay in the pixels of the original, whose size they state.
+            annotations["boxes"] = write_record(self.boxes, image)
+        return Sample(key, suffix, encoded, self._label(image), path, annotations)
 
     def _mask(self, image: int, original: bytes, packed: bytes) -> bytes | None:
         """Return a PNG of the classes' ids, upright and of the packed image's size."""

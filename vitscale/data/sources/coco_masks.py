@@ -81,7 +81,7 @@ def _write(file: StoragePath, path: Path, index: Path) -> None:
     values, names = _classes(coco)
     starts = [0]
     with staged(path) as draft, draft.open("wb") as lines:
-        for _, size, objects in coco.images:
+        for _, size, objects, _ in coco.images:
             outlines = [(values[each["category_id"]], each.get("segmentation")) for each in objects]
             line = json.dumps([size, outlines], separators=(",", ":"))
             starts.append(starts[-1] + lines.write(f"{line}\n".encode()))
@@ -96,12 +96,8 @@ def _classes(coco: Coco) -> tuple[dict[int, int], dict[int, str]]:
 
     Categories keep their ids if they can. If one has the background's 0, all count from 1.
     """
-    used = {each["category_id"] for image in coco.images for each in image.objects}
     backgrounds = [c for c in coco.categories if c.name.strip("_").lower() == BACKGROUND]
-    parents = {category.parent for category in coco.categories if category.id}
-    # Roboflow lists the project itself as category 0, above the real ones.
-    headings = [c for c in coco.categories if not c.id and c.name in parents and 0 not in used]
-    kept = [c for c in coco.categories if c not in backgrounds and c not in headings]
+    kept = [c for c in coco.without_headings() if c not in backgrounds]
     ids_fit = all(0 < category.id < MAX_ID for category in kept)
     values = {c.id: c.id if ids_fit else number for number, c in enumerate(kept, 1)}
     names = {0: BACKGROUND} | {values[category.id]: category.name for category in kept}

@@ -83,7 +83,7 @@ def _draw(key: str, rng: random.Random, with_mask: bool) -> Sample:
     is_shape = (np.asarray(image) == ink).all(axis=2).reshape(_SIZE, -1, _SIZE, _CANVAS // _SIZE)
     classes = (is_shape.mean(axis=(1, 3)) >= 0.5) * np.uint8(label + 1)
     Image.fromarray(classes).save(mask := io.BytesIO(), "PNG")
-    return Sample(key, "jpg", encoded.getvalue(), NO_LABEL, mask=mask.getvalue())
+    return Sample(key, "jpg", encoded.getvalue(), NO_LABEL, annotations={"masks": mask.getvalue()})
 
 
 def _colour(rng: random.Random, brightness: float) -> tuple[int, ...]:

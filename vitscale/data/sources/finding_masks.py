@@ -3,10 +3,7 @@
 import os
 from pathlib import Path
 
-from vitscale.config import DataConfig
 from vitscale.credentials import redact_address
-from vitscale.data.labels.coco import has_outlines
-from vitscale.data.labels.pairing import is_mask_name
 from vitscale.data.sources.base import DataSource
 from vitscale.data.sources.coco_masks import CocoMasks
 from vitscale.data.sources.field_stores import FieldStore
@@ -40,15 +37,6 @@ def find_masks(source: DataSource, spec: SetSpec) -> FieldStore:
         )
         raise UserError(f"No masks{which} are found in {folder}. {fix or 'Check the path.'}")
     return _paired(source, folder, names, spec, images if has_images else [])
-
-
-def names_masks(data: DataConfig) -> bool:
-    """Return whether data.labels or data.label_field names masks. `pack` and `check` go by it."""
-    if not data.labels:
-        return is_mask_name(f".{data.label_field}")
-    if local_folder(data.labels):
-        return True
-    return ".json" in data.labels.lower() and has_outlines(SetSpec.of(data).locate(data.labels))
 
 
 def local_folder(address: str) -> Path | None:

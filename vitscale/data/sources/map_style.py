@@ -44,6 +44,10 @@ class MapStyle(DataSource):
         item = self._load(sample)
         if name == "mask" and isinstance(item, tuple | list) and item[1:] and _is_mask(item[1]):
             return item[1]
+        if name == "boxes":  # torchvision's datasets give (image, target).
+            target = item[1] if isinstance(item, tuple | list) and item[1:] else item
+            if isinstance(target, dict):
+                return target
         if not isinstance(item, dict) or name not in item:
             other = " It may also be (image, mask), or have the key that data.label_field names."
             message = f"{self.paths[0]}[{sample}] must be a dict with the key {name!r}."
@@ -77,7 +81,9 @@ class MapStyle(DataSource):
             item = image, item.get(self.data.label_field or "label")
         image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
         self._has_masks |= _is_mask(label)
-        return image, None if _is_mask(label) else np.asarray(label).tolist()
+        return image, None if _is_mask(label) or isinstance(label, dict) else np.asarray(
+            label
+        ).tolist()
 
     def _read_labels(self) -> Any:
         """Use the dataset's `targets` if sampled items agree with it, or else read every item."""

@@ -177,6 +177,8 @@ class Shards(DataSource):
     def label_problems(self) -> list[Problem]:
         if "masks" in self.packed and not self.index.summary.labels:
             return [Problem(f"The samples at {_listed(self.paths)} have masks. {TO_SEGMENT}")]
+        if self.packed and not self.index.summary.labels:
+            return [Problem(f"The samples at {_listed(self.paths)} have boxes, and no labels.")]
         return label_problems(self.index.summary, self.shards, self.spec)
 
     def shared_with(self, val: "Shards") -> int:

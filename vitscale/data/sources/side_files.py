@@ -39,21 +39,31 @@ class Manifest(StoredFile):
     shards: dict[str, int]  # file name -> samples
     checksums: dict[str, int] = {}  # file name -> checksum of the shard's index
     masks: Legend | None = None  # what the values in the samples' masks stand for, if any
+    boxes: Legend | None = None  # the ids of their boxes' classes, and beside masks the names too
 
     @field_serializer("masks")
     def _by_name(self, masks: Legend | None) -> dict[str, Any] | None:
         return masks and {"ids": masks.ids, "colours": masks.colours, "ignored": masks.ignored}
+
+    @field_serializer("boxes")
+    def _ids_and_names(self, boxes: Legend | None) -> dict[str, Any] | None:
+        return boxes and {"ids": boxes.ids, "names": boxes.names}
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         for name, count in Counter(self.classes).most_common(1):
             if count > 1 and not upgrade.manifest_may_repeat_classes(self.format_version):
                 raise ValueError(f"the class {name!r} is there twice")
-        if self.masks and len(self.classes or ()) not in (0, len(self.masks.ids)):
-            raise ValueError(
-                f"its masks have {len(self.masks.ids):,} classes, and each needs a name"
-            )
+        for store, legend in self.packed.items():
+            if len(legend.names) not in (0, count := len(legend.ids)):
+                raise ValueError(f"its {store} have {count:,} classes, and each needs a name")
         return self
+
+    @property
+    def packed(self) -> dict[str, Legend]:
+        """The classes of the fields that the samples have, by the names of their stores."""
+        names, legends = tuple(self.classes or ()), {"masks": self.masks, "boxes": self.boxes}
+        return {n: each._replace(names=each.names or names) for n, each in legends.items() if each}
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -107,11 +117,7 @@ class SideFiles:
 
     @property
     def packed(self) -> dict[str, Legend]:
-        """The classes of the fields that `pack` has written, by the names of their stores."""
-        if not (manifest := self._manifest):
-            return {}
-        names, legends = tuple(manifest.classes or ()), {"masks": manifest.masks}
-        return {store: each._replace(names=names) for store, each in legends.items() if each}
+        return self._manifest.packed if self._manifest else {}
 
     def split(self, name: str) -> str | None:
         return (name in self.claims and self.claims[name].split) or split_in(name)

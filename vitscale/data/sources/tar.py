@@ -3,17 +3,18 @@
 import io
 import posixpath
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, cast
 
 from vitscale.data.io.images import is_system_file
+from vitscale.data.labels.boxes import Boxes
 from vitscale.data.labels.masks import Mask
 from vitscale.store.atomic import make_durable
 
 NO_LABEL = -1
 LABELS, FILEPATH = "labels", "filepath"  # `pack` writes these members beside an image.
-PACKED_AS = {"masks": Mask.stored_as}  # It writes each store's values as this member.
+PACKED_AS = {kind.store: kind.stored_as for kind in (Mask, Boxes)}  # And these, for each store.
 
 _MAX_HEADER_BYTES = 2**20  # This allows for a long name, or extended attributes.
 _MAX_PADDING_BYTES = 4 * 2**20
@@ -137,7 +138,7 @@ class Sample(NamedTuple):
     encoded: bytes
     label: int | list[Any]
     path: str | None = None
-    mask: bytes | None = None
+    annotations: Mapping[str, bytes] = {}  # The keys are the names of stores.
 
 
 def write_shard(path: Path, samples: Iterable[Sample]) -> int:
@@ -147,13 +148,13 @@ def write_shard(path: Path, samples: Iterable[Sample]) -> int:
     count = 0
     # Pass an open file, because webdataset would run a name that starts with `pipe:`.
     with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
-        for key, suffix, encoded, label, original, mask in samples:
+        for key, suffix, encoded, label, original, annotations in samples:
             field = LABELS if isinstance(label, list) else "cls"  # webdataset reads cls as an int.
             notes = {field: None if label == NO_LABEL else str(label), FILEPATH: original}
             written = {
                 k: text.encode(errors="surrogateescape") for k, text in notes.items() if text
             }
-            written |= {Mask.stored_as: mask} if mask else {}
+            written |= {PACKED_AS[store]: content for store, content in annotations.items()}
             writer.write({"__key__": key, suffix: encoded, **written})
             count += 1
     make_durable(path)

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 
 from vitscale.config import Config
 from vitscale.config.run import Task
+from vitscale.data.labels.boxes import Boxes
 from vitscale.data.labels.masks import Mask
 from vitscale.data.sample import Field
 from vitscale.data.sets.dataset import Dataset
 from vitscale.errors import UserError
 from vitscale.evaluation.evaluators.base import Evaluator, SetEvaluator
+from vitscale.evaluation.evaluators.detection import Detection
 from vitscale.evaluation.evaluators.fewshot import FewShot
 from vitscale.evaluation.evaluators.knn import KNN, LINEAR, Neighbours
 from vitscale.evaluation.evaluators.multi_label import MultiLabel
@@ -22,7 +24,7 @@ BY_TASK: dict[Task, type[SetEvaluator]] = {
     "multi_label": MultiLabel,
     "regression": Regression,
 }
-BY_FIELD: dict[type[Field], type[SetEvaluator]] = {Mask: Segmentation}
+BY_FIELD: dict[type[Field], type[SetEvaluator]] = {Mask: Segmentation, Boxes: Detection}
 PROBES = Neighbours, FewShot  # These judge the model's frozen features.
 BUILT_IN_METRICS = (
     *(name for kind in (*BY_TASK.values(), *BY_FIELD.values()) for name in kind.names),
@@ -37,7 +39,7 @@ def open_set_evaluators(config: Config, sets: Mapping[str, Dataset]) -> list[Set
     A set whose labels aren't matched to the head is scored by the loss alone.
     """
     spec = spec_of(config)
-    of_fields = (BY_FIELD.get(type(kind)) for kind in spec.fields.values())
+    of_fields = (BY_FIELD.get(base) for kind in spec.fields.values() for base in type(kind).__mro__)
     custom = spec.evaluator or next(filter(None, of_fields), None)
     if custom and not (isinstance(custom, type) and issubclass(custom, SetEvaluator)):
         raise UserError("Spec.evaluator must be a subclass of vitscale.SetEvaluator.")
