@@ -145,6 +145,15 @@ BENCHMARKS = {
         },
         "segment-loader",
     ),
+    "detect-loader": Benchmark(
+        "loader:with_boxes",
+        "The same for images with boxes, beside torchvision's.",
+        {
+            "--rounds": _number(7, "The timed rounds of each case."),
+            "--batches": _number(12, "The batches in one round."),
+        },
+        "detect-loader",
+    ),
     "remote": Benchmark(
         "loader:remote",
         "The loader's rate from slow HTTP and S3 servers.",
@@ -153,6 +162,11 @@ BENCHMARKS = {
     ),
     "indexing": Benchmark(
         "data:indexing", "Time and memory of indexing shards. It needs 5 GB.", result="indexing"
+    ),
+    "coco-reading": Benchmark(
+        "data:coco_reading",
+        "Opening boxes as many as COCO's, beside pycocotools.",
+        result="coco-reading",
     ),
     "own-data-scale": Benchmark(
         "data:commands_at_scale",

@@ -1,4 +1,4 @@
-"""Measure indexing, `pack`, `embed` and `knn` as the data grows tenfold."""
+"""Measure the time and memory of opening large sets, and of `pack`, `embed` and `knn`."""
 
 import io
 import json
@@ -10,10 +10,13 @@ import sys
 import tarfile
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from itertools import islice
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -21,12 +24,14 @@ from safetensors.numpy import save_file
 
 import vitscale
 from benchmarks.harness import CASES, TOOLS, Row
-from benchmarks.internals import open_shards
-from benchmarks.sample_data import noise_jpegs
+from benchmarks.internals import boxed_batches, loaded_pixels, open_boxes, open_shards
+from benchmarks.sample_data import noise_jpegs, write_like_coco
+from vitscale.config import load_config
 
 INDEXED_SAMPLES, SHARD_SIZE = (100_000, 1_000_000), 10_000
 IMAGES, BANKS = (10_000, 100_000), (130_000, 1_300_000)
 CLASSES, WIDTH, QUERIES = 1000, 768, 2000
+COCO_IMAGES, COCO_OBJECTS = 118_287, 860_001  # Its training set of 2017 has these.
 
 
 def indexing(work: Path) -> Row:
@@ -82,6 +87,52 @@ def _index(source: str, table: str | None, cache: Path) -> Row:
             max(map(peak_mib, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))) - before
         ),
         "cache_mib": round(sum(path.stat().st_size for path in cache.rglob("*.*")) / 2**20, 1),
+    }
+
+
+def coco_reading(work: Path) -> Row:
+    """Open a generated set of COCO's size with an empty cache, again, and with pycocotools."""
+    with ProcessPoolExecutor(1, get_context("forkserver"), max_tasks_per_child=1) as fresh:
+        images, labels = fresh.submit(write_like_coco, work, COCO_IMAGES, COCO_OBJECTS).result()
+        rows = [
+            {"case": case} | fresh.submit(_open_coco, images, labels, work / "cache").result()
+            for case in ("the first time", "once cached")
+        ]
+        rows.append({"case": "pycocotools"} | fresh.submit(_open_with_pycocotools, labels).result())
+    size = {"images": COCO_IMAGES, "objects": COCO_OBJECTS}
+    return size | {"file_mb": round(labels.stat().st_size / 1e6), "rows": rows}
+
+
+def _open_coco(images: Path, labels: Path, cache: Path) -> Row:
+    """Open the set. Also measure the memory that a worker shares with no other process."""
+    os.environ["VITSCALE_CACHE"] = str(cache)
+    flags = {"data.train": str(images), "data.labels": str(labels), "data.resize": "pad"}
+    flags |= {"data.workers": 1, "model.image_size": 64, "augment.scale_jitter": (0.1, 2.0)}
+    config = load_config([], flags | {"train.batch_size": 16})
+    samples, cost = _with_its_cost(lambda: open_boxes(config))
+    with loaded_pixels(boxed_batches(samples, config), range(10**6), config) as stream:
+        for _ in islice(stream, 100):
+            pass
+        worker = max(each.memory_full_info().uss for each in psutil.Process().children())
+    return cost | {"worker_mib": worker >> 20}
+
+
+def _open_with_pycocotools(labels: Path) -> Row:
+    from pycocotools.coco import COCO
+
+    return _with_its_cost(lambda: COCO(labels))[1]
+
+
+def _with_its_cost(load: Callable[[], Any]) -> tuple[Any, Row]:
+    """Return what is loaded, its time, and the memory that it adds at its peak and for good."""
+    process, kinds = psutil.Process(), (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    before, start, used = process.memory_info().rss, time.perf_counter(), process.cpu_times()
+    loaded = load()
+    return loaded, {
+        "seconds": round(time.perf_counter() - start, 1),
+        "cpu_seconds": round(sum(process.cpu_times()[:4]) - sum(used[:4]), 1),
+        "peak_mib": (1024 * max(resource.getrusage(k).ru_maxrss for k in kinds) - before) >> 20,
+        "kept_mib": (process.memory_info().rss - before) >> 20,
     }
 
 

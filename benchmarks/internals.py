@@ -10,9 +10,11 @@ from torch.utils._pytree import tree_map_only
 
 from vitscale.config import Config, DataConfig
 from vitscale.data.io.disk_cache import DiskCache
+from vitscale.data.labels.boxes import Boxes
 from vitscale.data.pipeline.batches import BatchShard, TrainBatches
 from vitscale.data.pipeline.loader import Loader
 from vitscale.data.sample import Batch
+from vitscale.data.sets.box_classes import match_box_sets
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.opening import open_dataset
 from vitscale.data.sources.spec import SetSpec
@@ -34,6 +36,16 @@ def train_batches(config: Config, augment_on_device: bool = False) -> TrainBatch
         cache.fill(samples.source.reader.files)
     whole_batch = BatchShard(0, 1, config.train.batch_size, 1)
     return TrainBatches(samples, config, whole_batch, augment_on_device, views_of)
+
+
+def open_boxes(config: Config) -> Dataset:
+    """Open `data.train` with its boxes, as a detector's run does."""
+    samples = open_dataset(SetSpec.of(config.data, fields={"boxes": Boxes()}))
+    return match_box_sets(samples, None, config.model)[0]
+
+
+def boxed_batches(samples: Dataset, config: Config) -> TrainBatches:
+    return TrainBatches(samples, config, BatchShard(0, 1, config.train.batch_size, 1))
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import json
 import os
 import random
 import re
@@ -10,6 +11,7 @@ import statistics
 import tarfile
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -23,14 +25,21 @@ import webdataset
 from PIL import Image
 from timm.data import create_transform
 from timm.data.loader import fast_collate
+from torch.nn.utils.rnn import pad_sequence
 from torchvision import tv_tensors
 from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 from benchmarks.harness import Row, Settings
-from benchmarks.internals import loaded_pixels, open_shards, train_batches
+from benchmarks.internals import (
+    boxed_batches,
+    loaded_pixels,
+    open_boxes,
+    open_shards,
+    train_batches,
+)
 from benchmarks.null_gpu.measure import measure
-from benchmarks.sample_data import pack_photographs, pack_scenes
+from benchmarks.sample_data import pack_photographs, pack_scenes, write_like_coco
 from benchmarks.turns import PROCESSES, Clock, Turn, alternate
 from vitscale.config import Config, load_config
 from vitscale.data.io.images import open_image
@@ -234,16 +243,12 @@ def with_masks(work: Path, rounds: int, batches: int) -> Row:
         rates = [turn["images_per_s"] for turn in turns]
         pairs = {"on a GPU": (0, 3), "all in the workers": (1, 3), "no colour jitter": (2, 4)}
         for case, (ours, theirs) in pairs.items():
-            ratios = [a / b for a, b in zip(rates[ours], rates[theirs], strict=True)]
             workload = Workload.of(streams[ours][1], 1, True)
             rows.append(
                 {
                     "images": name,
                     "case": case,
-                    "images_per_cpu_s": round(statistics.median(rates[ours])),
-                    "torchvision": round(statistics.median(rates[theirs])),
-                    "over_torchvision": round(statistics.median(ratios), 2),
-                    "range": [round(min(ratios), 2), round(max(ratios), 2)],
+                    **_beside_torchvision(rates[ours], rates[theirs]),
                     "planner": round(images_per_core(workload, _mean_bytes(flags["data.train"]))),
                 }
             )
@@ -280,6 +285,78 @@ def _torchvision_batches(config: Config) -> Iterator[torch.Tensor]:
 
     batches = torch.utils.data.DataLoader(
         range(10**9), BATCH, collate_fn=collate, num_workers=1, multiprocessing_context="fork"
+    )
+    yield from (images for images, _ in batches)
+
+
+# Each has the side of the canvas, and the range of the image's scale in it.
+CANVASES = {
+    "large-scale jitter at 1,024 px": (1024, (0.1, 2.0)),
+    "large-scale jitter at 640 px": (640, (0.1, 2.0)),
+    "a mild jitter at 640 px": (640, (0.8, 1.25)),
+}
+BOXED_BATCH = 8
+
+
+def with_boxes(work: Path, rounds: int, batches: int) -> Row:
+    """Compare a worker's CPU time for detection's input with torchvision's transforms.v2."""
+    images, labels = write_like_coco(work, 256, 1860)  # COCO has as many boxes in an image.
+    flags = {"data.train": str(images), "data.labels": str(labels), "data.resize": "pad"}
+    flags |= {"data.workers": 1, "data.interpolation": "bilinear", "train.batch_size": BOXED_BATCH}
+    rows = []
+    for case, (side, scales) in CANVASES.items():
+        config = load_config([], flags | {"model.image_size": side, "augment.scale_jitter": scales})
+        streams = _our_boxed_batches, _torchvision_boxed_batches
+        turns = alternate([partial(_prepare, each, config, batches) for each in streams], rounds)
+        rows.append({"case": case} | _beside_torchvision(*(t["images_per_s"] for t in turns)))
+    return {"rows": rows}
+
+
+def _beside_torchvision(ours: list[float], theirs: list[float]) -> Row:
+    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    return {
+        "images_per_cpu_s": round(statistics.median(ours)),
+        "torchvision": round(statistics.median(theirs)),
+        "over_torchvision": round(statistics.median(ratios), 2),
+        "range": [round(min(ratios), 2), round(max(ratios), 2)],
+    }
+
+
+def _our_boxed_batches(config: Config) -> Iterator[torch.Tensor]:
+    with loaded_pixels(boxed_batches(open_boxes(config), config), range(10**9), config) as stream:
+        yield from stream
+
+
+def _torchvision_boxed_batches(config: Config) -> Iterator[torch.Tensor]:
+    """Yield batches by the large-scale jitter of torchvision's references, on uint8 tensors."""
+    side = config.model.image_size
+    transform = v2.Compose(
+        [
+            v2.ScaleJitter((side, side), config.augment.scale_jitter),
+            v2.RandomCrop(side, pad_if_needed=True, fill=128),
+            v2.RandomHorizontalFlip(),
+            v2.SanitizeBoundingBoxes(),
+        ]
+    )
+    coco, objects = json.loads(Path(config.data.labels).read_text()), defaultdict(list)
+    for each in coco["annotations"]:
+        x, y, width, height = each["bbox"]
+        objects[each["image_id"]].append([x, y, x + width, y + height, each["category_id"]])
+
+    def sample(number: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        entry = coco["images"][number % len(coco["images"])]
+        image = decode_image(f"{config.data.train[0]}/{entry['file_name']}")
+        rows = torch.tensor(objects[entry["id"]]).reshape(-1, 5)
+        boxes = tv_tensors.BoundingBoxes(rows[:, :4], format="XYXY", canvas_size=image.shape[1:])
+        return transform(tv_tensors.Image(image), {"boxes": boxes, "labels": rows[:, 4].long()})
+
+    def collate(numbers: list[int]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        images, targets = zip(*map(sample, numbers), strict=True)
+        padded = {n: pad_sequence([each[n] for each in targets], True) for n in targets[0]}
+        return torch.utils.data.default_collate(images), padded
+
+    batches = torch.utils.data.DataLoader(
+        range(10**9), BOXED_BATCH, collate_fn=collate, num_workers=1, multiprocessing_context="fork"
     )
     yield from (images for images, _ in batches)
 

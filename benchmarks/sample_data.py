@@ -5,6 +5,7 @@ Fashion-MNIST is by Xiao, Rasul and Vollgraf (Zalando Research, arXiv 1708.07747
 
 import gzip
 import io
+import json
 import random
 import tempfile
 import time
@@ -20,6 +21,8 @@ _FASHION_CLASSES = "t-shirt trouser pullover dress coat sandal shirt sneaker bag
 _PHOTOGRAPH_SIZES = ((500, 375), (500, 375), (500, 333), (375, 500))
 _PHOTOGRAPH_BYTES = 110_000
 _DISTINCT_PHOTOGRAPHS = 64
+_COCO_SIZES = ((640, 480), (640, 427), (640, 427), (480, 640))
+_COCO_BYTES, _COCO_CLASSES = 160_000, 80
 
 
 def noise_jpegs(count: int, width: int, height: int) -> list[bytes]:
@@ -43,14 +46,9 @@ def pack_photographs(work: Path, count: int) -> Path:
 
     Each has about 500x375 pixels and 110 kB, and a quarter of them have subsampled colour.
     """
-    from skimage import data
-
     from vitscale.data.sets.pack import pack
 
-    arrays = data.astronaut(), data.coffee(), data.chelsea(), data.rocket()
-    photographs = [Image.fromarray(array) for array in (*arrays, data.stereo_motorcycle()[0])]
-    rng, distinct = random.Random(0), min(count, _DISTINCT_PHOTOGRAPHS)
-    jpegs = [_random_crop(rng.choice(photographs), rng) for _ in range(distinct)]
+    jpegs = _photographs(min(count, _DISTINCT_PHOTOGRAPHS), _PHOTOGRAPH_SIZES, _PHOTOGRAPH_BYTES)
     _write_class_folders(work / "images", jpegs, count)
     pack(work / "images", work / "shards", samples_per_shard=1024, seed=0, workers=1)
     return work / "shards"
@@ -74,8 +72,58 @@ def pack_scenes(work: Path, count: int, width: int, height: int) -> Path:
     return work / "shards"
 
 
-def _random_crop(photograph: Image.Image, rng: random.Random) -> bytes:
-    width, height = rng.choice(_PHOTOGRAPH_SIZES)
+def write_like_coco(work: Path, images: int, objects: int) -> tuple[Path, Path]:
+    """Return a folder of JPEGs like COCO's, and a file of random boxes and polygons for them.
+
+    The images are hard links to a few photographs of about 640x480 pixels and 160 kB.
+    """
+    jpegs, rng = _photographs(min(images, 32), _COCO_SIZES, _COCO_BYTES), random.Random(0)
+    sizes = [Image.open(io.BytesIO(jpeg)).size for jpeg in jpegs]
+    (folder := work / "images").mkdir(parents=True)
+    entries = []
+    for number in range(images):
+        path, (width, height) = folder / f"{number:012d}.jpg", sizes[number % len(jpegs)]
+        if number < len(jpegs):
+            path.write_bytes(jpegs[number])
+        else:
+            path.hardlink_to(folder / f"{number % len(jpegs):012d}.jpg")
+        entry = {"id": number, "file_name": path.name, "height": height, "width": width}
+        entries.append(entry | {"license": 1, "date_captured": "2013-11-14 11:18:45"})
+    categories = [{"id": n, "name": f"class {n}"} for n in range(1, _COCO_CLASSES + 1)]
+    # Formatting numbers is slow, so the objects share the texts of a few outlines.
+    outlines = [
+        json.dumps([[round(rng.uniform(0, 427), 2) for _ in range(2 * rng.randint(4, 45))]])
+        for _ in range(1000)
+    ]
+    with (labels := work / "instances.json").open("w") as file:
+        file.write(json.dumps({"images": entries, "categories": categories})[:-1])
+        file.write(', "annotations": [')
+        for number in range(objects):
+            box = [round(rng.uniform(5, 210), 2) for _ in range(4)]
+            entry = {"area": box[2] * box[3] / 2, "iscrowd": 0, "image_id": rng.randrange(images)}
+            entry |= {"bbox": box, "category_id": rng.randint(1, _COCO_CLASSES), "id": number + 1}
+            file.write(f'{"," * bool(number)}{{"segmentation": {rng.choice(outlines)}, ')
+            file.write(json.dumps(entry)[1:])
+        file.write("]}")
+    return folder, labels
+
+
+def _photographs(count: int, sizes: Sequence[tuple[int, int]], length: int) -> list[bytes]:
+    """Return JPEGs that each have one of these sizes, and about this length in bytes."""
+    from skimage import data
+
+    arrays = data.astronaut(), data.coffee(), data.chelsea(), data.rocket()
+    photographs = [Image.fromarray(array) for array in (*arrays, data.stereo_motorcycle()[0])]
+    rng = random.Random(0)
+    return [
+        _random_crop(rng.choice(photographs), rng.choice(sizes), length, rng) for _ in range(count)
+    ]
+
+
+def _random_crop(
+    photograph: Image.Image, size: tuple[int, int], length: int, rng: random.Random
+) -> bytes:
+    width, height = size
     zoom = min(photograph.width / width, photograph.height / height) * rng.uniform(0.9, 1)
     left = rng.uniform(0, photograph.width - zoom * width)
     top = rng.uniform(0, photograph.height - zoom * height)
@@ -83,7 +131,7 @@ def _random_crop(photograph: Image.Image, rng: random.Random) -> bytes:
     image = photograph.resize((width, height), Image.Resampling.LANCZOS, box)
     subsampling = rng.choice(["4:4:4", "4:4:4", "4:4:4", "4:2:0"])
     jpegs = (_encode(image, quality=quality, subsampling=subsampling) for quality in range(90, 101))
-    return min(jpegs, key=lambda jpeg: abs(len(jpeg) - _PHOTOGRAPH_BYTES))
+    return min(jpegs, key=lambda jpeg: abs(len(jpeg) - length))
 
 
 def _encode(image: Image.Image, **options: object) -> bytes:
