@@ -80,11 +80,19 @@ class Geometry(NamedTuple):
             _shift(-left, -top),
             _scaling((bottom - top, right - left), self.resized),
             _shift(-self.offset[1] - width / 2, -self.offset[0] - height / 2),
-            np.diag([-1 if self.flip else 1, -1 if self.vertical_flip else 1, 1]),
-            _rotation(90 * self.quarter_turns + self.angle),
+            *self._turns(),
             _shift(width / 2, height / 2),
         ]
         return np.linalg.multi_dot(steps[::-1])
+
+    def turning(self) -> np.ndarray:
+        """Return the map (3, 3) of the flips and turns alone, which are about the view's centre."""
+        mirror, rotation = self._turns()
+        return rotation @ mirror
+
+    def _turns(self) -> tuple[np.ndarray, np.ndarray]:
+        mirror = np.diag([-1 if self.flip else 1, -1 if self.vertical_flip else 1, 1])
+        return mirror, _rotation(90 * self.quarter_turns + self.angle)
 
 
 def _scaling(old: Size, new: Size) -> np.ndarray:

@@ -40,18 +40,20 @@ def average_precisions(
 
     A class or a size that has no object gets NaN.
     """
-    library, images, classes = require_scorer(), sorted(found), truth.legend.classes
+    library, classes = require_scorer(), truth.legend.classes
+    # Equal scores are ranked by their images' ids, as in pycocotools, however the set is shuffled.
+    samples = sorted(found, key=lambda n: (len(truth.image_ids[n]), truth.image_ids[n], n))
 
     def as_coco(entries: list[dict[str, Any]]) -> Any:
         for number, entry in enumerate(entries, 1):  # An id of 0 would mean "not matched".
             entry["id"] = number
-        ids = {"images": images, "categories": range(classes)}
+        ids = {"images": range(len(samples)), "categories": range(classes)}
         content = {name: [{"id": n} for n in numbers] for name, numbers in ids.items()}
         return library.COCO(content | {"annotations": entries})
 
     objects, detections = [], []
-    for image in images:
-        rows, (corners, scores, numbers) = truth.rows_of(image), found[image]
+    for image, sample in enumerate(samples):
+        rows, (corners, scores, numbers) = truth.rows_of(sample), found[sample]
         objects += _entries(
             image, rows["corners"], rows["category"], scored_areas(rows), rows["kind"] == CROWD
         )

@@ -5,14 +5,18 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from vitscale.config import Config, ModelConfig
 from vitscale.config.plugins import find
 from vitscale.data.io.images import decode
+from vitscale.data.labels.box_tables import BoxTable
 from vitscale.data.labels.legends import Legend
 from vitscale.data.labels.overlays import draw_boxes, palette
-from vitscale.data.problems import refuse
+from vitscale.data.problems import Problem, refuse
 from vitscale.data.sets.box_classes import seeing_whole_images
 from vitscale.data.sets.dataset import Dataset
+from vitscale.data.sources.box_frames import headers_of
 from vitscale.data.sources.box_stores import CocoBoxes
 from vitscale.errors import UserError
 from vitscale.evaluation.found_boxes import Found, coco_results, image_ids_from
@@ -106,6 +110,7 @@ def _result_ids(
             coco = CocoBoxes(samples.source, samples.spec.locate(config.data.labels))
             refuse(coco.problems)
             table = coco.read()
+            _refuse_other_sizes(samples, table)
             image_ids[samples] = list(map(table.image_id, range(len(samples))))
         by_name = dict(zip(table.legend.names, table.legend.ids, strict=True))
         if by_name.keys().isdisjoint(names):
@@ -116,3 +121,16 @@ def _result_ids(
     if len({each for ids in image_ids.values() for each in ids}) < sum(map(len, sets)):
         raise UserError("Two images would have one id in the results. Predict each set by itself.")
     return image_ids, category_ids
+
+
+def _refuse_other_sizes(samples: Dataset, table: BoxTable) -> None:
+    """Refuse images that were resized, since their boxes would miss those of the COCO file."""
+    actual, stated = np.sort(headers_of(samples.source)[:, :2]), np.sort(table.sizes)
+    differs = (actual != stated).any(axis=1) & actual.all(axis=1) & stated.all(axis=1)
+    if differs.any() and samples.spec.data.wrong_sizes != "ignore":
+        sample = int(differs.argmax())
+        message = (
+            "has another size than data.labels states. Predict the original images or, if only "
+            "the stated size is wrong, set --data.wrong_sizes ignore."
+        )
+        refuse([Problem(message, samples.file_of(sample), samples.key(sample))])

@@ -24,7 +24,7 @@ class ImageBoxes(NamedTuple):
 
     def at_size(self, size: Size) -> np.ndarray:
         """Return the corners in a copy of the image that has this height and width."""
-        return self.corners * np.tile(np.divide(size, self.size)[::-1], 2)
+        return self.corners * ([size[1] / self.size[1], size[0] / self.size[0]] * 2)
 
 
 @dataclass(frozen=True)
@@ -73,16 +73,15 @@ def in_view(corners: np.ndarray, geometry: Geometry) -> np.ndarray:
 
     After a rotation, a box is the upright one around its four corners.
     """
-    zoom = np.tile(np.divide(geometry.source_size, geometry.decoded_size)[::-1], 2)
-    crop, ends = geometry.box * zoom, np.tile(geometry.size[::-1], 2)
-    corners = corners.clip(np.tile(crop[:2], 2), np.tile(crop[2:], 2))
-    has_area = (corners[:, 2:] > corners[:, :2]).all(axis=1, keepdims=True)
-    unrotated = geometry._replace(angle=0)
-    corners = _around(unrotated.to_view(corners[:, _CORNERS])).clip(0, ends)
-    if geometry.angle:  # The crop is cut before it is rotated.
-        has_area &= (corners[:, 2:] - corners[:, :2] > _LEAST_SIDE).all(axis=1, keepdims=True)
-        corners = _around(geometry.to_view(unrotated.to_source(corners[:, _CORNERS]))).clip(0, ends)
-    return corners * has_area
+    # These are the steps of `Geometry.matrix`, with a cut after each one that can hide something.
+    box, ends = np.reshape(geometry.box, (2, 2)), np.array(geometry.size[::-1])
+    zoom = np.divide(geometry.decoded_size, geometry.source_size)[::-1]
+    points = (corners.reshape(-1, 2, 2) * zoom).clip(*box)
+    points = (points - box[0]) * (geometry.resized[::-1] / (box[1] - box[0]))
+    points = (points - geometry.offset[::-1]).clip(0, ends)
+    has_area = (points[:, 1] - points[:, 0] > _LEAST_SIDE).all(axis=1, keepdims=True)
+    turned = (points - ends / 2).reshape(-1, 4)[:, _CORNERS] @ geometry.turning()[:2, :2].T
+    return _around((turned + ends / 2).clip(0, ends)) * has_area
 
 
 def in_source(corners: np.ndarray, geometry: Geometry) -> np.ndarray:

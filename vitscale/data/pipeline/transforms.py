@@ -69,6 +69,14 @@ def _fitted(width: int, height: int, size: Size, kept: float) -> Geometry:
     return Geometry(whole, whole, (left, top, left + w, top + h), resized, (0, 0), size)
 
 
+def ending_top_left(geometry: Geometry) -> Geometry:
+    """Put the pixels into the corner that the view's flips and turns will take to the top left."""
+    is_low = (geometry.quarter_turns in (2, 3)) != geometry.vertical_flip
+    is_right = (geometry.quarter_turns in (1, 2)) != geometry.flip
+    top, left = (geometry.resized[axis] - geometry.size[axis] for axis in (0, 1))
+    return geometry._replace(offset=(top * is_low, left * is_right))
+
+
 def resize_with_pillow(image: Image.Image, geometry: Geometry, interpolation: str) -> np.ndarray:
     """Cut the geometry's box from the image, and resize it."""
     if geometry.box != (0, 0, *image.size):
@@ -111,9 +119,9 @@ def pad(pixels: np.ndarray, size: Size, colour: tuple[int, ...]) -> np.ndarray:
     """Pad at the bottom and the right, up to `size`."""
     if pixels.shape[:2] == size:
         return pixels
-    padded = np.empty((*size, 3), np.uint8)
-    padded[:] = np.full((size[1], 3), colour, np.uint8)  # Rows are copied faster than pixels.
-    padded[: pixels.shape[0], : pixels.shape[1]] = pixels
+    (height, width), padded = pixels.shape[:2], np.empty((*size, 3), np.uint8)
+    row = np.frombuffer(bytes(colour) * size[1], np.uint8).reshape(-1, 3)  # Rows copy fastest.
+    padded[:height, :width], padded[:height, width:], padded[height:] = pixels, row[width:], row
     return padded
 
 

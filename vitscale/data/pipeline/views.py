@@ -18,6 +18,7 @@ from vitscale.data.pipeline.photometric import Draws, Photometric, apply_draws
 from vitscale.data.pipeline.transforms import (
     centre_crop,
     covering,
+    ending_top_left,
     fill_colour,
     flip,
     pad,
@@ -76,6 +77,8 @@ class Augmentation:
         self.cuts_a_box = bool(is_resized_crop or config.scale_jitter) and not self.transform
         self._photometric = Photometric(config, data, size)
         self._fill = fill_colour(data)
+        # With this, the padding stays at the bottom and the right whatever the flips and turns.
+        self._pads_last = data.resize == "pad" and config.crop_padding is None
 
     def __call__(self, image: Picture, seed: int) -> np.ndarray:
         """Return one finished view."""
@@ -88,13 +91,14 @@ class Augmentation:
         """Draw the geometry for an image of this size. What is turned off draws nothing."""
         config, crop = self.config, self._draw_crop(width, height, rng, accepts)
         is_square = self.size[0] == self.size[1]
-        return Geometry(
+        geometry = Geometry(
             *crop[:6],
             flip=rng.random() < config.flip,
             vertical_flip=bool(config.vertical_flip) and rng.random() < config.vertical_flip,
             quarter_turns=rng.randrange(0, 4, 1 if is_square else 2) if config.quarter_turns else 0,
             angle=rng.uniform(-config.rotation, config.rotation) if config.rotation else 0.0,
         )
+        return ending_top_left(geometry) if self._pads_last else geometry
 
     def _draw_crop(
         self, width: int, height: int, rng: random.Random, accepts: Accepts | None
@@ -135,14 +139,15 @@ class Augmentation:
             whole = resize_with_pillow(picture, geometries[0], interpolation)
             if padding:
                 whole = np.pad(whole, ((padding, padding), (padding, padding), (0, 0)), "reflect")
-            cut = [window(whole, geometry, padding).copy() for geometry in geometries]
-            cut = [pad(each, self.size, self._fill) for each in cut]
+            cut = [
+                (whole if self._pads_last else window(whole, g, padding)).copy() for g in geometries
+            ]
         return list(map(self.finish, cut, geometries, rngs))
 
     def fit(self, box: np.ndarray, geometry: Geometry) -> np.ndarray:
         """Resize a box's pixels. What they leave of the view gets the mean colour."""
         resized = resize(box, geometry.resized, self.data.interpolation)
-        return pad(resized, self.size, self._fill)
+        return resized if self._pads_last else pad(resized, self.size, self._fill)
 
     def finish(self, pixels: np.ndarray, geometry: Geometry, rng: random.Random) -> Crop:
         """Flip and turn the cut pixels, and draw their photometric augmentation."""
@@ -152,6 +157,7 @@ class Augmentation:
             pixels = pixels[::-1].copy()
         if geometry.quarter_turns:
             pixels = np.rot90(pixels, geometry.quarter_turns).copy()
+        pixels = pad(pixels, self.size, self._fill)
         if geometry.angle:
             how, fill = Image.Resampling[self.data.interpolation.upper()], self._fill
             pixels = np.array(Image.fromarray(pixels).rotate(geometry.angle, how, fillcolor=fill))

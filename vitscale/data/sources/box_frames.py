@@ -28,7 +28,7 @@ def on_upright_images(
     table: BoxTable, source: DataSource, are_fractions: bool = False
 ) -> tuple[BoxTable, list[Problem]]:
     """Return the boxes in pixels, upright, and with every image's size known."""
-    data, headers = source.data, _headers(source)
+    data, headers = source.data, headers_of(source)
     upright, turns = headers[:, :2], headers[:, 2]
     stored = np.where(turns[:, None] >= 5, upright[:, ::-1], upright)
     fits_upright, fits_stored = ((table.sizes == each).all(axis=1) for each in (upright, stored))
@@ -73,7 +73,7 @@ def on_upright_images(
     return table, problems
 
 
-def _headers(source: DataSource) -> np.ndarray:
+def headers_of(source: DataSource) -> np.ndarray:
     """Return each image's upright height and width and its EXIF tag, or zeros if it has none."""
     parts = [range(len(source))[n : n + _AT_A_TIME] for n in range(0, len(source), _AT_A_TIME)]
 

@@ -114,6 +114,15 @@ class CocoBoxes(PairedStore):
         del self._whole
         return table
 
+    def _pair(
+        self, images: list[tuple[str, str]], names: list[str], ending: str | None
+    ) -> list[list[int]]:
+        """Skip the slow search for near matches if the file has every image's very name."""
+        exact = {name: number for number, name in enumerate(names) if "/" not in name}
+        if len(exact) == len(names) and all(key in exact for _, key in images):
+            return [[exact[key]] for _, key in images]
+        return pair(images, names)
+
 
 class BoxFolder(PairedStore):
     """Pairs a source's images with the files of the same names in a folder."""
@@ -140,7 +149,9 @@ class BoxFolder(PairedStore):
                 cause = f"as {format_name}: {str(error)[:300]}"
                 raise UserError(f"Can't read {printable(str(path))} {cause}.") from error
 
-        key = digest(format_name, paths, stamps.tobytes())
+        # A tool that keeps an edited file's mtime can't keep its ctime.
+        changed = [path.stat().st_ctime_ns for path in paths if path and path.exists()]
+        key = digest(format_name, paths, stamps.tobytes(), changed)
         return _cached(key, lambda: (BoxTable.of(map(annotation, paths, stamps)), []))[0]
 
     def _pair(

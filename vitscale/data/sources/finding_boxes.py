@@ -129,6 +129,8 @@ def _in_a_folder(
         which = f".{chosen} files with boxes" if chosen else "boxes"
         raise UserError(f"No {which} are found in {folder}. {give}")
     if "xml" in formats:
+        if all(b"<annotations>" in start for start in _starts_of(folder, formats["xml"]) or [b""]):
+            raise UserError(f"The XML in {folder} is in CVAT's own format, and not VOC's. {give}")
         voc = BoxFolder(source, folder, formats["xml"])
         return voc, None if voc.problems else voc.read(read_voc, "VOC's XML")
     yolo = YoloFolder(source, folder, [n for n in formats["txt"] if n != _LABELIMG_CLASSES])
@@ -184,8 +186,8 @@ def _remarks(table: BoxTable, origin: FieldStore) -> list[str]:
     remarks, key = [], origin.source.key
     if isinstance(origin, YoloFolder) and (missing := origin.missing):
         example = printable(key(missing[0]))
-        remarks.append(f"{len(missing):,} images, such as {example}, have no file and no objects.")
+        remarks.append(f"Images with no file, and so no objects: {len(missing):,}, as {example}.")
     if (rows := np.flatnonzero(areas_of(table.inside) == 0)).size:
         example = printable(key(int(table.owners[rows[0]])))
-        remarks.append(f"{len(rows):,} boxes have no area, as in {example}, and aren't learned.")
+        remarks.append(f"Boxes with no area, which aren't learned: {len(rows):,}, as in {example}.")
     return remarks

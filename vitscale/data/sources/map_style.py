@@ -81,9 +81,8 @@ class MapStyle(DataSource):
             item = image, item.get(self.data.label_field or "label")
         image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
         self._has_masks |= _is_mask(label)
-        return image, None if _is_mask(label) or isinstance(label, dict) else np.asarray(
-            label
-        ).tolist()
+        is_field = _is_mask(label) or isinstance(label, dict)
+        return image, None if is_field else np.asarray(label).tolist()
 
     def _read_labels(self) -> Any:
         """Use the dataset's `targets` if sampled items agree with it, or else read every item."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from vitscale.config import Config
-from vitscale.data.io.images import decode
+from vitscale.data.io.images import Undecodable, decode
 from vitscale.data.labels.box_tables import USUAL
 from vitscale.data.labels.overlays import draw_boxes
 from vitscale.data.sample import Batch
@@ -59,6 +60,7 @@ class Detection(SetEvaluator):
 
     def add(self, batch: Batch, scores: Scores) -> None:
         found = found_in(scores.outputs, batch.geometries, self.config.model.classes)
+        self._found |= {image.sample: NOTHING for image in batch.bad}  # Their objects are missed.
         for row in batch.decoded_rows:
             sample, geometry = batch.samples[row], batch.geometries[row]
             assert geometry
@@ -103,16 +105,18 @@ class Detection(SetEvaluator):
             self._write_results(path)
         elif path:
             with csv_rows(path, ["shard", "key", "boxes", "misses", "false_alarms"]) as write:
-                for sample in range(len(self.dataset)):
-                    cells = map(str, by_image.get(sample, ()))
+                for sample in samples:
+                    cells = map(str, by_image[sample])
                     write([self.dataset.file_of(sample), self.dataset.key(sample), *cells])
         details = {"min_score": least, "misses": int(misses.sum())}
         details["false_alarms"] = int(false_alarms.sum())
         if about.report:
             worst = sorted(samples, key=lambda n: -sum(by_image[n][1:]))[:_WORST_SHOWN]
             shown = (n for n in worst if any(by_image[n][1:]))
-            pictures = [self._pictures(n, matches[n], least, about.names) for n in shown]
-            parts = [*_summary(classes, details), *pictures]
+            parts = _summary(classes, details)
+            for sample in shown:
+                with suppress(Undecodable):
+                    parts.append(self._pictures(sample, matches[sample], least, about.names))
             page.write(about.report, about.model, self.dataset, about.metrics, parts)
         return Evaluation(about.metrics, classes, details)
 
@@ -123,7 +127,7 @@ class Detection(SetEvaluator):
             ids = image_ids_from(list(map(self.dataset.key, samples)))
         with coco_results(path, self._truth.legend.ids) as write:
             for sample in samples:
-                write(ids[sample], self._found.get(sample, NOTHING))
+                write(ids[sample], self._found[sample])
 
     def _pictures(self, sample: int, matches: Matches, least: float, names: list[str]) -> str:
         """Draw an image's objects with the misses, and beside it its detections."""
