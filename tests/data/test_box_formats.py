@@ -256,6 +256,14 @@ def test_a_class_that_training_lacks_is_refused_or_left_out(tmp_path):
     assert objects_in(val) == OBJECTS | {"c": []}
 
 
+def test_a_name_in_another_case_is_a_typo_unless_it_is_listed(tmp_path):
+    objects = OBJECTS | {"d": OBJECTS["a"], "e": [("Cat", 1, 1, 9, 9)]}
+    flags = write_boxes(tmp_path, "voc", objects, {"names.txt": "ant\nbee\ncat\nCat\n"})
+    with pytest.raises(UserError, match=r"e.jpg.*'Cat', but others have 'cat'.*data.classes"):
+        opened(flags)
+    assert learned(flags | {"data.classes": str(tmp_path / "names.txt")}) == objects
+
+
 def test_a_list_chooses_and_orders_cocos_classes_and_keeps_their_ids(tmp_path):
     flags = write_boxes(tmp_path, "coco", files={"names.txt": "__background__\ncat\nant\n"})
     flags |= {"data.classes": str(tmp_path / "names.txt"), "data.ignore_index": "unlisted"}
@@ -275,11 +283,14 @@ def test_a_coco_file_is_parsed_once(tmp_path):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_an_edit_is_seen(format, tmp_path):
-    flags, edited = write_boxes(tmp_path, format), OBJECTS | {"c": [("cat", 10, 8, 30, 16)]}
-    assert learned(flags) == OBJECTS
+def test_an_edit_is_seen_by_the_cache_and_by_a_resumed_run(format, tmp_path):
+    flags, edited = write_boxes(tmp_path, format), OBJECTS | {"c": [("bee", 11, 8, 30, 16)]}
+    before = opened(flags)[1].fingerprint
+    write_boxes(tmp_path, format)
+    assert opened(flags)[1].fingerprint == before
     write_boxes(tmp_path, format, edited)
     assert learned(flags) == edited
+    assert opened(flags)[1].fingerprint != before
 
 
 def test_an_edit_that_keeps_the_size_and_the_time_is_seen(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 
 import numpy as np
 import pytest
@@ -22,8 +23,11 @@ from tests.support.scenes import SMALL
 from tests.support.shards import write_files
 from vitscale.config import load_config
 from vitscale.data.labels.overlays import palette
+from vitscale.errors import UserError
+from vitscale.training.configuration import run_config
+from vitscale.training.initial_weights import objective_from_init
+from vitscale.training.spec import make_spec
 
-DENSE = str(REPOSITORY / "examples" / "dense_detector.py")
 FIXED = """
 import torch, vitscale
 
@@ -66,6 +70,12 @@ def detector(tmp_path):
     fields = {"head": "fixed", "num_classes": 3, "class_ids": (5, 9, 90), "depth": 1}
     save_small_model(tmp_path / "model", NAMES, **fields)
     return tmp_path / "model", "--plugins", plugin, "--data.workers", 0
+
+
+@pytest.fixture
+def dense(tmp_path):
+    """A copy of the example, which each test imports anew."""
+    return str(shutil.copy(REPOSITORY / "examples" / "dense_detector.py", tmp_path))
 
 
 def predict(detector, images, *more):
@@ -210,7 +220,38 @@ def test_the_python_api(detector, tmp_path):
     assert run_ranks(1, score_a_dataset)[0]["val_ap"] == 100
 
 
-def test_a_detector_learns_from_shards_alike_in_any_layout(tmp_path):
+def test_further_sets_are_scored_with_their_own_boxes(detector, tmp_path):
+    flags, cats = write_boxes(tmp_path / "main", "voc", TRUTH), tmp_path / "cats"
+    other = write_boxes(tmp_path / "other", "coco", {"x": [CAT]})
+    succeed("pack", other["data.train"], cats, "--data.labels", other["data.labels"])
+    scores = evaluate(1, *scoring(detector, flags), "--eval.sets", f"cats={cats}")
+    assert (scores["val_ap"], scores["val_ap/cats"]) == (50, 100)
+
+
+def test_fine_tuning_keeps_the_head_only_for_the_same_classes(dense, tmp_path):
+    load_config([], {"plugins": dense})
+    fields = {"head": "dense", "num_classes": 3, "class_ids": (5, 9, 90), "depth": 1}
+    old = save_small_model(tmp_path / "model", NAMES, **fields).head.state_dict()
+
+    def start(name, format, objects, more=None):
+        flags = write_boxes(tmp_path / name, format, objects) | {"init": str(tmp_path / "model")}
+        flags |= {"model.head": "dense", "objective.name": "dense", "train.batch_size": 1}
+        spec = make_spec(run_config(flags | (more or {})), 1, False)
+        new = objective_from_init(spec.config, spec.class_names, 1).model.head.state_dict()
+        assert spec.config.data.resize == "pad"
+        return spec.config.model.class_ids, all(map(torch.equal, new.values(), old.values()))
+
+    assert start("same", "coco", TRUTH) == ((5, 9, 90), True)
+    assert start("renumbered", "yolo", TRUTH) == ((0, 1, 2), True)
+    assert start("fewer", "voc", {"c": [CAT]}) == ((0,), False)
+    assert start("kept", "voc", {"c": [CAT]}, {"finetune.head": "keep"}) == ((5, 9, 90), True)
+    others = {"a": [(name, 1, 1, 9, 9) for name in ("x", "y", "z")]}
+    assert start("others", "voc", others) == ((0, 1, 2), False)
+    with pytest.raises(UserError, match="boxes can't follow mixed images"):
+        start("mixed", "voc", TRUTH, {"augment.mixup": 0.5, "train.batch_size": 2})
+
+
+def test_a_detector_learns_from_shards_alike_in_any_layout(dense, tmp_path):
     sets = (
         draw_boxed_scenes(tmp_path / "train", 48, range(8)),
         draw_boxed_scenes(tmp_path / "val", 7),
@@ -218,13 +259,13 @@ def test_a_detector_learns_from_shards_alike_in_any_layout(tmp_path):
     words = "pack", sets[0] / "images", tmp_path / "shards", "--data.labels", sets[0] / "boxes.json"
     succeed(*words)
     flags = SMALL | as_data(*sets) | {"data.train": str(tmp_path / "shards"), "data.labels": None}
-    flags |= {"plugins": DENSE, "model.head": "dense", "objective.name": "dense", "model.depth": 1}
+    flags |= {"plugins": dense, "model.head": "dense", "objective.name": "dense", "model.depth": 1}
     flags |= {"augment.scale_jitter": (0.8, 1.25), "optim.lr": 0.02, "optim.eps": 1e-5}
     flags |= {"train.duration": 24, "train.warmup": 2, "eval.every": 12}
 
     def run(name, ranks, more):
         config = load_config([], flags | more | {"output": str(tmp_path / name)})
-        return train(ranks, config, lambda: load_config([], {"plugins": DENSE}), random_head=False)
+        return train(ranks, config, lambda: load_config([], {"plugins": dense}), random_head=False)
 
     plain = run("plain", 1, {"ds_config": "zero0"})
     other = run(
@@ -238,7 +279,7 @@ def test_a_detector_learns_from_shards_alike_in_any_layout(tmp_path):
         "--init",
         f"{plain}:best",
         "--plugins",
-        DENSE,
+        dense,
         "--data.val",
         flags["data.val"],
         "--data.labels",

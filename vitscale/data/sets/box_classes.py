@@ -116,6 +116,8 @@ def _classes_of(train: Dataset) -> Legend:
     """Return the classes that data.classes lists, or else all of the set's own."""
     own, stated = table_of(train).legend, stated_classes(train.spec)
     if not stated.names:
+        if not own.ids:
+            _refuse_typos(train)
         return _completed(own)
     # Lists that were written for masks, or for older detectors, begin with the background.
     is_class = (name in own.names or name.strip("_").lower() != BACKGROUND for name in stated.names)
@@ -127,11 +129,27 @@ def _classes_of(train: Dataset) -> Legend:
     return stated._replace(ids=tuple(ids[n] if n in ids else next(unused) for n in stated.names))
 
 
+def _refuse_typos(train: Dataset) -> None:
+    """Refuse names that were typed for each object, as VOC's are, if two differ only in case."""
+    table, spellings = table_of(train), dict[str, str]()
+    counts = np.bincount(table.rows["category"], minlength=table.legend.classes)
+    for number in np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist():
+        name = table.legend.names[number]
+        if (usual := spellings.setdefault(name.casefold(), name)) != name:
+            sample = int(table.owners[(table.rows["category"] == number).argmax()])
+            message = (
+                f"has an object of the class {name[:80]!r}, but others have {usual[:80]!r}. Fix "
+                "the typo, or list all the classes as --data.classes."
+            )
+            refuse([Problem(message, train.file_of(sample), train.key(sample))])
+
+
 def _numbered(samples: Dataset, legend: Legend, owner: str) -> Dataset:
     """Give each box its class's number in `legend`, and the field the capacity that it needs."""
     table, store, field = table_of(samples), samples.store, samples.spec.field_of(Boxes)
     assert store
     assert field
+    assert not samples.is_subset  # The new store must have all of the source's samples.
     own, numbers = _completed(table.legend), _numbers(samples, legend, owner)
     is_unknown = np.array(numbers)[table.rows["category"]] < 0
     if is_unknown.any() and "unlisted" not in samples.spec.data.ignore_index:
