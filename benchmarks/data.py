@@ -27,6 +27,8 @@ from benchmarks.harness import CASES, TOOLS, Row
 from benchmarks.internals import boxed_batches, loaded_pixels, open_boxes, open_shards
 from benchmarks.sample_data import noise_jpegs, write_like_coco
 from vitscale.config import load_config
+from vitscale.data.io.paths import LocalPath
+from vitscale.data.labels.coco_boxes import read_coco_boxes
 
 INDEXED_SAMPLES, SHARD_SIZE = (100_000, 1_000_000), 10_000
 IMAGES, BANKS = (10_000, 100_000), (130_000, 1_300_000)
@@ -91,14 +93,15 @@ def _index(source: str, table: str | None, cache: Path) -> Row:
 
 
 def coco_reading(work: Path) -> Row:
-    """Open a generated set of COCO's size with an empty cache, again, and with pycocotools."""
+    """Open a generated set of COCO's size, with an empty cache and again. Then time its JSON."""
     with ProcessPoolExecutor(1, get_context("forkserver"), max_tasks_per_child=1) as fresh:
         images, labels = fresh.submit(write_like_coco, work, COCO_IMAGES, COCO_OBJECTS).result()
         rows = [
             {"case": case} | fresh.submit(_open_coco, images, labels, work / "cache").result()
             for case in ("the first time", "once cached")
         ]
-        rows.append({"case": "pycocotools"} | fresh.submit(_open_with_pycocotools, labels).result())
+        readers = {"the file alone": _read_coco, "the file alone, pycocotools": _read_with_peer}
+        rows += [{"case": n} | fresh.submit(read, labels).result() for n, read in readers.items()]
     size = {"images": COCO_IMAGES, "objects": COCO_OBJECTS}
     return size | {"file_mb": round(labels.stat().st_size / 1e6), "rows": rows}
 
@@ -117,7 +120,11 @@ def _open_coco(images: Path, labels: Path, cache: Path) -> Row:
     return cost | {"worker_mib": worker >> 20}
 
 
-def _open_with_pycocotools(labels: Path) -> Row:
+def _read_coco(labels: Path) -> Row:
+    return _with_its_cost(lambda: read_coco_boxes(LocalPath(labels)))[1]
+
+
+def _read_with_peer(labels: Path) -> Row:
     from pycocotools.coco import COCO
 
     return _with_its_cost(lambda: COCO(labels))[1]
