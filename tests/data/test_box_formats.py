@@ -31,6 +31,7 @@ from vitscale.data.labels.box_tables import CROWD, DIFFICULT, USUAL
 from vitscale.data.sets.box_classes import table_of
 from vitscale.data.sources import box_stores
 from vitscale.errors import UserError
+from vitscale.evaluation.box_scores import scored_areas
 
 FORMATS = "coco", "voc", "yolo"
 BOM = "\ufeff"
@@ -175,6 +176,12 @@ def test_crowds_and_boxes_without_area_are_kept_but_not_learned(tmp_path):
     assert table.is_learned[:4].tolist() == [False, True, False, True]
     assert table.inside[3].tolist() == [30, 9, WIDTH, 18]
     assert "Boxes with no area, which aren't learned: 1, as in a.jpg." in train.notes
+
+
+@pytest.mark.parametrize("area", [0, -1, None, float("inf")])
+def test_a_placeholder_for_an_area_hides_no_object_from_the_scores(area, tmp_path):
+    flags = coco_with(tmp_path, lambda content: content["annotations"][0].update(area=area))
+    assert scored_areas(table_of(opened(flags)[1]).rows)[0] == 10 * 16
 
 
 def test_a_difficult_object_is_marked(tmp_path):
@@ -385,6 +392,7 @@ FAULTY_FILES = {
     "aliases": ("yolo", "data.yaml", ALIASES + "names: *a20", "data.yaml.*and a name"),
     "results": ("coco", "boxes.json", "[]", "it is a list, as predictions are"),
     "cut JSON": ("coco", "boxes.json", json.dumps(as_coco(OBJECTS))[:-9], "as COCO's JSON"),
+    "a huge side": ("coco", "boxes.json", json.dumps(as_coco(OBJECTS, size=(1e30, 9))), "side"),
     "nesting": ("coco", "boxes.json", 10**5 * "[", "as COCO's JSON"),
 }
 

@@ -51,7 +51,7 @@ def average_precisions(
         content = {name: [{"id": n} for n in numbers] for name, numbers in ids.items()}
         return library.COCO(content | {"annotations": entries})
 
-    objects, detections = [], []
+    objects, detections = list[dict[str, Any]](), list[dict[str, Any]]()
     for image, sample in enumerate(samples):
         rows, (corners, scores, numbers) = truth.rows_of(sample), found[sample]
         objects += _entries(

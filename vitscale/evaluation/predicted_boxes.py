@@ -100,12 +100,11 @@ def _result_ids(
     sets: Sequence[Dataset], name_of: NameOf, config: Config, names: Sequence[str]
 ) -> tuple[dict[Dataset, list[Any]], Sequence[int]]:
     """Return each set's image ids, and the classes' ids. Those of data.labels win."""
-    category_ids = _ids(config.model)
+    category_ids, image_ids = _ids(config.model), dict[Dataset, list[Any]]()
     if not config.data.labels:
         ids = iter(image_ids_from([name_of(each, n) for each in sets for n in range(len(each))]))
         image_ids = {each: [next(ids) for _ in range(len(each))] for each in sets}
     else:
-        image_ids = {}
         for samples in sets:
             coco = CocoBoxes(samples.source, samples.spec.locate(config.data.labels))
             refuse(coco.problems)

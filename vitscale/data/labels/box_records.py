@@ -5,6 +5,7 @@ It has torchvision's keys, as in {"boxes": [[x0, y0, x1, y1]], "labels": [3]}.
 
 import json
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from vitscale.data.labels.box_tables import (
     BoxTable,
     Object,
     checked_corners,
+    stated_area,
 )
 from vitscale.store.json_files import parse_json
 
@@ -50,7 +52,7 @@ def read_record(raw: Any) -> Annotation:
     if record.get("format_version", _VERSION) > _VERSION:
         raise ValueError("it is from a newer vitscale")
     layout = getattr(record["boxes"], "format", None)  # torchvision's BoundingBoxes have one.
-    if layout and layout.name != "XYXY":
+    if isinstance(layout, Enum) and layout.name != "XYXY":
         raise ValueError(f"its boxes are {layout.name}, and must be XYXY")
     boxes, labels = _plain(record["boxes"]), _plain(record["labels"])
     others = [_plain(record.get(name, [0] * len(boxes))) for name in _OPTIONAL]
@@ -69,8 +71,8 @@ def _plain(value: Any) -> Any:
 
 def _object(box: Any, label: Any, is_crowd: Any, is_difficult: Any, area: Any) -> Object:
     if isinstance(label := _plain(label), str):
-        label = composed(label)
+        label = composed(label).encode().decode()  # Half a surrogate pair raises here.
     elif not (isinstance(label, int) and 0 <= label < MAX_CATEGORY):
         raise ValueError(f"the label {str(label)[:40]} is neither a name nor a whole number from 0")
     kind = CROWD if is_crowd else DIFFICULT if is_difficult else USUAL
-    return Object(checked_corners(*box), label, kind, float(area or np.nan))
+    return Object(checked_corners(*box), label, kind, stated_area(area))

@@ -47,6 +47,11 @@ def checked_corners(*values: str | float) -> tuple[float, float, float, float]:
     return a, b, c, d
 
 
+def stated_area(written: str | float | None) -> float:
+    """Return an object's area, or NaN for a placeholder such as 0 or -1."""
+    return area if 0 < (area := float(written or 0)) < _FARTHEST else np.nan
+
+
 def areas_of(corners: np.ndarray) -> np.ndarray:
     """Return the areas of boxes (..., 4). One whose corners are the wrong way round has none."""
     return (corners[..., 2:] - corners[..., :2]).clip(min=0).prod(axis=-1)

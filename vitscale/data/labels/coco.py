@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ _POLYGONS = re.compile(rb'"segmentation"\s*:\s*\[[^"}]*\]')
 class Category(NamedTuple):
     id: int
     name: str
-    parent: str | None  # COCO calls this the supercategory.
+    parent: str  # COCO calls this the supercategory.
 
 
 class AnnotatedImage(NamedTuple):
@@ -85,10 +86,7 @@ def read_coco(path: StoragePath, with_outlines: bool = True) -> Coco:
 def _joined(content: Any) -> Coco:
     if not isinstance(content, dict):
         raise ValueError("it is a list, as predictions are")
-    categories = {
-        int(c["id"]): Category(int(c["id"]), composed(str(c["name"])), c.get("supercategory"))
-        for c in content["categories"]
-    }
+    categories = {each.id: each for each in map(_category, content["categories"])}
     images = {str(image["id"]): _image(image) for image in content["images"]}
     for name, by_id in ("categories", categories), ("images", images):
         if len(by_id) < len(content[name]):
@@ -105,10 +103,17 @@ def _joined(content: Any) -> Coco:
     return Coco(sorted(categories.values()), list(images.values()))
 
 
+def _category(entry: dict[str, Any]) -> Category:
+    name = composed(str(entry["name"])).encode().decode()  # Half a surrogate pair raises here.
+    return Category(int(entry["id"]), name, str(entry.get("supercategory") or ""))
+
+
 def _image(entry: dict[str, Any]) -> AnnotatedImage:
     name = entry.get("file_name") or entry.get("coco_url") or entry["file_name"]  # LVIS has URLs.
-    if len(name) > _LONGEST_NAME:
-        raise ValueError(f"an image's name is over the limit of {_LONGEST_NAME:,} characters")
+    if len(os.fsencode(name)) > _LONGEST_NAME:
+        raise ValueError(f"an image's name is over the limit of {_LONGEST_NAME:,} bytes")
     height, width = (int(entry.get(side) or 0) for side in ("height", "width"))
+    if max(height, width) >= 2**31:
+        raise ValueError(f"an image has a side of {max(height, width):.3g} pixels")
     size = (height, width) if min(height, width) > 0 else None
     return AnnotatedImage(name.replace("\\", "/"), size, [], entry["id"])

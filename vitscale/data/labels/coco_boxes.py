@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from vitscale.data.io.paths import StoragePath
 from vitscale.data.labels.box_tables import (
     CROWD,
@@ -13,6 +11,7 @@ from vitscale.data.labels.box_tables import (
     BoxTable,
     Object,
     checked_corners,
+    stated_area,
 )
 from vitscale.data.labels.class_lists import told_apart
 from vitscale.data.labels.coco import read_coco, uncollected
@@ -46,6 +45,5 @@ def _object(written: dict[str, Any]) -> Object:
         raise ValueError("an object has no bbox")
     x, y, width, height = checked_corners(*box)
     kind = CROWD if int(written.get("iscrowd") or 0) else USUAL
-    area = float(written.get("area") or 0)  # Some tools write 0 for every object.
     corners = x, y, x + width, y + height
-    return Object(corners, written["category_id"], kind, area if area > 0 else np.nan)
+    return Object(corners, written["category_id"], kind, stated_area(written.get("area")))

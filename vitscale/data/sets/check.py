@@ -160,8 +160,8 @@ def check(
         empty = classes - len(train_report.class_counts)
         notes.append(f"{empty:,} of the {classes:,} classes have no sample to train on.")
     task, with_masks = train.task if labelled else None, train if train.mask_scan else None
-    report = Report(train_report, val_report, classes, task, problems, notes, with_masks)
-    return with_boxes(report, config, train, val) if train.spec.store == "boxes" else report
+    whole = Report(train_report, val_report, classes, task, problems, notes, with_masks)
+    return with_boxes(whole, config, train, val) if train.spec.store == "boxes" else whole
 
 
 def with_boxes(report: Report, config: Config, train: Dataset, val: Dataset | None) -> Report:

@@ -48,7 +48,7 @@ def on_upright_images(
     # A size that fits only one way shows whether the boxes were drawn before the turn.
     is_clear = fits_upright != fits_stored
     shown = {"stored" if each else "upright" for each in set(fits_stored[is_clear].tolist())}
-    choice = data.boxes_drawn_on
+    choice: str = data.boxes_drawn_on
     if choice == "auto" and (are_fractions or len(shown) == 1):
         choice = "upright" if are_fractions else shown.pop()  # YOLO's tools turn an image first.
     if choice == "auto" and (unclear := np.flatnonzero((turns > 1) & ~is_clear & has_boxes)).size:

@@ -41,7 +41,7 @@ class BoxStore(FieldStore):
         """`origins` found the samples' annotations. A mixture has one for each of its sets."""
         super().__init__(source, "")
         self.table, self.legend, self._origins = table, table.legend, origins
-        self.checksum = zlib.crc32(table.sizes, zlib.crc32(table.rows.tobytes())).to_bytes(4)
+        self.checksum = zlib.crc32(table.rows.tobytes() + table.sizes.tobytes()).to_bytes(4)
 
     def of(self, sample: int) -> ImageBoxes:
         rows, (height, width) = self.table.rows_of(sample), self.table.sizes[sample].tolist()
