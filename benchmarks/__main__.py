@@ -220,6 +220,16 @@ BENCHMARKS = {
         "The memory that segmenting a 10,000 px image takes.",
         result="segment-large",
     ),
+    "detect-bccd": Benchmark(
+        "detection:bccd",
+        "Each detector on BCCD's blood cells.",
+        {
+            "data": {"type": Path, "help": "BCCD, in VOC's layout."},
+            "--runs": {"type": Path, "help": "Keep the runs here. The same command resumes them."},
+            **_ONLY,
+        },
+        "detect-bccd",
+    ),
     "backbones-parity": Benchmark(
         "backbones:parity",
         "Open backbones' outputs beside transformers'.",

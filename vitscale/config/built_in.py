@@ -3,7 +3,7 @@
 The settings stand here, and not beside the code, so that --help needs no import of torch.
 """
 
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
@@ -128,17 +128,74 @@ class DetectionHeadSettings(Section):
     class_ids: Annotated[tuple[Annotated[int, Field(ge=0, le=2**53)], ...], Words] = ()
     """Each class's category id, which predictions carry. Unset: from the annotations."""
 
+    # This setting limits the objects that are found in an image. A run raises it to fit its data.
+    limited_by: ClassVar[str | None] = None
+
+
+class PyramidHeadSettings(DetectionHeadSettings):
+    head_width: Annotated[int, Field(ge=2, le=4096)] = 256
+    """The width of the head's convolutions or tokens."""
+    nms_iou: Fraction = 0.5
+    """Of two boxes of a class that overlap more than this, only the likelier is given."""
+    max_detections: Annotated[int, Field(ge=1, le=10_000)] = 100
+    """The most objects that are found in an image. Unless you set it, it grows to fit the data."""
+
+    limited_by = "max_detections"
+
+
+class FasterRcnnHeadSettings(PyramidHeadSettings):
+    proposals: Annotated[int, Field(ge=1, le=20_000)] = 1000
+    """The regions of an image that go on to the second stage."""
+
+
+class FasterRcnnSettings(Section):
+    sampled_anchors: Annotated[int, Field(ge=2, le=8192)] = 256
+    """The anchors of an image that the first stage learns from. At most half are objects."""
+    sampled_proposals: Annotated[int, Field(ge=4, le=8192)] = 512
+    """The proposals that the second stage learns from. At most a quarter are objects."""
+
+
+class OneStageSettings(Section):
+    points_per_object: Annotated[int, Field(ge=1, le=25)] = 9
+    """The most points that learn to predict one object."""
+    giou_weight: NonNegativeFloat = 2.0
+    """Weight of the boxes' generalised IoU loss."""
+
+
+class DetrHeadSettings(DetectionHeadSettings):
+    queries: Annotated[int, Field(ge=1, le=4096)] = 100
+    """Learned queries. Each finds one object, or in EoMT one class, at most."""
+    head_width: Annotated[int, Field(ge=32, le=4096, multiple_of=32)] = 256
+    """The width of the head's convolutions or tokens."""
+    encoder_layers: Annotated[int, Field(ge=0, le=64)] = 6
+    """The encoder layers that follow the backbone."""
+    decoder_layers: Annotated[int, Field(ge=1, le=64)] = 6
+    """The decoder layers. Each one's prediction is matched and scored."""
+    head_dropout: Rate = 0.1
+    """Dropout in those layers."""
+
+    limited_by = "queries"
+
+
+class DetrSettings(Section):
+    l1_weight: NonNegativeFloat = 5.0
+    """Weight of the boxes' L1 distance, in the matching and in the loss."""
+    giou_weight: NonNegativeFloat = 2.0
+    """Weight of the boxes' generalised IoU loss."""
+    no_object_weight: Fraction = 0.1
+    """An unmatched query's weight in the cross-entropy, where a matched one has 1."""
+
 
 class SetrSettings(SegmentationHeadSettings):
     head_width: Annotated[int, Field(ge=2, le=4096)] = 256
-    """The channels of the head's convolutions."""
+    """The width of the head's convolutions or tokens."""
     aux_heads: bool = True
     """Train auxiliary heads on earlier blocks too."""
 
 
 class EomtHeadSettings(SegmentationHeadSettings):
     queries: Annotated[int, Field(ge=1, le=4096)] = 100
-    """Learned queries. Each finds at most one class in a crop."""
+    """Learned queries. Each finds one object, or in EoMT one class, at most."""
     query_blocks: PositiveInt | None = None
     """The last blocks, which the queries go through. Unset: 3 of 12, 4 of 24, 5 of 32 or 40."""
     upscalings: Annotated[int, Field(ge=1, le=5)] | None = None
@@ -211,6 +268,9 @@ BUILT_IN: dict[str, dict[str, BuiltIn]] = {
         "next_pixel": BuiltIn("objectives.next_pixel:NextPixel"),
         "segment": BuiltIn("objectives.segment:Segment", SegmentSettings),
         "eomt": BuiltIn("objectives.eomt:Eomt", EomtSettings),
+        "one_stage": BuiltIn("objectives.one_stage:OneStage", OneStageSettings),
+        "faster_rcnn": BuiltIn("objectives.faster_rcnn:FasterRcnn", FasterRcnnSettings),
+        "detr": BuiltIn("objectives.detr:Detr", DetrSettings),
     },
     "model.head": {
         "segment_linear": BuiltIn("model.heads.segmentation:LinearHead", SegmentationHeadSettings),
@@ -218,6 +278,10 @@ BUILT_IN: dict[str, dict[str, BuiltIn]] = {
         "setr_pup": BuiltIn("model.heads.setr:ProgressiveUpsampling", SetrSettings),
         "setr_mla": BuiltIn("model.heads.setr:MultiLevelAggregation", SetrSettings),
         "eomt": BuiltIn("model.heads.eomt:EomtHead", EomtHeadSettings),
+        "one_stage": BuiltIn("model.heads.one_stage:OneStageHead", PyramidHeadSettings),
+        "vit_frcnn": BuiltIn("model.heads.faster_rcnn:VitFrcnn", FasterRcnnHeadSettings),
+        "vitdet": BuiltIn("model.heads.faster_rcnn:VitDet", FasterRcnnHeadSettings),
+        "detr": BuiltIn("model.heads.detr:DetrHead", DetrHeadSettings),
     },
     "optim.name": {
         "adamw": BuiltIn("optim.adamw:AdamW", AdamWSettings),

@@ -104,6 +104,8 @@ def _idle_settings(config: Config) -> Iterator[_Idle]:
         yield _Idle("init_ema", "init", "an --init")
     if optim.schedule != "rsqrt":
         yield _Idle("optim.timescale", "optim.schedule", "optim.schedule rsqrt")
+    if optim.schedule != "step":
+        yield _Idle("optim.steps_at", "optim.schedule", "optim.schedule step")
     if optim.is_open_ended and not config.train.cooldown:
         yield _Idle("optim.final_lr", "optim.schedule", "a train.cooldown")
     if config.model.positions != "rope":

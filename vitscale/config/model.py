@@ -36,7 +36,8 @@ ARCHITECTURE = (
     *("registers", "rope_base", "pre_norm", "patch_bias", "qkv_bias", "proj_bias"),
     *("norm", "palette", "start_token"),
 )
-CLASS_VALUES = {"class_ids", "class_colours"}  # They say how masks write a head's classes.
+# These say how a head's results are given. Its weights don't depend on them.
+HEAD_OUTPUT = {"class_ids", "class_colours", "max_detections", "nms_iou"}
 # These say what attention sees. They come with the weights, but fine-tuning may change them.
 PATTERN = (
     *("block_attention", "window", "global_blocks"),
@@ -356,7 +357,7 @@ class ModelConfig(OpenSection):
             (
                 each.head,
                 each.classes,
-                each.model_dump(mode="json", include=each.plugin_settings.keys() - CLASS_VALUES),
+                each.model_dump(mode="json", include=each.plugin_settings.keys() - HEAD_OUTPUT),
             )
             for each in (self, other)
         )

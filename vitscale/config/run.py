@@ -268,8 +268,10 @@ class OptimConfig(OpenSection):
     """Peak learning rate. It is not scaled by the batch size."""
     final_lr: NonNegativeFloat = 0.0
     """The learning rate that the decay, or the cool-down, ends at."""
-    schedule: Literal["cosine", "linear", "poly", "constant", "rsqrt"] = "cosine"
+    schedule: Literal["cosine", "linear", "poly", "step", "constant", "rsqrt"] = "cosine"
     """How the learning rate falls after the warm-up. poly is linear to the power of 0.9."""
+    steps_at: Annotated[tuple[Interval, ...], Words, Field(min_length=1)] = ("67%", "92%")
+    """When the step schedule falls to a tenth: 1000, 200ep or 89%."""
     timescale: Length | None = None
     """The time in which rsqrt halves the squared learning rate. Unset: the warm-up, or 10000."""
     weight_decay: NonNegativeFloat = 0.1

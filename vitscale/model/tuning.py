@@ -52,6 +52,8 @@ PLAIN = Tuning(failed_attention=_FUSED_ATTENTION)
 def tune(root: nn.Module, tuning: Tuning) -> None:
     """Make every block and head in `root` take the fast paths of `tuning`."""
     tune_heads(root, tuning)
+    for head in (inner for inner in root.modules() if isinstance(inner, Head)):
+        head.failed_kernels = tuning.failed_attention
     for block in (inner for inner in root.modules() if isinstance(inner, Block)):
         block.compiled, block.fused = tuning.compiled, tuning.fused_kernels
         block.uses_torch_rng = block.has_foreign_layers()

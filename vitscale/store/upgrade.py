@@ -108,6 +108,7 @@ ADDED_AFTER: dict[str, Content] = {
         "data.wrong_sizes": "refuse",
         "augment.scale_jitter": None,
         "augment.max_class_share": 1.0,
+        "optim.steps_at": ["67%", "92%"],
         "train.fused_kernels": True,
         "train.self_check": True,
         "train.max_spike": "5%",

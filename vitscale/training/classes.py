@@ -1,8 +1,11 @@
 """Settling a run's classes between its labels and its objective."""
 
 import logging
+import math
 
 from vitscale.config import Config
+from vitscale.config.plugins import complete, find
+from vitscale.data.labels.boxes import Boxes
 from vitscale.data.labels.legends import Legend
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.field_classes import with_field_classes
@@ -30,6 +33,8 @@ def settle_classes(
         config, train, val = with_field_classes(config, train, val, earlier)
         if origin and train.mask_scan and not were_stated:
             _refuse_once_ignored(Legend.of_model(config.model).ids, origin)
+        if boxes := train.spec.field_of(Boxes):
+            config = _with_room_for(boxes.capacity, config, origin)
     elif needs.needs_labels:
         if fixed := needs.classes:
             train = _matched_to_fixed(train, fixed, config.objective.name)
@@ -37,6 +42,26 @@ def settle_classes(
         has_begun = bool(run_checkpoints(config.output))
         config, train, val = with_classes(config, train, val, has_begun)
     return fitted_to_objective(config), train, val
+
+
+def _with_room_for(objects: int, config: Config, origin: ModelCard | None) -> Config:
+    """Let a detector find this many objects in an image, or refuse the limit that a user set."""
+    model = config.model
+    name = getattr(find("model.head", str(model.head)).Settings, "limited_by", None)
+    if name is None:
+        return config
+    limit, is_stated = model.plugin_settings[name], f"model.{name}" in config.origins.by_user
+    if is_stated and limit < objects:
+        raise UserError(
+            f"A training image has {objects:,} objects, but model.{name} lets the detector find "
+            f"only {limit:,}. Raise it, or leave it unset."
+        )
+    if origin and origin.model.head == model.head and not is_stated:  # Its head may then be kept.
+        limit = origin.model.plugin_settings[name]
+    if limit < objects:
+        limit = 100 * math.ceil(1.5 * objects / 100)
+        log.info("An image has %d objects, so the run takes model.%s %d.", objects, name, limit)
+    return complete(config.with_model(**{name: limit}))
 
 
 def _refuse_once_ignored(ids: tuple[int, ...], origin: ModelCard) -> None:

@@ -64,7 +64,9 @@ class Schedule:
             elapsed = (done - self.warmup) / to_steps(timescale, self.steps_per_epoch)
             return peak / math.sqrt(1 + elapsed)
         progress = (done - self.warmup) / (self.total - self.warmup)
+        falls = (to_steps(at, self.steps_per_epoch, self.total) for at in optim.steps_at)
         left = {
+            "step": 0.1 ** sum(done >= step for step in falls),
             "cosine": (1 + math.cos(math.pi * progress)) / 2,
             "linear": 1 - progress,
             "poly": (1 - progress) ** 0.9,

@@ -10,6 +10,7 @@ from vitscale.config.model import Size
 from vitscale.errors import UserError
 from vitscale.model.bilinear import resize
 from vitscale.model.heads.base import Head
+from vitscale.model.heads.layers import channels_last, channels_of, new_classifier
 
 
 class SegmentationHead(Head):
@@ -51,12 +52,12 @@ class PixelHead(SegmentationHead):
         raise NotImplementedError
 
     def forward(self, maps: list[Tensor], size: Size) -> Tensor:
-        (logits,) = self.logits(_channels_last(maps), size, auxiliary=False)
+        (logits,) = self.logits(channels_last(maps), size, auxiliary=False)
         return resize(logits.float(), size).permute(0, 3, 1, 2)
 
     def training_logits(self, maps: list[Tensor], size: Size) -> list[Tensor]:
         """Return all coarse logits. The loss resizes them, without ever holding the result."""
-        return self.tuned(type(self).logits)(self, _channels_last(maps), size, True)
+        return self.tuned(type(self).logits)(self, channels_last(maps), size, True)
 
     @property
     def auxiliary_heads(self) -> int:
@@ -74,19 +75,3 @@ class LinearHead(PixelHead):
 
     def logits(self, maps: Sequence[Tensor], size: Size, auxiliary: bool) -> list[Tensor]:
         return [self.classifier(self.input_norm(maps[0]))]
-
-
-def channels_of(config: ModelConfig, block: int) -> int:
-    return config.resnet_channels[1:][block] if config.is_resnet else config.width
-
-
-def new_classifier(layer: nn.Linear | nn.Conv2d) -> nn.Module:
-    """Give a head's last layer small weights, so that it starts with nearly even odds."""
-    nn.init.normal_(layer.weight, std=0.01)
-    if layer.bias is not None:
-        nn.init.zeros_(layer.bias)
-    return layer
-
-
-def _channels_last(maps: list[Tensor]) -> list[Tensor]:
-    return [each.permute(0, 2, 3, 1) for each in maps]

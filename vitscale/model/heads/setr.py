@@ -8,36 +8,20 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscale.config import ModelConfig
 from vitscale.config.built_in import SetrSettings
 from vitscale.config.model import Size
 from vitscale.model.bilinear import resize
-from vitscale.model.heads.segmentation import PixelHead, channels_of, new_classifier
-
-_PAPERS_DEPTH = 24
-
-
-class Conv3x3(nn.Conv2d):
-    def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
-        super().__init__(inputs, outputs, 3, padding=1, bias=bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-
-
-class ConvNormRelu(nn.Module):
-    def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
-        super().__init__()
-        self.conv = (Conv3x3 if kernel == 3 else nn.Linear)(inputs, outputs, bias=False)
-        self.norm = nn.LayerNorm(outputs)
-        nn.init.kaiming_normal_(self.conv.weight, mode="fan_out")
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.conv(x)
-        return F.relu(self.norm(x)).to(x.dtype)  # Under autocast, the norm gives fp32.
+from vitscale.model.heads.layers import (
+    Conv3x3,
+    ConvNormRelu,
+    channels_of,
+    new_classifier,
+    scaled_blocks,
+)
+from vitscale.model.heads.segmentation import PixelHead
 
 
 class Decoder(nn.Module):
@@ -137,11 +121,6 @@ class MultiLevelAggregation(_Setr):
         logits = [self.classifier(_upsample(joined, 4, size, align_corners=True))]
         pairs = zip(self.auxiliary, levels, strict=False) if auxiliary else ()
         return logits + [head(x) for head, x in pairs]
-
-
-def scaled_blocks(of_the_paper: Sequence[int], config: ModelConfig) -> list[int]:
-    """Return the blocks that lie as deep in this backbone as the paper's do in L/16."""
-    return [-(-(block + 1) * config.layers // _PAPERS_DEPTH) - 1 for block in of_the_paper]
 
 
 def _upsample(x: Tensor, factor: int, limit: Size, align_corners: bool = False) -> Tensor:
