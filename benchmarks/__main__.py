@@ -92,6 +92,12 @@ BENCHMARKS = {
         "The same prediction for segmentation, beside plain torch.",
         result="segment-null-gpu",
     ),
+    "detect-null-gpu": Benchmark(
+        "speed.predicted:detection",
+        "The same prediction for detection, beside plain torch.",
+        _ONLY,
+        "detect-null-gpu",
+    ),
     "patterns-null-gpu": Benchmark(
         "speed.predicted:patterns",
         "The same prediction for attention patterns, ViTDet and iGPT.",

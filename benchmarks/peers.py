@@ -9,7 +9,7 @@ from timm.layers import DropPath
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
-from benchmarks.cases import plain_eomt, plain_heads
+from benchmarks.cases import plain_detectors, plain_eomt, plain_heads
 from vitscale.config import Config, ModelConfig
 
 DINOV3 = "vit_huge_plus_patch16_dinov3_qkvb"  # It is the peer of any model with RoPE.
@@ -18,6 +18,8 @@ CLASSES_IN_A_CROP = 10  # EoMT's cost grows with them.
 
 def peer_of(config: Config) -> nn.Module:
     """Return a module that takes images and their labels or masks, and gives the run's loss."""
+    if config.objective.name in ("one_stage", "faster_rcnn", "detr"):
+        return PlainDetector(config.model)
     if head := config.model.head:
         return TimmEomt(config) if head == "eomt" else TimmSegmenter(config.model)
     if config.model.decomposed_positions:
@@ -134,6 +136,36 @@ class TimmEomt(nn.Module):
     def forward(self, images: Tensor, _masks: Tensor) -> Tensor:
         count = len(images)
         return self.eomt.loss(self.eomt(images), [self.one_hot] * count, [self.labels] * count)
+
+
+class PlainDetector(nn.Module):
+    """timm's ViT, or transformers' ViTDet, under a detector that isn't vitscale's."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        sizes, self.blocks = (config.width, config.head_width, config.classes), [config.depth - 1]
+        if config.decomposed_positions:
+            self.network = TransformersVitDet(config).network
+        else:
+            self.network = timm_vit(config)
+            self.network.reset_classifier(0)
+        if config.head == "detr":
+            self.head = plain_detectors.Detr(*sizes).for_the_null_gpu()
+        elif config.head == "one_stage":
+            self.head = plain_detectors.OneStage(*sizes)
+            self.blocks = [config.depth * quarter // 4 - 1 for quarter in (1, 2, 3, 4)]
+        else:
+            self.head = plain_detectors.FasterRcnn(*sizes, has_pyramid=config.head == "vitdet")
+        self.head.to(memory_format=torch.channels_last)
+
+    def forward(self, images: Tensor, _labels: Tensor) -> Tensor:
+        if not isinstance(self.network, VisionTransformer):
+            return self.head([self.network(images).last_hidden_state])
+        maps = self.network.forward_intermediates(
+            images, self.blocks, norm=True, output_fmt="NLC", intermediates_only=True
+        )
+        grid = self.network.patch_embed.grid_size
+        return self.head([x.unflatten(1, grid).permute(0, 3, 1, 2) for x in maps])
 
 
 class TimmMae(nn.Module):

@@ -42,6 +42,13 @@ PATTERNS: dict[str, Settings] = {
 PATTERNS["vitdet"] = PATTERNS["vitdet's layout"] | {"model.pad_windows": True}
 PATTERNS["vitdet"] |= {"model.decomposed_positions": True}
 
+DETECTORS: dict[str, Settings] = {
+    "detect/small": {"model.name": "S/14", "train.batch_size": 16},
+    "detect/detr": {"model.name": "B/16", "train.batch_size": 16},
+    "detect/vit_frcnn": {"model.name": "B/16", "train.batch_size": 8},
+    "detect/vitdet_b16": {"train.batch_size": 8},
+}
+
 
 def gpu_step(rounds: int, only: str, output: Path | None) -> None:
     """Count each work's step with each of its levers, beside compiled timm under DDP."""
@@ -170,6 +177,22 @@ def segmentation(work: Path) -> Row:
             rows.append({"recipe": recipe, "library": library, **step, "head_and_loss": alone})
         rows[-1]["planner"] = _planned(recipe, settings, 2)
     return {"settings": settings, "rows": rows}
+
+
+def detection(work: Path, only: str) -> Row:
+    """Count a step of each detector with 80 classes on 2 ranks, beside its peer's."""
+    # The peers have no drop path, and the buffers of CUDA graphs would blur the memory.
+    shared = {"model.num_classes": 80, "model.drop_path": 0.0, "train.cuda_graphs": False}
+    rows = []
+    for recipe in filter(re.compile(only).search, DETECTORS):
+        settings = shared | DETECTORS[recipe]
+        for library, shown in ("timm", "peer"), ("vitscale", "vitscale"):
+            print(recipe, shown, flush=True)
+            step = _counted(recipe, settings, 2, library=library, steps=2)
+            del step["host_ms"]  # Two steps are too few to time.
+            rows.append({"recipe": recipe, "library": shown, **step})
+        rows[-1]["planner"] = _planned(recipe, settings, 2)
+    return {"settings": shared, "detectors": DETECTORS, "rows": rows}
 
 
 def patterns(work: Path) -> Row:

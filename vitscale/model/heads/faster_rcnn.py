@@ -147,6 +147,7 @@ def stack_levels(levels: list[Tensor], grids: Grids, boxes: Tensor) -> tuple[Ten
     So one call of `roi_align` pools all regions, and the host needn't learn each one's level.
     Return the map (batch, channels, rows, columns), and the regions (batch x n, 5) in it.
     """
+    boxes = boxes.nan_to_num()  # A NaN would make `roi_align` read outside the map.
     sides = box_area(boxes).sqrt()[..., None]
     framed, regions, top = [], boxes, 0
     for level, stride in zip(levels, grids.strides, strict=False):
