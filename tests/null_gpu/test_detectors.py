@@ -13,7 +13,7 @@ from vitscale.engine.world import join_world
 pytestmark = pytest.mark.xdist_group("detectors on a GPU")
 
 SIZES = {"model.image_size": 16, "model.width": 32, "model.depth": 1, "model.drop_path": 0}
-SIZES |= {"model.block_attention": "global", "model.window": None}
+SIZES |= {"model.block_attention": "window", "model.window": 3}
 EAGER = {"train.compile": False}
 
 

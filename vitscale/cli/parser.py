@@ -101,7 +101,7 @@ class Parser(argparse.ArgumentParser):
         )
         self._import_plugins()
         names = _SOURCE_SETTINGS + (_INPUT_SETTINGS if reads_data else ()) + more
-        self.add_settings((name, field) for name, field in Config.settings() if name in names)
+        self.add_settings(each for each in described_settings().items() if each[0] in names)
 
     def _import_plugins(self) -> None:
         """Import the plug-ins that the flags and recipes name, so that their settings get flags."""

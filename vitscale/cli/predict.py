@@ -32,7 +32,7 @@ _MIN_SCORE_HELP = "A detector's least score. Default: 0.3, but COCO's results ge
 
 def run(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
-    parser.add_source_flags(True, *WINDOW_SETTINGS)
+    parser.add_source_flags(True, *WINDOW_SETTINGS, "model.max_detections", "model.nms_iou")
     add("images", nargs="+", metavar="IMAGE", help="Files, folders or shards.")
     add("--top", type=positive, default=5, metavar="K", help="Classes to show. Default: 5.")
     add("--json", action="store_true", help="Print a JSON line for each image.")
