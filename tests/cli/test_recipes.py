@@ -22,7 +22,8 @@ OF_METHODS = [
 ]
 OF_HEADS = [name for name in shipped_recipes() if name.startswith("segment/")]
 OF_PIXELS = [name for name in shipped_recipes() if name.startswith("igpt/")]
-OTHERS = OF_BACKBONES + OF_METHODS + OF_HEADS + OF_PIXELS
+OF_BOXES = [name for name in shipped_recipes() if name.startswith("detect/")]
+OTHERS = OF_BACKBONES + OF_METHODS + OF_HEADS + OF_PIXELS + OF_BOXES
 PUBLISHED = [name for name in shipped_recipes() if "/" in name and name not in OTHERS]
 # A family's sizes differ only in numbers, which the tests below hold against the papers.
 ONE_OF_EACH = {re.sub(r"/\w\d\d", "", name): name for name in PUBLISHED[::-1]}.values()
@@ -73,10 +74,10 @@ def test_what_the_papers_leave_to_their_code(size):
 def test_each_states_its_source_and_that_it_was_not_reproduced():
     listed = {about["name"]: about for about in json.loads(succeed("recipes", "--json"))}
     table = succeed("recipes")
-    for name in PUBLISHED + OF_HEADS:
+    for name in PUBLISHED + OF_HEADS + OF_BOXES:
         assert "arXiv" in listed[name]["source"]
         assert listed[name]["published"]
-        caveat = "accuracy is unknown" if name.endswith("_fast") else "not been reproduced"
+        caveat = "accuracy is unknown" if name.endswith(("_fast", "small")) else "not been reproduced"
         assert caveat in listed[name]["note"]
         assert name in table
 
@@ -119,6 +120,37 @@ def test_plan_counts_a_segmentation_head(name):
         first, later = 5 * 32**2 * width, (64**2 + 128**2 + 256**2) * 256
         head = 2 * 9 * 256 * (first + later) + 2 * 256 * 150 * (256**2 + 4 * 32**2)
         assert plan["flops_per_image"] == pytest.approx(3 * (forward + head), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("size", "global_blocks", "paper"),
+    [
+        ("b16", [2, 5, 8, 11], ("100ep", 0.7, 0.1)),
+        ("l16", [5, 11, 17, 23], ("100ep", 0.8, 0.4)),
+        ("h14", [7, 15, 23, 31], ("75ep", 0.9, 0.5)),
+    ],
+)
+def test_vitdets_settings_are_the_papers(size, global_blocks, paper):
+    config = load_config([f"detect/vitdet_{size}"], demo=False)
+    model = config.model
+    assert [n for n in range(model.depth) if model.pattern_of(n) == "global"] == global_blocks
+    assert (config.train.duration, config.optim.layer_decay, model.drop_path) == paper
+    assert (model.tokens, model.final_norm) == (model.patches, False)
+
+
+@pytest.mark.parametrize("name", [n if "frcnn" in n else slow(n) for n in OF_BOXES])
+def test_plan_counts_a_detector(name):
+    status, out, err = call("plan", "--recipe", name, "--model.num_classes", 80, "--gpus", 8, "--json")
+    assert (status, "warning" in err) == (0, False)
+    plan = json.loads(out)
+    assert plan["recommended"]["fits"]
+    if name == "detect/vit_frcnn":
+        points, conv = 50 * 50, 2 * 9 * 256**2
+        backbone = 0.95 * 12 * (24 * (points + 1) * 768**2 + 4 * (points + 1) ** 2 * 768)
+        neck, an_anchor = points * (2 * 768 * 256 + 8 * conv), conv + 2 * 256 * 75
+        regions = 512 * 2 * 1024 * (49 * 256 + 1024 + 401)
+        trained = backbone + neck + 256 * an_anchor + regions
+        assert plan["flops_per_image"] == pytest.approx(3 * trained + points * an_anchor, rel=0.005)
 
 
 @pytest.mark.parametrize("name", [n if n == "igpt/s" else slow(n) for n in OF_PIXELS])

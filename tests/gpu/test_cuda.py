@@ -12,7 +12,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.support import boxed_scenes
 from tests.support.commands import call, succeed
+from tests.support.detectors import DETECTORS, detector_config
 from tests.support.kernels import assert_kernels_follow_their_definitions
 from tests.support.models import images, save_small_model, small_model
 from tests.support.ranks import run_ranks
@@ -275,6 +277,24 @@ def test_segmentation_gives_the_cpus_losses_and_scores(head, device, tmp_path):
     assert not [each for check in self_checks(found) for each in check["fallbacks"]]
     for name, tolerance in {"loss": 0.02, "val_loss": 0.03, "grad_norm": 0.15}.items():
         assert column(found, name) == pytest.approx(column(expected, name), rel=tolerance)
+
+
+@pytest.mark.parametrize("name", DETECTORS)
+def test_a_detector_gives_the_cpus_losses_and_resumes_bit_for_bit(name, device, tmp_path):
+    sets = (boxed_scenes.draw_boxed_scenes(tmp_path / str(n), n, empty=[0]) for n in (12, 3))
+    flags = boxed_scenes.as_data(*sets) | {"model.width": 64, "train.duration": 3}
+    flags |= {"train.deterministic": True, "eval.every": 3}
+
+    def run(folder, stop_at=None, accelerator=device):
+        own = {"output": str(tmp_path / folder), "train.stop_at": stop_at}
+        return train(1, detector_config(name, flags | own), accelerator=accelerator)
+
+    found, expected = run("device"), run("cpu", accelerator="cpu")
+    assert not [each for check in self_checks(found) for each in check["fallbacks"]]
+    for metric in "loss", "val_loss":
+        assert column(found, metric) == pytest.approx(column(expected, metric), rel=0.05)
+    run("broken", stop_at=1)
+    assert_same_run(run("broken"), found)
 
 
 def test_the_devices_augmentation_gives_the_workers_pixels(device, train_shards):

@@ -21,6 +21,7 @@ BACKBONES = {
     "dinov3/finetune": "vit_small_plus_patch16_dinov3",
     "siglip/finetune": "vit_so400m_patch14_siglip_224",
 }
+WAITS_OF_NMS = 1
 
 
 def counts_of_a_step(recipe, settings):
@@ -44,6 +45,10 @@ def assert_compiles(gpu, recipe, fp8, folder):
         settings |= {"model.name": "B/16", "model.num_classes": 150, "train.batch_size": 64}
         settings |= {"model.depth": 4, "model.freeze": None}
         waits = recipe == "segment/eomt"  # Its matching runs on the host.
+    if recipe.startswith("detect/"):
+        settings |= {"model.depth": 4, "model.num_classes": 80, "train.batch_size": 64}
+        settings |= {"model.block_attention": "window,global"} if "vitdet" in recipe else {}
+        waits = {"small": 0, "detr": 1}.get(recipe.removeprefix("detect/"), 2 * WAITS_OF_NMS)
     settings |= {"model.name": BACKBONES[recipe]} if recipe in BACKBONES else {}
     if recipe.startswith("distill/"):
         save_small_model(folder, None, num_classes=1000, depth=1, image_size=224, patch_size=16)

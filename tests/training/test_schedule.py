@@ -35,6 +35,17 @@ def rates_of(scheduler, **settings):
     return [rate(done) for done in range(4, 12)]
 
 
+def test_steps_are_those_of_torch():
+    ours = schedule("step", **{"optim.steps_at": "50%,2ep,11", "optim.final_lr": 0})
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    theirs, expected = torch.optim.lr_scheduler.MultiStepLR(optimizer, [6, 8, 11]), []
+    for _ in range(12):
+        expected += theirs.get_last_lr()
+        optimizer.step()
+        theirs.step()
+    assert [ours.lr(done) for done in range(4, 12)] == pytest.approx(expected[4:])
+
+
 @pytest.mark.parametrize("timescale", [None, 9])
 def test_rsqrt_is_that_of_transformers(timescale):
     ours = schedule("rsqrt", **{"optim.timescale": timescale})
