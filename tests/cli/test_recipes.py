@@ -77,7 +77,9 @@ def test_each_states_its_source_and_that_it_was_not_reproduced():
     for name in PUBLISHED + OF_HEADS + OF_BOXES:
         assert "arXiv" in listed[name]["source"]
         assert listed[name]["published"]
-        caveat = "accuracy is unknown" if name.endswith(("_fast", "small")) else "not been reproduced"
+        caveat = (
+            "accuracy is unknown" if name.endswith(("_fast", "small")) else "not been reproduced"
+        )
         assert caveat in listed[name]["note"]
         assert name in table
 
@@ -140,7 +142,9 @@ def test_vitdets_settings_are_the_papers(size, global_blocks, paper):
 
 @pytest.mark.parametrize("name", [n if "frcnn" in n else slow(n) for n in OF_BOXES])
 def test_plan_counts_a_detector(name):
-    status, out, err = call("plan", "--recipe", name, "--model.num_classes", 80, "--gpus", 8, "--json")
+    status, out, err = call(
+        "plan", "--recipe", name, "--model.num_classes", 80, "--gpus", 8, "--json"
+    )
     assert (status, "warning" in err) == (0, False)
     plan = json.loads(out)
     assert plan["recommended"]["fits"]

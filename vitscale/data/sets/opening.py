@@ -72,8 +72,7 @@ def open_data(data: DataConfig, fields: Fields = None) -> tuple[Dataset, Dataset
         raise UserError(f"data.source is {data.source}, so give it data.train to read.")
     if not data.train:
         log.info("No --data.train was given, so this is the demo: a small set of drawn shapes.")
-        has_masks = SetSpec.of(data, fields=fields).store == "masks"
-        train_folder, val_folder = map(str, demo_folders(has_masks))
+        train_folder, val_folder = map(str, demo_folders(SetSpec.of(data, fields=fields).store))
         data = data.model_copy(update={"train": (train_folder,), "val": (val_folder,)})
     train, val = open_sets(data, strict=True, fields=fields)
     refuse(unshuffled_runs(train, data.run_length))

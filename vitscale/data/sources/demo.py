@@ -2,9 +2,12 @@
 
 import colorsys
 import io
+import json
 import random
 import shutil
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -19,14 +22,17 @@ from vitscale.store.atomic import cache_folder, staged_folder
 CLASSES = ["bars", "cross", "disc", "ring", "square", "triangle"]
 _SHARDS = {"train": 6, "val": 1}
 _SAMPLES_PER_SHARD = 1000
-_SAMPLES_WITH_MASKS = 200  # There are fewer, since segmentation scores one image at a time.
+_SAMPLES_WITH_A_FIELD = 200  # There are fewer, since masks and boxes take longer to score.
 _SIZE = 32
 _CANVAS = 4 * _SIZE  # Shapes are drawn large and then reduced, for smooth edges.
 
 
-def demo_folders(with_masks: bool = False) -> tuple[Path, Path]:
-    """Return the training and validation folders. The shards are drawn on first use."""
-    root = cache_folder("demo") / ("shapes-with-masks-v1" if with_masks else "shapes-v1")
+def demo_folders(field: str | None = None) -> tuple[Path, Path]:
+    """Return the training and validation folders, with labels or with the `field` masks or boxes.
+
+    The shards are drawn on first use.
+    """
+    root = cache_folder("demo") / (f"shapes-with-{field}-v1" if field else "shapes-v1")
     record = root.with_suffix(".checksums")
     with writing_the_cache(), FileLock(root.with_suffix(".lock")):
         if not is_intact(record, read_up_to=2**30):
@@ -34,32 +40,60 @@ def demo_folders(with_masks: bool = False) -> tuple[Path, Path]:
                 report_damage(root)
             with staged_folder(root) as draft:
                 for split, shards in _SHARDS.items():
-                    _draw_split(draft / split, shards, with_masks)
+                    _draw_split(draft / split, shards, field)
                 shutil.rmtree(root, ignore_errors=True)
             Checksums.record(record, sorted(root.glob("*/*")))
     return root / "train", root / "val"
 
 
-def _draw_split(folder: Path, shards: int, with_masks: bool) -> None:
+def _draw_split(folder: Path, shards: int, field: str | None) -> None:
     folder.mkdir(parents=True)
     rng = random.Random(folder.name)
-    size = _SAMPLES_WITH_MASKS if with_masks else _SAMPLES_PER_SHARD
+    size = _SAMPLES_WITH_A_FIELD if field else _SAMPLES_PER_SHARD
     counts = {f"shard-{number:06d}.tar": size for number in range(shards)}
+    draw = _draw_scene if field == "boxes" else partial(_draw, with_mask=field == "masks")
     for name, count in counts.items():
-        write_shard(folder / name, (_draw(f"{i:06d}", rng, with_masks) for i in range(count)))
-    names = ["background", *CLASSES] if with_masks else CLASSES
-    masks = Legend(ids=tuple(range(len(names)))) if with_masks else None
-    write_manifest(folder, Manifest(classes=names, shards=counts, masks=masks))
+        write_shard(folder / name, (draw(f"{i:06d}", rng) for i in range(count)))
+    names = ["background", *CLASSES] if field == "masks" else CLASSES
+    ids: dict[str, Any] = {field: Legend(ids=tuple(range(len(names))))} if field else {}
+    write_manifest(folder, Manifest(classes=names, shards=counts, **ids))
 
 
 def _draw(key: str, rng: random.Random, with_mask: bool) -> Sample:
     label = rng.randrange(len(CLASSES))
     image = Image.new("RGB", (_CANVAS, _CANVAS), _colour(rng, brightness=rng.uniform(0, 0.3)))
-    pen, ink = ImageDraw.Draw(image), _colour(rng, brightness=rng.uniform(0.8, 1))
+    ink = _colour(rng, brightness=rng.uniform(0.8, 1))
     x, y = (_CANVAS * rng.uniform(0.42, 0.58) for _ in range(2))
     radius = _CANVAS * rng.uniform(0.26, 0.38)
-    left, top, right, bottom, half = x - radius, y - radius, x + radius, y + radius, radius / 4
+    _draw_shape(image, label, x, y, radius, ink)
+    encoded = _as_jpeg(image.reduce(_CANVAS // _SIZE))
+    if not with_mask:
+        return Sample(key, "jpg", encoded, label)
+    is_shape = (np.asarray(image) == ink).all(axis=2).reshape(_SIZE, -1, _SIZE, _CANVAS // _SIZE)
+    classes = (is_shape.mean(axis=(1, 3)) >= 0.5) * np.uint8(label + 1)
+    Image.fromarray(classes).save(mask := io.BytesIO(), "PNG")
+    return Sample(key, "jpg", encoded, NO_LABEL, annotations={"masks": mask.getvalue()})
 
+
+def _draw_scene(key: str, rng: random.Random) -> Sample:
+    """Draw up to four shapes with their boxes, each in a quarter of the image."""
+    image = Image.new("RGB", (_CANVAS, _CANVAS), _colour(rng, brightness=rng.uniform(0, 0.3)))
+    boxes, labels, half = [], [], _CANVAS / 2
+    for quarter in rng.sample(range(4), rng.randint(1, 4)):
+        label, radius = rng.randrange(len(CLASSES)), half * rng.uniform(0.26, 0.45)
+        x, y = (half * side + rng.uniform(radius, half - radius) for side in divmod(quarter, 2))
+        _draw_shape(image, label, x, y, radius, _colour(rng, brightness=rng.uniform(0.8, 1)))
+        boxes.append([x - radius, y - radius, x + radius, y + radius])
+        labels.append(label)
+    record = json.dumps({"boxes": boxes, "labels": labels, "height": _CANVAS, "width": _CANVAS})
+    return Sample(key, "jpg", _as_jpeg(image), NO_LABEL, annotations={"boxes": record.encode()})
+
+
+def _draw_shape(
+    image: Image.Image, label: int, x: float, y: float, radius: float, ink: tuple[int, ...]
+) -> None:
+    pen = ImageDraw.Draw(image)
+    left, top, right, bottom, half = x - radius, y - radius, x + radius, y + radius, radius / 4
     match CLASSES[label]:
         case "bars":
             pen.rectangle((left, top, right, top + 2 * half), ink)
@@ -76,14 +110,10 @@ def _draw(key: str, rng: random.Random, with_mask: bool) -> Sample:
         case "triangle":
             pen.polygon([(x, top), (right, bottom), (left, bottom)], ink)
 
-    encoded = io.BytesIO()
-    image.reduce(_CANVAS // _SIZE).save(encoded, "JPEG", quality=90)
-    if not with_mask:
-        return Sample(key, "jpg", encoded.getvalue(), label)
-    is_shape = (np.asarray(image) == ink).all(axis=2).reshape(_SIZE, -1, _SIZE, _CANVAS // _SIZE)
-    classes = (is_shape.mean(axis=(1, 3)) >= 0.5) * np.uint8(label + 1)
-    Image.fromarray(classes).save(mask := io.BytesIO(), "PNG")
-    return Sample(key, "jpg", encoded.getvalue(), NO_LABEL, annotations={"masks": mask.getvalue()})
+
+def _as_jpeg(image: Image.Image) -> bytes:
+    image.save(encoded := io.BytesIO(), "JPEG", quality=90)
+    return encoded.getvalue()
 
 
 def _colour(rng: random.Random, brightness: float) -> tuple[int, ...]:
