@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert, generalized_box_iou, sigmoid_focal_loss
 
 import vitscale
-from vitscale.model.attention import split_heads
 from vitscale.model.heads.box_ops import deltas_between, moved, take
 from vitscale.model.heads.detr import sine_positions
 from vitscale.model.heads.pyramid import Grids
+from vitscale.model.sdpa import split_heads
 from vitscale.objectives.detection import CountedDetection, Objects, paired_giou
 from vitscale.objectives.matching import UNMATCHED, match
 

@@ -14,10 +14,10 @@ from torchvision.ops import box_convert
 from vitscale.config import ModelConfig
 from vitscale.config.built_in import DetrHeadSettings
 from vitscale.config.model import Size
-from vitscale.model.attention import fused_attention, split_heads
 from vitscale.model.dropout import Dropout, Noise, draw_noise
 from vitscale.model.heads.detection import DetectionHead, Detections
 from vitscale.model.heads.layers import channels_of
+from vitscale.model.sdpa import fused_attention, split_heads
 from vitscale.rng import RandomKey
 
 _HEAD_WIDTH, _MLP_RATIO = 32, 8
