@@ -19,7 +19,6 @@ _SMALL_DETR |= {"model.image_size": 112, "train.duration": 1000, "train.warmup":
 _SMALL_DETR |= {"optim.lr": 5e-5}
 RUNS: dict[str, Settings] = {
     "small": {"recipe": "detect/small"},
-    "small in fp32": {"recipe": "detect/small", "ds_config": "zero2"},
     "box_bias_detr": {"recipe": "detect/small"} | _BOX_BIAS,
     "vitdet": {"recipe": "detect/vitdet_b16", "model.window": 8} | _SMALL_RCNN,
     "vit_frcnn": {"recipe": "detect/vit_frcnn"} | _SMALL_RCNN,

@@ -21,7 +21,6 @@ BACKBONES = {
     "dinov3/finetune": "vit_small_plus_patch16_dinov3",
     "siglip/finetune": "vit_so400m_patch14_siglip_224",
 }
-WAITS_OF_NMS = 1
 
 
 def counts_of_a_step(recipe, settings):
@@ -48,7 +47,8 @@ def assert_compiles(gpu, recipe, fp8, folder):
     if recipe.startswith("detect/"):
         settings |= {"model.depth": 4, "model.num_classes": 80, "train.batch_size": 64}
         settings |= {"model.block_attention": "window,global"} if "vitdet" in recipe else {}
-        waits = {"small": 0, "detr": 1}.get(recipe.removeprefix("detect/"), 2 * WAITS_OF_NMS)
+        # Faster R-CNN waits twice to suppress the proposals of each of a rank's two images.
+        waits = {"detect/small": 0, "detect/detr": 1}.get(recipe, 2 * 2)
     settings |= {"model.name": BACKBONES[recipe]} if recipe in BACKBONES else {}
     if recipe.startswith("distill/"):
         save_small_model(folder, None, num_classes=1000, depth=1, image_size=224, patch_size=16)
