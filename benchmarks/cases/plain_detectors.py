@@ -5,6 +5,8 @@ count shapes that depend on values. So Faster R-CNN and the one-stage head get r
 and targets, and pay nothing for matching, sampling or suppression.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from timm.layers import LayerNorm2d
@@ -124,11 +126,14 @@ class Detr(nn.Module):
         self.labels: list[dict[str, Tensor]] = []
 
     def for_the_null_gpu(self) -> "Detr":
-        """Compile the layers, and leave out a check that reads the boxes back."""
+        """Compile the layers. Leave out the padding's mask, and a check that reads boxes back."""
         from transformers.loss import loss_for_object_detection
 
         loss_for_object_detection.generalized_box_iou = generalized_box_iou
-        for layer in *self.network.model.encoder.layers, *self.network.model.decoder.layers:
+        encoder, decoder = self.network.model.encoder, self.network.model.decoder
+        for half, mask in (encoder, "attention_mask"), (decoder, "encoder_attention_mask"):
+            half.register_forward_pre_hook(partial(_without, mask), with_kwargs=True)
+        for layer in *encoder.layers, *decoder.layers:
             layer.compile(dynamic=False)
         classes, boxes = torch.zeros(OBJECTS_IN_AN_IMAGE).long(), torch.rand(OBJECTS_IN_AN_IMAGE, 4)
         self.labels = [{"class_labels": classes, "boxes": boxes}]
@@ -136,6 +141,10 @@ class Detr(nn.Module):
 
     def forward(self, maps: list[Tensor]) -> Tensor:
         return self.network(*maps, labels=self.labels * len(maps[0])).loss
+
+
+def _without(name: str, _module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+    return args, kwargs | {name: None}
 
 
 class _AsList(nn.Module):

@@ -1,13 +1,16 @@
 """What holds for every detector."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.support.detectors import DETECTORS, detector, random_batch
 from vitscale.config import load_config
+from vitscale.engine.self_check import SelfCheck
 from vitscale.model import RandomKey
+from vitscale.model.tuning import Tuning, tune
 from vitscale.objectives import create_objective
 
 BACKBONES = {
@@ -61,3 +64,13 @@ def test_each_head_takes_any_backbone_and_an_odd_grid(head, backbone):
     boxes, scores, classes = objective.model.eval()(batch.images)
     assert (boxes.shape, scores.shape, classes.shape) == ((1, 100, 4), (1, 100), (1, 100))
     assert scores.max() > 0
+
+
+@pytest.mark.parametrize(("name", "stays_compiled"), [("small", False), ("vitdet_b16", True)])
+def test_only_sampled_proposals_let_a_compiled_loss_differ_from_the_plain(name, stays_compiled):
+    objective, tuning = detector(name), Tuning(compiled=True)
+    world = SimpleNamespace(device=torch.device("cpu"), on_all=lambda function: [function()])
+    tune(objective, tuning)
+    check = SelfCheck(objective, [], tuning, world)
+    assert check.run(lambda: None, lambda _: torch.ones(2) + 0.2 * objective.model.head.compiled)
+    assert check.tuning.compiled == stays_compiled

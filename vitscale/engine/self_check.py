@@ -21,6 +21,7 @@ from vitscale.errors import Fault, first_line, is_out_of_memory
 from vitscale.model import Block
 from vitscale.model.drop_path import Kept
 from vitscale.model.tuning import PLAIN, Tuning, is_as_built, tune, tune_heads
+from vitscale.objectives.base import Objective
 from vitscale.store.run_folder import Fallback
 
 _SAMPLES = 8
@@ -41,7 +42,7 @@ class _Finding(NamedTuple):
 
 
 class SelfCheck:
-    def __init__(self, root: nn.Module, flats: list[Flat], tuning: Tuning, world: World) -> None:
+    def __init__(self, root: Objective, flats: list[Flat], tuning: Tuning, world: World) -> None:
         """Prepare to check the blocks of `root`, which run with `tuning`."""
         self.tuning = tuning
         self.fallbacks: list[Fallback] = []
@@ -125,7 +126,7 @@ class SelfCheck:
         if self._finding or not self._is_conclusive or _count_not_finite(plain):
             return
         error = ((tuned - plain).abs().median() / plain.abs().mean().clamp(min=1)).item()
-        if not error <= _TOLERANCES[self.tuning.fp8][0]:
+        if not error <= _TOLERANCES[self.tuning.fp8][0] + self._root.loss_noise:
             why = f"the loss is {tuned.mean():.4g}, but {plain.mean():.4g} on the plain path"
             self._finding = _Finding(self.tuning.plainer(), why)
 

@@ -70,6 +70,7 @@ class Objective(nn.Module, Plugin):
     result: ClassVar[str] = "model"  # This network is the run's result, and what probes judge.
     optional: ClassVar[tuple[str, ...]] = ()  # --init may lack the tensors with these prefixes.
     follows_length: ClassVar[bool] = False  # Its schedules depend on `total_steps`.
+    loss_noise: ClassVar[float] = 0.0  # Rounding may tip a choice that moves a loss this much.
     untrained_loss: float | None = None  # A rising loss is judged against this.
 
     # A run sets these two before `__init__`.

@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_iou
 
+from vitscale.config import Config
 from vitscale.config.built_in import FasterRcnnSettings
 from vitscale.data.sample import Batch
-from vitscale.model import RandomKey
+from vitscale.model import Network, RandomKey
 from vitscale.model.heads.box_ops import deltas_between, take
 from vitscale.model.heads.faster_rcnn import FasterRcnnHead, weighted
 from vitscale.model.heads.proposals import ProposalNetwork, Proposals
@@ -26,6 +27,7 @@ from vitscale.objectives.detection import Detection, Objects, boxes_or_pixel
 
 _ANCHOR_IOUS = 0.3, 0.7  # An anchor under the first is background, and from the second an object.
 _PROPOSAL_IOU = 0.5
+_MOST_BOX_LOSS = 2.0  # Both stages have about this much, if the samples are full of objects.
 _ROUNDING = 1e-5  # Anchors whose IoUs differ by less than this fraction fit an object equally.
 _MOST_PAIRS = 2**24  # Without compilation, this many IoUs are held at a time.
 _LOSSES = "objectness_loss", "proposal_loss", "class_loss", "box_loss"
@@ -44,6 +46,12 @@ class Samples(NamedTuple):
 class FasterRcnn(Detection):
     Settings = FasterRcnnSettings
     recipe = "detect/vitdet_b16"
+    loss_noise = 0.5  # Other proposals survive the suppression, and more or fewer are objects.
+
+    def __init__(self, model: Network, config: Config) -> None:
+        super().__init__(model, config)
+        # A healthy loss rises at first, as better proposals give more boxes to learn from.
+        self.untrained_loss = math.log(2) + math.log(config.model.classes + 1) + _MOST_BOX_LOSS
 
     def score(self, images: Tensor, batch: Batch, key: RandomKey) -> Scores:
         head, objects = cast(FasterRcnnHead, self.model.head), Objects.of(batch)
