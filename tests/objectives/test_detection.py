@@ -5,11 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from tests.support.detectors import DETECTORS, detector, random_batch
 from vitscale.config import load_config
 from vitscale.engine.self_check import SelfCheck
-from vitscale.model import RandomKey
+from vitscale.model import RandomKey, network
 from vitscale.model.tuning import Tuning, tune
 from vitscale.objectives import create_objective
 
@@ -66,11 +67,36 @@ def test_each_head_takes_any_backbone_and_an_odd_grid(head, backbone):
     assert scores.max() > 0
 
 
+def self_check_of(objective):
+    world = SimpleNamespace(device=torch.device("cpu"), on_all=lambda function: [function()])
+    tune(objective, tuning := Tuning(compiled=True))
+    return SelfCheck(objective, [], tuning, world)
+
+
 @pytest.mark.parametrize(("name", "stays_compiled"), [("small", False), ("vitdet_b16", True)])
 def test_only_sampled_proposals_let_a_compiled_loss_differ_from_the_plain(name, stays_compiled):
-    objective, tuning = detector(name), Tuning(compiled=True)
-    world = SimpleNamespace(device=torch.device("cpu"), on_all=lambda function: [function()])
-    tune(objective, tuning)
-    check = SelfCheck(objective, [], tuning, world)
+    check = self_check_of(objective := detector(name))
     assert check.run(lambda: None, lambda _: torch.ones(2) + 0.2 * objective.model.head.compiled)
     assert check.tuning.compiled == stays_compiled
+
+
+@pytest.mark.parametrize("factor", [1, 2, math.nan])
+@pytest.mark.parametrize("name", DETECTORS)
+def test_the_self_check_finds_a_compiled_head_whose_gradient_alone_is_wrong(
+    name, factor, monkeypatch
+):
+    def spoil(tensor):
+        if tensor.requires_grad:
+            tensor.register_hook(lambda gradient: factor * gradient)
+        return tensor
+
+    def compiled(function, _any_batch_size, is_unit):
+        spoilt = lambda *inputs: tree_map_only(torch.Tensor, spoil, function(*inputs))  # noqa: E731
+        return function if is_unit else spoilt
+
+    monkeypatch.setattr(network, "_compiled", compiled)
+    check, batch = self_check_of(objective := detector(name)), random_batch([2, 0])
+    objective.model.blocks.requires_grad_(False)
+    assert check.run(lambda: batch, lambda batch: objective(batch, RandomKey(0, 0, 0)).losses)
+    found = [(each.what, "the head is off by" in each.why) for each in check.fallbacks]
+    assert found == [("compilation", True)] * (factor != 1)

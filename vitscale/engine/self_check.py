@@ -1,9 +1,9 @@
 """Compare a run's tuned blocks with plain ones before its first step, on its own devices.
 
 Each block runs on the real micro-batch, with the kernels that training will use. On a few samples,
-its output and all its gradients are compared with those of eager torch in fp32. The loss is then
-compared with that of a pass through plain blocks. A fast path that fails is turned off on all
-ranks.
+its output and all its gradients are compared with those of eager torch in fp32. A compiled head's
+gradients are compared with its eager ones. The loss is then compared with that of a pass through
+plain blocks. A fast path that fails is turned off on all ranks.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,10 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitscale.engine.flat import Flat, Member
+from vitscale.engine.head_check import gradient_fault
 from vitscale.engine.world import World, same_draws
 from vitscale.errors import Fault, first_line, is_out_of_memory
 from vitscale.model import Block
 from vitscale.model.drop_path import Kept
+from vitscale.model.heads.base import Head
 from vitscale.model.tuning import PLAIN, Tuning, is_as_built, tune, tune_heads
 from vitscale.objectives.base import Objective
 from vitscale.store.run_folder import Fallback
@@ -60,7 +62,7 @@ class SelfCheck:
         """
         while True:
             self._finding, self._seen, self._is_conclusive = None, set(), True
-            with self._replacing_blocks(self._checked):
+            with self._replacing_blocks(self._checked), self._checking_heads():
                 tuned = losses(inputs := prepare()).detach()
             tune_heads(self._root, PLAIN)
             with self._replacing_blocks(self._plain):
@@ -117,6 +119,28 @@ class SelfCheck:
             return call.last_output
         self._finding = _Finding(_remedy(call, self.tuning), f"{name} {why}")
         return call.plain_output()
+
+    @contextmanager
+    def _checking_heads(self) -> Iterator[None]:
+        heads = [module for module in self._root.modules() if isinstance(module, Head)]
+        for head in heads:
+            vars(head)["tuned"] = lambda function, h=head: partial(self._checked_part, h, function)
+        try:
+            yield
+        finally:
+            for head in heads:
+                del vars(head)["tuned"]
+
+    def _checked_part(self, head: Head, function: Callable[..., Any], *inputs: Any) -> Any:
+        """Call one of a head's compiled functions, and the first time check its gradients."""
+        compiled, is_new = Head.tuned(head, function), function not in self._seen
+        if is_new and head.runs_compiled and torch.is_grad_enabled() and not self._finding:
+            self._seen.add(function)
+            layers = set(head.modules())
+            with _as_leaves({m.name: m for m in self._members if m.layer in layers}) as weights:
+                if why := gradient_fault(function, compiled, inputs, weights):
+                    self._finding = _Finding(self.tuning.plainer(), f"the head {why}")
+        return compiled(*inputs)
 
     def _plain(self, _name: str, block: Block, x: Tensor, **options: Any) -> Tensor:
         return _Call(block, self._members, x, options).plain_output()

@@ -39,7 +39,9 @@ class Compilable(nn.Module):
 
     def tuned(self, function: Callable[..., T]) -> Callable[..., T]:
         """Return a function in its compiled form if this module runs compiled, or else as it is."""
-        return _compiled(function, self.any_batch_size) if self.runs_compiled else function
+        if not self.runs_compiled:
+            return function
+        return _compiled(function, self.any_batch_size, isinstance(self, Unit))
 
 
 class Unit(Compilable):
@@ -50,7 +52,7 @@ class Unit(Compilable):
 
 
 @cache
-def _compiled(function: Callable[..., T], any_batch_size: bool) -> Callable[..., T]:
+def _compiled(function: Callable[..., T], any_batch_size: bool, is_unit: bool) -> Callable[..., T]:
     """Compile one function for all blocks. It runs inside `forward`, clear of ZeRO-3's hooks."""
     # The compiler warns of in-place operations in any region with a policy. Ours have none.
     logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
@@ -58,8 +60,9 @@ def _compiled(function: Callable[..., T], any_batch_size: bool) -> Callable[...,
     torch._functorch.config.graphsafe_rng_functionalization = False
     # Each resolution has up to four graphs, and the compiler would fail at the ninth.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    # Otherwise GPU kernels are chosen by size thresholds, which drop path's counts cross.
-    options: Any = {"triton.mix_order_reduction_non_strict_mode": True}
+    # Otherwise a block's GPU kernels are chosen by size thresholds, which drop path's counts cross.
+    # A head keeps them: without them, a norm next to a convolution can get a wrong gradient.
+    options: Any = {"triton.mix_order_reduction_non_strict_mode": is_unit}
     options |= getattr(function, "compiler_options", {})
     if any_batch_size:  # A separate function doesn't use up a run's limit on graphs.
         return torch.compile(lambda *args, **given: function(*args, **given), options=options)

@@ -87,14 +87,14 @@ class ProposalNetwork(nn.Module):
         )
         is_inside = (ys >= 0) & (ys < rows) & (xs >= 0) & (xs < columns)
 
-        pixels = torch.cat([level.flatten(1, 2) for level in levels], dim=1)
+        # The squares overlap, so their gradients are added up in fp32.
+        pixels = torch.cat([level.flatten(1, 2) for level in levels], dim=1).float()
         around = take(pixels, (start + ys * columns + xs).where(is_inside, points).flatten(1))
         is_inside = is_inside.flatten(0, 1)[:, None]
         x = around.view(-1, *is_inside.shape[2:], pixels.shape[2]).permute(0, 3, 1, 2)
+        x = x.to(levels[0].dtype)
         for conv in self.convs:  # Each takes off the outer pixels. Outside a level, all are zero.
             x = F.relu(F.conv2d(x * is_inside, conv.weight, conv.bias))
             is_inside = is_inside[:, :, 1:-1, 1:-1]
-        outputs = self.output(x.flatten(1)).view(-1, self.per_point, 5)
-        return (
-            take(outputs, anchors.reshape(-1, 1) % self.per_point).view(*anchors.shape, 5).float()
-        )
+        outputs = self.output(x.flatten(1)).float().view(-1, self.per_point, 5)
+        return take(outputs, anchors.reshape(-1, 1) % self.per_point).view(*anchors.shape, 5)
