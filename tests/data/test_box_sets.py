@@ -26,7 +26,8 @@ from tests.support.masks import photo
 from tests.support.runs import as_arguments
 from tests.support.servers import Server, web
 from tests.support.shards import write_files, write_tar
-from vitscale.config import DataConfig
+from vitscale.cli.parser import Parser
+from vitscale.config import DataConfig, load_config
 from vitscale.data.labels.box_records import read_record
 from vitscale.data.labels.box_tables import CROWD, USUAL
 from vitscale.data.labels.boxes import Boxes
@@ -213,3 +214,18 @@ def test_torchvisions_boxes_must_be_corners():
 def test_shards_without_boxes_are_refused(train_shards):
     with pytest.raises(UserError, match=r"have no boxes.*--data.labels"):
         open_data(DataConfig(train=str(train_shards)), {"boxes": Boxes()})
+
+
+def test_null_takes_back_an_earlier_path():
+    words = "--data.val a --data.val null --data.train null --data.train b --data.train c"
+    _, flags = Parser().parse_with_run(words.split())
+    data = load_config(flags.pop("recipe"), flags).data
+    assert (data.train, data.val) == (("b", "c"), ())
+
+
+def test_of_several_paths_the_wrong_one_is_named(tmp_path):
+    flags = write_boxes(tmp_path, "coco")
+    pack(flags, tmp_path / "shards")
+    for other, cause in ("typo", "typo: No such file"), ("shards", "one set can't have both"):
+        with pytest.raises(UserError, match=cause):
+            open_data(DataConfig(train=(flags["data.train"], str(tmp_path / other))))

@@ -14,6 +14,7 @@ from vitscale.config.section import shown_default
 from vitscale.config.timm_flags import timm_advice
 from vitscale.errors import UserError, did_you_mean
 
+_NO_VALUE = "null", "none"
 # --help lists these first.
 _MOST_NEEDED = (
     "data.train", "data.val", "output", "init", "model.name", "model.image_size",
@@ -128,14 +129,22 @@ def positive(text: str) -> int:
     return int(text)
 
 
+class _ExtendOrClear(argparse.Action):
+    """Adds a repeated flag's values to the earlier ones. A lone null takes those away."""
+
+    def __call__(self, _: Any, found: argparse.Namespace, values: Any, __: Any = None) -> None:
+        clears = len(values) == 1 and values[0].lower() in _NO_VALUE
+        setattr(found, self.dest, [] if clears else [*getattr(found, self.dest, ()), *values])
+
+
 def _argparse_options(field: FieldInfo) -> dict[str, Any]:
     kind, shown = field.annotation, shown_default(field)
     text = (field.description or "") + (f" Default: {shown}." if shown else "")
     options: dict[str, Any] = {"help": text.replace("%", "%%"), "metavar": "VALUE"}
     if Ellipsis in get_args(kind) or get_origin(kind) is list:  # The flag takes several values.
-        return options | {"nargs": "+", "action": "extend"}
+        return options | {"nargs": "+", "action": _ExtendOrClear}
     if type(None) in get_args(kind):
-        options["type"] = lambda text: None if text.lower() in ("null", "none") else text
+        options["type"] = lambda text: None if text.lower() in _NO_VALUE else text
     if bool in (kind, *get_args(kind)):
         options |= {"nargs": "?", "const": True, "metavar": "true|false"}
     if get_origin(kind) is Literal:

@@ -8,6 +8,7 @@ from vitscale.config import Config, DataConfig
 from vitscale.config.built_in import BUILT_IN
 from vitscale.config.plugins import find
 from vitscale.config.run import by_name
+from vitscale.credentials import redact_address
 from vitscale.data.problems import log_remarks, refuse
 from vitscale.data.sample import Field
 from vitscale.data.sets.dataset import Dataset
@@ -17,6 +18,7 @@ from vitscale.data.sets.matching import match_to_model
 from vitscale.data.sets.mixture import mix, sources_of
 from vitscale.data.sources.base import TO_SEGMENT, DataSource
 from vitscale.data.sources.demo import demo_folders
+from vitscale.data.sources.discovery import find_shards
 from vitscale.data.sources.finding_masks import local_folder
 from vitscale.data.sources.folders import holds_loose_images
 from vitscale.data.sources.shards import Shards
@@ -43,11 +45,22 @@ def open_dataset(spec: SetSpec, strict: bool = True) -> Dataset:
 def _open_source(spec: SetSpec) -> DataSource:
     if spec.table and local_folder(spec.table):
         raise UserError(f"There is no file at {spec.table}, but a folder. {TO_SEGMENT}")
-    name = spec.source
-    if name == "auto":
-        name = "folders" if spec.paths and all(map(holds_loose_images, spec.paths)) else "shards"
+    name = _folders_or_shards(spec) if spec.source == "auto" else spec.source
     kind = find("data.source", name)
     return kind(spec) if name in BUILT_IN["data.source"] else kind(spec.paths, spec.data, spec.role)
+
+
+def _folders_or_shards(spec: SetSpec) -> str:
+    """Return the name of the source that reads all of a set's paths."""
+    if not (folders := list(filter(holds_loose_images, spec.paths))):
+        return "shards"
+    if others := [path for path in spec.paths if path not in folders]:
+        find_shards(others, spec.role, spec.retry_policy)  # It raises if a path is wrong.
+        raise UserError(
+            f"{folders[0]} holds loose images, but {redact_address(others[0])} holds shards, and "
+            "one set can't have both. Make shards of the images with `vitscale pack`."
+        )
+    return "folders"
 
 
 def packed_stores(samples: Dataset) -> list[str]:
