@@ -229,3 +229,11 @@ def test_of_several_paths_the_wrong_one_is_named(tmp_path):
     for other, cause in ("typo", "typo: No such file"), ("shards", "one set can't have both"):
         with pytest.raises(UserError, match=cause):
             open_data(DataConfig(train=(flags["data.train"], str(tmp_path / other))))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_classifier_that_is_given_boxes_names_a_detection_recipe(tmp_path, format):
+    flags = write_boxes(tmp_path, format)
+    pack(flags, tmp_path / "shards")
+    for data in flags, {"data.train": tmp_path / "shards"}:
+        assert "--recipe detect/small" in refusal("pretrain", *as_arguments(data))

@@ -123,7 +123,10 @@ def forecast(config: Config, gpus: int, cluster: Cluster, data: DataSet) -> Fore
 def _forecast(config: Config, gpus: int, cluster: Cluster, data: DataSet) -> Forecast:
     batch = config.train.batch_size
     if data.samples < batch:
-        raise UserError(f"{data.samples:,} samples are fewer than train.batch_size {batch:,}.")
+        raise UserError(
+            f"{data.samples:,} samples are fewer than train.batch_size {batch:,}. Lower the batch "
+            "size."
+        )
     usable = usable_memory(int(cluster.gpu.memory_gib * GIB), on_gpu=True)
     asked = Workload.of(last_phase(config), gpus, on_gpu=True)
     phases = phases_of(config, data.samples // batch)

@@ -48,7 +48,8 @@ def json_rows(text: str) -> Iterator[list[str]]:
         content = [parse_json(line.encode()) for line in text.split("\n") if line.strip()]
     if isinstance(content, dict) and {"images", "annotations"} <= content.keys():
         raise ValueError(
-            "it holds COCO-style annotations, which a recipe such as segment/linear reads"
+            "it holds COCO-style annotations, which need a recipe such as --recipe detect/small "
+            "for boxes, or --recipe segment/linear for masks"
         )
     if isinstance(content, dict):
         content = [{"image": image, "label": label} for image, label in content.items()]

@@ -16,9 +16,10 @@ from vitscale.data.sets.field_classes import match_field
 from vitscale.data.sets.label_checks import unshuffled_runs
 from vitscale.data.sets.matching import match_to_model
 from vitscale.data.sets.mixture import mix, sources_of
-from vitscale.data.sources.base import TO_SEGMENT, DataSource
+from vitscale.data.sources.base import TO_DETECT, TO_SEGMENT, DataSource
 from vitscale.data.sources.demo import demo_folders
 from vitscale.data.sources.discovery import find_shards
+from vitscale.data.sources.finding_boxes import box_formats
 from vitscale.data.sources.finding_masks import local_folder
 from vitscale.data.sources.folders import holds_loose_images
 from vitscale.data.sources.shards import Shards
@@ -43,8 +44,9 @@ def open_dataset(spec: SetSpec, strict: bool = True) -> Dataset:
 
 
 def _open_source(spec: SetSpec) -> DataSource:
-    if spec.table and local_folder(spec.table):
-        raise UserError(f"There is no file at {spec.table}, but a folder. {TO_SEGMENT}")
+    if spec.table and (folder := local_folder(spec.table)):
+        advice = TO_DETECT if box_formats(folder) else TO_SEGMENT
+        raise UserError(f"There is no file at {spec.table}, but a folder. {advice}")
     name = _folders_or_shards(spec) if spec.source == "auto" else spec.source
     kind = find("data.source", name)
     return kind(spec) if name in BUILT_IN["data.source"] else kind(spec.paths, spec.data, spec.role)

@@ -18,6 +18,7 @@ from vitscale.data.sources.spec import Role
 from vitscale.errors import UserError
 
 TO_SEGMENT = "To train on masks, give a recipe such as --recipe segment/linear."
+TO_DETECT = "To train on boxes, give a recipe such as --recipe detect/small."
 
 Pending = Callable[[], Picture]  # It waits for the image, if that is still on its way.
 

@@ -18,7 +18,7 @@ from vitscale.data.labels.metadata import BY_FOLDER, is_metadata
 from vitscale.data.labels.pairing import images_and_masks
 from vitscale.data.labels.tables import ColumnChoice
 from vitscale.data.problems import Problem, printable
-from vitscale.data.sources.base import TO_SEGMENT, DataSource, Pending
+from vitscale.data.sources.base import TO_DETECT, TO_SEGMENT, DataSource, Pending
 from vitscale.data.sources.discovery import Found, Shard, find_shards
 from vitscale.data.sources.index import cache_shards, names_of_samples
 from vitscale.data.sources.reader import Reader, changed
@@ -175,10 +175,10 @@ class Shards(DataSource):
         return LabelColumn(summary.labels, codes, summary.first_samples, summary.counts, are_names)
 
     def label_problems(self) -> list[Problem]:
-        if "masks" in self.packed and not self.index.summary.labels:
-            return [Problem(f"The samples at {_listed(self.paths)} have masks. {TO_SEGMENT}")]
         if self.packed and not self.index.summary.labels:
-            return [Problem(f"The samples at {_listed(self.paths)} have boxes, and no labels.")]
+            kinds = " and ".join(self.packed)
+            advice = " ".join(TO_SEGMENT if kind == "masks" else TO_DETECT for kind in self.packed)
+            return [Problem(f"The samples at {_listed(self.paths)} have {kinds}. {advice}")]
         return label_problems(self.index.summary, self.shards, self.spec)
 
     def shared_with(self, val: "Shards") -> int:
