@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from vitscale.evaluation.image_files import Destinations
     from vitscale.evaluation.predicting import Prediction
 
+_DETECTOR_SETTINGS = "model.max_detections", "model.nms_iou", "model.proposals"
 _OUTPUT_HELP = (
     "Write a CSV file instead. For segmentation, it may be a folder with a PNG for each image, and "
     "for detection a .json file of COCO's results."
@@ -32,7 +33,7 @@ _MIN_SCORE_HELP = "A detector's least score. Default: 0.3, but COCO's results ge
 
 def run(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
-    parser.add_source_flags(True, *WINDOW_SETTINGS, "model.max_detections", "model.nms_iou")
+    parser.add_source_flags(True, *WINDOW_SETTINGS, *_DETECTOR_SETTINGS)
     add("images", nargs="+", metavar="IMAGE", help="Files, folders or shards.")
     add("--top", type=positive, default=5, metavar="K", help="Classes to show. Default: 5.")
     add("--json", action="store_true", help="Print a JSON line for each image.")

@@ -36,8 +36,15 @@ ARCHITECTURE = (
     *("registers", "rope_base", "pre_norm", "patch_bias", "qkv_bias", "proj_bias"),
     *("norm", "palette", "start_token"),
 )
-# These say how a head's results are given. Its weights don't depend on them.
-HEAD_OUTPUT = {"class_ids", "class_colours", "max_detections", "nms_iou"}
+# These say how a head is run, and how its results are given. Its weights fit any value of them.
+HEAD_OPTIONS = {
+    "class_ids",
+    "class_colours",
+    "max_detections",
+    "nms_iou",
+    "proposals",
+    "head_dropout",
+}
 # These say what attention sees. They come with the weights, but fine-tuning may change them.
 PATTERN = (
     *("block_attention", "window", "global_blocks"),
@@ -357,7 +364,7 @@ class ModelConfig(OpenSection):
             (
                 each.head,
                 each.classes,
-                each.model_dump(mode="json", include=each.plugin_settings.keys() - HEAD_OUTPUT),
+                each.model_dump(mode="json", include=each.plugin_settings.keys() - HEAD_OPTIONS),
             )
             for each in (self, other)
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 from vitscale.config import Config, ModelConfig
 from vitscale.config.loading import Layer, Preset, last_values, merge_layers, plugins_of
-from vitscale.config.model import ARCHITECTURE, HEAD_OUTPUT, PATTERN, POOLING
+from vitscale.config.model import ARCHITECTURE, HEAD_OPTIONS, PATTERN, POOLING
 from vitscale.config.names import sizes_of
 from vitscale.config.plugins import find, import_plugins
 from vitscale.config.run import WINDOW_SETTINGS
@@ -55,8 +55,8 @@ def inherit(
         defaults |= {f"data.{field}": value for field, value in named_normalisation.items()}
     head_fields: tuple[str, ...] = (*_HEAD_FIELDS, *card.model.plugin_settings) if with_head else ()
     # Other masks may have other values for the same classes.
-    defaults |= {f"model.{field}": model[field] for field in head_fields if field in HEAD_OUTPUT}
-    head_fields = tuple(field for field in head_fields if field not in HEAD_OUTPUT)
+    defaults |= {f"model.{field}": model[field] for field in head_fields if field in HEAD_OPTIONS}
+    head_fields = tuple(field for field in head_fields if field not in HEAD_OPTIONS)
     if source.is_pool_guessed and "model.pool" in flags[1]:
         head_fields = tuple(field for field in head_fields if field not in ("pool", "class_token"))
     fixed = {f"model.{field}": model[field] for field in ("name", *ARCHITECTURE, *head_fields)}

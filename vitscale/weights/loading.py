@@ -11,6 +11,7 @@ from vitscale.config import Config, ModelConfig
 from vitscale.config.names import SET_BY_NAME
 from vitscale.errors import UserError
 from vitscale.model import Network, new_network, plain_config
+from vitscale.model.heads.base import new_head
 from vitscale.weights.adapting import adapt
 from vitscale.weights.card import describe_model
 from vitscale.weights.sources import Source, open_source
@@ -82,11 +83,19 @@ def build_model(source: Source, config: ModelConfig) -> Network:
     with torch.device("meta"):
         model = new_network(config)
     if new := model.state_dict().keys() - tensors.keys():
-        # No new tensor is in a block, so a model of one block is enough to initialise them.
-        shallow = {"depth": min(config.depth, 1), "resnet_stages": (1,) * len(config.resnet_stages)}
-        fresh = new_network(config.model_copy(update=shallow)).state_dict()
+        fresh = _new_tensors(config)
         tensors |= {name: fresh[name] for name in new}
     model.load_state_dict(tensors, assign=True)
     names = source.card.class_names if keeps_head else None
     model.card = source.card.model_copy(update={"model": config, "class_names": names})
     return model.eval()
+
+
+def _new_tensors(config: ModelConfig) -> dict[str, torch.Tensor]:
+    """Initialise all that lies outside the blocks. A model of one block is enough for that."""
+    shallow = {"depth": min(config.depth, 1), "resnet_stages": (1,) * len(config.resnet_stages)}
+    if not config.head:
+        return new_network(config.model_copy(update=shallow)).state_dict()
+    # A head's shapes may depend on the number of blocks that it reads.
+    backbone = new_network(config.without_head(**shallow))
+    return backbone.state_dict() | new_head(config).state_dict(prefix="head.")
