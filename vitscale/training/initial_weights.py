@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from vitscale.config import Config, dotted_settings
+from vitscale.config.plugins import find
 from vitscale.data.sets.matching import assumed_order
 from vitscale.errors import UserError
 from vitscale.objectives import Objective, create_objective
@@ -55,7 +56,8 @@ def objective_from_init(
     assert config.init
     source = open_source(config.init, config.init_ema, config.model.model_dump())
     rows = _kept_rows(config, source.card, class_names)
-    tensors = adapt(source, config.model, rows, config.finetune.final_norm == "keep")
+    keeps_norm, replaced = config.finetune.final_norm == "keep", _replaced(config, source.card)
+    tensors = adapt(source, config.model, rows, keeps_norm, replaced)
     tensors = in_own_units(tensors, dotted_settings(config), undo=True)
     objective = create_objective(
         config, total_steps, lambda model: model.load_state_dict(tensors, False), class_frequencies
@@ -70,10 +72,20 @@ def objective_from_init(
     return objective
 
 
+def _replaced(config: Config, origin: ModelCard) -> tuple[str, ...]:
+    """Return the prefixes of the tensors that start afresh if the old head isn't kept whole."""
+    new = config.model
+    layers = find("model.head", new.head).class_layers if new.head else None
+    old_with_new_classes = origin.model.model_copy(update={"num_classes": new.classes})
+    if layers and config.finetune.head == "auto" and new.has_head_of(old_with_new_classes):
+        return tuple(f"head.{layer}." for layer in layers)
+    return ("head.",)
+
+
 def _kept_rows(config: Config, origin: ModelCard, names: list[str] | None) -> list[int] | None:
     """Return the old head's row for each of the run's classes, or None if the head is replaced."""
     old, new, choice = origin.model, config.model, config.finetune.head
-    if old.head or new.head:  # A plug-in's head is kept whole, or not at all.
+    if old.head or new.head:  # Such a head has no rows to choose from.
         same_names = not (names and origin.class_names) or names == origin.class_names
         # Where names don't show that masks have the same classes, their ids must.
         ids = [each.plugin_settings.get("class_ids") or range(each.classes) for each in (old, new)]

@@ -21,6 +21,7 @@ from vitscale.weights.sources import Source, Tensors, listed, shapes_of
 log = logging.getLogger(__name__)
 
 TABULAR_POSITIONS = ("sincos", "2d")  # A learned table can start from one of these.
+_MOST_HEAD_LINES = 4
 
 
 def architecture_differences(old: ModelConfig, new: ModelConfig) -> list[str]:
@@ -55,10 +56,12 @@ def adapt(
     config: ModelConfig,
     head_rows: Sequence[int] | None,
     keeps_final_norm: bool = True,
+    replaced: tuple[str, ...] = ("head.",),
 ) -> Tensors:
     """Return the source's tensors that `config` can use, and log what is dropped, resized or new.
 
-    `head_rows` are the classes of the old head to keep, in their new order. None drops the head.
+    `head_rows` are the classes of the old head to keep, in their new order. With None, the
+    tensors whose names start with one of `replaced` are dropped.
     """
     check_architecture(source, config)
     old, tensors, expected = source.card.model, source.tensors(), shapes_of(config)
@@ -81,19 +84,21 @@ def adapt(
             f"The head of {source.name} takes {old.pool} pooling, which has another width than "
             f"{config.pool}. Leave model.pool unset, or replace the head."
         )
+    dropped = {}
     for name in list(tensors):
         is_head = name.startswith("head.")
         fits = name in expected and (
             same_width or not name.startswith(("pre_logits.", "projection."))
         )
-        if not fits or (is_head and head_rows is None):
-            changes.append(f"dropped  {name} {tuple(tensors.pop(name).shape)}")
+        if not fits or (head_rows is None and name.startswith(replaced)):
+            dropped[name] = tensors.pop(name).shape
         elif is_head and head_rows is not None and list(head_rows) != list(range(old.classes)):
             tensors[name] = tensors[name][list(head_rows)]
             changes.append(
                 f"resized  {name}: {len(head_rows):,} of {old.classes:,} classes, by name"
             )
-    changes += [f"new      {n} {tuple(shape)}" for n, shape in expected.items() if n not in tensors]
+    changes += _lines("dropped", dropped)
+    changes += _lines("new", {n: shape for n, shape in expected.items() if n not in tensors})
 
     log.info("Weights: %d tensors from %s%s", len(tensors), source.name, ":" if changes else ".")
     for change in changes:
@@ -101,6 +106,16 @@ def adapt(
     if source.assumptions:
         log.warning("%s", source.assumptions)
     return tensors
+
+
+def _lines(change: str, shapes: Mapping[str, torch.Size]) -> list[str]:
+    """Return a line of the log for each tensor, but only one for all those of a large head."""
+    of_head = [name for name in shapes if name.startswith("head.")]
+    joined = of_head if len(of_head) > _MOST_HEAD_LINES else []
+    lines = [f"{name} {tuple(shape)}" for name, shape in shapes.items() if name not in joined]
+    if joined:
+        lines.append(f"the head's {len(joined):,} tensors")
+    return [f"{change:9}{line}" for line in lines]
 
 
 def adapt_objective(

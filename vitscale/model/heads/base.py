@@ -33,6 +33,8 @@ class Head(Compilable, Plugin):
     objective: ClassVar[str] = "supervised"  # `vitscale evaluate` scores the model by this one.
     blocks: Sequence[int] = (-1,)  # It gets the feature maps of these blocks.
     norm = True  # Those maps first go through a ViT's final norm.
+    # Fine-tuning on other classes replaces these layers, and keeps the rest. None replaces all.
+    class_layers: ClassVar[tuple[str, ...] | None] = None
     failed_kernels: tuple[str, ...] = ()  # A run's self-check has ruled out these for attention.
 
     def __init__(self, config: ModelConfig) -> None:

@@ -87,6 +87,7 @@ class Layer(nn.Module):
 class DetrHead(DetectionHead):
     Settings = DetrHeadSettings
     objective = "detr"
+    class_layers = ("classifier",)
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)

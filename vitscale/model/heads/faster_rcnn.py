@@ -37,6 +37,7 @@ class FasterRcnnHead(DetectionHead):
 
     Settings = FasterRcnnHeadSettings
     objective = "faster_rcnn"
+    class_layers = "classifier", "regressor"
     finest_scale: int  # The first level is this many times as fine as the backbone's map.
     proposal_network: ProposalNetwork
     box_network: nn.Module  # It maps pooled regions to vectors of 4 x head_width.

@@ -41,6 +41,7 @@ class OneStageHead(DetectionHead):
 
     Settings = PyramidHeadSettings
     objective = "one_stage"
+    class_layers = ("classifier.2",)
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
