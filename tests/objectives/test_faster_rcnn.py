@@ -13,7 +13,7 @@ from torchvision.ops.poolers import LevelMapper
 from benchmarks.cases.plain_detectors import pyramid_level
 from tests.support.detectors import detector, random_boxes, random_objects
 from vitscale.model.heads.box_ops import deltas_between, moved
-from vitscale.model.heads.faster_rcnn import stack_levels, weighted
+from vitscale.model.heads.faster_rcnn import pool_regions, stack_levels, weighted
 from vitscale.model.heads.proposals import ProposalNetwork, Proposals
 from vitscale.model.heads.pyramid import Grids, Level
 from vitscale.objectives import faster_rcnn
@@ -150,6 +150,23 @@ def test_one_pooling_of_stacked_levels_equals_one_for_each_level(seed):
     )
     expected = torch.stack(list(pooled))[numbers, torch.arange(120)]
     assert_close_with_gradients(found, expected, levels)
+
+
+def test_a_batch_beyond_32_bit_indices_is_pooled_in_parts(monkeypatch):
+    levels, grids, size = random_levels(0, 2, images=5)
+    boxes, sizes = random_boxes(5, 4, size=size), []
+    expected = pool_regions(*stack_levels(levels, grids, boxes))
+
+    def counting(images, *args, **options):
+        sizes.append(len(images))
+        return roi_align(images, *args, **options)
+
+    stacked, regions = stack_levels(levels, grids, boxes)
+    limit = 2 * max(stacked[0].numel(), expected[:4].numel())
+    monkeypatch.setattr("vitscale.model.heads.faster_rcnn._MOST_NUMBERS", limit)
+    monkeypatch.setattr("vitscale.model.heads.faster_rcnn.roi_align", counting)
+    assert_close_with_gradients(pool_regions(stacked, regions), expected, levels)
+    assert sizes == [2, 1, 2]
 
 
 @seeds

@@ -18,12 +18,14 @@ from vitscale.data.sample import Batch
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.vetting import undecodable_allowed
 from vitscale.errors import UserError
+from vitscale.evaluation.predicted_boxes import gives_boxes
 from vitscale.runtime.launcher import placement
 
 if TYPE_CHECKING:
     from vitscale.engine.world import World
 
-MICRO_BATCH_SIZE = 64
+_MICRO_BATCH_SIZE = 64
+_DETECTORS_MICRO_BATCH_SIZE = 8  # ViTDet takes about half a GB for each image, in fp32.
 
 
 @contextmanager
@@ -43,13 +45,18 @@ def open_loaders(
     micro_batch_size: int | None = None,
 ) -> dict[Dataset, Loader]:
     """Start a loader over this rank's slice of each set. They end with `stack`."""
-    size = micro_batch_size or config.train.micro_batch_size or MICRO_BATCH_SIZE
+    size = micro_batch_size or _micro_batch_size(config)
     loaders = {}
     for samples, views_of in inputs.items():
         batches = _batches(samples, config, BatchShard(world.rank, world.ranks, size, 1), views_of)
         loader = Loader(batches, range(len(batches)), config.data, world.device)
         loaders[samples] = stack.enter_context(loader)
     return loaders
+
+
+def _micro_batch_size(config: Config) -> int:
+    usual = _DETECTORS_MICRO_BATCH_SIZE if gives_boxes(config.model) else _MICRO_BATCH_SIZE
+    return config.train.micro_batch_size or usual
 
 
 def _batches(
@@ -109,7 +116,7 @@ def in_order(
 ) -> Iterator[Outputs]:
     """Yield `compute`'s outputs in the samples' order. All ranks call it, and rank 0 gets all."""
     rank, ranks = (world.rank, world.ranks) if world else (0, 1)
-    size = config.train.micro_batch_size or MICRO_BATCH_SIZE
+    size = _micro_batch_size(config)
     batches = _batches(samples, config, BatchShard(rank, ranks, size, 1), views_of, in_turns=True)
     data = config.with_data(workers=0).data if len(batches) == 1 else config.data
     with Loader(batches, range(len(batches)), data, device_of(world)) as loader:

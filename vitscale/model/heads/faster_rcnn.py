@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torchvision.ops import box_area, roi_align
 
 from vitscale.config import ModelConfig
@@ -30,6 +31,7 @@ from vitscale.model.heads.pyramid import Grids, Level, stride_of
 POOLED = 7  # A region is pooled to this many bins a side, each from 2 x 2 samples.
 _LEAST_SIDE = 14  # A region is pooled from the coarsest level in which it has this many strides.
 _LEAST_SCORE = 0.05
+_MOST_NUMBERS = 2**31 - 1  # `roi_align` indexes its input and its output with 32 bits.
 
 
 class FasterRcnnHead(DetectionHead):
@@ -78,7 +80,7 @@ class FasterRcnnHead(DetectionHead):
         """
         stacked, regions = self.tuned(stack_levels)(levels[:4], grids, boxes)
         with torch.autocast(boxes.device.type, enabled=False):
-            pooled = roi_align(stacked, regions, POOLED, sampling_ratio=2, aligned=True)
+            pooled = pool_regions(stacked, regions)
         logits, deltas = self.tuned(FasterRcnnHead._classify)(self, pooled, levels[0].dtype)
         return logits.view(*boxes.shape[:2], -1), deltas.view(*boxes.shape[:2], -1, 4)
 
@@ -165,6 +167,22 @@ def stack_levels(levels: list[Tensor], grids: Grids, boxes: Tensor) -> tuple[Ten
     images = torch.arange(boxes.shape[0], device=boxes.device, dtype=boxes.dtype)
     regions = torch.cat([images[:, None, None].expand_as(sides), regions], dim=2)
     return torch.cat(framed, dim=2).float().contiguous(), regions.flatten(0, 1)
+
+
+def pool_regions(stacked: Tensor, regions: Tensor) -> Tensor:
+    """Pool what `stack_levels` gives, to (batch x n, channels, POOLED, POOLED).
+
+    A batch that is too large for one call is pooled in two halves.
+    """
+    images, channels = stacked.shape[:2]
+    largest = max(stacked.numel(), len(regions) * channels * POOLED**2)
+    # The planner traces a huge batch of fake tensors, and must see it whole.
+    if largest <= _MOST_NUMBERS or images == 1 or isinstance(stacked, FakeTensor):
+        return roi_align(stacked, regions, POOLED, sampling_ratio=2, aligned=True)
+    half = images // 2
+    first, second = regions.tensor_split([half * (len(regions) // images)])
+    second = torch.cat([second[:, :1] - half, second[:, 1:]], dim=1)
+    return torch.cat([pool_regions(stacked[:half], first), pool_regions(stacked[half:], second)])
 
 
 def weighted(deltas: Tensor, power: int = 1) -> Tensor:
