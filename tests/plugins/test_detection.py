@@ -288,3 +288,11 @@ def test_a_detector_learns_from_shards_alike_in_any_layout(dense, tmp_path):
     assert scores["val_ap"] == pytest.approx(max(column(plain, "val_ap")))
     (result,) = vitscale.predict(plain, sets[1] / "images/0.png", min_score=0)
     assert {(box.category_id, box.label) for box in result.boxes} == set(CATEGORIES.items())
+
+
+@pytest.mark.parametrize("cats", [100, 101])
+def test_a_set_that_is_too_crowded_for_cocos_ap_is_remarked_on(detector, tmp_path, caplog, cats):
+    flags = write_boxes(tmp_path / "crowded", "coco", TRUTH | {"a": [CAT] * cats + TRUTH["a"][1:]})
+    status, _, err = call("evaluate", *scoring(detector, flags))
+    assert status == 0
+    assert ("can't reach 100%" in err + caplog.text) == (cats > 100)

@@ -33,6 +33,13 @@ def scored_areas(rows: np.ndarray) -> np.ndarray:
     return np.where(rows["kind"] == DIFFICULT, -1, areas)
 
 
+def most_of_a_class(truth: BoxTable) -> int:
+    """Return the most objects of one class that must be found in one image."""
+    pairs = truth.owners * truth.legend.classes + truth.rows["category"]
+    _, counts = np.unique(pairs[truth.rows["kind"] == USUAL], return_counts=True)
+    return int(counts.max(initial=0))
+
+
 def average_precisions(
     truth: BoxTable, found: Mapping[int, Found]
 ) -> tuple[dict[str, float], dict[str, np.ndarray]]:

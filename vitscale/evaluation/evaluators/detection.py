@@ -1,5 +1,6 @@
 """COCO's average precision of the boxes that `predict` gives, in each image's original pixels."""
 
+import logging
 import math
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,11 +21,13 @@ from vitscale.evaluation import page
 from vitscale.evaluation.box_scores import (
     FALSE_ALARM,
     HIT,
+    MOST_SCORED,
     SIZES,
     Matches,
     average_precisions,
     best_threshold,
     match,
+    most_of_a_class,
     require_scorer,
     scored_areas,
 )
@@ -33,6 +36,8 @@ from vitscale.evaluation.found_boxes import NOTHING, Found, coco_results, found_
 from vitscale.evaluation.predicted_boxes import MIN_SCORE
 from vitscale.evaluation.predicting import csv_rows
 from vitscale.objectives import Scores
+
+log = logging.getLogger(__name__)
 
 _WORST_SHOWN, _THUMBNAIL = 24, 480
 _OUTCOMES = "hit", "false alarm", "ignored", "miss"  # The first three are numbered as in `match`.
@@ -54,6 +59,12 @@ class Detection(SetEvaluator):
             f"ap_{n}" for n, (a, b) in SIZES.items() if not ((a <= areas) & (areas <= b)).any()
         ]
         self.names = tuple(name for name in self.names if name not in absent)
+        if (most := most_of_a_class(self._truth)) > MOST_SCORED:
+            log.info(
+                "An image of %s has %d objects of one class, but COCO's AP counts only %d "
+                "detections of a class in an image. So it can't reach 100%%.",
+                *(dataset.file_of(0), most, MOST_SCORED),
+            )
 
     def start(self) -> None:
         self._found: dict[int, Found] = {}
