@@ -237,3 +237,11 @@ def test_a_classifier_that_is_given_boxes_names_a_detection_recipe(tmp_path, for
     pack(flags, tmp_path / "shards")
     for data in flags, {"data.train": tmp_path / "shards"}:
         assert "--recipe detect/small" in refusal("pretrain", *as_arguments(data))
+
+
+def test_pack_says_where_yolos_yaml_belongs(tmp_path):
+    flags = write_boxes(tmp_path, "yolo")
+    yaml = write_files(tmp_path, {"set.yaml": "names: [ant]"}) / "set.yaml"
+    assert "is for --data.classes" in refusal(
+        "pack", flags["data.train"], tmp_path / "shards", "--data.labels", yaml
+    )

@@ -28,7 +28,7 @@ COMMANDS = {
     "check": "Report what the data holds, and whether a run on it would start.",
     "recipes": "List the shipped recipes, or print one.",
     "export": "Write a model as a folder that timm or transformers loads.",
-    "predict": "Classify image files, folders and shards.",
+    "predict": "Give the classes, masks or boxes of image files, folders and shards.",
     "inspect": "Draw a model's filters, positions and attention.",
     "compare": "Tabulate and plot runs against each other.",
 }

@@ -22,7 +22,7 @@ from vitscale.config.names import (
     usual_mlp_size,
     with_timm_name_expanded,
 )
-from vitscale.config.section import Counts, OpenSection, Rate, Words
+from vitscale.config.section import Counts, OpenSection, Rate, Words, shown_default
 
 Recompute = Literal["none", "cheap", "mlp", "full"]
 AttentionKernel = Literal["auto", "flash", "cudnn", "efficient", "math"]
@@ -227,7 +227,7 @@ class ModelConfig(OpenSection):
             raise ValueError(f"resnet_stages takes 1 to 4 stages, not {len(self.resnet_stages)}.")
         if self.is_resnet:
             if fixes := [
-                f"{field} to {info.default}"
+                f"{field} to {shown_default(info) or 'null'}"
                 for field, info in ModelConfig.model_fields.items()
                 if field not in _RESNET_SETTINGS and getattr(self, field) != info.default
             ]:

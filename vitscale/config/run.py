@@ -339,7 +339,7 @@ class TrainConfig(Section):
 
 class FinetuneConfig(Section):
     head: Literal["auto", "new", "keep"] = "auto"
-    """What becomes of init's head. auto: keep it if it is linear and has the data's classes."""
+    """What becomes of init's head. auto: keep what fits the data's classes."""
     final_norm: Literal["keep", "new"] = "keep"
     """Whether the norm before the head carries over. MAE's fine-tuning starts a new one."""
     normalisation: Literal["inception", "imagenet", "clip"] | None = None

@@ -8,6 +8,7 @@ from vitscale.config import DataConfig
 from vitscale.data.labels.boxes import Boxes
 from vitscale.data.labels.coco import annotation_kinds
 from vitscale.data.labels.pairing import is_mask_name, masks_among
+from vitscale.data.labels.yolo import is_yaml_name
 from vitscale.data.sources.finding_boxes import box_formats
 from vitscale.data.sources.finding_masks import local_folder
 from vitscale.data.sources.mask_stores import mask_names
@@ -25,6 +26,8 @@ def named_stores(data: DataConfig, images: Sequence[str]) -> list[str]:
     ending = f".{data.label_field}".lower()
     if not data.labels:
         return ["masks"] * is_mask_name(ending) + ["boxes"] * ending.endswith(f".{Boxes.stored_as}")
+    if is_yaml_name(data.labels):
+        return ["boxes"]  # The reader of boxes refuses it, and says where YOLO's YAML belongs.
     if not (folder := local_folder(data.labels)):
         is_json = ".json" in data.labels.lower()
         return annotation_kinds(SetSpec.of(data).locate(data.labels)) if is_json else []
