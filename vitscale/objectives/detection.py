@@ -31,7 +31,10 @@ class Objects(NamedTuple):
 
 
 class ObjectCount(NamedTuple):
-    """The objects for each image, which divide a loss. Each is a scalar, or (batch,)."""
+    """The number of objects that divides an image's loss.
+
+    In training it is the global batch's mean for an image. In evaluation it is (batch,).
+    """
 
     exact: Tensor
     nonzero: Tensor  # This counts one object if there is none at all.
@@ -71,7 +74,7 @@ class CountedDetection(Detection):
 
 
 def boxes_or_pixel(boxes: Tensor, is_box: Tensor) -> Tensor:
-    """Replace the boxes that aren't any with the first pixel, whose area is safe to divide by."""
+    """Put the box 0, 0, 1, 1 into each empty slot, since its area is safe to divide by."""
     return boxes.where(is_box[..., None], torch.arange(4, device=boxes.device) // 2)
 
 

@@ -92,11 +92,9 @@ def sample_anchors(
 def match_anchors(anchors: Tensor, objects: Objects) -> tuple[Tensor, Tensor, Tensor]:
     """Return each anchor's highest IoU, that object's slot, and whether it is any object's best."""
     images, capacity = objects.is_object.shape
-    at_a_time = (
-        capacity
-        if torch.compiler.is_compiling()
-        else max(1, _MOST_PAIRS // (images * len(anchors)))
-    )
+    at_a_time = max(1, _MOST_PAIRS // (images * len(anchors)))
+    if torch.compiler.is_compiling():  # The compiled kernel never stores the IoUs.
+        at_a_time = capacity
     highest = anchors.new_zeros(images, len(anchors))
     slots, is_best = torch.zeros_like(highest, dtype=torch.int64), highest > 0
     for first in range(0, capacity, at_a_time):
@@ -110,7 +108,7 @@ def match_anchors(anchors: Tensor, objects: Objects) -> tuple[Tensor, Tensor, Te
 
 
 def sample_proposals(proposals: Proposals, objects: Objects, draws: Tensor, count: int) -> Samples:
-    """Sample among the proposals and the objects' own boxes, which give an untrained stage some."""
+    """Sample among the proposals and the objects' own boxes, so that there are always positives."""
     exists = torch.cat([proposals.scores > -math.inf, objects.is_object], dim=1)
     boxes = boxes_or_pixel(torch.cat([proposals.boxes, objects.boxes], dim=1), exists)
     ious, slots = (box_iou(objects.boxes, boxes) * objects.is_object[:, :, None]).max(dim=1)
@@ -140,10 +138,8 @@ def sample(
     positives = order.where(is_positive, -1).topk(min(most_positive, order.shape[1]))
     negatives = order.where(is_negative, -1).topk(min(count, order.shape[1]))
     # The positives stay where they are, and the negatives start after the last of them.
-    places, taken = (
-        torch.arange(negatives.indices.shape[1], device=order.device),
-        (positives.values >= 0).sum(dim=1, keepdim=True),
-    )
+    places = torch.arange(negatives.indices.shape[1], device=order.device)
+    taken = (positives.values >= 0).sum(dim=1, keepdim=True)
     chosen = torch.where(places < taken, places, places - taken + positives.indices.shape[1])
     values, indices = (take(torch.cat(pair, dim=1), chosen) for pair in zip(positives, negatives))  # noqa: B905
     return indices, places < taken, values >= 0

@@ -39,10 +39,8 @@ class OneStage(CountedDetection):
 
     def score(self, images: Tensor, batch: Batch, key: RandomKey) -> Scores:
         head, objects = cast(OneStageHead, self.model.head), Objects.of(batch)
-        predicted, points = (
-            head.at_points(self.model.maps_for_head(images, key)),
-            self.settings.points_per_object,
-        )
+        size, points = (images.shape[2], images.shape[3]), self.settings.points_per_object
+        predicted = head.at_points(self.model.maps_for_head(images, key))
         assignment = assign(predicted, objects, points)
         of_classes, of_boxes = head.tuned(summed_losses)(*predicted[:2], objects, assignment)
         count = self.count_for(batch).nonzero
@@ -51,11 +49,7 @@ class OneStage(CountedDetection):
             "class_loss": of_classes / (count * points / 2),
             "box_loss": self.settings.giou_weight * of_boxes / count,
         }
-        found = (
-            None
-            if self.training
-            else head.detections(predicted, (images.shape[2], images.shape[3]))
-        )
+        found = None if self.training else head.detections(predicted, size)
         return Scores(metrics["class_loss"] + metrics["box_loss"], found, metrics)
 
 
@@ -74,7 +68,10 @@ def summed_losses(
 
 @torch.no_grad()
 def assign(predicted: PointPredictions, objects: Objects, most: int) -> Assignment:
-    """Give each object its `most` best aligned points. One that several want takes the best fit."""
+    """Give each object its `most` best aligned points.
+
+    A point that several objects want goes to the one that its box overlaps most.
+    """
     logits, boxes, grids = predicted
     points, is_candidate = candidates(grids, objects)  # These are (batch, slots, candidates).
     near = take(boxes, points.flatten(1)).unflatten(1, points.shape[1:])
@@ -87,10 +84,11 @@ def assign(predicted: PointPredictions, objects: Objects, most: int) -> Assignme
     points, ious, is_chosen = points.gather(2, best), ious.gather(2, best), alignments > 0
 
     def largest_at_points(values: Tensor) -> Tensor:
+        """Give each point (batch, points) the largest value of the objects that have chosen it."""
         empty = values.new_zeros(logits.shape[:2])
         return empty.scatter_reduce_(1, points.flatten(1), (values * is_chosen).flatten(1), "amax")
 
-    # Of objects that fit a point equally well, the last has it.
+    # The highest IoU wins a point. Among equal ones, the highest slot does.
     slots = torch.arange(points.shape[1], device=points.device)[:, None].expand_as(points)
     for claims in ious, slots:
         is_chosen &= claims == take(largest_at_points(claims), points.flatten(1)).view_as(points)
@@ -104,7 +102,8 @@ def assign(predicted: PointPredictions, objects: Objects, most: int) -> Assignme
 def candidates(grids: Grids, objects: Objects) -> tuple[Tensor, Tensor]:
     """Return the points around each object's centre, and whether each may learn it.
 
-    Those inside its box may. So may the nearest of the finest level, however small the object is.
+    A point inside the box may. So may the nearest point of the finest level, so that even a tiny
+    object has one.
     """
     steps = torch.arange(-_REACH, _REACH + 1, device=objects.boxes.device)
     lows, highs = objects.boxes[..., :2, None], objects.boxes[..., 2:, None]

@@ -54,8 +54,8 @@ def suppress(
 ) -> tuple[Tensor, Tensor]:
     """Run non-maximum suppression within each image's groups. It waits for the device.
 
-    Return the indices (batch, most) of the best boxes that are left, and whether each is one. A
-    box with the score -inf is never one.
+    Return the indices (batch, most) of the best boxes that are left, and a mask that is False
+    where too few are left to fill a slot. A box with the score -inf is never kept.
     """
     if isinstance(boxes, FakeTensor):  # The planner traces shapes, and has no values.
         indices = groups.new_zeros(len(boxes), most)

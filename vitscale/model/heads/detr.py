@@ -4,6 +4,7 @@ Boxes are a centre, a width and a height, as fractions of the whole input.
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -38,10 +39,8 @@ class Attention(nn.Module):
         self.q, self.k, self.v, self.proj = (nn.Linear(width, width) for _ in range(4))
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor, kernels: Kernels) -> Tensor:
-        heads, parts = (
-            queries.shape[2] // _HEAD_WIDTH,
-            (self.q(queries), self.k(keys), self.v(values)),
-        )
+        heads = queries.shape[2] // _HEAD_WIDTH
+        parts = self.q(queries), self.k(keys), self.v(values)
         q, k, v = (split_heads(part, heads) for part in parts)
         return self.proj(fused_attention(q, k, v, None, *kernels))
 
@@ -94,13 +93,9 @@ class DetrHead(DetectionHead):
         settings, width, self.kernel = self.settings, self.settings.head_width, config.attention
         self.project = nn.Linear(channels_of(config, -1), width)
         self.queries = nn.Parameter(nn.init.normal_(torch.empty(settings.queries, width)))
-        self.encoder, self.decoder = (
-            nn.ModuleList(Layer(width, settings.head_dropout, decodes) for _ in range(count))
-            for count, decodes in (
-                (settings.encoder_layers, False),
-                (settings.decoder_layers, True),
-            )
-        )
+        layer = partial(Layer, width, settings.head_dropout)
+        self.encoder = nn.ModuleList(layer(decodes=False) for _ in range(settings.encoder_layers))
+        self.decoder = nn.ModuleList(layer(decodes=True) for _ in range(settings.decoder_layers))
         self.decoder_norm = nn.LayerNorm(width)
         self.classifier = nn.Linear(width, config.classes + 1)
         self.box_mlp = nn.Sequential(
@@ -115,18 +110,19 @@ class DetrHead(DetectionHead):
         self, maps: list[Tensor], key: RandomKey | None, every_layer: bool = True
     ) -> QueryPredictions:
         """Predict after each decoder layer, or only the last. `key` decides the dropout."""
-        (features,), stream = maps, self.decoder_norm.weight.dtype
+        (features,) = maps
         x = self.project(features.flatten(2).mT)
-        matmuls, x = x.dtype, x.to(stream)
+        # Under autocast the matmuls give bf16, but the tokens between layers stay in fp32.
+        matmul_type, token_type = x.dtype, self.decoder_norm.weight.dtype
+        x = x.to(token_type)
         positions = sine_positions(features.shape[2], features.shape[3], x.shape[2], x.device)
-        positions = positions.to(stream)
+        positions = positions.to(token_type)
         x = self._run(self.encoder, x, positions, None, key and key.fork("encoder"))[-1]
 
         # All decoder layers share these two, so they are rounded and kept only once.
-        image = (x + positions).to(matmuls), x.to(matmuls)
-        empty = (0 * self.queries).repeat(
-            len(x), 1, 1
-        )  # With a gradient, it compiles like the rest.
+        image = (x + positions).to(matmul_type), x.to(matmul_type)
+        # The decoder starts from zeros. These have a gradient, so all its layers share one graph.
+        empty = (0 * self.queries).repeat(len(x), 1, 1)
         outputs = self._run(self.decoder, empty, self.queries, image, key and key.fork("decoder"))
         return self.tuned(DetrHead._predict)(self, outputs[1:] if every_layer else outputs[-1:])
 

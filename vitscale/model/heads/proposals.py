@@ -75,19 +75,19 @@ class ProposalNetwork(nn.Module):
         The loss needs a few hundred of up to 260,000. So `everywhere` needs no backward pass.
         """
         points, reach = anchors // self.per_point, len(self.convs)
+        # Find the first point, the rows and the columns of each anchor's level.
         start, rows, columns = (torch.zeros_like(points) for _ in range(3))
         for first, shape in zip(grids.starts, grids.shapes, strict=True):
             pairs = zip((first, *shape), (start, rows, columns), strict=True)
             start, rows, columns = (torch.where(points >= first, new, old) for new, old in pairs)
         points, start, rows, columns = (x[..., None, None] for x in (points, start, rows, columns))
         offsets = torch.arange(-reach, reach + 1, device=points.device)
-        ys, xs = (
-            (points - start) // columns + offsets[:, None],
-            (points - start) % columns + offsets,
-        )
+        ys = (points - start) // columns + offsets[:, None]
+        xs = (points - start) % columns + offsets
         is_inside = (ys >= 0) & (ys < rows) & (xs >= 0) & (xs < columns)
 
-        # The squares overlap, so their gradients are added up in fp32.
+        # Cut a small square around each anchor, and run the convolutions on those alone. The
+        # squares overlap, so their gradients are added up in fp32.
         pixels = torch.cat([level.flatten(1, 2) for level in levels], dim=1).float()
         around = take(pixels, (start + ys * columns + xs).where(is_inside, points).flatten(1))
         is_inside = is_inside.flatten(0, 1)[:, None]

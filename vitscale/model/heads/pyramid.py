@@ -3,6 +3,7 @@
 All levels are made from one map, and nothing flows between them.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -42,10 +43,13 @@ class Level(nn.Module):
     def __init__(self, channels: int, width: int, scale: float) -> None:
         super().__init__()
         self.resize = nn.Sequential(Halving()) if scale < 1 else nn.Sequential()
-        for number in range({4: 2, 2: 1}.get(int(scale), 0)):
+        doublings = max(0, int(math.log2(scale)))
+        for number in range(doublings):
             if number:
                 self.resize.extend([nn.LayerNorm(channels, NORM_EPS), nn.GELU()])
-            self.resize.append(Doubling(channels, channels := max(1, channels // 2)))
+            fewer = max(1, channels // 2)
+            self.resize.append(Doubling(channels, fewer))
+            channels = fewer
         self.lateral = nn.Linear(channels, width, bias=False)
         self.lateral_norm = nn.LayerNorm(width, NORM_EPS)
         self.conv = Conv3x3(width, width, bias=False)
