@@ -44,7 +44,8 @@ def test_a_resnets_feature_maps_are_its_stages():
     ("name", "fields", "message"),
     [
         ("R50+B/8", {}, "multiple of 16"),
-        ("R50x1", {"drop_path": 0.1}, "Set drop_path to 0.0"),
+        ("R50x1", {"drop_path": 0.1}, r"Set drop_path to 0\.$"),
+        ("R50x1", {"block_attention": "window"}, r"Set block_attention to global\.$"),
         ("R50x1", {"depth": 2}, "depth can't be 2"),
         ("B/16", {"depth": 0}, "depth can't be 0"),
         ("R51+B/16", {}, "Unknown name"),

@@ -291,8 +291,8 @@ def test_a_detector_learns_from_shards_alike_in_any_layout(dense, tmp_path):
 
 
 @pytest.mark.parametrize("cats", [100, 101])
-def test_a_set_that_is_too_crowded_for_cocos_ap_is_remarked_on(detector, tmp_path, caplog, cats):
+def test_a_set_that_is_too_crowded_for_cocos_ap_is_remarked_on(detector, tmp_path, cats):
     flags = write_boxes(tmp_path / "crowded", "coco", TRUTH | {"a": [CAT] * cats + TRUTH["a"][1:]})
-    status, _, err = call("evaluate", *scoring(detector, flags))
-    assert status == 0
-    assert ("can't reach 100%" in err + caplog.text) == (cats > 100)
+    status, out, err = run_ranks(1, call, "evaluate", *scoring(detector, flags))[0]
+    assert status == 0, err
+    assert ("can't reach 100%" in out) == (cats > 100)
