@@ -14,6 +14,7 @@ from tests.support.runs import TINY, as_arguments, column
 from vitscale import load_model
 from vitscale.config import dotted_settings, load_config
 from vitscale.config.loading import read_recipe, shipped_recipes
+from vitscale.training.configuration import run_config_and_source
 from vitscale.weights.adapting import architecture_differences
 
 OF_BACKBONES = [name for name in shipped_recipes() if name.endswith("/finetune")]
@@ -243,3 +244,11 @@ def test_a_method_runs_on_the_demo_by_its_name_alone(flag, name, metric, tmp_pat
     assert status == 0, out + err
     assert "warning" not in out + err
     assert column(tmp_path / "run", metric)[-1] > 0
+
+
+def test_vitdet_drops_a_backbones_class_token(tmp_path):
+    save_small_model(tmp_path, depth=3)
+    config, _ = run_config_and_source(
+        {"init": str(tmp_path), "recipe": ["detect/vitdet_b16"]}, False
+    )
+    assert config.model.prefix_tokens == 0

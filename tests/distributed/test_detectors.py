@@ -95,7 +95,10 @@ def test_it_learns_three_images_and_its_saved_model_scores_the_same(name, tmp_pa
     assert vitscale.load_model(run)(torch.rand(2, 3, 16, 40)).boxes.shape[::2] == (2, 4)
 
 
-@pytest.mark.parametrize(("name", "limit"), [("small", "max_detections"), slow("detr", "queries")])
+@pytest.mark.parametrize(
+    ("name", "limit"),
+    [("small", "max_detections"), slow("detr", "queries"), slow("vit_frcnn", "proposals")],
+)
 def test_the_limit_on_detections_grows_with_the_data_unless_a_user_sets_it(name, limit, tmp_path):
     crowded = draw_boxed_scenes(tmp_path / "data", 6, most=190)
     flags = {"train.duration": 1, f"model.{limit}": 100}

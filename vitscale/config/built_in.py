@@ -128,8 +128,8 @@ class DetectionHeadSettings(Section):
     class_ids: Annotated[tuple[Annotated[int, Field(ge=0, le=2**53)], ...], Words] = ()
     """Each class's category id, which predictions carry. Unset: from the annotations."""
 
-    # This setting limits the objects that are found in an image. A run raises it to fit its data.
-    limited_by: ClassVar[str | None] = None
+    # These settings limit the objects that are found in an image. A run raises them if need be.
+    limited_by: ClassVar[tuple[str, ...]] = ()
 
 
 class PyramidHeadSettings(DetectionHeadSettings):
@@ -140,12 +140,14 @@ class PyramidHeadSettings(DetectionHeadSettings):
     max_detections: Annotated[int, Field(ge=1, le=10_000)] = 100
     """The most objects that are found in an image. Unless you set it, it grows to fit the data."""
 
-    limited_by = "max_detections"
+    limited_by: ClassVar[tuple[str, ...]] = ("max_detections",)
 
 
 class FasterRcnnHeadSettings(PyramidHeadSettings):
     proposals: Annotated[int, Field(ge=1, le=20_000)] = 1000
     """The regions of an image that go on to the second stage."""
+
+    limited_by = "max_detections", "proposals"
 
 
 class FasterRcnnSettings(Section):
@@ -174,7 +176,7 @@ class DetrHeadSettings(DetectionHeadSettings):
     head_dropout: Rate = 0.1
     """Dropout in those layers."""
 
-    limited_by = "queries"
+    limited_by = ("queries",)
 
 
 class DetrSettings(Section):

@@ -158,7 +158,7 @@ def way_to_lift(limit: str, layout: Layout) -> str:
             "Give each GPU more CPU cores, pack with --short_side, or on remote storage set "
             "data.disk_cache."
         )
-    fewer = "fewer GPUs, each with a larger micro-batch"
+    fewer = "fewer GPUs, each with a larger micro-batch" if layout.ranks > 1 else "a larger batch"
     if limit == "network":
         reduces_often = layout.stage == 0 or (layout.stage > 1 and layout.accumulation > 1)
         ways = {

@@ -34,7 +34,9 @@ def settle_classes(
         if origin and train.mask_scan and not were_stated:
             _refuse_once_ignored(Legend.of_model(config.model).ids, origin)
         if boxes := train.spec.field_of(Boxes):
-            config = _with_room_for(boxes.capacity, config, origin)
+            settings = find("model.head", str(config.model.head)).Settings
+            for name in getattr(settings, "limited_by", ()):
+                config = _with_room_for(boxes.capacity, name, config, origin)
     elif needs.needs_labels:
         if fixed := needs.classes:
             train = _matched_to_fixed(train, fixed, config.objective.name)
@@ -44,12 +46,9 @@ def settle_classes(
     return fitted_to_objective(config), train, val
 
 
-def _with_room_for(objects: int, config: Config, origin: ModelCard | None) -> Config:
-    """Let a detector find this many objects in an image, or refuse the limit that a user set."""
+def _with_room_for(objects: int, name: str, config: Config, origin: ModelCard | None) -> Config:
+    """Raise a head's limit `name` to fit this many objects, or refuse it if a user has set it."""
     model = config.model
-    name = getattr(find("model.head", str(model.head)).Settings, "limited_by", None)
-    if name is None:
-        return config
     limit, is_stated = model.plugin_settings[name], f"model.{name}" in config.origins.by_user
     if is_stated and limit < objects:
         raise UserError(

@@ -11,7 +11,8 @@ model:
   name: B/16
   head: vitdet
   image_size: 1024  # rounded up to whole patches
-  pool: mean  # There is then no class token.
+  pool: mean
+  class_token: false
   final_norm: false
   fc_norm: false
   positions: learned
