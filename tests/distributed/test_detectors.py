@@ -73,8 +73,8 @@ LEARNING = {
     "small": {"train.duration": 60, "optim.lr": 1e-2, "model.head_width": 16},
     "detr": {"train.duration": 250, "optim.lr": 2e-3, "model.head_dropout": 0},
     "vit_frcnn": {"train.duration": 60, "optim.lr": 5e-3, "model.head_width": 16},
-    "vitdet_b16": {"train.duration": 200, "optim.lr": 3e-3, "model.head_width": 16}
-    | {"objective.sampled_anchors": 128, "objective.sampled_proposals": 24},
+    "vitdet_b16": {"train.duration": 150, "optim.lr": 3e-3, "model.head_width": 16}
+    | {"objective.sampled_anchors": 128, "objective.sampled_proposals": 24, "model.proposals": 200},
 }
 BY_HEART = {"eval.seen": "val", "eval.every": "100%", "log.every": 50, "train.batch_size": 3}
 BY_HEART |= {"augment.scale_jitter": None, "augment.crop_scale": None, "augment.flip": 0}

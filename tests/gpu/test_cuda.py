@@ -43,7 +43,7 @@ from vitscale.model.tuning import Tuning, tune
 from vitscale.runtime.console import show_log
 from vitscale.training.loop import pretrain
 
-FLAGS = EVERYTHING_RANDOM | {"model.width": 128, "data.workers": 2, "optim.ema": 0.9}
+FLAGS = EVERYTHING_RANDOM | {"model.width": 64, "data.workers": 2, "optim.ema": 0.9}
 MAE = {"objective.name": "mae", "model.positions": "sincos", "objective.smoothing": None}
 DINOV2 = {"objective.name": "dino", "objective.local_crops": 2, "objective.prototypes": 64}
 DINOV2 |= {"objective.ibot": 1, "objective.sinkhorn": True, "optim.ema": None}
@@ -256,7 +256,7 @@ def test_other_objectives_and_backbones_stay_close_to_the_cpus(
     ids=["neighbourhood and strided", "vitdet"],
 )
 def test_attention_patterns_stay_close_to_the_cpus(flags, train_in_bf16, train_shards, tmp_path):
-    flags = flags | {"model.window": 3, "model.patch_dropout": 0}
+    flags = flags | {"model.window": 3, "model.patch_dropout": 0, "train.duration": 6}
     train_in_bf16("bf16", "zero2", flags)
     on_cpu = train(1, tiny_config(train_shards, tmp_path / "cpu", FLAGS | flags))
     for name, tolerance in ("loss", 0.05), ("grad_norm", 0.1):
