@@ -63,8 +63,6 @@ def test_state_and_traffic_are_as_predicted(name, sections, flags, train_shards,
     marks = dict(run_ranks(2, rank)[0][::-1])  # each step's first micro-step
     workload = Workload.of(config, 2, on_gpu=False)
     memory, state = predict_memory(workload), json.loads((tmp_path / "state.json").read_text())
-    # A rank's shard of the frozen weights is kept on the host too, which here is the device.
-    state -= 4 * (workload.trace.parameters - workload.trace.trained) / 2
     assert memory.weights + memory.gradients + memory.optimizer == pytest.approx(state, rel=0.05)
     # gloo's reduce-scatter is an all-reduce, so it sends the gradients twice.
     layout = workload.layout
