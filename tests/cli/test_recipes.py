@@ -246,9 +246,9 @@ def test_a_method_runs_on_the_demo_by_its_name_alone(flag, name, metric, tmp_pat
     assert column(tmp_path / "run", metric)[-1] > 0
 
 
-def test_vitdet_drops_a_backbones_class_token(tmp_path):
+def test_vitdet_keeps_a_backbones_class_token(tmp_path):
     save_small_model(tmp_path, depth=3)
     config, _ = run_config_and_source(
         {"init": str(tmp_path), "recipe": ["detect/vitdet_b16"]}, False
     )
-    assert config.model.prefix_tokens == 0
+    assert config.model.prefix_tokens == 1

@@ -5,14 +5,14 @@ about:
   note: >-
     It has not been reproduced here. The published model learns masks too, which adds to its box
     AP, and takes its boxes from the cropped masks. Regions are pooled from 2 x 2 samples a bin,
-    and proposals are cut to the whole square, padding included. Only weight matrices decay. It
-    trains in bf16, not fp16.
+    and proposals are cut to the whole square, padding included. A pre-trained backbone keeps its
+    class token, which the paper drops, because DINOv2's features are lost without it. Only weight
+    matrices decay. It trains in bf16, not fp16.
 model:
   name: B/16
   head: vitdet
   image_size: 1024  # rounded up to whole patches
-  pool: mean
-  class_token: false
+  pool: mean  # From random weights, there is then no class token.
   final_norm: false
   fc_norm: false
   positions: learned
