@@ -38,6 +38,7 @@ def _model(default: str) -> Flags:
 
 
 _ONLY = {"--only": {"default": "", "metavar": "REGEX", "help": "Run the parts whose names match."}}
+_RUNS = {"--runs": {"type": Path, "help": "Keep the runs here. The same command resumes them."}}
 _FASHION_MNIST = {
     "--source": {
         "type": Path,
@@ -206,7 +207,7 @@ BENCHMARKS = {
         "A training experiment on Fashion-MNIST.",
         {
             "experiment": {"help": f"A YAML file, or one of: {_EXPERIMENTS}."},
-            "--runs": {"type": Path, "help": "Keep the runs here. The same command resumes them."},
+            **_RUNS,
             **_FASHION_MNIST,
             **_output("results/EXPERIMENT.json, unless the experiment names another"),
         },
@@ -216,7 +217,7 @@ BENCHMARKS = {
         "Each segmentation head on CamVid, and a plain torch script.",
         {
             "data": {"type": Path, "help": "SegNet's CamVid, as the folders images/ and masks/."},
-            "--runs": {"type": Path, "help": "Keep the runs here. The same command resumes them."},
+            **_RUNS,
             **_ONLY,
         },
         "segment-camvid",
@@ -231,7 +232,7 @@ BENCHMARKS = {
         "Each detector on BCCD's blood cells.",
         {
             "data": {"type": Path, "help": "BCCD, in VOC's layout."},
-            "--runs": {"type": Path, "help": "Keep the runs here. The same command resumes them."},
+            **_RUNS,
             **_ONLY,
         },
         "detect-bccd",

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from tests.support.boxes import (
+    FORMATS,
     HEIGHT,
     NAMES,
     OBJECTS,
@@ -33,7 +34,6 @@ from vitscale.data.sources import box_stores
 from vitscale.errors import UserError
 from vitscale.evaluation.box_scores import scored_areas
 
-FORMATS = "coco", "voc", "yolo"
 BOM = "\ufeff"
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 from torchvision import tv_tensors
 
 from tests.support.boxes import (
+    FORMATS,
     NAMES,
     OBJECTS,
     SIZE,
@@ -35,8 +36,6 @@ from vitscale.data.labels.overlays import palette
 from vitscale.data.sets.box_classes import table_of
 from vitscale.data.sets.opening import open_data
 from vitscale.errors import UserError
-
-FORMATS = "coco", "voc", "yolo"
 
 
 def pack(flags, dest, *more):

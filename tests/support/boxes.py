@@ -10,6 +10,7 @@ from vitscale.data.labels.boxes import Boxes
 from vitscale.data.sets.box_classes import match_box_sets, table_of
 from vitscale.data.sets.opening import open_data
 
+FORMATS = "coco", "voc", "yolo"
 SIZE = WIDTH, HEIGHT = 40, 32
 NAMES = "ant", "bee", "cat"
 # Each image's stem has its objects, as (name, x0, y0, x1, y1).

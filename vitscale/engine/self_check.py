@@ -22,7 +22,7 @@ from vitscale.errors import Fault, first_line, is_out_of_memory
 from vitscale.model import Block
 from vitscale.model.drop_path import Kept
 from vitscale.model.heads.base import Head
-from vitscale.model.tuning import PLAIN, Tuning, is_as_built, tune, tune_heads
+from vitscale.model.tuning import PLAIN, Tuning, heads_in, is_as_built, tune, tune_heads
 from vitscale.objectives.base import Objective
 from vitscale.store.run_folder import Fallback
 
@@ -122,7 +122,7 @@ class SelfCheck:
 
     @contextmanager
     def _checking_heads(self) -> Iterator[None]:
-        heads = [module for module in self._root.modules() if isinstance(module, Head)]
+        heads = heads_in(self._root)
         for head in heads:
             vars(head)["tuned"] = lambda function, h=head: partial(self._checked_part, h, function)
         try:

@@ -52,7 +52,7 @@ PLAIN = Tuning(failed_attention=_FUSED_ATTENTION)
 def tune(root: nn.Module, tuning: Tuning) -> None:
     """Make every block and head in `root` take the fast paths of `tuning`."""
     tune_heads(root, tuning)
-    for head in (inner for inner in root.modules() if isinstance(inner, Head)):
+    for head in heads_in(root):
         head.failed_kernels = tuning.failed_attention
     for block in (inner for inner in root.modules() if isinstance(inner, Block)):
         block.compiled, block.fused = tuning.compiled, tuning.fused_kernels
@@ -66,8 +66,12 @@ def tune(root: nn.Module, tuning: Tuning) -> None:
 
 
 def tune_heads(root: nn.Module, tuning: Tuning) -> None:
-    for head in (inner for inner in root.modules() if isinstance(inner, Head)):
+    for head in heads_in(root):
         head.compiled = tuning.compiled
+
+
+def heads_in(root: nn.Module) -> list[Head]:
+    return [inner for inner in root.modules() if isinstance(inner, Head)]
 
 
 def refuse_unfit_for_fp8(root: nn.Module, device: torch.device) -> None:

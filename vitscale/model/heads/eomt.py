@@ -19,6 +19,7 @@ from vitscale.config.model import Size
 from vitscale.errors import UserError
 from vitscale.model.block import matmuls_saved
 from vitscale.model.heads.base import ExtraTokens
+from vitscale.model.heads.layers import pixel_shuffle
 from vitscale.model.heads.segmentation import SegmentationHead
 
 _QUERIES_AT_A_TIME = 25  # At least this many masks are held at the image's size.
@@ -47,7 +48,7 @@ class Upscaling(nn.Module):
 
     def up_to_norm(self, expanded: Tensor) -> Tensor:
         """Map `expand`'s output to the norm's input (batch, 2 x rows, 2 x columns, width)."""
-        x = expanded.unflatten(3, (2, 2, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
+        x = pixel_shuffle(expanded)
         x = F.gelu(x + self.bias.to(x.dtype))
         return self.depthwise(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 

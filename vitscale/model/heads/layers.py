@@ -50,6 +50,11 @@ def channels_last(maps: list[Tensor]) -> list[Tensor]:
     return [each.permute(0, 2, 3, 1) for each in maps]
 
 
+def pixel_shuffle(x: Tensor) -> Tensor:
+    """Double a map's size: the four quarters of a pixel's channels become 2x2 pixels."""
+    return x.unflatten(3, (2, 2, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
+
+
 def scaled_blocks(blocks_of_l: Sequence[int], config: ModelConfig) -> list[int]:
     """Return the blocks that lie as deep in this backbone as the given ones do in L/16."""
     return [-(-(block + 1) * config.layers // _DEPTH_OF_L) - 1 for block in blocks_of_l]

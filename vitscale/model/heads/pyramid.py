@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from vitscale.config import ModelConfig
 from vitscale.config.model import Size
-from vitscale.model.heads.layers import Conv3x3
+from vitscale.model.heads.layers import Conv3x3, pixel_shuffle
 
 NORM_EPS = 1e-6
 
@@ -28,7 +28,7 @@ class Doubling(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.expand(x).unflatten(3, (2, 2, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
+        x = pixel_shuffle(self.expand(x))
         return x + self.bias.to(x.dtype)
 
 
