@@ -99,6 +99,11 @@ BENCHMARKS = {
         _ONLY,
         "detect-null-gpu",
     ),
+    "captions-null-gpu": Benchmark(
+        "speed.predicted:captions",
+        "The same prediction for CLIP's H/14, beside open_clip.",
+        result="captions-null-gpu",
+    ),
     "patterns-null-gpu": Benchmark(
         "speed.predicted:patterns",
         "The same prediction for attention patterns, ViTDet and iGPT.",
@@ -236,6 +241,17 @@ BENCHMARKS = {
             **_ONLY,
         },
         "detect-bccd",
+    ),
+    "captions-coco": Benchmark(
+        "captions:coco",
+        "SigLIP's zero-shot top-1 and recall, beside transformers'.",
+        {"data": {"type": Path, "help": "Some of COCO, as val2017/ and annotations/."}},
+        "captions-coco",
+    ),
+    "captions-scale": Benchmark(
+        "web_scale:start_up",
+        "Opening 10 and 100 million captioned samples. It needs 5 GB.",
+        result="captions-scale",
     ),
     "backbones-parity": Benchmark(
         "backbones:parity",

@@ -4,6 +4,7 @@ from functools import partial
 
 import timm
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from timm.layers import DropPath
 from timm.models.vision_transformer import Block, VisionTransformer
@@ -18,6 +19,8 @@ CLASSES_IN_A_CROP = 10  # EoMT's cost grows with them.
 
 def peer_of(config: Config) -> nn.Module:
     """Return a module that takes images and their labels or masks, and gives the run's loss."""
+    if config.text_tower:
+        return OpenClip(config)
     if config.objective.name in ("one_stage", "faster_rcnn", "detr"):
         return PlainDetector(config.model)
     if head := config.model.head:
@@ -166,6 +169,31 @@ class PlainDetector(nn.Module):
         )
         grid = self.network.patch_embed.grid_size
         return self.head([x.unflatten(1, grid).permute(0, 3, 1, 2) for x in maps])
+
+
+class OpenClip(nn.Module):
+    """open_clip's model with compiled blocks, and the loss that its large runs use."""
+
+    def __init__(self, config: Config) -> None:
+        import open_clip
+
+        super().__init__()
+        model, text = config.model, config.text
+        vision = {"layers": model.depth, "width": model.width, "patch_size": model.patch_size}
+        vision |= {"head_width": model.width // model.heads, "image_size": model.image_size}
+        sizes = {"layers": text.depth, "width": text.width, "heads": text.heads}
+        sizes |= {"context_length": text.context, "vocab_size": text.vocabulary}
+        self.network = open_clip.CLIP(model.projection, vision, sizes)
+        for block in (
+            *self.network.visual.transformer.resblocks,
+            *self.network.transformer.resblocks,
+        ):
+            block.compile(dynamic=False)
+        ranks = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
+        self.loss = open_clip.ClipLoss(True, gather_with_grad=True, cache_labels=True, **ranks)
+
+    def forward(self, images: Tensor, tokens: Tensor) -> Tensor:
+        return self.loss(*self.network(images, tokens))
 
 
 class TimmMae(nn.Module):

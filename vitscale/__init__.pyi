@@ -5,11 +5,13 @@ from .api import knn as knn
 from .api import linear_probe as linear_probe
 from .api import predict as predict
 from .api import save_model as save_model
+from .api import search as search
 from .api import train as train
 from .config import Config as Config
 from .config.plugins import register as register
 from .config.section import Section as Section
 from .data.labels.boxes import Boxes as Boxes
+from .data.labels.captions import Captions as Captions
 from .data.pipeline.views import View as View
 from .data.sample import Batch as Batch
 from .data.sample import Field as Field

@@ -18,6 +18,7 @@ from vitscale.data.sources.map_style import MapStyle
 from vitscale.engine.world import LOOPBACK_VARIABLES, leave_world
 from vitscale.errors import UserError, explaining_failures
 from vitscale.evaluation import embeddings, predicting, scoring, stored
+from vitscale.evaluation import search as searching
 from vitscale.evaluation.inference import launched_world
 from vitscale.evaluation.logistic import ITERATIONS, PENALTY
 from vitscale.evaluation.outputs import claim_outputs
@@ -103,14 +104,18 @@ def predict(
     settings: Settings = None,
     *,
     top: int = 5,
+    classes: Sequence[str] | None = None,
     min_score: float | None = None,
     ema: bool = False,
 ) -> list[predicting.Prediction]:
-    """Run `vitscale predict` on files, folders, shards or PIL images."""
+    """Run `vitscale predict` on files, folders, shards or PIL images.
+
+    An image-text model needs the names of the `classes`.
+    """
     given = [images] if isinstance(images, str | os.PathLike | Image.Image) else images
     inputs = [each if isinstance(each, Image.Image) else os.fspath(each) for each in given]
     with _borrowing_the_process():
-        config, source = _open(model, ema, _flags(settings))
+        config, source = predicting.with_classes(*_open(model, ema, _flags(settings)), classes)
         return list(predicting.predict(config, source, inputs, top, min_score=min_score))
 
 
@@ -120,15 +125,35 @@ def embed(
     output: PathLike,
     settings: Settings = None,
     *,
+    text: bool = False,
     ema: bool = False,
     overwrite: bool = False,
 ) -> None:
-    """Run `vitscale embed`. Under a launcher every rank calls it."""
+    """Run `vitscale embed`. Under a launcher every rank calls it.
+
+    With `text`, the data is text files, and each line is embedded.
+    """
     paths = [os.fspath(p) for p in ([data] if isinstance(data, str | os.PathLike) else data)]
     with _borrowing_the_process(), launched_world() as world:
         config, source = _open(model, ema, _flags(settings))
         claim_outputs(config, [Path(output)], overwrite, paths)
-        embeddings.embed(config, source, paths, Path(output), world)
+        write = embeddings.embed_texts if text else embeddings.embed
+        write(config, source, paths, Path(output), world)
+
+
+def search(
+    model: Network | PathLike,
+    file: PathLike,
+    sentence: str,
+    settings: Settings = None,
+    *,
+    top: int = 10,
+    ema: bool = False,
+) -> list[searching.Hit]:
+    """Run `vitscale search` on a file from `embed`. Each hit has a key, a file and a cosine."""
+    with _borrowing_the_process():
+        config, source = _open(model, ema, _flags(settings))
+        return searching.search(config, source, Path(file), [sentence], top)[0]
 
 
 def knn(
@@ -169,7 +194,7 @@ def save_model(model: Network, folder: PathLike, *, overwrite: bool = False) -> 
     """Write a new model folder, which `load_model` and every command take."""
     source = source_of(model)
     path = new_folder(Path(folder), overwrite)
-    tensor_files.write_model(path, source.tensors(), source.card, overwrite)
+    tensor_files.write_model(path, source.tensors(with_text=True), source.card, overwrite)
 
 
 def _flags(settings: Settings, **given: Any) -> dict[str, Any]:

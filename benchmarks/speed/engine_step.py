@@ -87,7 +87,10 @@ def timm_step(config: Config, world: World) -> Step:
         module = DistributedDataParallel(module, [world.device] if on_gpu else [], init_sync=False)
     optimizer = torch.optim.AdamW(module.parameters(), lr=1e-4, fused=True)
     batch = random_batch(config, size, world.device)
-    images, labels = batch.images, batch.fields.get("mask", batch.labels)
+    images, labels = (
+        batch.images,
+        batch.fields.get("mask", batch.fields.get("captions", batch.labels)),
+    )
 
     def step(_: int) -> None:
         with torch.autocast(world.device.type, torch.bfloat16, enabled=on_gpu):

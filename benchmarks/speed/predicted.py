@@ -195,6 +195,28 @@ def detection(work: Path, only: str) -> Row:
     return {"settings": shared, "detectors": DETECTORS, "rows": rows}
 
 
+def captions(work: Path) -> Row:
+    """Count a step of clip/h14 on 256 ranks beside open_clip's, and with cached gradients."""
+    ranks, size, recipe = 256, 64, "clip/h14"
+    shared = {"train.micro_batch_size": size, "train.cuda_graphs": False}
+    cases = {
+        "open_clip": ("timm", 1, {}),
+        "vitscale": ("vitscale", 1, {}),
+        "vitscale in stage 0": ("vitscale", 1, {"ds_config": "zero0"}),
+        "vitscale, 5 micro-steps": ("vitscale", 5, {}),
+    }
+    rows = []
+    for name, (library, micro_steps, own) in cases.items():
+        print(name, flush=True)
+        settings = shared | own | {"train.batch_size": ranks * size * micro_steps}
+        step = _counted(recipe, settings, ranks, library=library, steps=2)
+        del step["host_ms"]  # Two steps are too few to time.
+        rows.append({"case": name, "micro_steps": micro_steps, **step})
+        if library == "vitscale":
+            rows[-1]["planner"] = _planned(recipe, settings, ranks)
+    return {"recipe": recipe, "ranks": ranks, "settings": shared, "rows": rows}
+
+
 def patterns(work: Path) -> Row:
     """Count a step of L/16 in each attention pattern, and of transformers' ViTDet, on one rank."""
     rows = []

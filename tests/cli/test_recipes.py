@@ -16,6 +16,7 @@ from vitscale.config import dotted_settings, load_config
 from vitscale.config.loading import read_recipe, shipped_recipes
 from vitscale.training.configuration import run_config_and_source
 from vitscale.weights.adapting import architecture_differences
+from vitscale.weights.sources import shapes_of
 
 OF_BACKBONES = [name for name in shipped_recipes() if name.endswith("/finetune")]
 OF_METHODS = [
@@ -24,7 +25,8 @@ OF_METHODS = [
 OF_HEADS = [name for name in shipped_recipes() if name.startswith("segment/")]
 OF_PIXELS = [name for name in shipped_recipes() if name.startswith("igpt/")]
 OF_BOXES = [name for name in shipped_recipes() if name.startswith("detect/")]
-OTHERS = OF_BACKBONES + OF_METHODS + OF_HEADS + OF_PIXELS + OF_BOXES
+OF_PAIRS = ["clip/b16", "clip/l14", "clip/h14", "siglip/b16", "siglip/so400m"]
+OTHERS = [*OF_BACKBONES, *OF_METHODS, *OF_HEADS, *OF_PIXELS, *OF_BOXES, *OF_PAIRS, "clip/adapt"]
 PUBLISHED = [name for name in shipped_recipes() if "/" in name and name not in OTHERS]
 # A family's sizes differ only in numbers, which the tests below hold against the papers.
 ONE_OF_EACH = {re.sub(r"/\w\d\d", "", name): name for name in PUBLISHED[::-1]}.values()
@@ -75,7 +77,7 @@ def test_what_the_papers_leave_to_their_code(size):
 def test_each_states_its_source_and_that_it_was_not_reproduced():
     listed = {about["name"]: about for about in json.loads(succeed("recipes", "--json"))}
     table = succeed("recipes")
-    for name in PUBLISHED + OF_HEADS + OF_BOXES:
+    for name in PUBLISHED + OF_HEADS + OF_BOXES + OF_PAIRS:
         assert "arXiv" in listed[name]["source"]
         assert listed[name]["published"]
         caveat = (
@@ -252,3 +254,39 @@ def test_vitdet_keeps_a_backbones_class_token(tmp_path):
         {"init": str(tmp_path), "recipe": ["detect/vitdet_b16"]}, False
     )
     assert config.model.prefix_tokens == 1
+
+
+@shares_traces
+@pytest.mark.parametrize("name", [n if n == "clip/b16" else slow(n) for n in OF_PAIRS])
+def test_plan_counts_both_towers_and_the_second_pass(name):
+    def planned(micro_steps):
+        words = "--train.batch_size", 64 * 32 * micro_steps, "--train.micro_batch_size", 32
+        status, out, err = call("plan", "--recipe", name, "--gpus", 64, "--json", *words)
+        assert (status, "warning" in err) == (0, False)
+        return json.loads(out)
+
+    def forward(tower, tokens, whole_blocks):
+        linear = 2 * tokens * tower.width * (4 * tower.width + 2 * tower.mlp_width)
+        keys_and_values = 4 * tokens * tower.width**2 * (tower.depth - whole_blocks)
+        return whole_blocks * (linear + 4 * tokens**2 * tower.width) + keys_and_values
+
+    config, once, twice = load_config([name], demo=False), planned(1), planned(4)
+    model, text = config.model, config.text
+    flops = forward(model, model.tokens, model.depth - (model.pool == "token"))
+    flops += forward(text, text.context, text.depth - 1)
+    assert once["flops_per_image"] == pytest.approx(3 * flops, rel=0.02)
+    kernels = [plan["options"][1]["milliseconds"]["kernels"] for plan in (once, twice)]
+    assert 1.2 < kernels[1] / kernels[0] / 4 < 1.36
+
+
+@shares_traces
+def test_the_pairs_have_open_clips_and_transformers_numbers_of_parameters():
+    for name, count in (
+        ("clip/b16", 149_620_737),
+        ("clip/h14", 986_109_441),
+        ("siglip/b16", 203_155_970),
+    ):
+        config = load_config([name], {"model.num_classes": 0}, demo=False)
+        assert (
+            sum(shape.numel() for shape in shapes_of(config.model, config.text).values()) == count
+        )

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import boxed_scenes
+from tests.support.captions import on_bars
 from tests.support.commands import call, succeed
 from tests.support.detectors import DETECTORS, detector_config
 from tests.support.kernels import assert_kernels_follow_their_definitions
@@ -288,6 +289,23 @@ def test_a_detector_gives_the_cpus_losses_and_resumes_bit_for_bit(name, device, 
     def run(folder, stop_at=None, accelerator=device):
         own = {"output": str(tmp_path / folder), "train.stop_at": stop_at}
         return train(1, detector_config(name, flags | own), accelerator=accelerator)
+
+    found, expected = run("device"), run("cpu", accelerator="cpu")
+    assert not [each for check in self_checks(found) for each in check["fallbacks"]]
+    for metric in "loss", "val_loss":
+        assert column(found, metric) == pytest.approx(column(expected, metric), rel=0.05)
+    run("broken", stop_at=1)
+    assert_same_run(run("broken"), found)
+
+
+@pytest.mark.parametrize(("recipe", "micro"), [("clip/b16", 4), ("siglip/b16", 12)])
+def test_a_pair_gives_the_cpus_losses_and_resumes_bit_for_bit(recipe, micro, device, tmp_path):
+    flags = on_bars(tmp_path) | {"model.width": 64, "text.width": 32, "train.duration": 3}
+    flags |= {"train.deterministic": True, "train.micro_batch_size": micro, "model.drop_path": 0.3}
+
+    def run(folder, stop_at=None, accelerator=device):
+        own = {"output": str(tmp_path / folder), "train.stop_at": stop_at}
+        return train(1, load_config([recipe], flags | own), accelerator=accelerator)
 
     found, expected = run("device"), run("cpu", accelerator="cpu")
     assert not [each for check in self_checks(found) for each in check["fallbacks"]]

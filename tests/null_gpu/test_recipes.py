@@ -49,6 +49,8 @@ def assert_compiles(gpu, recipe, fp8, folder):
         settings |= {"model.block_attention": "window,global"} if "vitdet" in recipe else {}
         # Faster R-CNN waits twice to suppress the proposals of each of a rank's two images.
         waits = {"detect/small": 0, "detect/detr": 1}.get(recipe, 2 * 2)
+    if configure(recipe, {}).objective.name == "contrastive":
+        settings |= {"text.depth": 2, "train.batch_size": 32 * 64}
     settings |= {"train.batch_size": 64} if recipe.startswith("demo_") else {}
     settings |= {"model.name": BACKBONES[recipe]} if recipe in BACKBONES else {}
     if recipe.startswith("distill/"):

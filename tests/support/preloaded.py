@@ -8,6 +8,7 @@ import pytest  # noqa: F401
 import timm  # noqa: F401
 import torch.utils.tensorboard  # noqa: F401
 from PIL import Image
+from transformers import AutoTokenizer, PreTrainedTokenizerFast  # noqa: F401
 
 import vitscale.api
 import vitscale.training.loop  # noqa: F401

@@ -16,7 +16,8 @@ COMMANDS = {
     "pretrain": "Train a ViT from scratch. With no data, run the demo.",
     "finetune": "Train from pre-trained weights, at any size and on any classes.",
     "evaluate": "Score a model exactly, by class too, and report its mistakes.",
-    "embed": "Write a model's features of folders or shards to a safetensors file.",
+    "embed": "Write a model's features of images or texts to a safetensors file.",
+    "search": "Find the stored images that fit a sentence.",
     "knn": "Score stored features by their nearest neighbours.",
     "probe": "Score stored features by a linear probe.",
     "fewshot": "Judge a model by a linear probe on a few images of each class.",
@@ -44,6 +45,7 @@ _EXAMPLES = {
     ),
     "evaluate": ("--init runs/b16:best --data.val shards/val --report report.html",),
     "embed": ("facebook/dinov2-small photos/train --output train.safetensors",),
+    "search": ('google/siglip-base-patch16-224 photos.safetensors "a dog on a beach"',),
     "knn": ("train.safetensors val.safetensors",),
     "probe": ("train.safetensors val.safetensors",),
     "submit": (
@@ -53,7 +55,7 @@ _EXAMPLES = {
     "export": ("runs/b16 exported --format timm",),
     "predict": ("runs/b16 photos/", "runs/b16 shards/test --output predictions.csv"),
 }
-_PIPED_COMMANDS = ("predict", "check", "compare", "recipes")  # A reader like `head` may stop early.
+_PIPED_COMMANDS = ("predict", "search", "check", "compare", "recipes")  # `head` may stop early.
 
 
 def main(argv: Sequence[str] | None = None) -> None:

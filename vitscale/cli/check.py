@@ -17,7 +17,9 @@ from vitscale.store.json_files import as_json
 from vitscale.training.configuration import run_config
 
 if TYPE_CHECKING:
+    from vitscale.data.io.tokenizer import Tokenizer
     from vitscale.data.sets.box_classes import BoxReport
+    from vitscale.data.sets.captioned import CaptionReport
     from vitscale.data.sets.check import MaskReport, Report, SetReport
 
 _PROBLEMS_SHOWN, _CLASSES_SHOWN = 200, 40
@@ -54,7 +56,9 @@ def run(parser: Parser, args: Sequence[str]) -> None:
 
 def _check(config: Config, options: Namespace, flags: dict[str, Any]) -> "Report":
     from vitscale.data.labels.boxes import Boxes
+    from vitscale.data.labels.captions import Captions
     from vitscale.data.problems import Problem
+    from vitscale.data.sets.captioned import with_tokenizer
     from vitscale.data.sets.check import Report, check, write_contact_sheet
     from vitscale.data.sets.opening import open_sets, packed_stores
     from vitscale.data.sources.annotation_kinds import named_stores
@@ -73,14 +77,19 @@ def _check(config: Config, options: Namespace, flags: dict[str, Any]) -> "Report
         if may_choose and not stores:
             stores = named_stores(config.data, config.data.train)
         if not stores:
-            train, val = open_sets(config.data, strict=False, fields=spec_of(config).fields)
+            fields = spec_of(config).fields
+            train, val = open_sets(config.data, False, fields, config.is_zero_shot("val"))
             stores = packed_stores(train) if may_choose else []
         if "masks" in stores:  # The flags describe no run, so masks are checked for a usual one.
             config = run_config(flags | _FOR_MASKS, demo=False)
-        needs, has_only_boxes = spec_of(config), stores == ["boxes"]
+        needs, alone = spec_of(config), {"boxes": Boxes(), "captions": Captions()}
+        is_without_run = len(stores) == 1 and stores[0] in alone
         if stores:
-            fields = {"boxes": Boxes()} if has_only_boxes else needs.fields
+            fields = {stores[0]: alone[stores[0]]} if is_without_run else needs.fields
             train, val = open_sets(config.data, strict=False, fields=fields)
+        if tokenizer := _tokenizer(config):
+            train = with_tokenizer(train, config, tokenizer)
+            val = val and with_tokenizer(val, config, tokenizer)
         is_labelled = bool(needs.needs_labels) and not (options.unlabelled or stores)
         report = check(config, train, val, options.decode, is_labelled)
     except UserError as error:
@@ -97,10 +106,22 @@ def _check(config: Config, options: Namespace, flags: dict[str, Any]) -> "Report
 
     from vitscale.training.rehearsal import rehearse
 
-    sets = None if (options.unlabelled or has_only_boxes) and needs.needs_labels else (train, val)
+    sets = None if (options.unlabelled or is_without_run) and needs.needs_labels else (train, val)
     known = set(map(str, report.problems))
     report.problems.extend(p for p in rehearse(config, options.ranks, sets) if str(p) not in known)
     return report
+
+
+def _tokenizer(config: Config) -> "Tokenizer | None":
+    """Return the run's tokenizer, which tells the captions that are too long."""
+    from vitscale.training.initial_weights import open_initial_weights
+    from vitscale.training.text_setup import settle_text
+
+    origin = None
+    if config.text_tower and config.init:
+        hints = config.model.model_dump()
+        origin = open_initial_weights(config.init, config.init_ema, config.output, hints).card
+    return settle_text(config, origin, None)[1]
 
 
 def _with_boxes_too(report: "Report", config: Config) -> "Report":
@@ -133,7 +154,8 @@ def _as_object(report: "Report") -> dict[str, Any]:
             "height": found.pictures.height and found.pictures.height._asdict(),
             "undecodable": len(found.pictures.undecodable),
         }
-        stores = {n: each and vars(each) for n in ("masks", "boxes") for each in [vars(found)[n]]}
+        kinds = {name: vars(found)[name] for name in ("masks", "boxes", "captions")}
+        stores = {name: each and vars(each) for name, each in kinds.items()}
         return vars(found) | {"pictures": pictures} | stores
 
     return {
@@ -189,6 +211,18 @@ def _show_set(title: str, found: "SetReport") -> None:
         _show_masks(found.masks)
     if found.boxes:
         _show_boxes(found.boxes, found.class_counts)
+    if found.captions:
+        _show_captions(found.captions)
+
+
+def _show_captions(found: "CaptionReport") -> None:
+    cut = "Give a run's flags to count those that are too long."
+    if found.overlong is not None:
+        cut = f"{found.overlong:,} captions are cut to {found.context} tokens."
+    print(
+        f"{'  captions':12}{found.captions:,} for {found.images:,} images, as in {found.example!r}"
+    )
+    print(f"{'':12}{found.several:,} images have several, and {found.empty:,} have none. {cut}")
 
 
 def _show_boxes(boxes: "BoxReport", counts: dict[str, int]) -> None:

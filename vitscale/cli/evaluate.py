@@ -22,6 +22,11 @@ _NO_SCORES = "val_loss", "val_samples", "val_undecodable"
 _SUMMARIES = {
     "val_top1": "top-1 {val_top1:.2f}%  top-5 {val_top5:.2f}%",
     "val_map": "mAP {val_map:.2f}%  F1 {val_micro_f1:.2f}%",
+    "val_mean_recall": (
+        "recall at 1, 5 and 10: image to text {val_image_to_text_r1:.2f}% "
+        "{val_image_to_text_r5:.2f}% {val_image_to_text_r10:.2f}%, text to image "
+        "{val_text_to_image_r1:.2f}% {val_text_to_image_r5:.2f}% {val_text_to_image_r10:.2f}%"
+    ),
     "val_miou": "mIoU {val_miou:.2f}%  pixel accuracy {val_pixel_accuracy:.2f}%",
     "val_ap75": "AP {val_ap:.2f}%  AP50 {val_ap50:.2f}%  AP75 {val_ap75:.2f}%",
     "val_mean_error": "mean error {val_mean_error:.4g}  RMS {val_rms_error:.4g}  R2 {val_r2:.3f}",

@@ -13,7 +13,9 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="A new folder for the model.")
     parser.add_argument("--format", required=True, help="timm, transformers, or a plug-in's.")
     parser.add_argument(
-        "--headless", action="store_true", help="Leave the classifier, or CLIP's projection, out."
+        "--headless",
+        action="store_true",
+        help="Leave the head, or the text tower and projection, out.",
     )
     parser.add_overwrite()
     flags = parser.parse(args)

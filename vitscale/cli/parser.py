@@ -91,8 +91,8 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--overwrite", action="store_true", help="Replace an existing output.")
 
     def add_only(self) -> None:
-        about = "Take just this kind of annotation, if the data has both."
-        self.add_argument("--only", choices=("masks", "boxes"), help=about)
+        about = "Take just this kind of annotation, if the data has several."
+        self.add_argument("--only", choices=("masks", "boxes", "captions"), help=about)
 
     def add_source_flags(self, reads_data: bool = False, *more: str) -> None:
         """Add SOURCE and the flags of a command that uses a model without training it."""

@@ -106,8 +106,9 @@ def _with_data(config: Config, samples: int | None) -> tuple[Config, "DataSet"]:
 
 def _show(result: "Forecast", config: Config, gpus: int, gpu: Gpu) -> None:
     model, best = config.model, result.recommended
+    text = f" with a text tower of {config.text.shape}" if config.text_tower else ""
     print(
-        f"{model.name} at {model.pixels}: {result.parameters:,} parameters, "
+        f"{model.name} at {model.pixels}{text}: {result.parameters:,} parameters, "
         f"{result.flops_per_image / 1e9:,.1f} GFLOP executed for an image.\n"
         f"Batch {config.train.batch_size:,} on {gpus:,} GPUs of {gpu.memory_gib:g} GiB, of which "
         f"tensors may fill {result.usable_bytes / GIB:.1f}. All that follows is predicted.\n"

@@ -33,8 +33,11 @@ _MIN_SCORE_HELP = "A detector's least score. Default: 0.3, but COCO's results ge
 
 def run(parser: Parser, args: Sequence[str]) -> None:
     add = parser.add_argument
-    parser.add_source_flags(True, *WINDOW_SETTINGS, *_DETECTOR_SETTINGS)
+    parser.add_source_flags(
+        True, *WINDOW_SETTINGS, *_DETECTOR_SETTINGS, "eval.prompts", "text.tokenizer"
+    )
     add("images", nargs="+", metavar="IMAGE", help="Files, folders or shards.")
+    add("--classes", nargs="+", metavar="NAME", help="For an image-text model, the classes.")
     add("--top", type=positive, default=5, metavar="K", help="Classes to show. Default: 5.")
     add("--json", action="store_true", help="Print a JSON line for each image.")
     add("--output", "--csv", type=Path, metavar="PATH", help=_OUTPUT_HELP)
@@ -43,15 +46,16 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     parser.add_overwrite()
     flags = parser.parse(args)
     overwrite, overlays, min_score = map(flags.pop, ("overwrite", "overlays", "min_score"))
+    classes = flags.pop("classes")
     paths, top, wants_json, output = (flags.pop(n) for n in ("images", "top", "json", "output"))
 
     from vitscale.evaluation.inference import launched_world
     from vitscale.evaluation.predicted_boxes import gives_boxes
-    from vitscale.evaluation.predicting import predict, prediction_rows
+    from vitscale.evaluation.predicting import predict, prediction_rows, with_classes
 
     failures, out = [], sys.stdout
     with redirect_stdout(sys.stderr), ExitStack() as stack:  # stdout is kept for the results.
-        config, source = source_config(flags)
+        config, source = with_classes(*source_config(flags), classes)
         prepare_outputs(config, overwrite, output, overlays, given=paths)
         sinks: list[Callable[[Prediction], None]] = []
         if wants_json or not (output or overlays):

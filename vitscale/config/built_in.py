@@ -268,6 +268,7 @@ BUILT_IN: dict[str, dict[str, BuiltIn]] = {
         "distill": BuiltIn("objectives.distill:Distillation", DistillSettings),
         "dino": BuiltIn("objectives.dino:Dino", DinoSettings),
         "next_pixel": BuiltIn("objectives.next_pixel:NextPixel"),
+        "contrastive": BuiltIn("objectives.contrastive:Contrastive"),
         "segment": BuiltIn("objectives.segment:Segment", SegmentSettings),
         "eomt": BuiltIn("objectives.eomt:Eomt", EomtSettings),
         "one_stage": BuiltIn("objectives.one_stage:OneStage", OneStageSettings),

@@ -42,6 +42,7 @@ _FREE = {
     "model.recompute",
     "model.recompute_blocks",
     "model.head_activation",
+    "text.tokenizer",  # A run keeps its own copy, and refuses another that differs.
     "finetune.normalisation",  # It acts through data.mean and data.std.
     "train.micro_batch_size",
     "train.compile",

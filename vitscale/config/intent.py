@@ -12,6 +12,7 @@ from vitscale.config.built_in import BUILT_IN
 from vitscale.config.duration import to_steps
 from vitscale.config.loading import dotted_settings
 from vitscale.config.run import BOX_SETTINGS, MASK_SETTINGS, WINDOW_SETTINGS, Config, TrainConfig
+from vitscale.config.text import TextConfig
 from vitscale.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -72,8 +73,8 @@ def without_idle_settings(config: Config, begun: Mapping[str, Any]) -> Config:
             f"{given[0]} is for fine-tuning, but there is no --init to start from. Give one or, "
             "if random weights are meant, add --from_scratch true."
         )
-    if config.model.projection:
-        refusals.append("model.projection comes with CLIP's weights, and no run trains one.")
+    if config.model.projection and not config.text.depth:
+        refusals.append("model.projection is trained only with a text tower. Leave it unset.")
     if config.init and config.from_scratch:
         refusals.append("from_scratch and init contradict each other. Leave one out.")
     if refusals:
@@ -117,6 +118,18 @@ def _idle_settings(config: Config) -> Iterator[_Idle]:
             yield _Idle(f"model.{field}", "model.block_attention", needs)
     if config.objective.name in BUILT_IN["objective.name"].keys() - {"next_pixel"}:
         yield _Idle("model.pixel_head", "objective.name", "objective.name next_pixel")
+    if config.objective.name in BUILT_IN["objective.name"].keys() - {"contrastive"}:
+        for field in TextConfig.model_fields:
+            yield _Idle(f"text.{field}", "objective.name", "objective.name contrastive")
+    if config.objective.name != "contrastive" and config.finetune.head != "zero_shot":
+        for field in "prompts", "class_names":
+            yield _Idle(
+                f"eval.{field}", "objective.name", "a text tower or finetune.head zero_shot"
+            )
+    if not config.eval.prompts:
+        yield _Idle("eval.retrieval", "eval.prompts", "eval.prompts")
+        if config.finetune.head != "zero_shot":
+            yield _Idle("eval.class_names", "eval.prompts", "eval.prompts")
     if not (augment.mixup or augment.cutmix):
         yield _Idle("augment.mix_probability", "augment.mixup", "augment.mixup or augment.cutmix")
     if augment.scale_jitter:

@@ -130,7 +130,7 @@ class ModelConfig(OpenSection):
     pre_logits: bool = False
     """Put the paper's Linear and tanh before the head."""
     projection: PositiveInt | None = None
-    """Size of CLIP's image embedding, for a model with no classifier. It comes with the weights."""
+    """Project the features to an image embedding of this size, as CLIP does. Unset: don't."""
     head_activation: Literal["softmax", "sigmoid", "none"] | None = None
     """From logits to predictions. Unset: the source's; sigmoid for one output; or softmax."""
     pool: Literal["token", "mean", "attention", "token_and_mean"] = "token"
@@ -278,7 +278,7 @@ class ModelConfig(OpenSection):
             raise ValueError(
                 f"{self.positions} positions need a width that is a multiple of {parts}."
             )
-        if self.projection and self.classes:
+        if self.projection and self.num_classes:
             raise ValueError(
                 "A model with a classifier can't have a projection. Leave projection unset."
             )
@@ -390,6 +390,10 @@ class ModelConfig(OpenSection):
         if self.is_resnet:
             return self.resnet_channels[-1]
         return 2 * self.width if self.pool == "token_and_mean" else self.width
+
+    @property
+    def embedding_size(self) -> int:
+        return self.projection or self.features
 
     @property
     def activation(self) -> str:

@@ -27,6 +27,7 @@ from vitscale.config.section import (
     Section,
     Words,
 )
+from vitscale.config.text import TextConfig
 from vitscale.credentials import redact_address
 
 
@@ -80,7 +81,7 @@ class DataConfig(OpenSection):
     val: Shards = ()
     """The validation data: a folder of images, or shards, as for data.train."""
     labels: Address | None = None
-    """A table of labels (CSV, text, JSONL, Parquet), COCO's JSON, or masks or boxes."""
+    """A table of labels or captions (CSV, JSONL, Parquet), COCO's JSON, or masks or boxes."""
     val_labels: Address | None = None
     """A table, masks or boxes for the validation data alone. Unset: data.labels."""
     task: Task | None = None
@@ -94,7 +95,7 @@ class DataConfig(OpenSection):
     key_column: Column | None = None
     """The table's column of image names, by title or number from 1. Unset: detected."""
     label_field: str | None = None
-    """Where shards hold the label (a suffix, json.NAME or folder), or how masks' names end."""
+    """Where a label or caption is (a suffix, json.NAME or folder), or how masks' names end."""
     image_field: str | None = None
     """The image's suffix, such as jpg or left.png, if a sample has several. Unset: any."""
     classes: Address | None = None
@@ -338,8 +339,8 @@ class TrainConfig(Section):
 
 
 class FinetuneConfig(Section):
-    head: Literal["auto", "new", "keep"] = "auto"
-    """What becomes of init's head. auto: keep what fits the data's classes."""
+    head: Literal["auto", "new", "keep", "zero_shot"] = "auto"
+    """What becomes of init's head or text tower. auto: keep what fits. zero_shot: from prompts."""
     final_norm: Literal["keep", "new"] = "keep"
     """Whether the norm before the head carries over. MAE's fine-tuning starts a new one."""
     normalisation: Literal["inception", "imagenet", "clip"] | None = None
@@ -378,6 +379,12 @@ class EvalConfig(Section):
     """The sets to score on the logits of their own classes alone. data.val is called val."""
     seen: Annotated[tuple[str, ...], Words] = ()
     """The sets that are known to hold training images: val, fewshot, or names of eval.sets."""
+    prompts: Annotated[tuple[str, ...], BeforeValidator(_as_several), Field(max_length=1000)] = ()
+    """Classify zero-shot, with each class's name in these texts, such as "a photo of a {}."."""
+    class_names: Shards = ()
+    """A file of the names to put into the prompts: FILE for data.val, or NAME=FILE for a set."""
+    retrieval: Annotated[tuple[str, ...], Words] = ()
+    """With eval.prompts, the sets that are still scored by their captions. data.val is val."""
     best_by: str | None = None
     """The metric that chooses the best checkpoint, such as mean_class_top1. Unset: the task's."""
     patience: PositiveInt | None = None
@@ -389,9 +396,26 @@ class EvalConfig(Section):
     flip: bool = False
     """In segmentation, average in the predictions for the mirrored image."""
 
+    @field_validator("prompts")
+    @classmethod
+    def _check_prompts(cls, prompts: tuple[str, ...]) -> tuple[str, ...]:
+        if lacking := [prompt for prompt in prompts if "{}" not in prompt]:
+            raise ValueError(
+                f"{lacking[0]!r} has no {{}} for the class's name. Put each prompt in quotes, as "
+                'in "a photo of a {}.".'
+            )
+        return prompts
+
+    @property
+    def class_name_files(self) -> dict[str, str]:
+        """The files of eval.class_names, by the name of their set."""
+        named = (re.fullmatch(r"(?:([A-Za-z][\w-]*)=)?(.*)", each) for each in self.class_names)
+        return {match[1] or "val": match[2] for match in named if match}
+
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         named = {*by_name(self.set_labels), *self.own_classes, *set(self.seen) - {"fewshot"}}
+        named |= {*self.retrieval, *self.class_name_files}
         if named := named - {"val", *by_name(self.sets)}:
             raise ValueError(f"eval.sets has no set that is called {min(named)}.")
         return self
@@ -450,6 +474,7 @@ class Config(Section):
     plugins: Annotated[tuple[str, ...], BeforeValidator(_as_several)] = ()
     """Python files or modules to import, for the plug-ins that they register."""
     model: ModelConfig = ModelConfig()
+    text: TextConfig = TextConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     data: DataConfig = DataConfig()
     augment: AugmentConfig = AugmentConfig()
@@ -502,6 +527,14 @@ class Config(Section):
         """Where each setting was given. It is empty for a config read from a job's file."""
         return self._origins
 
+    @property
+    def text_tower(self) -> TextConfig | None:
+        return self.text if self.text.depth else None
+
+    def is_zero_shot(self, set_name: str) -> bool:
+        """Return whether a validation set is classified by prompts, and not matched to captions."""
+        return bool(self.text.depth and self.eval.prompts) and set_name not in self.eval.retrieval
+
     def with_origins(self, origins: Origins) -> Self:
         config = self.model_copy()
         config._origins = origins
@@ -509,6 +542,9 @@ class Config(Section):
 
     def with_model(self, **fields: Any) -> Self:
         return self.model_copy(update={"model": self.model.model_copy(update=fields)})
+
+    def with_text(self, **fields: Any) -> Self:
+        return self.model_copy(update={"text": self.text.model_copy(update=fields)})
 
     def with_data(self, **fields: Any) -> Self:
         return self.model_copy(update={"data": self.data.model_copy(update=fields)})

@@ -120,6 +120,7 @@ class Field:
     """
 
     has_classes = False  # If true, the model's classes are this field's, as they are a mask's.
+    may_be_missing = False  # If true, `decode` may raise Undecodable, as a bad image does.
     store: str | None = None  # If data.labels gives the field, this is its store's name in STORES.
 
     def __init__(self, stored_as: str) -> None:
@@ -129,6 +130,10 @@ class Field:
     def decode(self, raw: Any) -> Any:
         """Return the value, given the bytes of its file or what the JSON or the dataset holds."""
         return raw
+
+    def choose(self, value: Any, seed: int | None) -> Any:
+        """Return the part of the value to use this time. In evaluation, there is no seed."""
+        return value
 
     def accepts(self, value: Any, geometry: Geometry) -> bool:
         """Return whether a crop of augment.scale_jitter will do. If not, it is placed anew."""

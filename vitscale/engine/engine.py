@@ -74,6 +74,7 @@ class Engine:
         trained = list(internals.fragments(self._engine, self.flats))
         sharding = _sharding(shapes, trained, layout, world)
         self.optimizer.bind(masters, trained, self._options_at(1), sharding)
+        self.optimizer.bounds = module.bounds
         self._averages.bind(trained, self.flats, sharding)
         self.exchange: Exchange | None = None
         refresh = self._set_up_collectives(masters)

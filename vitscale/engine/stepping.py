@@ -1,7 +1,7 @@
 """Run an optimiser of named tensors on DeepSpeed's flat shards, without waiting for the GPU."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -27,6 +27,7 @@ class Stepper(torch.optim.Optimizer):
         self.optimizer = optimizer
         self.lr = 0.0
         self.buffers: dict[str, Tensor] = {}
+        self.bounds: Mapping[str, tuple[float, float]] = {}  # An update clamps these parameters.
         self._tensors: dict[Tensor, list[TensorShard]] = defaultdict(list)  # by master
         self._updates: dict[tuple[int, ...], Update] = {}
         self._grad_scale: Tensor | None = None
@@ -127,6 +128,9 @@ class Stepper(torch.optim.Optimizer):
             self._step_in_place(update)
         else:
             self._step_unfused(update, masters, skipped.bool())
+        for tensor in update.tensors if self.bounds else ():
+            if tensor.name in self.bounds:
+                tensor.weight.clamp_(*self.bounds[tensor.name])
         if skipped is not None:
             torch._foreach_sub_(counts, [skipped] * len(counts))
 

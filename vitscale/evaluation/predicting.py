@@ -37,9 +37,10 @@ from vitscale.evaluation.found_boxes import found_in
 from vitscale.evaluation.image_files import Destinations
 from vitscale.evaluation.inference import device_of, in_order
 from vitscale.evaluation.predicted_boxes import PredictedBox
+from vitscale.evaluation.prompts import ZeroShotClassifier, as_words
 from vitscale.model.heads.base import Head
 from vitscale.store.atomic import staged
-from vitscale.weights.loading import build_model
+from vitscale.weights.loading import build_model, build_pair
 from vitscale.weights.sources import Source
 
 if TYPE_CHECKING:
@@ -77,7 +78,8 @@ def predict(
     min_score: float | None = None,
 ) -> Generator[Prediction, None, None]:
     """Yield each image's prediction, computed in fp32. With a `world`, rank 0 gets them all."""
-    source.require_head()
+    if not (source.card.text and source.card.class_names):
+        source.require_head()
     segments, detects = masks.gives_masks(config.model), boxes.gives_boxes(config.model)
     if min_score is not None and not (detects and 0 <= min_score <= 1):
         raise UserError("min_score needs a detector, and a value from 0 to 1.")
@@ -85,7 +87,7 @@ def predict(
     config = boxes.for_detecting(config) if detects else config
     sets = list(_open(inputs, config.data))
     refuse([p for samples in sets for p in unfit_images(samples, may_be_undecodable=True)])
-    model, names = build_model(source, config.model).to(device_of(world)), source.card.labels
+    model, names = _classifier(config, source, device_of(world)), source.card.labels
 
     @torch.no_grad()
     def compute(batch: Batch) -> list[list[Any]]:
@@ -146,6 +148,35 @@ def predict(
                         yield replace(known, top=result)
                     else:
                         yield replace(known, result=result)
+
+
+def with_classes(
+    config: Config, source: Source, classes: Sequence[str] | None
+) -> tuple[Config, Source]:
+    """Make an image-text model a classifier of these classes, or else of those of data.classes."""
+    if classes or config.eval.prompts:
+        source.require_text()
+    names = list(classes or ())
+    if source.card.text and not names:
+        names = SetSpec.of(config.data).read_classes() or []
+    if not names:
+        return config, source
+    if len(set(names)) < len(names) or not all(map(str.strip, names)):
+        raise UserError("Give each class once, and none that is empty.")
+    is_sigmoid = config.text.loss == "sigmoid"
+    activation = config.model.head_activation or ("sigmoid" if is_sigmoid else "softmax")
+    if len(names) < 2 and activation == "softmax":
+        raise UserError("A softmax over one class is always 1. Give at least two.")
+    config = config.with_model(num_classes=len(names), head_activation=activation)
+    card = source.card.model_copy(update={"class_names": names})
+    return config.with_data(classes=None), replace(source, card=card)
+
+
+def _classifier(config: Config, source: Source, device: torch.device) -> Any:
+    if not source.card.text:
+        return build_model(source, config.model).to(device)
+    pair = build_pair(source, config.with_model(num_classes=0)).to(device)
+    return ZeroShotClassifier(pair, list(map(as_words, source.card.labels)), config.eval.prompts)
 
 
 def gives_logits(model: ModelConfig) -> bool:

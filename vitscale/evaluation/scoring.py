@@ -13,6 +13,7 @@ from vitscale.config import AugmentConfig, Config, DataConfig, ObjectiveConfig
 from vitscale.config.plugins import complete, objective_class
 from vitscale.data.problems import log_remarks, refuse
 from vitscale.data.sets.box_classes import seeing_whole_images
+from vitscale.data.sets.captioned import with_tokenizer
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.field_classes import match_field
 from vitscale.data.sets.matching import match_to_model
@@ -26,7 +27,8 @@ from vitscale.evaluation.inference import inference, open_loaders
 from vitscale.evaluation.predicted_boxes import gives_boxes
 from vitscale.objectives import Objective
 from vitscale.objectives.spec import fitted_to_objective, spec_of
-from vitscale.weights.loading import build_model
+from vitscale.weights.card import tokenizer_for
+from vitscale.weights.loading import build_model, build_pair
 from vitscale.weights.sources import Source, Tensors, listed
 
 log = logging.getLogger(__name__)
@@ -36,22 +38,26 @@ def score(
     config: Config, source: Source, predictions: Path | None, report: Path | None = None
 ) -> Evaluation:
     """Evaluate the model. All ranks call it together, and get the same result."""
-    if not config.model.pixel_head:
+    if not (config.model.pixel_head or config.text_tower):
         source.require_head()
+        if config.eval.prompts:
+            source.require_text()
+    tokenizer = tokenizer_for(config, source.card) if config.text_tower else None
     config = _for_scoring(config)
     fields, names = spec_of(config).fields, source.card.class_names
     if spec_of(config).needs_labels:
         config, source, samples, names = _open_labelled(config, source)
     else:
-        samples = open_evaluation_data(config.data, fields)
-    if samples.store:
+        samples = open_evaluation_data(config.data, None if config.is_zero_shot("val") else fields)
+    if samples.has_field_classes:
         samples = match_field(samples, config.model, names)
         names = samples.class_names
     config = fitted_to_objective(config)
     is_named = source.card.class_names or samples.class_names
-    matched_to = config if samples.outputs or samples.store else config.with_model(num_classes=0)
+    has_classes = samples.outputs or samples.has_field_classes
+    matched_to = config if has_classes else config.with_model(num_classes=0)
     named = open_named_sets(matched_to, names if is_named else None, fields, samples)
-    sets = {"val": samples} | named
+    sets = {n: with_tokenizer(s, config, tokenizer) for n, s in ({"val": samples} | named).items()}
     set_evaluators, world = open_set_evaluators(config, sets), join_world()
     main = set_evaluators[0]
     main.keeps_predictions = main.writes_up
@@ -64,6 +70,8 @@ def score(
     world.on_first(lambda: refuse([p for each in sets.values() for p in unfit_images(each)]))
     metrics = _run([*set_evaluators, *_open_probes(config, world)], config, source, world)
     bad = {each.set_name: _undecodable(each, world) for each in set_evaluators}
+    if config.is_zero_shot("val"):
+        names = main.dataset.class_names or list(map(str, range(main.dataset.outputs)))
     names = names or source.card.labels
     return main.write_up(WriteUp(metrics, source.name, names, bad["val"], predictions, report))
 
@@ -72,7 +80,7 @@ def _for_scoring(config: Config) -> Config:
     """Drop a recipe's augmentation. A classifier is scored as one, whatever has trained it."""
     update: dict[str, Any] = {"augment": AugmentConfig()}
     config = seeing_whole_images(config) if gives_boxes(config.model) else config
-    is_classifier = not (config.model.head or config.model.pixel_head)
+    is_classifier = not (config.model.head or config.model.pixel_head or config.text_tower)
     if is_classifier and config.objective.name != ObjectiveConfig().name:
         return complete(config.model_copy(update=update | {"objective": ObjectiveConfig()}))
     return config.model_copy(update=update)
@@ -124,9 +132,14 @@ def _run(
     inputs = {samples: views for each in evaluators for samples, views in each.inputs.items()}
     with ExitStack() as stack:
         loaders = open_loaders(inputs, config, world, stack)
-        objective = objective_class(config)(build_model(source, config.model), config)
+        model = (
+            build_pair(source, config) if config.text_tower else build_model(source, config.model)
+        )
+        objective = objective_class(config)(model, config)
         _refuse_own_weights(objective, source)
-        runner = Runner(objective.to(world.device).eval(), loaders.__getitem__, world)
+        runner = Runner(
+            objective.to(world.device).eval(), loaders.__getitem__, world, text=model.text
+        )
         precision = stack.enter_context(inference(config, world.device))
         log.info("Evaluating %s images in %s.", f"{sum(map(len, inputs)):,}", precision)
         return {name: value for each in evaluators for name, value in each.run(runner).items()}

@@ -195,7 +195,8 @@ class Attention(nn.Module):
         if bias is not None:
             of_masked, bias = bias.split(sizes, dim=2)
             mask = of_masked.where(mask, -torch.inf)
-        return torch.cat([self._fused(masked, k, v, mask), self._fused(free, k, v, bias)], dim=1)
+        attended = self._fused(masked, k, v, mask)
+        return torch.cat([attended, self._fused(free, k, v, bias)], dim=1) if sizes[1] else attended
 
     def _split_heads(
         self, q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None

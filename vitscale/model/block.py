@@ -16,7 +16,7 @@ from vitscale.model.dropout import Dropout, Noise, draw_noise, dropped
 from vitscale.model.fp8 import Fp8Linear, fp8_mlp
 from vitscale.model.fused import WIDEST_NORM, add_and_norm, gelu_after_bias
 from vitscale.model.mlp import Mlp
-from vitscale.model.network import Unit, is_plain, new_norm
+from vitscale.model.network import Unit, count_hooks, is_plain, new_norm
 from vitscale.rng import lent_key
 
 T = TypeVar("T")
@@ -288,6 +288,12 @@ class Block(Unit):
         return checkpoint(
             region, x, use_reentrant=False, preserve_rng_state=uses_torch_rng, **policy
         )
+
+
+def may_skip_tokens(last: nn.Module, norm: nn.Module) -> bool:
+    """Return False if a user's hook or replaced last block would see that tokens are missing."""
+    is_hooked = any(count_hooks(m) > getattr(m, "engine_hooks", 0) for m in (*last.modules(), norm))
+    return is_plain(last, Block) and not is_hooked
 
 
 def matmuls_saved() -> tuple[Any, Any]:

@@ -116,6 +116,7 @@ class Network(nn.Module):
         super().__init__()
         self.config = config
         self.patch_dropout = config.patch_dropout  # A run may end patch dropout early.
+        self.text: Any = None  # An image-text model has a TextTower here.
 
     @property
     def classifier(self) -> Any:
@@ -141,6 +142,8 @@ class Network(nn.Module):
     def layer_of(self, parameter: str) -> int:
         """Return a parameter's layer: 0 before the blocks, 1 to depth in them, depth + 1 after."""
         module, _, rest = parameter.partition(".")
+        if module == "text":  # The two towers are lined up by their last layers.
+            return max(0, self.text.layer_of(rest) + self.config.layers - self.text.config.depth)
         if module == self.blocks_name:
             return 1 + int(rest.partition(".")[0])
         return self.config.layers + 1 if module in self.after_blocks else 0
@@ -171,12 +174,14 @@ class Network(nn.Module):
             update["projection"] = self.projection = None
         if self.config.pixel_head:
             self.pixel_head = None
+        self.text = None
         self.config = self.config.without_head(**update)
         self.head = self._new_head().to(next(self.parameters()))
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
         if self.card:
             self.card = self.card.model_copy(update={"model": self.config, "class_names": None})
+            self.card = self.card.without_text()
 
     def no_weight_decay(self) -> set[str]:
         return {name for name, p in self.named_parameters() if not is_kernel(name, p)}

@@ -12,14 +12,13 @@ from torch import Tensor, nn
 from vitscale.config import ModelConfig
 from vitscale.config.model import Size
 from vitscale.errors import UserError
-from vitscale.model.block import Block
+from vitscale.model.block import Block, may_skip_tokens
 from vitscale.model.drop_path import Kept, choose_kept
 from vitscale.model.dropout import Dropout, Noise, draw_noise, dropped
 from vitscale.model.heads.base import ExtraTokens, new_head
 from vitscale.model.network import (
     Network,
     Output,
-    count_hooks,
     initialise_layers,
     is_plain,
     new_norm,
@@ -48,7 +47,7 @@ class VisionTransformer(Network):
     pos_embed: Tensor  # (1, patches, width), after the class token's row if that has one
     palette: Tensor  # (colours, 3), if the model has one
     blocks_name = "blocks"
-    after_blocks = "norm", "attn_pool", "fc_norm", "pre_logits", "head", "pixel_head"
+    after_blocks = "norm", "attn_pool", "fc_norm", "pre_logits", "head", "pixel_head", "projection"
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
@@ -85,7 +84,7 @@ class VisionTransformer(Network):
         if config.palette:  # A run fits it to the data before the first step.
             self.palette = nn.Parameter(even_palette(config.palette), requires_grad=False)
         self.projection = None
-        if config.projection:  # It is frozen, since only output="embedding" goes through it.
+        if config.projection:  # Only a text tower gives it a gradient, so it is frozen without one.
             self.projection = nn.Linear(config.features, config.projection, bias=False)
             self.projection.requires_grad_(False)
 
@@ -345,14 +344,8 @@ class VisionTransformer(Network):
         return mean if self.config.pool == "mean" else torch.cat([x[:, 0], mean], dim=1)
 
     def _may_skip_patches(self) -> bool:
-        """Return whether the last block may compute the class token alone.
-
-        A user's hook or replaced block would see that the patches are missing.
-        """
-        if self.config.pool != "token" or not is_plain(self.blocks[-1], Block):
-            return False
-        after = *self.blocks[-1].modules(), self.norm
-        return all(count_hooks(m) <= getattr(m, "engine_hooks", 0) for m in after)
+        """Return whether the last block may compute the class token alone."""
+        return self.config.pool == "token" and may_skip_tokens(self.blocks[-1], self.norm)
 
     def _new_head(self) -> nn.Module:
         config = self.config

@@ -26,7 +26,7 @@ def create_objective(
 
     `load` puts weights into the model first, so that the objective copies or wraps those.
     """
-    spec, model = spec_of(config), new_network(config.model)
+    spec, model = spec_of(config), new_network(config.model, config.text_tower)
     starts_at_zero = config.model.is_resnet or config.model.initialisation == "xavier"
     if (
         config.model.has_classifier

@@ -41,6 +41,11 @@ class Ranks(NamedTuple):
 
     size: int = 1
 
+    @property
+    def rank(self) -> int:
+        """This rank's number, which is where its rows come in `gather`."""
+        return dist.get_rank() if self.size > 1 else 0
+
     def sum(self, values: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(values := values.clone())
@@ -72,6 +77,7 @@ class Objective(nn.Module, Plugin):
     follows_length: ClassVar[bool] = False  # Its schedules depend on `total_steps`.
     loss_noise: ClassVar[float] = 0.0  # Rounding may tip a choice that moves a loss this much.
     untrained_loss: float | None = None  # A rising loss is judged against this.
+    bounds: Mapping[str, tuple[float, float]] = {}  # Each update clamps these parameters, by name.
 
     # A run sets these two before `__init__`.
     total_steps = 1000

@@ -56,6 +56,10 @@ class Spec:
     """A function that alters a new model's weights, before --init or a checkpoint is loaded."""
     needs_prepare: Callable[[int], bool] = lambda micro_batch_size: True
     """A function that says whether `prepare` must run at a given micro-batch size."""
+    repeats_forward: bool = False
+    """Whether `prepare` runs the model if there are several micro-steps. The planner counts it."""
+    batch_bytes: int = 0
+    """The memory that the loss takes for the global batch, whatever the micro-batch."""
     fingerprints: Callable[[], Mapping[str, str]] = dict
     """A function that fingerprints the files that the objective reads. A resume checks them."""
     taught_by: Sequence[Origin] = ()

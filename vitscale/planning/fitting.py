@@ -34,7 +34,8 @@ def choose_fit(workload: Workload, usable: int) -> Fit:
     """Choose the micro-batch and recomputation. If nothing fits, choose the least memory.
 
     Accumulating gradients repeats no work, so it comes before recomputing, for as long as the
-    micro-batch stays large enough to keep a GPU busy.
+    micro-batch stays large enough to keep a GPU busy. But if it takes a second forward pass, any
+    recomputation that avoids it is cheaper.
     """
     model, layout = workload.model, workload.layout
     sizes = (
@@ -50,6 +51,8 @@ def choose_fit(workload: Workload, usable: int) -> Fit:
 
     efficient = efficient_micro_batch(workload)
     enough = next((size for size in sizes if size >= efficient), sizes[-1])
+    if workload.spec.repeats_forward and any(fits(fit(sizes[-1], level)) for level in levels):
+        enough = sizes[-1]
     fitting = {}
     for level in levels:
         fitting[level] = [size for size in sizes if fits(fit(size, level))]

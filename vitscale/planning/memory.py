@@ -34,6 +34,9 @@ def predict_memory(workload: Workload) -> Memory:
     extra = _backward_extra(workload)
     in_backward = activations + extra + _communication(workload) + _static_buffers(workload)
     in_step = max(in_backward + _second_gradients(workload), _update_extra(workload))
+    if workload.repeats_forward:  # The loss comes between the passes, with no activations held.
+        extra = max(extra, workload.spec.batch_bytes)
+        in_step = max(in_step, workload.spec.batch_bytes)
     if workload.layout.cuda_graphs:  # Their memory serves neither an update nor an evaluation.
         in_step += max(_update_extra(workload), extra)
     # DeepSpeed moves the whole model to the device before it shards anything.
@@ -123,7 +126,11 @@ def _backward_extra(workload: Workload) -> float:
     cached = caches * 2 * sum(call.kernels for call in calls if call.level(model) != "none")
     frozen = (call for call in workload.trace.calls if not call.trains)
     passing = (passing_through(call) for call in frozen if isinstance(call.unit, Block))
-    return max([cached, _head_extra(workload), *map(in_unit, calls), *passing])
+    at_the_loss = (
+        _head_extra(workload),
+        0 if workload.repeats_forward else workload.spec.batch_bytes,
+    )
+    return max([cached, *at_the_loss, *map(in_unit, calls), *passing])
 
 
 def _head_extra(workload: Workload) -> float:
@@ -183,5 +190,10 @@ def _update_extra(workload: Workload) -> int:
 
 
 def _input(workload: Workload) -> int:
-    """Return the bytes of two uint8 batches, the current one in fp32, and the next as it mixes."""
-    return workload.layout.micro_batch_size * 3 * workload.trace.pixels * (2 + 3 * 4)
+    """Return the bytes of two uint8 batches, the current one in fp32, and the next as it mixes.
+
+    Between two forward passes, all the step's other micro-batches wait in fp32.
+    """
+    layout = workload.layout
+    waiting = 4 * (layout.accumulation - 1) * workload.repeats_forward
+    return layout.micro_batch_size * 3 * workload.trace.pixels * (2 + 3 * 4 + waiting)

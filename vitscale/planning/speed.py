@@ -1,6 +1,6 @@
 """How long a step takes: the longest of its kernels, the host, the network and the loader."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from vitscale.data.sets.dataset import Dataset
@@ -83,12 +83,14 @@ def engine_host_ms(workload: Workload) -> float:
     blocks = sum(isinstance(call.unit, Block) and call.trains for call in calls)
     units = sum(not isinstance(call.unit, Block) for call in calls)  # always eager
     untrained = len(calls) - blocks - units  # such as a teacher's. No graph records them.
+    untrained += blocks * workload.repeats_forward
     micro_step = _HOST_PER_MICRO_STEP + units * _HOST_PER_BLOCK["eager"]
     micro_step += blocks * _HOST_PER_BLOCK[mode] * (1.4 if layout.fp8 and mode != "graphs" else 1)
     micro_step += untrained * _HOST_PER_BLOCK["compiled" if layout.compiles else "eager"] / 3
     if layout.stage == 3:  # DeepSpeed gathers the blocks that are frozen.
         ours = 0 if layout.weights_move else sum(call.trains for call in calls)
-        micro_step += ours * _HOST_PER_GATHER + (len(calls) - ours) * _HOST_PER_DEEPSPEED_GATHER
+        micro_step += ours * _HOST_PER_GATHER * (1 + workload.repeats_forward / 2)
+        micro_step += (len(calls) - ours) * _HOST_PER_DEEPSPEED_GATHER
     return layout.accumulation * micro_step + _HOST_PER_UPDATE
 
 
@@ -139,6 +141,9 @@ def roofline_seconds(workload: Workload, gpu: Gpu) -> float:
         if isinstance(call.unit, Block):
             flops += _repeated_flops(workload, call)
             moved += _block_bytes(workload, call)
+            if workload.repeats_forward and call.trains:  # A frozen tower runs only once.
+                flops += layout.micro_batch_size * call.keep * call.trace_at("none").flops / 3
+                moved += _block_bytes(workload, replace(call, trains=False))
         else:
             moved += _TRAFFIC_BY_SAVED * saved_by(call, "none", workload)
     if workload.model.head:
@@ -222,9 +227,11 @@ def exchanged_bytes(workload: Workload) -> int:
         reduced,
         reduced + weights,
         reduced * layout.accumulation + weights,
-        (gradients + weights + all_weights) * layout.accumulation,
+        (gradients + weights * (1 + workload.repeats_forward) + all_weights) * layout.accumulation,
     )
-    return round(by_stage[layout.stage] * (layout.ranks - 1) / layout.ranks)
+    embeddings = workload.spec.repeats_forward * workload.config.train.batch_size
+    embeddings *= 2 * 4 * workload.model.embedding_size  # Each rank gathers both towers' in fp32.
+    return round((by_stage[layout.stage] + embeddings) * (layout.ranks - 1) / layout.ranks)
 
 
 def collectives(workload: Workload) -> int:
@@ -248,7 +255,7 @@ _PER_KILOPIXEL = {"output": 9, "three_augment": 32, "rand_augment": 10, "warps":
 def mean_bytes(samples: Dataset) -> float:
     """Return the mean size of an image file, or ImageNet's if the source can't tell."""
     sizes = samples.sizes
-    return IMAGENET_BYTES if sizes is None else float(sizes[:: 1 + len(sizes) // 100_000].mean())
+    return IMAGENET_BYTES if sizes is None else float(sizes[:: 1 + len(sizes) // 10_000].mean())
 
 
 def images_per_core(workload: Workload, image_bytes: float) -> float:

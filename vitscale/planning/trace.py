@@ -80,7 +80,7 @@ class Call:
     """One call of a residual unit."""
 
     unit: Unit
-    block: int | None  # its number, if it is one of the model's blocks
+    block: int | None  # its number, if it is one of the blocks of the model's towers
     passes: float  # its batch over the step's, as when two views go through it at once
     keep: float  # the fraction of samples that drop path keeps
     trains: bool
@@ -199,10 +199,11 @@ class _Tracer:
         sizes = [view.size for view in spec.views]
         examples = {name: kind.example(sizes[0]) for name, kind in spec.fields.items()}
         fields = {n: spec.fields[n].collate([v]) for n, v in examples.items() if v is not None}
-        blocks = list(getattr(self._objective.model, "blocks", ()))
+        towers = self._objective.model, self._objective.model.text
+        numbers = {b: n for tower in towers for n, b in enumerate(getattr(tower, "blocks", ()))}
         for unit in (module for module in self._objective.modules() if isinstance(module, Unit)):
-            number = blocks.index(unit) if unit in blocks else None
-            vars(unit).update(forward=partial(self._stand_in, unit, number), engine_hooks=1)
+            stand_in = partial(self._stand_in, unit, numbers.get(unit))
+            vars(unit).update(forward=stand_in, engine_hooks=1)
         with self._faking(), self._outer.counting():
             views = [torch.empty(_SAMPLES, *size, 3).permute(0, 3, 1, 2) for size in sizes]
             labels = torch.empty(_SAMPLES, dtype=torch.int64)

@@ -7,6 +7,7 @@ from typing import Self
 from vitscale.config import Config, ModelConfig
 from vitscale.config.layout import Fit, Layout, derive_layout
 from vitscale.model.drop_path import padded_rows
+from vitscale.objectives.spec import Spec, spec_of
 from vitscale.optim.base import Optimizer, create_optimizer
 from vitscale.planning.trace import Call, Numerics, Trace, trace_of
 
@@ -52,6 +53,15 @@ class Workload:
     @property
     def optimizer(self) -> Optimizer:
         return create_optimizer(self.config.optim)
+
+    @cached_property
+    def spec(self) -> Spec:
+        return spec_of(self.config)
+
+    @property
+    def repeats_forward(self) -> bool:
+        """Whether a pass without gradients comes before each step's micro-steps."""
+        return self.layout.accumulation > 1 and self.spec.repeats_forward
 
     def samples_in(self, call: Call) -> tuple[float, float]:
         """Return a unit's rows, and the mean number that a branch computes, padding included."""

@@ -27,7 +27,7 @@ def settle_classes(
     `origin` describes the weights that the run starts from.
     """
     needs = spec_of(config)
-    if train.store:
+    if train.has_field_classes:
         earlier = Legend.of_model(origin.model, origin.class_names) if origin else None
         were_stated = bool(config.model.num_classes or config.data.classes)
         config, train, val = with_field_classes(config, train, val, earlier)

@@ -62,7 +62,7 @@ def peak_flops(device: torch.device, in_bf16: bool) -> float:
 # Fitting a run to its devices' memory, and saying what to change when it doesn't fit.
 
 _MEMORY_SETTINGS = (
-    "model.", "objective.", "optim.name", "optim.ema",
+    "model.", "text.", "objective.", "optim.name", "optim.ema",
     "train.batch_size", "train.micro_batch_size", "train.patch_dropout_until",
 )  # fmt: skip
 
@@ -130,6 +130,10 @@ def log_summary(spec: RunSpec, world: World) -> None:
         f"Model: {model.shape}, {model.pixels}. Attention kernel: {kernel or 'none'}. Recompute: "
         f"{model.recomputation}. {'Compiled' if layout.compiles and kernel else 'Not compiled'}."
     )
+    if text := config.text_tower:
+        log.info(
+            f"Text tower: {text.shape}, a vocabulary of {text.vocabulary:,}, {text.loss} loss."
+        )
     learns = f"{model.classes:,} classes" if model.classes else f"for {config.objective.name}"
     log.info(
         f"Data: {len(spec.train):,} training and {len(spec.val or ()):,} validation samples, "
@@ -147,6 +151,8 @@ def log_summary(spec: RunSpec, world: World) -> None:
         f"Batch {config.train.batch_size} = {world.ranks} ranks x {layout.accumulation} "
         f"micro-steps x {layout.micro_batch_size}."
     )
+    if Workload(config, layout, world.device.type == "cuda").repeats_forward:
+        log.info("With several micro-steps, the global batch's loss takes a second forward pass.")
     if layout.cuda_graphs and world.device.type != "cuda":
         log.warning("A CPU has no CUDA graphs. The blocks use static buffers, and run as usual.")
     if layout.fp8 and world.device.type != "cuda":

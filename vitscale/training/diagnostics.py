@@ -11,6 +11,7 @@ from torch import Tensor
 from vitscale.data.sample import Batch
 from vitscale.engine.engine import Engine
 from vitscale.model.attention import Attention
+from vitscale.model.text import TEXT_PREFIX
 
 log = logging.getLogger(__name__)
 
@@ -68,13 +69,14 @@ def log_largest(step: int, metrics: dict[str, float]) -> None:
 
 @torch.no_grad()
 def _largest_logits(engine: Engine, sample: Batch) -> dict[str, float]:
-    """Return each block's largest attention logit.
+    """Return the largest attention logit of each block of the image tower.
 
     This takes a pass of its own: a fused kernel never forms the logits, and a compiled block can't
     report them.
     """
     modules = engine.module.get_submodule(engine.module.result).named_modules()
-    layers = {_block_of(name): layer for name, layer in modules if isinstance(layer, Attention)}
+    of_images = ((name, layer) for name, layer in modules if not name.startswith(TEXT_PREFIX))
+    layers = {_block_of(name): layer for name, layer in of_images if isinstance(layer, Attention)}
     if not layers:
         return {}
     largest = torch.full((len(layers),), -torch.inf, device=engine.world.device)

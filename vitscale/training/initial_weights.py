@@ -12,6 +12,7 @@ from vitscale.data.sets.matching import assumed_order
 from vitscale.errors import UserError
 from vitscale.objectives import Objective, create_objective
 from vitscale.objectives.markers import frozen_modules
+from vitscale.training.text_setup import keeps_text
 from vitscale.weights.adapting import adapt, adapt_objective
 from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import Checkpoint, DamagedCheckpoint, run_checkpoints
@@ -51,13 +52,15 @@ def objective_from_init(
     class_names: list[str] | None,
     total_steps: int,
     class_frequencies: Callable[[], Tensor] | None = None,
+    head: dict[str, Tensor] | None = None,
 ) -> Objective:
-    """Build the objective on the weights of `init`. A tensor that it lacks keeps its new value."""
+    """Build the objective on `init` and any `head`. A tensor that they lack stays new."""
     assert config.init
     source = open_source(config.init, config.init_ema, config.model.model_dump())
     rows = _kept_rows(config, source.card, class_names)
     keeps_norm, replaced = config.finetune.final_norm == "keep", _replaced(config, source.card)
-    tensors = adapt(source, config.model, rows, keeps_norm, replaced)
+    text = config.text_tower if keeps_text(config, source.card) else None
+    tensors = adapt(source, config.model, rows, keeps_norm, replaced, text) | (head or {})
     tensors = in_own_units(tensors, dotted_settings(config), undo=True)
     objective = create_objective(
         config, total_steps, lambda model: model.load_state_dict(tensors, False), class_frequencies
@@ -85,6 +88,8 @@ def _replaced(config: Config, origin: ModelCard) -> tuple[str, ...]:
 def _kept_rows(config: Config, origin: ModelCard, names: list[str] | None) -> list[int] | None:
     """Return the old head's row for each of the run's classes, or None if the head is replaced."""
     old, new, choice = origin.model, config.model, config.finetune.head
+    if choice == "zero_shot":
+        return None
     if old.head or new.head:  # Such a head has no rows to choose from.
         same_names = not (names and origin.class_names) or names == origin.class_names
         # Where names don't show that masks have the same classes, their ids must.

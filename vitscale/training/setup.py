@@ -55,6 +55,7 @@ from vitscale.training.proving import Prover
 from vitscale.training.spec import RunSpec, make_spec
 from vitscale.training.stopping import Consensus, Watchdog
 from vitscale.training.time_split import TimeSplit
+from vitscale.training.zero_shot_head import zero_shot_head
 from vitscale.weights.checkpoint import run_checkpoints
 from vitscale.weights.sources import shapes_of
 
@@ -255,12 +256,18 @@ def _create_objective(spec: RunSpec, start: Start, world: World) -> Objective:
             model.load_state_dict({"palette": palette}, strict=False)
 
     if config.init and not start.checkpoint:
-        objective = objective_from_init(config, spec.class_names, total, frequencies)
+        head = None
+        if config.finetune.head == "zero_shot":
+            head = world.on_first(lambda: zero_shot_head(config, spec.train, world.device))
+        objective = objective_from_init(config, spec.class_names, total, frequencies, head)
     else:
         objective = create_objective(config, total, fit_palette, frequencies)
     if start.checkpoint:
         load_untrained(start.checkpoint, objective)
-    if {n: p.shape for n, p in objective.model.named_parameters()} != shapes_of(config.model):
+    if config.text_tower:
+        objective.model.text.tokenizer = spec.tokenizer
+    shapes = {name: p.shape for name, p in objective.model.named_parameters()}
+    if shapes != shapes_of(config.model, config.text_tower):
         log.warning(
             "The objective has changed the model's layers, so load_model will refuse the run's "
             "weights. Read its model.safetensors yourself."

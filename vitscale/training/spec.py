@@ -8,9 +8,11 @@ from vitscale.config import Config, dotted_settings
 from vitscale.config.intent import with_fitting_warmup, without_idle_settings
 from vitscale.config.layout import Fit, Layout
 from vitscale.config.plugins import chosen
+from vitscale.data.io.tokenizer import Tokenizer
 from vitscale.data.problems import refuse
+from vitscale.data.sets.captioned import with_tokenizer
 from vitscale.data.sets.dataset import Dataset
-from vitscale.data.sets.label_checks import too_few
+from vitscale.data.sets.label_checks import table_conflicts, too_few
 from vitscale.data.sets.opening import open_data, open_named_sets
 from vitscale.data.sets.sampling import quotas_of
 from vitscale.data.sets.subsets import training_subset
@@ -26,6 +28,8 @@ from vitscale.training.classes import matched_if_possible, settle_classes
 from vitscale.training.initial_weights import open_initial_weights, with_head
 from vitscale.training.plugin_code import code_fingerprints
 from vitscale.training.schedule import Schedule
+from vitscale.training.text_setup import settle_text
+from vitscale.training.zero_shot_head import check_zero_shot_head
 from vitscale.weights.best import Yardstick
 from vitscale.weights.card import ModelCard, ScoredOn, describe_model
 from vitscale.weights.checkpoint import PRECISION, Header, starting_checkpoint
@@ -45,6 +49,7 @@ class RunSpec:
     earlier: ModelCard | None  # It describes the weights that the run starts from.
     best_by: str = ""
     may_lack_best_by: bool = False
+    tokenizer: Tokenizer | None = None
     fit: Fit | None = None  # It is set once the devices are known.
 
     @property
@@ -86,7 +91,9 @@ class RunSpec:
         card = describe_model(self.config, self.class_names, self.earlier)
         teachers = spec_of(self.config).taught_by
         new = [origin for origin in teachers if origin not in card.origins]
-        return card.model_copy(update={"taught_by": [*card.taught_by, *new]})
+        return card.model_copy(
+            update={"taught_by": [*card.taught_by, *new], "tokenizer": self.tokenizer}
+        )
 
     def check_data(self) -> None:
         """Refuse images or a teacher that would make the result wrong. One rank calls it."""
@@ -133,12 +140,19 @@ def make_spec(
     for size in config.train.early_sizes:
         spec_of(config.with_model(image_size=size))  # It raises if the objective can't take it.
 
-    train, val = sets or open_data(config.data, needs.fields)
+    train, val = sets or open_data(config.data, needs.fields, config.is_zero_shot("val"))
     if config.init and not origin:
         hints = config.model.model_dump()
         source = open_initial_weights(config.init, config.init_ema, config.output, hints)
         source.require_finished("--init")
         origin = source.card
+    earlier = checkpoint.header.card if checkpoint else origin
+    config, tokenizer = settle_text(config, origin, checkpoint.header.card if checkpoint else None)
+    train, val = (
+        with_tokenizer(train, config, tokenizer),
+        val and with_tokenizer(val, config, tokenizer),
+    )
+    refuse(table_conflicts(train, val) if tokenizer else [])
     config, train, val = settle_classes(config, train, val, origin)
     class_names = train.class_names if needs.data_has_classes else None
     class_names = class_names or (needs.classes.names if needs.classes else None)
@@ -149,12 +163,15 @@ def make_spec(
     quotas_of(train, config.data)
     if origin and config.init and config.model.classes:
         config, class_names = with_head(config, origin, class_names)
+    if config.finetune.head == "zero_shot" and not checkpoint:
+        check_zero_shot_head(config, origin, train)
     if checkpoint and not class_names:
         class_names = _names_as_begun(checkpoint.header, config, train)
-    has_classes = needs.needs_labels or needs.classes or train.store
+    has_classes = needs.needs_labels or needs.classes or train.has_field_classes
     matched_to = config if has_classes else config.with_model(num_classes=0)
     scored = {"val": val} if val else {}
-    scored |= open_named_sets(matched_to, class_names, needs.fields, train)
+    named = open_named_sets(matched_to, class_names, needs.fields, train)
+    scored |= {name: with_tokenizer(each, config, tokenizer) for name, each in named.items()}
 
     create_optimizer(config.optim).check(config)
     for sink in chosen(config, "log.sinks").values():
@@ -170,10 +187,9 @@ def make_spec(
         )
     layout = resolve_layout(config, ranks, on_gpu, schedule.warmup, schedule.total)
     evaluators = [*open_set_evaluators(config, scored), *probes]
-    earlier = checkpoint.header.card if checkpoint else origin
     spec = RunSpec(config, train, val, class_names, evaluators, schedule, layout, earlier)
     best_by, may_lack_it = settle_best_by(config, evaluators, spec.scored_on == "test")
-    return replace(spec, best_by=best_by, may_lack_best_by=may_lack_it)
+    return replace(spec, best_by=best_by, may_lack_best_by=may_lack_it, tokenizer=tokenizer)
 
 
 def _names_as_begun(header: Header, config: Config, train: Dataset) -> list[str] | None:

@@ -50,10 +50,11 @@ def _shallow(config: Config, batch_size: int) -> Config:
     """Return a small classifier's config, since the run's objective may need the run's files."""
     model = config.model
     fields: dict[str, object] = {"num_classes": _CLASSES, "freeze": None, "recompute_blocks": None}
+    fields["projection"] = None
     if model.recompute == "auto":
         fields["recompute"] = "none"
     if not model.is_resnet:
         fields["depth"] = min(_DEPTH, model.depth)
     config = config.model_copy(update={"model": model.without_head(**fields)})
     config = config.with_train(batch_size=batch_size, micro_batch_size=None)
-    return config.model_copy(update={"objective": ObjectiveConfig()})
+    return config.with_text(depth=0).model_copy(update={"objective": ObjectiveConfig()})

@@ -58,7 +58,9 @@ def require_best_by(run: Run) -> None:
 
 
 def _runner(run: Run, batches: Callable[[Dataset], Iterator[Batch]]) -> Runner:
-    return Runner(run.engine, batches, run.world, shares_weights=run.engine.layout.stage == 3)
+    return Runner(
+        run.engine, batches, run.world, run.engine.layout.stage == 3, run.objective.model.text
+    )
 
 
 def _evaluate(run: Run, evaluators: Sequence[Evaluator]) -> dict[str, float]:

@@ -7,6 +7,7 @@ import torch
 
 from vitscale.config import ModelConfig
 from vitscale.config.model import ARCHITECTURE
+from vitscale.config.text import TEXT_ARCHITECTURE, TextConfig
 from vitscale.errors import UserError
 from vitscale.model.patterns import resize_table
 from vitscale.model.positions import (
@@ -16,6 +17,7 @@ from vitscale.model.positions import (
     resize_positions,
     sincos_positions,
 )
+from vitscale.model.text import TEXT_PREFIX
 from vitscale.weights.sources import Source, Tensors, listed, shapes_of
 
 log = logging.getLogger(__name__)
@@ -51,21 +53,42 @@ def check_architecture(source: Source, config: ModelConfig) -> None:
         )
 
 
+def check_text(source: Source, model: ModelConfig, text: TextConfig) -> None:
+    """Raise unless the source's text tower is the one that these settings describe."""
+    old = source.card.text
+    assert old
+    for field in (f for f in TEXT_ARCHITECTURE if getattr(text, f) != getattr(old, f)):
+        raise UserError(
+            f"text.{field} is {getattr(text, field)}, but the text tower of {source.name} was made "
+            f"with {getattr(old, field)}. Leave it unset, or add --finetune.head new."
+        )
+    if model.embedding_size != (size := source.card.model.embedding_size):
+        raise UserError(
+            f"The image embedding would have {model.embedding_size} numbers, but the text tower of "
+            f"{source.name} gives {size}. Leave model.projection and model.pool unset."
+        )
+
+
 def adapt(
     source: Source,
     config: ModelConfig,
     head_rows: Sequence[int] | None,
     keeps_final_norm: bool = True,
     replaced: tuple[str, ...] = ("head.",),
+    text: TextConfig | None = None,
 ) -> Tensors:
     """Return the source's tensors that `config` can use, and log what is dropped, resized or new.
 
     `head_rows` are the classes of the old head to keep, in their new order. With None, the
-    tensors whose names start with one of `replaced` are dropped.
+    tensors whose names start with one of `replaced` are dropped. The source's text tower is kept
+    if `text` describes it.
     """
     check_architecture(source, config)
-    old, tensors, expected = source.card.model, source.tensors(), shapes_of(config)
-    changes = list(source.notes)
+    if text:
+        check_text(source, config, text)
+    old, tensors, expected = source.card.model, source.tensors(bool(text)), shapes_of(config)
+    of_text = {name: tensors.pop(name) for name in list(tensors) if name.startswith(TEXT_PREFIX)}
+    changes = [*source.notes, *["dropped  the text tower"] * bool(source.card.text and not text)]
     if not config.is_resnet:
         changes += _fit_positions(tensors, old, config)
         changes += _fit_pattern(tensors, old, config, expected)
@@ -100,6 +123,7 @@ def adapt(
     changes += _lines("dropped", dropped)
     changes += _lines("new", {n: shape for n, shape in expected.items() if n not in tensors})
 
+    tensors |= of_text
     log.info("Weights: %d tensors from %s%s", len(tensors), source.name, ":" if changes else ".")
     for change in changes:
         log.info("  %s", change)

@@ -10,7 +10,7 @@ from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import Header
 
 FEW_SHOT = "the few-shot probe"  # The key of the probe's data among the fingerprints.
-_USUAL_METRICS = "top1", "map", "mean_error"
+_USUAL_METRICS = "top1", "map", "mean_error", "mean_recall"
 
 
 class Yardstick(NamedTuple):
@@ -37,6 +37,8 @@ class Yardstick(NamedTuple):
             protocol = [settings.get(f"eval.{n}") for n in ("knn", "knn_bank", "block")]
         elif is_loss(name):
             protocol += [settings.get(f"objective.{n}") for n in ("name", "loss")]
+        if settings.get("text.depth") and set_name not in settings.get("eval.retrieval", ()):
+            protocol += [settings.get(f"eval.{n}") for n in ("prompts", "class_names")]
         if settings.get("model.head"):
             protocol += [settings.get(setting) for setting in WINDOW_SETTINGS]
         return cls(metric, fingerprints.get(set_name), str(paths), str(protocol))

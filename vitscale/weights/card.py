@@ -1,12 +1,16 @@
 """The model card: all that is needed to use a model's weights. It is stored with them."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, FiniteFloat, model_validator
+from pydantic import BaseModel, Field, FiniteFloat, InstanceOf, model_validator
 
 from vitscale.config import Config, ModelConfig
 from vitscale.config.run import ShortSide
+from vitscale.config.text import TextConfig
+from vitscale.data.io.tokenizer import Tokenizer
+from vitscale.errors import UserError
 from vitscale.store import upgrade
 from vitscale.store.json_files import EDITED_ON_PURPOSE, StoredFile
 
@@ -75,6 +79,7 @@ class ModelCard(StoredFile):
 
     format_version: int = 3
     model: ModelConfig
+    text: TextConfig | None = None
     preprocessing: Preprocessing
     class_names: list[str] | None
     training: Training | None = None
@@ -82,6 +87,7 @@ class ModelCard(StoredFile):
     taught_by: list[Origin] = []  # The teachers' origins, whose licences may cover the model.
     is_normalisation_known: bool = True  # if not, the preprocessing's mean and std are a guess
     weights_checksum: str | None = None  # in a model folder
+    tokenizer: InstanceOf[Tokenizer] | None = Field(None, exclude=True)  # It has files of its own.
 
     @classmethod
     def upgrade(cls, content: dict[str, Any], path: Any) -> None:
@@ -101,6 +107,13 @@ class ModelCard(StoredFile):
         stated = Preprocessing.model_validate(dict(self.preprocessing) | {"mean": mean, "std": std})
         return self.model_copy(update={"preprocessing": stated, "is_normalisation_known": True})
 
+    def without_text(self) -> Self:
+        return self.model_copy(update={"text": None, "tokenizer": None})
+
+    def with_tokenizer_in(self, folder: Path) -> Self:
+        """Return a copy with the tokenizer that is stored in a checkpoint or a model folder."""
+        return self.model_copy(update={"tokenizer": self.text and Tokenizer.stored_in(folder)})
+
     @property
     def family(self) -> str | None:
         return self.origin.family if self.origin else None
@@ -118,9 +131,11 @@ class ModelCard(StoredFile):
 def describe_model(
     config: Config, class_names: list[str] | None, earlier: ModelCard | None = None
 ) -> ModelCard:
-    """Return the card of `config`'s model. It keeps the origins of the `earlier` weights."""
+    """Return the card of `config`'s model. It keeps the `earlier` origins and tokenizer."""
     return ModelCard(
         model=config.model.model_copy(update=_PLAIN_LAYOUT),
+        text=config.text_tower,
+        tokenizer=earlier.tokenizer if earlier and config.text_tower else None,
         preprocessing=Preprocessing.model_validate(config.data, from_attributes=True),
         class_names=class_names and _padded(class_names, config.model.classes),
         origin=earlier.origin if earlier else None,
@@ -131,3 +146,28 @@ def describe_model(
 def _padded(names: list[str], classes: int) -> list[str]:
     """Add names for the spare rows of a head that is larger than the class list."""
     return [*names, *(f"unused {number}" for number in range(len(names), classes))]
+
+
+def tokenizer_for(config: Config, card: ModelCard | None) -> Tokenizer:
+    """Return the tokenizer that came with a trained tower, or else that of text.tokenizer."""
+    named, own = config.text.tokenizer, card.tokenizer if card else None
+    if not own:
+        if not named:
+            raise UserError(
+                "The text tower has no tokenizer. Give a Hugging Face id or a folder, as in "
+                "--text.tokenizer openai/clip-vit-base-patch32."
+            )
+        return Tokenizer(named)
+    assert card
+    is_new = named and "text.tokenizer" in config.origins.by_user
+    if (
+        is_new
+        and card.text
+        and named != card.text.tokenizer
+        and not own.is_like(Tokenizer(str(named)))
+    ):
+        raise UserError(
+            f"The text tower was trained with another tokenizer than {named}. Leave text.tokenizer "
+            "unset, or start a new run with a new tower, as --finetune.head new gives."
+        )
+    return own

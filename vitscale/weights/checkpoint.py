@@ -170,6 +170,7 @@ class Checkpoint:
         header = Header.read(path / HEADER)
         if re.fullmatch(_NAME, path.name) and header.step != step_of(path):
             raise DamagedCheckpoint(path, f"{HEADER} is of step {header.step}")
+        header.card = header.card.with_tokenizer_in(path)
         return cls(path, header)
 
     @cached_property
@@ -235,6 +236,8 @@ def read_headers(folder: Path, aloud: bool = True) -> dict[int, Header]:
 
 def commit(draft: Checkpoint, path: Path) -> None:
     """Make a draft, whose tensors are on disk, the checkpoint `path` in one atomic step."""
+    if tokenizer := draft.header.card.tokenizer:
+        tokenizer.store_in(draft.path)
     draft.write_header()
     make_durable(draft.path)
     draft.path.rename(path)

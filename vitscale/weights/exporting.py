@@ -67,8 +67,10 @@ def export(
             "compute other outputs from these weights. Use vitscale.load_model, or fine-tune the "
             "model with global attention first."
         )
-    model = build_model(source, card.model)
+    model = build_model(source, card.model, card.text)
     converted = target.convert(model, card)
+    if source.card.text and not (card.text or headless):
+        converted.remarks.append(f"{library} has no text tower, so this is the image tower alone.")
     for remark in converted.remarks:
         log.info("%s", remark)
     for origin in filter(_lacks_licence_text, card.origins):
@@ -78,6 +80,8 @@ def export(
             write_tensor_file(draft / "model.safetensors", converted.tensors)
             for name, content in converted.configs.items():
                 (draft / name).write_text(json.dumps(content, indent=2) + "\n")
+            if card.tokenizer:
+                card.tokenizer.write(draft)
             for name, text in _licence_files(card).items():
                 (draft / name).write_text(text, encoding="utf-8", newline="")
             _write_readme(
@@ -94,6 +98,7 @@ def _exported_card(
     if headless and old.model.head and config.data.resize == "pad":  # Only the detector padded.
         config = config.with_data(resize="crop")
     card = describe_model(config, None if headless else old.class_names, old)
+    card = card.without_text() if headless or not target.holds_text() else card
     training = old.training
     now, before = ((c.preprocessing, c.model.grid, c.model.attention_in_words) for c in (card, old))
     if training and now != before:
@@ -108,7 +113,7 @@ def _exported_card(
 
 # The model card that the Hugging Face Hub shows.
 
-_PUBLIC_SECTIONS = ("model", "objective", "augment", "optim", "finetune")
+_PUBLIC_SECTIONS = ("model", "text", "objective", "augment", "optim", "finetune")
 # The remaining settings are private paths, or say nothing about what was learned.
 _PUBLIC_SETTINGS = (
     "train.batch_size", "train.duration", "train.warmup", "train.seed", "data.run_length",
@@ -117,6 +122,7 @@ _PUBLIC_SETTINGS = (
 )  # fmt: skip
 _SCORES = {
     "top1": "Top-1 {top1:.2f}% and top-5 {top5:.2f}%",
+    "mean_recall": "A mean recall at 1, 5 and 10 of {mean_recall:.2f}% in retrieval",
     "map": "mAP {map:.2f}%",
     "mean_error": "A mean absolute error of {mean_error:.4g}",
 }
@@ -134,8 +140,10 @@ def _write_readme(
     task = "image-classification" if model.classes else "image-feature-extraction"
     head = f"{model.classes:,} classes" if model.classes else "no head"
     head = "a head that predicts each pixel" if model.pixel_head else head
+    if card.text:
+        task, head = "zero-shot-image-classification", f"and a text tower of {card.text.shape}"
     kind = "ResNet" if model.is_resnet else "Vision Transformer"
-    parameters = sum(shape.numel() for shape in shapes_of(model).values())
+    parameters = sum(shape.numel() for shape in shapes_of(model, card.text).values())
     metadata = {"library_name": library, "pipeline_tag": task, "tags": ["vit", "vitscale"]}
     metadata |= card.origin.licence if card.origin else {}
     sections = [
@@ -190,7 +198,7 @@ def _lacks_licence_text(origin: Origin) -> bool:
 
 def _describe_accuracy(card: ModelCard) -> str:
     training = card.training
-    metrics = training.evaluation if training and card.model.classes else {}
+    metrics = training.evaluation if training and (card.model.classes or card.text) else {}
     prefix = "ema" if training and training.is_ema else "val"
     scores = {n.removeprefix(f"{prefix}_"): v for n, v in metrics.items() if v is not None}
     stated = [text.format(**scores) for name, text in _SCORES.items() if name in scores]
@@ -217,6 +225,10 @@ def _describe_recipe(training: Training | None) -> str:
         section, _, field = name.partition(".")
         if section in _PUBLIC_SECTIONS or name in _PUBLIC_SETTINGS:
             recipe.setdefault(section, {})[field] = value
+    if not recipe.get("text", {}).get("depth"):
+        recipe.pop("text", None)
+    elif tokenizer := recipe["text"]["tokenizer"]:
+        recipe["text"]["tokenizer"] = public_name(tokenizer)
     if teacher := training.settings.get("objective.teacher"):
         recipe["objective"]["teacher"] = public_name(teacher)
     init = training.settings.get("init")

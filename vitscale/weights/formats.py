@@ -45,6 +45,10 @@ class WeightFormat(Plugin):
         """Return whether this format can hold the model's pre-logits layer."""
         return False
 
+    def holds_text(self) -> bool:
+        """Return whether `convert` takes a model with a text tower. If not, that is left out."""
+        return False
+
     def holds_pattern(self, model: ModelConfig) -> bool:
         """Return whether this format can express the model's attention, if that isn't global."""
         return False

@@ -10,12 +10,14 @@ from vitscale.config.model import ARCHITECTURE, HEAD_OPTIONS, PATTERN, POOLING
 from vitscale.config.names import sizes_of
 from vitscale.config.plugins import find, import_plugins
 from vitscale.config.run import WINDOW_SETTINGS
+from vitscale.config.text import TEXT_ARCHITECTURE
 from vitscale.data.labels.lists import look_combined
 from vitscale.errors import UserError
 from vitscale.weights.adapting import (
     TABULAR_POSITIONS,
     architecture_differences,
     check_architecture,
+    check_text,
 )
 from vitscale.weights.card import NORMALISATIONS, ModelCard
 from vitscale.weights.sources import Source
@@ -65,6 +67,8 @@ def inherit(
         fixed["objective.name"] = name = find("model.head", card.model.head).objective
         if source.objective.get("name") == name:
             defaults |= {f"objective.{field}": v for field, v in source.objective.items()}
+    elif with_head and card.text:
+        fixed["objective.name"] = "contrastive"
     elif with_head and card.model.pixel_head:
         fixed["objective.name"] = "next_pixel"
     elif with_head:  # The model is used as a classifier, whichever objective trained it.
@@ -84,6 +88,15 @@ def inherit(
         import_plugins(plugins_of(layers))
         inherited = source.objective.keys() & find("objective.name", name).Settings.inherited
         defaults |= {f"objective.{field}": source.objective[field] for field in inherited}
+    keeps_text = False
+    if with_head or _asks_for_text(layers):
+        keeps_text = bool(card.text) and last_values(layers, "finetune").get("head") != "new"
+        (fixed if keeps_text else defaults)["model.projection"] = model["projection"]
+    if card.text and keeps_text:
+        fixed |= {f"text.{field}": getattr(card.text, field) for field in TEXT_ARCHITECTURE}
+        fixed |= {f"model.{field}": model[field] for field in POOLING if not with_head}
+    elif with_head:
+        fixed["text.depth"] = 0
     if (
         not with_head
         and model["positions"] in TABULAR_POSITIONS
@@ -93,6 +106,8 @@ def inherit(
 
     config = merge_layers([(origin, defaults), *recipes, (origin, fixed), flags], demo)
     check_architecture(source, config.model)
+    if keeps_text:
+        check_text(source, config.model, config.text)
     merged, stored = (each.model_dump(mode="json") for each in (config.model, card.model))
     for field in head_fields:
         if merged[field] != stored[field]:
@@ -112,6 +127,11 @@ def inherit(
     if source.unknown_gelu and not trains:
         raise UserError(source.unknown_gelu)
     return config
+
+
+def _asks_for_text(layers: Sequence[Layer]) -> bool:
+    is_contrastive = last_values(layers, "objective").get("name") == "contrastive"
+    return is_contrastive or "depth" in last_values(layers, "text")
 
 
 def _overruled_settings(recipe_fields: dict[str, Any], model: ModelConfig) -> list[str]:

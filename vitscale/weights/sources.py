@@ -18,8 +18,11 @@ from vitscale.config import ModelConfig
 from vitscale.config.loading import to_sections
 from vitscale.config.model import Size
 from vitscale.config.plugins import find, names
+from vitscale.config.text import TextConfig
+from vitscale.data.io.tokenizer import Tokenizer
 from vitscale.errors import Unreachable, UserError, is_out_of_memory
 from vitscale.model import new_network
+from vitscale.model.text import TEXT_PREFIX
 from vitscale.store.json_files import parse_json, read_limited
 from vitscale.store.run_folder import BEST, Divergence, RunFolder, RunInfo
 from vitscale.weights.best import best_of_run, has_better_average
@@ -86,6 +89,11 @@ class Source:
             )
 
     def require_head(self) -> None:
+        if self.card.text:
+            raise UserError(
+                f"{self.name} classifies by the names of the classes. Give them, as --classes cat "
+                "dog, or in a file as --data.classes."
+            )
         if not (self.card.model.classes or self.card.model.head):
             dropped = [note.removeprefix("dropped  ") for note in self.notes if "dropped" in note]
             detail = f" These were dropped: {'; '.join(dropped)}." if dropped else ""
@@ -93,9 +101,23 @@ class Source:
                 f"{self.name} has no head, so it can't classify. Fine-tune it first.{detail}"
             )
 
-    def tensors(self) -> Tensors:
+    def require_text(self) -> None:
+        if not self.card.text:
+            dropped = (
+                note.removeprefix("dropped  ") for note in self.notes if "text tower" in note
+            )
+            detail = next((f" This was dropped: {note}." for note in dropped), "")
+            raise UserError(
+                f"{self.name} has no text tower. Give an image-text model, such as "
+                f"google/siglip-base-patch16-224.{detail}"
+            )
+
+    def tensors(self, with_text: bool = False) -> Tensors:
         """Read the weights in fp32. Raise unless they are finite and match the card's model."""
-        tensors, expected = self.read(), shapes_of(self.card.model)
+        tensors = self.read()
+        expected = shapes_of(self.card.model, self.card.text if with_text else None)
+        if self.card.text and not with_text:
+            tensors = {name: t for name, t in tensors.items() if not name.startswith(TEXT_PREFIX)}
         misshapen = [n for n in expected if n in tensors and tensors[n].shape != expected[n]]
         for found, fault in (
             (tensors.keys() - expected.keys(), "has unexpected tensors"),
@@ -114,10 +136,10 @@ class Source:
         return tensors
 
 
-def shapes_of(config: ModelConfig) -> dict[str, torch.Size]:
+def shapes_of(config: ModelConfig, text: TextConfig | None = None) -> dict[str, torch.Size]:
     """Return the shape of each of the model's parameters, without allocating any."""
     with torch.device("meta"):
-        return {name: p.shape for name, p in new_network(config).named_parameters()}
+        return {name: p.shape for name, p in new_network(config, text).named_parameters()}
 
 
 def model_part(tensors: Tensors, module: str = "model") -> Tensors:
@@ -366,6 +388,13 @@ def _match_hub_id(name: str) -> re.Match[str] | None:
 def public_name(name: str) -> str:
     """Return a name that is safe to publish: a Hugging Face id, or the last part of a path."""
     return name if _match_hub_id(name) else Path(name).name
+
+
+def tokenizer_of(name: str, folder: Path) -> Tokenizer | None:
+    """Return the tokenizer that comes with the weights in `folder`. The Hub's is fetched on use."""
+    if (match := _match_hub_id(name)) and not Path(name).exists():
+        return Tokenizer(match[1], revision=match[2])
+    return Tokenizer(str(folder)) if any(folder.glob("tokenizer*.json")) else None
 
 
 def _download(name: str) -> Path:

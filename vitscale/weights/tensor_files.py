@@ -148,12 +148,14 @@ def write_model(
         with staged_folder(folder, overwrite) as draft:
             write_tensor_file(draft / WEIGHTS, weights)
             card.write(draft / CARD)
+            if card.tokenizer:
+                card.tokenizer.store_in(draft)
     except OSError as error:
         raise storage_failure(f"Can't write the model to {folder}", error) from error
 
 
 def read_card(folder: Path) -> ModelCard:
-    return ModelCard.read(folder / CARD)
+    return ModelCard.read(folder / CARD).with_tokenizer_in(folder)
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:

@@ -15,7 +15,9 @@ from vitscale.errors import UserError
 from vitscale.model import Network
 from vitscale.model.network import timm_preprocessing
 from vitscale.model.positions import sincos_positions
+from vitscale.model.text import TEXT_PREFIX
 from vitscale.weights import transformers_imagegpt as imagegpt
+from vitscale.weights import transformers_text as text_towers
 from vitscale.weights.bare import Bare
 from vitscale.weights.card import NORMALISATIONS, ModelCard
 from vitscale.weights.equivalents import equivalent_state_dict
@@ -38,6 +40,7 @@ from vitscale.weights.sources import (
     public_name,
     read_json,
     shapes_of,
+    tokenizer_of,
 )
 from vitscale.weights.state_dicts import dropped_note, read_state_dict
 from vitscale.weights.timm import Timm, preprocessing_of, timm_lacks
@@ -76,6 +79,9 @@ class Transformers(WeightFormat):
     def convert(self, model: Network, card: ModelCard) -> Converted:
         return _convert_imagegpt(model, card) if card.model.palette else _convert(model, card)
 
+    def holds_text(self) -> bool:
+        return True
+
     def holds_pattern(self, model: ModelConfig) -> bool:
         return bool(model.palette) and model.pattern_settings == ["model.causal"]
 
@@ -86,6 +92,8 @@ class Transformers(WeightFormat):
     def usage(self, card: ModelCard) -> str:
         if card.model.palette:
             return imagegpt.usage(card.model)
+        if card.text:
+            return text_towers.usage(card.text)
         auto = "AutoModelForImageClassification" if card.model.classes else "AutoModel"
         if card.model.projection and not CLIP().lacks(card.model):
             auto = "CLIPVisionModelWithProjection"
@@ -122,7 +130,9 @@ def _open_folder(
     decoder = {
         k: t for k, t in saved.tensors.items() if kind == "vit_mae" and k.startswith("decoder.")
     }
-    tensors = {family.saved_name(k): t for k, t in saved.tensors.items() if k not in decoder}
+    tower = text_towers.read(full_config, saved.tensors)
+    others = decoder.keys() | tower.saved_names
+    tensors = {family.saved_name(k): t for k, t in saved.tensors.items() if k not in others}
     model = _model_settings(name, family, config, tensors) | {
         "head_activation": head_activation(full_config)
     }
@@ -144,6 +154,8 @@ def _open_folder(
     labels = full_config.get("id2label") or {}
     origin = read_origin(file.parent, public_name(name), family.name)
     card = make_card(name, model, data, [labels[n] for n in sorted(labels, key=int)], origin)
+    if tower.config:
+        card.text, card.tokenizer = tower.config, tokenizer_of(name, file.parent)
     # Models of the type vit have no single usual normalisation.
     card.is_normalisation_known = bool(processor) or is_our_export or kind != "vit"
 
@@ -154,10 +166,10 @@ def _open_folder(
     return Source(
         name,
         card,
-        partial(_rename_tensors, name, family, used, card.model),
+        lambda: _rename_tensors(name, family, used, card.model) | tower.tensors(),
         objective=objective,
         read_objective=decoder.copy,
-        notes=saved.notes + dropped_note(match[0] for match in matches.values() if match),
+        notes=[*saved.notes, *dropped_note(m[0] for m in matches.values() if m), *tower.notes],
         image_size=size,
         is_averaged=saved.is_averaged,
     )
@@ -308,7 +320,11 @@ def _convert(model: Network, card: ModelCard) -> Converted:
     # Prefer the family that the model came from, and then those whose marks it has.
     candidates = [family for family in FAMILIES if family.name == card.family]
     candidates += [family for family in FAMILIES if family.marks & features_of(config)]
-    family = next((candidate for candidate in candidates if not candidate.lacks(config)), None)
+    family: Family | None = next(
+        (candidate for candidate in candidates if not candidate.lacks(config)), None
+    )
+    if card.text:
+        family = text_towers.family_of(config, card.text)
     if family is None:
         nearest = min(candidates or FAMILIES, key=lambda candidate: len(candidate.lacks(config)))
         features = " or ".join(sorted(nearest.lacks(config)))
@@ -324,7 +340,7 @@ def _convert(model: Network, card: ModelCard) -> Converted:
     state, remarks = equivalent_state_dict(
         model, class_position=True, fc_norm=False, **has_biases, **family.forced_settings
     )
-    tensors = {}
+    tensors, of_text = {}, {n: state.pop(n) for n in list(state) if n.startswith(TEXT_PREFIX)}
     for name, tensor in state.items():
         part_names = family.names(name, config.mlp)
         for part_name, part in zip(part_names, tensor.chunk(len(part_names)), strict=True):
@@ -340,6 +356,11 @@ def _convert(model: Network, card: ModelCard) -> Converted:
         "hidden_act": next(act for act, gelu in GELUS.items() if gelu == config.gelu),
         "layer_norm_eps": config.norm_eps,
         **family_config,
+    }
+    if card.text:
+        tensors |= text_towers.their_tensors(of_text, family)
+        content = text_towers.whole_config(content, card.text, config, family)
+    content |= {
         "id2label": dict(enumerate(names)),
         "label2id": {name: number for number, name in enumerate(names)},
         **problem_type(config),

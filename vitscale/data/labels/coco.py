@@ -44,10 +44,15 @@ class Coco(NamedTuple):
 
 
 def annotation_kinds(path: StoragePath) -> list[str]:
-    """Return "masks" if this is a COCO file with polygons or RLE, and "boxes" if it has those."""
+    """Return "masks" if this is a COCO file with polygons or RLE, and "boxes" if it has those.
+
+    COCO keeps "captions" in a file of their own.
+    """
     content = path.content() if path.name.lower().endswith(".json") else b""
-    if not (b'"annotations"' in content and b'"category_id"' in content):
+    if b'"annotations"' not in content:
         return []
+    if b'"category_id"' not in content:
+        return ["captions"] * (b'"caption"' in content)
     has_boxes = bool(_BOX.search(content))
     has_masks = bool(_OUTLINE.search(content)) if has_boxes else b'"segmentation"' in content
     return ["masks"] * has_masks + ["boxes"] * has_boxes
@@ -117,3 +122,25 @@ def _image(entry: dict[str, Any]) -> AnnotatedImage:
         raise ValueError(f"an image has a side of {max(height, width):.3g} pixels")
     size = (height, width) if min(height, width) > 0 else None
     return AnnotatedImage(name.replace("\\", "/"), size, [], entry["id"])
+
+
+def read_coco_captions(path: StoragePath) -> dict[str, list[Any]]:
+    """Return each image's captions by its file's name, in the order of the file."""
+    try:
+        with uncollected():
+            content = json.loads(path.content())
+        images = {str(image["id"]): _image(image) for image in content["images"]}
+        for each in content["annotations"]:
+            if (image := str(each["image_id"])) not in images:
+                raise ValueError(f"a caption has the image_id {image}, which is not listed")
+            if not isinstance(each["caption"], str | None):
+                raise ValueError(f"a caption of the image {image} is no text")
+            images[image].objects.append(each)
+        return {each.file_name: [o["caption"] for o in each.objects] for each in images.values()}
+    except KeyError as error:
+        cause = f"the key {error} is missing"
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        cause = str(error)
+    raise UserError(
+        f"Can't read {path} as COCO's captions: {cause}. Give a file like captions_val2017.json."
+    )

@@ -49,7 +49,7 @@ def json_rows(text: str) -> Iterator[list[str]]:
     if isinstance(content, dict) and {"images", "annotations"} <= content.keys():
         raise ValueError(
             "it holds COCO-style annotations, which need a recipe such as --recipe detect/small "
-            "for boxes, or --recipe segment/linear for masks"
+            "for boxes, --recipe segment/linear for masks, or --recipe clip/adapt for captions"
         )
     if isinstance(content, dict):
         content = [{"image": image, "label": label} for image, label in content.items()]

@@ -174,7 +174,7 @@ class TrainBatches(HostBatches):
             labels=torch.from_numpy(self.samples.targets(samples)),
             rows=Rows(samples[:counted].tolist(), geometries, counted_bad),
             mixes=mixes,
-            fields=fields.collate(geometries),
+            fields=fields.collate(geometries, seeds),
         )
 
     def _crops(
@@ -188,6 +188,7 @@ class TrainBatches(HostBatches):
 
         orders = []
         for row, seed in seeds.items():
+            fields.require(row)
             orders.append(Order(views[0], seed, partial(accepts, row) if header else None))
             orders += [Order(v, keyed_seed("view", seed, n)) for n, v in enumerate(views[1:], 1)]
         crops = crops_of(image, orders)
@@ -275,6 +276,7 @@ class EvalBatches(HostBatches):
         geometries: list[Geometry | None] = [None] * count
         for row, (sample, read) in enumerate(zip(samples, pending, strict=True)):
             try:
+                fields.require(row)
                 views, geometries[row] = self._views(read())
             except Undecodable as reason:
                 bad.append(BadImage(row, sample, str(reason)))
@@ -306,6 +308,7 @@ class EvalBatches(HostBatches):
         """A sample whose fields fill the rows that have no image, so that all rows are valid."""
         for sample in range(len(self.samples)):
             with suppress(Undecodable):
+                FieldRows(self.samples, [sample]).require(0)
                 return sample, self._views(self.samples.read(sample))[1]
         return 0, centre_crop(*self.sizes[0][::-1], self.sizes[0], self.data)  # None decodes.
 

@@ -11,6 +11,7 @@ from vitscale.data.problems import Problem
 from vitscale.data.sample import Field, Geometry
 from vitscale.data.sets.dataset import Dataset
 from vitscale.errors import Failure, UserError
+from vitscale.rng import keyed_seed
 
 
 def check_augmentation(fields: Mapping[str, Field], augment: AugmentConfig) -> None:
@@ -46,6 +47,12 @@ class FieldRows:
             self._pending[name][row] = read
             self._decoded.pop((name, row), None)
 
+    def require(self, row: int) -> None:
+        """Raise Undecodable if the row lacks a field that a sample may lack."""
+        for name, kind in self._dataset.spec.fields.items():
+            if kind.may_be_missing:
+                self._decoded[name, row] = self._take(name, row)
+
     def accept(self, row: int, geometry: Geometry) -> bool:
         """Return whether all of a row's fields accept this crop."""
         for name, kind in self._dataset.spec.fields.items():
@@ -55,14 +62,17 @@ class FieldRows:
                     return False
         return True
 
-    def collate(self, geometries: Sequence[Geometry | None]) -> dict[str, Any] | None:
+    def collate(
+        self, geometries: Sequence[Geometry | None], seeds: Sequence[int] = ()
+    ) -> dict[str, Any] | None:
         """Decode each row's fields, move them by the row's geometry, and stack them."""
         fields = {}
         for name, kind in self._dataset.spec.fields.items():
             values = []
             for row, geometry in enumerate(geometries):
                 with _naming_the_sample(self._dataset, self._samples[row], kind):
-                    value = self._take(name, row)
+                    seed = keyed_seed("field", name, seeds[row]) if seeds else None
+                    value = kind.choose(self._take(name, row), seed)
                     values.append(value if geometry is None else kind.transform(value, geometry))
             fields[name] = kind.collate(values)
         return fields or None

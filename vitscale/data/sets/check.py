@@ -12,14 +12,17 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from vitscale.config import Config
+from vitscale.data.io.arrays import in_parts
 from vitscale.data.io.images import Undecodable, decode, open_image, size_and_orientation
 from vitscale.data.labels.boxes import Boxes
+from vitscale.data.labels.captions import Captions
 from vitscale.data.labels.legends import Legend
 from vitscale.data.labels.mask_files import BadMask
 from vitscale.data.labels.masks import Mask
 from vitscale.data.labels.overlays import draw_boxes, overlay, palette
 from vitscale.data.problems import Problem, any_fatal
 from vitscale.data.sets.box_classes import BoxReport, describe_boxes, match_box_sets
+from vitscale.data.sets.captioned import CaptionReport, captions_of, describe_captions
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.label_checks import odd_classes, too_few, unshuffled_runs
 from vitscale.data.sets.mask_classes import match_mask_sets, too_few_classes
@@ -77,6 +80,7 @@ def _survey(samples: Dataset, part: np.ndarray) -> tuple[Counter[str], np.ndarra
             kinds[f"{header.format or 'decoded'} {header.mode}"] += 1
         except Undecodable as reason:
             failures[int(sample)] = str(reason)
+    failures = samples.lacking_fields(part.tolist()) | failures
     return kinds, np.array(sizes, np.int32).reshape(-1, 2), failures
 
 
@@ -87,6 +91,7 @@ def _spread(values: np.ndarray) -> Spread | None:
 # The report: all that a run would find in its data before the first step, and more.
 
 IMAGES_TRIED = 1000
+_CAPTIONS_READ = 100_000
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,7 @@ class SetReport:
     )  # It has only the classes that occur.
     masks: MaskReport | None = None
     boxes: BoxReport | None = None  # With boxes, `class_counts` counts them.
+    captions: CaptionReport | None = None
     fields: dict[str, int] = field(default_factory=dict)
     pictures: Pictures | None = None
 
@@ -196,11 +202,21 @@ def _describe(samples: Dataset, labelled: bool, limit: int | None) -> SetReport:
     return SetReport(
         **about | ({} if labelled else {"labels_from": None}),  # type: ignore[arg-type]
         samples=len(samples),
-        image_bytes=0 if samples.sizes is None else int(samples.sizes.sum(dtype=np.int64)),
+        image_bytes=0 if samples.sizes is None else _total(samples.sizes),
         class_counts={samples.classes.name(n): count for n, count in enumerate(counts) if count},
         masks=_describe_masks(samples),
+        captions=_describe_captions(samples, limit),
         pictures=survey_pictures(samples, limit) if len(samples) else None,
     )
+
+
+def _total(sizes: np.ndarray) -> int:
+    return sum(int(part.sum(dtype=np.int64)) for part in in_parts(sizes))
+
+
+def _describe_captions(samples: Dataset, limit: int | None) -> CaptionReport | None:
+    has_captions = samples.store and samples.spec.field_of(Captions)
+    return describe_captions(samples, limit and _CAPTIONS_READ) if has_captions else None
 
 
 def _describe_masks(samples: Dataset) -> MaskReport | None:
@@ -265,6 +281,9 @@ def _cell(samples: Dataset, sample: int, boxes: Dataset | None) -> Image.Image:
     except BadMask:
         pen.text((_GAP, _SIDE // 2), "its mask can't be used", "red")
     name = "" if samples.store else samples.label_text(sample) or "no label"
+    if samples.store and samples.spec.field_of(Captions):
+        (captions,) = captions_of(samples, [sample])
+        name = captions[0] if captions else "no caption"
     pen.text((0, _SIDE + 2), name[:40], "black", ImageFont.load_default(14))
     key = samples.key(sample)[-28:].encode("ascii", "replace").decode()
     pen.text((0, _SIDE + 20), key, "grey", ImageFont.load_default(10))

@@ -1,6 +1,7 @@
 """A set of samples with their labels. It never changes once it is opened."""
 
 import hashlib
+import json
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,6 +12,9 @@ from typing import Any, Self
 import numpy as np
 
 from vitscale.config.run import Task
+from vitscale.data.io.arrays import in_parts
+from vitscale.data.io.cache import digest as digest_of
+from vitscale.data.io.cache import make_once
 from vitscale.data.io.images import Picture, Undecodable, at_white_level, decode
 from vitscale.data.labels.classes import ClassNumbers
 from vitscale.data.labels.kinds import LabelColumn, Labels, Values, WrittenLabels
@@ -19,13 +23,15 @@ from vitscale.data.problems import Problem
 from vitscale.data.sample import Field
 from vitscale.data.sources.base import DataSource, Pending
 from vitscale.data.sources.field_stores import FieldStore
+from vitscale.data.sources.index import index_folder
 from vitscale.data.sources.mask_scan import MaskScan
 from vitscale.data.sources.spec import SetSpec
 from vitscale.data.sources.stores import STORES
 from vitscale.errors import UserError
+from vitscale.store.atomic import write_text
 
 _FINGERPRINTED_SAMPLES = 64
-_ROWS_AT_A_TIME = 2**20
+_LARGE = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +90,11 @@ class Dataset:
         return replace(self, spec=replace(self.spec, fields=fields), **changes)
 
     @property
+    def has_field_classes(self) -> bool:
+        """Whether the set's classes are those of a store's field, such as its masks."""
+        return bool(self.store and self.spec.annotated and self.spec.annotated.has_classes)
+
+    @property
     def is_subset(self) -> bool:
         return self.indices is not None
 
@@ -114,6 +125,18 @@ class Dataset:
             else self.source.request_field(rows, kind.stored_as)
             for name, kind in self.spec.fields.items()
         }
+
+    def lacking_fields(self, samples: Sequence[int]) -> dict[int, str]:
+        """Return the reason for each of these samples that lacks a field, such as its caption."""
+        lacking, kind = {}, self.spec.annotated
+        if self.store and kind and kind.may_be_missing:
+            pending = self.store.request(list(map(self._in_source, samples)))
+            for sample, read in zip(samples, pending, strict=True):
+                try:
+                    kind.decode(read())
+                except Undecodable as reason:
+                    lacking[sample] = str(reason)
+        return lacking
 
     def bad_mask(self, sample: int, reason: object) -> Problem:
         assert self.store
@@ -211,18 +234,19 @@ class Dataset:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of all labels and file sizes in order, and of 64 samples. Paths don't count."""
-        digest, parts = hashlib.sha256(), 1 + len(self) // _ROWS_AT_A_TIME
-        of_fields = (self._of_subset(self.source.field_sizes(n)) for n in self.spec.stored_fields)
-        for sizes in self.sizes, *of_fields:
-            for part in () if sizes is None else np.array_split(sizes, parts):
+        checksums = self.labels.checksums(self.classes.unmatched_numbers)
+        return self._cached_if_large(self._fingerprint, checksums)
+
+    def _fingerprint(self, checksums: np.ndarray) -> str:
+        digest = hashlib.sha256()
+        of_fields = [self.source.field_sizes(name) for name in self.spec.stored_fields]
+        for sizes in self.source.sizes(), *of_fields, self.store.sizes() if self.store else None:
+            for part in () if (own := self._of_subset(sizes)) is None else in_parts(own):
                 digest.update(part.tobytes())
-        if self.store and (sizes := self._of_subset(self.store.sizes())) is not None:
-            digest.update(sizes.tobytes())
         digest.update(self.store.checksum if self.store else b"")
         if self.mask_scan:
             digest.update(self.mask_scan.checksum.to_bytes(8))
-        checksums = self.labels.checksums(self.classes.unmatched_numbers)
-        for part in np.array_split(self._codes, parts):
+        for part in in_parts(self._codes):
             digest.update(checksums[part].astype("<i4").tobytes())
         spread = np.linspace(0, len(self) - 1, _FINGERPRINTED_SAMPLES, dtype=int).tolist()
         for read in self.request(spread):
@@ -242,8 +266,10 @@ class Dataset:
         With `as_matched` the labels are the matched class numbers, and otherwise the set's own.
         """
         numbers = self.classes.numbers if as_matched else self.classes.unmatched_numbers
-        checksums, sizes = self.labels.checksums(numbers), self.source.sizes()
-        files, start = [], 0
+        return list(map(tuple, self._cached_if_large(self._files, self.labels.checksums(numbers))))
+
+    def _files(self, checksums: np.ndarray) -> list[tuple[str, int, str]]:
+        files, start, sizes = [], 0, self.source.sizes()
         for name, count, checksum in self.source.files():
             rows, start = slice(start, start + count), start + count
             labels = checksums[self._column.codes[rows]].astype("<i4")
@@ -252,6 +278,17 @@ class Dataset:
                 checksum = zlib.crc32(sizes[rows].tobytes(), checksum)
             files.append((name, count, f"{checksum:08x}"))
         return files
+
+    def _cached_if_large(self, compute: Callable[[np.ndarray], Any], checksums: np.ndarray) -> Any:
+        """Return `compute(checksums)`. For billions of samples, that takes minutes."""
+        if len(self) < _LARGE or not self.source.identity or self.mask_scan or self.is_subset:
+            return compute(checksums)
+        store = self.store and (self.store.identity, self.store.checksum)
+        about = self.source.identity, store, self.spec.stored_fields, self.spec.white_level
+        name = digest_of(compute.__name__, *about, hashlib.sha256(checksums.tobytes()).hexdigest())
+        path = index_folder() / f"facts-{name}.json"
+        make_once([path], lambda: write_text(path, json.dumps(compute(checksums))))
+        return json.loads(path.read_bytes())
 
     @property
     def _column(self) -> LabelColumn:

@@ -10,6 +10,8 @@ import numpy as np
 
 from vitscale.config.run import Task
 from vitscale.credentials import redact_address
+from vitscale.data.io.arrays import joined_if_known
+from vitscale.data.io.cache import digest
 from vitscale.data.io.images import Picture
 from vitscale.data.labels.kinds import KINDS, LabelColumn, SeveralClasses
 from vitscale.data.problems import Problem
@@ -72,6 +74,8 @@ def _unjoinable(parts: list[Dataset], task: Task) -> list[Problem]:
 
 
 def _joined(columns: list[LabelColumn], starts: list[int]) -> LabelColumn:
+    if not any(column.categories for column in columns):  # This takes no memory for each sample.
+        return LabelColumn([], np.broadcast_to(np.int32(-1), starts[-1]))
     categories, codes, first_samples, counts = list[str](), [], list[int](), list[int]()
     for column, start in zip(columns, starts, strict=False):
         codes.append(np.where(column.codes < 0, -1, column.codes + len(categories)))
@@ -117,10 +121,15 @@ class Mixture(DataSource):
         return part.file_of(index) if len(part) else super().file_of(sample)
 
     def sizes(self) -> np.ndarray | None:
-        return _if_all_known([part.sizes() for part in self.parts])
+        return joined_if_known([part.sizes() for part in self.parts])
 
     def field_sizes(self, name: str) -> np.ndarray | None:
-        return _if_all_known([part.field_sizes(name) for part in self.parts])
+        return joined_if_known([part.field_sizes(name) for part in self.parts])
+
+    @property
+    def identity(self) -> str | None:
+        identities = [part.identity for part in self.parts]
+        return digest(*identities) if all(identities) else None
 
     def files(self) -> list[tuple[str, int, int]]:
         return [file for part in self.parts for file in part.files() or [("", len(part), 0)]]
@@ -147,11 +156,6 @@ class Mixture(DataSource):
     def _locate(self, sample: int) -> tuple[DataSource, int]:
         number = min(bisect_right(self.starts, sample), len(self.parts)) - 1
         return self.parts[number], sample - self.starts[number]
-
-
-def _if_all_known(sizes: list[np.ndarray | None]) -> np.ndarray | None:
-    known = [part for part in sizes if part is not None]
-    return np.concatenate(known) if len(known) == len(sizes) else None
 
 
 def sources_of(samples: Dataset) -> list[DataSource]:

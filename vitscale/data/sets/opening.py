@@ -69,19 +69,31 @@ def packed_stores(samples: Dataset) -> list[str]:
     """Return the stores, such as masks, that a set opened for its labels has packed instead."""
     shards = [each for each in sources_of(samples) if isinstance(each, Shards)]
     stores = dict.fromkeys(store for each in shards for store in each.packed)
+    if shards and not stores and all(each.has_only_captions for each in shards):
+        stores = {"captions": None}
     return [] if samples.store or samples.spec.table else list(stores)
 
 
 def open_sets(
-    data: DataConfig, strict: bool, fields: Fields = None
+    data: DataConfig, strict: bool, fields: Fields = None, is_zero_shot: bool = False
 ) -> tuple[Dataset, Dataset | None]:
-    """Open data.train, and data.val if there is one."""
+    """Open data.train, and data.val if there is one. If `is_zero_shot`, that has labels."""
     train = open_dataset(SetSpec.of(data, "train", fields=fields), strict)
+    if is_zero_shot:
+        data, fields = _for_labels(data), None
     val = open_dataset(SetSpec.of(data, "val", fields=fields), strict) if data.val else None
     return train, val
 
 
-def open_data(data: DataConfig, fields: Fields = None) -> tuple[Dataset, Dataset | None]:
+def _for_labels(data: DataConfig) -> DataConfig:
+    """Leave out the settings that say where a run's captions are, for a set that has labels."""
+    of_captions = "labels", "label_field", "label_column", "key_column"
+    return data.model_copy(update=dict.fromkeys(of_captions))
+
+
+def open_data(
+    data: DataConfig, fields: Fields = None, is_zero_shot: bool = False
+) -> tuple[Dataset, Dataset | None]:
     """Open a run's two sets, or the demo's. Raise what would stop training, and log the rest."""
     if not data.train and data.source not in ("auto", "shards"):
         raise UserError(f"data.source is {data.source}, so give it data.train to read.")
@@ -89,7 +101,7 @@ def open_data(data: DataConfig, fields: Fields = None) -> tuple[Dataset, Dataset
         log.info("No --data.train was given, so this is the demo: a small set of drawn shapes.")
         train_folder, val_folder = map(str, demo_folders(SetSpec.of(data, fields=fields).store))
         data = data.model_copy(update={"train": (train_folder,), "val": (val_folder,)})
-    train, val = open_sets(data, strict=True, fields=fields)
+    train, val = open_sets(data, True, fields, is_zero_shot)
     refuse(unshuffled_runs(train, data.run_length))
     log_remarks(data_notes(train, val), train.problems + (val.problems if val else []))
     return train, val
@@ -117,12 +129,16 @@ def open_named_sets(
     tables, sets = by_name(config.eval.set_labels), {}
     for name, paths in by_name(config.eval.sets).items():
         table = tables[name][-1] if name in tables else None
-        spec = SetSpec.of(config.data, "val", paths, fields).with_own_table(table)
+        spec = SetSpec.of(config.data, "val", paths, fields)
+        if config.is_zero_shot(name):  # Each such set has classes of its own.
+            data = _for_labels(config.data) if config.data.train else config.data
+            spec = replace(SetSpec.of(data, "val", paths), classes=None)
+        spec = spec.with_own_table(table)
         spec = replace(spec, image_list=None, table_setting=f"eval.set_labels {name}=FILE")
         try:
             samples = open_dataset(spec)
             log_remarks([f"{name}: {note}" for note in samples.notes], samples.problems)
-            if samples.store:
+            if samples.has_field_classes:
                 samples = match_field(samples, config.model, class_names, like)
             elif classes := config.model.classes:
                 task = config.data.task or "single_label"

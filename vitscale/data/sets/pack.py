@@ -28,12 +28,14 @@ from vitscale.data.io.images import (
 from vitscale.data.labels.box_records import write_record
 from vitscale.data.labels.box_tables import BoxTable
 from vitscale.data.labels.boxes import Boxes
+from vitscale.data.labels.captions import Captions
 from vitscale.data.labels.legends import MAX_ID, Legend
 from vitscale.data.labels.masks import Mask
 from vitscale.data.labels.overlays import resize_mask
 from vitscale.data.problems import Problem, log_remarks, refuse
 from vitscale.data.sample import Field
 from vitscale.data.sets.box_classes import match_box_sets, table_of
+from vitscale.data.sets.captioned import captions_of
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.label_checks import odd_classes
 from vitscale.data.sets.mask_classes import match_mask_sets
@@ -43,7 +45,7 @@ from vitscale.data.sets.vetting import unfit_images
 from vitscale.data.sources.annotation_kinds import CHOOSE, named_stores
 from vitscale.data.sources.folders import ImageFolders, holds_loose_images
 from vitscale.data.sources.index import checksum_of_packed
-from vitscale.data.sources.parquet import Parquet, find_parquet
+from vitscale.data.sources.parquet import Parquet, find_parquet, holds_captions
 from vitscale.data.sources.side_files import Manifest, write_manifest
 from vitscale.data.sources.spec import SetSpec
 from vitscale.data.sources.tar import NO_LABEL, PACKED_AS, Sample, write_shard
@@ -56,7 +58,7 @@ log = logging.getLogger(__name__)
 _JPEG_QUALITY = 90
 _DEFAULTS = DataConfig()
 _OF_MASKS = "ignore_index", "mask_format"
-_FIELDS: dict[str, Field] = {"masks": Mask(classes=0), "boxes": Boxes()}
+_FIELDS: dict[str, Field] = {"masks": Mask(classes=0), "boxes": Boxes(), "captions": Captions()}
 
 
 def pack(
@@ -109,18 +111,23 @@ def _open(
         raise UserError(
             f"{source} has the splits {', '.join(splits)} already. Drop --val_fraction."
         )
-    if splits and (data.labels or data.train_list or only):
+    if splits and (data.labels or data.train_list or only not in (None, "captions")):
         raise UserError(
             f"{source} holds its own labels and splits. Pack it without a table or list."
         )
     for split, files in splits.items():
         with tempfile.TemporaryFile(dir=dest.parent) as spool:
             spec = SetSpec.of(data, paths=list(map(str, files)))
-            rows = Parquet(spec, spool, labelled, is_trusted="://" not in source)
+            has_captions = labelled and (bool(only) or holds_captions(files[0], spec))
+            rows = Parquet(spec, spool, labelled, "://" not in source, has_captions)
+            folder = split if len(splits) > 1 else ""
+            if has_captions:
+                spec = replace(spec, fields={"captions": _FIELDS["captions"]})
+                yield folder, Dataset.of(rows, spec), False, ["captions"]
+                continue
             is_hidden = labelled and len(splits) > 1 and not rows.has_labels
             if is_hidden:
                 log.info("The split %s has no labels.", split)
-            folder = split if len(splits) > 1 else ""
             yield folder, Dataset.of(rows, spec), labelled and not is_hidden, []
     if splits:
         return
@@ -168,7 +175,7 @@ def _checked(samples: Dataset, labelled: bool) -> Dataset:
     if samples.spec.store == "masks":
         samples, _, _, mask_problems = match_mask_sets(samples, None, ModelConfig(), thorough=True)
         refuse(mask_problems)
-    elif samples.store:
+    elif samples.spec.store == "boxes":
         samples = match_box_sets(samples, None, ModelConfig())[0]
     elif any(getattr(samples.spec.data, n) != getattr(_DEFAULTS, n) for n in _OF_MASKS):
         raise UserError(f"data.{' and data.'.join(_OF_MASKS)} need masks, as --data.labels.")
@@ -275,6 +282,9 @@ class _Packer:
         annotations = {"masks": mask} if mask else {}
         if self.boxes:  # They stay in the pixels of the original, whose size they state.
             annotations["boxes"] = write_record(self.boxes, image)
+        if self.samples.spec.field_of(Captions):
+            (captions,) = captions_of(self.samples, [image])
+            annotations["captions"] = "\n".join(captions).encode()
         return Sample(key, suffix, encoded, self._label(image), path, annotations)
 
     def _mask(self, image: int, original: bytes, packed: bytes) -> bytes | None:

@@ -22,15 +22,19 @@ class Quotas:
 
     def __init__(self, samples: Dataset, data: DataConfig) -> None:
         starts = samples.source.starts if isinstance(samples.source, Mixture) else [0]
-        sets = np.searchsorted(starts, samples.source_indices, side="right") - 1
-        classes = np.zeros_like(sets)
+        self._members: np.ndarray | None = None  # Without classes, the groups lie in order.
         if data.balance:
             refuse(samples.label_problems)
             samples.require_one_class("data.balance")
+            sets = np.searchsorted(starts, samples.source_indices, side="right") - 1
             classes = samples.classes_of(slice(None))
-        codes = sets * (width := classes.max() + 1) + classes
-        groups, self.sizes = np.unique(codes, return_counts=True)
-        self.members = np.argsort(codes, kind="stable")
+            codes = sets * (width := classes.max() + 1) + classes
+            groups, self.sizes = np.unique(codes, return_counts=True)
+            self._members = np.argsort(codes, kind="stable")
+        else:
+            bounds = starts if samples.indices is None else samples.indices.searchsorted(starts)
+            sizes, width = np.diff(bounds if starts[1:] else [0, len(samples)]), 1
+            groups, self.sizes = sizes.nonzero()[0], sizes[sizes > 0]
         self.starts = self.sizes.cumsum() - self.sizes
 
         weights, set_of = np.array(data.weights or [1.0]), groups // width
@@ -42,10 +46,16 @@ class Quotas:
         self.slots = _rounded(parts * len(samples), len(samples))
         self.ends = self.slots.cumsum()
 
+    def members(self, places: np.ndarray) -> np.ndarray:
+        """Return the samples at these places, in a list that holds one group after the other."""
+        return places if self._members is None else self._members[places]
+
     def visits(self) -> np.ndarray:
         """Return how often each sample is drawn in an epoch, on average."""
-        visits = np.empty(len(self.members))
-        visits[self.members] = np.repeat(self.slots / self.sizes, self.sizes)
+        visits = np.empty(self.sizes.sum())
+        visits[self.members(np.arange(len(visits)))] = np.repeat(
+            self.slots / self.sizes, self.sizes
+        )
         return visits
 
 
@@ -71,7 +81,7 @@ class WeightedOrder(Order):
         draws = (epoch + 1) * quotas.slots[groups] + slots - quotas.ends[groups]
         passes, within = np.divmod(draws, quotas.sizes[groups])
         keys = keys_of(keyed_seed("group", self.seed), groups, passes)
-        return quotas.members[quotas.starts[groups] + permute(within, quotas.sizes[groups], keys)]
+        return quotas.members(quotas.starts[groups] + permute(within, quotas.sizes[groups], keys))
 
 
 def quotas_of(samples: Dataset, data: DataConfig) -> Quotas | None:

@@ -5,6 +5,7 @@ import logging
 import numpy as np
 
 from vitscale.config import DataConfig
+from vitscale.data.io.arrays import in_parts
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.order import Order
 from vitscale.errors import UserError
@@ -43,4 +44,7 @@ def places_in_class(samples: Dataset, seed: int) -> np.ndarray:
 
 
 def _shuffled(samples: int, seed: int, count: int) -> np.ndarray:
-    return Order(samples, 1, keyed_seed("subset", seed)).samples_at(0, np.arange(count))
+    order, chosen = Order(samples, 1, keyed_seed("subset", seed)), np.arange(count)
+    for part in in_parts(chosen):
+        part[:] = order.samples_at(0, part)
+    return chosen

@@ -26,7 +26,7 @@ from vitscale.data.sets.label_checks import files_in_common
 
 _IMAGES_DECODED, _IMAGES_COMPARED, _CLASSES_TRIED, _TRIES_IN_A_CLASS = 256, 1024, 1024, 16
 _FEWEST_IMAGES, _MOST_BYTES = 16, 2**26  # If the images are large, fewer are read.
-_MOST_ROWS, _MANY_OF_ONE_SIZE = 2**24, 64
+_MOST_ROWS, _ROWS_IN_A_RUN, _MANY_OF_ONE_SIZE = 2**24, 2**14, 64
 _FAINTEST = 16  # Out of 255, this is the brightest that 12 bits stored in 16 can be.
 
 
@@ -50,6 +50,7 @@ def unfit_images(samples: Dataset, may_be_undecodable: bool = False) -> list[Pro
                 deep.append(image)
         except Undecodable as reason:
             failures[sample] = str(reason)
+    failures = samples.lacking_fields(chosen.tolist()) | failures
     too_many = [] if may_be_undecodable else too_many_undecodable(samples, failures, len(chosen))
     return too_many or ([] if samples.spec.white_level else _misscaled(samples, deep))
 
@@ -174,13 +175,16 @@ def leakage(train: Dataset, val: Dataset, name: str) -> list[Problem]:
 def _copies_in(train: Dataset, val: Dataset) -> tuple[list[int], int]:
     """Look for some of `val`'s images in `train`. Return the copies, and how many were tried."""
     chosen, sizes, val_sizes = _draw(val, _IMAGES_DECODED), train.sizes, val.sizes
-    rows = np.arange(0, len(train), -(-len(train) // _MOST_ROWS))
+    rows = np.arange(min(len(train), _MOST_ROWS))
+    if len(train) > _MOST_ROWS:  # Evenly spread runs of rows leave most of a huge index unread.
+        run, within = np.divmod(rows, _ROWS_IN_A_RUN)
+        rows = run * (len(train) // (_MOST_ROWS // _ROWS_IN_A_RUN)) + within
     budget = _most_read(train, _IMAGES_COMPARED)
     if sizes is None or val_sizes is None:
         found, wanted = np.zeros(len(rows)), np.zeros(len(chosen))
         budget = _IMAGES_DECODED
     else:
-        found, wanted = sizes[:: rows[1] if len(rows) > 1 else 1], val_sizes[chosen]
+        found, wanted = sizes[rows], val_sizes[chosen]
         is_candidate = np.isin(found, wanted)
         rows, found = rows[is_candidate], found[is_candidate]
 

@@ -1,4 +1,4 @@
-"""Telling whether data.labels has masks, boxes or both. `pack` and `check` go by it."""
+"""Telling whether data.labels has masks, boxes, both, or captions. `pack` and `check` go by it."""
 
 import os
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from vitscale.config import DataConfig
 from vitscale.data.labels.boxes import Boxes
+from vitscale.data.labels.caption_tables import has_captions
 from vitscale.data.labels.coco import annotation_kinds
 from vitscale.data.labels.pairing import is_mask_name, masks_among
 from vitscale.data.labels.yolo import is_yaml_name
@@ -30,7 +31,9 @@ def named_stores(data: DataConfig, images: Sequence[str]) -> list[str]:
         return ["boxes"]  # The reader of boxes refuses it, and says where YOLO's YAML belongs.
     if not (folder := local_folder(data.labels)):
         is_json = ".json" in data.labels.lower()
-        return annotation_kinds(SetSpec.of(data).locate(data.labels)) if is_json else []
+        path = SetSpec.of(data).locate(data.labels)
+        kinds = annotation_kinds(path) if is_json else []
+        return kinds or ["captions"] * (not data.task and has_captions(path, data.label_column))
     if ending.endswith((".xml", ".txt")):
         return ["boxes"]
     if data.label_field or not box_formats(folder):

@@ -19,6 +19,7 @@ from vitscale.errors import UserError
 
 TO_SEGMENT = "To train on masks, give a recipe such as --recipe segment/linear."
 TO_DETECT = "To train on boxes, give a recipe such as --recipe detect/small."
+TO_CAPTION = "To train on captions, give a recipe such as --recipe clip/b16."
 
 Pending = Callable[[], Picture]  # It waits for the image, if that is still on its way.
 

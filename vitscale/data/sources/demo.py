@@ -23,14 +23,16 @@ CLASSES = ["bars", "cross", "disc", "ring", "square", "triangle"]
 _SHARDS = {"train": 6, "val": 1}
 _SAMPLES_PER_SHARD = 1000
 _SAMPLES_WITH_A_FIELD = 200  # There are fewer, since masks and boxes take longer to score.
+_CAPTIONS = "a {} {}", "a drawing of a {} {}", "{} {} on a dark ground"
 _SIZE = 32
 _CANVAS = 4 * _SIZE  # Shapes are drawn large and then reduced, for smooth edges.
 
 
 def demo_folders(field: str | None = None) -> tuple[Path, Path]:
-    """Return the training and validation folders, with labels or with the `field` masks or boxes.
+    """Return the training and validation folders, with labels or with this kind of `field`.
 
-    The shards are drawn on first use.
+    Images with captions have labels too, for zero-shot classification. The shards are drawn on
+    first use.
     """
     root = cache_folder("demo") / (f"shapes-with-{field}-v1" if field else "shapes-v1")
     record = root.with_suffix(".checksums")
@@ -49,17 +51,18 @@ def demo_folders(field: str | None = None) -> tuple[Path, Path]:
 def _draw_split(folder: Path, shards: int, field: str | None) -> None:
     folder.mkdir(parents=True)
     rng = random.Random(folder.name)
-    size = _SAMPLES_WITH_A_FIELD if field else _SAMPLES_PER_SHARD
+    has_classes = field in ("masks", "boxes")
+    size = _SAMPLES_WITH_A_FIELD if has_classes else _SAMPLES_PER_SHARD
     counts = {f"shard-{number:06d}.tar": size for number in range(shards)}
-    draw = _draw_scene if field == "boxes" else partial(_draw, with_mask=field == "masks")
+    draw = _draw_scene if field == "boxes" else partial(_draw, field=field)
     for name, count in counts.items():
         write_shard(folder / name, (draw(f"{i:06d}", rng) for i in range(count)))
     names = ["background", *CLASSES] if field == "masks" else CLASSES
-    ids: dict[str, Any] = {field: Legend(ids=tuple(range(len(names))))} if field else {}
+    ids: Any = {field: Legend(ids=tuple(range(len(names))))} if has_classes else {}
     write_manifest(folder, Manifest(classes=names, shards=counts, **ids))
 
 
-def _draw(key: str, rng: random.Random, with_mask: bool) -> Sample:
+def _draw(key: str, rng: random.Random, field: str | None) -> Sample:
     label = rng.randrange(len(CLASSES))
     image = Image.new("RGB", (_CANVAS, _CANVAS), _colour(rng, brightness=rng.uniform(0, 0.3)))
     ink = _colour(rng, brightness=rng.uniform(0.8, 1))
@@ -67,7 +70,11 @@ def _draw(key: str, rng: random.Random, with_mask: bool) -> Sample:
     radius = _CANVAS * rng.uniform(0.26, 0.38)
     _draw_shape(image, label, x, y, radius, ink)
     encoded = _as_jpeg(image.reduce(_CANVAS // _SIZE))
-    if not with_mask:
+    if field == "captions":
+        size = "small" if radius < 0.32 * _CANVAS else "large"
+        captions = "\n".join(text.format(size, CLASSES[label]) for text in _CAPTIONS)
+        return Sample(key, "jpg", encoded, label, annotations={"captions": captions.encode()})
+    if not field:
         return Sample(key, "jpg", encoded, label)
     is_shape = (np.asarray(image) == ink).all(axis=2).reshape(_SIZE, -1, _SIZE, _CANVAS // _SIZE)
     classes = (is_shape.mean(axis=(1, 3)) >= 0.5) * np.uint8(label + 1)

@@ -1,11 +1,15 @@
 """Where a set keeps a field that data.labels gives, such as its masks."""
 
 import os
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from vitscale.data.io.arrays import joined_if_known
+from vitscale.data.io.cache import digest
 from vitscale.data.labels.legends import Legend
 from vitscale.data.labels.pairing import pair
 from vitscale.data.problems import Problem, printable
@@ -110,3 +114,44 @@ class PairedStore(FieldStore):
 
     def _problem(self, sample: int, message: str) -> Problem:
         return Problem(message, self.source.file_of(sample), self.source.key(sample))
+
+
+class JoinedStore(FieldStore):
+    """The values of a mixture's parts, one after the other."""
+
+    def __init__(self, source: DataSource, stores: Sequence[FieldStore]) -> None:
+        super().__init__(source, "")
+        self.noun, self._stores = stores[0].noun, stores
+        self._starts = list(accumulate((len(store.source) for store in stores), initial=0))
+        self.checksum = b"".join(store.checksum for store in stores)
+
+    def request(self, samples: Sequence[int]) -> list[Callable[[], Any]]:
+        located = list(map(self._locate, samples))
+        pending = {
+            store: iter(store.request([n for owner, n in located if owner is store]))
+            for store in self._stores
+        }
+        return [next(pending[store]) for store, _ in located]
+
+    def name(self, sample: int) -> str:
+        store, index = self._locate(sample)
+        return store.name(index)
+
+    def sizes(self) -> np.ndarray | None:
+        return joined_if_known([store.sizes() for store in self._stores])
+
+    @property
+    def identity(self) -> str | None:
+        identities = [store.identity for store in self._stores]
+        return digest(*identities) if all(identities) else None
+
+    def changes(self) -> list[Problem]:
+        return [problem for store in self._stores for problem in store.changes()]
+
+    @property
+    def parts(self) -> Sequence[FieldStore]:
+        return self._stores
+
+    def _locate(self, sample: int) -> tuple[FieldStore, int]:
+        number = bisect_right(self._starts, sample) - 1
+        return self._stores[number], sample - self._starts[number]

@@ -37,7 +37,7 @@ from vitscale.data.labels.tables import Table, read_list, read_table
 from vitscale.data.problems import Problem, printable
 from vitscale.data.sources.base import TO_SEGMENT, DataSource
 from vitscale.data.sources.discovery import is_shard_name
-from vitscale.data.sources.scan import FieldPlace
+from vitscale.data.sources.scan import FieldPlace, MemberChoice
 from vitscale.data.sources.set_index import FOLDER, TABLE
 from vitscale.data.sources.spec import SetSpec
 from vitscale.data.sources.split_names import choose_subfolder, mixed_splits, split_in, splits_among
@@ -68,13 +68,14 @@ class ImageFolders(DataSource):
         """List the images. Of several splits, read only the set's own, unless `whole` is true."""
         super().__init__(spec.paths, spec.data, spec.role)
         self.spec, paths = spec, spec.paths
-        self._field_suffixes = {FieldPlace.parse(name).suffix for name in spec.stored_fields}
+        fields = MemberChoice.parse(None, None, spec.stored_fields, spec.optional_field)
+        self._field_suffixes, self._optional_suffix = fields.others, fields.optional
         self.problems: list[Problem] = []
         self.notes: list[str] = []
         self._label_problems: list[Problem] = []
         self._list = spec.image_list
         self._table = spec.table
-        self._metadata: list[Path] = []
+        self.metadata: list[Path] = []  # These are Hugging Face's metadata files.
         given = [Path(path).expanduser() for path in paths]
         self.folders = given if whole or self._list else list(map(self._split_of, given))
         if len({folder.resolve() for folder in self.folders}) < len(paths):
@@ -101,10 +102,12 @@ class ImageFolders(DataSource):
         """Read the file beside the image, as cats/1.seg.png is beside cats/1.jpg."""
         location = FieldPlace.parse(name)
         stamp = self._field_stamps[location.suffix][sample]
+        if stamp[0] < 0 and location.suffix == self._optional_suffix:
+            return location.value_in(b"")
         return location.value_in(read_stamped(self._field_path(sample, location.suffix), stamp))
 
     def field_sizes(self, name: str) -> np.ndarray:
-        return self._field_stamps[FieldPlace.parse(name).suffix][:, 0].astype("<u4")
+        return self._field_stamps[FieldPlace.parse(name).suffix][:, 0].clip(0).astype("<u4")
 
     def key(self, sample: int) -> str:
         """Return the image's path within its folder."""
@@ -169,7 +172,8 @@ class ImageFolders(DataSource):
         paths = (self._field_path(sample, suffix) for sample in range(len(self)))
         stamps = np.array(list(map(stamp_of, paths))).reshape(-1, 2)
         message = f"has no .{suffix} beside it, which the objective needs."
-        for sample in np.flatnonzero(stamps[:, 0] < 0).tolist():
+        is_lacking = (stamps[:, 0] < 0) & (suffix != self._optional_suffix)
+        for sample in np.flatnonzero(is_lacking).tolist():
             self.problems.append(Problem(message, self.file_of(sample), self.key(sample)))
         return stamps
 
@@ -182,7 +186,7 @@ class ImageFolders(DataSource):
         name = choose_subfolder(by_split, self.role, folder)
         self.notes.append(f"Of the splits in {folder}, only {name} is read.")
         self.is_test_split |= split_in(name) == "test"
-        self._metadata += filter(Path.is_file, (folder / file for file in METADATA))
+        self.metadata += filter(Path.is_file, (folder / file for file in METADATA))
         return folder / name
 
     def _images_in(self, folder: Path) -> list[str]:
@@ -200,7 +204,7 @@ class ImageFolders(DataSource):
                 f"Fields are the members of a tar, but {folder} holds loose files. Make one, as "
                 "`tar cf all.tar FOLDER` does, and give that with the same flags."
             )
-        self._metadata += [folder / name for name in kinds if is_metadata(name)]
+        self.metadata += [folder / name for name in kinds if is_metadata(name)]
         if others := [n for n, is_image in kinds.items() if not (is_image or is_metadata(n))]:
             example = folder / others[0]
             self.notes.append(
@@ -264,11 +268,11 @@ class ImageFolders(DataSource):
 
     def _by_metadata(self, images: list[tuple[Path, str]], by_folder: LabelColumn) -> LabelColumn:
         """Take the labels of Hugging Face's metadata files, unless they are the folders' too."""
-        if not self._metadata or self.spec.label_field or self.spec.store:
+        if not self.metadata or self.spec.label_field or self.spec.store:
             return by_folder
-        name = str(self._metadata[0])
+        name = str(self.metadata[0])
         try:
-            table = read_metadata(self._metadata, self.spec.columns)
+            table = read_metadata(self.metadata, self.spec.columns)
         except UserError as error:
             self._label_problems = [Problem(f"{error} {BY_FOLDER}")]
             return by_folder

@@ -96,14 +96,21 @@ class CachedShard:
 
 
 def cache_shards(
-    shards: Sequence[Shard], fields: MemberChoice
+    shards: Sequence[Shard],
+    fields: MemberChoice,
+    are_joined: Callable[[list[CachedShard]], bool] = lambda cached: False,
 ) -> tuple[list[CachedShard], list[Problem]]:
-    """Scan the shards not yet cached. Return the intact ones, and a problem for each other."""
+    """Scan the shards not yet cached. Return the intact ones, and a problem for each other.
+
+    If they `are_joined` in a set's index already, no scan is looked for: there may be 200,000.
+    """
     index, copies = index_folder(), cache_folder("staged", may_be_shared=False)
     cached = [
         CachedShard(s, fields, index, Copy(s.source, s.status, copies) if s.needs_staging else None)
         for s in shards
     ]
+    if not any(each.copy for each in cached) and are_joined(cached):
+        return cached, []
     # Each rank starts at a different shard, skips those that others have locked, and then waits
     # for them. This shares the work with no collective, and works with a cache local to each node.
     start = len(cached) * placement().rank // placement().ranks

@@ -44,6 +44,8 @@ class MapStyle(DataSource):
         item = self._load(sample)
         if name == "mask" and isinstance(item, tuple | list) and item[1:] and _is_mask(item[1]):
             return item[1]
+        if name == "caption" and isinstance(item, tuple | list) and item[1:]:
+            return item[1]  # torchvision's CocoCaptions gives (image, captions).
         if name == "boxes":  # torchvision's datasets give (image, target).
             target = item[1] if isinstance(item, tuple | list) and item[1:] else item
             if isinstance(target, dict):

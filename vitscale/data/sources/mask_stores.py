@@ -1,10 +1,9 @@
 """Where a set's masks are kept: in a folder, or in the parts of a mixture."""
 
 import posixpath
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from vitscale.data.labels.mask_files import BadMask
 from vitscale.data.labels.pairing import is_mask_name, is_named_like_masks, masks_among
 from vitscale.data.problems import Problem, printable
 from vitscale.data.sources.base import DataSource
-from vitscale.data.sources.field_stores import FieldStore, PairedStore
+from vitscale.data.sources.field_stores import FieldStore, JoinedStore, PairedStore
 from vitscale.data.sources.folders import read_stamped, stamp_of
 from vitscale.errors import Unreachable
 
@@ -94,13 +93,11 @@ def mask_names(folder: Path, ending: str | None, has_images: bool, are_expected:
     return sorted(masks_among(names, ending, are_expected)) if has_images or ending else names
 
 
-class JoinedMasks(FieldStore):
+class JoinedMasks(JoinedStore):
     """The masks of a mixture's parts, one after the other."""
 
     def __init__(self, source: DataSource, stores: Sequence[FieldStore]) -> None:
-        super().__init__(source, "")
-        self._stores = stores
-        self._starts = list(accumulate((len(store.source) for store in stores), initial=0))
+        super().__init__(source, stores)
         legends = list({store.legend: None for store in stores})
         self.legend = _joined(legends) if legends[1:] else legends[0]
         if legends[1:] and not self.legend:
@@ -111,38 +108,6 @@ class JoinedMasks(FieldStore):
             self.problems = [Problem(message)]
         if len({store.drawn_on for store in stores}) == 1:
             self.drawn_on = stores[0].drawn_on
-
-    def request(self, samples: Sequence[int]) -> list[Callable[[], Any]]:
-        located = list(map(self._locate, samples))
-        pending = {
-            store: iter(store.request([n for owner, n in located if owner is store]))
-            for store in self._stores
-        }
-        return [next(pending[store]) for store, _ in located]
-
-    def name(self, sample: int) -> str:
-        store, index = self._locate(sample)
-        return store.name(index)
-
-    def sizes(self) -> np.ndarray | None:
-        known = [sizes for store in self._stores if (sizes := store.sizes()) is not None]
-        return np.concatenate(known) if len(known) == len(self._stores) else None
-
-    @property
-    def identity(self) -> str | None:
-        identities = [store.identity for store in self._stores]
-        return digest(*identities) if all(identities) else None
-
-    def changes(self) -> list[Problem]:
-        return [problem for store in self._stores for problem in store.changes()]
-
-    @property
-    def parts(self) -> Sequence[FieldStore]:
-        return self._stores
-
-    def _locate(self, sample: int) -> tuple[FieldStore, int]:
-        number = bisect_right(self._starts, sample) - 1
-        return self._stores[number], sample - self._starts[number]
 
 
 def _joined(legends: Sequence[Legend | None]) -> Legend | None:

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 from vitscale.data.io.images import Undecodable, files_under, has_image_suffix, read_image_file
 from vitscale.data.io.locating import expand_braces, glob, in_natural_order
 from vitscale.data.io.paths import LocalPath
+from vitscale.data.labels.caption_tables import caption_title, title_captions
 from vitscale.data.labels.class_lists import told_apart
 from vitscale.data.labels.file_formats import as_cell, import_arrow
 from vitscale.data.labels.kinds import LabelColumn
@@ -89,6 +90,17 @@ def _holds_images(path: Path) -> bool:
     return False
 
 
+def holds_captions(path: Path, spec: SetSpec) -> bool:
+    """Return whether the file's rows have captions, and no column that is meant as a label."""
+    arrow, named = import_arrow(), spec.columns.label or spec.label_field
+    with suppress(arrow.ArrowException):
+        schema = arrow.parquet.read_schema(path)
+        features = {} if named else _features(schema)
+        has_classes = any(map(_names_in, features.values())) or spec.task
+        return not has_classes and title_captions([named] if named else schema.names)
+    return False
+
+
 def _download(match: re.Match[str]) -> Path:
     from huggingface_hub import snapshot_download
 
@@ -107,7 +119,14 @@ def _download(match: re.Match[str]) -> Path:
 class Parquet(DataSource):
     """Reads Parquet rows. They have no random access, so images are first copied to `spool`."""
 
-    def __init__(self, spec: SetSpec, spool: IO[bytes], labelled: bool, is_trusted: bool) -> None:
+    def __init__(
+        self,
+        spec: SetSpec,
+        spool: IO[bytes],
+        labelled: bool,
+        is_trusted: bool,
+        has_captions: bool = False,
+    ) -> None:
         """Only a file that `is_trusted` may name local images in place of holding them."""
         super().__init__(spec.paths, spec.data, spec.role)
         self._spec, files = spec, list(map(Path, spec.paths))
@@ -115,6 +134,7 @@ class Parquet(DataSource):
         self._ends, self._files = array("q", [0]), array("i")
         self._keys: list[str] = []
         self._labels: list[str | None] = []
+        self._captions: list[list[Any]] | None = [] if has_captions else None
         arrow = import_arrow()
         for number, path in enumerate(files):
             try:
@@ -138,6 +158,10 @@ class Parquet(DataSource):
         if start == end:
             raise Undecodable("its row holds no bytes, and names no file that can be read")
         return os.pread(self._spool.fileno(), end - start, start)
+
+    def read_field(self, sample: int, name: str) -> Any:
+        """Return a row's captions, which are the only field that is packed."""
+        return self._captions[sample] if self._captions else None
 
     def key(self, sample: int) -> str:
         return self._keys[sample]
@@ -171,13 +195,17 @@ class Parquet(DataSource):
         named = spec.columns.label or spec.label_field
         likely = with_names or titled or [""]
         labels, keys = list[str](), list[str]()
-        if self._is_labelled:
+        captions = list[str]()
+        if self._captions is not None:
+            usual = caption_title(list(kinds)) or ""
+            captions = _choose(path, "label_column", named, kinds, [usual], usual)
+        elif self._is_labelled:
             labels = _choose(path, "label_column", named, kinds, likely, "label")
         if spec.columns.key:
             keys = _choose(path, "key_column", spec.columns.key, kinds, [], "")
         self._take_names(path, labels, features)
 
-        columns, row = list(dict.fromkeys([image, *labels, *keys])), 0
+        columns, row = list(dict.fromkeys([image, *labels, *captions, *keys])), 0
         for batch in file.iter_batches(_ROWS_AT_A_TIME, columns=columns, use_threads=False):
             for record in batch.to_pylist():
                 value = record[image]
@@ -188,6 +216,11 @@ class Parquet(DataSource):
                 key = as_cell(record[keys[0]]) if keys else cell.get("path")
                 self._keys.append(key or f"{path.name}/{row}")
                 self._labels.append(self._label([record[name] for name in labels]))
+                if self._captions is not None:
+                    cells = (record[name] for name in captions)
+                    self._captions.append(
+                        [t for c in cells for t in (c if type(c) is list else [c])]
+                    )
                 row += 1
 
     def _named_image(self, table: Path, name: str | None) -> bytes:

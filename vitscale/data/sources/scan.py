@@ -143,18 +143,25 @@ class MemberChoice(NamedTuple):
     label: str = "cls"
     json_path: str | None = None  # The label is at this path within its member.
     others: tuple[str, ...] = ()  # These hold the fields.
+    optional: str | None = None  # A sample may lack this one of them.
 
     @classmethod
     def parse(
-        cls, image: str | None, label: str | None, fields: Iterable[str] = ()
+        cls,
+        image: str | None,
+        label: str | None,
+        fields: Iterable[str] = (),
+        optional: str | None = None,
     ) -> "MemberChoice":
-        others = sorted({FieldPlace.parse(name).suffix for name in fields})
+        needed = {FieldPlace.parse(name).suffix for name in fields}
+        spare = {FieldPlace.parse(optional).suffix} - needed if optional else set()
         image = image and image.lower().lstrip(".")
-        return cls(image, *FieldPlace.parse(label or "cls"), tuple(others))
+        return cls(image, *FieldPlace.parse(label or "cls"), tuple(sorted(needed | spare)), *spare)
 
     @property
     def cache_key(self) -> tuple[str | None, ...]:
-        return self.image, self.label, self.json_path, *self.others
+        may_lack = [f"{self.optional}?"] if self.optional else []
+        return self.image, self.label, self.json_path, *self.others, *may_lack
 
 
 def scan_shard(file: BinaryIO, size: int, fields: MemberChoice) -> Contents:
@@ -229,7 +236,7 @@ class _Scan:
     ) -> tuple[int, int, int, int]:
         """Return the ROW of the image's member with this suffix."""
         member = dict(samples[self._split(image.name)[0]]).get(suffix)
-        if member is None:
+        if member is None and suffix != self.fields.optional:
             self._problem(image, f"has no .{suffix} beside it, which the objective needs.")
         file = member and self._file(member)
         return (file.offset, file.size, NO_LABEL, 0) if file else (0, 0, NO_LABEL, 0)

@@ -15,7 +15,14 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from filelock import FileLock
 
-from vitscale.data.io.cache import Checksums, digest, is_intact, report_damage, writing_the_cache
+from vitscale.data.io.cache import (
+    Checksums,
+    digest,
+    is_intact,
+    is_untouched,
+    report_damage,
+    writing_the_cache,
+)
 from vitscale.data.io.images import is_visible
 from vitscale.data.io.paths import StoragePath
 from vitscale.data.io.text import composed
@@ -293,10 +300,18 @@ def _mapped(path: Path) -> np.ndarray:
     return np.empty(0, ROW) if is_empty else np.asarray(np.memmap(path, ROW, "r"))
 
 
+def _index_path(shards: Sequence[CachedShard], source: LabelSource) -> Path:
+    parts = [f"{shard.contents.name} {shard.shard.stem}" for shard in shards]
+    return index_folder() / f"set-{digest(_JOIN_VERSION, source.identity, *parts)}.rows"
+
+
+def has_index(shards: Sequence[CachedShard], source: LabelSource) -> bool:
+    return is_untouched(_index_path(shards, source).with_suffix(".checksums"))
+
+
 def build_index(shards: Sequence[CachedShard], source: LabelSource) -> Index:
     """Return the set's index, and build it first unless the cache has an intact one."""
-    parts = [f"{shard.contents.name} {shard.shard.stem}" for shard in shards]
-    path = index_folder() / f"set-{digest(_JOIN_VERSION, source.identity, *parts)}.rows"
+    path = _index_path(shards, source)
     record = path.with_suffix(".checksums")
     files = [path.with_suffix(suffix) for suffix in (".json", ".used", ".rows")]
     if any(shard.fields.others for shard in shards):

@@ -13,12 +13,13 @@ from vitscale.credentials import redact_address
 from vitscale.data.io.images import IMAGE_SUFFIXES
 from vitscale.data.io.paths import StoragePath
 from vitscale.data.io.remote import RemotePath
+from vitscale.data.labels.captions import Captions
 from vitscale.data.labels.kinds import LabelColumn
 from vitscale.data.labels.metadata import BY_FOLDER, is_metadata
 from vitscale.data.labels.pairing import images_and_masks
 from vitscale.data.labels.tables import ColumnChoice
 from vitscale.data.problems import Problem, printable
-from vitscale.data.sources.base import TO_DETECT, TO_SEGMENT, DataSource, Pending
+from vitscale.data.sources.base import TO_CAPTION, TO_DETECT, TO_SEGMENT, DataSource, Pending
 from vitscale.data.sources.discovery import Found, Shard, find_shards
 from vitscale.data.sources.index import cache_shards, names_of_samples
 from vitscale.data.sources.reader import Reader, changed
@@ -32,6 +33,7 @@ from vitscale.data.sources.set_index import (
     ShardProblem,
     Summary,
     build_index,
+    has_index,
 )
 from vitscale.data.sources.side_files import MANIFEST
 from vitscale.data.sources.spec import SetSpec
@@ -61,10 +63,16 @@ class Shards(DataSource):
         # Packed masks are named even if they aren't needed, or they would count as images.
         annotations = filter(None, [self.own_member, *map(PACKED_AS.get, found.packed)])
         fields = [*spec.stored_fields, *annotations]
-        self._members = MemberChoice.parse(spec.image_field, in_members, fields)
-        self._cached, damage = cache_shards(found.shards, self._members)
+        self._members = MemberChoice.parse(
+            spec.image_field, in_members, fields, spec.optional_field
+        )
+        from_members = LabelSource(
+            self._label_field, None, ColumnChoice(task=spec.task or self.task)
+        )
+        are_joined = partial(has_index, source=from_members)
+        self._cached, damage = cache_shards(found.shards, self._members, are_joined)
         self.shards: list[Shard] = [cached.shard for cached in self._cached]
-        self.index, self.table = self._labelled_index(table)
+        self.index, self.table = self._labelled_index(from_members, table)
         self.rows, summary = self.index.rows, self.index.summary
         files = [cached.file for cached in self._cached]
         self.reader = Reader(files, self.rows, summary.probes, spec.disk_cache)
@@ -100,8 +108,10 @@ class Shards(DataSource):
         def value(read: Callable[[], Any]) -> Any:
             return location.value_in(read())
 
-        pending = self.reader.request(samples, self._field_rows[location.suffix])
-        return [partial(value, read) for read in pending]
+        rows = self._field_rows[location.suffix]
+        present = [sample for sample in samples if rows["size"][sample]]
+        pending = dict(zip(present, self.reader.request(present, rows), strict=True))
+        return [partial(value, pending.get(sample, bytes)) for sample in samples]
 
     def cancel_requests(self) -> None:
         self.reader.cancel_requests()
@@ -181,6 +191,12 @@ class Shards(DataSource):
             return [Problem(f"The samples at {_listed(self.paths)} have {kinds}. {advice}")]
         return label_problems(self.index.summary, self.shards, self.spec)
 
+    @property
+    def has_only_captions(self) -> bool:
+        """Whether the samples have no labels, but a .txt as img2dataset writes it."""
+        summary, is_told = self.index.summary, self.spec.label_field or self.spec.table
+        return Captions.stored_as in summary.fields and not (summary.labels or is_told)
+
     def shared_with(self, val: "Shards") -> int:
         identities = {shard.status.identity for shard in self.shards}
         pairs = zip(val.shards, val.index.summary.shard_sizes, strict=True)
@@ -190,11 +206,10 @@ class Shards(DataSource):
         summary = self.index.summary
         return {"shards": len(self.shards), "labels_from": summary.source, "fields": summary.fields}
 
-    def _labelled_index(self, table: StoragePath | None) -> tuple[Index, StoragePath | None]:
+    def _labelled_index(
+        self, from_members: LabelSource, table: StoragePath | None
+    ) -> tuple[Index, StoragePath | None]:
         spec = self.spec
-        from_members = LabelSource(
-            self._label_field, None, ColumnChoice(task=spec.task or self.task)
-        )
         if table is None:
             return build_index(self._cached, from_members), None
         index = build_index(self._cached, LabelSource(None, table, spec.columns))
@@ -209,7 +224,9 @@ def _own_member(spec: SetSpec, found: Found) -> str | None:
     """Return the suffix of the members that hold the annotations, unless data.labels has them."""
     may_be_for_others = spec.is_table_shared and (spec.role == "val" or spec.data.weights)
     field, is_packed = spec.annotated, spec.store in found.packed
-    if not field or (spec.annotations and not (is_packed and may_be_for_others)):
+    if not field or field.may_be_missing:
+        return None
+    if spec.annotations and not (is_packed and may_be_for_others):
         return None
     return field.stored_as if is_packed else (spec.ending or field.stored_as).lower().lstrip(".")
 
@@ -314,6 +331,8 @@ def label_problems(summary: Summary, shards: Sequence[Shard], spec: SetSpec) -> 
         f"{', '.join(fields)}.{hint} Give one of them, or {FOLDER}, as data.label_field, or give "
         f"a table as {spec.table_setting}."
     )
+    if Captions.stored_as in summary.fields:
+        message += f" {TO_CAPTION}"
     return [Problem(message), *problems]
 
 

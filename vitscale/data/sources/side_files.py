@@ -21,6 +21,7 @@ from vitscale.data.labels.legends import Legend
 from vitscale.data.problems import Problem
 from vitscale.data.sources.split_names import split_in, split_of_folder
 from vitscale.errors import Unreachable, UserError
+from vitscale.runtime.launcher import placement
 from vitscale.store import upgrade
 from vitscale.store.json_files import EDITED_ON_PURPOSE, MAX_JSON_BYTES, StoredFile, parse_json
 
@@ -92,7 +93,8 @@ class SideFiles:
         self.shard_count: int | None = None
         self.lost_splits: str | None = None  # a side file that may tell them, but can't be read
         self._manifest = self._read_manifest()
-        self._has_stats: bool | None = None
+        # There is a file of them for each shard. They only give warnings, so one rank reads them.
+        self._has_stats: bool | None = False if placement().rank else None
 
         with self._reading("nshards.txt") as count:
             self.shard_count = None if count is None else _COUNT.validate_python(count)

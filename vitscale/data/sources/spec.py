@@ -104,6 +104,12 @@ class SetSpec:
     def store(self) -> str | None:
         return self.annotated.store if self.annotated else None
 
+    @property
+    def optional_field(self) -> str | None:
+        """Where a sample holds the field with a store, if it may lack that, as it may a caption."""
+        field = self.annotated
+        return self.ending or field.stored_as if field and field.may_be_missing else None
+
     def field_of(self, kind: type[F]) -> F | None:
         return next((each for each in self.fields.values() if isinstance(each, kind)), None)
 

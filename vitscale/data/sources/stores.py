@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from vitscale.data.sources.base import DataSource
 from vitscale.data.sources.box_stores import join_boxes
-from vitscale.data.sources.field_stores import FieldStore
+from vitscale.data.sources.caption_stores import find_captions
+from vitscale.data.sources.field_stores import FieldStore, JoinedStore
 from vitscale.data.sources.finding_boxes import find_boxes
 from vitscale.data.sources.finding_masks import find_masks
 from vitscale.data.sources.mask_stores import JoinedMasks
@@ -17,4 +18,8 @@ class StoreKind(NamedTuple):
     join: Callable[[DataSource, Sequence[FieldStore]], FieldStore]  # It serves a mixture.
 
 
-STORES = {"masks": StoreKind(find_masks, JoinedMasks), "boxes": StoreKind(find_boxes, join_boxes)}
+STORES = {
+    "masks": StoreKind(find_masks, JoinedMasks),
+    "boxes": StoreKind(find_boxes, join_boxes),
+    "captions": StoreKind(find_captions, JoinedStore),
+}

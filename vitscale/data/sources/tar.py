@@ -9,12 +9,13 @@ from typing import Any, BinaryIO, NamedTuple, cast
 
 from vitscale.data.io.images import is_system_file
 from vitscale.data.labels.boxes import Boxes
+from vitscale.data.labels.captions import Captions
 from vitscale.data.labels.masks import Mask
 from vitscale.store.atomic import make_durable
 
 NO_LABEL = -1
 LABELS, FILEPATH = "labels", "filepath"  # `pack` writes these members beside an image.
-PACKED_AS = {kind.store: kind.stored_as for kind in (Mask, Boxes)}  # And these, for each store.
+PACKED_AS = {kind.store: kind.stored_as for kind in (Mask, Boxes, Captions)}  # And one a store.
 
 _MAX_HEADER_BYTES = 2**20  # This allows for a long name, or extended attributes.
 _MAX_PADDING_BYTES = 4 * 2**20

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from vitscale.config import Config
 from vitscale.config.run import Task
 from vitscale.data.labels.boxes import Boxes
+from vitscale.data.labels.captions import Captions
 from vitscale.data.labels.masks import Mask
 from vitscale.data.sample import Field
 from vitscale.data.sets.dataset import Dataset
@@ -15,8 +16,10 @@ from vitscale.evaluation.evaluators.fewshot import FewShot
 from vitscale.evaluation.evaluators.knn import KNN, LINEAR, Neighbours
 from vitscale.evaluation.evaluators.multi_label import MultiLabel
 from vitscale.evaluation.evaluators.regression import Regression
+from vitscale.evaluation.evaluators.retrieval import Retrieval
 from vitscale.evaluation.evaluators.segmentation import Segmentation
 from vitscale.evaluation.evaluators.single_label import SingleLabel
+from vitscale.evaluation.evaluators.zero_shot import ZeroShot
 from vitscale.objectives.spec import spec_of
 
 BY_TASK: dict[Task, type[SetEvaluator]] = {
@@ -24,7 +27,11 @@ BY_TASK: dict[Task, type[SetEvaluator]] = {
     "multi_label": MultiLabel,
     "regression": Regression,
 }
-BY_FIELD: dict[type[Field], type[SetEvaluator]] = {Mask: Segmentation, Boxes: Detection}
+BY_FIELD: dict[type[Field], type[SetEvaluator]] = {
+    Mask: Segmentation,
+    Boxes: Detection,
+    Captions: Retrieval,
+}
 PROBES = Neighbours, FewShot  # These judge the model's frozen features.
 BUILT_IN_METRICS = (
     *(name for kind in (*BY_TASK.values(), *BY_FIELD.values()) for name in kind.names),
@@ -47,6 +54,7 @@ def open_set_evaluators(config: Config, sets: Mapping[str, Dataset]) -> list[Set
     for name, samples in sets.items():
         is_matched = samples.outputs == config.model.classes > 0
         kind = custom or (BY_TASK[samples.task] if is_matched else SetEvaluator)
+        kind = ZeroShot if config.is_zero_shot(name) else kind
         evaluators.append(kind(name, samples, config))
     return evaluators
 

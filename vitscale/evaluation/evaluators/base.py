@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +19,10 @@ from vitscale.data.sample import BadImage, Batch
 from vitscale.data.sets.dataset import Dataset
 from vitscale.engine.world import World
 from vitscale.errors import UserError
+from vitscale.evaluation.prompts import TEXTS_AT_A_TIME
+from vitscale.model.text import unit_length
 from vitscale.objectives import Scores
+from vitscale.objectives.base import Ranks
 from vitscale.objectives.spec import views_of
 from vitscale.rng import RandomKey
 
@@ -31,6 +35,7 @@ class Runner:
     batches: Callable[[Dataset], Iterable[Batch]]  # It yields this rank's part of a set.
     world: World
     shares_weights: bool = False  # In ZeRO stage 3, all ranks must make each forward pass.
+    text: Any = None  # This is the model's text tower. Call it through `objective`.
 
     def score(self, batch: Batch) -> Scores:
         # The seed and the step are fixed at 0, so that an image's random draws, such as MAE's
@@ -39,6 +44,14 @@ class Runner:
 
     def features(self, batch: Batch, block: int | None = None) -> Tensor:
         return self.objective(batch, "features", block)
+
+    def embed_texts(self, tokens: Tensor) -> Tensor:
+        """Return unit-length embeddings. All ranks give the same tokens, and share the work."""
+        world, each = self.world, -(-len(tokens) // self.world.ranks)
+        own = tokens[torch.arange(world.rank * each, (world.rank + 1) * each) % len(tokens)]
+        parts = own.to(world.device).split(TEXTS_AT_A_TIME)
+        embeddings = [unit_length(self.objective(partial(self.text, part))) for part in parts]
+        return Ranks(world.ranks).gather(torch.cat(embeddings))[: len(tokens)]
 
     def outputs(self, images: Tensor) -> Any:
         """Return the model's output for normalised images. Call it inside `in_step`."""
