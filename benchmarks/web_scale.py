@@ -104,7 +104,7 @@ def _start(folder: Path, count: int, rank: int, is_mixed: bool) -> Row:
     with loaded_pixels(batches, range(100), config) as stream:
         for _ in islice(stream, 80):
             pass
-        worker = max(each.memory_full_info().uss for each in psutil.Process().children())
+        worker = max(map(_unshared_bytes, psutil.Process().children()))
     figures = {"seconds_to_open": opening, "seconds_to_check": checking, "own_mib": own}
     return figures | {"worker_mib": worker >> 20, "order_us": round(1e6 * ordering / 2**15, 1)}
 
@@ -112,6 +112,11 @@ def _start(folder: Path, count: int, rank: int, is_mixed: bool) -> Row:
 def _timed(action: Callable[[], Any]) -> tuple[Any, float]:
     began = time.perf_counter()
     return action(), round(time.perf_counter() - began, 3)
+
+
+def _unshared_bytes(process: psutil.Process) -> int:
+    """Return what a worker has allocated or copied. Mapped files are the page cache's."""
+    return sum(part.private_dirty for part in process.memory_maps() if part.path[0] != "/")
 
 
 def _own_mib(process: psutil.Process) -> int:
