@@ -82,7 +82,7 @@ def test_the_settings_that_are_named_exist():
     sections = "|".join({name.partition(".")[0] for name in known if "." in name})
     named = set(re.findall(rf"(?:--|`)((?:{sections})\.\w+)(?=[ `:])", text))
     files = {name for name in named if name.endswith((".json", ".png", ".py", ".safetensors"))}
-    model_attributes = {"model.transform", "model.config", "model.card"}
+    model_attributes = {"model.transform", "model.config", "model.card", "model.text"}
     assert named - files - model_attributes <= known
 
 
