@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from timm.layers import DropPath
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.cases import plain_detectors, plain_eomt, plain_heads
 from vitscale.config import Config, ModelConfig
@@ -193,7 +194,11 @@ class OpenClip(nn.Module):
         self.loss = open_clip.ClipLoss(True, gather_with_grad=True, cache_labels=True, **ranks)
 
     def forward(self, images: Tensor, tokens: Tensor) -> Tensor:
-        return self.loss(*self.network(images, tokens))
+        of_images = self.network.encode_image(images, normalize=True)
+        # The null GPU refuses cuDNN a mask. Another fused kernel is counted the same.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+            of_texts = self.network.encode_text(tokens, normalize=True)
+        return self.loss(of_images, of_texts, self.network.logit_scale.exp())
 
 
 class TimmMae(nn.Module):
