@@ -104,6 +104,11 @@ BENCHMARKS = {
         "The same prediction for CLIP's H/14, beside open_clip.",
         result="captions-null-gpu",
     ),
+    "lora-null-gpu": Benchmark(
+        "speed.predicted:lora",
+        "The same prediction for LoRA, beside peft on timm.",
+        result="lora-null-gpu",
+    ),
     "patterns-null-gpu": Benchmark(
         "speed.predicted:patterns",
         "The same prediction for attention patterns, ViTDet and iGPT.",
@@ -241,6 +246,17 @@ BENCHMARKS = {
             **_ONLY,
         },
         "detect-bccd",
+    ),
+    "finders": Benchmark(
+        "cleaning:finders",
+        "Precision and recall of `mislabelled` and `duplicates`, on planted faults.",
+        {**_FASHION_MNIST, "--images": _number(4000, "Images before the copies.")},
+        "finders",
+    ),
+    "duplicates-scale": Benchmark(
+        "cleaning:duplicates_at_scale",
+        "`duplicates` on up to a million embeddings. It needs 2 GB.",
+        result="duplicates-scale",
     ),
     "captions-coco": Benchmark(
         "captions:coco",

@@ -296,8 +296,11 @@ def probes_and_fine_tuning(experiment: Experiment) -> Row:
         if not file.exists():
             vitscale.embed(tuning["init"], file.stem, file, size)
     found = {"k-NN": vitscale.knn(*files), "linear probe": vitscale.linear_probe(*files)}
-    folder = experiment.train("fine-tuned", tuning)
-    found[tuning["recipe"]] = {name: _last(folder, name) for name in ("val_top1", "ema_top1")}
+    for arm, settings in experiment.arms.items():
+        folder = experiment.train(arm, tuning | settings)
+        found[arm] = {name: _last(folder, name) for name in ("val_top1", "ema_top1")}
+        newest = max(folder.glob("checkpoints/step-*"))
+        found[arm]["checkpoint_mib"] = sum(file.stat().st_size for file in newest.iterdir()) / 2**20
     sizes = experiment.spec["data"]["train"]["per_class"]
     return {"sizes": sizes, "settings": experiment.settings, "scores": found}
 

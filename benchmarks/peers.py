@@ -6,7 +6,7 @@ import timm
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from timm.layers import DropPath
+from timm.layers import DropPath, SwiGLUPacked
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -15,6 +15,7 @@ from benchmarks.cases import plain_detectors, plain_eomt, plain_heads
 from vitscale.config import Config, ModelConfig
 
 DINOV3 = "vit_huge_plus_patch16_dinov3_qkvb"  # It is the peer of any model with RoPE.
+_GATED = {"mlp_layer": SwiGLUPacked, "act_layer": nn.SiLU}
 CLASSES_IN_A_CROP = 10  # EoMT's cost grows with them.
 
 
@@ -43,11 +44,13 @@ def timm_vit(config: ModelConfig) -> nn.Module:
     }
     if config.positions == "rope":
         return timm.create_model(DINOV3, **sizes, global_pool="token")
+    gelu = partial(nn.GELU, approximate="tanh" if config.gelu == "tanh" else "none")
     return VisionTransformer(
         **sizes,
+        **(_GATED if config.mlp == "swiglu" else {"act_layer": gelu}),
+        mlp_ratio=config.mlp_width * (1 + (config.mlp == "swiglu")) / config.width,
         qk_norm=config.qk_norm,
         init_values=config.layer_scale,
-        act_layer=partial(nn.GELU, approximate="tanh" if config.gelu == "tanh" else "none"),
         global_pool="token" if config.pool == "token" else "avg",
         class_token=config.has_class_token,
         no_embed_class=not config.class_position,
@@ -68,9 +71,23 @@ class TimmClassifier(nn.Module):
         super().__init__()
         self.network = timm_vit(config)
         add_drop_path(self.network, config.drop_path)
+        if config.lora_rank:
+            self.network = _with_lora(self.network, config)
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(self.network(images), labels)
+
+
+def _with_lora(network: nn.Module, config: ModelConfig) -> nn.Module:
+    """Add peft's terms. The frozen matrices are held in bf16, which is the best case for peft."""
+    import peft
+
+    for layer in (layer for layer in network.blocks.modules() if isinstance(layer, nn.Linear)):
+        layer.bfloat16()
+    matrices = r"blocks\.\d+\.(attn\.(qkv|proj)|mlp\.fc[12])"
+    sizes = {"r": config.lora_rank, "lora_alpha": config.lora_alpha}
+    settings = peft.LoraConfig(**sizes, target_modules=matrices, modules_to_save=["head"])
+    return peft.get_peft_model(network, settings)
 
 
 class TransformersVitDet(nn.Module):

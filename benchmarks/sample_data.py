@@ -17,7 +17,8 @@ from PIL import Image
 
 from benchmarks.harness import run
 
-_FASHION_CLASSES = "t-shirt trouser pullover dress coat sandal shirt sneaker bag ankle-boot"
+FASHION_CLASSES = "t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker"
+FASHION_CLASSES += "bag", "ankle-boot"
 _PHOTOGRAPH_SIZES = ((500, 375), (500, 375), (500, 333), (375, 500))
 _PHOTOGRAPH_BYTES = 110_000
 _DISTINCT_PHOTOGRAPHS = 64
@@ -150,8 +151,8 @@ def _write_class_folders(folder: Path, jpegs: list[bytes], count: int) -> None:
 
 def write_fashion_mnist(source: Path, split: str, folder: Path, sizes: Sequence[int]) -> None:
     """Write the first `sizes[c]` images of each class c into class folders."""
-    images, labels = _read_fashion_mnist(source, split)
-    for label, (name, size) in enumerate(zip(_FASHION_CLASSES.split(), sizes, strict=True)):
+    images, labels = read_fashion_mnist(source, split)
+    for label, (name, size) in enumerate(zip(FASHION_CLASSES, sizes, strict=True)):
         (folder / name).mkdir(parents=True)
         for number in np.flatnonzero(labels == label)[:size]:
             Image.fromarray(images[number]).save(folder / name / f"{number}.png")
@@ -159,7 +160,7 @@ def write_fashion_mnist(source: Path, split: str, folder: Path, sizes: Sequence[
 
 def pack_fashion_mnist(source: Path, split: str, shards: Path, count: int | None = None) -> float:
     """Pack a split's first `count` images, and return the seconds that `vitscale pack` took."""
-    sizes = np.bincount(_read_fashion_mnist(source, split)[1][:count], minlength=10)
+    sizes = np.bincount(read_fashion_mnist(source, split)[1][:count], minlength=10)
     with tempfile.TemporaryDirectory() as folder:
         write_fashion_mnist(source, split, Path(folder), sizes.tolist())
         start = time.perf_counter()
@@ -167,7 +168,7 @@ def pack_fashion_mnist(source: Path, split: str, shards: Path, count: int | None
         return time.perf_counter() - start
 
 
-def _read_fashion_mnist(source: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
+def read_fashion_mnist(source: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
     """Return the images [N, 28, 28] and labels [N] of the split `train` or `t10k`."""
 
     def read(kind: str, header: int) -> np.ndarray:

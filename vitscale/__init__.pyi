@@ -1,8 +1,10 @@
+from .api import duplicates as duplicates
 from .api import embed as embed
 from .api import evaluate as evaluate
 from .api import export as export
 from .api import knn as knn
 from .api import linear_probe as linear_probe
+from .api import mislabelled as mislabelled
 from .api import predict as predict
 from .api import save_model as save_model
 from .api import search as search

@@ -19,8 +19,10 @@ from vitscale.engine.world import LOOPBACK_VARIABLES, leave_world
 from vitscale.errors import UserError, explaining_failures
 from vitscale.evaluation import embeddings, predicting, scoring, stored
 from vitscale.evaluation import search as searching
+from vitscale.evaluation.duplicates import Likeness, find_duplicates
 from vitscale.evaluation.inference import launched_world
 from vitscale.evaluation.logistic import ITERATIONS, PENALTY
+from vitscale.evaluation.mislabelled import find_mislabelled
 from vitscale.evaluation.outputs import claim_outputs
 from vitscale.model import Network
 from vitscale.model.network import count_hooks
@@ -174,6 +176,38 @@ def linear_probe(
     return stored.linear_probe(Path(train), Path(val), penalty, iterations, max_undecodable)
 
 
+def mislabelled(
+    data: PathLike,
+    output: PathLike,
+    settings: Settings = None,
+    *,
+    model: Network | PathLike | None = None,
+    with_images: bool = True,
+    overwrite: bool = False,
+) -> dict[str, dict[str, Any]]:
+    """Run `vitscale mislabelled` on a file from `embed`, or on images that `model` embeds."""
+    with _borrowing_the_process():
+        config, source = _open_for_sets(model, data, settings)
+        return find_mislabelled(config, source, Path(output), overwrite, with_images)
+
+
+def duplicates(
+    data: PathLike,
+    output: PathLike,
+    settings: Settings = None,
+    *,
+    model: Network | PathLike | None = None,
+    with_images: bool = True,
+    overwrite: bool = False,
+    **likeness: float,
+) -> dict[str, Any]:
+    """Run `vitscale duplicates` in the same way. `likeness` is its `cosine` and `correlation`."""
+    with _borrowing_the_process():
+        config, source = _open_for_sets(model, data, settings)
+        thresholds = Likeness(**likeness)
+        return find_duplicates(config, source, Path(output), overwrite, thresholds, with_images)
+
+
 def export(
     model: Network | PathLike,
     folder: PathLike,
@@ -219,6 +253,13 @@ def _open(model: Network | PathLike, ema: bool, flags: dict[str, Any]) -> tuple[
             f"The hooks on {hooked[0] or 'the model'} would not run. Remove them first."
         )
     return source_config(flags, source)
+
+
+def _open_for_sets(
+    model: Network | PathLike | None, data: PathLike, settings: Settings
+) -> tuple[Config, Source | None]:
+    flags = _flags(settings, **{"data.train": data})
+    return (run_config(flags, demo=False), None) if model is None else _open(model, False, flags)
 
 
 def _name_of(seam: str, plugin: Any, stack: ExitStack) -> str:

@@ -14,3 +14,7 @@ settings:
 fine_tuning:
   recipe: finetune_small
   init: facebook/dinov2-small
+arms:
+  finetune_small: {}
+  with LoRA: {model.lora_rank: 4}
+  lora: {recipe: lora}

@@ -217,6 +217,31 @@ def captions(work: Path) -> Row:
     return {"recipe": recipe, "ranks": ranks, "settings": shared, "rows": rows}
 
 
+def lora(work: Path) -> Row:
+    """Count a step of LoRA on one GPU: beside peft on timm, and of the largest backbones."""
+    shared = {"model.lora_rank": 4, "model.num_classes": 100, "model.drop_path": 0.0}
+    shared |= {"train.batch_size": 32, "train.cuda_graphs": False, "optim.ema": None}
+    large = {"model.recompute": "full"}
+    cases = [
+        *((name, library, {}) for name in ("B/16", "H/14") for library in ("timm", "vitscale")),
+        ("H/14", "vitscale", {"model.lora_rank": None}),
+        ("g/14", "vitscale", {}),
+        ("7B/16", "timm", large),
+        ("7B/16", "vitscale", large),
+    ]
+    rows = []
+    for name, library, own in cases:
+        print(name, library, own, flush=True)
+        settings = shared | own | {"model.name": name}
+        step = _counted("finetune", settings, 1, library=library, steps=2)
+        del step["host_ms"]  # Two steps are too few to time.
+        shown = "peft" if library == "timm" else library
+        rows.append({"model": name, "library": shown, "settings": own, **step})
+        if library == "vitscale":
+            rows[-1]["planner"] = _planned("finetune", settings, 1)
+    return {"settings": shared, "rows": rows}
+
+
 def patterns(work: Path) -> Row:
     """Count a step of L/16 in each attention pattern, and of transformers' ViTDet, on one rank."""
     rows = []

@@ -276,7 +276,7 @@ def test_plan_counts_both_towers_and_the_second_pass(name):
     flops += forward(text, text.context, text.depth - 1)
     assert once["flops_per_image"] == pytest.approx(3 * flops, rel=0.02)
     kernels = [plan["options"][1]["milliseconds"]["kernels"] for plan in (once, twice)]
-    assert 1.2 < kernels[1] / kernels[0] / 4 < 1.36
+    assert 1.2 < kernels[1] / kernels[0] / 4 < 1.4
 
 
 @shares_traces

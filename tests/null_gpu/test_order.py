@@ -33,6 +33,7 @@ DINO = {"objective.name": "dino", "objective.prototypes": 32, "objective.local_c
 DINO |= {"objective.local_size": 8, "objective.head_width": 16, "objective.bottleneck": 8}
 DINO |= {"augment.mixup": 0, "augment.cutmix": 0, "model.patch_dropout": 0, "model.num_classes": 0}
 DINO |= {"objective.smoothing": None, "optim.ema": None}
+LORA = {"model.lora_rank": 2, "from_scratch": True}
 DISTILL = {"objective.name": "distill", "objective.smoothing": None}
 # A flat for each block. Stage 3 has room for two blocks, so it gathers the others again.
 SMALL_BUCKETS = {"reduce_bucket_size": 1}
@@ -74,6 +75,9 @@ def config_for(train_shards, few_val_shards, tmp_path):
         slow("zero3", DISTILL, {}),
         slow("zero3", DINO | GRAPHS, {}),
         slow("zero3", {"model.freeze": 1, "model.recompute": "full"}, {"overlap_comm": False}),
+        ("zero3", LORA | GRAPHS, {}),
+        slow("zero2", LORA | {"train.compile": True, "model.drop_path": 0}, {}),
+        slow("zero3_offload", LORA | QUICK, {}),
         slow("zero3", {"model.resnet_stages": "1", "model.resnet_width": 0.5}, {}),
         slow("zero3", {"model.positions": "relative", "model.patch_dropout": 0}, {}),
         slow("zero3", {}, {"reduce_scatter": False}),

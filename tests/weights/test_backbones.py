@@ -36,14 +36,16 @@ def exported(library, source, folder, pixels):
     if library == "timm":
         model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
         return model(pixels), model
-    config = load_model(folder).config
+    config, has_text = (ours := load_model(folder)).config, bool(ours.text)
     auto, output_name = transformers.AutoModel, "pooler_output"
     if config.classes:
         auto, output_name = transformers.AutoModelForImageClassification, "logits"
-    elif config.projection:
+    elif config.projection and not has_text:
         auto, output_name = transformers.CLIPVisionModelWithProjection, "image_embeds"
     model, loading = auto.from_pretrained(folder, output_loading_info=True)
     assert not any(loading.values())
+    if has_text:
+        return model.get_image_features(pixels).pooler_output, model
     return model(pixel_values=pixels)[output_name], model
 
 
@@ -68,7 +70,7 @@ def test_a_backbone_round_trips_through_both_libraries(name, library, photograph
     assert_close(load_model(tmp_path / "out")(pixels, output="embedding"), output)
     assert load_model(tmp_path / "out").card.preprocessing == ours.card.preprocessing
     if library == "transformers":
-        assert type(model).__name__[:6] == type(peer).__name__[:6] or name == "clip whole"
+        assert type(model).__name__[:6] == type(peer).__name__[:6]
         assert "Timm" not in type(model).__name__
         processor = transformers.AutoImageProcessor.from_pretrained(tmp_path / "out")
         processed = processor(image := Image.open(photograph), return_tensors="pt").pixel_values

@@ -307,8 +307,7 @@ def test_a_normalisation_that_is_unknown_is_never_guessed(saved, photograph, tmp
     )
 
 
-def test_a_sharded_checkpoint_or_an_adapter_is_refused_with_a_fix(tmp_path):
-    from peft import LoraConfig, get_peft_model
+def test_a_sharded_checkpoint_is_refused_with_a_fix(tmp_path):
     from torch.distributed.checkpoint import format_utils, save
 
     save({"model": WEIGHTS}, checkpoint_id=tmp_path / "999", no_dist=True)
@@ -317,11 +316,6 @@ def test_a_sharded_checkpoint_or_an_adapter_is_refused_with_a_fix(tmp_path):
             load_model(source)
     format_utils.dcp_to_torch_save(tmp_path / "999", tmp_path / "weights.pth")
     assert_loads(tmp_path / "weights.pth", WEIGHTS)
-
-    get_peft_model(timm_model(), LoraConfig(target_modules=["qkv"])).save_pretrained(tmp_path / "a")
-    for source in tmp_path / "a", tmp_path / "a" / "adapter_model.safetensors":
-        with pytest.raises(UserError, match=r"peft adapter.*merge_and_unload"):
-            load_model(source)
 
 
 def test_the_pooling_of_a_bare_head_can_be_given(saved, photograph, tmp_path):

@@ -20,6 +20,8 @@ COMMANDS = {
     "search": "Find the stored images that fit a sentence.",
     "knn": "Score stored features by their nearest neighbours.",
     "probe": "Score stored features by a linear probe.",
+    "mislabelled": "Rank a set's labels by their chance of being wrong.",
+    "duplicates": "Group near duplicates, within a set and between training and validation.",
     "fewshot": "Judge a model by a linear probe on a few images of each class.",
     "submit": "Queue a run on Slurm. It survives pre-emption, time limits and crashes.",
     "status": "Show a run's state, step, speed and time left.",
@@ -28,7 +30,7 @@ COMMANDS = {
     "pack": "Turn folders, archives or Parquet files of images into shuffled shards.",
     "check": "Report what the data holds, and whether a run on it would start.",
     "recipes": "List the shipped recipes, or print one.",
-    "export": "Write a model as a folder that timm or transformers loads.",
+    "export": "Write a model as a folder for timm, transformers, ONNX or peft.",
     "predict": "Give the classes, masks or boxes of image files, folders and shards.",
     "inspect": "Draw a model's filters, positions and attention.",
     "compare": "Tabulate and plot runs against each other.",
@@ -48,6 +50,8 @@ _EXAMPLES = {
     "search": ('google/siglip-base-patch16-224 photos.safetensors "a dog on a beach"',),
     "knn": ("train.safetensors val.safetensors",),
     "probe": ("train.safetensors val.safetensors",),
+    "mislabelled": ("photos/train --init facebook/dinov2-small --output labels",),
+    "duplicates": ("train.safetensors --data.val val.safetensors --output copies",),
     "submit": (
         "pretrain --slurm.nodes 8 --recipe deit3/h14 --data.train shards --output runs/h14",
     ),
@@ -82,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _parser() -> Parser:
-    listing = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
+    listing = "\n".join(f"  {name:13}{summary}" for name, summary in COMMANDS.items())
     parser = Parser(
         prog="vitscale",
         description=f"Train Vision Transformers at scale.\n\ncommands:\n{listing}",

@@ -11,7 +11,9 @@ from vitscale.training.configuration import source_config
 def run(parser: Parser, args: Sequence[str]) -> None:
     parser.add_source_flags()
     parser.add_argument("folder", type=Path, metavar="DIR", help="A new folder for the model.")
-    parser.add_argument("--format", required=True, help="timm, transformers, or a plug-in's.")
+    parser.add_argument(
+        "--format", required=True, help="timm, transformers, onnx, peft, or a plug-in's."
+    )
     parser.add_argument(
         "--headless",
         action="store_true",

@@ -100,6 +100,10 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--ema", dest="init_ema", action="store_true", help="Use its averaged weights."
         )
+        self.add_model_flags(reads_data, *more)
+
+    def add_model_flags(self, reads_data: bool, *more: str) -> None:
+        """Add the settings that say how to use a model, any that read data, and `more`."""
         self._import_plugins()
         names = _SOURCE_SETTINGS + (_INPUT_SETTINGS if reads_data else ()) + more
         self.add_settings(each for each in described_settings().items() if each[0] in names)

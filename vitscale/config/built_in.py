@@ -304,9 +304,11 @@ BUILT_IN: dict[str, dict[str, BuiltIn]] = {
         "mlflow": BuiltIn("training.sinks.mlflow:MLflow", MlflowSettings),
     },
     "format": {  # They are asked in this order whether they recognise a file.
+        "peft": BuiltIn("weights.peft:Peft"),
         "npz": BuiltIn("weights.npz:Npz"),
         "transformers": BuiltIn("weights.transformers:Transformers"),
         "timm": BuiltIn("weights.timm:Timm"),
         "bare": BuiltIn("weights.bare:Bare"),
+        "onnx": BuiltIn("weights.onnx:Onnx"),  # It is only written.
     },
 }

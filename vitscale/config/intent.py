@@ -43,7 +43,7 @@ _OF_PATTERNS = {  # Each setting, with the patterns that it affects.
     "global_blocks": ("window", "strided", "neighbourhood", "axial"),
     "pad_windows": ("window",),
 }
-_OF_FINE_TUNING = ("model.freeze", "finetune.head", "finetune.final_norm")
+_OF_FINE_TUNING = ("model.freeze", "model.lora_rank", "finetune.head", "finetune.final_norm")
 
 
 class _Idle(NamedTuple):
@@ -111,6 +111,9 @@ def _idle_settings(config: Config) -> Iterator[_Idle]:
         yield _Idle("optim.final_lr", "optim.schedule", "a train.cooldown")
     if config.model.positions != "rope":
         yield _Idle("model.rope_rescale", "model.positions", "model.positions rope")
+    if not config.model.lora_rank:
+        for field in "lora_alpha", "lora_unfrozen":
+            yield _Idle(f"model.{field}", "model.lora_rank", "a model.lora_rank")
     patterns = set(config.model.block_attention)
     for field, users in _OF_PATTERNS.items():
         if patterns.isdisjoint(users):
@@ -144,6 +147,10 @@ def _idle_settings(config: Config) -> Iterator[_Idle]:
             yield _Idle(name, "model.head", "a detection head as model.head")
     if not (config.model.head or augment.scale_jitter):
         yield _Idle("data.short_side", "model.head", "a segmentation head as model.head")
+    if not config.eval.knn_train:
+        yield _Idle("eval.knn_labels", "eval.knn_train", "an eval.knn_train")
+    if config.eval.knn == 0 and not config.eval.linear_probe:
+        yield _Idle("eval.knn_train", "eval.knn", "an eval.knn above 0, or eval.linear_probe")
     if not config.fewshot.every:
         for field in "train", "val":
             yield _Idle(f"fewshot.{field}", "fewshot.every", "a fewshot.every")

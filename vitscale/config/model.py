@@ -187,6 +187,12 @@ class ModelConfig(OpenSection):
     """The paper's, with a zero head unless under LAMB, or DeiT's: N(0, 0.02) in every Linear."""
     freeze: NonNegativeInt | Literal["all"] | None = None
     """Don't train the embeddings and the first n blocks; all leaves a linear probe."""
+    lora_rank: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """Freeze the backbone, and train the head and a term of this rank on each block's matrices."""
+    lora_alpha: PositiveFloat = 16.0
+    """Each low-rank term is multiplied by this, divided by the rank."""
+    lora_unfrozen: Annotated[tuple[str, ...], Words] = ()
+    """More layers that LoRA trains whole, such as norm or blocks.*.norm1. New ones are added."""
     dropout: Rate = 0.0
     """Dropout after the position add and every dense layer but qkv."""
     drop_path: Rate = 0.0

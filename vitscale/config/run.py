@@ -87,9 +87,9 @@ class DataConfig(OpenSection):
     task: Task | None = None
     """Whether an image has one class, any number, or values. Unset: what the labels show."""
     train_list: Address | None = None
-    """Take only the images of the training folder that this list or table names."""
+    """Take only the training images that this list or table names."""
     val_list: Address | None = None
-    """Take only the images of the validation folder that this list or table names."""
+    """Take only the validation images that this list or table names."""
     label_column: Column | None = None
     """The table's label column, by title or number from 1, or several: a,b,c. Unset: detected."""
     key_column: Column | None = None
@@ -364,9 +364,13 @@ class EvalConfig(Section):
     every: Interval | None = "5%"
     """How often to evaluate: 1000, 1ep or 5%. null: only at the end."""
     knn: Annotated[int, Field(ge=0, le=1000)] | None = None
-    """Also measure k-NN accuracy, with this k. Unset: 20 for dino, if there are labels."""
+    """Also measure k-NN accuracy, with this k. Unset: 20 with dino or eval.knn_train."""
+    knn_train: Shards = ()
+    """The labelled images that k-NN searches and the probe is fitted to. Unset: data.train."""
+    knn_labels: Address | None = None
+    """A table of labels for eval.knn_train, if that has none of its own."""
     knn_bank: PositiveInt = 100_000
-    """The most training samples that k-NN searches, or that the linear probe is fitted to."""
+    """The most samples that k-NN searches, or that the linear probe is fitted to."""
     linear_probe: bool = False
     """Also score by a logistic regression on the frozen features."""
     block: int | None = None
@@ -378,7 +382,7 @@ class EvalConfig(Section):
     own_classes: Annotated[tuple[str, ...], Words] = ()
     """The sets to score on the logits of their own classes alone. data.val is called val."""
     seen: Annotated[tuple[str, ...], Words] = ()
-    """The sets that are known to hold training images: val, fewshot, or names of eval.sets."""
+    """The sets that are known to hold training images: val, knn, fewshot, or names of eval.sets."""
     prompts: Annotated[tuple[str, ...], BeforeValidator(_as_several), Field(max_length=1000)] = ()
     """Classify zero-shot, with each class's name in these texts, such as "a photo of a {}."."""
     class_names: Shards = ()
@@ -414,7 +418,7 @@ class EvalConfig(Section):
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
-        named = {*by_name(self.set_labels), *self.own_classes, *set(self.seen) - {"fewshot"}}
+        named = {*by_name(self.set_labels), *self.own_classes, *set(self.seen) - {"fewshot", "knn"}}
         named |= {*self.retrieval, *self.class_name_files}
         if named := named - {"val", *by_name(self.sets)}:
             raise ValueError(f"eval.sets has no set that is called {min(named)}.")
@@ -448,8 +452,8 @@ class FewshotConfig(Section):
 
 
 class LogConfig(OpenSection):
-    every: Interval = 50
-    """How often to record the metrics: 50, 1ep or 1%."""
+    every: Interval | None = None
+    """How often to record the metrics: 50, 1ep or 1%. Unset: 50, or 2% of a shorter run."""
     diagnostics: Interval | None = 500
     """How often to record attention logits and norms by block. null: only after a loss spike."""
     profile: StepRange | None = None

@@ -17,13 +17,19 @@ from vitscale.config.layout import Layout
 from vitscale.data.sample import Batch
 from vitscale.engine import internals
 from vitscale.engine.exchange import DTYPES, Exchange
-from vitscale.engine.flat import flatten
+from vitscale.engine.flat import Flat, flatten
 from vitscale.engine.graphs import BlockGraphs
 from vitscale.engine.internals import Fragment
 from vitscale.engine.self_check import SelfCheck
 from vitscale.engine.state import TrainingState, shard_of_frozen
 from vitscale.engine.stepping import Stepper
-from vitscale.engine.untrained import Averages, ObjectiveState, hold_as_buffers, hold_small_frozen
+from vitscale.engine.untrained import (
+    Averages,
+    ObjectiveState,
+    hold_as_buffers,
+    hold_small_frozen,
+    unchanging_parameters,
+)
 from vitscale.engine.world import World
 from vitscale.errors import Fault, UserError
 from vitscale.model.network import Unit, count_hooks
@@ -55,7 +61,8 @@ class Engine:
         exact = module.state_dict() if is_rounded else None
         self._objective_state, self._averages = ObjectiveState(module), Averages(module)
         changing = [*self._objective_state.parameters, *self._averages.follows]
-        frozen = shard_of_frozen({n: p for n, p in named.items() if n not in changing}, world)
+        is_stored_once = module.config.model.lora_rank  # Such a run has written them already.
+        frozen = [] if is_stored_once else shard_of_frozen(unchanging_parameters(module), world)
         del named
 
         hooks = {layer: count_hooks(layer) for layer in module.modules()}
@@ -64,9 +71,10 @@ class Engine:
             refuse_unfit_for_fp8(module, world.device)
         tune(module, tuning)
         hold_as_buffers(module, changing)
-        self.flats = flatten(module, layout)
+        flats = flatten(module, layout)
+        self.flats = [flat for flat in flats if not flat.is_frozen]
         if layout.stage == 3:
-            hold_small_frozen(module, layout)
+            hold_small_frozen(module, flats, layout)
         _prepare_units(module, layout)
         self._initialise_deepspeed(create_optimizer(optim))
 
@@ -77,7 +85,7 @@ class Engine:
         self.optimizer.bounds = module.bounds
         self._averages.bind(trained, self.flats, sharding)
         self.exchange: Exchange | None = None
-        refresh = self._set_up_collectives(masters)
+        refresh = self._set_up_collectives(masters, [f for f in flats if f.is_frozen])
         # Count our hooks, so that the model's shortcuts can tell a user's from them.
         for layer in module.modules():
             vars(layer)["engine_hooks"] = count_hooks(layer) - hooks.get(layer, 0)
@@ -194,7 +202,7 @@ class Engine:
             self.graphs.discard()
         self._engine.destroy()
 
-    def _set_up_collectives(self, masters: list[Tensor]) -> Callable[[], None]:
+    def _set_up_collectives(self, masters: list[Tensor], frozen: list[Flat]) -> Callable[[], None]:
         """Decide whether we or DeepSpeed make the collectives.
 
         Return the function that copies the master weights into the model.
@@ -208,7 +216,7 @@ class Engine:
             internals.reduce_in(engine, DTYPES[layout.wire_type])
             return partial(internals.refresh_compute_weights, engine)
         shards = internals.shards(engine, self.flats)
-        self.exchange = Exchange(self.flats, masters, shards, layout, self.world)
+        self.exchange = Exchange(self.flats, masters, shards, frozen, layout, self.world)
         internals.route_through(self.exchange, engine, self.optimizer.update)
         return self.exchange.gather
 

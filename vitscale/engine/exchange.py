@@ -29,6 +29,7 @@ class Exchange:
         flats: list[Flat],
         masters: list[Tensor],
         shards: list[Tensor],  # They are this rank's parts of the weights, in the flats' types.
+        frozen: list[Flat],  # Only stage 3 has any. They are gathered, and never reduced.
         layout: Layout,
         world: World,
     ) -> None:
@@ -36,6 +37,7 @@ class Exchange:
         self.masters = masters
         self.is_timed = False
         self._flats = flats
+        self._frozen = frozen
         self._shards = shards
         self._master_of: dict[Tensor, Tensor] = {
             flat.parameter: m for flat, m in zip(flats, masters, strict=True)
@@ -50,11 +52,16 @@ class Exchange:
             flat.parameter.grad_dtype = DTYPES[layout.gradient_type] if sums_locally else self._wire
         self._gatherer = None
         if layout.stage == 3:
-            for flat, shard in zip(flats, shards, strict=True):
+            by_flat = dict(zip(flats, shards, strict=True))
+            for flat in frozen:
+                own = flat.parameter.data.chunk(world.ranks)[world.rank]
+                by_flat[flat] = own.to(world.device, copy=True)
+                flat.parameter.data = own.new_empty(0)
+            for flat, shard in by_flat.items():
                 flat.divert = partial(self._send, flat.parameter)
                 flat.place(shard)  # On a single rank, that is all of it.
             if world.ranks > 1:
-                self._gatherer = Gatherer(dict(zip(flats, shards, strict=True)), layout, self._wait)
+                self._gatherer = Gatherer(by_flat, layout, self._wait)
 
     def reduce(self, parameter: Tensor) -> None:
         """Start adding a flat's gradient to its masters' on all ranks, and drop it here."""
@@ -95,7 +102,7 @@ class Exchange:
             self.finish_gathering()
 
     def finish_gathering(self) -> None:
-        for flat in self._flats:
+        for flat in *self._flats, *self._frozen:
             flat.settle()
 
     def seconds_waited(self) -> float | None:

@@ -70,7 +70,8 @@ class Flat:
         ]
 
         originals = [root.get_parameter(name).detach() for name in named]
-        self.parameter = nn.Parameter(self._join(originals, dtype))
+        self.is_frozen = not root.get_parameter(named[0]).requires_grad
+        self.parameter = nn.Parameter(self._join(originals, dtype), not self.is_frozen)
         for member in self.members:
             delattr(member.layer, member.attribute)
         self.unbind()
@@ -161,10 +162,11 @@ def flatten(root: nn.Module, layout: Layout) -> list[Flat]:
     """Replace the trained parameters of `root` with flats, in the order of their first use.
 
     A flat has the kernels of one unit, or in stages 0 to 2 of as many as fill a bucket. The norms,
-    the embeddings and the head belong to `root` itself.
+    the embeddings and the head belong to `root` itself. In stage 3, a unit that trains beside
+    frozen kernels, as under LoRA, gets a flat of those too, since its backward pass needs them.
     """
     units = {name: unit for name, unit in root.named_modules() if isinstance(unit, Unit)}
-    contents = _contents(root, units, layout)
+    contents = [*_contents(root, units, layout), *_frozen_contents(units, layout)]
     flats = []
     users: dict[str, list[Flat]] = defaultdict(list)
     for owners, dtype, names in contents:
@@ -173,10 +175,10 @@ def flatten(root: nn.Module, layout: Layout) -> list[Flat]:
             users[owner].append(flat)
         if layout.weights_move:  # DeepSpeed gathers a module's parameters when it is called.
             # Use the same name in every block, or each would be compiled anew.
-            name = f"flat_{str(dtype).removeprefix('torch.')}"
+            name = f"{'frozen' if flat.is_frozen else 'flat'}_{str(dtype).removeprefix('torch.')}"
             root.get_submodule(owners[0]).register_parameter(name, flat.parameter)
     if not layout.weights_move:  # Nothing calls this list, so DeepSpeed gathers none of it.
-        root.add_module(FLATS, nn.ParameterList(flat.parameter for flat in flats))
+        root.add_module(FLATS, nn.ParameterList(f.parameter for f in flats if not f.is_frozen))
 
     # Bind inside `forward`, not in a hook: a gradient must be whole before stage 3's hooks run.
     if layout.stage != 3:
@@ -247,6 +249,19 @@ def _contents(
             flats.append(([owner], dtype, members))
     for owners, dtype, members in flats:
         yield owners, dtype, [name for name, _ in members]
+
+
+def _frozen_contents(
+    units: dict[str, Unit], layout: Layout
+) -> Iterator[tuple[list[str], torch.dtype, list[str]]]:
+    """Yield the same for the frozen kernels of each unit that trains, once they have their type."""
+    for owner, unit in units.items() if layout.stage == 3 else ():
+        kernels = [(name, p) for name, p in unit.named_parameters(owner) if p.ndim > 1]
+        by_type = defaultdict[torch.dtype, list[str]](list)
+        for name, kernel in (named for named in kernels if not named[1].requires_grad):
+            by_type[torch.bfloat16 if layout.precision == "bf16" else kernel.dtype].append(name)
+        if any(kernel.requires_grad for _, kernel in kernels):
+            yield from (([owner], dtype, names) for dtype, names in by_type.items())
 
 
 def _from_root(

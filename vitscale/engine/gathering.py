@@ -37,8 +37,9 @@ class Gatherer:
         self._wanted: dict[Flat, tuple[list[Flat], list[Flat]]] = {}
         for flat in (flat for flat in shards if not flat.is_of_units):  # They stay gathered.
             self._place([flat], 1, 0)
-        for dtype in dict.fromkeys(shard.dtype for shard in shards.values()):
-            if flats := [f for f in shards if f.is_of_units and shards[f].dtype == dtype]:
+        kinds = {flat: (shard.dtype, flat.is_frozen) for flat, shard in shards.items()}
+        for kind in dict.fromkeys(kinds.values()):
+            if flats := [flat for flat in shards if flat.is_of_units and kinds[flat] == kind]:
                 self._place(flats, *_buffers_and_prefetches(layout, max(f.length for f in flats)))
 
     def fetch(self, flat: Flat, backward: bool = False) -> None:
@@ -54,9 +55,9 @@ class Gatherer:
             wanted.await_weights = partial(self._wait, work)
 
     def forget(self) -> None:
-        """Mark all buffers as stale, because the shards have changed."""
-        for buffer in self._buffers.values():
-            buffer.is_current = False
+        """Mark the trained flats' buffers as stale, because their shards have changed."""
+        for flat, buffer in self._buffers.items():
+            buffer.is_current &= flat.is_frozen
 
     def _place(self, flats: list[Flat], count: int, ahead: int) -> None:
         like, longest = self._shards[flats[0]], max(flat.length for flat in flats)

@@ -1,7 +1,8 @@
 """The fp32 training state, by kind and parameter name, however DeepSpeed has sharded it.
 
 The kinds are `weights`, `ema` and the optimiser's own, such as `exp_avg`. A frozen parameter has
-only the first two, which are the same. Buffers are apart: whole on every rank, and of any type.
+only the first two, which are the same, and in a LoRA run none. Buffers are apart: whole on every
+rank, and of any type.
 """
 
 import math
@@ -20,10 +21,9 @@ from vitscale.engine.untrained import ObjectiveState
 from vitscale.engine.world import World
 
 
-def shard_of_frozen(named: dict[str, nn.Parameter], world: World) -> list[Fragment]:
+def shard_of_frozen(frozen: dict[str, nn.Parameter], world: World) -> list[Fragment]:
     """Return this rank's share of the frozen parameters, of which DeepSpeed keeps no master."""
-    frozen = [(name, p) for name, p in named.items() if not p.requires_grad]
-    share = sorted(frozen, key=lambda named: named[1].numel())[world.rank :: world.ranks]
+    share = sorted(frozen.items(), key=lambda named: named[1].numel())[world.rank :: world.ranks]
     return [Fragment(name, 0, p.numel(), p.detach().clone(), 0) for name, p in share]
 
 
@@ -48,6 +48,7 @@ class TrainingState:
         self.shapes = shapes
         names_trained = {part.name for part in trained}
         self.frozen = [name for name in shapes if name not in names_trained]
+        self._with_masters = names_trained | {part.name for part in averaged}
         self._engine = engine
         self._refresh = refresh
         self._world = world
@@ -133,9 +134,10 @@ class TrainingState:
 
     def assign_writers(self) -> dict[str, int]:
         """Choose a rank to write each parameter: one that holds all of it, or the least loaded."""
+        kept = [name for name in self.shapes if name in self._with_masters or self._holders[name]]
         ranks = {name: next(iter(held)) for name, held in self._holders.items() if len(held) == 1}
         loads = [0] * self._world.ranks
-        for name in sorted(self.shapes, key=lambda name: name not in ranks):
+        for name in sorted(kept, key=lambda name: name not in ranks):
             loads[ranks.setdefault(name, loads.index(min(loads)))] += math.prod(self.shapes[name])
         return ranks
 

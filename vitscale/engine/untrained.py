@@ -25,16 +25,24 @@ from vitscale.optim.sharding import Sharding
 _PERSISTENCE_THRESHOLD = 1e5  # DeepSpeed's default
 
 
+def unchanging_parameters(objective: Objective) -> dict[str, nn.Parameter]:
+    """Return the saved parameters that nothing changes: no gradient, average or `after_step`."""
+    changing = {*ObjectiveState(objective).parameters, *Averages(objective).follows}
+    named = objective.saved_parameters().items()
+    return {name: p for name, p in named if not (p.requires_grad or name in changing)}
+
+
 def hold_as_buffers(objective: Objective, names: list[str]) -> None:
     for name in names:
         layer, attribute = _owner(objective, name)
         layer._buffers[attribute] = layer._parameters.pop(attribute).detach()
 
 
-def hold_small_frozen(objective: Objective, layout: Layout) -> None:
+def hold_small_frozen(objective: Objective, flats: list[Flat], layout: Layout) -> None:
     """Hold small frozen parameters as buffers, or stage 3 gathers them again after every step."""
     most = float(layout.zero.get("stage3_param_persistence_threshold", _PERSISTENCE_THRESHOLD))
-    named = objective.named_parameters()
+    of_flats = {flat.parameter for flat in flats}
+    named = ((name, p) for name, p in objective.named_parameters() if p not in of_flats)
     small = {name: p for name, p in named if not p.requires_grad and p.numel() <= most}
     if layout.precision == "bf16":
         for parameter in small.values():

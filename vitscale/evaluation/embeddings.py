@@ -5,9 +5,9 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby, pairwise
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Self
 
@@ -24,6 +24,7 @@ from vitscale.data.labels.captions import captions_in
 from vitscale.data.labels.classes import MAX_CLASSES
 from vitscale.data.problems import log_remarks, refuse
 from vitscale.data.sample import Batch
+from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.matching import match_sets
 from vitscale.data.sets.vetting import too_many_undecodable, unfit_images
 from vitscale.data.sources.spec import SetSpec
@@ -33,6 +34,7 @@ from vitscale.evaluation.predicting import has_labels, open_whole
 from vitscale.evaluation.prompts import TEXTS_AT_A_TIME
 from vitscale.model import Network, new_network
 from vitscale.model.text import TEXT_PREFIX
+from vitscale.runtime.progress import Progress
 from vitscale.store.atomic import staged
 from vitscale.store.json_files import parse_json, text_checksum
 from vitscale.weights.loading import build_model, build_pair
@@ -70,7 +72,12 @@ def embed(
     config: Config, source: Source, paths: Sequence[str], output: Path, world: "World | None" = None
 ) -> None:
     """Write each image's features to `output`. With a `world`, all ranks call it together."""
-    samples = open_whole(paths, config.data)
+    embed_set(config, source, open_whole(paths, config.data), output, world)
+
+
+def embed_set(
+    config: Config, source: Source, samples: Dataset, output: Path, world: "World | None" = None
+) -> None:
     refuse(samples.problems)
     if is_labelled := has_labels(samples):
         samples, _, _, problems = match_sets(samples, None)
@@ -95,7 +102,7 @@ def embed(
         if world and not world.is_first:
             list(outputs)  # This rank computes its share, but only rank 0 receives any.
             return
-        with staged(output) as draft, draft.open("wb") as file:
+        with staged(output) as draft, draft.open("wb") as file, Progress("image") as progress:
             keys = partial(_keys, samples.key, count)
             _write_start(
                 file, count, width, keys, metadata, samples.targets if is_labelled else None
@@ -110,12 +117,16 @@ def embed(
                 undecodable |= bad
                 refuse(too_many_undecodable(samples, undecodable) if bad else [])
                 file.write(features.numpy().tobytes())
+                if not indices[0]:  # The loader has forked by now, which must precede a bar.
+                    progress.begin(0, count, "Encoding")
+                progress.advance(indices[-1] + 1)
             file.writelines(keys())
             file.flush()
             os.fsync(file.fileno())
     log_remarks([], [samples.undecodable(sample, why) for sample, why in undecodable.items()])
     rest = f", with NaN for {len(undecodable):,} that can't be decoded" if undecodable else ""
-    log.info("Wrote %s x %d features to %s%s.", f"{len(samples):,}", width, output, rest)
+    place = output.name if output.parent.name.endswith(".partial") else output
+    log.info("Wrote %s x %d features to %s%s.", f"{len(samples):,}", width, place, rest)
 
 
 def embed_texts(
@@ -241,15 +252,21 @@ class Embeddings:
             raise UserError(f"Can't {verb} {path}: {error}.") from error
         return cls(path, shape[1], labels.long().clone(), class_names, metadata.get("model"))
 
+    @property
+    def label_names(self) -> list[str]:
+        """The classes' names, or else their numbers."""
+        return self.class_names or list(map(str, range(int(self.labels.max()) + 1)))
+
     def names(self) -> tuple[list[str], list[str]]:
         """Return each row's key, and the folder or shard that it came from."""
         try:
             with safe_open(self.path, "np") as file:
                 keys = json.loads(file.get_tensor("keys").tobytes())
-                runs = parse_json(file.metadata()["files"].encode())
+                places = (file.metadata() or {}).get("files")
+                runs = parse_json(places.encode()) if places else [("", len(keys))]
             if not len(keys) == sum(count for _, count in runs) == len(self.labels):
                 raise ValueError("it hasn't a key for each row")
-            return keys, [name for name, count in runs for _ in range(count)]
+            return list(map(str, keys)), [name for name, count in runs for _ in range(count)]
         except (SafetensorError, ValueError, TypeError, LookupError) as error:
             raise UserError(f"Can't read the names in {self.path}: {error}.") from error
 
@@ -259,3 +276,38 @@ class Embeddings:
             with safe_open(self.path, "pt") as file:
                 features = file.get_slice("features")[start : min(start + rows, len(self.labels))]
             yield features.to(device).float(), self.labels[start : start + rows].to(device)
+
+    def decoded_parts(self, rows: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+        """Do the same, without the rows of images that couldn't be decoded."""
+        for features, labels in self.parts(rows, device):
+            if (kept := features.sum(dim=1).isfinite()).any():
+                yield (features, labels) if kept.all() else (features[kept], labels[kept])
+
+
+def decoded_rows(
+    files: Sequence[Embeddings], rows: int, device: torch.device
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield features with their rows' numbers, which run on from one file to the next."""
+    start = 0
+    for file in files:
+        numbered = replace(file, labels=torch.arange(start, start := start + len(file.labels)))
+        parts = numbered.decoded_parts(rows, device)
+        if not (first := next(parts, None)):
+            raise UserError(f"{file.path} has no finite features.")
+        yield from chain([first], parts)
+
+
+def require_one_model(files: Sequence[Embeddings]) -> None:
+    """Raise unless the files' features can be compared."""
+    for first, second in pairwise(files):
+        if first.width != second.width:
+            raise UserError(
+                f"{first.path} has {first.width} features and {second.path} has {second.width}. "
+                "Embed both with one model."
+            )
+        if first.model and second.model and first.model != second.model:
+            raise UserError(
+                f"{first.path} and {second.path} are of different models, image sizes or "
+                "normalisations, or from different blocks, so their features can't be compared. "
+                "Embed both with one model."
+            )

@@ -25,11 +25,15 @@ def claim_outputs(
     """Refuse an output that is an input of `config` or `given`, or exists without `overwrite`."""
     data, named = config.data, by_name((*config.eval.sets, *config.eval.set_labels))
     sets = [*data.train, *data.val, *config.fewshot.train, *config.fewshot.val, *given]
+    sets += config.eval.knn_train
     sets += [path for paths in named.values() for path in paths]
     tables = data.labels, data.val_labels, data.classes, data.train_list, data.val_list
     model = config.init and config.init.removesuffix(BEST)
     for output in filter(None, outputs):
-        name, inputs = output.name, [*sets, *tables, model, config.ds_config, *config.plugins]
+        name, inputs = (
+            output.name,
+            [*sets, *tables, config.eval.knn_labels, model, config.ds_config, *config.plugins],
+        )
         is_data = has_image_suffix(name) or is_metadata(name) or name == MANIFEST
         is_of_model = name == MANIFEST or any(map(output.match, _MODEL_FILE))
         # A pattern may name a shard without naming its folder.

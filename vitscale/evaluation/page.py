@@ -1,4 +1,4 @@
-"""An evaluation's report as one HTML page, which needs no other file and runs no script."""
+"""A report as one HTML page, which needs no other file and runs no script."""
 
 import base64
 import io
@@ -15,7 +15,7 @@ from vitscale.data.sets.dataset import Dataset
 from vitscale.errors import UserError
 from vitscale.store.atomic import write_text
 
-ROWS_SHOWN = 25
+REPORT, ROWS_SHOWN, THUMBNAIL = "report.html", 25, 160
 
 _START = "<!doctype html>\n<!-- vitscale report, format_version 1 -->"
 _STYLE = """
@@ -40,17 +40,35 @@ def write(
     path: Path, model: str, samples: Dataset, metrics: dict[str, float], parts: Iterable[str]
 ) -> None:
     """Write a page of the metrics, followed by `parts`, which are HTML."""
-    title = escape(f"{model} on {', '.join(map(redact_address, samples.source.paths[:3]))}")
+    scores = table([{"metric": name, "value": value} for name, value in metrics.items()])
+    write_page(path, "Evaluation", samples.source.paths, [scores, *parts], f"{model} on ")
+
+
+def write_page(
+    path: Path, heading: str, data: Sequence[str], parts: Iterable[str], subject: str = ""
+) -> None:
+    title = escape(subject + ", ".join(map(redact_address, data[:3])))
     page = [
         f'{_START}\n<meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>',
-        f"<h1>Evaluation</h1><p>{title}</p>",
-        table([{"metric": name, "value": value} for name, value in metrics.items()]),
+        f"<h1>{heading}</h1><p>{title}</p>",
         *parts,
     ]
     try:
         write_text(path, "\n".join(page).encode(errors="backslashreplace").decode() + "\n")
     except OSError as error:
         raise UserError(f"Can't write the report to {path}: {error.strerror}.") from error
+
+
+def figure(picture: Image.Image | None, lines: Iterable[str], name: str) -> str:
+    """Shrink a picture in place, and return it above these lines and its name."""
+    image = ""
+    if picture:
+        picture.thumbnail((THUMBNAIL, THUMBNAIL))
+        image = f'<img alt="" src="{data_url(picture, "jpeg")}">'
+    caption = "".join(f"{escape(line)}<br>" for line in lines if line)
+    return (
+        f"<figure>{image}<figcaption>{caption}<small>{escape(name)}</small></figcaption></figure>"
+    )
 
 
 def row_of_pictures(title: str, by_caption: Mapping[str, Image.Image]) -> str:

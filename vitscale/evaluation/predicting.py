@@ -312,7 +312,7 @@ def csv_rows(path: Path, titles: list[str]) -> Iterator[Callable[[Sequence[str]]
                 [*map(_as_text, row), *[""] * (len(titles) - len(row))]
             )
     except OSError as error:
-        raise UserError(f"Can't write the predictions to {path}: {error.strerror}.") from error
+        raise UserError(f"Can't write {path}: {error.strerror}.") from error
 
 
 def _as_text(cell: str) -> str:

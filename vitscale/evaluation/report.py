@@ -9,10 +9,18 @@ from PIL import Image
 
 from vitscale.data.io.images import decode
 from vitscale.data.sets.dataset import Dataset
-from vitscale.evaluation.page import ROWS_SHOWN, data_url, long_table, table, table_cell, table_rows
+from vitscale.evaluation.page import (
+    ROWS_SHOWN,
+    data_url,
+    figure,
+    long_table,
+    table,
+    table_cell,
+    table_rows,
+)
 
 _BINS = 15
-_CLASSES_IN_MATRIX, _MISTAKES_SHOWN, _THUMBNAIL, _MAP_SIDE = 20, 48, 160, 1000
+_CLASSES_IN_MATRIX, _MISTAKES_SHOWN, _MAP_SIDE = 20, 48, 1000
 
 
 class Outcomes(NamedTuple):
@@ -126,20 +134,15 @@ def _mistakes(samples: Dataset, names: list[str], outcomes: Outcomes) -> str:
         badness, order = values[:, 0], "With the most confident first. Some may be wrong labels."
     worst = chosen[np.argsort(-badness[chosen], kind="stable")[:_MISTAKES_SHOWN]]
 
-    def figure(sample: int) -> str:
-        (picture := decode(samples.read(sample))).thumbnail((_THUMBNAIL, _THUMBNAIL))
+    def mistake(sample: int) -> str:
         pairs = list(zip(classes[sample], values[sample], strict=True))
         if samples.task == "regression":
             guess = "|".join(f"{value:.4g}" for _, value in pairs)
         else:
             likely = [p for p in pairs if p[1] > 0.5 and samples.task == "multi_label"]
             guess = ", ".join(f"{names[n]} {value:.0%}" for n, value in likely or pairs[:1])
-        label, key = samples.label_text(sample, names), samples.key(sample)
-        return (
-            f'<figure><img alt="" src="{data_url(picture, "jpeg")}"><figcaption>Label: '
-            f"{escape(label)}<br>Guess: {escape(guess)}<br><small>{escape(key)}</small>"
-            "</figcaption></figure>"
-        )
+        lines = f"Label: {samples.label_text(sample, names)}", f"Guess: {guess}"
+        return figure(decode(samples.read(sample)), lines, samples.key(sample))
 
-    figures = "".join(map(figure, worst.tolist()))
+    figures = "".join(map(mistake, worst.tolist()))
     return f"<h2>The worst mistakes</h2><p>{order if figures else 'There are none.'}</p>{figures}"

@@ -23,6 +23,7 @@ from vitscale.engine.world import World, join_world
 from vitscale.errors import UserError
 from vitscale.evaluation.evaluators import open_probes, open_set_evaluators
 from vitscale.evaluation.evaluators.base import Evaluation, Evaluator, Runner, SetEvaluator, WriteUp
+from vitscale.evaluation.evaluators.knn import Neighbours
 from vitscale.evaluation.inference import inference, open_loaders
 from vitscale.evaluation.predicted_boxes import gives_boxes
 from vitscale.objectives import Objective
@@ -112,17 +113,22 @@ def _open_labelled(config: Config, source: Source) -> tuple[Config, Source, Data
 
 def _open_probes(config: Config, world: World) -> list[Evaluator]:
     """Open the probes that the settings ask for, which are fitted to data.train."""
-    if not (config.eval.knn or config.eval.linear_probe or config.fewshot.every):
+    asked, headless = config.eval, config.with_model(num_classes=0)
+    if not (asked.knn or asked.linear_probe or asked.knn_train or config.fewshot.every):
         return []
-    if not config.data.train:
+    if config.data.train:
+        train, val = open_data(config.data)
+        probes = open_probes(headless, train, val)
+        world.on_first(lambda: refuse(vet(train, {"val": val} if val else {}, asked.seen)))
+    elif asked.knn_train and not config.fewshot.every:
+        probe = Neighbours.open(headless, None, open_evaluation_data(config.data))
+        probes = [probe] if probe else []
+    else:
         raise UserError(
             "eval.knn, eval.linear_probe and fewshot.every need a data.train to fit to."
         )
-    train, val = open_data(config.data)
-    probes = open_probes(config.with_model(num_classes=0), train, val)
-    world.on_first(lambda: refuse(vet(train, {"val": val} if val else {}, config.eval.seen)))
-    for probe in probes:
-        world.on_first(partial(probe.check_images, config.eval.seen))
+    for each in probes:
+        world.on_first(partial(each.check_images, config.eval.seen))
     return probes
 
 

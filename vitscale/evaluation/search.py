@@ -42,11 +42,7 @@ def search(
             f"{source.name} has here. Give the model and the flags that `vitscale embed` had."
         )
     queries = embed_here(model.text.to(lone_device()))(model.text.tokenize(sentences))
-    parts = stored.parts(_ROWS_AT_A_TIME, lone_device())
-    decoded = (
-        (f[kept], rows[kept]) for f, rows in parts if (kept := f.sum(dim=1).isfinite()).any()
-    )
-    cosines, rows = nearest(queries, decoded, top)
+    cosines, rows = nearest(queries, stored.decoded_parts(_ROWS_AT_A_TIME, lone_device()), top)
     keys, files = stored.names()
     return [
         [Hit(keys[row], files[row], c) for c, row in zip(*found, strict=True) if c > -torch.inf]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vitscale.data.pipeline.device import lone_device
 from vitscale.errors import UserError
-from vitscale.evaluation.embeddings import Embeddings
+from vitscale.evaluation.embeddings import Embeddings, require_one_model
 from vitscale.evaluation.inference import limit_undecodable
 from vitscale.evaluation.logistic import fit_logistic
 from vitscale.evaluation.neighbours import are_hits, nearest, votes
@@ -50,20 +50,10 @@ def linear_probe(
 def _open(*paths: Path) -> tuple[Embeddings, Embeddings, int]:
     """Open both files, with the second's classes numbered as the first's, and count the classes."""
     train, val = map(Embeddings.open, paths)
-    if train.width != val.width:
-        raise UserError(
-            f"{train.path} has {train.width} features and {val.path} has {val.width}. Embed both "
-            "with one model."
-        )
-    if train.model and val.model and train.model != val.model:
-        raise UserError(
-            f"{train.path} and {val.path} are of different models, image sizes or normalisations, "
-            "or from different blocks, so their features can't be compared. Embed both with one "
-            "model."
-        )
+    require_one_model([train, val])
     if train.class_names != val.class_names:
-        numbers = {name: number for number, name in enumerate(_names(train))}
-        names = _names(val)
+        numbers = {name: number for number, name in enumerate(train.label_names)}
+        names = val.label_names
         if unknown := [names[n] for n in val.labels.unique().tolist() if names[n] not in numbers]:
             raise UserError(
                 f"{val.path} has the class {unknown[0]!r}, which {train.path} lacks. If one has "
@@ -82,14 +72,8 @@ def _count_undecodable(train: Embeddings, val: Embeddings, fraction: float | Non
     return lost
 
 
-def _names(embeddings: Embeddings) -> list[str]:
-    return embeddings.class_names or list(map(str, range(int(embeddings.labels.max()) + 1)))
-
-
 def _decoded(embeddings: Embeddings) -> Iterator[tuple[Tensor, Tensor]]:
-    for features, labels in embeddings.parts(_ROWS_AT_A_TIME, lone_device()):
-        kept = features.sum(dim=1).isfinite()
-        yield (features, labels) if kept.all() else (features[kept], labels[kept])
+    return embeddings.decoded_parts(_ROWS_AT_A_TIME, lone_device())
 
 
 def _scores(hits: list[Tensor], scored: Embeddings, lost: int) -> dict[str, float]:

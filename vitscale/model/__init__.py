@@ -36,6 +36,8 @@ def plain_config(fields: dict[str, Any]) -> ModelConfig:
     config = config.model_copy(update=dict(head.parse(config.plugin_settings, section="model")))
     if config.projection and config.classes:
         raise UserError("A model with a classifier can't have a projection. Set num_classes to 0.")
+    if config.lora_rank:
+        raise UserError("lora_rank is a setting of a run. In a loop of your own, use peft.")
     if config.recompute == "auto":
         raise UserError("recompute: auto needs a run's batch. Choose none, cheap, mlp or full.")
     return config

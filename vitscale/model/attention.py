@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from vitscale.config import ModelConfig
 from vitscale.config.model import Size
 from vitscale.model.fused import project_qkv
+from vitscale.model.lora import LoraLinear
 from vitscale.model.network import is_plain
 from vitscale.model.patterns import KeyCache, Pair, Pattern, offset_bias
 from vitscale.model.positions import offset_grid, offset_rows, resize_offsets, rotate
@@ -73,7 +74,8 @@ class Attention(nn.Module):
         qv_bias = None
         if self.q_bias is not None and self.v_bias is not None:
             qv_bias = torch.cat([self.q_bias, torch.zeros_like(self.q_bias), self.v_bias])
-        if not is_plain(self.qkv, nn.Linear):
+        is_adapted = is_plain(self.qkv, LoraLinear)
+        if not (is_plain(self.qkv, nn.Linear) or (is_adapted and queries)):
             qkv = self.qkv(x)
             q, k, v = (qkv if qv_bias is None else qkv + qv_bias.to(qkv.dtype)).chunk(3, dim=-1)
             return q[:, :queries] if queries else q, k, v
@@ -85,8 +87,8 @@ class Attention(nn.Module):
         )
         if queries:
             q_bias, kv_bias = (None, None) if bias is None else (bias[:width], bias[width:])
-            q = F.linear(x[:, :queries], weight[:width], q_bias)
-            k, v = F.linear(x, weight[width:], kv_bias).chunk(2, dim=-1)
+            q = self._part_of_qkv(x[:, :queries], slice(width), q_bias)
+            k, v = self._part_of_qkv(x, slice(width, None), kv_bias).chunk(2, dim=-1)
         elif fused:
             is_key_bias_idle = not rotates and is_plain(self.k_norm, nn.Identity)
             is_key_bias_idle &= not self.pattern.pads  # The padding has a share in its gradient.
@@ -137,6 +139,11 @@ class Attention(nn.Module):
             bias = F.pad(bias, (front, 0, front, 0))
         allowed = F.pad(self.pattern.allowed(grid, x.device), (front, 0, front, 0), value=True)
         return (logits if bias is None else logits + bias).where(allowed, -torch.inf).softmax(-1)
+
+    def _part_of_qkv(self, x: Tensor, rows: slice, bias: Tensor | None) -> Tensor:
+        if isinstance(self.qkv, LoraLinear):
+            return self.qkv.some_outputs(x, rows, bias)
+        return F.linear(x, self.qkv.weight[rows], bias)
 
     def _fused(
         self,

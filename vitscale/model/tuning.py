@@ -11,6 +11,7 @@ from vitscale.model.block import Block, LayerScale
 from vitscale.model.dropout import Dropout
 from vitscale.model.fp8 import Fp8Linear
 from vitscale.model.heads.base import Head
+from vitscale.model.lora import LoraLinear
 from vitscale.model.mlp import Mlp, QuickGELU, SwiGLU
 from vitscale.model.network import is_plain
 
@@ -18,7 +19,7 @@ _FUSED_ATTENTION = "cudnn", "flash", "efficient"
 # After a failed self-check, these fast paths are turned off in this order.
 _FAST_PATHS = {"fused_kernels": "fused kernels", "compiled": "compilation", "fp8": "FP8 matmuls"}
 _LAYERS = (
-    *(Attention, Mlp, LayerScale, Dropout, QuickGELU, SwiGLU, Fp8Linear),
+    *(Attention, Mlp, LayerScale, Dropout, QuickGELU, SwiGLU, Fp8Linear, LoraLinear),
     *(nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.GELU, nn.Identity),
 )
 

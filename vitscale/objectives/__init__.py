@@ -8,6 +8,7 @@ from vitscale.config import Config
 from vitscale.config.plugins import objective_class
 from vitscale.errors import UserError
 from vitscale.model import Network, new_network
+from vitscale.model.lora import add_lora
 from vitscale.objectives.base import Objective, Scores
 from vitscale.objectives.markers import averaged_modules
 from vitscale.objectives.spec import spec_of
@@ -39,6 +40,8 @@ def create_objective(
     spec.initialise(model)
     if load:
         load(model)
+    if config.model.lora_rank:
+        add_lora(model)
 
     cls = objective_class(config)
     objective = cls.__new__(cls)

@@ -90,7 +90,8 @@ def _state(workload: Workload) -> tuple[int, int, int]:
     whole = workload.bytes_of_weights(trace.averaged) + trace.state_bytes  # No stage shards these.
     if workload.offloads("optimizer"):
         optimizer, gradients = 0, gradients if stage == 1 else 0
-    optimizer += 4 * trace.frozen // layout.ranks  # Checkpoints are written from this fp32 copy.
+    if not workload.model.lora_rank:  # Checkpoints are written from this fp32 copy.
+        optimizer += 4 * trace.frozen // layout.ranks
     return whole + (0 if workload.offloads("param") else weights), gradients, optimizer
 
 
@@ -117,7 +118,7 @@ def _backward_extra(workload: Workload) -> float:
         (samples, _), saved = workload.samples_in(call), saved_by(call, "none", workload)
         if not isinstance(call.unit, Block):  # Its gradients take as much again.
             return 2 * (saved + samples * call.streams[1].per_sample)
-        return saved * (call.level(model) != "none") + passing_through(call) + 4 * call.parameters
+        return saved * (call.level(model) != "none") + passing_through(call) + 4 * call.trained
 
     # Eager autocast keeps every cast weight until the forward pass ends, recomputed or not.
     caches = layout.precision == "bf16 autocast" and not (

@@ -5,6 +5,7 @@ from typing import Literal, get_args
 
 from vitscale.data.sets.dataset import Dataset
 from vitscale.model.block import Block
+from vitscale.model.lora import LoraLinear
 from vitscale.model.mlp import SwiGLU
 from vitscale.objectives.spec import views_of
 from vitscale.planning.hardware import Cluster, Gpu
@@ -128,6 +129,7 @@ _RECOMPUTED = {"none": 0, "cheap": 11, "mlp": 11, "full": 35}
 _ATTENTION, _NORMS_AND_SUMS, _MASKS, _FP8_CASTS, _UNFUSED = 24, 82, 12, 70, 120
 _SAVED_BY_KERNELS, _SAVED_BY_FUSED_NORMS = 22, 17  # The norms are fused where nothing is dropped.
 _ROPE = 20
+_LORA = 128  # Each term reads its layer's input and output again, in both passes.
 _FOLDING = 8  # for each number that a pattern copies to or from its attention kernel
 _GELU, _SWIGLU = 12, 20  # for each hidden number
 _FP8_CASTS_BY_TORCH = 60  # these come on top, without the fused kernels
@@ -161,8 +163,9 @@ def roofline_seconds(workload: Workload, gpu: Gpu) -> float:
 def _repeated_flops(workload: Workload, call: Call) -> float:
     """Return the FLOPs that a block spends on recomputation and on drop path's padding."""
     forward, (samples, kept) = 2 * call.shapes[1][0] * call.kernels, workload.samples_in(call)
+    passes = 2 if workload.model.lora_rank else 3  # A frozen matrix gets no gradient.
     repeated = _REPEATED[call.level(workload.model)] / 12 * call.trains
-    return forward * (kept * repeated + 3 * (kept - samples * call.keep))
+    return forward * (kept * repeated + passes * (kept - samples * call.keep))
 
 
 def _block_bytes(workload: Workload, call: Call) -> float:
@@ -178,6 +181,7 @@ def _block_bytes(workload: Workload, call: Call) -> float:
         copied = call.trace_at("none").attended / (tokens * width)  # Plain attention has 4.
         per_number += _FOLDING * copied + _ATTENTION * (copied / 4 - 1)
     per_number += _MASKS * has_masks + _RECOMPUTED[call.level(workload.model)]
+    per_number += _LORA * isinstance(getattr(call.unit.attn, "qkv", None), LoraLinear)
     per_number += _FP8_CASTS * layout.fp8 + _UNFUSED * (not layout.compiles)
     if layout.fused_kernels:
         is_whole = call.keep == 1 and call.level(workload.model) == "none"
@@ -222,12 +226,14 @@ def exchanged_bytes(workload: Workload) -> int:
     gradients = workload.trace.trained * workload.wire_bytes
     weights = workload.bytes_of_weights(workload.trace.trained)
     all_weights = workload.bytes_of_weights(workload.trace.parameters)
+    of_training_blocks = all_weights if workload.model.lora_rank else weights
     reduced = gradients * (1 if layout.scatters else 2)  # an all-reduce is two rounds
     by_stage = (
         reduced,
         reduced + weights,
         reduced * layout.accumulation + weights,
-        (gradients + weights * (1 + workload.repeats_forward) + all_weights) * layout.accumulation,
+        layout.accumulation
+        * (gradients + of_training_blocks * (1 + workload.repeats_forward) + all_weights),
     )
     embeddings = workload.spec.repeats_forward * workload.config.train.batch_size
     embeddings *= 2 * 4 * workload.model.embedding_size  # Each rank gathers both towers' in fp32.

@@ -86,7 +86,7 @@ class Call:
     trains: bool
     shapes: tuple[torch.Size, torch.Size]  # of one sample's input and output
     streams: tuple[Stream, Stream]
-    parameters: int
+    trained: int  # its parameters that have a gradient
     kernels: int  # the weights of its matmuls
     hidden: int  # the widest input of its Linear layers
     rotates: bool  # whether RoPE rotates its queries and keys
@@ -261,7 +261,7 @@ class _Tracer:
                 trains=trains,
                 shapes=(x.shape[1:], like.shape[1:]),
                 streams=(first, second),
-                parameters=sum(shape.numel() for shape in shapes),
+                trained=sum(p.numel() for p in unit.parameters() if p.requires_grad),
                 kernels=sum(shape.numel() for shape in shapes if len(shape) > 1),
                 hidden=max((shape[1] for shape in shapes if len(shape) == 2), default=0),
                 rotates=rope is not None,

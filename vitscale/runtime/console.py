@@ -61,6 +61,7 @@ def progress_bar() -> progress.Progress:
         progress.TimeRemainingColumn(),
         console=console,
         transient=True,
+        speed_estimate_period=600,  # It must hold several steps, or there is no time left to show.
         disable=placement().rank != 0 or not console.is_terminal,
     )
 

@@ -98,6 +98,9 @@ ADDED_AFTER: dict[str, Content] = {
         "model.palette": None,
         "model.start_token": False,
         "model.pixel_head": False,
+        "model.lora_rank": None,
+        "model.lora_alpha": 16.0,
+        "model.lora_unfrozen": [],
         "text.depth": 0,
         "text.width": 512,
         "text.heads": 8,
@@ -125,6 +128,8 @@ ADDED_AFTER: dict[str, Content] = {
         "train.self_check": True,
         "train.max_spike": "5%",
         "eval.seen": [],
+        "eval.knn_train": [],
+        "eval.knn_labels": None,
         "eval.block": None,
         "eval.prompts": [],
         "eval.class_names": [],
@@ -152,11 +157,12 @@ REPLACED_PRESETS: dict[int, dict[str, list[Any]]] = {
         "finetune.final_norm": ["keep"],
         "finetune.normalisation": [None],
         "objective.loss": ["cross_entropy"],
+        "log.every": [50],
         "optim.clip": [1.0],
         "optim.ema_warmup": [False],
         "optim.final_lr": [0.0],
     },
-    2: {"optim.ema_warmup": [False]},
+    2: {"log.every": [50], "optim.ema_warmup": [False]},
 }
 
 # a84cd1c stored these whichever objective and optimiser were chosen: (default, who uses it).

@@ -260,6 +260,7 @@ class Saver:
         spec: RunSpec,
         state: TrainingState,
         start: Start,
+        shared: dict[str, Stored],  # These tensors are written already, for all checkpoints.
         world: World,
         lock: RunLock,
     ) -> None:
@@ -299,6 +300,7 @@ class Saver:
             warmup=spec.schedule.warmup,
             shapes=state.shapes,
             frozen=state.frozen,
+            tensors=shared,
             changes=[*(earlier.changes if earlier else ()), *start.changes],
             files=spec.files if world.is_first else {},
         )
@@ -348,7 +350,9 @@ class Saver:
         self._note(step, evaluation)
         # The name is unique to this attempt, in case a run that was taken for dead still writes.
         path = self._folder / f".step-{step}.{self._attempt}{_UNWANTED}"
-        draft = Checkpoint(path, self.header.model_copy(update={"tensors": {}}))
+        draft = Checkpoint(
+            path, self.header.model_copy(update={"tensors": dict(self.header.tensors)})
+        )
         self._in_flight = draft, self._thread.submit(self._write, draft, tensors)
         self._blocked_seconds = time.monotonic() - self.last_began
 

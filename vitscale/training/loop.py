@@ -27,9 +27,9 @@ from vitscale.training.metrics import checked_metric_name
 from vitscale.training.setup import Run, open_run
 from vitscale.training.validation import require_best_by, validate
 from vitscale.weights.card import ModelCard
-from vitscale.weights.checkpoint import Checkpoint
-from vitscale.weights.sources import checkpoint_source, in_own_units, model_part
-from vitscale.weights.tensor_files import not_finite, read_weights, write_model
+from vitscale.weights.checkpoint import Checkpoint, checkpoint_path
+from vitscale.weights.sources import Tensors, checkpoint_source, in_own_units, model_part
+from vitscale.weights.tensor_files import not_finite, read_terms, read_weights, write_model
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def train(run: Run) -> int:
         if evaluation and not run.start.changes:  # Under other settings, it isn't the checkpoint's.
             saver.add_evaluation(step, evaluation)
 
-    batches = iter(run.loader)
+    batches, run.records.progress.activity = iter(run.loader), "taking the first step"
     while step < run.last_step and not (consensus.stopping or saver.is_out_of_patience):
         done, step = step, step + 1  # Steps count from 1, and `done` of them come before this one.
         lr, phase = schedule.lr(done), schedule.phase(done)
@@ -84,7 +84,7 @@ def train(run: Run) -> int:
         follows_a_spike, monitor.wants_diagnosis = monitor.wants_diagnosis, False
         diagnoses = follows_a_spike or schedule.recurs_at(config.log.diagnostics, step)
         images = DiagnosticImages() if diagnoses else None
-        reports = diagnoses or schedule.is_due(config.log.every, step) or step == phase.steps.stop
+        reports = diagnoses or schedule.is_due(run.meter.every, step) or step == phase.steps.stop
         with run.profiler.watching(step), run.meter.split.step(is_reported=reports):
             results, completions = _accumulate_gradients(run, done, batches, images)
             # The ranks vote on whether to stop or save, so that all act after the same step. The
@@ -123,6 +123,7 @@ def train(run: Run) -> int:
 
 def _save(run: Run, step: int, evaluation: dict[str, float], is_last: bool) -> None:
     run.meter.report(only_skipped=True)
+    run.records.progress.activity = "saving"
     run.records.flush()
     if not run.consensus.stopping:  # A pre-empted job has no time for this check.
         run.data_watch.check(is_last)
@@ -242,13 +243,17 @@ def _save_final_models(run: Run) -> None:
     state, header = run.engine.state, run.saver.header
     run.monitor.check_end(header.step)
     best = run.world.on_first(run.saver.best) if run.saver.is_out_of_patience else None
+    last = None
+    if header.card.lora:  # Only the checkpoints have the frozen weights in fp32.
+        path = checkpoint_path(run.folder.checkpoints, header.step)
+        last = run.world.on_first(partial(Checkpoint.open, path))
     has_average = (best.header if best else header).settings.get("optim.ema")
     # `model` is last, so that it marks a finished run.
     for kind, folder in ("ema", run.folder.ema_model), ("weights", run.folder.model):
         if kind == "ema" and not (has_average and kind in (best or state).kinds):
             continue
-        if best:
-            run.world.on_first(partial(_write_from, best, kind, folder))
+        if stored := best or last:
+            run.world.on_first(partial(_write_from, stored, kind, folder))
             continue
         names = (name for name in state.shapes if name.startswith(f"{header.result}."))
         weights = model_part(state.collect(kind, dict.fromkeys(names, 0)), header.result)
@@ -258,17 +263,19 @@ def _save_final_models(run: Run) -> None:
 
 
 def _write_from(checkpoint: Checkpoint, kind: str, folder: Path) -> None:
-    weights = checkpoint_source(checkpoint, ema=kind == "ema").read()
-    _write_once(folder, weights, checkpoint.header.card_of(kind))
+    source = checkpoint_source(checkpoint, ema=kind == "ema")
+    _write_once(folder, source.read(), checkpoint.header.card_of(kind), source.read_terms())
 
 
-def _write_once(folder: Path, weights: dict[str, Tensor], card: ModelCard) -> None:
+def _write_once(
+    folder: Path, weights: Tensors, card: ModelCard, terms: Tensors | None = None
+) -> None:
     """Write a model folder. One that has these weights already stays, with any edited card."""
     if found := not_finite(weights):
         raise Diverged(f"at its end, {min(found)} is not finite")
     if folder.exists():
         try:
-            stored = read_weights(folder)
+            stored, _ = read_weights(folder), read_terms(folder)
             if stored.keys() == weights.keys() and all(stored[n].equal(weights[n]) for n in stored):
                 return
             reason = "superseded"
@@ -276,4 +283,4 @@ def _write_once(folder: Path, weights: dict[str, Tensor], card: ModelCard) -> No
             reason = "damaged"
         log.warning("%s is %s. It is set aside, and written again.", folder, reason)
         set_aside(reason, [folder])
-    write_model(folder, weights, card)
+    write_model(folder, weights, card, terms=terms)

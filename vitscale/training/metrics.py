@@ -1,6 +1,5 @@
 """Measuring training steps, and recording the metrics."""
 
-import logging
 import math
 import re
 import time
@@ -20,7 +19,7 @@ from vitscale.engine.world import World
 from vitscale.errors import UserError
 from vitscale.evaluation.evaluators import BUILT_IN_METRICS
 from vitscale.planning.trace import run_flops
-from vitscale.runtime.console import progress_bar
+from vitscale.runtime.progress import Progress
 from vitscale.store.json_files import as_json
 from vitscale.store.metrics_file import named_sets, rewind
 from vitscale.store.run_folder import RunFolder
@@ -32,8 +31,6 @@ from vitscale.training.sinks.base import GuardedSink
 from vitscale.training.sinks.tracker import forget_what_was_sent
 from vitscale.training.spec import RunSpec
 from vitscale.training.time_split import TimeSplit
-
-log = logging.getLogger(__name__)
 
 _SHOWN = {
     "loss": "loss {:.4f}",
@@ -72,6 +69,7 @@ _SHOWN = {
     "val_undecodable": "of which {:,} can't be decoded",
 }
 _SHOWN_ON_BAR = ("loss", "images_per_s")
+_USUAL_INTERVAL = _LEAST_POINTS = 50
 _GRID_IMAGES, _GRID_COLUMNS = 32, 8
 _RESERVED = re.compile(
     r"step|loss|lr|grad_norm|skipped|images_per_s|mfu|data_wait|peak_memory_gib|replaced_samples"
@@ -96,12 +94,13 @@ def checked_metric_name(name: str) -> str:
 class Records:
     """Writes the metrics to metrics.jsonl, the sinks and the screen, on the rank that `writes`."""
 
-    def __init__(self, folder: RunFolder, spec: RunSpec, start: Start, writes: bool) -> None:
-        self._total = total = spec.schedule.total
+    def __init__(
+        self, folder: RunFolder, spec: RunSpec, start: Start, progress: Progress, writes: bool
+    ) -> None:
+        self.progress = progress
         self._writes = writes
         self._open = ExitStack()
-        self._bar = self._open.enter_context(progress_bar())
-        self._task = self._bar.add_task("Training", completed=start.step, total=total)
+        progress.begin(start.step, spec.schedule.total, "Training")
         if writes:
             rewind(folder.metrics, start.step, keep_evaluation=not start.may_owe_evaluation)
             if start.changes:
@@ -121,20 +120,17 @@ class Records:
     def __exit__(self, *_: object) -> None:
         self._open.close()
 
-    def advance(self, step: int) -> None:
-        self._bar.update(self._task, completed=step)
-
-    def write(self, step: int, metrics: dict[str, float]) -> None:
+    def write(self, step: int, metrics: dict[str, float], is_shown: bool = True) -> None:
         if not self._writes:
             return
         self._lines.write(as_json({"step": step, **metrics}) + "\n")
         for sink in self._sinks:
             sink.send("scalars", step, {name: float(value) for name, value in metrics.items()})
 
-        if "loss" in metrics and not self._bar.disable:
-            self._bar.update(self._task, description=_text(metrics, _SHOWN_ON_BAR))
-        else:
-            log.info("step %d/%d  %s", step, self._total, _text(metrics, tuple(_SHOWN)))
+        if "loss" in metrics and self.progress.has_bar:
+            self.progress.describe(_text(metrics, _SHOWN_ON_BAR))
+        elif is_shown:
+            self.progress.say(step, _text(metrics, tuple(_SHOWN)), with_time_left="loss" in metrics)
 
     def flush(self) -> None:
         """Flush the sinks before a checkpoint, since a resumed run won't write its steps again."""
@@ -191,15 +187,22 @@ class Meter:
         self._flops = {phase.steps: run_flops(phase.config) for phase in spec.schedule.phases}
         self._monitor = monitor
         self._since = time.perf_counter()
+        # A short run's curve needs close points. A GPU keeps them until the host reads a loss
+        # anyway, and on a CPU nothing has to be waited for.
+        every, short = spec.config.log.every, max(1, spec.schedule.total // _LEAST_POINTS)
+        self._point_every = every or min(short, _USUAL_INTERVAL)
+        self.every = every or (
+            _USUAL_INTERVAL if world.device.type == "cuda" else self._point_every
+        )
 
     def add(self, step: int, lr: float, results: dict[str, Tensor]) -> None:
         self._steps.append((step, lr))
         self._names = list(results)
         self._results.append(torch.stack(list(results.values())))
-        self._records.advance(step)
+        self._records.progress.advance(step)
 
     def report(self, only_skipped: bool = False, diagnosis: Mapping[str, float] = {}) -> None:
-        """Record the latest step, and any skip or spike since the last time. All ranks call it."""
+        """Record the latest step, and any earlier point, skip or spike. All ranks call it."""
         if not self._steps:
             return
         results = torch.stack(self._results)
@@ -222,6 +225,8 @@ class Meter:
             is_spike = self._monitor.note_loss(step, of_step["loss"])
             if is_spike or (is_latest and not only_skipped):
                 self._records.write(step, metrics | (replaced if is_latest else {}))
+            elif self._schedule.recurs_at(self._point_every, step):
+                self._records.write(step, metrics, is_shown=is_latest)
             self._monitor.note_step(step, of_step)
 
     @contextmanager

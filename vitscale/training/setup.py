@@ -25,11 +25,13 @@ from vitscale.engine.world import World, device_type, join_world
 from vitscale.errors import UserError, explaining_failures
 from vitscale.evaluation.inference import open_loaders
 from vitscale.model import Network
+from vitscale.model.lora import TERMS
 from vitscale.objectives import Objective, create_objective
 from vitscale.objectives.spec import spec_of, views_of
 from vitscale.planning.trace import run_flops
 from vitscale.runtime.launcher import in_a_batch_job, no_usable_gpu, placement, refuse_idle_tasks
 from vitscale.runtime.processes import command_began, listening, one_command
+from vitscale.runtime.progress import Progress
 from vitscale.store.atomic import remove_abandoned_drafts
 from vitscale.store.json_files import text_checksum
 from vitscale.store.run_folder import RunFolder, RunInfo
@@ -48,6 +50,7 @@ from vitscale.training.devices import explaining_memory, fit_to_devices, log_sum
 from vitscale.training.health import Monitor, ending_if_diverged
 from vitscale.training.initial_weights import objective_from_init
 from vitscale.training.lock import RunLock
+from vitscale.training.lora_setup import store_frozen
 from vitscale.training.metrics import Meter, Records
 from vitscale.training.palette import palette_of
 from vitscale.training.profiling import Profiler
@@ -94,7 +97,8 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
     _refuse_idle_allocation()
     # A resumed run reuses its cached copies of pipes, since the checkpoint was made from those.
     shares_copies = run_checkpoints(config.output) and not config.checkpoint.allow_changes
-    with one_command(0 if shares_copies else command_began()):
+    reading = Progress("step", "Still reading the data.")
+    with one_command(0 if shares_copies else command_began()), reading:
         spec = make_spec(config, placement().ranks, on_gpu=device_type() == "cuda")
     config = spec.config
 
@@ -103,6 +107,7 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
         if config.train.deterministic:
             enter(_deterministic_kernels())
         enter(explaining_failures())
+        progress = enter(Progress("step", "Still preparing the run."))
         enter(listening(owns_process))
         patience = to_seconds(config.train.stall_timeout) or 0
         watchdog = enter(
@@ -132,11 +137,12 @@ def open_run(config: Config, owns_process: bool = True) -> Iterator[Run]:
         inputs = {samples: v for each in spec.evaluators for samples, v in each.inputs.items()}
         val_loaders = open_loaders(inputs, config, world, stack, layout.micro_batch_size)
         objective = _create_objective(spec, start, world)
+        shared = world.on_first(lambda: store_frozen(folder, objective, start.checkpoint))
         engine = enter(closing(Engine(objective, config.optim, layout, world)))
         resume(start, folder, spec, engine.state, world)
         world.on_first(lambda: _record_settings(folder, spec, start, start.step < last_step))
-        records = enter(Records(folder, spec, start, world.is_first))
-        saver = enter(Saver(folder, spec, engine.state, start, world, lock))
+        records = enter(Records(folder, spec, start, progress, world.is_first))
+        saver = enter(Saver(folder, spec, engine.state, start, shared, world, lock))
         consensus = Consensus(world, folder.stop_file, saver, to_seconds(config.checkpoint.every))
         bad_images = BadImages(folder.undecodable, spec, world, start.step)
         monitor = Monitor.of(spec, objective, start.health, start.changes)
@@ -266,7 +272,7 @@ def _create_objective(spec: RunSpec, start: Start, world: World) -> Objective:
         load_untrained(start.checkpoint, objective)
     if config.text_tower:
         objective.model.text.tokenizer = spec.tokenizer
-    shapes = {name: p.shape for name, p in objective.model.named_parameters()}
+    shapes = {n: p.shape for n, p in objective.model.named_parameters() if not n.endswith(TERMS)}
     if shapes != shapes_of(config.model, config.text_tower):
         log.warning(
             "The objective has changed the model's layers, so load_model will refuse the run's "

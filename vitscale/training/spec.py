@@ -26,12 +26,13 @@ from vitscale.optim.base import create_optimizer
 from vitscale.training.best_by import settle_best_by
 from vitscale.training.classes import matched_if_possible, settle_classes
 from vitscale.training.initial_weights import open_initial_weights, with_head
+from vitscale.training.lora_setup import describe_lora, settle_lora
 from vitscale.training.plugin_code import code_fingerprints
 from vitscale.training.schedule import Schedule
 from vitscale.training.text_setup import settle_text
 from vitscale.training.zero_shot_head import check_zero_shot_head
 from vitscale.weights.best import Yardstick
-from vitscale.weights.card import ModelCard, ScoredOn, describe_model
+from vitscale.weights.card import Lora, ModelCard, ScoredOn, describe_model
 from vitscale.weights.checkpoint import PRECISION, Header, starting_checkpoint
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ class RunSpec:
     best_by: str = ""
     may_lack_best_by: bool = False
     tokenizer: Tokenizer | None = None
+    lora: Lora | None = None
     fit: Fit | None = None  # It is set once the devices are known.
 
     @property
@@ -91,9 +93,8 @@ class RunSpec:
         card = describe_model(self.config, self.class_names, self.earlier)
         teachers = spec_of(self.config).taught_by
         new = [origin for origin in teachers if origin not in card.origins]
-        return card.model_copy(
-            update={"taught_by": [*card.taught_by, *new], "tokenizer": self.tokenizer}
-        )
+        own = {"tokenizer": self.tokenizer, "lora": self.lora}
+        return card.model_copy(update={"taught_by": [*card.taught_by, *new], **own})
 
     def check_data(self) -> None:
         """Refuse images or a teacher that would make the result wrong. One rank calls it."""
@@ -141,13 +142,14 @@ def make_spec(
         spec_of(config.with_model(image_size=size))  # It raises if the objective can't take it.
 
     train, val = sets or open_data(config.data, needs.fields, config.is_zero_shot("val"))
+    source, begun_card = None, checkpoint.header.card if checkpoint else None
     if config.init and not origin:
         hints = config.model.model_dump()
         source = open_initial_weights(config.init, config.init_ema, config.output, hints)
         source.require_finished("--init")
         origin = source.card
-    earlier = checkpoint.header.card if checkpoint else origin
-    config, tokenizer = settle_text(config, origin, checkpoint.header.card if checkpoint else None)
+    earlier = begun_card or origin
+    config, tokenizer = settle_text(config, origin, begun_card)
     train, val = (
         with_tokenizer(train, config, tokenizer),
         val and with_tokenizer(val, config, tokenizer),
@@ -163,6 +165,7 @@ def make_spec(
     quotas_of(train, config.data)
     if origin and config.init and config.model.classes:
         config, class_names = with_head(config, origin, class_names)
+    config = settle_lora(config, origin, begun_card)
     if config.finetune.head == "zero_shot" and not checkpoint:
         check_zero_shot_head(config, origin, train)
     if checkpoint and not class_names:
@@ -189,7 +192,8 @@ def make_spec(
     evaluators = [*open_set_evaluators(config, scored), *probes]
     spec = RunSpec(config, train, val, class_names, evaluators, schedule, layout, earlier)
     best_by, may_lack_it = settle_best_by(config, evaluators, spec.scored_on == "test")
-    return replace(spec, best_by=best_by, may_lack_best_by=may_lack_it, tokenizer=tokenizer)
+    spec = replace(spec, tokenizer=tokenizer, lora=describe_lora(config, source, begun_card))
+    return replace(spec, best_by=best_by, may_lack_best_by=may_lack_it)
 
 
 def _names_as_begun(header: Header, config: Config, train: Dataset) -> list[str] | None:

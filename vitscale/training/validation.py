@@ -26,6 +26,7 @@ def validate(run: Run, step: int) -> dict[str, float]:
     if not due or run.consensus.stopping:
         return {}
     run.meter.report(only_skipped=True)  # This keeps the lines in the order of their steps.
+    run.records.progress.activity = "evaluating"
     of_sets = [each for each in due if isinstance(each, SetEvaluator)]
     run.engine.train(False)
     try:
@@ -39,6 +40,7 @@ def validate(run: Run, step: int) -> dict[str, float]:
         for evaluator in of_sets:
             run.bad_images.report_validation(step, evaluator)
         run.records.write(step, metrics)
+    run.records.progress.activity = ""
     return metrics
 
 

@@ -10,6 +10,7 @@ from vitscale.weights.card import ModelCard
 from vitscale.weights.checkpoint import Header
 
 FEW_SHOT = "the few-shot probe"  # The key of the probe's data among the fingerprints.
+BANK = "eval.knn_train"  # It is the key of that set's.
 _USUAL_METRICS = "top1", "map", "mean_error", "mean_recall"
 
 
@@ -35,6 +36,7 @@ class Yardstick(NamedTuple):
             protocol.append(settings.get("eval.block"))
         elif name in ("knn_top1", "linear_top1"):
             protocol = [settings.get(f"eval.{n}") for n in ("knn", "knn_bank", "block")]
+            protocol.append(fingerprints.get(BANK))
         elif is_loss(name):
             protocol += [settings.get(f"objective.{n}") for n in ("name", "loss")]
         if settings.get("text.depth") and set_name not in settings.get("eval.retrieval", ()):

@@ -16,6 +16,9 @@ from vitscale.store.json_files import EDITED_ON_PURPOSE, StoredFile
 
 # A loaded model runs on any device, and all of it can be trained, however it was trained before.
 _PLAIN_LAYOUT = {"attention": "auto", "recompute": "none", "recompute_blocks": None, "freeze": None}
+_PLAIN_LAYOUT |= {
+    name: field.default for name, field in ModelConfig.model_fields.items() if "lora" in name
+}
 
 
 NORMALISATIONS = {
@@ -71,6 +74,20 @@ class Origin(BaseModel):
     licence_files: dict[str, str] = {}  # their text, by name
 
 
+class Lora(BaseModel):
+    """A LoRA run's adapter, and the weights that it adapts."""
+
+    rank: int
+    alpha: float
+    unfrozen: tuple[str, ...]
+    new_layers: list[str] = []  # These are unfrozen because the base lacks them.
+    base: str | None = None  # a Hugging Face id, or the last part of a path
+    base_library: str | None = None
+    base_model: ModelConfig | None = None
+    checksum: str | None = None  # of the terms, in a model folder
+    mark: dict[str, list[float]] = {}  # the first merged values of a matrix, in an export
+
+
 class ModelCard(StoredFile):
     """A model's architecture, preprocessing, class names and history."""
 
@@ -83,6 +100,7 @@ class ModelCard(StoredFile):
     preprocessing: Preprocessing
     class_names: list[str] | None
     training: Training | None = None
+    lora: Lora | None = None
     origin: Origin | None = None
     taught_by: list[Origin] = []  # The teachers' origins, whose licences may cover the model.
     is_normalisation_known: bool = True  # if not, the preprocessing's mean and std are a guess

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 BUFFER = "buffer"
 HEADER = "checkpoint.json"
+SHARED = "../frozen.safetensors"  # All checkpoints of a LoRA run have their frozen weights here.
 PRECISION = "precision"  # a key of `Header.inputs`
 _NAME = r"step-\d+"
 
@@ -176,6 +177,11 @@ class Checkpoint:
     @cached_property
     def kinds(self) -> set[str]:
         return {key.partition("/")[0] for key in self.header.tensors} - {BUFFER}
+
+    @cached_property
+    def shared(self) -> dict[str, Stored]:
+        """The tensors that the run's checkpoints have in common, by key."""
+        return {key: at for key, at in self.header.tensors.items() if at.file == SHARED}
 
     @cached_property
     def open_parts(self) -> dict[str, Any]:

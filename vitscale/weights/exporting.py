@@ -17,7 +17,6 @@ from vitscale.weights.card import Change, ModelCard, Origin, Training, describe_
 from vitscale.weights.checkpoint import PRECISION
 from vitscale.weights.formats import Converted, WeightFormat
 from vitscale.weights.licences import files_of, licence_of
-from vitscale.weights.loading import build_model
 from vitscale.weights.sources import Source, public_name, shapes_of
 from vitscale.weights.tensor_files import write_tensor_file
 
@@ -43,7 +42,9 @@ def export(
     source.require_finished()
     folder = new_folder(folder, overwrite, [source.name.partition("#")[0]])
     target = find("format", library)()
-    if type(target).convert is WeightFormat.convert:
+    if all(
+        getattr(type(target), n) is vars(WeightFormat)[n] for n in ("convert", "convert_source")
+    ):
         raise UserError(f"The format {library} can only be read.")
     card = _exported_card(source, config, target, headless)
     if card.model.head and not target.holds_any_head:
@@ -67,8 +68,7 @@ def export(
             "compute other outputs from these weights. Use vitscale.load_model, or fine-tune the "
             "model with global attention first."
         )
-    model = build_model(source, card.model, card.text)
-    converted = target.convert(model, card)
+    converted = target.convert_source(source, card)
     if source.card.text and not (card.text or headless):
         converted.remarks.append(f"{library} has no text tower, so this is the image tower alone.")
     for remark in converted.remarks:
@@ -77,7 +77,10 @@ def export(
         log.warning("%s: %s", origin.name, _ADD_THE_LICENCE)
     try:
         with staged_folder(folder, overwrite) as draft:
-            write_tensor_file(draft / "model.safetensors", converted.tensors)
+            if converted.tensors:
+                write_tensor_file(draft / converted.tensor_file, converted.tensors)
+            if converted.write_more:
+                converted.write_more(draft)
             for name, content in converted.configs.items():
                 (draft / name).write_text(json.dumps(content, indent=2) + "\n")
             if card.tokenizer:
@@ -151,7 +154,7 @@ def _write_readme(
         f"# {_escape(title)}",
         f"A {kind} of {parameters:,} parameters: {model.shape}, {model.pixels}, "
         f"{head}. Exported by vitscale {__version__}.",
-        *converted.remarks,
+        *map(_escape_markup, converted.remarks),
         f"## Use\n\n```python\n{usage}```" if usage else "## Use",
         f"Images are resized ({data.interpolation}, {data.resize}), cut to their central "
         f"{data.center_crop:.1%}, and normalised with mean {data.mean} and std {data.std}.",
@@ -252,6 +255,11 @@ def _describe_change(change: Change) -> str:
     is_public = name.partition(".")[0] in _PUBLIC_SECTIONS or name in _PUBLIC_SETTINGS
     before = _escape(str(change.before)) if is_public else "another"
     return f"Until step {change.step:,}, {_escape(name)} was {before}."
+
+
+def _escape_markup(sentence: str) -> str:
+    """Keep a name in one of our own sentences from being read as HTML or a link."""
+    return re.sub(r"[<\[]", lambda character: f"&#{ord(character[0])};", sentence)
 
 
 def _escape(text: str) -> str:

@@ -1,6 +1,6 @@
 """The plug-in interface for other libraries' weight formats, and the helpers that they share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from vitscale.config.plugins import Plugin
 from vitscale.errors import UserError
 from vitscale.model import Network
 from vitscale.weights.card import ModelCard, Origin, Preprocessing
+from vitscale.weights.loading import build_model
 from vitscale.weights.sources import Source, Tensors, public_name
 
 _ACTIVATIONS = {"multi_label_classification": "sigmoid", "regression": "none"}
@@ -18,9 +19,11 @@ _ACTIVATIONS = {"multi_label_classification": "sigmoid", "regression": "none"}
 class Converted(NamedTuple):
     """A model's files in another library's format."""
 
-    tensors: Tensors  # The content of model.safetensors.
+    tensors: Tensors  # The content of `tensor_file`, which isn't written if there are none.
     configs: dict[str, dict[str, Any]]  # The JSON files, by name.
     remarks: list[str]  # Sentences on what had to change.
+    tensor_file: str = "model.safetensors"
+    write_more: Callable[[Path], object] | None = None  # It adds other files to the folder.
 
 
 class WeightFormat(Plugin):
@@ -40,6 +43,10 @@ class WeightFormat(Plugin):
     def convert(self, model: Network, card: ModelCard) -> Converted:
         """Return the files that hold the model in this format."""
         raise NotImplementedError
+
+    def convert_source(self, source: Source, card: ModelCard) -> Converted:
+        """Do the same from the source, for a format that needs more than the model."""
+        return self.convert(build_model(source, card.model, card.text), card)
 
     def holds_pre_logits(self, model: ModelConfig) -> bool:
         """Return whether this format can hold the model's pre-logits layer."""

@@ -74,6 +74,7 @@ def inherit(
     elif with_head:  # The model is used as a classifier, whichever objective trained it.
         fixed["objective.name"] = Config().objective.name
     if with_head:
+        fixed["model.lora_rank"] = None  # A source gives its terms merged in.
         defaults |= {"model.head_activation": model["head_activation"]}
         if card.training:
             settings = card.training.settings

@@ -22,6 +22,7 @@ from vitscale.config.text import TextConfig
 from vitscale.data.io.tokenizer import Tokenizer
 from vitscale.errors import Unreachable, UserError, is_out_of_memory
 from vitscale.model import new_network
+from vitscale.model.lora import TERMS, merged
 from vitscale.model.text import TEXT_PREFIX
 from vitscale.store.json_files import parse_json, read_limited
 from vitscale.store.run_folder import BEST, Divergence, RunFolder, RunInfo
@@ -43,6 +44,7 @@ from vitscale.weights.tensor_files import (
     not_finite,
     read_card,
     read_checked,
+    read_terms,
     read_weights,
 )
 
@@ -69,6 +71,8 @@ class Source:
     unfinished: str = ""  # The error message, if the weights are those of an unfinished run.
     image_size: Size | None = None  # The preprocessing's size, which the positions may not match.
     is_averaged: bool = False
+    library: str | None = None  # It is the name of the format, unless vitscale wrote the weights.
+    read_terms: Callable[[], Tensors] = dict  # LoRA's, which `read` gives merged in.
 
     @property
     def model_fields(self) -> dict[str, Any]:
@@ -162,17 +166,21 @@ def open_source(name: str, ema: bool, hints: Mapping[str, Any]) -> Source:
     """Open the weights that `name` points at, or their average if `ema`.
 
     `hints` are the user's model settings, which fill in what a bare weights file doesn't say.
-    FILE#KEY chooses one of several models in a file.
+    FILE#KEY chooses one of several models in a file, and ADAPTER#BASE the base of a peft adapter.
     """
     path = Path(name).expanduser()
     file_name, _, key = name.rpartition("#")
     if not name or not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a long name)
-        if os.path.isfile(file := Path(file_name).expanduser()):  # noqa: PTH113
+        if file_name and os.path.exists(file := Path(file_name).expanduser()):  # noqa: PTH110
             path, hints = file, {**hints, "init_key": key}
+        elif _match_hub_id(file_name):
+            path, hints = _download(file_name), {**hints, "init_key": key}
         elif name.endswith(BEST):
             return _open_best(Path(name.removesuffix(BEST)).expanduser(), ema)
         else:
             path = _download(name)
+    if hints.get("init_key") and path.is_dir() and not (path / ADAPTER_CONFIG).is_file():
+        raise UserError(f"No model at {name}: a # may follow only a file or a peft adapter.")
     if native := _open_native(path, ema):
         return native
     source = _open_foreign(name, path, {**hints, "init_ema": True} if ema else hints)
@@ -223,18 +231,30 @@ def checkpoint_source(checkpoint: Checkpoint, ema: bool = False) -> Source:
     if ema and kind not in checkpoint.kinds:
         raise UserError(f"{checkpoint.path} has no averaged weights: its run had no optim.ema.")
 
-    def read(is_model: bool) -> Tensors:
-        prefix = f"{checkpoint.header.result}."
-        names = (name for name in checkpoint.header.shapes if name.startswith(prefix) == is_model)
-        # The tensors are copied out of their files, which a live run may delete.
-        tensors = {n.removeprefix(prefix): read_checked(checkpoint, kind, n).clone() for n in names}
-        if is_model:
-            return in_own_units(tensors, checkpoint.header.settings)
-        buffers = (n for n in checkpoint.buffers if not n.startswith(("model.", "optim/")))
-        return tensors | {name: read_checked(checkpoint, BUFFER, name).clone() for name in buffers}
+    header, card = checkpoint.header, checkpoint.header.card_of(kind)
+    prefix = f"{header.result}."
 
-    card = checkpoint.header.card_of(kind)
-    return _native_source(checkpoint.path, card, partial(read, True), partial(read, False))
+    def read(is_model: bool, ending: tuple[str, ...] = ("",)) -> Tensors:
+        names = (
+            n for n in header.shapes if n.startswith(prefix) == is_model and n.endswith(ending)
+        )
+        kinds = {n: "weights" if f"weights/{n}" in checkpoint.shared else kind for n in names}
+        # The tensors are copied out of their files, which a live run may delete.
+        return {
+            name.removeprefix(prefix): read_checked(checkpoint, its_kind, name).clone()
+            for name, its_kind in kinds.items()
+        }
+
+    def read_model() -> Tensors:
+        tensors = in_own_units(read(True), header.settings)
+        return merged(tensors, card.lora.alpha / card.lora.rank) if card.lora else tensors
+
+    def read_objective() -> Tensors:
+        buffers = (n for n in checkpoint.buffers if not n.startswith(("model.", "optim/")))
+        return read(False) | {n: read_checked(checkpoint, BUFFER, n).clone() for n in buffers}
+
+    source = _native_source(checkpoint.path, card, read_model, read_objective)
+    return replace(source, read_terms=partial(read, True, TERMS))
 
 
 def _native_source(
@@ -267,7 +287,8 @@ def _open_native(path: Path, ema: bool) -> Source | None:
         if all(files_found) or (is_in_run and any(files_found)):
             card = read_card(folder)
             read_objective = partial(_read_final_objective, folder, card)
-            return _native_source(folder, card, partial(read_weights, folder), read_objective)
+            source = _native_source(folder, card, partial(read_weights, folder), read_objective)
+            return replace(source, read_terms=partial(read_terms, folder))
     if (path / HEADER).is_file() or any(path.glob("part-*.safetensors")):
         return checkpoint_source(Checkpoint.open(path), ema)
     if run.divergence.is_file():
@@ -297,17 +318,17 @@ def _read_final_objective(folder: Path, card: ModelCard) -> Tensors:
 
 
 def _open_foreign(name: str, path: Path, hints: Mapping[str, Any]) -> Source:
-    _refuse_partial_model(name, path)
+    _refuse_distributed_checkpoint(name, path)
     file = _find_weights(path) if path.is_dir() else path
     if file is None:
         raise UserError(
             f"No model at {name}. Give a run folder, a checkpoint, a model's folder, a weights "
             "file or a Hugging Face id."
         )
-    formats = (find("format", format_name)() for format_name in names("format"))
+    formats = ((library, find("format", library)()) for library in names("format"))
     try:
-        reader = next(candidate for candidate in formats if candidate.detect(file))
-        return reader.open(name, file, hints)
+        library, reader = next(each for each in formats if each[1].detect(file))
+        return replace(reader.open(name, file, hints), library=library)
     except UserError:
         raise
     except (
@@ -323,8 +344,8 @@ def _open_foreign(name: str, path: Path, hints: Mapping[str, Any]) -> Source:
         raise UserError(f"Can't make sense of {name}: {error!r}") from error
 
 
-def _refuse_partial_model(name: str, path: Path) -> None:
-    """Refuse a distributed checkpoint or a peft adapter by its file names, opening no pickle."""
+def _refuse_distributed_checkpoint(name: str, path: Path) -> None:
+    """Refuse a distributed checkpoint by its file names, opening no pickle."""
     folder = path if path.is_dir() else path.parent
     is_part = path.suffix == ".distcp" or path.name == ".metadata"
     if is_part or (path.is_dir() and not _find_weights(path) and any(path.glob("*.distcp"))):
@@ -334,24 +355,19 @@ def _refuse_partial_model(name: str, path: Path) -> None:
             "python -m torch.distributed.checkpoint.format_utils "
             f"dcp_to_torch {shlex.quote(str(folder))} weights.pth"
         )
-    is_adapter = path.name.startswith("adapter_") or (path.is_dir() and not _find_weights(path))
-    if is_adapter and (folder / _ADAPTER_CONFIG).is_file():
-        raise UserError(
-            f"{name} is a peft adapter, without the model that it adapts. Merge them, and give the "
-            "result: "
-            "PeftModel.from_pretrained(base, ADAPTER).merge_and_unload().save_pretrained(DIR)"
-        )
 
 
 # Other libraries' files.
 
 CONFIG, PREPROCESSOR, PROCESSOR = "config.json", "preprocessor_config.json", "processor_config.json"
-_ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, ADAPTER_CARD = "adapter_config.json", "vitscale_adapter.json"
+ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin"
 _WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    *ADAPTER_FILES,
 )
 
 
@@ -387,7 +403,8 @@ def _match_hub_id(name: str) -> re.Match[str] | None:
 
 def public_name(name: str) -> str:
     """Return a name that is safe to publish: a Hugging Face id, or the last part of a path."""
-    return name if _match_hub_id(name) else Path(name).name
+    parts = (part if _match_hub_id(part) else Path(part).name for part in name.split("#"))
+    return "#".join(parts)
 
 
 def tokenizer_of(name: str, folder: Path) -> Tokenizer | None:
@@ -411,10 +428,11 @@ def _download(name: str) -> Path:
     try:
         try:
             folder = fetch(CONFIG).parent
-        except errors.EntryNotFoundError:
-            with suppress(errors.EntryNotFoundError):
-                return fetch(_ADAPTER_CONFIG).parent
-            raise
+        except errors.EntryNotFoundError as lack:
+            try:
+                folder = fetch(ADAPTER_CONFIG).parent
+            except errors.EntryNotFoundError:
+                raise lack from None
         for file in PREPROCESSOR, PROCESSOR, README, *LICENCE_FILES:
             with suppress(errors.EntryNotFoundError):
                 fetch(file)
@@ -426,6 +444,10 @@ def _download(name: str) -> Path:
             raise UserError(f"{name} has none of {', '.join(_WEIGHT_FILES)} on the Hub.")
         for part in parts_of(weights) if weights.suffix == ".json" else ():
             fetch(part)
+        if weights.name in ADAPTER_FILES:
+            fetch(ADAPTER_CONFIG)
+            with suppress(errors.EntryNotFoundError):
+                fetch(ADAPTER_CARD)
     except UserError:
         raise
     except Exception as error:  # Both the client and its HTTP library raise their own types.

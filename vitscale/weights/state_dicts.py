@@ -40,7 +40,7 @@ class StateDict(NamedTuple):
 
 def read_state_dict(file: Path, hints: Mapping[str, Any]) -> StateDict:
     """Read the model in `file`. If it holds several, the hints `init_ema` and `init_key` choose."""
-    tensors = _read_tensors(file)
+    tensors = read_tensors(file)
     if not tensors:
         raise UserError(f"{file} holds no state dict.")
     if any(not tensor.numel() for name, tensor in tensors.items() if _FIRST_LAYER.search(name)):
@@ -128,10 +128,10 @@ def _diverging_prefix(prefix: str, name: str) -> str:
     return ".".join(parts[: len(list(shared)) + 1])
 
 
-def _read_tensors(file: Path) -> Tensors:
+def read_tensors(file: Path) -> Tensors:
     """Return every tensor in the file, named by the dotted keys that lead to it."""
     if file.name.endswith(".index.json"):
-        parts = (_read_tensors(file.with_name(part)) for part in parts_of(file))
+        parts = (read_tensors(file.with_name(part)) for part in parts_of(file))
         return {name: tensor for part in parts for name, tensor in part.items()}
     try:
         content = load_file(file) if file.suffix.lower() == ".safetensors" else _unpickle(file)

@@ -17,10 +17,17 @@ from torch import Tensor
 
 from vitscale.errors import Damaged, storage_failure
 from vitscale.store.access import set_mode
-from vitscale.store.atomic import make_durable, staged_folder
+from vitscale.store.atomic import make_durable, remove_abandoned_drafts, staged, staged_folder
 from vitscale.store.json_files import text_checksum
 from vitscale.weights.card import ModelCard
-from vitscale.weights.checkpoint import BUFFER, HEADER, Checkpoint, DamagedCheckpoint, Stored
+from vitscale.weights.checkpoint import (
+    BUFFER,
+    HEADER,
+    SHARED,
+    Checkpoint,
+    DamagedCheckpoint,
+    Stored,
+)
 
 
 def write_tensor_file(
@@ -72,9 +79,18 @@ def write_tensors(path: Path, tensors: dict[str, dict[str, Tensor]]) -> dict[str
     }
 
 
+def write_frozen(checkpoints: Path, tensors: dict[str, Tensor]) -> dict[str, Stored]:
+    """Write the weights that all of a run's checkpoints share. Raises OSError."""
+    checkpoints.mkdir(exist_ok=True)
+    remove_abandoned_drafts(checkpoints, name := Path(SHARED).name)
+    with staged(checkpoints / name) as draft:
+        written = write_tensors(draft, {"weights": tensors})
+    return {key: stored.model_copy(update={"file": SHARED}) for key, stored in written.items()}
+
+
 def stored_kinds(checkpoint: Checkpoint, name: str) -> set[str]:
     """Return the kinds of tensor, such as weights or exp_avg, that a parameter must have."""
-    kinds = checkpoint.kinds | {"weights"}
+    kinds = {"weights"} | (set() if f"weights/{name}" in checkpoint.shared else checkpoint.kinds)
     return kinds & {"weights", "ema"} if name in checkpoint.header.frozen else kinds
 
 
@@ -113,7 +129,8 @@ def _part(checkpoint: Checkpoint, name: str) -> Iterator[Any]:
                 checkpoint.open_parts[name] = safe_open(path, "pt")
         yield checkpoint.open_parts[name]
     except (FileNotFoundError, SafetensorError) as error:
-        raise DamagedCheckpoint(checkpoint.path, f"{name} can't be read ({error})") from error
+        what = f"{name}, which has the run's frozen weights," if name == SHARED else name
+        raise DamagedCheckpoint(checkpoint.path, f"{what} can't be read ({error})") from error
 
 
 def read_checked(checkpoint: Checkpoint, kind: str, name: str) -> Tensor:
@@ -137,15 +154,24 @@ def _dtype(tensor: Tensor) -> str:
 
 WEIGHTS = "model.safetensors"
 CARD = "vitscale.json"
+_TERMS = "lora.safetensors"  # The weights have these merged in already.
 
 
 def write_model(
-    folder: Path, weights: dict[str, Tensor], card: ModelCard, overwrite: bool = False
+    folder: Path,
+    weights: dict[str, Tensor],
+    card: ModelCard,
+    overwrite: bool = False,
+    terms: dict[str, Tensor] | None = None,
 ) -> None:
     """Write a model folder. It appears once it is whole."""
     card = card.model_copy(update={"weights_checksum": checksum_of_all(weights)})
+    if card.lora:
+        card.lora = card.lora.model_copy(update={"checksum": checksum_of_all(terms or {})})
     try:
         with staged_folder(folder, overwrite) as draft:
+            if terms:
+                write_tensor_file(draft / _TERMS, terms)
             write_tensor_file(draft / WEIGHTS, weights)
             card.write(draft / CARD)
             if card.tokenizer:
@@ -160,7 +186,16 @@ def read_card(folder: Path) -> ModelCard:
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
     """Read a model folder's weights, and verify them against its card."""
-    path, expected = folder / WEIGHTS, read_card(folder).weights_checksum
+    return _read_verified(folder / WEIGHTS, read_card(folder).weights_checksum)
+
+
+def read_terms(folder: Path) -> dict[str, Tensor]:
+    """Read the low-rank terms that a LoRA run's model folder has beside its weights."""
+    lora = read_card(folder).lora
+    return _read_verified(folder / _TERMS, lora.checksum) if lora else {}
+
+
+def _read_verified(path: Path, expected: str | None) -> dict[str, Tensor]:
     fix = "Restore it, or run its training's command again."
     try:
         weights = load_file(path)

@@ -133,6 +133,12 @@ def _open_folder(
     tower = text_towers.read(full_config, saved.tensors)
     others = decoder.keys() | tower.saved_names
     tensors = {family.saved_name(k): t for k, t in saved.tensors.items() if k not in others}
+    if adapter := hints.get("adapter"):  # A new head makes it the family's classifier.
+        adapter = adapter.renamed(family.saved_name)
+        has_head = "classifier.weight" in adapter.whole
+        tensors = {k: t for k, t in tensors.items() if not (has_head and k.startswith("pooler."))}
+        tensors |= adapter.whole
+        full_config = full_config | ({"id2label": {}, "problem_type": None} if has_head else {})
     model = _model_settings(name, family, config, tensors) | {
         "head_activation": head_activation(full_config)
     }
@@ -163,10 +169,15 @@ def _open_folder(
     used = {key: tensor for key, tensor in tensors.items() if not matches[key]}
     objective = _decoder_settings(config) if decoder else {}
     decoder = decoder and _decoder_tensors(name, decoder, card.model, objective["decoder_depth"])
+
+    def read() -> Tensors:
+        own = adapter.added_to(used, name) if adapter else used
+        return _rename_tensors(name, family, own, card.model) | tower.tensors()
+
     return Source(
         name,
         card,
-        lambda: _rename_tensors(name, family, used, card.model) | tower.tensors(),
+        read,
         objective=objective,
         read_objective=decoder.copy,
         notes=[*saved.notes, *dropped_note(m[0] for m in matches.values() if m), *tower.notes],
@@ -331,10 +342,9 @@ def _convert(model: Network, card: ModelCard) -> Converted:
         lack = f"transformers' {type(nearest).__name__} has no {features}"
         if lacking := timm_lacks(config):
             raise UserError(f"{lack}, and timm has no {lacking}. Use vitscale.load_model.")
-        tensors, configs, remarks = Timm().convert(model, card)
-        return Converted(
-            tensors, configs, [f"{lack}, so this is a timm model in its wrapper.", *remarks]
-        )
+        wrapped = Timm().convert(model, card)
+        wrapped.remarks.insert(0, f"{lack}, so this is a timm model in its wrapper.")
+        return wrapped
 
     has_biases = {} if config.positions == "rope" else {"proj_bias": True}
     state, remarks = equivalent_state_dict(
@@ -368,7 +378,7 @@ def _convert(model: Network, card: ModelCard) -> Converted:
         "image_processor_type": "TimmWrapperImageProcessor",
         "pretrained_cfg": timm_preprocessing(card.model.input_size, card.preprocessing),
     }
-    configs = {"config.json": content, "preprocessor_config.json": _nearest_processor(card)}
+    configs = {"config.json": content, "preprocessor_config.json": nearest_processor(card)}
     return Converted(tensors, configs, remarks)
 
 
@@ -383,11 +393,11 @@ def _convert_imagegpt(model: Network, card: ModelCard) -> Converted:
         "transformers' processor resizes with other rounding, so a pixel of a resized image may "
         "get a neighbouring colour."
     )
-    configs = {CONFIG: content, PREPROCESSOR: _nearest_processor(card) | own}
+    configs = {CONFIG: content, PREPROCESSOR: nearest_processor(card) | own}
     return Converted(tensors, configs, [remark])
 
 
-def _nearest_processor(card: ModelCard) -> dict[str, Any]:
+def nearest_processor(card: ModelCard) -> dict[str, Any]:
     """Return the closest ViTImageProcessor config, for users who don't have timm.
 
     For a square input it is right to within rounding and a shift of one pixel.

@@ -34,6 +34,7 @@ _OUTER_NAMES = {
     "logit_bias": "logit_bias",
 }
 _PROJECTIONS = {"clip": "text_projection", "siglip": "text_model.head"}
+_IMAGE_NORM = "vision_model.post_layernorm.weight"
 _TAKES_HIGHEST_ID = 2  # With this eos_token_id, transformers' CLIP pools at a text's highest id.
 
 _USAGE = """\
@@ -90,6 +91,9 @@ def read(full_config: Settings, saved: Tensors) -> Tower:
         wanted = {part for parts in names.values() for part in parts}
         if missing := wanted - saved.keys():
             raise UserError(f"it lacks {listed(missing, 2)}")
+        of_images = saved.get("visual_projection.weight", saved.get(_IMAGE_NORM, ()))
+        if len(saved[f"{_PROJECTIONS[kind]}.weight"]) != len(of_images):
+            raise UserError("its embedding has another size than the image's")
     except UserError as error:
         return Tower(notes=[f"dropped  the text tower: {str(error).rstrip('.')}"])
     parts = {name: [saved[part] for part in theirs] for name, theirs in names.items()}

@@ -1,16 +1,18 @@
 """Finding an image's row in a label table, however the table spells its name."""
 
-import itertools
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
+from itertools import compress, product
+from typing import NamedTuple
 
 import numpy as np
 
 from vitscale.data.io.images import has_image_suffix
+from vitscale.data.io.paths import StoragePath
 from vitscale.data.io.text import composed
-from vitscale.data.labels.tables import Table
+from vitscale.data.labels.tables import Table, read_list
 
 _CONFLICT = -1
 
@@ -28,7 +30,8 @@ class NoRow(NoLabel):
 class Lookup:
     """Matches images to rows. An exact name beats a loose one, and a long path a short one."""
 
-    def __init__(self, table: Table, name: str) -> None:
+    def __init__(self, table: Table, name: str, is_exact: bool = False) -> None:
+        self._is_exact = is_exact
         self.table = table
         self.name = name
         self.used = np.zeros(len(table.keys), dtype=bool)
@@ -71,13 +74,15 @@ class Lookup:
 
     def _find(self, image: str, container: str) -> int | None:
         qualified = f"{container}/{image}"
-        for spelling in _SPELLINGS:
+        for spelling in _SPELLINGS[:1] if self._is_exact else _SPELLINGS:
             rows = self._rows(spelling, False)
             for path in _tails(spelling(qualified)):
                 if path in rows:
                     return rows[path]
+        if self._is_exact:
+            return None
         # The table's paths may start higher up than the image's.
-        for path, spelling in itertools.product((qualified, image), _SPELLINGS):
+        for path, spelling in product((qualified, image), _SPELLINGS):
             if (row := self._rows(spelling, True).get(spelling(path))) is not None:
                 return row
         return None
@@ -92,6 +97,37 @@ class Lookup:
                 if first != _CONFLICT and labels[first] != labels[row]:
                     rows[path] = _CONFLICT
         return rows
+
+
+class Listing(NamedTuple):
+    """What a list of images says of a set's."""
+
+    rows: list[str | NoLabel]  # An image that isn't listed has NoRow.
+    note: str
+    lack: str | None  # It is a message, if the list has images that the set hasn't.
+
+    @property
+    def is_listed(self) -> list[bool]:
+        return [isinstance(row, str) for row in self.rows]
+
+
+def join_list(
+    path: StoragePath, key_column: str | None, images: list[tuple[str, str]], place: object
+) -> Listing:
+    """Find the images in a list. If all its names are exact, 1.png in it doesn't name 1.jpg too."""
+    for keys in read_list(path, key_column):
+        table = Table(keys, ["listed"] * len(keys))
+        rows = (lookup := Lookup(table, str(path), is_exact=True)).join(images)
+        if not lookup.used.all():
+            rows = (lookup := Lookup(table, str(path))).join(images)
+        if 2 * (count := int(lookup.used.sum())) >= len(keys):
+            break
+    note, lack = f"{path} lists {count:,} of the {len(images):,} images.", None
+    if missing := set(keys[bool(count) :]) - set(compress(keys, lookup.used)):  # Skip a title.
+        lack = (
+            f"{path} lists {len(missing):,} images, such as {min(missing)!r}, that {place} lacks."
+        )
+    return Listing(rows, note, lack)
 
 
 def _as_path(key: str) -> str:

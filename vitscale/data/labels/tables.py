@@ -21,6 +21,7 @@ from vitscale.errors import UserError
 _SEPARATORS = "\t;,|"
 _SAMPLED_CHARACTERS = 2**16
 _SUFFIXES = "|".join(map(re.escape, IMAGE_SUFFIXES))
+_FORMULA_GUARD = re.compile(r"^'(?=[-=+@])")  # It keeps a spreadsheet from running the cell.
 _NAME_THEN_REST = re.compile(rf"(.+?(?:{_SUFFIXES}))\s+(.+)", re.IGNORECASE)
 
 
@@ -57,7 +58,7 @@ def _sample(rows: Iterator[Row]) -> Iterator[Row]:
 def _separated(text: str, separator: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
     for cells in reader:
-        cells, width = [cell.strip() for cell in cells], len(cells)
+        cells, width = [_FORMULA_GUARD.sub("", cell.strip()) for cell in cells], len(cells)
         while cells and not cells[-1]:
             cells.pop()
         if cells:

@@ -16,6 +16,7 @@ from vitscale.data.sets.field_classes import match_field
 from vitscale.data.sets.label_checks import unshuffled_runs
 from vitscale.data.sets.matching import match_to_model
 from vitscale.data.sets.mixture import mix, sources_of
+from vitscale.data.sets.subsets import listed_subset
 from vitscale.data.sources.base import TO_DETECT, TO_SEGMENT, DataSource
 from vitscale.data.sources.demo import demo_folders
 from vitscale.data.sources.discovery import find_shards
@@ -35,9 +36,17 @@ def open_dataset(spec: SetSpec, strict: bool = True) -> Dataset:
     """Open a set. Unless `strict`, what is damaged is left out and only listed in `problems`."""
     if spec.weights:
         parts = [replace(spec, paths=(path,), weights=()) for path in spec.paths]
-        dataset = mix([open_dataset(part, strict=False) for part in parts], spec)
+        opened = [open_dataset(part, strict=False) for part in parts]
+        if any(part.is_subset for part in opened):
+            raise UserError(
+                "data.train_list can't choose among shards that data.weights mixes. Pack the "
+                "listed images, as `vitscale pack --list` does."
+            )
+        dataset = mix(opened, spec)
     else:
         dataset = Dataset.of(_open_source(spec), spec)
+        if spec.image_list and isinstance(dataset.source, Shards):  # A folder reads it itself.
+            dataset = listed_subset(dataset, spec.image_list)
     if strict:
         refuse(dataset.problems)
     return dataset

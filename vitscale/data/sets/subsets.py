@@ -1,11 +1,14 @@
-"""Seeded subsets of a set: a fraction of it, or a number of samples from each class."""
+"""Subsets of a set: a fraction of it, some samples from each class, or those in a list."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 
 from vitscale.config import DataConfig
 from vitscale.data.io.arrays import in_parts
+from vitscale.data.labels.join import NoRow, join_list
+from vitscale.data.problems import Problem
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.order import Order
 from vitscale.errors import UserError
@@ -32,6 +35,20 @@ def training_subset(train: Dataset, data: DataConfig) -> Dataset:
         return train
     log.info("Training on a subset: %s of %s samples.", f"{len(chosen):,}", f"{len(train):,}")
     return train.subset(chosen)
+
+
+def listed_subset(samples: Dataset, image_list: str) -> Dataset:
+    """Return the samples of shards that a list names."""
+    spec, names = samples.spec, [samples.source.name_of(n) for n in range(len(samples))]
+    listing = join_list(spec.locate(image_list), spec.columns.key, names, samples.file_of(0))
+    problems = [Problem(listing.lack)] if listing.lack else []
+    problems += [
+        Problem(str(row), samples.file_of(sample), samples.key(sample))
+        for sample, row in enumerate(listing.rows)
+        if not isinstance(row, str | NoRow)
+    ]
+    listed = samples.subset(np.flatnonzero(listing.is_listed))
+    return replace(listed, problems=listed.problems + problems, notes=[*listed.notes, listing.note])
 
 
 def places_in_class(samples: Dataset, seed: int) -> np.ndarray:

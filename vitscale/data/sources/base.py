@@ -1,8 +1,10 @@
 """The interface of a data source, which gives samples by number."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -84,6 +86,10 @@ class DataSource(Plugin):
     def file_of(self, sample: int) -> str:
         return ", ".join(map(redact_address, self.paths[:3]))
 
+    def name_of(self, sample: int) -> tuple[str, str]:
+        """Return the names of the sample's shard or folder and of itself, as tables give them."""
+        return container_of(self.file_of(sample)), self.key(sample)
+
     def sizes(self) -> np.ndarray | None:
         """Return each image's size in bytes, if that is known without reading it."""
         return None
@@ -136,3 +142,12 @@ class DataSource(Plugin):
     def survey(self) -> dict[str, Any]:
         """Return facts about the source for the report of `vitscale check`."""
         return {}
+
+
+@lru_cache(maxsize=1)  # A file's samples come one after the other.
+def container_of(file: str) -> str:
+    """Return the name by which a table or a list tells a shard's or folder's images apart."""
+    path = Path(file)
+    return (
+        path.resolve().name if path.is_dir() else re.sub(r"(?i)\.(tar(\.\w+)?|tgz)$", "", path.name)
+    )

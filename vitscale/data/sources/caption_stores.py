@@ -143,4 +143,4 @@ def _names_of(source: DataSource, sample: int, is_local: bool) -> tuple[str, str
     """Return an image's container and name, as `Lookup.join` takes them."""
     if is_local and isinstance(source, ImageFolders):
         return "", str(source.path_of(sample).absolute())
-    return Path(source.file_of(sample)).name.removesuffix(".tar"), source.key(sample)
+    return source.name_of(sample)

@@ -4,6 +4,7 @@ import os
 import stat
 import zlib
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import compress
 from pathlib import Path
@@ -23,7 +24,7 @@ from vitscale.data.io.images import (
 )
 from vitscale.data.io.paths import LocalPath
 from vitscale.data.io.text import composed, is_plain_text
-from vitscale.data.labels.join import Lookup, NoLabel, NoRow
+from vitscale.data.labels.join import Lookup, NoLabel, NoRow, join_list
 from vitscale.data.labels.kinds import LabelColumn
 from vitscale.data.labels.metadata import (
     BY_FOLDER,
@@ -33,7 +34,7 @@ from vitscale.data.labels.metadata import (
     read_metadata,
 )
 from vitscale.data.labels.pairing import images_and_masks, masks_among
-from vitscale.data.labels.tables import Table, read_list, read_table
+from vitscale.data.labels.tables import read_table
 from vitscale.data.problems import Problem, printable
 from vitscale.data.sources.base import TO_SEGMENT, DataSource
 from vitscale.data.sources.discovery import is_shard_name
@@ -226,24 +227,21 @@ class ImageFolders(DataSource):
         return names
 
     def _listed(self, images: list[tuple[Path, str]]) -> list[tuple[Path, str]]:
-        path = self.spec.locate(str(self._list))
-        for keys in read_list(path, self.spec.columns.key):
-            lookup = Lookup(Table(keys, ["listed"] * len(keys)), str(path))
-            rows = self._join(lookup, images)
-            listed = list(compress(images, (isinstance(row, str) for row in rows)))
-            if 2 * len(listed) >= len(keys):
-                break
-        self.problems += _problems(images, rows, unless=NoRow)
-        self.notes.append(f"{path} lists {len(listed):,} of the {len(images):,} images.")
-        missing = set(keys[bool(listed) :]) - set(compress(keys, lookup.used))  # Skip a title.
-        if missing:
-            message = f"{path} lists {len(missing):,} images, such as {min(missing)!r}, that"
-            self.problems.append(Problem(f"{message} {self.folders[0]} lacks."))
-        return listed
+        path, key_column = self.spec.locate(str(self._list)), self.spec.columns.key
+        listing = join_list(path, key_column, list(self._named(images)), self.folders[0])
+        self.problems += _problems(images, listing.rows, unless=NoRow)
+        self.problems += [Problem(listing.lack)] if listing.lack else []
+        self.notes.append(listing.note)
+        return list(compress(images, listing.is_listed))
 
-    def _join(self, lookup: Lookup, images: list[tuple[Path, str]]) -> list[str | NoLabel]:
+    def _named(self, images: list[tuple[Path, str]]) -> Iterator[tuple[str, str]]:
         containers = {folder: folder.resolve().name for folder in self.folders}
-        return lookup.join((containers[folder], name) for folder, name in images)
+        return ((containers[folder], name) for folder, name in images)
+
+    def _is_of_a_sibling(self, key: str) -> bool:
+        """Return whether a row names a file beside this set, as train/cat/1.jpg is beside val."""
+        own = self.folders[0].resolve()
+        return key.partition("/")[0] != own.name and os.path.isfile(own.parent / key)  # noqa: PTH113
 
     # Labelling the images.
 
@@ -252,9 +250,10 @@ class ImageFolders(DataSource):
             return None
         path = self.spec.locate(self._table)
         lookup = Lookup(read_table(path, self.spec.columns), str(path))
-        labels = self._join(lookup, images)
+        labels = lookup.join(self._named(images))
         are_in_folders = all("/" in name for _, name in images[:1])
-        if self.spec.is_table_shared and not lookup.used.any() and are_in_folders:
+        used = compress(lookup.table.keys, lookup.used)
+        if self.spec.is_table_shared and are_in_folders and all(map(self._is_of_a_sibling, used)):
             self._table = None
             return None
         self._label_problems = _problems(images, labels)

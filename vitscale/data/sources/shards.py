@@ -51,11 +51,6 @@ class Shards(DataSource):
         self.spec = spec
         table = spec.locate(spec.table) if spec.table else None
         found = find_shards(spec.paths, spec.role, spec.retry_policy)
-        if spec.image_list:
-            raise UserError(
-                f"data.{spec.role}_list chooses among a folder's images, but {_listed(spec.paths)} "
-                "holds shards. Unpack them, or pack each split by itself."
-            )
         self.task = None if table or spec.label_field else found.task
         self._label_field = spec.label_field or (LABELS if found.task else None)
         in_members = None if self._label_field == FOLDER else self._label_field

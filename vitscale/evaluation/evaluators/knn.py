@@ -1,6 +1,8 @@
 """The k-NN and linear-probe accuracies of a run's frozen features, over all ranks."""
 
 import logging
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -12,19 +14,24 @@ from torch import Tensor
 from vitscale.config import Config
 from vitscale.config.plugins import objective_class
 from vitscale.data.pipeline.views import single_view
-from vitscale.data.problems import refuse
+from vitscale.data.problems import log_remarks, refuse
 from vitscale.data.sets.dataset import Dataset
 from vitscale.data.sets.matching import match_sets
+from vitscale.data.sets.opening import open_dataset
+from vitscale.data.sets.vetting import vet
+from vitscale.data.sources.spec import SetSpec
 from vitscale.errors import UserError, first_line
 from vitscale.evaluation.evaluators.base import Evaluator, Runner
 from vitscale.evaluation.evaluators.features import Features, extract
 from vitscale.evaluation.logistic import fit_logistic
 from vitscale.evaluation.neighbours import are_hits, nearest, votes
+from vitscale.weights.best import BANK
 
 log = logging.getLogger(__name__)
 
 KNN, LINEAR = "knn_top1", "linear_top1"
 _USUAL_K = 20
+_ELSEWHERE = "Labelled images can also be given apart, as --eval.knn_train and --data.val."
 _QUERIES_AT_A_TIME = 1024  # over all ranks
 _ROWS_AT_A_TIME = 16_384
 
@@ -39,6 +46,7 @@ class Neighbours(Evaluator):
         count = min(len(train), config.eval.knn_bank)
         taken = np.sort(np.random.default_rng(0).choice(len(train), count, replace=False))
         self.bank, self.val = train.subset(taken).without_fields(), val.without_fields()
+        self._own_set = train if config.eval.knn_train else None
         self.k, self.classes = min(k, count), classes
         self.every, self.block = config.eval.every, config.eval.block
         self.inputs = dict.fromkeys((self.bank, self.val), single_view)
@@ -46,29 +54,33 @@ class Neighbours(Evaluator):
         self._names = [name for name, is_asked in asked.items() if is_asked]
 
     @classmethod
-    def open(cls, config: Config, train: Dataset, val: Dataset | None) -> Self | None:
+    def open(cls, config: Config, train: Dataset | None, val: Dataset | None) -> Self | None:
         """Open it if asked to, or if the objective is judged by k-NN and there are labels."""
-        k, has_probe = config.eval.knn, config.eval.linear_probe
+        k, has_probe, has_bank = config.eval.knn, config.eval.linear_probe, config.eval.knn_train
         if k is None:
-            k = _USUAL_K if objective_class(config).best_by == KNN else 0
+            k = _USUAL_K if has_bank or objective_class(config).best_by == KNN else 0
         if not (k or has_probe):
             return None
         try:
             if val is None:
                 raise UserError("There is no data.val.")
+            train = _open_bank(config) if has_bank else train
+            assert train
             train.require_one_class("It")
             bank, scored, classes, problems = match_sets(train, val, train.outputs or None)
             refuse(problems)
         except UserError as error:
+            if has_bank:
+                raise UserError(f"eval.knn_train and data.val need labels. {error}") from error
             if config.eval.knn or has_probe:
                 asked = "eval.knn" if config.eval.knn else "eval.linear_probe"
-                raise UserError(f"{asked} needs labelled shards. {error}") from error
-            if val and all(each.label(0) >= 0 for each in (train, val)):
+                raise UserError(f"{asked} needs labelled shards. {error} {_ELSEWHERE}") from error
+            if train and val and all(each.label(0) >= 0 for each in (train, val)):
                 raise UserError(
                     "The k-NN accuracy, which chooses the best checkpoint, can't be measured. "
                     f"{error} To train without it, set --eval.knn 0."
                 ) from error
-            log.info("There will be no k-NN accuracy. %s", first_line(error))
+            log.info("There will be no k-NN accuracy. %s %s", first_line(error), _ELSEWHERE)
             return None
         assert scored
         return cls(config, k, bank, scored, classes)
@@ -76,6 +88,14 @@ class Neighbours(Evaluator):
     @property
     def metric_names(self) -> list[str]:
         return self._names
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return {BANK: self._own_set.fingerprint} if self._own_set else {}
+
+    def check_images(self, seen: Collection[str]) -> None:
+        if self._own_set:
+            refuse(vet(self._own_set, {"knn": self.val}, seen))
 
     def run(self, runner: Runner) -> dict[str, float]:
         bank, val = (extract(runner, each, self.block) for each in (self.bank, self.val))
@@ -106,6 +126,15 @@ class Neighbours(Evaluator):
         return torch.cat(
             [are_hits(probe(x), labels) for x, labels in val.in_parts(_ROWS_AT_A_TIME)]
         ).sum()
+
+
+def _open_bank(config: Config) -> Dataset:
+    """Open eval.knn_train. data.labels doesn't label it, since it may use the run's own keys."""
+    spec = SetSpec.of(config.data, "train", config.eval.knn_train)
+    spec = replace(spec, weights=(), image_list=None, table_setting="eval.knn_labels")
+    bank = open_dataset(spec.with_own_table(config.eval.knn_labels))
+    log_remarks([f"eval.knn_train: {note}" for note in bank.notes], bank.problems)
+    return bank
 
 
 def _back_to_their_ranks(found: Tensor, ranks: int) -> Tensor:

@@ -57,13 +57,23 @@ def suppress(
     Return the indices (batch, most) of the best boxes that are left, and a mask that is False
     where too few are left to fill a slot. A box with the score -inf is never kept.
     """
-    if isinstance(boxes, FakeTensor):  # The planner traces shapes, and has no values.
-        indices = groups.new_zeros(len(boxes), most)
-    else:
-        kept = (batched_nms(*image, iou)[:most] for image in zip(boxes, scores, groups))  # noqa: B905
-        indices = torch.stack([F.pad(each, (0, most - len(each)), value=-1) for each in kept])
+    has_values = not (isinstance(boxes, FakeTensor) or torch.compiler.is_exporting())
+    indices = (nms_indices if has_values else _traced_nms_indices)(boxes, scores, groups, iou, most)
     is_kept, indices = indices >= 0, indices.clamp(min=0)
     return indices, is_kept & (scores.gather(1, indices) > -math.inf)
+
+
+def nms_indices(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float, most: int) -> Tensor:
+    """Return the indices (batch, most) of the boxes that are left, best first, and then -1."""
+    kept = (batched_nms(*image, iou)[:most] for image in zip(boxes, scores, groups))  # noqa: B905
+    return torch.stack([F.pad(each, (0, most - len(each)), value=-1) for each in kept])
+
+
+# The planner and an export trace shapes without values, so to them it is one operator.
+_traced_nms_indices = torch.library.custom_op("vitscale::nms_indices", nms_indices, mutates_args=())
+_traced_nms_indices.register_fake(
+    lambda boxes, scores, groups, iou, most: groups.new_empty(groups.shape[0], most)
+)
 
 
 def best_detections(

@@ -122,7 +122,7 @@ class DetrHead(DetectionHead):
         # All decoder layers share these two, so they are rounded and kept only once.
         image = (x + positions).to(matmul_type), x.to(matmul_type)
         # The decoder starts from zeros. These have a gradient, so all its layers share one graph.
-        empty = (0 * self.queries).repeat(len(x), 1, 1)
+        empty = (0 * self.queries).repeat(x.shape[0], 1, 1)
         outputs = self._run(self.decoder, empty, self.queries, image, key and key.fork("decoder"))
         return self.tuned(DetrHead._predict)(self, outputs[1:] if every_layer else outputs[-1:])
 

@@ -175,9 +175,10 @@ def pool_regions(stacked: Tensor, regions: Tensor) -> Tensor:
     A batch that is too large for one call is pooled in two halves.
     """
     images, channels = stacked.shape[:2]
-    largest = max(stacked.numel(), len(regions) * channels * POOLED**2)
-    # The planner traces a huge batch of fake tensors, and must see it whole.
-    if largest <= _MOST_NUMBERS or images == 1 or isinstance(stacked, FakeTensor):
+    sizes = stacked.numel(), regions.shape[0] * channels * POOLED**2
+    # The planner traces a huge batch, and an export one of any size. Both must see it whole.
+    is_traced = isinstance(stacked, FakeTensor) or torch.compiler.is_exporting()
+    if is_traced or max(sizes) <= _MOST_NUMBERS or images == 1:
         return roi_align(stacked, regions, POOLED, sampling_ratio=2, aligned=True)
     half = images // 2
     first, second = regions.tensor_split([half * (len(regions) // images)])
