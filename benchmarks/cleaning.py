@@ -43,7 +43,8 @@ def plant(source: Path, split: str, count: int, folder: Path) -> tuple[set[str],
 def finders(work: Path, source: Path, images: int) -> Row:
     """Run both commands with their defaults, and score them against what was planted."""
     swapped, originals = plant(source, "train", images, folder := work / "images")
-    run("vitscale", "mislabelled", folder, "--init", MODEL, "--output", work / "labels")
+    model = "--init", MODEL, "--ds_config", "zero2_bf16"  # A GPU embeds in bf16 too.
+    run("vitscale", "mislabelled", folder, *model, "--output", work / "labels")
     features = work / "labels" / "train.safetensors"
     run("vitscale", "duplicates", features, "--output", work / "copies")
 

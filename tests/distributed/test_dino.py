@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from sklearn.neighbors import KNeighborsClassifier
 
+import vitscale
 from tests.support.backbones import save_backbone
 from tests.support.commands import refusal
 from tests.support.marks import slow
@@ -22,7 +23,7 @@ from tests.support.runs import (
     train,
     train_across_layouts,
 )
-from tests.support.shards import read_with_tarfile, training_set, write_labelled
+from tests.support.shards import read_with_tarfile, training_set, write_files, write_labelled
 from vitscale import UserError, load_model
 from vitscale.data.io.images import decode
 from vitscale.data.pipeline.batches import BatchShard, TrainBatches
@@ -179,6 +180,30 @@ def test_its_neighbours_vote_as_scikit_learns(ranks, train_shards, val_shards, t
     expected = 100 * voting.fit(*features(train_shards)).score(*features(val_shards))
     assert column(folder, "val_knn_top1") == [pytest.approx(expected)]
     assert column(folder, "attention_logit")[0] > 0  # of the network that gives the features
+
+
+def test_unlabelled_photos_are_scored_by_a_bank_of_their_own(train_shards, val_shards, tmp_path):
+    images, _ = zip(*read_with_tarfile(train_shards), strict=True)
+    write_files(tmp_path / "photos", {f"{n}.png": image for n, image in enumerate(images[:24])})
+    flags = DINO | {"data.val": str(val_shards), "train.duration": 2, "train.warmup": 0}
+    flags["eval.knn_train"] = str(train_shards)
+    folder = train(2, tiny_config(tmp_path / "photos", tmp_path / "run", flags))
+    files = tmp_path / "bank.safetensors", tmp_path / "val.safetensors"
+    for shards, file in zip((train_shards, val_shards), files, strict=True):
+        vitscale.embed(folder, shards, file, {"data.workers": 0})
+    expected = pytest.approx(vitscale.knn(*files)["top1"])
+    assert column(folder, "val_knn_top1") == [expected]
+    assert load_model(f"{folder}:best").card.training.evaluation["val_knn_top1"] == expected
+
+    def spec(bank):
+        own = flags | {"eval.knn_train": str(bank)}
+        return make_spec(tiny_config(tmp_path / "photos", flags=own), 1, on_gpu=False)
+
+    assert not spec(val_shards).yardstick.is_like(spec(train_shards).yardstick)
+    with pytest.raises(UserError, match=r"both trained and validated on.*--eval\.seen knn"):
+        spec(val_shards).check_data()
+    with pytest.raises(UserError, match=r"in no class folder.*--eval\.knn_labels"):
+        spec(tmp_path / "photos")
 
 
 def test_labels_that_the_neighbours_cannot_use_are_refused(train_shards, tmp_path):

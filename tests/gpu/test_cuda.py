@@ -315,6 +315,22 @@ def test_a_pair_gives_the_cpus_losses_and_resumes_bit_for_bit(recipe, micro, dev
     assert_same_run(run("broken"), found)
 
 
+@pytest.mark.parametrize("stage", ["zero2", "zero3"])
+def test_lora_gives_the_cpus_losses_and_resumes_bit_for_bit(stage, device, train_shards, tmp_path):
+    flags = {"model.lora_rank": 4, "from_scratch": True, "model.width": 64, "train.duration": 4}
+    flags |= {"train.deterministic": True, "ds_config": shipped_with(stage, tmp_path)}
+
+    def run(folder, stop_at=None, accelerator=device):
+        config = tiny_config(train_shards, tmp_path / folder, flags | {"train.stop_at": stop_at})
+        return train(1, config, accelerator=accelerator)
+
+    found, expected = run("device"), run("cpu", accelerator="cpu")
+    assert not [each for check in self_checks(found) for each in check["fallbacks"]]
+    assert column(found, "loss") == pytest.approx(column(expected, "loss"), rel=0.05)
+    run("broken", stop_at=1)
+    assert_same_run(run("broken"), found)
+
+
 def test_the_devices_augmentation_gives_the_workers_pixels(device, train_shards):
     flags = FLAGS | {"augment.three_augment": True, "augment.color_jitter": 0.3}
     config = tiny_config(train_shards, flags=flags | {"model.image_size": 64})

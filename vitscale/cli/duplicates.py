@@ -11,7 +11,7 @@ from vitscale.runtime.processes import cleaning_up_on_term
 from vitscale.store.json_files import as_json
 
 _THRESHOLDS = {
-    "cosine": "Embeddings this alike are duplicates. Lower it to find crops. Default: 0.97.",
+    "cosine": "Embeddings this alike are duplicates. Lower it to find crops. Default: 0.95.",
     "correlation": "So are near embeddings whose thumbnails are this alike. Default: 0.996.",
 }
 

@@ -37,7 +37,7 @@ _GROUPS_SHOWN, _MEMBERS_SHOWN = 100, 6
 class Likeness(NamedTuple):
     """Two images are duplicates if they reach either of these."""
 
-    cosine: float = 0.97  # of their embeddings
+    cosine: float = 0.95  # of their embeddings
     correlation: float = 0.996  # of their thumbnails' pixels
 
 
@@ -104,7 +104,10 @@ def find_duplicates(
 
 
 def _correlations(pairs: Pairs, sets: list[EmbeddedSet], scratch: Path) -> np.ndarray:
-    """Return the correlation of each pair's thumbnails, which wait in a temporary file."""
+    """Return the correlation of each pair's thumbnails, as they are or with one mirrored.
+
+    The thumbnails wait in a temporary file in the folder `scratch`.
+    """
     starts = np.cumsum([0, *map(len, sets)]).tolist()
     with tempfile.TemporaryFile(dir=scratch) as file:
         thumbnails = np.memmap(file, np.uint8, "w+", shape=(starts[-1], 3 * _SIDE**2))
@@ -128,7 +131,9 @@ def _correlations(pairs: Pairs, sets: list[EmbeddedSet], scratch: Path) -> np.nd
         correlations = np.empty_like(pairs.cosines)
         for start in range(0, len(correlations), _PAIRS_AT_A_TIME):
             part = slice(start, start + _PAIRS_AT_A_TIME)
-            correlations[part] = (centred(pairs.first[part]) * centred(pairs.second[part])).sum(1)
+            first, second = centred(pairs.first[part]), centred(pairs.second[part])
+            mirrored = second.reshape(-1, _SIDE, _SIDE, 3)[:, :, ::-1].reshape(second.shape)
+            correlations[part] = np.maximum((first * second).sum(1), (first * mirrored).sum(1))
     return correlations
 
 
