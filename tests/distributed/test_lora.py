@@ -205,7 +205,9 @@ def test_every_task_trains_its_terms_and_its_head_alone(name, base, train_shards
     assert all(after[key].any() for key in after if ".rel_pos_" in key)  # They are new.
 
     vitscale.export(run, tmp_path / "adapter", "peft")
+    assert not any(bytes(tmp_path) in file.read_bytes() for file in tmp_path.glob("adapter/*"))
     loaded = vitscale.load_model(f"{tmp_path}/adapter#{init}")
+    assert not loaded.text or loaded.text.tokenize(["a red bar"]).any()
     torch.testing.assert_close(loaded.state_dict(), after, atol=1e-6, rtol=0)
     assert loaded.card.class_names == vitscale.load_model(run).card.class_names
 

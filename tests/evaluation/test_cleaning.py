@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import vitscale
 from tests.support.commands import check, refusal, rows_of, succeed
@@ -117,6 +117,16 @@ def test_both_sets_are_judged_together_and_nothing_of_the_users_is_touched(work,
     assert before == {file: file.stat().st_mtime_ns for file in work.rglob("*")}
 
 
+def test_classes_that_are_named_by_numbers_keep_their_names(work, tmp_path):
+    for name, number in zip(CLASSES, ("01", "02", "10"), strict=True):
+        shutil.copytree(work / "photos" / "val" / name, tmp_path / "photos" / number)
+    words = tmp_path / "photos", "--init", work / "model", "--output", tmp_path / "out", *QUIET
+    flags = succeed("mislabelled", *words).splitlines()[1].partition("train with ")[2].split()
+    assert (
+        check(tmp_path / "photos", *flags)[1]["classes"] == check(tmp_path / "photos")[1]["classes"]
+    )
+
+
 def test_unfit_input_is_refused_with_its_cause(work, tmp_path):
     photos, model = shutil.copytree(work / "photos" / "val", tmp_path / "photos"), work / "model"
     succeed("embed", model, photos, "--output", file := tmp_path / "f.safetensors", *QUIET)
@@ -129,6 +139,9 @@ def test_unfit_input_is_refused_with_its_cause(work, tmp_path):
     other = stored(tmp_path / "other.safetensors", np.ones((4, 3)), np.arange(4))
     assert "Embed both with one model" in refusal("duplicates", file, "--data.val", other, *out)
     assert "two classes of 5 images" in refusal("mislabelled", other, *out)
+    piped = {"files": json.dumps([[f"pipe:touch {tmp_path}/ran", 4]])}
+    save_file(load_file(other), other, piped)
+    assert "never run" in refusal("duplicates", other, *out)
     (photos / CLASSES[0] / "1.png").unlink()
     assert "1.png is gone" in refusal("duplicates", file, *out)
     assert not (tmp_path / "out").exists()

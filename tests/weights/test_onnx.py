@@ -85,13 +85,14 @@ def test_the_guides_lines_serve_a_classifier_without_torch(photograph, tmp_path)
     lines = re.search(r"(?s)```python\n(.*?)```", guide)[1]
     assert len([line for line in lines.splitlines() if line]) <= 10
     Image.open(photograph).save(tmp_path / "photo.jpg")
-    script = f"{lines}\nimport sys; assert 'torch' not in sys.modules; print(logits.tolist())"
+    script = f"{lines}\nimport sys; assert 'torch' not in sys.modules\n"
+    script += "print(session.run(None, {'images': images})[0].tolist())"
     shown = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     (expected,) = vitscale.predict(tmp_path / "model", tmp_path / "photo.jpg", settings)
     name, logits = shown.splitlines()
     assert name == expected.top[0].label
     best = torch.tensor(json.loads(logits)).softmax(dim=-1).max().item()
-    assert best == pytest.approx(expected.top[0].probability, abs=0.02)
+    assert best == pytest.approx(expected.top[0].probability, abs=1e-5)
 
 
 @slow

@@ -49,5 +49,6 @@ def run(parser: Parser, args: Sequence[str]) -> None:
     for role, counts in found.items():
         flag = "--data.labels" if role == "train" else "--data.val_labels"
         print(f"{role}: {in_words(counts)}")
-        print(f"  Correct the column label, and train with {flag} {counts['table']}")
+        names = f" --data.classes {counts['classes']}" if "classes" in counts else ""
+        print(f"  Correct the column label, and train with {flag} {counts['table']}{names}")
     print(f"The pictures are in {folder / REPORT}")

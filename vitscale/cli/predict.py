@@ -122,7 +122,7 @@ def _show(wants_json: bool, show: Callable[[str], None], prediction: "Prediction
         guesses = "; ".join(
             f"{g.label} {g.value:.6g}"
             if g.probability is None
-            else f"{g.label} {g.probability:.1%}"
+            else f"{g.label} {_percent(g.probability)}"
             for g in prediction.top
         )
         show(f"{prediction.path}: {guesses}")
@@ -130,3 +130,9 @@ def _show(wants_json: bool, show: Callable[[str], None], prediction: "Prediction
 
 def _without_none(fields: list[tuple[str, object]]) -> dict[str, object]:
     return {name: value for name, value in fields if value is not None}
+
+
+def _percent(probability: float | None) -> str:
+    """Keep two digits of a small probability, since all of SigLIP's may be under 0.1%."""
+    percent = 100 * (probability or 0)
+    return f"{percent:.1f}%" if percent >= 0.1 or percent < 1e-4 else f"{percent:.2g}%"

@@ -1,5 +1,6 @@
 """A set's stored embeddings, joined to its images, for the commands that look through a set."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -45,6 +46,9 @@ class EmbeddedSet:
         if self.images or not all(places):
             return
         try:
+            # Braces could spell a pipe: too.
+            if any(re.search("pipe:|{", place) and not Path(place).exists() for place in places):
+                raise UserError("They come from a command, and one in a file is never run.")
             images = open_whole(places, data.model_copy(update={"labels": None, "val_list": None}))
             numbers = {(images.file_of(n), images.key(n)): n for n in range(len(images))}
             samples = [numbers.get(name, -1) for name in zip(self.files, self.keys, strict=True)]

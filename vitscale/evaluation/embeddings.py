@@ -83,7 +83,8 @@ def embed_set(
         samples, _, _, problems = match_sets(samples, None)
         refuse(problems)
     else:
-        log.info("The file will have no labels. %s", samples.label_problems[0])
+        cause = str(samples.label_problems[0]).partition(". ")[0].removesuffix(".")
+        log.info("The file will have no labels, since %s.", cause)
     refuse(unfit_images(samples))
     model = encoder_of(config, source, projects=True)
     width, count = model.config.embedding_size, len(samples)

@@ -60,6 +60,12 @@ def judge_labels(
     """
     require_one_model(files)
     named = [np.array(file.label_names, object)[file.labels.numpy()] for file in files]
+    for file, names in zip(files[1:], named[1:], strict=True):
+        if set(named[0]).isdisjoint(names):
+            raise UserError(
+                f"The two sets have no class in common: {file.path.name} has {names[0]!r}, and the "
+                f"other {named[0][0]!r}. Embed both with the classes' names as --data.classes."
+            )
     classes = sorted({name for names in named for name in names})
     numbers_of = {name: number for number, name in enumerate(classes)}
     labels = torch.tensor([numbers_of[name] for names in named for name in names])

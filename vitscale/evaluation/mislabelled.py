@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vitscale.config import Config
+from vitscale.data.labels.classes import as_number
 from vitscale.data.problems import refuse
 from vitscale.data.sets.dataset import Dataset
 from vitscale.evaluation import page
@@ -15,11 +16,13 @@ from vitscale.evaluation.embeddings import Embeddings
 from vitscale.evaluation.label_noise import FOLDS, ROUNDS, Judgement, judge_labels
 from vitscale.evaluation.predicting import csv_rows
 from vitscale.runtime.progress import Progress
+from vitscale.store.atomic import write_text
 from vitscale.weights.sources import Source
 
 _SUSPECT = 0.3  # It is under a half, since a look costs less than a wrong label.
 _SHOWN = 300
 _TABLES = {"train": "labels.csv", "val": "val_labels.csv"}
+_CLASSES = "classes.txt"
 _TITLES = {"train": "Training", "val": "Validation"}
 
 
@@ -43,6 +46,10 @@ def find_mislabelled(
                 "table": str(output / _TABLES[each.role]),
             }
             parts += _page_parts(each, summary[each.role], suspects)
+        if files[0].class_names and all(as_number(name) is not None for name in classes):
+            # In a table, such a name would be read as a class's number.
+            write_text(folder / _CLASSES, "".join(f"{name}\n" for name in files[0].class_names))
+            summary["train"]["classes"] = str(output / _CLASSES)
         page.write_page(folder / page.REPORT, "Likely wrong labels", config.data.train, parts)
     return summary
 

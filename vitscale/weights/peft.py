@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vitscale.config.model import POOLING, ModelConfig
+from vitscale.config.model import ModelConfig
 from vitscale.errors import UserError, missing_extra
 from vitscale.model import Network
 from vitscale.model.lora import TERMS, trains_whole
@@ -25,6 +25,7 @@ from vitscale.weights.sources import (
     Source,
     Tensors,
     open_source,
+    tokenizer_of,
 )
 from vitscale.weights.transformers import Transformers, nearest_processor
 from vitscale.weights.transformers_families import FAMILIES, Family
@@ -33,7 +34,8 @@ _MARKED = 16  # So many merged weights show whether the adapter has been given t
 _USAGE = """\
 from peft import PeftModel
 {load}
-model = PeftModel.from_pretrained(base, "FOLDER")
+model = PeftModel.from_pretrained(base, "FOLDER")  # It brings the trained head.
+# FOLDER/vitscale_adapter.json has the class names and the preprocessing.
 """
 
 
@@ -51,6 +53,8 @@ class Peft(WeightFormat):
             raise UserError(f"{name} names a base model that leads back to itself.")
         hints = {**hints, "init_key": None, "init_ema": False, "adapters": depth + 1}
         card = ModelCard.read(path) if (path := file.with_name(ADAPTER_CARD)).is_file() else None
+        if card and card.text:
+            card.tokenizer = tokenizer_of(name.partition("#")[0], file.parent)
         if any(key.startswith(("blocks.", "text.blocks.")) for key in adapter.terms):
             source = _on_our_names(open_source(base_name, False, hints), adapter, card)
         else:  # Only the reader of transformers' folders knows what such names mean.
@@ -99,7 +103,9 @@ class Peft(WeightFormat):
         configs = {ADAPTER_CONFIG: config}
         if family:
             configs[PREPROCESSOR] = nearest_processor(card)
-        public = card.model_copy(update={"training": None})  # The run's settings have its paths.
+        # The run's settings, and the tokenizer's name, may have the user's paths.
+        text = card.text and card.text.model_copy(update={"tokenizer": None})
+        public = card.model_copy(update={"training": None, "text": text})
         return Converted(
             {PREFIX + name: tensor for name, tensor in tensors.items()},
             configs,
@@ -172,8 +178,6 @@ def _on_our_names(base: Source, adapter: Adapter, card: ModelCard | None) -> Sou
         tensors = adapt(base, card.model, rows, text=text) | adapter.whole
         return adapter.added_to(tensors, base.name)
 
-    if card.text and not card.tokenizer:
-        card.tokenizer = old.tokenizer
     return replace(base, card=card, read=read, objective={}, read_objective=dict, notes=())
 
 
@@ -196,8 +200,8 @@ def _described_by(card: ModelCard, source: Source) -> Source:
         field: getattr(card.model, field) for field in ("head_activation", "antialias_positions")
     }
     described = {"model": model.model_copy(update=update), "lora": None}
-    card = card.model_copy(update=described | {"tokenizer": source.card.tokenizer})
-    return replace(source, card=card, read=read, image_size=card.model.input_size)
+    size, card = card.model.input_size, card.model_copy(update=described)
+    return replace(source, card=card, read=read, image_size=size)
 
 
 # Writing.
@@ -215,8 +219,10 @@ def _transformers_family(card: ModelCard) -> Family | None:
     base, family = lora.base_model, next((f for f in FAMILIES if f.name == card.family), None)
     is_plain = not (model.head or model.has_pattern or card.text or lora.unfrozen)
     is_plain &= (card.family, model.mlp) != ("dinov2", "swiglu")  # Its gate may be a layer apart.
-    same = "pool" if card.family != "dinov2" else "", *POOLING[2:], "has_class_token", "positions"
-    is_alike = all(getattr(model, field, 0) == getattr(base, field, 0) for field in same)
+    # DINOv2's class can hold any of its poolings, and resizes its positions itself.
+    same = ["antialias_positions"] if card.family == "dinov2" else ["pool", "input_size"]
+    same += "fc_norm", "final_norm", "has_class_token", "positions"
+    is_alike = all(getattr(model, field) == getattr(base, field) for field in same)
     return family if family and is_plain and is_alike and not family.lacks(model) else None
 
 

@@ -39,6 +39,11 @@ def training_subset(train: Dataset, data: DataConfig) -> Dataset:
 
 def listed_subset(samples: Dataset, image_list: str) -> Dataset:
     """Return the samples of shards that a list names."""
+    if samples.has_field_classes:
+        raise UserError(
+            f"A list can't choose among shards of {samples.spec.store}. Give it to `vitscale pack` "
+            "as --list, with the folder of images."
+        )
     spec, names = samples.spec, [samples.source.name_of(n) for n in range(len(samples))]
     listing = join_list(spec.locate(image_list), spec.columns.key, names, samples.file_of(0))
     problems = [Problem(listing.lack)] if listing.lack else []

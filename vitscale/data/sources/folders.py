@@ -261,7 +261,8 @@ class ImageFolders(DataSource):
             self._label_problems.insert(0, Problem(_ONLY_LISTED.format(self.role)))
         self.table_rows, self.class_names = (str(path), lookup.used), lookup.table.columns
         unused, example = lookup.unused()
-        rest = f" {unused:,} of its rows, such as {example!r}, name no image." if unused else ""
+        image = "listed image" if self._list else "image"
+        rest = f" {unused:,} of its rows, such as {example!r}, name no {image}." if unused else ""
         self.notes.append(f"The images' labels are from {path}.{rest}")
         return LabelColumn.of(label if isinstance(label, str) else None for label in labels)
 
