@@ -36,7 +36,7 @@ def test_the_demo_learns_on_two_ranks_and_leaves_a_whole_run_folder(flags, steps
         "this is the demo",
         "kernel: flash",
         "stage 2, fp32",
-        f"step 50/{steps}",
+        f"step 54/{steps}",
         "Finished",
     ):
         assert result.stdout.count(once) == 1

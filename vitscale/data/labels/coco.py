@@ -75,17 +75,26 @@ def read_coco(path: StoragePath, with_outlines: bool = True) -> Coco:
     content = path.content()
     if not with_outlines:  # Polygons are most of a file, and slow to parse.
         content = _POLYGONS.sub(b'"segmentation":0', content)
-    try:
+    with _reading(path, "JSON", "It needs the lists images, annotations and categories."):
         # These files can be huge, so they skip parse_json's walk through every value.
         return _joined(json.loads(content))
-    except KeyError as error:
-        cause = f"the key {error} is missing"
-    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        cause = str(error)
-    raise UserError(
-        f"Can't read {path} as COCO's JSON: {cause}. It needs the lists images, annotations and "
-        "categories."
-    )
+
+
+@contextmanager
+def _reading(path: StoragePath, kind: str, fix: str) -> Iterator[None]:
+    """Turn what a file of the wrong form raises into one message."""
+    try:
+        yield
+    except (
+        KeyError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
+        cause = f"the key {error} is missing" if isinstance(error, KeyError) else error
+        raise UserError(f"Can't read {path} as COCO's {kind}: {cause}. {fix}") from error
 
 
 def _joined(content: Any) -> Coco:
@@ -126,7 +135,7 @@ def _image(entry: dict[str, Any]) -> AnnotatedImage:
 
 def read_coco_captions(path: StoragePath) -> dict[str, list[Any]]:
     """Return each image's captions by its file's name, in the order of the file."""
-    try:
+    with _reading(path, "captions", "Give a file like captions_val2017.json."):
         with uncollected():
             content = json.loads(path.content())
         images = {str(image["id"]): _image(image) for image in content["images"]}
@@ -137,10 +146,3 @@ def read_coco_captions(path: StoragePath) -> dict[str, list[Any]]:
                 raise ValueError(f"a caption of the image {image} is no text")
             images[image].objects.append(each)
         return {each.file_name: [o["caption"] for o in each.objects] for each in images.values()}
-    except KeyError as error:
-        cause = f"the key {error} is missing"
-    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        cause = str(error)
-    raise UserError(
-        f"Can't read {path} as COCO's captions: {cause}. Give a file like captions_val2017.json."
-    )

@@ -60,9 +60,9 @@ class Retrieval(SetEvaluator):
         if not by_image:
             return {}
         texts = runner.embed_texts(runner.text.tokenize([t for each in by_image for t in each]))
-        counts = torch.tensor(list(map(len, by_image)), device=device)
+        counts = torch.tensor(list(map(len, by_image)))
         numbers = torch.arange(len(images), device=device)
-        owners = numbers.repeat_interleave(counts)
+        owners = torch.repeat_interleave(counts).to(device)
 
         scale, bias = runner.objective(runner.text.scale_and_bias)
         firsts, is_sigmoid = texts[counts.cumsum(0) - counts], self.config.text.loss == "sigmoid"
