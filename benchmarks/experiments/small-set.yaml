@@ -16,5 +16,4 @@ fine_tuning:
   init: facebook/dinov2-small
 arms:
   finetune_small: {}
-  with LoRA: {model.lora_rank: 4}
-  lora: {recipe: lora}
+  LoRA: {model.lora_rank: 4}

@@ -40,6 +40,7 @@ pytestmark = pytest.mark.xdist_group("lora")
 
 MATRICES = r"blocks\.\d+\.(attn\.(qkv|proj)|mlp\.fc[12])"
 NOISY = EVERYTHING_RANDOM | {"optim.ema": 0.9, "model.dropout": 0.1, "train.duration": 6}
+NOISY |= {"optim.lora_lr_scale": 1}
 _OF_THE_WEIGHTS = "model.depth", "model.width", "model.heads", "model.patch_size", "model.name"
 
 
@@ -84,7 +85,8 @@ def test_the_losses_and_the_merged_weights_are_pefts(
     timm_model = save_timm(tmp_path / "timm", num_classes=CLASSES).train()
     flags = {"ds_config": shipped_with(stage, tmp_path), "model.recompute": recompute}
     flags |= {"train.micro_batch_size": 2, "optim.weight_decay": 0, "optim.clip": 0.5}
-    flags |= {"model.lora_alpha": 3, "train.duration": 5, "checkpoint.milestones": 1}
+    flags |= {"model.lora_alpha": 3, "optim.lora_lr_scale": 2}
+    flags |= {"train.duration": 5, "checkpoint.milestones": 1}
     flags |= {"optim.schedule": "constant", "train.warmup": 0, "finetune.head": "keep"}
     flags = tiny_flags(train_shards, tmp_path / "run", flags)
     del flags["model.image_size"]
@@ -96,7 +98,9 @@ def test_the_losses_and_the_merged_weights_are_pefts(
         if isinstance(layer, peft.tuners.lora.Linear):  # While B is zero, A has no gradient.
             layer.lora_A["default"].weight.data = first[f"weights/model.{name}.lora_A"]
     trained, losses = [p for p in peer.parameters() if p.requires_grad], []
-    optimizer = torch.optim.AdamW(trained, 3e-3, config.optim.betas, 1e-5, weight_decay=0)
+    head = list(timm_model.head.modules_to_save.parameters())
+    groups = [{"params": head}, {"params": [*{*trained} - {*head}], "lr": 6e-3}]
+    optimizer = torch.optim.AdamW(groups, 3e-3, config.optim.betas, 1e-5, weight_decay=0)
     for step in range(5):
         parts = map(torch.load, sorted(tmp_path.glob(f"{step}-*.pt")))
         images, labels = map(torch.cat, zip(*parts, strict=True))

@@ -319,6 +319,7 @@ def test_a_pair_gives_the_cpus_losses_and_resumes_bit_for_bit(recipe, micro, dev
 def test_lora_gives_the_cpus_losses_and_resumes_bit_for_bit(stage, device, train_shards, tmp_path):
     flags = {"model.lora_rank": 4, "from_scratch": True, "model.width": 64, "train.duration": 4}
     flags |= {"train.deterministic": True, "ds_config": shipped_with(stage, tmp_path)}
+    flags |= {"optim.lora_lr_scale": 1}
 
     def run(folder, stop_at=None, accelerator=device):
         config = tiny_config(train_shards, tmp_path / folder, flags | {"train.stop_at": stop_at})

@@ -33,7 +33,7 @@ DINO = {"objective.name": "dino", "objective.prototypes": 32, "objective.local_c
 DINO |= {"objective.local_size": 8, "objective.head_width": 16, "objective.bottleneck": 8}
 DINO |= {"augment.mixup": 0, "augment.cutmix": 0, "model.patch_dropout": 0, "model.num_classes": 0}
 DINO |= {"objective.smoothing": None, "optim.ema": None}
-LORA = {"model.lora_rank": 2, "from_scratch": True}
+LORA = {"model.lora_rank": 2, "optim.lora_lr_scale": 1, "from_scratch": True}
 DISTILL = {"objective.name": "distill", "objective.smoothing": None}
 # A flat for each block. Stage 3 has room for two blocks, so it gathers the others again.
 SMALL_BUCKETS = {"reduce_bucket_size": 1}

@@ -51,8 +51,6 @@ def assert_compiles(gpu, recipe, fp8, folder):
         waits = {"detect/small": 0, "detect/detr": 1}.get(recipe, 2 * 2)
     if configure(recipe, {}).objective.name == "contrastive":
         settings |= {"text.depth": 2, "train.batch_size": 32 * 64}
-    if fp8 and recipe == "lora":
-        pytest.skip("LoRA has no FP8 form.")
     settings |= {"train.batch_size": 64} if recipe.startswith("demo_") else {}
     settings |= {"model.name": BACKBONES[recipe]} if recipe in BACKBONES else {}
     if recipe.startswith("distill/"):

@@ -113,6 +113,7 @@ def test_an_exported_adapter_loads_in_peft_as_its_readme_says(
     save_timm(base) if name == "timm" else save_backbone(base, name)
     flags = {"init": str(base), "model.lora_rank": 2, "data.train": str(train_shards)}
     flags |= {"train.duration": 3, "train.warmup": 0, "train.batch_size": 12, "optim.lr": 0.02}
+    flags |= {"optim.lora_lr_scale": 1}
     flags |= {"model.image_size": 12} if name in ("dinov2", "siglip") else {}
     run = train(1, run_config(flags | {"recipe": [], "output": "run", "data.workers": 0}))
     ours = load_model(run)

@@ -112,8 +112,8 @@ def _idle_settings(config: Config) -> Iterator[_Idle]:
     if config.model.positions != "rope":
         yield _Idle("model.rope_rescale", "model.positions", "model.positions rope")
     if not config.model.lora_rank:
-        for field in "lora_alpha", "lora_unfrozen":
-            yield _Idle(f"model.{field}", "model.lora_rank", "a model.lora_rank")
+        for name in "model.lora_alpha", "model.lora_unfrozen", "optim.lora_lr_scale":
+            yield _Idle(name, "model.lora_rank", "a model.lora_rank")
     patterns = set(config.model.block_attention)
     for field, users in _OF_PATTERNS.items():
         if patterns.isdisjoint(users):

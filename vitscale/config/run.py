@@ -281,6 +281,8 @@ class OptimConfig(OpenSection):
     """Each block's learning rate as a fraction of the next one's. The head has all of it."""
     head_lr_scale: PositiveFloat = 1.0
     """The head's learning rate, as a multiple of optim.lr. A new head needs more in short runs."""
+    lora_lr_scale: PositiveFloat = 10.0
+    """The learning rate of LoRA's terms, as a multiple of what their matrices would get."""
     clip: NonNegativeFloat = 1.0
     """Largest global gradient norm. 0 turns clipping off."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None

@@ -13,6 +13,7 @@ from vitscale.config.plugins import Plugin
 from vitscale.data.sample import Batch
 from vitscale.errors import UserError
 from vitscale.model import Network, RandomKey
+from vitscale.model.lora import TERMS
 from vitscale.model.network import Output, Unit, is_kernel
 from vitscale.objectives.markers import averaged_modules, frozen_modules
 from vitscale.objectives.spec import Spec
@@ -124,6 +125,7 @@ class Objective(nn.Module, Plugin):
             layer = self.model.layer_of(rest) if module == "model" else head_layer
             is_head = name.startswith("model.head.")
             lr_scale = optim.head_lr_scale if is_head else optim.layer_decay ** (head_layer - layer)
+            lr_scale *= optim.lora_lr_scale if name.endswith(TERMS) else 1
             decay = optim.weight_decay if is_kernel(name, parameter) else 0.0
             self._usual_options[name] = ParamOptions(lr_scale, decay)
         return self._usual_options[name]

@@ -101,6 +101,7 @@ ADDED_AFTER: dict[str, Content] = {
         "model.lora_rank": None,
         "model.lora_alpha": 16.0,
         "model.lora_unfrozen": [],
+        "optim.lora_lr_scale": 10.0,
         "text.depth": 0,
         "text.width": 512,
         "text.heads": 8,

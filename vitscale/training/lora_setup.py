@@ -86,7 +86,11 @@ def store_frozen(
     frozen = {name: p.detach() for name, p in unchanging_parameters(objective).items()}
     trained = sum(p.numel() for p in objective.parameters() if p.requires_grad)
     counts = trained, sum(tensor.numel() for tensor in frozen.values())
-    log.info("LoRA trains %s parameters, and leaves %s frozen.", *map("{:,}".format, counts))
+    log.info(
+        "LoRA trains %s parameters, and leaves %s frozen. Its terms learn at %g times the rate.",
+        *map("{:,}".format, counts),
+        objective.config.optim.lora_lr_scale,
+    )
     if checkpoint and checkpoint.path.parent == folder.checkpoints:
         if checkpoint.shared.keys() != {f"weights/{name}" for name in frozen}:
             raise UserError(
