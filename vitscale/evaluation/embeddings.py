@@ -173,10 +173,9 @@ def identity_of(model: Network, config: Config) -> str:
 
 def _metadata(file_of_each_row: Iterable[str], model: str) -> dict[str, str]:
     files = [[name, sum(1 for _ in rows)] for name, rows in groupby(file_of_each_row)]
-    version = str(_VERSION)
     return {
         "format": "pt",
-        "embeddings_version": version,
+        "embeddings_version": str(_VERSION),
         "files": json.dumps(files),
         "model": model,
     }

@@ -29,11 +29,9 @@ def claim_outputs(
     sets += [path for paths in named.values() for path in paths]
     tables = data.labels, data.val_labels, data.classes, data.train_list, data.val_list
     model = config.init and config.init.removesuffix(BEST)
+    others = config.eval.knn_labels, model, config.ds_config, *config.plugins
     for output in filter(None, outputs):
-        name, inputs = (
-            output.name,
-            [*sets, *tables, config.eval.knn_labels, model, config.ds_config, *config.plugins],
-        )
+        name, inputs = output.name, [*sets, *tables, *others]
         is_data = has_image_suffix(name) or is_metadata(name) or name == MANIFEST
         is_of_model = name == MANIFEST or any(map(output.match, _MODEL_FILE))
         # A pattern may name a shard without naming its folder.

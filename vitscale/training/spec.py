@@ -192,8 +192,10 @@ def make_spec(
     evaluators = [*open_set_evaluators(config, scored), *probes]
     spec = RunSpec(config, train, val, class_names, evaluators, schedule, layout, earlier)
     best_by, may_lack_it = settle_best_by(config, evaluators, spec.scored_on == "test")
-    spec = replace(spec, tokenizer=tokenizer, lora=describe_lora(config, source, begun_card))
-    return replace(spec, best_by=best_by, may_lack_best_by=may_lack_it)
+    lora = describe_lora(config, source, begun_card)
+    return replace(
+        spec, tokenizer=tokenizer, lora=lora, best_by=best_by, may_lack_best_by=may_lack_it
+    )
 
 
 def _names_as_begun(header: Header, config: Config, train: Dataset) -> list[str] | None:
